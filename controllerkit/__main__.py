@@ -1,0 +1,3 @@
+from controllerkit.cli import main
+
+main(prog_name="controllerkit")

@@ -1,0 +1,101 @@
+"""Supervised tasks by key: each has an owner that hears of its failure and awaits its end.
+
+They are native asyncio tasks, so they may be started and stopped from different tasks, and a
+`finally: await ...` in a user's callback runs as it would anywhere else in asyncio.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from controllerkit._log import log
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+
+def _log_failure(key: Hashable, error: BaseException) -> None:
+    log.error("background task failed", task=str(key), exc_info=error)
+
+
+class Supervisor(Generic[K]):
+    """Runs at most one task for each key, and reports failures to `on_failure(key, error)`."""
+
+    def __init__(self, on_failure: Callable[[K, BaseException], None] = _log_failure) -> None:
+        self._on_failure = on_failure
+        self._tasks: dict[K, asyncio.Task[Any]] = {}
+        self._stopping: set[K] = set()
+
+    def __contains__(self, key: K) -> bool:
+        return key in self._tasks
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(list(self._tasks))
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def spawn(self, key: K, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start `work` in a fresh context, so that it inherits nothing from its starter."""
+        if key in self._tasks:
+            work.close()
+            raise RuntimeError(f"a task for {key} is already running")
+        task = asyncio.create_task(work, name=f"controllerkit {key}", context=contextvars.Context())
+        self._tasks[key] = task
+        task.add_done_callback(lambda _: self._ended(key, task))
+        return task
+
+    def cancel(self, *keys: K) -> None:
+        """Cancel these tasks, each only once, without waiting for them."""
+        for key in keys:
+            if key in self._tasks and key not in self._stopping:
+                self._stopping.add(key)
+                self._tasks[key].cancel()
+
+    async def wait(self, *keys: K, timeout: float | None = None) -> list[K]:
+        """Wait for these tasks to end, and return the keys of those that have not."""
+        tasks = {self._tasks[key]: key for key in keys if key in self._tasks}
+        if not tasks:
+            return []
+        _, pending = await asyncio.wait(tasks, timeout=timeout)
+        return [tasks[task] for task in pending]
+
+    async def stop(self, *keys: K) -> None:
+        """Cancel these tasks and wait for their end, even if the caller is cancelled."""
+        self.cancel(*keys)
+        await finish(self.wait(*keys))
+
+    async def close(self) -> None:
+        """Stop every task."""
+        while self._tasks:
+            await self.stop(*self._tasks)
+
+    def _ended(self, key: K, task: asyncio.Task[Any]) -> None:
+        del self._tasks[key]
+        expected = key in self._stopping
+        self._stopping.discard(key)
+        if not task.cancelled():
+            if (error := task.exception()) is not None:
+                self._on_failure(key, error)
+        elif not expected:
+            self._on_failure(key, RuntimeError(f"{key} was cancelled by something else"))
+
+
+async def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Run clean-up to its end. A cancellation of the caller is raised only afterwards."""
+    task = asyncio.create_task(work)
+    cancelled: asyncio.CancelledError | None = None
+    # Without the shield, a caller inside a cancelled anyio scope would spin here.
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    result = task.result()
+    if cancelled is not None:
+        raise cancelled
+    return result

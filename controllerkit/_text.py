@@ -1,0 +1,24 @@
+"""Helpers for messages that people read."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape every character that could steer a terminal, line breaks included."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return `; did you mean "x"?` for the nearest known word, or nothing."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f'; did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    """Name an error in one line."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

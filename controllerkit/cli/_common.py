@@ -1,0 +1,66 @@
+"""What the commands share: kubectl's flags, the console, and how errors end a command."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from controllerkit._text import printable
+from controllerkit.errors import Error
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def connection_options(command: F) -> F:
+    """Add `--kubeconfig` and `--context`."""
+    kubeconfig = click.option("--kubeconfig", metavar="FILE", help="The kubeconfig to use.")
+    context = click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
+    return kubeconfig(context(command))
+
+
+def selection_options(command: F) -> F:
+    """Add `-n`, `-A`, `-l` and `--field-selector`."""
+    for option in (
+        click.option("--field-selector", metavar="SELECTOR", help="Select by fields."),
+        click.option("-l", "--selector", metavar="SELECTOR", help="Select by labels."),
+        click.option("-A", "--all-namespaces", is_flag=True, help="Use every namespace."),
+        click.option("-n", "--namespace", metavar="NAME", help="Use this namespace."),
+    ):
+        command = option(command)
+    return command
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """A console that reads no markup in text, and is plain when piped or under `NO_COLOR`."""
+    from rich.console import Console
+
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        soft_wrap=True,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+    )
+
+
+@contextmanager
+def reported_errors() -> Iterator[None]:
+    """Turn expected errors into a message and an exit code, with no traceback."""
+    try:
+        yield
+    except Error as error:
+        message = "\n".join(printable(line) for line in str(error).split("\n"))
+        raise click.ClickException(message) from None
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Python flushes stdout once more at exit, which would report the closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(0)

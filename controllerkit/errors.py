@@ -1,0 +1,85 @@
+"""Every error that controllerkit raises, named for what the caller does next."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of all of controllerkit's errors."""
+
+
+class ApiError(Error):
+    """The API server refused a request.
+
+    `status` is the HTTP status, `reason` the server's one-word reason, `details` the `details` of
+    its Status, and `retry_after` the seconds that it asked us to wait, if it did.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        status: int = 0,
+        reason: str = "",
+        details: dict[str, Any] | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+        self.details = details or {}
+        self.retry_after = retry_after
+
+
+class NotFound(ApiError):
+    """The object, or its namespace, does not exist."""
+
+
+class Conflict(ApiError):
+    """The object changed since it was read. Read it again and retry."""
+
+
+class FieldConflict(ApiError):
+    """Another field manager owns a field of an apply. Leave the field out, or force."""
+
+
+class AlreadyExists(ApiError):
+    """The name is taken."""
+
+
+class Forbidden(ApiError):
+    """The caller lacks a permission, or a policy of the cluster refused the request."""
+
+
+class Invalid(ApiError):
+    """The server rejected the content of the request. Retrying will not help."""
+
+
+class KindNotServed(Error):
+    """The cluster does not serve this kind, or not yet."""
+
+
+class Unreachable(Error):
+    """No answer came from the server. A write that ends so may still have happened."""
+
+
+class ConfigError(Error):
+    """A kubeconfig, a credential or another setting is wrong."""
+
+
+class DecodeError(Error):
+    """Data does not fit its class, is malformed, or is past a stated limit."""
+
+
+class LeadershipLost(Error):
+    """This process can no longer be sure that it holds the lease."""
+
+
+class WaitTimeout(Error, TimeoutError):
+    """A wait ran out of time. `last` is the last state seen, or `None`."""
+
+    def __init__(self, message: str, last: Any = None) -> None:
+        super().__init__(message)
+        self.last = last
+
+
+class PermanentError(Error):
+    """Raise this from a reconcile to skip retries until the next change."""
