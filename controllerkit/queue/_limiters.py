@@ -1,0 +1,62 @@
+"""Rate limiters, which decide how long a failed key waits."""
+
+import asyncio
+import random
+from collections.abc import Hashable
+from typing import Protocol
+
+
+class RateLimiter(Protocol):
+    """Any object with this method can pace a queue's retries."""
+
+    def delay(self, key: Hashable, retries: int) -> float:
+        """Return the seconds that `key` waits, given how often it has been retried so far."""
+
+
+class ExponentialBackoff:
+    """Waits `base` seconds, doubling with each retry of the key up to `cap`.
+
+    Each delay is shortened at random by up to the share `jitter`, so that keys which failed
+    together do not return together.
+    """
+
+    def __init__(self, base: float = 0.005, cap: float = 300, *, jitter: float = 0.2) -> None:
+        if not 0 < base <= cap:
+            raise ValueError(f"need 0 < base <= cap, got base={base} and cap={cap}")
+        if not 0 <= jitter <= 1:
+            raise ValueError(f"jitter must be between 0 and 1, got {jitter}")
+        self._base = base
+        self._cap = cap
+        self._jitter = jitter
+
+    def delay(self, key: Hashable, retries: int) -> float:
+        full = min(self._base * 2.0 ** min(retries, 200), self._cap)
+        return full * (1 - self._jitter * random.random())
+
+
+class TokenBucket:
+    """Allows `burst` retries at once and `rate` a second after that, over all keys together."""
+
+    def __init__(self, rate: float, burst: int) -> None:
+        if not rate > 0 or burst < 1:
+            raise ValueError(f"need rate > 0 and burst >= 1, got rate={rate} and burst={burst}")
+        self._interval = 1 / rate
+        self._burst = burst
+        self._full_at = float("-inf")
+
+    def delay(self, key: Hashable, retries: int) -> float:
+        now = asyncio.get_running_loop().time()
+        self._full_at = max(self._full_at, now) + self._interval
+        return max(0.0, self._full_at - self._burst * self._interval - now)
+
+
+class MaxOf:
+    """Waits as long as the slowest of `limiters` says."""
+
+    def __init__(self, *limiters: RateLimiter) -> None:
+        if not limiters:
+            raise ValueError("MaxOf needs at least one limiter")
+        self._limiters = limiters
+
+    def delay(self, key: Hashable, retries: int) -> float:
+        return max(limiter.delay(key, retries) for limiter in self._limiters)

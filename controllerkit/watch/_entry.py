@@ -1,0 +1,179 @@
+"""A cached object: its JSON bytes beside a small decoded header.
+
+Entries are built from undecoded members, never from dicts, and never change afterwards.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from controllerkit.client import Members, split_members
+from controllerkit.errors import DecodeError
+from controllerkit.objects import GVK, Key, encode
+
+_encode = msgspec.json.Encoder().encode
+_NOTHING: Mapping[str, Any] = {}
+_PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
+_DICTIONARY_BYTES = 16_384
+_SHARED_VALUES = 4096
+
+
+class Owner(msgspec.Struct, rename="camel", frozen=True, gc=False):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool | None = None
+
+
+class Header(msgspec.Struct, rename="camel", gc=False):
+    """The part of `metadata` that is needed without decoding the object."""
+
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] | None = None
+    owner_references: tuple[Owner, ...] | None = None
+
+
+class _Managed(msgspec.Struct):
+    manager: str = ""
+    operation: str = ""
+    subresource: str = ""
+    fields: Raw = msgspec.field(default=Raw(b"{}"), name="fieldsV1")
+
+
+class Entry(msgspec.Struct, gc=False):
+    """`managed` maps (field manager, operation) to `fieldsV1`, for our own field managers only."""
+
+    key: Key
+    uid: str
+    version: str
+    generation: int
+    terminating: bool
+    labels: Mapping[str, str]
+    owner: Owner | None
+    managed: Mapping[tuple[str, str], bytes]
+    packed: bytes
+    unpack: Callable[[bytes], bytes] | None = None
+
+    @property
+    def data(self) -> bytes:
+        """The object as JSON."""
+        return self.packed if self.unpack is None else self.unpack(self.packed)
+
+
+_decode_header = msgspec.json.Decoder(Header).decode
+_decode_managed = msgspec.json.Decoder(list[_Managed] | None).decode
+
+
+def cut_managed_fields(members: Members) -> Raw | None:
+    """Take `metadata.managedFields` out of `members`, and return it. No value is decoded."""
+    metadata = split_members(members["metadata"])
+    managed = metadata.pop("managedFields", None)
+    if managed is not None:
+        members["metadata"] = Raw(_encode(metadata))
+    return managed
+
+
+def header_of(members: Members) -> Header:
+    try:
+        return _decode_header(members["metadata"])
+    except (KeyError, msgspec.DecodeError) as error:
+        raise DecodeError(f"an object has no valid metadata: {error}") from None
+
+
+class EntryMaker:
+    """Makes the entries of one cache, which share equal labels and a compression dictionary."""
+
+    def __init__(
+        self,
+        *,
+        manager: str | None = None,
+        transform: Callable[[bytes], Any] | None = None,
+        compress: bool = True,
+    ) -> None:
+        self._ours = f"{manager}/" if manager else None
+        self._mentions_us = re.compile(re.escape(f'"{manager}/'.encode())).search
+        self._transform = transform
+        self._type: Members = {}
+        self._shared: dict[Any, Any] = {}
+        self._samples: list[bytes] | None = [] if compress else None
+        self._pack: Callable[[bytes], bytes] | None = None
+        self._unpack: Callable[[bytes], bytes] | None = None
+
+    def set_type(self, gvk: GVK) -> None:
+        """Name the kind: items of built-in lists do not, and metadata-only ones name another."""
+        self._type = {"apiVersion": Raw(_encode(gvk.api_version)), "kind": Raw(_encode(gvk.kind))}
+
+    def make(self, members: Members, header: Header) -> Entry:
+        managed = cut_managed_fields(members)
+        data = _encode({**self._type, **members, **self._type})
+        if self._transform is not None:
+            data = encode(self._transform(data))
+        unpack = self._unpack
+        if self._pack is not None:
+            # The compressor's result keeps its whole worst-case buffer, so copy it.
+            data = bytes(memoryview(self._pack(data)))
+        elif self._samples is not None:
+            self._learn(self._samples, data)
+        labels = header.labels
+        owner = None
+        if header.owner_references:
+            owner = next((ref for ref in header.owner_references if ref.controller), None)
+        return Entry(
+            Key(sys.intern(header.namespace), header.name),
+            header.uid,
+            header.resource_version,
+            header.generation,
+            header.deletion_timestamp is not None,
+            self._share(tuple(labels.items()), labels) if labels else _NOTHING,
+            owner and self._share(owner, owner),
+            self._our_fields(managed) if self._ours and managed else _NOTHING,
+            data,
+            unpack,
+        )
+
+    def _our_fields(self, managed: Raw) -> Mapping[tuple[str, str], bytes]:
+        if not self._mentions_us(memoryview(managed)):
+            return _NOTHING
+        assert self._ours is not None
+        try:
+            records = _decode_managed(managed) or ()
+        except RecursionError:
+            return _NOTHING
+        ours = {
+            (record.manager, record.operation): bytes(record.fields)
+            for record in records
+            if record.manager.startswith(self._ours) and not record.subresource
+        }
+        shared: Mapping[tuple[str, str], bytes] = self._share(tuple(ours.items()), ours)
+        return shared
+
+    def _share(self, identity: Any, value: Any) -> Any:
+        if len(self._shared) >= _SHARED_VALUES:
+            self._shared.clear()
+        return self._shared.setdefault(identity, value)
+
+    def _learn(self, samples: list[bytes], data: bytes) -> None:
+        """Objects of one kind resemble each other, so a few of them make a good dictionary."""
+        samples.append(data)
+        if len(samples) < _PLAIN_ENTRIES:
+            return
+        import zstandard
+
+        content = b"".join(sample[: _DICTIONARY_BYTES // 2] for sample in samples[::25])
+        dictionary = zstandard.ZstdCompressionDict(
+            content[-_DICTIONARY_BYTES:], dict_type=zstandard.DICT_TYPE_RAWCONTENT
+        )
+        dictionary.precompute_compress(level=1)
+        self._pack = zstandard.ZstdCompressor(level=1, dict_data=dictionary).compress
+        self._unpack = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
+        self._samples = None
