@@ -1,0 +1,138 @@
+"""From JSON bytes to objects. An error names the field's path and never holds its value."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import msgspec.inspect as types
+
+from controllerkit.errors import DecodeError
+from controllerkit.objects._encode import to_dict
+from controllerkit.objects._meta import ObjectMeta
+from controllerkit.objects._models import is_model, read_model
+from controllerkit.objects._quantity import Quantity
+from controllerkit.objects._resource import Kind, Resource, gvk_of
+from controllerkit.objects._struct import Struct
+
+_QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?( - at `\$[^`]*`)?$", re.DOTALL)
+
+# A cluster uses few distinct quantities, and they are immutable.
+_quantity = functools.lru_cache(maxsize=4096, typed=True)(Quantity)
+
+
+def _decode_custom(cls: type[Any], value: Any) -> Any:
+    if cls is not Quantity:
+        raise TypeError(f"{cls.__name__} is not a type that JSON can hold")
+    try:
+        return _quantity(value)
+    except (TypeError, ValueError):
+        raise ValueError("Expected a quantity") from None
+
+
+def _failure(name: str, error: Exception) -> DecodeError:
+    if isinstance(error, RecursionError):
+        return DecodeError("the object is nested too deeply to decode")
+    if isinstance(error, UnicodeError):
+        return DecodeError("the object is not valid UTF-8")
+    reason = _QUOTED_VALUE.sub(r"\1\2", str(error))
+    return DecodeError(f"the object does not fit {name}: {reason}")
+
+
+def _without_nulls(value: Any, expected: types.Type) -> Any:
+    """Drop each `null` that stands where a field has a default. Go writes empty lists so."""
+    if isinstance(expected, types.Metadata):
+        return _without_nulls(value, expected.type)
+    if isinstance(expected, types.UnionType):
+        for member in expected.types:
+            value = _without_nulls(value, member)
+    elif isinstance(expected, types.StructType) and isinstance(value, dict):
+        for field in expected.fields:
+            if value.get(field.encode_name) is not None:
+                _without_nulls(value[field.encode_name], field.type)
+            elif not field.required and not _takes_null(field.type):
+                value.pop(field.encode_name, None)
+    elif isinstance(expected, types.CollectionType) and isinstance(value, list):
+        for item in value:
+            _without_nulls(item, expected.item_type)
+    elif isinstance(expected, types.DictType) and isinstance(value, dict):
+        for item in value.values():
+            _without_nulls(item, expected.value_type)
+    return value
+
+
+def _takes_null(expected: types.Type) -> bool:
+    if isinstance(expected, types.Metadata):
+        return _takes_null(expected.type)
+    if isinstance(expected, types.UnionType):
+        return expected.includes_none
+    return isinstance(expected, types.AnyType | types.NoneType)
+
+
+def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
+    try:
+        fast = msgspec.json.Decoder(cls, dec_hook=_decode_custom).decode
+    except (TypeError, NameError) as error:
+        raise TypeError(f"{cls.__name__} has a field that cannot be read: {error}") from None
+    shape = functools.cache(lambda: types.type_info(cls))
+
+    def decode(data: bytes) -> Any:
+        try:
+            try:
+                return fast(data)
+            except msgspec.ValidationError:
+                if b"null" not in bytes(data):
+                    raise
+            return fast(msgspec.json.encode(_without_nulls(msgspec.json.decode(data), shape())))
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise _failure(cls.__name__, error) from None
+
+    return decode
+
+
+_parse_dict = msgspec.json.Decoder(dict).decode
+
+
+def _decode_dict(data: bytes) -> Any:
+    try:
+        return _parse_dict(data)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise _failure("a dict", error) from None
+
+
+def _decode_model(cls: type[Any], data: bytes) -> Any:
+    try:
+        return read_model(cls, _decode_dict(data))
+    except RecursionError as error:
+        raise _failure(cls.__name__, error) from None
+
+
+@functools.lru_cache(maxsize=2048)
+def decoder(kind: Kind) -> Callable[[bytes], Any]:
+    """The function that reads this kind's JSON, or raises `DecodeError`.
+
+    It gives an instance for a class (any `Struct` will do), and a dict for a GVK or a string.
+    """
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        return _struct_decoder(kind)
+    if isinstance(kind, type) and is_model(kind):
+        return functools.partial(_decode_model, kind)
+    gvk_of(kind)
+    return _decode_dict
+
+
+def metadata_of(obj: Any) -> ObjectMeta:
+    """An object's metadata: a `Resource`'s own, and a copy for a model or a dict."""
+    if isinstance(obj, Resource):
+        return obj.metadata
+    if isinstance(obj, Mapping):
+        fields = obj.get("metadata")
+    elif is_model(type(obj)):
+        fields = getattr(obj, "metadata", None)
+    else:
+        raise TypeError(
+            f"expected a Resource, a kubernetes_asyncio model or a dict, not {type(obj).__name__}"
+        )
+    meta: ObjectMeta = decoder(ObjectMeta)(msgspec.json.encode(to_dict(fields or {})))
+    return meta

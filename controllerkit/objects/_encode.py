@@ -1,0 +1,132 @@
+"""From objects to JSON. Of a struct's fields only `None` is left out; a dict keeps its nulls."""
+
+import contextlib
+import enum
+import functools
+import math
+import typing
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from controllerkit.objects._meta import ObjectMeta
+from controllerkit.objects._models import is_model, model_gvk
+from controllerkit.objects._quantity import Quantity
+from controllerkit.objects._resource import Resource, declaration_of
+from controllerkit.objects._schema import MICROSECONDS
+from controllerkit.objects._struct import Struct
+
+_PLAIN = frozenset({str, int, bool, type(None)})
+_MICRO_TIMES_OF_MODELS = frozenset({"acquireTime", "renewTime", "eventTime", "lastObservedTime"})
+
+
+def _time(value: datetime, *, micro: bool = False) -> str:
+    if value.utcoffset() is None:
+        raise ValueError("a datetime in an object needs a time zone: use datetime.now(UTC)")
+    text = value.astimezone(UTC).isoformat(timespec="microseconds" if micro else "auto")
+    return text.removesuffix("+00:00") + "Z"
+
+
+def _has_microseconds(annotation: Any) -> bool:
+    return annotation is MICROSECONDS or any(map(_has_microseconds, typing.get_args(annotation)))
+
+
+@functools.lru_cache(maxsize=2048)
+def _micro_times(cls: Any) -> frozenset[str]:
+    fields = msgspec.structs.fields(cls)
+    return frozenset(each.encode_name for each in fields if _has_microseconds(each.type))
+
+
+def _struct(obj: Any) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    if isinstance(obj, Resource) and obj.__declaration__ is not None:
+        result = {"apiVersion": obj.api_version, "kind": obj.kind}
+    values = msgspec.structs.astuple(obj)
+    for wire, value in zip(obj.__struct_encode_fields__, values, strict=True):
+        if value is None:
+            continue
+        if type(value) in _PLAIN:
+            result[wire] = value
+        elif isinstance(value, datetime):
+            result[wire] = _time(value, micro=wire in _micro_times(type(obj)))
+        elif value is not msgspec.UNSET:
+            result[wire] = to_json(value)
+    if isinstance(obj, ObjectMeta):
+        for wire in ("name", "namespace"):
+            if result.get(wire) == "":
+                del result[wire]
+    return result
+
+
+def _model(obj: Any) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, wire in obj.attribute_map.items():
+        value = getattr(obj, name)
+        if isinstance(value, datetime):
+            result[wire] = _time(value, micro=wire in _MICRO_TIMES_OF_MODELS)
+        elif value is not None:
+            result[wire] = to_json(value)
+    return result
+
+
+def _key(key: Any) -> str:
+    text = to_json(key)
+    if type(text) not in (str, int):
+        raise TypeError(f"a key in an object is a string, not {type(key).__name__}")
+    return str(text)
+
+
+def to_json(value: Any) -> Any:
+    """A fresh copy of any value, made of JSON's types only."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, list | tuple):
+        return [each if type(each) in _PLAIN else to_json(each) for each in value]
+    if isinstance(value, msgspec.Struct):
+        return _struct(value)
+    if isinstance(value, dict | Mapping):
+        return {
+            key if type(key) is str else _key(key): each if type(each) in _PLAIN else to_json(each)
+            for key, each in value.items()
+        }
+    if isinstance(value, Quantity):
+        return str(value)
+    if isinstance(value, datetime):
+        return _time(value)
+    if isinstance(value, enum.Enum):
+        return to_json(value.value)
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        # msgspec would write null, which in a patch deletes the field.
+        raise ValueError(f"JSON cannot hold the number {value}")
+    if isinstance(value, set | frozenset):
+        return sorted(map(to_json, value), key=msgspec.json.encode)
+    if is_model(type(value)):
+        return _model(value)
+    return msgspec.to_builtins(value)
+
+
+def to_dict(obj: Any) -> dict[str, Any]:
+    """A fresh dict in wire names, from a `Resource` or other `Struct`, a model or a dict."""
+    if not isinstance(obj, Struct | Mapping) and not is_model(type(obj)):
+        what = f"the class {obj.__name__}" if isinstance(obj, type) else type(obj).__name__
+        raise TypeError(f"expected a Struct, a kubernetes_asyncio model or a dict, not {what}")
+    try:
+        result: dict[str, Any] = to_json(obj)
+    except RecursionError:
+        raise ValueError("the object contains itself, or is nested too deeply") from None
+    if isinstance(obj, Resource):
+        declaration_of(type(obj))
+    elif is_model(type(obj)):
+        with contextlib.suppress(TypeError):  # Only a top-level model has a kind.
+            gvk = model_gvk(type(obj))
+            result = {"apiVersion": gvk.api_version, "kind": gvk.kind, **result}
+    return result
+
+
+def encode(obj: Any) -> bytes:
+    """An object's JSON, in UTF-8."""
+    return msgspec.json.encode(to_dict(obj))

@@ -1,0 +1,146 @@
+"""`ListOptions`: which objects a list or a watch covers. Valid from construction on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from controllerkit.objects._fields import FieldSelector
+from controllerkit.objects._keys import Key, check_namespace
+from controllerkit.objects._labels import Selector
+from controllerkit.objects._meta import LabelSelector
+
+_PARAMETERS = {
+    "labelSelector": "labels",
+    "fieldSelector": "fields",
+    "limit": "limit",
+    "continue": "continue_token",
+    "resourceVersion": "resource_version",
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ListOptions:
+    """Narrows a list or a watch. Frozen and hashable; equal when they mean the same.
+
+    `namespace=None` covers all namespaces. Selectors are text in Kubernetes' syntax, a mapping, or
+    for labels a `LabelSelector`. `raw` holds any other query parameters.
+    """
+
+    namespace: str | None
+    label_selector: Selector
+    field_selector: FieldSelector
+    limit: int | None
+    continue_token: str | None
+    resource_version: str | None
+    _raw: tuple[tuple[str, str], ...]
+
+    def __init__(
+        self,
+        namespace: str | None = None,
+        *,
+        labels: str | Mapping[str, Any] | LabelSelector | Selector | None = None,
+        fields: str | Mapping[str, Any] | FieldSelector | None = None,
+        limit: int | None = None,
+        continue_token: str | None = None,
+        resource_version: str | None = None,
+        raw: Mapping[str, str] | None = None,
+    ) -> None:
+        if namespace is not None:
+            check_namespace(namespace)
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise ValueError(f"limit must be a whole number that is not negative, not {limit!r}")
+        texts = {"continue_token": continue_token, "resource_version": resource_version}
+        for name, value in (texts | dict(raw or {})).items():
+            if name in _PARAMETERS:
+                raise ValueError(f"pass {_PARAMETERS[name]}= instead of raw[{name!r}]")
+            if not isinstance(value, str) and (value is not None or name not in texts):
+                raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        vars(self).update(
+            namespace=namespace or None,
+            label_selector=Selector.parse(labels),
+            field_selector=FieldSelector.parse(fields),
+            limit=limit or None,
+            continue_token=continue_token or None,
+            resource_version=resource_version or None,
+            _raw=tuple(sorted((raw or {}).items())),
+        )
+
+    @property
+    def labels(self) -> str | None:
+        """The label selector as text."""
+        return str(self.label_selector) or None
+
+    @property
+    def fields(self) -> str | None:
+        """The field selector as text."""
+        return str(self.field_selector) or None
+
+    @property
+    def raw(self) -> dict[str, str]:
+        """A copy of the other query parameters."""
+        return dict(self._raw)
+
+    @classmethod
+    def single(cls, obj: Any) -> "ListOptions":
+        """The options that select only this object, or this `Key`."""
+        key = obj if isinstance(obj, Key) else Key.of(obj)
+        if not key.name:
+            raise ValueError("cannot select an object that has no name")
+        return cls(key.namespace, fields={"metadata.name": key.name})
+
+    @classmethod
+    def from_query(cls, query: Mapping[str, str]) -> "ListOptions":
+        """The inverse of `to_query`."""
+        raw = dict(query)
+        known: dict[str, Any] = {name: raw.pop(key, None) for key, name in _PARAMETERS.items()}
+        if isinstance(known["limit"], str) and known["limit"].isdecimal():
+            known["limit"] = int(known["limit"])
+        return cls(**known, raw=raw)
+
+    def to_query(self) -> dict[str, str]:
+        """The query parameters. The namespace is not one: it belongs in the path."""
+        values = ((key, getattr(self, name)) for key, name in _PARAMETERS.items())
+        return {key: str(value) for key, value in values if value} | self.raw
+
+    def replace(self, **changes: Any) -> "ListOptions":
+        """A copy with some of the constructor's arguments changed."""
+        return ListOptions(**(self._arguments() | changes))
+
+    def merge(self, other: "ListOptions | None") -> "ListOptions":
+        """Both sets of options at once: selectors are ANDed.
+
+        `raw` may be set on one side only, and any other field on one side or equally on both.
+        Anything else is a `ValueError`.
+        """
+        if other is None:
+            return self
+        if self._raw and other._raw:
+            raise ValueError("cannot merge list options that both set raw")
+        merged = self._arguments()
+        for name, value in other._arguments().items():
+            if name not in merged:
+                merged[name] = value
+            elif name in ("labels", "fields"):
+                merged[name] &= value
+            elif merged[name] != value:
+                raise ValueError(
+                    f"cannot merge list options whose {name} differs: "
+                    f"{merged[name]!r} and {value!r}"
+                )
+        return ListOptions(**merged)
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = {
+            "namespace": self.namespace,
+            "labels": self.label_selector,
+            "fields": self.field_selector,
+            "limit": self.limit,
+            "continue_token": self.continue_token,
+            "resource_version": self.resource_version,
+            "raw": self.raw,
+        }
+        return {name: value for name, value in arguments.items() if value}
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._arguments())
+        return f"ListOptions({shown})"

@@ -1,0 +1,160 @@
+"""`Resource`, and how to tell the kind of a class, a string or an object without a cluster."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from controllerkit.objects._keys import GVK
+from controllerkit.objects._meta import ObjectMeta
+from controllerkit.objects._models import is_model, model_gvk
+from controllerkit.objects._schema import Column, Scale, Schema
+from controllerkit.objects._struct import Struct, field
+
+Kind: TypeAlias = type[Any] | GVK | str
+
+
+class KindInfo(NamedTuple):
+    """What it takes to address a kind's objects."""
+
+    gvk: GVK
+    plural: str
+    namespaced: bool
+
+
+class Declaration(NamedTuple):
+    """The class keywords of a `Resource`, with defaults filled in."""
+
+    gvk: GVK
+    plural: str
+    scope: str = "Namespaced"
+    short_names: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    columns: Sequence[Column] = ()
+    scale: Scale | None = None
+    schema: Schema | None = None
+
+
+def _plural(kind: str) -> str:
+    word = kind.lower()
+    if word == "endpoints":
+        return word
+    if word.endswith(("s", "x", "z", "ch", "sh")):
+        return word + "es"
+    if word.endswith("y") and word[-2:-1] not in "aeiou":
+        return word[:-1] + "ies"
+    return word + "s"
+
+
+class Resource(Struct):
+    """The base of a typed kind: `class WebApp(Resource, api_version="example.com/v1")`.
+
+    Class keywords: `api_version`; `kind` (the class's name); `plural` (the English one); `scope`
+    (`"Namespaced"` or `"Cluster"`); and for the CRD `short_names`, `categories`, `columns`, `scale`
+    and `schema`. A subclass that gives neither `api_version` nor `kind` is the same kind as its
+    base. `api_version` and `kind` are attributes of the class, not fields.
+    """
+
+    api_version: ClassVar[str]
+    kind: ClassVar[str]
+    __declaration__: ClassVar[Declaration | None] = None
+    __keywords__ = ("api_version", "kind", *Declaration._fields[1:])
+
+    metadata: ObjectMeta = field(default_factory=ObjectMeta)
+
+    if TYPE_CHECKING:
+
+        def __init_subclass__(
+            cls,
+            *,
+            api_version: str = ...,
+            kind: str = ...,
+            plural: str = ...,
+            scope: Literal["Namespaced", "Cluster"] = ...,
+            short_names: Sequence[str] = ...,
+            categories: Sequence[str] = ...,
+            columns: Sequence[Column] = ...,
+            scale: Scale | None = ...,
+            schema: Schema | None = ...,
+        ) -> None: ...
+
+    @classmethod
+    def __declare__(
+        cls, api_version: str | None = None, kind: str | None = None, **keywords: Any
+    ) -> None:
+        name, declared = cls.__name__, cls.__declaration__
+        if {"apiVersion", "kind"} & set(cls.__struct_encode_fields__):
+            raise TypeError(f"class {name}: api_version and kind are class keywords, not fields")
+        if declared is None and api_version is None:
+            if kind or keywords:
+                raise TypeError(f'class {name} needs api_version="group/version"')
+            return
+        if declared is None or api_version is not None or kind is not None:
+            version = cls.api_version if api_version is None else api_version
+            try:
+                gvk = GVK.parse(f"{version}/{kind or name}")
+            except ValueError:
+                raise ValueError(
+                    f"class {name}: api_version {version!r} must look like 'example.com/v1', "
+                    f"and the kind {kind or name!r} must be letters and digits"
+                ) from None
+            if declared is not None and declared.gvk.kind == gvk.kind:
+                declared = declared._replace(gvk=gvk)
+            else:
+                declared = Declaration(gvk, _plural(gvk.kind))
+        declared = declared._replace(**keywords)
+        if declared.scope not in ("Namespaced", "Cluster"):
+            raise ValueError(
+                f'class {name}: scope is "Namespaced" or "Cluster", not {declared.scope!r}'
+            )
+        for keyword in ("short_names", "categories", "columns"):
+            if isinstance(getattr(declared, keyword), str | Column):
+                raise TypeError(f"class {name}: {keyword} takes a list")
+        cls.__declaration__ = declared
+        cls.api_version, cls.kind = declared.gvk.api_version, declared.gvk.kind
+        if declared.gvk == ("", "v1", "Secret"):
+            public = {"metadata", "type", "immutable"}
+            cls.__hidden__ = cls.__hidden__ | (set(cls.__struct_fields__) - public)
+
+
+def declaration_of(cls: type[Resource]) -> Declaration:
+    """A class's keywords; `TypeError` for a base class that is no kind."""
+    if cls.__declaration__ is None:
+        raise TypeError(f'{cls.__name__} is not a kind: give the class api_version="group/version"')
+    return cls.__declaration__
+
+
+def kind_info(kind: Kind) -> KindInfo | None:
+    """What a `Resource` class declares; `None` for any other form of kind."""
+    if isinstance(kind, type) and issubclass(kind, Resource):
+        declared = declaration_of(kind)
+        return KindInfo(declared.gvk, declared.plural, declared.scope == "Namespaced")
+    return None
+
+
+def gvk_of(kind: Kind) -> GVK | None:
+    """A kind's GVK; `None` for a name such as `"pods"`, which takes discovery to resolve."""
+    if isinstance(kind, type):
+        if issubclass(kind, Resource):
+            return declaration_of(kind).gvk
+        if is_model(kind):
+            return model_gvk(kind)
+    elif isinstance(kind, GVK):
+        return kind
+    elif isinstance(kind, str):
+        return GVK.parse(kind) if "/" in kind or not kind else None
+    what = kind.__name__ if isinstance(kind, type) else f"an instance of {type(kind).__name__}"
+    raise TypeError(
+        f"{what} is not a kind: pass a Resource class, a kubernetes_asyncio model class, a GVK or "
+        'a string such as "apps/v1/Deployment"'
+    )
+
+
+def kind_of(obj: Any) -> Kind:
+    """An object's class, or the GVK of a dict."""
+    if isinstance(obj, Resource) or is_model(type(obj)):
+        return type(obj)
+    if not isinstance(obj, Mapping):
+        what = f"the class {obj.__name__}" if isinstance(obj, type) else type(obj).__name__
+        raise TypeError(f"expected a Resource, a kubernetes_asyncio model or a dict, not {what}")
+    if not obj.get("apiVersion") or not obj.get("kind"):
+        raise ValueError('an object given as a dict needs "apiVersion" and "kind"')
+    return GVK.parse(f"{obj['apiVersion']}/{obj['kind']}")

@@ -1,0 +1,146 @@
+"""`Struct`: a keyword-only msgspec struct with camelCase wire names and a repr fit for logs."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform, overload
+
+import msgspec
+
+from controllerkit._text import suggestion
+
+T = TypeVar("T")
+
+_MSGSPEC_KEYWORDS = ("frozen", "eq", "order", "rename", "weakref", "dict", "gc", "cache_hash")
+
+
+class _Field(NamedTuple):
+    name: str | None
+    default: Any
+    default_factory: Any
+    repr: bool
+
+
+class Constant(NamedTuple):
+    """The factory behind a mutable default: each instance gets its own copy."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return copy.deepcopy(self.value)
+
+
+class _Hidden:
+    def __repr__(self) -> str:
+        return "<hidden>"
+
+
+HIDDEN = _Hidden()
+
+
+@overload
+def field(*, default: T, name: str | None = None, repr: bool = True) -> T: ...
+@overload
+def field(*, default_factory: Callable[[], T], name: str | None = None, repr: bool = True) -> T: ...
+@overload
+def field(*, name: str | None = None, repr: bool = True) -> Any: ...
+def field(
+    *,
+    default: Any = msgspec.NODEFAULT,
+    default_factory: Any = msgspec.NODEFAULT,
+    name: str | None = None,
+    repr: bool = True,
+) -> Any:
+    """Configure a field: `name` is its spelling on the wire, and `repr=False` hides its value."""
+    if default is not msgspec.NODEFAULT and default_factory is not msgspec.NODEFAULT:
+        raise TypeError("a field takes default or default_factory, not both")
+    return _Field(name, default, default_factory, repr)
+
+
+def _is_mutable(value: Any) -> bool:
+    """Whether msgspec would refuse this default. It copies empty collections by itself."""
+    return isinstance(value, msgspec.Struct) or (
+        isinstance(value, list | dict | set) and bool(value)
+    )
+
+
+def _is_field(name: str, namespace: dict[str, Any]) -> bool:
+    annotations = namespace.get("__annotations__", {})
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        if annotate := annotationlib.get_annotate_from_class_namespace(namespace):
+            annotations = annotationlib.call_annotate_function(
+                annotate, annotationlib.Format.FORWARDREF
+            )
+    return name in annotations and "ClassVar" not in str(annotations[name])
+
+
+class _Meta(msgspec.StructMeta):
+    """msgspec neither inherits `kw_only` nor passes on class keywords; this does both."""
+
+    def __new__(
+        mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], /, **keywords: Any
+    ) -> Any:
+        hidden = []
+        for attribute, value in namespace.items():
+            if value is None or attribute[0] == "_":
+                continue
+            if type(value) is _Field:
+                wire_name, default, factory, shown = value
+                if _is_mutable(default):
+                    default, factory = msgspec.NODEFAULT, Constant(default)
+                namespace[attribute] = msgspec.field(  # type: ignore[call-overload]
+                    name=wire_name, default=default, default_factory=factory
+                )
+                if not shown:
+                    hidden.append(attribute)
+            elif _is_mutable(value) and _is_field(attribute, namespace):
+                namespace[attribute] = msgspec.field(default_factory=Constant(value))
+        options = {key: keywords.pop(key) for key in _MSGSPEC_KEYWORDS if key in keywords}
+        cls: Any = super().__new__(mcs, name, bases, namespace, kw_only=True, **options)
+        if hidden:
+            cls.__hidden__ = cls.__hidden__.union(hidden)
+        for keyword in keywords:
+            if keyword not in cls.__keywords__:
+                hint = suggestion(keyword, cls.__keywords__)
+                raise TypeError(f"class {name} has the unknown keyword {keyword!r}{hint}")
+        if cls.__keywords__:
+            cls.__declare__(**keywords)
+        return cls
+
+
+if TYPE_CHECKING:
+    # mypy checks class keywords only on a class that has no metaclass.
+    @dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+    class _Base:
+        __struct_fields__: ClassVar[tuple[str, ...]]
+        __struct_encode_fields__: ClassVar[tuple[str, ...]]
+        __keywords__: ClassVar[tuple[str, ...]]
+        __hidden__: ClassVar[frozenset[str]]
+
+        def __init_subclass__(cls, *, frozen: bool = False) -> None: ...
+
+else:
+
+    class _Base(msgspec.Struct, metaclass=_Meta, rename="camel"):
+        __keywords__ = ()
+        __hidden__ = frozenset()
+
+
+class Struct(_Base):
+    """The base of a spec, a status, or any other part of an object.
+
+    Fields are keyword-only, snake_case in Python and camelCase on the wire. Only `None` is left
+    out when writing. Each instance gets its own copy of a mutable default.
+    """
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
+        for name in self.__struct_fields__:
+            value = getattr(self, name)
+            if value is not None:
+                yield name, HIDDEN if name in self.__hidden__ else value
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({shown})"

@@ -1,0 +1,91 @@
+"""Keeps an update from erasing the fields that the object's class does not know.
+
+Reads pay nothing for this. At the write, the stored object goes through the class and back:
+whatever that loses is unknown, and is copied to the same place in the new object.
+"""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import msgspec
+
+from controllerkit.objects._decode import decoder
+from controllerkit.objects._encode import to_dict, to_json
+from controllerkit.objects._resource import Kind
+
+
+def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """`new`, plus the fields of `stored` that the class does not know. Neither is changed.
+
+    Unknown fields follow their list item when it moves, and go when it or their parent goes.
+    Raises `DecodeError` if `stored` does not fit the class.
+    """
+    if not isinstance(kind, type):
+        return new
+    known = to_dict(decoder(kind)(msgspec.json.encode(stored)))
+    merged: dict[str, Any] = _restore(stored, known, new)
+    return merged
+
+
+def _restore(stored: Any, known: Any, new: Any) -> Any:
+    if stored == known or not (type(stored) is type(known) is type(new)):
+        return new
+    if isinstance(new, dict):
+        result = dict(new)
+        for name, value in stored.items():
+            if name not in known:
+                result.setdefault(name, to_json(value))
+            elif name in new:
+                result[name] = _restore(value, known[name], new[name])
+        return result
+    if isinstance(new, list) and len(stored) == len(known):
+        origins = _origins(known, new)
+        return [
+            _restore(stored[origins[at]], known[origins[at]], item) if at in origins else item
+            for at, item in enumerate(new)
+        ]
+    return new
+
+
+def _origins(old: list[Any], new: list[Any]) -> dict[int, int]:
+    """For each position in `new`, the position in `old` that its item came from, if any."""
+    unchanged: dict[bytes, deque[int]] = defaultdict(deque)
+    for at, item in enumerate(old):
+        unchanged[msgspec.json.encode(item, order="sorted")].append(at)
+    origins = {}
+    for at, item in enumerate(new):
+        if positions := unchanged.get(msgspec.json.encode(item, order="sorted")):
+            origins[at] = positions.popleft()
+
+    # An edited item can only come from one with the same identity.
+    edited: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for at in sorted(set(range(len(old))) - set(origins.values())):
+        edited[_identity(old[at])][0].append(at)
+    for at in sorted(set(range(len(new))) - set(origins)):
+        edited[_identity(new[at])][1].append(at)
+    for sources, targets in edited.values():
+        pairs = [(-_likeness(old[s], new[t]), abs(s - t), s, t) for s in sources for t in targets]
+        free, same_count = set(sources), len(sources) == len(targets)
+        for likeness, _, source, target in sorted(pairs):
+            if source in free and target not in origins and (likeness or same_count):
+                origins[target] = source
+                free.remove(source)
+    return origins
+
+
+def _identity(item: Any) -> str:
+    if isinstance(item, dict):
+        for name in ("name", "uid", "key", "type"):
+            # `type` identifies a condition; elsewhere it is a setting that may change.
+            if name in item and (name != "type" or "status" in item):
+                return f"{name}={item[name]}"
+    return ""
+
+
+def _likeness(old: Any, new: Any) -> int:
+    """How many values two items share."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return sum(_likeness(value, new[name]) for name, value in old.items() if name in new)
+    if isinstance(old, list) and isinstance(new, list):
+        return sum(map(_likeness, old, new))
+    return int(old == new)
