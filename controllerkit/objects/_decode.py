@@ -10,6 +10,7 @@ import msgspec.inspect as types
 
 from controllerkit.errors import DecodeError
 from controllerkit.objects._encode import to_dict
+from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, read_model
 from controllerkit.objects._quantity import Quantity
@@ -108,7 +109,7 @@ def _decode_model(cls: type[Any], data: bytes) -> Any:
         raise _failure(cls.__name__, error) from None
 
 
-@functools.lru_cache(maxsize=2048)
+@per_class
 def decoder(kind: Kind) -> Callable[[bytes], Any]:
     """The function that reads this kind's JSON, or raises `DecodeError`.
 

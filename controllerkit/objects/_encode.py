@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import functools
 import math
 import typing
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, model_gvk
 from controllerkit.objects._quantity import Quantity
@@ -33,7 +33,7 @@ def _has_microseconds(annotation: Any) -> bool:
     return annotation is MICROSECONDS or any(map(_has_microseconds, typing.get_args(annotation)))
 
 
-@functools.lru_cache(maxsize=2048)
+@per_class
 def _micro_times(cls: Any) -> frozenset[str]:
     fields = msgspec.structs.fields(cls)
     return frozenset(each.encode_name for each in fields if _has_microseconds(each.type))

@@ -9,6 +9,7 @@ from typing import Any
 
 from controllerkit.errors import DecodeError
 from controllerkit.objects._keys import GVK
+from controllerkit.objects._memo import per_class
 
 # A model does not know its group, and its name gives it only where two groups share a kind.
 _KINDS_BY_GROUP = {
@@ -58,7 +59,7 @@ def is_model(cls: type[Any]) -> bool:
     return hasattr(cls, "openapi_types") and hasattr(cls, "attribute_map")
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def model_gvk(cls: type[Any]) -> GVK:
     """The GVK of a top-level model class."""
     for base in cls.__mro__:
@@ -145,7 +146,7 @@ def _configuration() -> Any:
     return configuration
 
 
-@functools.lru_cache(maxsize=2048)
+@per_class
 def _model_reader(cls: type[Any]) -> _Reader:
     fields = {
         wire: (name, f".{wire}", _reader(cls.openapi_types[name]))
