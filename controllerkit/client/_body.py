@@ -1,0 +1,51 @@
+"""Reads a reply's body in bounded memory, without holding the event loop for long."""
+
+import asyncio
+import zlib
+
+import aiohttp
+
+from controllerkit.errors import DecodeError
+
+# About a millisecond of decompression.
+_STEP = 2**19
+
+
+class TooLarge(DecodeError):
+    """A reply is past its limit."""
+
+
+async def read_body(response: aiohttp.ClientResponse, limit: int, *, cut: bool = False) -> bytes:
+    """Return the decompressed body. Past `limit` bytes, raise, or with `cut` return the start."""
+    content = response.content
+    inflater = None
+    if response.headers.get("Content-Encoding") == "gzip":
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    parts: list[bytes] = []
+    received = size = paused_at = 0
+    while chunk := await content.readany():
+        received += len(chunk)
+        while chunk:
+            if inflater is None:
+                part, chunk = chunk, b""
+            else:
+                if inflater.eof:
+                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
+                try:
+                    part = inflater.decompress(chunk, _STEP)
+                except zlib.error:
+                    raise DecodeError("the server's reply is not valid gzip") from None
+                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            parts.append(part)
+            size += len(part)
+            if size > limit or received > limit:
+                if cut:
+                    return b"".join(parts)[:limit]
+                parts.clear()
+                raise TooLarge(f"the server's reply is larger than the limit of {limit:,} bytes")
+            if size - paused_at >= _STEP:
+                paused_at = size
+                await asyncio.sleep(0)
+    if inflater is not None and received and not inflater.eof:
+        raise aiohttp.ClientPayloadError("the gzip stream ends early")
+    return b"".join(parts)

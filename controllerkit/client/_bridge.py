@@ -1,0 +1,157 @@
+"""Runs the generated APIs of kubernetes_asyncio on our connection, through the write hooks.
+
+They keep their own conventions: a refusal is an `ApiException`, and `_preload_content=False`
+returns the open response.
+"""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, cast
+from urllib.parse import unquote, urlencode
+
+import aiohttp
+from kubernetes_asyncio.client import ApiClient, Configuration
+from kubernetes_asyncio.client.exceptions import ApiException
+from kubernetes_asyncio.client.rest import RESTResponse
+from kubernetes_asyncio.stream.ws_client import STDERR_CHANNEL, STDOUT_CHANNEL, WsResponse
+
+from controllerkit.client._json import encode_body
+from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
+from controllerkit.client._request import Request
+from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
+from controllerkit.errors import Unreachable
+from controllerkit.objects import GVK, Key
+
+_PATH = re.compile(
+    r"/(?:api|apis/(?P<group>[^/]+))/(?P<version>[^/]+)"
+    r"(?:/namespaces/(?P<namespace>[^/]+)(?!/(?:status|finalize)$)(?=/))?"
+    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+)(?:/(?P<subresource>[^/]+).*)?)?"
+)
+_VERBS: dict[str, Verb] = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_UPGRADED = ("exec", "attach", "portforward")
+
+
+class Bridge(ApiClient):
+    """An `ApiClient` with no session of its own."""
+
+    def __init__(self, raw: RawClient) -> None:
+        # The base class would open a session, and copy the process-wide default configuration.
+        self.configuration = Configuration(host="")
+        self.client_side_validation = self.configuration.client_side_validation
+        self.default_headers = {}
+        self.cookie = None
+        self.pool_threads = 1
+        self._raw = raw
+
+    async def close(self) -> None:
+        """The connection belongs to the `Client`."""
+
+    async def request(  # type: ignore[override]
+        self,
+        method: str,
+        url: str,
+        query_params: list[tuple[str, Any]] | None = None,
+        headers: dict[str, str] | None = None,
+        post_params: Any = None,
+        body: Any = None,
+        _preload_content: bool = True,
+        _request_timeout: Any = None,
+    ) -> Any:
+        if not url.startswith("/") or {".", ".."} & set(unquote(url).split("/")):
+            raise ValueError(f"{url!r} is not a path on this client's server")
+        query = dict(query_params or ())
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        content_type = headers["Content-Type"]
+        request = Request(
+            method,
+            f"{url}?{urlencode(query_params, doseq=True)}" if query_params else url,
+            tuple(headers.items()),
+            timeout=_seconds(_request_timeout),
+            repeatable=method == "GET",
+            stream=not _preload_content,
+        )
+        if body is not None:
+            as_is = isinstance(body, bytes)
+            request.body = body if as_is else encode_body(body, for_yaml=content_type == APPLY_TYPE)
+
+        found = _PATH.fullmatch(url)
+        subresource = found["subresource"] if found else None
+        upgraded = subresource in _UPGRADED
+        # An eviction's 429 is the answer that a disruption budget allows none.
+        request.retry = subresource not in ("eviction", "proxy")
+        hooks, write = self._raw.hooks, None
+        if hooks is not None and found and (upgraded or method in _VERBS):
+            write = await self._describe(found, method, content_type, query, body)
+            request.before = partial(hooks.before_write, write)
+        if upgraded:
+            request.headers = (("Sec-WebSocket-Protocol", "v4.channel.k8s.io"),)
+            socket = self._websocket(request)
+            return await _output(socket) if _preload_content else socket
+
+        reply = await self._raw.send(request)
+        if reply.status >= 300:
+            raise ApiException(http_resp=RESTResponse(reply.response, reply.body))
+        if hooks is not None and write is not None and _stores_an_object(write):
+            data = reply.body if _preload_content else await reply.response.read()
+            await hooks.after_write(write, data)
+        if _preload_content:
+            return RESTResponse(reply.response, reply.body)
+        return reply.response
+
+    async def _describe(
+        self, path: re.Match[str], method: str, content_type: str, query: dict[str, Any], body: Any
+    ) -> Write:
+        group, version, plural = path["group"] or "", path["version"], path["plural"]
+        resource = await self._raw.link.discovery.by_plural(group, version, plural)
+        fields = body if isinstance(body, dict) else {}
+        name = unquote(path["name"] or "") or (fields.get("metadata") or {}).get("name") or ""
+        patch_type = next((k for k, v in PATCH_TYPES.items() if v == content_type), None)
+        return Write(
+            "apply" if content_type == APPLY_TYPE else _VERBS.get(method, "create"),
+            resource or ApiResource(GVK(group, version, ""), plural, bool(path["namespace"])),
+            Key(unquote(path["namespace"] or ""), name),
+            body if isinstance(body, dict | list) else None,
+            path["subresource"],
+            cast(PatchType | None, patch_type),
+            bool(query.get("force")),
+            bool(query.get("dryRun") or (method == "DELETE" and fields.get("dryRun"))),
+            query.get("fieldManager"),
+        )
+
+    @asynccontextmanager
+    async def _websocket(self, request: Request) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        socket = await self._raw.link.connection.websocket(request)
+        if isinstance(socket, int):
+            raise ApiException(status=socket, reason="the server refused the WebSocket")
+        async with socket:
+            yield socket
+
+
+def _stores_an_object(write: Write) -> bool:
+    """Whether the reply is about one object of the resource, as `after_write` expects."""
+    if write.dry_run or write.subresource not in (None, "status"):
+        return False
+    return bool(write.key.name) or write.verb == "create"
+
+
+def _seconds(timeout: Any) -> float | None:
+    if isinstance(timeout, aiohttp.ClientTimeout):
+        return timeout.total
+    return sum(filter(None, timeout)) if isinstance(timeout, tuple) else timeout
+
+
+async def _output(
+    opening: AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse],
+) -> WsResponse:
+    """Collect standard output and error. A frame may end in the middle of a character."""
+    output = bytearray()
+    async with opening as socket:
+        async for message in socket:
+            if message.type is aiohttp.WSMsgType.ERROR:
+                raise Unreachable("the connection was cut before the command ended")
+            frame = message.data.encode() if isinstance(message.data, str) else message.data
+            if frame and frame[0] in (STDOUT_CHANNEL, STDERR_CHANNEL):
+                output += frame[1:]
+    return WsResponse(200, output.decode(errors="replace").encode())

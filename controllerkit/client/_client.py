@@ -1,0 +1,439 @@
+"""The typed client: a class in gives instances out, and a string or a GVK gives dicts."""
+
+import builtins
+import math
+import os
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
+
+import msgspec
+
+from controllerkit._text import printable
+from controllerkit.client._config import load_config
+from controllerkit.client._json import Members, split_members
+from controllerkit.client._link import Link
+from controllerkit.client._raw import PATCH_TYPES, RawClient
+from controllerkit.client._request import Metrics
+from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
+from controllerkit.errors import ApiError, DecodeError, KindNotServed, NotFound
+from controllerkit.objects import (
+    GVK,
+    Key,
+    Kind,
+    ListOptions,
+    as_key,
+    decoder,
+    gvk_of,
+    keep_unknown,
+    kind_of,
+    to_dict,
+)
+
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import ApiClient
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Propagation = Literal["Foreground", "Background", "Orphan"]
+
+_PAGE_SIZE = 500
+_WATCH_SECONDS = 1800
+
+
+class Page(NamedTuple, Generic[T]):
+    """One page of a list. `continue_token` is `None` on the last."""
+
+    items: list[T]
+    resource_version: str
+    continue_token: str | None
+
+
+class WatchEvent(NamedTuple, Generic[T]):
+    """One change: `type` is `"ADDED"`, `"MODIFIED"` or `"DELETED"`."""
+
+    type: str
+    object: T
+
+
+class Client:
+    """A connection to one cluster, open inside `async with`.
+
+    It finds the cluster as kubectl does, else from the Pod's service account. `timeout` bounds
+    each request, `watch_silence` is how long a watch may carry nothing before it counts as cut,
+    and `rate` limits requests a second.
+    """
+
+    def __init__(
+        self,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        *,
+        field_manager: str = "controllerkit",
+        timeout: float = 30,
+        watch_silence: float = 90,
+        rate: float | None = None,
+    ) -> None:
+        _check_positive(timeout=timeout, watch_silence=watch_silence)
+        if rate is not None:
+            _check_positive(rate=rate)
+        if not isinstance(context, str | None):
+            raise TypeError(f"context must be a context's name, not {type(context).__name__}")
+        path = None if kubeconfig is None else os.path.expanduser(kubeconfig)
+        if path and "\n" in path:
+            raise ValueError("kubeconfig must be the path of a file, not its content")
+        link = Link(partial(load_config, path, context, timeout), timeout, watch_silence, rate)
+        self.raw = RawClient(link, _check_manager(field_manager), None, priority=False)
+
+    @classmethod
+    def from_api_client(cls, api_client: "ApiClient", **settings: Any) -> Self:
+        """Use the server and credentials of a kubernetes_asyncio client, which stays yours.
+
+        `settings` are the keywords of `Client`.
+        """
+        from controllerkit.client._adopted import config_loader
+
+        client = cls(None, None, **settings)
+        client.raw.link.load = config_loader(api_client)
+        return client
+
+    async def __aenter__(self) -> Self:
+        self.raw.link.enter()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.raw.link.leave()
+
+    @property
+    def namespace(self) -> str:
+        """The namespace of keys and objects that name none."""
+        return self.raw.link.config.namespace
+
+    @property
+    def server(self) -> str:
+        """The API server's URL."""
+        return self.raw.link.config.server
+
+    @property
+    def watch_silence(self) -> float:
+        return self.raw.link.watch_silence
+
+    @property
+    def metrics(self) -> Metrics:
+        """Counts and durations of the requests of this client and its views."""
+        return self.raw.link.metrics
+
+    def view(
+        self,
+        *,
+        hooks: WriteHooks | None = None,
+        field_manager: str | None = None,
+        priority: bool = False,
+    ) -> Self:
+        """Return a client on the same connection, which inherits what is not given.
+
+        With `priority` it has connections of its own, skips the rate limit and never retries.
+        """
+        raw, view = self.raw, object.__new__(type(self))
+        view.raw = RawClient(
+            raw.link,
+            self._manager(field_manager),
+            raw.hooks if hooks is None else hooks,
+            priority or raw.priority,
+        )
+        return view
+
+    def api(self, api_class: Callable[[Any], T]) -> T:
+        """Return a generated API of kubernetes_asyncio, such as `CoreV1Api`, on this connection."""
+        from controllerkit.client._bridge import Bridge
+
+        return api_class(Bridge(self.raw))
+
+    async def resolve(self, kind: Kind, *, refresh: bool = False) -> ApiResource:
+        """Say where a kind is served, or raise `KindNotServed`."""
+        wanted, discovery = gvk_of(kind) or str(kind), self.raw.link.discovery
+        return (None if refresh else discovery.cached(wanted)) or await discovery.fetch(wanted)
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str) -> T | None: ...
+    @overload
+    async def get(self, kind: GVK | str, key: Key | str) -> Json | None: ...
+    async def get(self, kind: Kind, key: Key | str) -> Any:
+        """Return the object, or `None` if it does not exist."""
+        resource, key = await self._locate(kind, key)
+        data = await self.raw.get(resource, key)
+        return None if data is None else _decode(kind, resource, data)
+
+    @overload
+    async def list(self, kind: type[T], options: ListOptions | None = None) -> builtins.list[T]: ...
+    @overload
+    async def list(
+        self, kind: GVK | str, options: ListOptions | None = None
+    ) -> builtins.list[Json]: ...
+    async def list(self, kind: Kind, options: ListOptions | None = None) -> builtins.list[Any]:
+        """Return all pages of one consistent list. `options.limit` is the size of a page."""
+        first = _check_options(options)
+        first = options = first.replace(limit=first.limit or _PAGE_SIZE)
+        items: builtins.list[Any] = []
+        restarts = 0
+        while True:
+            try:
+                page = await self.list_page(kind, options)
+            except ApiError as error:
+                # Our own continue token has expired. Going on from there would mix two states.
+                if error.status != 410 or options is first or first.continue_token or restarts == 2:
+                    raise
+                options, items, restarts = first, [], restarts + 1
+                continue
+            items += page.items
+            if not page.continue_token:
+                return items
+            options = _next_page(first, page.continue_token)
+
+    @overload
+    async def list_page(self, kind: type[T], options: ListOptions | None = None) -> Page[T]: ...
+    @overload
+    async def list_page(
+        self, kind: GVK | str, options: ListOptions | None = None
+    ) -> Page[Json]: ...
+    async def list_page(self, kind: Kind, options: ListOptions | None = None) -> Page[Any]:
+        """Return one page, with the version to watch from and the token of the next."""
+        options = _check_options(options)
+        resource = await self.resolve(kind)
+        items, version, token = await self.raw.list(resource, options)
+        read = _reader(kind, resource)
+        return Page([read(item) for item in items], version, token)
+
+    @overload
+    def watch(
+        self, kind: type[T], options: ListOptions | None = None
+    ) -> AsyncGenerator[WatchEvent[T], None]: ...
+    @overload
+    def watch(
+        self, kind: GVK | str, options: ListOptions | None = None
+    ) -> AsyncGenerator[WatchEvent[Json], None]: ...
+    async def watch(
+        self, kind: Kind, options: ListOptions | None = None
+    ) -> AsyncGenerator[WatchEvent[Any], None]:
+        """Yield the changes of one watch, until the server ends it. It does not reconnect."""
+        options = _check_options(options)
+        resource = await self.resolve(kind)
+        read = _reader(kind, resource)
+        async with self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS) as batches:
+            async for batch in batches:
+                for event in batch:
+                    if event.type != "BOOKMARK":
+                        yield WatchEvent(event.type, read(event.object))
+
+    async def create(self, obj: T, *, dry_run: bool = False, field_manager: str | None = None) -> T:
+        """Create the object, and return it as stored."""
+        return await self._store("create", obj, None, False, dry_run, field_manager)
+
+    async def update(
+        self,
+        obj: T,
+        *,
+        subresource: str | None = None,
+        dry_run: bool = False,
+        field_manager: str | None = None,
+    ) -> T:
+        """Replace the object, keeping the stored fields that its class does not know."""
+        return await self._store("update", obj, subresource, False, dry_run, field_manager)
+
+    async def apply(
+        self,
+        obj: T,
+        force: bool = False,
+        *,
+        subresource: str | None = None,
+        dry_run: bool = False,
+        field_manager: str | None = None,
+    ) -> T:
+        """Apply the object on the server. `force` takes over fields that others own."""
+        return await self._store("apply", obj, subresource, force, dry_run, field_manager)
+
+    @overload
+    async def patch(
+        self,
+        kind: builtins.type[T],
+        key: Key | str,
+        body: Any,
+        type: PatchType = "merge",
+        subresource: str | None = None,
+        *,
+        dry_run: bool = False,
+        field_manager: str | None = None,
+    ) -> T: ...
+    @overload
+    async def patch(
+        self,
+        kind: GVK | str,
+        key: Key | str,
+        body: Any,
+        type: PatchType = "merge",
+        subresource: str | None = None,
+        *,
+        dry_run: bool = False,
+        field_manager: str | None = None,
+    ) -> Json: ...
+    async def patch(
+        self,
+        kind: Kind,
+        key: Key | str,
+        body: Any,
+        type: PatchType = "merge",
+        subresource: str | None = None,
+        *,
+        dry_run: bool = False,
+        field_manager: str | None = None,
+    ) -> Any:
+        """Patch the object and return it. A JSON patch is a list, and the others are mappings."""
+        body, manager = _patch_body(body, type), self._manager(field_manager)
+        resource, key = await self._locate(kind, key, subresource)
+        write = Write("patch", resource, key, body, subresource, type, False, dry_run, manager)
+        data = await self.raw.write(write)
+        if subresource == "scale" and not isinstance(kind, GVK | str):
+            # The reply is a Scale, which is not what the caller's class describes.
+            data = await self.raw.get(resource, key) or data
+        return _decode(kind, resource, data)
+
+    async def delete(
+        self,
+        kind: Kind,
+        key: Key | str,
+        *,
+        uid: str | None = None,
+        resource_version: str | None = None,
+        propagation: Propagation | None = None,
+        grace_period: int | None = None,
+        dry_run: bool = False,
+    ) -> bool:
+        """Start the object's deletion, or return `False` if it is already gone.
+
+        If `uid` or `resource_version` is not the object's, this raises `Conflict`.
+        """
+        if propagation not in (None, "Foreground", "Background", "Orphan"):
+            raise ValueError('propagation must be "Foreground", "Background" or "Orphan"')
+        resource, key = await self._locate(kind, key)
+        body = _given(
+            preconditions=_given(uid=uid, resourceVersion=resource_version) or None,
+            propagationPolicy=propagation,
+            gracePeriodSeconds=grace_period,
+            # With a body, the server ignores the options in the query.
+            dryRun=["All"] if dry_run else None,
+        )
+        try:
+            await self.raw.write(Write("delete", resource, key, body or None, dry_run=dry_run))
+        except NotFound:
+            return False
+        return True
+
+    def _manager(self, field_manager: str | None) -> str:
+        return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
+
+    async def _locate(
+        self, kind: Kind, key: Key | str, subresource: str | None = None
+    ) -> tuple[ApiResource, Key]:
+        key = as_key(key, self.namespace)
+        resource = await self.resolve(kind)
+        if subresource and subresource not in resource.subresources:
+            # The server would answer that the object does not exist.
+            resource = await self.resolve(kind, refresh=True)
+            if subresource not in resource.subresources:
+                raise KindNotServed(printable(f'{resource} has no subresource "{subresource}"'))
+        namespace = (key.namespace or self.namespace) if resource.namespaced else ""
+        return resource, key if namespace == key.namespace else Key(namespace, key.name)
+
+    async def _store(
+        self,
+        verb: Verb,
+        obj: T,
+        subresource: str | None,
+        force: bool,
+        dry_run: bool,
+        field_manager: str | None,
+    ) -> T:
+        kind, body, manager = kind_of(obj), to_dict(obj), self._manager(field_manager)
+        metadata = body.get("metadata") or {}
+        if not isinstance(metadata, dict):
+            raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
+        name = metadata.get("name") or ""
+        if not name and verb != "create":
+            raise ValueError(f"cannot {verb} a {body.get('kind')} without metadata.name")
+        given = Key(metadata.get("namespace") or "", name or "unnamed")
+        resource, key = await self._locate(kind, given, subresource)
+        if not name:
+            key = Key(key.namespace, "")
+        if verb == "apply":
+            metadata.pop("managedFields", None)
+        elif verb == "update" and not isinstance(obj, dict):
+            stored = await self.raw.get(resource, key)
+            if stored is not None:
+                body = keep_unknown(kind, _decode(resource.gvk, resource, stored), body)
+        write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager)
+        written: T = _decode(kind, resource, await self.raw.write(write))
+        return written
+
+
+def _check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if isinstance(number, bool) or not isinstance(number, int | float):
+            raise TypeError(f"{name} must be a number, not {type(number).__name__}")
+        if not 0 < number < math.inf:
+            raise ValueError(f"{name} must be above 0 and finite, not {number}")
+
+
+def _check_manager(name: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"field_manager must be text, not {type(name).__name__}")
+    if not (name.isprintable() and 0 < len(name.encode()) <= 128):
+        raise ValueError(f"field_manager must be 1 to 128 printable bytes, not {name!r}")
+    return name
+
+
+def _check_options(options: ListOptions | None) -> ListOptions:
+    if not isinstance(options, ListOptions | None):
+        raise TypeError(f"options must be a ListOptions, not {type(options).__name__}")
+    return ListOptions() if options is None else options
+
+
+def _next_page(first: ListOptions, token: str) -> ListOptions:
+    """The token carries the version, and the server refuses to be told it twice."""
+    raw = {name: value for name, value in dict(first.raw or {}).items() if name != _MATCH}
+    return first.replace(continue_token=token, resource_version=None, raw=raw)
+
+
+_MATCH = "resourceVersionMatch"
+
+
+def _given(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _patch_body(body: Any, patch_type: str) -> Any:
+    if patch_type not in PATCH_TYPES:
+        raise ValueError(f'type must be "merge", "json" or "strategic", not {patch_type!r}')
+    if isinstance(body, str | bytes) or isinstance(body, list | tuple) != (patch_type == "json"):
+        shape = "a list of operations" if patch_type == "json" else "a mapping"
+        raise TypeError(f"a {patch_type} patch is {shape}, not {type(body).__name__}")
+    return [to_dict(step) for step in body] if patch_type == "json" else to_dict(body)
+
+
+def _reader(kind: Kind, resource: ApiResource) -> Callable[[Members], Any]:
+    """Decode list items, which for built-in kinds do not say what they are."""
+    gvk = resource.gvk
+    header = {"apiVersion": gvk.api_version, "kind": gvk.kind}
+    return lambda members: _decode(kind, resource, msgspec.json.encode({**header, **members}))
+
+
+def _decode(kind: Kind, resource: ApiResource, data: bytes) -> Any:
+    try:
+        return decoder(kind)(data)
+    except DecodeError as error:
+        try:
+            metadata = split_members(split_members(data)["metadata"])
+            parts = (metadata.get(part, b'""') for part in ("namespace", "name"))
+            key = Key(*(msgspec.json.decode(part, type=str) for part in parts))
+        except (DecodeError, KeyError, ValueError, msgspec.DecodeError):
+            raise error from None
+        raise DecodeError(printable(f'cannot read {resource} "{key}": {error}')) from None

@@ -1,0 +1,219 @@
+"""Finds the cluster as kubectl does: the given file, KUBECONFIG, ~/.kube/config, the Pod."""
+
+import base64
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from yarl import URL
+
+from controllerkit._text import printable, suggestion
+from controllerkit.client._credentials import Credentials, FileCredentials, Headers, header_text
+from controllerkit.client._exec import ExecCredentials
+from controllerkit.client._kubeconfig import Cluster, Context, Kubeconfig, User, merge, read_file
+from controllerkit.client._proxy import choose_proxy
+from controllerkit.client._tls import Trust
+from controllerkit.errors import ConfigError
+
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Where the server is, and how to talk to it. `server` has no trailing slash."""
+
+    server: str
+    credentials: Credentials
+    namespace: str = "default"
+    tls_server_name: str | None = None
+    compression: bool = True
+    headers: Headers = field(default=(), repr=False)
+    proxy: URL | None = field(default=None, repr=False)
+    proxy_headers: Headers = field(default=(), repr=False)
+
+
+def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> Config:
+    """Read the settings, or raise a `ConfigError`. Sends no request and runs no plugin."""
+    searched = [kubeconfig] if kubeconfig else _search_path()
+    merged = merge(path for path in searched if kubeconfig or os.path.exists(path))
+    name = context or merged.current_context
+    if name:
+        return _from_context(merged, name, timeout)
+    if not kubeconfig and _in_pod():
+        return _from_service_account(timeout)
+    if merged.paths:
+        known = ", ".join(sorted(merged.contexts))
+        fix = f"choose one of: {known}" if known else "it defines no contexts"
+        raise ConfigError(printable(f"{_origin(merged)} has no current-context; {fix}"))
+    raise ConfigError(
+        printable(
+            f"no cluster is configured: there is no kubeconfig at {' or '.join(searched)}, "
+            "and this is not a Pod with a service account; set KUBECONFIG"
+        )
+    )
+
+
+def server_url(text: str) -> URL:
+    """Parse a server's address. As for kubectl, one without a scheme is plain http."""
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and not re.search(r"\s", text):
+            return url.with_query(None).with_fragment(None)
+    except ValueError:
+        pass
+    raise ConfigError("the server must be a URL such as https://host:6443")
+
+
+def _search_path() -> list[str]:
+    listed = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
+    return list(dict.fromkeys(listed)) or [os.path.expanduser("~/.kube/config")]
+
+
+def _origin(merged: Kubeconfig) -> str:
+    if not merged.paths:
+        return f"the kubeconfig (no file at {' or '.join(_search_path())})"
+    return f"the kubeconfig {os.pathsep.join(merged.paths)}"
+
+
+def _from_context(merged: Kubeconfig, name: str, timeout: float) -> Config:
+    def missing(what: str, wanted: str, known: list[str]) -> ConfigError:
+        hint = suggestion(wanted, known) or (known and f"; it has: {', '.join(known[:20])}") or ""
+        return ConfigError(printable(f'{_origin(merged)} has no {what} "{wanted}"{hint}'))
+
+    context = merged.contexts.get(name)
+    if context is None:
+        raise missing("context", name, sorted(merged.contexts))
+    if context.cluster not in merged.clusters:
+        raise missing("cluster", context.cluster, sorted(merged.clusters))
+    if context.user and context.user not in merged.users:
+        raise missing("user", context.user, sorted(merged.users))
+    try:
+        user = merged.users.get(context.user) or User()
+        return _build(merged.clusters[context.cluster], user, _namespace(context), timeout)
+    except ConfigError as error:
+        raise ConfigError(printable(f'context "{name}" of {_origin(merged)}: {error}')) from None
+
+
+def _in_pod() -> bool:
+    return bool(
+        os.environ.get("KUBERNETES_SERVICE_HOST")
+        and os.environ.get("KUBERNETES_SERVICE_PORT")
+        and os.path.isfile(os.path.join(SERVICE_ACCOUNT, "token"))
+    )
+
+
+def _from_service_account(timeout: float) -> Config:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    authority = os.path.join(SERVICE_ACCOUNT, "ca.crt")
+    cluster = Cluster(
+        server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        certificate_authority=authority if os.path.exists(authority) else "",
+    )
+    user = User(token_file=os.path.join(SERVICE_ACCOUNT, "token"))
+    try:
+        return _build(cluster, user, _namespace(Context()), timeout)
+    except ConfigError as error:
+        raise ConfigError(f"the Pod's service account: {error}") from None
+
+
+def _namespace(context: Context) -> str:
+    namespace = context.namespace
+    if not namespace and _in_pod():
+        path = os.path.join(SERVICE_ACCOUNT, "namespace")
+        namespace = os.environ.get("POD_NAMESPACE", "")
+        if not namespace and os.path.exists(path):
+            namespace = read_file(path, "the namespace file").decode(errors="replace").strip()
+    if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        raise ConfigError(f'"{printable(namespace)}" is not a valid namespace')
+    return namespace or "default"
+
+
+def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Config:
+    if not cluster.server:
+        raise ConfigError("its cluster has no server")
+    url = server_url(cluster.server.strip())
+    # As with kubectl, credentials never go out unencrypted.
+    secure = url.scheme == "https"
+    return Config(
+        server=str(url.with_user(None)).rstrip("/"),
+        credentials=_credentials(url, cluster, user, timeout) if secure else Credentials(),
+        namespace=namespace,
+        tls_server_name=cluster.tls_server_name if secure and cluster.tls_server_name else None,
+        compression=not cluster.disable_compression,
+        headers=_impersonation(user),
+        proxy=choose_proxy(url, cluster.proxy_url, os.environ),
+    )
+
+
+def _inline(data: str, path: str, name: str) -> bytes:
+    if data and path:
+        raise ConfigError(f"{name} and {name}-data are both set; keep one")
+    try:
+        return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError:
+        raise ConfigError(f"{name}-data is not base64") from None
+
+
+def _credentials(url: URL, cluster: Cluster, user: User, timeout: float) -> Credentials:
+    path = cluster.certificate_authority
+    authority = _inline(cluster.certificate_authority_data, path, "certificate-authority")
+    if cluster.insecure_skip_tls_verify and (authority or path):
+        raise ConfigError("insecure-skip-tls-verify and a certificate authority are both set")
+    trust = Trust(
+        read_file(path, "the certificate-authority") if path else authority or None,
+        verify=not cluster.insecure_skip_tls_verify,
+    )
+
+    certificate = _inline(
+        user.client_certificate_data, user.client_certificate, "client-certificate"
+    )
+    has_certificate = bool(certificate or user.client_certificate)
+    if has_certificate and not (user.client_key or user.client_key_data):
+        raise ConfigError("client-certificate is set without client-key")
+    if user.exec and user.auth_provider:
+        raise ConfigError("exec and auth-provider are both set; keep one")
+    if user.exec:
+        plugin = ExecCredentials(trust, user.exec, cluster, timeout)
+        if not (has_certificate or user.token or user.token_file or user.username):
+            return plugin
+    return FileCredentials(
+        trust,
+        authorization=_authorization(url, user),
+        token_file=user.token_file,
+        certificate=certificate or user.client_certificate,
+        key=_inline(user.client_key_data, user.client_key, "client-key") or user.client_key,
+    )
+
+
+def _authorization(url: URL, user: User) -> str:
+    if (user.token or user.token_file) and (user.username or user.password):
+        raise ConfigError("a token and a username are both set; keep one")
+    if user.token:
+        return "Bearer " + header_text(user.token, "the token")
+    if provider := user.auth_provider:
+        if provider.name != "oidc" or not provider.config.get("id-token"):
+            raise ConfigError(
+                f'the auth-provider "{provider.name}" is not supported, only "oidc" with an '
+                "id-token; use an exec plugin"
+            )
+        return "Bearer " + header_text(provider.config["id-token"], "the id-token")
+    if user.username:
+        return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    if url.user:
+        return "Basic " + base64.b64encode(f"{url.user}:{url.password or ''}".encode()).decode()
+    return ""
+
+
+def _impersonation(user: User) -> Headers:
+    if not user.as_user:
+        if user.as_uid or user.as_groups or user.as_user_extra:
+            raise ConfigError("as-uid, as-groups and as-user-extra need as")
+        return ()
+    headers = [("Impersonate-User", user.as_user)]
+    if user.as_uid:
+        headers.append(("Impersonate-Uid", user.as_uid))
+    headers += [("Impersonate-Group", group) for group in user.as_groups]
+    for key, values in user.as_user_extra.items():
+        headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+    return tuple((name, header_text(value, "an impersonated name")) for name, value in headers)

@@ -1,0 +1,123 @@
+"""Who the client is. Each request asks anew, so a rotated credential is used at once."""
+
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+
+from controllerkit._text import printable
+from controllerkit.client._kubeconfig import read_file
+from controllerkit.client._tls import Trust, as_text
+from controllerkit.errors import ConfigError
+
+Headers = tuple[tuple[str, str], ...]
+
+_CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def header_text(text: str, what: str) -> str:
+    """Return `text` as a header's value, without quoting it if it cannot be one."""
+    if _CONTROL.search(text := text.strip()):
+        raise ConfigError(f"{what} contains a line break or another control character")
+    return text
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """What one request presents. `tls` is `True` on plain http, where aiohttp ignores it."""
+
+    authorization: str = field(default="", repr=False)
+    tls: ssl.SSLContext | bool = True
+
+
+class Credentials:
+    """No credentials at all, and the base of the other sources."""
+
+    async def current(self) -> Identity:
+        return Identity()
+
+    async def renew(self, refused: Identity) -> bool:
+        """After a 401: say whether there is now something else to try."""
+        return await self.current() != refused
+
+    async def close(self) -> None:
+        """Stop whatever is fetching credentials."""
+
+
+class FileCredentials(Credentials):
+    """Fixed credentials, and those in files, which are read again when they change.
+
+    `certificate` and `key` are PEM bytes or a path. While a file is missing or half written,
+    the last good credentials stay in use.
+    """
+
+    def __init__(
+        self,
+        trust: Trust,
+        *,
+        authorization: str = "",
+        token_file: str = "",
+        certificate: bytes | str = "",
+        key: bytes | str = "",
+    ) -> None:
+        self._trust = trust
+        self._authorization = authorization
+        self._token_file = token_file
+        self._sources = (certificate, key) if certificate else (b"", b"")
+        self._paths = [one for one in (token_file, *self._sources) if one and isinstance(one, str)]
+        self._stamps = self._stat()
+        self._pair = self._read_pair()
+        self._identity = Identity(self._read_authorization(), trust.context(*self._pair))
+
+    async def current(self) -> Identity:
+        if self._paths and self._stat() != self._stamps:
+            self._reload()
+        return self._identity
+
+    async def renew(self, refused: Identity) -> bool:
+        if self._identity == refused:
+            self._reload()
+        return self._identity != refused
+
+    def _stat(self) -> list[tuple[int, int, int] | None]:
+        stamps: list[tuple[int, int, int] | None] = []
+        for path in self._paths:
+            try:
+                stat = os.stat(path)
+                stamps.append((stat.st_ino, stat.st_mtime_ns, stat.st_size))
+            except (OSError, ValueError):
+                stamps.append(None)
+        return stamps
+
+    def _reload(self) -> None:
+        self._stamps = self._stat()
+        try:
+            pair = self._read_pair()
+            # aiohttp pools connections by context, so a new one also retires the old certificate.
+            tls = self._identity.tls if pair == self._pair else self._trust.context(*pair)
+            self._identity, self._pair = Identity(self._read_authorization(), tls), pair
+        except ConfigError:
+            pass
+
+    def _read_pair(self) -> tuple[bytes, bytes]:
+        certificate, key = self._sources
+        if isinstance(certificate, str):
+            path, certificate = certificate, read_file(certificate, "the client-certificate")
+            if not certificate:
+                raise ConfigError(f"the client-certificate {printable(path)} is empty")
+        return certificate, read_file(key, "the client-key") if isinstance(key, str) else key
+
+    def _read_authorization(self) -> str:
+        if self._token_file:
+            what = f"the token file {printable(self._token_file)}"
+            try:
+                token = header_text(as_text(read_file(self._token_file, "the token file")), what)
+                if not token:
+                    raise ConfigError(f"{what} is empty")
+            except ConfigError:
+                # An inline token stands in for a file that cannot be read.
+                if not self._authorization:
+                    raise
+            else:
+                self._authorization = f"Bearer {token}"
+        return self._authorization

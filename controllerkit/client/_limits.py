@@ -1,0 +1,10 @@
+"""How much the client accepts from a server. Each limit is above what a real cluster sends."""
+
+# The server takes bodies of 3 MiB, and its JSON spells some characters with six bytes.
+MAX_EVENT_BYTES = 32 * 2**20
+
+# One page or any other reply, as sent and after decompression.
+MAX_PAGE_BYTES = 256 * 2**20
+
+# Only the start of a refusal is worth reading; some quote the whole object.
+MAX_ERROR_BYTES = 8 * 2**20

@@ -1,0 +1,285 @@
+"""The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+from urllib.parse import urlencode
+
+import aiohttp
+import msgspec
+
+from controllerkit.client._body import TooLarge
+from controllerkit.client._connection import explain
+from controllerkit.client._json import Framer, RawEvent, RawPage, encode_body, split_page
+from controllerkit.client._link import Link
+from controllerkit.client._request import Reply, Request
+from controllerkit.client._resource import (
+    ApiResource,
+    Write,
+    WriteHooks,
+    path_of,
+    phrase,
+    segment,
+)
+from controllerkit.client._retry import send
+from controllerkit.client._status import api_error, parse_status, refusal
+from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound, Unreachable
+from controllerkit.objects import Key, ListOptions
+
+_JSON = "application/json"
+_ACCEPT = (("Accept", _JSON),)
+_METADATA = f"{_JSON};as=PartialObjectMetadata%s;g=meta.k8s.io;v=v1,{_JSON}"
+_METHODS = {
+    "create": "POST",
+    "update": "PUT",
+    "apply": "PATCH",
+    "patch": "PATCH",
+    "delete": "DELETE",
+}
+APPLY_TYPE = "application/apply-patch+yaml"
+PATCH_TYPES = {
+    "merge": "application/merge-patch+json",
+    "json": "application/json-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+}
+
+
+class RawClient:
+    """One view's way to the server."""
+
+    def __init__(
+        self, link: Link, field_manager: str, hooks: WriteHooks | None, priority: bool
+    ) -> None:
+        self.link = link
+        self.field_manager = field_manager
+        self.hooks = hooks
+        self.priority = priority
+        self._manager_query = "?" + urlencode({"fieldManager": field_manager})
+
+    async def send(self, request: Request) -> Reply:
+        """Send on this view's terms, and return a reply of any status."""
+        if self.priority:
+            request.priority, request.queued, request.retry = True, False, False
+        return await send(self.link.connection, request)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: Any = None,
+        timeout: float | None = None,
+        retry: bool = True,
+    ) -> bytes:
+        """Send to an encoded path, without hooks. `body` is JSON-shaped, or its bytes."""
+        if not path.startswith("/") or not (path.isascii() and path.isprintable()) or " " in path:
+            raise ValueError(f"{path!r} is not an encoded, absolute path")
+        method = method.upper()
+        request = Request(
+            method,
+            _target(path, query),
+            (("Accept", f"{_JSON}, */*"),),
+            timeout=timeout,
+            retry=retry,
+            repeatable=method == "GET",
+        )
+        if body is not None:
+            request.body = body if isinstance(body, bytes) else encode_body(body)
+            content_type = PATCH_TYPES["merge"] if method == "PATCH" else _JSON
+            request.headers += (("Content-Type", content_type),)
+        reply = await self.send(request)
+        if reply.status >= 300:
+            raise refusal(f"{method} {path}", reply)
+        return reply.body
+
+    async def get(self, resource: ApiResource, key: Key) -> bytes | None:
+        """Return the object, or `None` if the server says that it does not exist."""
+        path = path_of(resource, key.namespace, key.name)
+        reply = await self.send(Request("GET", path, _ACCEPT, repeatable=True))
+        if reply.status < 300:
+            return reply.body
+        error = self._refused(resource, phrase("get", resource, *key), reply)
+        if isinstance(error, NotFound):
+            return None
+        raise error
+
+    async def list(
+        self, resource: ApiResource, options: ListOptions, *, metadata_only: bool = False
+    ) -> RawPage:
+        """Return one page. If it is past the size limit, ask for fewer items."""
+        path, query = path_of(resource, options.namespace), options.to_query()
+        accept = (("Accept", _METADATA % "List"),) if metadata_only else _ACCEPT
+        doing = phrase("list", resource, options.namespace)
+        while True:
+            try:
+                reply = await self.send(
+                    Request("GET", _target(path, query), accept, repeatable=True)
+                )
+            except TooLarge as error:
+                limit = int(query.get("limit", 0))
+                # From version 0 the server may ignore the limit.
+                if limit <= 1 or query.get("resourceVersion") == "0":
+                    raise DecodeError(f"cannot {doing}: {error}; list in smaller pages") from None
+                query = {**query, "limit": str(max(1, limit // 8))}
+                continue
+            if reply.status >= 300:
+                raise self._refused(resource, doing, reply)
+            return split_page(reply.body)
+
+    @asynccontextmanager
+    async def watch(
+        self,
+        resource: ApiResource,
+        options: ListOptions,
+        *,
+        metadata_only: bool = False,
+        timeout_seconds: int,
+    ) -> AsyncIterator["Batches"]:
+        """Open one watch, without retries, and give its events as they are read."""
+        query = {
+            "timeoutSeconds": str(timeout_seconds),
+            **options.to_query(),
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+        }
+        for paging in ("limit", "continue"):
+            query.pop(paging, None)
+        doing = phrase("watch", resource, options.namespace)
+        reply = await self.send(
+            Request(
+                "GET",
+                _target(path_of(resource, options.namespace), query),
+                (("Accept", _METADATA % ""),) if metadata_only else _ACCEPT,
+                retry=False,
+                stream=True,
+                silence=self.link.watch_silence,
+            )
+        )
+        if reply.status >= 300:
+            raise self._refused(resource, doing, reply)
+        try:
+            yield Batches(reply.response.content, doing, self.link.watch_silence)
+        finally:
+            reply.close()
+
+    async def write(self, write: Write) -> bytes:
+        """Send a write and return the reply. A delete that finds nothing raises `NotFound`."""
+        verb, resource, hooks = write.verb, write.resource, self.hooks
+        request = Request(
+            _METHODS[verb],
+            self._write_target(write),
+            (*_ACCEPT, ("Content-Type", _content_type(write))),
+            None if write.body is None else encode_body(write.body, for_yaml=verb == "apply"),
+            repeatable=_is_repeatable(write),
+            before=partial(hooks.before_write, write) if hooks is not None else None,
+        )
+        reply = await self.send(request)
+        if reply.status < 300:
+            if hooks is not None and not write.dry_run:
+                await hooks.after_write(write, reply.body)
+            return reply.body
+        is_secret = resource.plural == "secrets" and not resource.gvk.group
+        doing = phrase(verb, resource, *write.key, write.subresource)
+        error = self._refused(resource, doing, reply, write.body if is_secret else None)
+        if verb == "delete" and isinstance(error, NotFound) and hooks and not write.dry_run:
+            await hooks.after_write(write, None)
+        raise error
+
+    def _write_target(self, write: Write) -> str:
+        namespace, name = write.key
+        if write.resource.namespaced:
+            segment(namespace)
+        whole = write.verb == "create" and not write.subresource
+        target = path_of(write.resource, namespace, None if whole else name, write.subresource)
+        if write.verb == "delete":
+            return f"{target}?dryRun=All" if write.dry_run else target
+        if write.field_manager in (None, self.field_manager):
+            target += self._manager_query
+        else:
+            target += "?" + urlencode({"fieldManager": write.field_manager})
+        if write.force and write.verb == "apply":
+            target += "&force=true"
+        return f"{target}&dryRun=All" if write.dry_run else target
+
+    def _refused(
+        self, resource: ApiResource, doing: str, reply: Reply, secret: Any = None
+    ) -> Error:
+        error = refusal(doing, reply, secret)
+        # A 404 for an object names it, or its namespace. Any other means that the path is unknown.
+        if isinstance(error, NotFound) and not (
+            error.details.get("name") or error.details.get("kind") or _says_not_found(reply)
+        ):
+            self.link.discovery.forget(resource)
+            return KindNotServed(f'cannot {doing}: the server does not serve "{resource.gvk}"')
+        return error
+
+
+def _says_not_found(reply: Reply) -> bool:
+    status = parse_status(reply.body)
+    return status.reason == "NotFound" and "find the requested resource" not in status.message
+
+
+class Batches:
+    """The events of one watch, a list for each read. A fault comes after the events before it."""
+
+    def __init__(self, content: aiohttp.StreamReader, doing: str, silence: float) -> None:
+        self._content, self._doing, self._silence = content, doing, silence
+        self._framer = Framer()
+        self._error: Error | None = None
+        self._backlog = False
+
+    def __aiter__(self) -> "Batches":
+        return self
+
+    async def __anext__(self) -> list[RawEvent]:
+        while self._error is None:
+            if self._backlog:
+                # Reading what is already buffered would not let other tasks run.
+                await asyncio.sleep(0)
+            try:
+                chunk = await self._content.readany()
+            except (aiohttp.ClientError, OSError) as error:
+                self._error = Unreachable(f"cannot {self._doing}: {explain(error, self._silence)}")
+                break
+            if not chunk:
+                if not self._framer.mid_event:
+                    raise StopAsyncIteration
+                self._error = Unreachable(f"cannot {self._doing}: the stream ended in mid-event")
+                break
+            self._backlog = len(chunk) >= 2**16
+            events = self._framer.feed(chunk)
+            if self._framer.error is not None:
+                self._error = DecodeError(f"cannot {self._doing}: {self._framer.error}")
+            for index, event in enumerate(events):
+                if event.type == "ERROR":
+                    status = parse_status(msgspec.json.encode(event.object))
+                    self._error = api_error(self._doing, status)
+                    del events[index:]
+                    break
+            if events:
+                return events
+        raise self._error
+
+
+def _target(path: str, query: Mapping[str, str] | None) -> str:
+    return f"{path}{'&' if '?' in path else '?'}{urlencode(query)}" if query else path
+
+
+def _content_type(write: Write) -> str:
+    if write.verb == "patch":
+        return PATCH_TYPES[write.patch_type or "merge"]
+    return APPLY_TYPE if write.verb == "apply" else _JSON
+
+
+def _is_repeatable(write: Write) -> bool:
+    """One guarded by a version is not: the repeat would report its success as a conflict."""
+    if write.dry_run:
+        return True
+    if write.verb == "apply":
+        return not (write.body.get("metadata") or {}).get("resourceVersion")
+    if write.verb == "delete" and write.body:
+        return list(write.body.get("preconditions") or ()) == ["uid"]
+    return False
