@@ -1,0 +1,18 @@
+"""Generates `Resource` classes from CRD files or from a cluster's OpenAPI documents."""
+
+from controllerkit.codegen._built_in import built_in_package
+from controllerkit.codegen._classes import module_source
+from controllerkit.codegen._cluster import read_built_in, read_cluster
+from controllerkit.codegen._files import read_crds
+from controllerkit.codegen._output import write_generated
+from controllerkit.codegen._source import Source
+
+__all__ = [
+    "Source",
+    "built_in_package",
+    "module_source",
+    "read_built_in",
+    "read_cluster",
+    "read_crds",
+    "write_generated",
+]

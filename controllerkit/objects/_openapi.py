@@ -61,6 +61,7 @@ _NUMBERS = ("integer", "number")
 # Each field of Schema: its OpenAPI keyword, and the types that it applies to (none: all).
 SCHEMA_KEYWORDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "description": ("description", ()),
+    "default": ("default", ()),
     "minimum": ("minimum", _NUMBERS),
     "maximum": ("maximum", _NUMBERS),
     "exclusive_minimum": ("exclusiveMinimum", _NUMBERS),
@@ -262,7 +263,7 @@ def _violation(value: Any, schema: Json) -> str | None:
 def _constrain(schema: Json, constraints: Schema, path: str) -> Json:
     for name, (keyword, applies_to) in SCHEMA_KEYWORDS.items():
         value = getattr(constraints, name)
-        if value is None or value is False:
+        if value is None or (value is False and name != "default"):
             continue
         if applies_to and "type" in schema and schema["type"] not in applies_to:
             raise Unfit(f"{path}: Schema({name}=...) does not apply to type {schema['type']}")

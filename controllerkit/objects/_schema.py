@@ -12,10 +12,12 @@ class Schema:
 
     The API server enforces them on writes. Reads do not, so tightening one strands no stored
     object. Each of `rules` is a CEL expression, or a mapping with `rule`, `message` and the other
-    keys of `x-kubernetes-validations`.
+    keys of `x-kubernetes-validations`. `default` is for a field that is `None` in Python until the
+    server fills it in; any other field's default goes into the CRD by itself.
     """
 
     description: str | None = None
+    default: Any = None
     minimum: float | None = None
     maximum: float | None = None
     exclusive_minimum: bool | None = None

@@ -96,8 +96,8 @@ class _Meta(msgspec.StructMeta):
                 if not shown:
                     hidden.append(attribute)
             elif _is_mutable(value) and _is_field(attribute, namespace):
-                factory = Constant(value)
-                namespace[attribute] = msgspec.field(default_factory=factory)
+                copier: Any = Constant(value)
+                namespace[attribute] = msgspec.field(default_factory=copier)
         options = {key: keywords.pop(key) for key in _MSGSPEC_KEYWORDS if key in keywords}
         cls: Any = super().__new__(mcs, name, bases, namespace, kw_only=True, **options)
         if hidden:

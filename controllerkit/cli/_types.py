@@ -1,0 +1,117 @@
+"""`controllerkit types`: classes from CRD files or from a cluster."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from controllerkit.cli._common import connection_options
+from controllerkit.errors import ConfigError
+
+if TYPE_CHECKING:
+    from controllerkit.codegen import Source
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def _contents(arguments: tuple[str, ...]) -> dict[str, bytes]:
+    contents = {}
+    try:
+        for argument in arguments:
+            path = Path(argument)
+            if argument == "-":
+                contents["standard input"] = sys.stdin.buffer.read()
+            elif path.is_dir():
+                found = sorted(each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES)
+                if not found:
+                    raise ConfigError(f"the folder {argument} has no YAML or JSON file")
+                contents |= {str(each): each.read_bytes() for each in found}
+            else:
+                contents[argument] = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+    return contents
+
+
+async def _from_cluster(
+    kubeconfig: str | None, context: str | None, groups: tuple[str, ...], kinds: tuple[str, ...]
+) -> "Source":
+    from controllerkit.client import Client
+    from controllerkit.codegen import read_built_in, read_cluster
+
+    async with Client(kubeconfig, context) as client:
+        if not groups and not kinds:
+            return await read_built_in(client)
+        try:
+            return await read_cluster(client, groups=groups, kinds=kinds)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--kind") from None
+
+
+@click.command("types")
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+@click.option("-o", "--output", metavar="FILE", help="Write here, not to standard output.")
+@click.option("--version", metavar="NAME", help="The CRDs' version. Default: the stored one.")
+@click.option("--kind", "kinds", metavar="KIND", multiple=True, help="A kind of the cluster.")
+@click.option(
+    "--group",
+    "groups",
+    metavar="GROUP[/VERSION]",
+    multiple=True,
+    help="All kinds of one of the cluster's API groups.",
+)
+@click.option("--all-optional", is_flag=True, help="Require no field, as partial applies need.")
+@click.option(
+    "--built-in",
+    metavar="FOLDER",
+    help="Regenerate controllerkit's own kinds package from the cluster.",
+)
+@connection_options
+def command(
+    files: tuple[str, ...],
+    output: str | None,
+    version: str | None,
+    kinds: tuple[str, ...],
+    groups: tuple[str, ...],
+    all_optional: bool,
+    built_in: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Generate typed classes from CRD files or from a cluster.
+
+    A FILE is YAML or JSON, a folder of such files, or - for standard input.
+
+    \b
+    Examples:
+      controllerkit types crds/widget.yaml -o widgets.py
+      controllerkit types --group cert-manager.io -o certificates.py
+    """
+    import asyncio
+
+    from controllerkit.codegen import built_in_package, module_source, read_crds, write_generated
+
+    if [bool(files), bool(kinds or groups), bool(built_in)].count(True) != 1:
+        raise click.UsageError("give either CRD files, or --kind or --group, or --built-in")
+    if files and (kubeconfig or context):
+        raise click.UsageError("--kubeconfig and --context go with --kind or --group, not files")
+    if version and not files:
+        raise click.UsageError("--version goes with files; for a cluster use --group GROUP/VERSION")
+    if built_in and (output or all_optional):
+        raise click.UsageError("--built-in takes neither --output nor --all-optional")
+
+    if files:
+        source = read_crds(_contents(files), version=version)
+    else:
+        source = asyncio.run(_from_cluster(kubeconfig, context, groups, kinds))
+    if built_in:
+        package = built_in_package(source)
+        write_generated({Path(built_in, name): text for name, text in package.items()})
+        return
+    text = module_source(source, all_optional=all_optional)
+    if output in (None, "-"):
+        # Bytes, since Python reads source as UTF-8 whatever the terminal's encoding is.
+        click.echo(text.encode(), nl=False)
+    else:
+        write_generated({Path(str(output)): text})

@@ -1,0 +1,43 @@
+"""Lays the stable built-in groups out as the package `controllerkit.kinds`."""
+
+from collections import defaultdict
+
+from controllerkit.codegen._classes import ModuleWriter
+from controllerkit.codegen._source import KindSource, Source
+from controllerkit.codegen._spelling import HEADER, MARK, literal
+
+
+def _module(definition: str) -> str:
+    """`io.k8s.api.rbac.v1.Role` lives in `rbac.v1`."""
+    return ".".join(definition.split(".")[-3:-1])
+
+
+def _index(kinds: list[KindSource]) -> str:
+    """The table behind `lookup`, in order of preference: the core group, then newer versions."""
+    lines = []
+    for kind in sorted(kinds, key=lambda k: (k.gvk.group, -int(k.gvk.version[1:]), k.gvk.kind)):
+        if kind.plural is not None:
+            row = ", ".join(map(literal, (*kind.gvk, kind.plural, kind.namespaced)))
+            lines.append(f"    ({row}, {literal(kind.short_names)}),\n")
+    return (
+        f"{HEADER}\n# Group, version, kind, plural, namespaced, short names.\n"
+        f"KINDS: list[tuple[str, str, str, str, bool, list[str]]] = [\n{''.join(lines)}]\n"
+    )
+
+
+def built_in_package(source: Source) -> dict[str, str]:
+    """The text of each generated file, by its path inside `controllerkit/kinds/`."""
+    by_module = defaultdict(list)
+    for kind in sorted(source.kinds, key=lambda kind: kind.definition):
+        by_module[_module(kind.definition)].append(kind)
+    files = {"_index.py": _index(source.kinds)}
+    for module, kinds in by_module.items():
+
+        def home(definition: str, own: str = module) -> str | None:
+            other = _module(definition)
+            return f"controllerkit.kinds.{other}" if other != own and other in by_module else None
+
+        group, version = module.split(".")
+        files[f"{group}/__init__.py"] = f"{MARK}\n"
+        files[f"{group}/{version}.py"] = ModuleWriter(source, kinds, home=home).source()
+    return files

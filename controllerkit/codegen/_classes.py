@@ -1,0 +1,310 @@
+"""Turns schemas into the source of one module.
+
+Classes come before their users, so annotations are real types and the module imports quickly;
+only a recursive annotation is quoted. The same input always gives the same text.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from controllerkit.codegen._source import KindSource, Node, Source, checked, is_built_in
+from controllerkit.codegen._spelling import (
+    HEADER,
+    call,
+    can_be_field,
+    default_wire_name,
+    docstring,
+    literal,
+    pascal_case,
+    snake_case,
+    unique,
+)
+from controllerkit.errors import DecodeError
+from controllerkit.objects import Schema
+
+_META = "io.k8s.apimachinery.pkg.apis.meta.v1."
+_PROVIDED = {
+    f"{_META}Condition": "ck.Condition",
+    f"{_META}LabelSelector": "ck.LabelSelector",
+    f"{_META}LabelSelectorRequirement": "ck.LabelSelectorRequirement",
+    f"{_META}MicroTime": "ck.MicroTime",
+    f"{_META}ObjectMeta": "ck.ObjectMeta",
+    f"{_META}OwnerReference": "ck.OwnerReference",
+    "io.k8s.apimachinery.pkg.api.resource.Quantity": "ck.Quantity",
+    # Declared an object, but holds any JSON.
+    "io.k8s.apimachinery.pkg.runtime.RawExtension": "Any",
+}
+_CREDENTIALS = {
+    ("io.k8s.api.authentication.v1.TokenRequestStatus", "token"),
+    ("io.k8s.api.authentication.v1.TokenReviewSpec", "token"),
+}
+_SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
+_FORMATS = {"date-time": "datetime", "byte": "bytes"}
+_ROOT_FIELDS = ("apiVersion", "kind", "metadata")
+_CONSTRAINTS = [each.name for each in dataclasses.fields(Schema) if each.name != "description"]
+_CHOICES = {"list_type": ("atomic", "set", "map"), "map_type": ("atomic", "granular")}
+# A field or a class of one of these names would hide it from the annotations that follow.
+_USED_NAMES = frozenset(
+    {"ck", "Any", "Annotated", "datetime", "bytes", "dict", "list", *_SCALARS.values()}
+)
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where a schema stands: for errors, and for the name of the class that it may become."""
+
+    path: str
+    class_name: str
+    built_in: bool
+
+    def child(self, step: str, suffix: str = "") -> "_Place":
+        return _Place(self.path + step, self.class_name + suffix, self.built_in)
+
+
+class ModuleWriter:
+    """Writes one module. `home` names the module of a definition that is to be imported."""
+
+    def __init__(
+        self,
+        source: Source,
+        kinds: Iterable[KindSource],
+        *,
+        all_optional: bool = False,
+        home: Callable[[str], str | None] = lambda _: None,
+    ) -> None:
+        self._definitions = source.definitions
+        self._kinds = {kind.definition: kind for kind in kinds}
+        self._all_optional = all_optional
+        self._home = home
+        self._list_keys = _list_keys(source)
+        self._taken = set(_USED_NAMES)
+        self._types: dict[str, str] = {}
+        self._unfinished: set[str] = set()
+        self._aliasing: set[str] = set()
+        self._modules: set[str] = set()
+        self._words: set[str] = set()
+        self._classes: list[str] = []
+        # Kinds choose their names first, so a nested class never takes one.
+        self._kind_names = {key: self._claim(kind.gvk.kind) for key, kind in self._kinds.items()}
+
+    def source(self) -> str:
+        """The module's text."""
+        for definition in self._kinds:
+            try:
+                self._reference(definition, definition)
+            except RecursionError:
+                raise DecodeError(f"{definition}: the schema is nested too deeply") from None
+        standard = ["from datetime import datetime"] if "datetime" in self._words else []
+        if typing := sorted(self._words & {"Annotated", "Any"}):
+            standard.append(f"from typing import {', '.join(typing)}")
+        own = ["import controllerkit.objects as ck"]
+        own += [f"import {module} as {_alias(module)}" for module in sorted(self._modules)]
+        imports = "\n\n".join("\n".join(block) for block in (standard, own) if block)
+        return "\n\n\n".join([f"{HEADER}\n{imports}", *self._classes]) + "\n"
+
+    def _claim(self, wanted: str) -> str:
+        name = pascal_case(wanted)
+        name = unique(name if name[:1].isalpha() else f"Type{name}", self._taken)
+        self._taken.add(name)
+        return name
+
+    def _reference(self, definition: str, user: str) -> str:
+        if definition in _PROVIDED:
+            return _PROVIDED[definition]
+        if definition in self._types:
+            return self._types[definition]
+        if definition not in self._definitions:
+            raise DecodeError(f"{user}: refers to {definition!r}, which is not defined")
+        node = checked(self._definitions[definition], Node, definition)
+        place = _Place(definition, definition.rpartition(".")[2], is_built_in(definition))
+        kind = self._kinds.get(definition)
+        if kind is None and not _is_struct(node):
+            if definition in self._aliasing:  # A list or map of itself has no name to recurse by.
+                return "Any"
+            self._aliasing.add(definition)
+            annotation = self._annotation(node, place)
+            self._aliasing.remove(definition)
+            return annotation
+        if module := self._home(definition):
+            self._modules.add(module)
+            return f"{_alias(module)}.{place.class_name}"
+        place.class_name = self._kind_names.get(definition) or self._claim(place.class_name)
+        self._types[definition] = place.class_name
+        self._write_class(node, place, kind)
+        return place.class_name
+
+    def _annotation(self, node: Node, place: _Place) -> str:
+        annotation = self._bare_annotation(node, place)
+        if place.built_in or not (constraints := _constraints(node, annotation, place.path)):
+            return annotation
+        self._words.add("Annotated")
+        return f"Annotated[{annotation}, {constraints}]"
+
+    def _bare_annotation(self, node: Node, place: _Place) -> str:
+        if node.target is not None:
+            annotation = self._reference(node.target, place.path)
+            return self._word("Any") if annotation == "Any" else annotation
+        if node.int_or_string or node.format == "int-or-string":
+            return "ck.Quantity" if "[KMGTPE]i" in (node.pattern or "") else "int | str"
+        if node.type == "string" and node.format in _FORMATS:
+            return self._word(_FORMATS[node.format])
+        if node.type in _SCALARS:
+            return _SCALARS[node.type]
+        if node.type == "array":
+            return f"list[{self._element(node.items, place)}]"
+        if node.type not in ("object", "", None):
+            known = ", ".join([*_SCALARS, "array", "object"])
+            raise DecodeError(f"{place.path}: the type {node.type!r} is not one of {known}")
+        if _is_struct(node):
+            name = self._claim(place.class_name)
+            self._write_class(node, _Place(place.path, name, place.built_in), None)
+            return name
+        if node.type or node.additional_properties:
+            return f"dict[str, {self._element(node.additional_properties, place)}]"
+        return self._word("Any")
+
+    def _word(self, name: str) -> str:
+        self._words.add(name)
+        return name
+
+    def _element(self, schema: Any, place: _Place) -> str:
+        if schema is None or isinstance(schema, bool):
+            return self._word("Any")
+        place = place.child("[]")
+        node = checked(schema, Node, place.path)
+        annotation = self._annotation(node, place)
+        return _optional(annotation) if node.nullable else annotation
+
+    def _write_class(self, node: Node, place: _Place, kind: KindSource | None) -> None:
+        properties = dict(node.properties or {})
+        taken = set(_USED_NAMES)
+        if kind is not None:
+            taken |= {"api_version", "kind", "metadata"}
+            properties = {
+                name: schema
+                for name, schema in properties.items()
+                if name not in _ROOT_FIELDS and can_be_field(name)
+            }
+            if not properties and node.preserve_unknown_fields:
+                properties = {"spec": {}, "status": {}}
+        # Fields whose spelling needs no change choose first: `a_b` is then `aB`, not `a-b`.
+        names = {}
+        for wire in sorted(properties, key=lambda w: (default_wire_name(snake_case(w)) != w, w)):
+            names[wire] = unique(snake_case(wire), taken)
+            taken.add(names[wire])
+
+        self._unfinished.add(place.class_name)
+        body = [] if place.built_in else docstring(node.description)
+        body += [""] if body and properties else []
+        for wire in sorted(properties):
+            at = place.child(f".{wire}", pascal_case(wire) or "Field")
+            member = checked(properties[wire], Node, at.path)
+            if place.built_in:
+                # A partial object for an apply needs only the keys of its lists' items.
+                required = (place.path, wire) in self._list_keys and member.type in _SCALARS
+            else:
+                required = not (self._all_optional or member.nullable) and member.default is None
+            required &= wire in (node.required or ()) and not (kind and wire == "status")
+            hidden = (place.path, wire) in _CREDENTIALS
+            annotation = self._annotation(member, at)
+            body.append(self._field(names[wire], wire, annotation, required, hidden))
+            body += [] if place.built_in else docstring(member.description)
+        self._unfinished.remove(place.class_name)
+        head = (
+            _resource_head(kind, node, place) if kind else f"class {place.class_name}(ck.Struct):"
+        )
+        self._classes.append("\n".join([head, *(body or ["    pass"])]))
+
+    def _field(self, name: str, wire: str, annotation: str, required: bool, hidden: bool) -> str:
+        annotation = annotation if required else _optional(annotation)
+        if self._unfinished & set(re.findall(r"(?<![.\w])\w+", _without_text(annotation))):
+            annotation = literal(annotation)
+        options = [] if required else ["default=None"]
+        if name.endswith("_") or default_wire_name(name) != wire:
+            options.append(f"name={literal(wire)}")
+        if hidden:
+            options.append("repr=False")
+        if options == ["default=None"]:
+            return f"    {name}: {annotation} = None"
+        return f"    {name}: {annotation}" + (f" = ck.field({', '.join(options)})" * bool(options))
+
+
+def _without_text(expression: str) -> str:
+    return re.sub(r'"(?:\\.|[^"\\])*"', "", expression)
+
+
+def _optional(annotation: str) -> str:
+    return annotation if annotation == "Any" else f"{annotation} | None"
+
+
+def _alias(module: str) -> str:
+    return "_" + "_".join(module.split(".")[-2:])
+
+
+def _is_struct(node: Node) -> bool:
+    return bool(node.properties) and all(map(can_be_field, node.properties or ()))
+
+
+def _list_keys(source: Source) -> set[tuple[str, str]]:
+    """Each built-in definition's fields that identify it as the item of a list."""
+    keys = set()
+    for definition, schema in source.definitions.items():
+        if not is_built_in(definition):
+            continue
+        for member in (checked(schema, Node, definition).properties or {}).values():
+            if "x-kubernetes-list-map-keys" in member:
+                node = checked(member, Node, definition)
+                if item := checked(node.items or {}, Node, definition).target:
+                    keys |= {(item, key) for key in node.list_map_keys or ()}
+    return keys
+
+
+def _constraints(node: Node, annotation: str, path: str) -> str | None:
+    """The `Schema` that says what the annotation does not."""
+    given = {name: getattr(node, name) for name in _CONSTRAINTS}
+    for name, choices in _CHOICES.items():
+        if given[name] not in (None, *choices):
+            raise DecodeError(f"{path}: the {name} {given[name]!r} is not one of {choices}")
+    if annotation in ("datetime", "bytes"):
+        del given["format"]
+    if annotation == "ck.Quantity":
+        del given["pattern"]
+    if annotation in ("Any", "dict[str, Any]"):
+        del given["preserve_unknown_fields"]
+    return call("ck.Schema", **given) if any(each is not None for each in given.values()) else None
+
+
+def _resource_head(kind: KindSource, node: Node, place: _Place) -> str:
+    keywords = {
+        "api_version": kind.gvk.api_version,
+        "kind": None if place.class_name == kind.gvk.kind else kind.gvk.kind,
+        "plural": kind.plural,
+        "scope": "Namespaced" if kind.namespaced else "Cluster",
+        "short_names": kind.short_names,
+        "categories": kind.categories,
+    }
+    parts = [
+        "ck.Resource",
+        *(f"{key}={literal(value)}" for key, value in keywords.items() if value),
+    ]
+    if kind.columns:
+        columns = (
+            call("ck.Column", name, path, type, description=description, priority=priority or None)
+            for name, path, type, description, priority in map(dataclasses.astuple, kind.columns)
+        )
+        parts.append("columns=[\n" + "".join(f"        {each},\n" for each in columns) + "    ]")
+    if kind.scale:
+        parts.append(f"scale={call('ck.Scale', **dataclasses.asdict(kind.scale))}")
+    if not place.built_in and (constraints := _constraints(node, "", place.path)):
+        parts.append(f"schema={constraints}")
+    head = f"class {place.class_name}({', '.join(parts)}):"
+    if len(head) <= 100 and "\n" not in head:
+        return head
+    return f"class {place.class_name}(\n" + "".join(f"    {part},\n" for part in parts) + "):"
+
+
+def module_source(source: Source, *, all_optional: bool = False) -> str:
+    """One self-contained module with a class for each kind. Raises `DecodeError`."""
+    return ModuleWriter(source, source.kinds, all_optional=all_optional).source()

@@ -1,0 +1,144 @@
+"""Reads kinds from CustomResourceDefinitions in YAML or JSON. Other objects are passed over."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from controllerkit.codegen._documents import read_documents
+from controllerkit.codegen._source import KindSource, Source, checked
+from controllerkit.errors import DecodeError
+from controllerkit.objects import GVK, Column, Scale
+
+_API_VERSION = "apiextensions.k8s.io/v1"
+_DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
+
+
+class _Names(msgspec.Struct, rename="camel"):
+    kind: str
+    plural: str
+    short_names: list[str] | None = None
+    categories: list[str] | None = None
+
+
+class _Column(msgspec.Struct, rename="camel"):
+    name: str
+    json_path: str
+    type: Literal["string", "integer", "number", "boolean", "date"]
+    description: str | None = None
+    priority: int = 0
+
+
+class _Scale(msgspec.Struct, rename="camel"):
+    spec_replicas_path: str
+    status_replicas_path: str
+    label_selector_path: str | None = None
+
+
+class _Subresources(msgspec.Struct):
+    scale: _Scale | None = None
+
+
+class _Validation(msgspec.Struct):
+    root: dict[str, Any] = msgspec.field(name="openAPIV3Schema")
+
+
+class _Version(msgspec.Struct, rename="camel"):
+    name: str
+    schema: _Validation
+    served: bool = False
+    storage: bool = False
+    subresources: _Subresources | None = None
+    additional_printer_columns: list[_Column] | None = None
+
+
+class _Spec(msgspec.Struct):
+    group: str
+    names: _Names
+    scope: Literal["Namespaced", "Cluster"]
+    versions: list[_Version]
+
+
+class _Crd(msgspec.Struct):
+    spec: _Spec
+
+
+def _crds(documents: list[Any], name: str) -> Iterator[_Spec]:
+    for document in documents:
+        if isinstance(document, list):
+            yield from _crds(document, name)
+        elif not isinstance(document, dict) or not isinstance(document.get("kind"), str):
+            raise DecodeError(f'{name}: holds something that is no Kubernetes object: no "kind"')
+        elif document["kind"].endswith("List") and isinstance(document.get("items"), list):
+            yield from _crds(document["items"], name)
+        elif document["kind"] == "CustomResourceDefinition":
+            if (found := document.get("apiVersion")) != _API_VERSION:
+                raise DecodeError(
+                    f"{name}: a CRD's apiVersion must be {_API_VERSION}, not {found!r}"
+                )
+            yield checked(document, _Crd, f"{name}: not a valid CRD").spec
+
+
+def _chosen(spec: _Spec, wanted: str | None, name: str) -> _Version:
+    usable = [each for each in spec.versions if wanted in (None, each.name)]
+    if not usable:
+        has = ", ".join(each.name for each in spec.versions) or "none"
+        which = f"no version {wanted!r}" if wanted else "no version"
+        raise DecodeError(f"{name}: {spec.names.kind} has {which}; it has {has}")
+    return max(usable, key=lambda each: (each.served, each.storage))
+
+
+def _kind(spec: _Spec, version: _Version, name: str) -> KindSource:
+    gvk = GVK(spec.group, version.name, spec.names.kind)
+    try:
+        valid = bool(spec.group) and GVK.parse(str(gvk)) == gvk
+    except ValueError:
+        valid = False
+    if not valid:
+        raise DecodeError(f"{name}: {str(gvk)!r} is not a valid group, version and kind")
+    for each in (
+        spec.names.plural,
+        *(spec.names.short_names or ()),
+        *(spec.names.categories or ()),
+    ):
+        if not _DNS_LABEL.fullmatch(each):
+            raise DecodeError(f"{name}: the name {each!r} must be lower-case letters and digits")
+    scale = version.subresources.scale if version.subresources else None
+    return KindSource(
+        gvk,
+        f"{name}: {gvk}",
+        spec.names.plural,
+        spec.scope == "Namespaced",
+        tuple(spec.names.short_names or ()),
+        tuple(spec.names.categories or ()),
+        tuple(
+            Column(c.name, c.json_path, c.type, description=c.description, priority=c.priority)
+            for c in version.additional_printer_columns or ()
+        ),
+        Scale(*msgspec.structs.astuple(scale)) if scale else None,
+    )
+
+
+def read_crds(files: Mapping[str, bytes], *, version: str | None = None) -> Source:
+    """The kinds in these files, given by name and content. Raises `DecodeError`.
+
+    Each kind comes in `version`, or else in its storage version, if that is served.
+    """
+    source = Source()
+    seen: dict[GVK, tuple[str, _Spec]] = {}
+    for name, data in files.items():
+        for spec in _crds(read_documents(data, name), name):
+            chosen = _chosen(spec, version, name)
+            kind = _kind(spec, chosen, name)
+            if kind.gvk not in seen:
+                seen[kind.gvk] = name, spec
+                source.kinds.append(kind)
+                source.definitions[kind.definition] = chosen.schema.root
+            elif seen[kind.gvk][1] != spec:
+                raise DecodeError(
+                    f"{name}: {kind.gvk} is defined differently in {seen[kind.gvk][0]}"
+                )
+    if not source.kinds:
+        raise DecodeError(f"there is no CustomResourceDefinition in {', '.join(files)}")
+    return source

@@ -1,0 +1,100 @@
+"""What the generator reads: kinds and their schemas, wherever they came from."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from controllerkit.errors import DecodeError
+from controllerkit.objects import GVK, Column, Scale
+
+T = TypeVar("T")
+
+_BUILT_IN = (
+    "io.k8s.api.",
+    "io.k8s.apimachinery.",
+    "io.k8s.apiextensions-apiserver.",
+    "io.k8s.kube-aggregator.",
+)
+
+
+@dataclass(frozen=True)
+class KindSource:
+    """One version of a kind. `definition` names its schema; a subresource's kind has no plural."""
+
+    gvk: GVK
+    definition: str
+    plural: str | None
+    namespaced: bool
+    short_names: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+    scale: Scale | None = None
+
+
+@dataclass
+class Source:
+    """Kinds, and by name the schemas that they use."""
+
+    kinds: list[KindSource] = field(default_factory=list)
+    definitions: dict[str, Any] = field(default_factory=dict)
+
+
+def _extension(name: str) -> Any:
+    return msgspec.field(default=None, name=f"x-kubernetes-{name}")
+
+
+class Node(msgspec.Struct, rename="camel"):
+    """One level of an OpenAPI schema. Its constraints are named as `Schema` names them."""
+
+    ref: str | None = msgspec.field(default=None, name="$ref")
+    all_of: list[dict[str, Any]] | None = None
+    type: str | None = None
+    nullable: bool | None = None
+    properties: dict[str, Any] | None = None
+    additional_properties: dict[str, Any] | bool | None = None
+    items: Any = None
+    required: list[str] | None = None
+    int_or_string: bool | None = _extension("int-or-string")
+
+    description: str | None = None
+    default: Any = None
+    minimum: int | float | None = None
+    maximum: int | float | None = None
+    exclusive_minimum: bool | None = None
+    exclusive_maximum: bool | None = None
+    multiple_of: int | float | None = None
+    min_length: int | None = None
+    max_length: int | None = None
+    pattern: str | None = None
+    format: str | None = None
+    enum: list[Any] | None = None
+    min_items: int | None = None
+    max_items: int | None = None
+    min_properties: int | None = None
+    max_properties: int | None = None
+    list_type: str | None = _extension("list-type")
+    list_map_keys: list[str] | None = _extension("list-map-keys")
+    map_type: str | None = _extension("map-type")
+    preserve_unknown_fields: bool | None = _extension("preserve-unknown-fields")
+    embedded_resource: bool | None = _extension("embedded-resource")
+    rules: list[dict[str, Any]] | None = _extension("validations")
+
+    @property
+    def target(self) -> str | None:
+        """The name of the definition that this node refers to, if it does."""
+        ref = self.ref or (self.all_of[0].get("$ref") if self.all_of else None)
+        return None if ref is None else str(ref).rpartition("/")[2]
+
+
+def checked(data: Any, cls: type[T], where: str) -> T:
+    """Convert parsed JSON to a struct, or say where it has the wrong shape."""
+    try:
+        return msgspec.convert(data, cls)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise DecodeError(f"{where}: {error}") from None
+
+
+def is_built_in(definition: str) -> bool:
+    """Whether this is the schema of one of Kubernetes' own Go types."""
+    return definition.startswith(_BUILT_IN)
