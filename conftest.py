@@ -1,4 +1,4 @@
-"""Keeps every test, those of the examples too, from the user's clusters, and checks it for leaks."""
+"""Keeps every test, examples included, away from other clusters, and checks it for leaks."""
 
 import os
 import tempfile

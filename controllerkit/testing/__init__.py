@@ -1,5 +1,9 @@
 """Test controllers against a real API server, and through the faults of a real cluster."""
 
 from controllerkit.testing._control_plane import ControlPlane
+from controllerkit.testing._faults import Fault
+from controllerkit.testing._install import install
+from controllerkit.testing._proxy import FaultProxy
+from controllerkit.testing._requests import Request
 
-__all__ = ["ControlPlane"]
+__all__ = ["ControlPlane", "Fault", "FaultProxy", "Request", "install"]

@@ -1,0 +1,82 @@
+"""Installs CRDs, and returns only once their kinds can be used."""
+
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from controllerkit.errors import Conflict, Forbidden, Invalid, KindNotServed, NotFound, WaitTimeout
+from controllerkit.objects import GVK, ListOptions, Resource, crd, to_dict
+
+if TYPE_CHECKING:
+    from controllerkit.client import Client
+
+_CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
+_LONG_AGO = "2000-01-01T00:00:00Z"
+
+
+async def install(
+    client: "Client", *kinds: type[Resource] | Resource | dict[str, Any], timeout: float = 60
+) -> None:
+    """Create or update the CRDs of these `Resource` classes, and wait until they are served.
+
+    A CustomResourceDefinition may stand in for a class. Raises `Invalid` if the server refuses a
+    definition or its names, and `WaitTimeout` after `timeout` seconds.
+    """
+    definitions: dict[str, dict[str, Any]] = {}
+    for definition in map(_definition, kinds):
+        name = definition["metadata"]["name"]
+        if definitions.setdefault(name, definition) != definition:
+            raise ValueError(f"two different definitions of {name}; pass one CRD with all versions")
+    deadline = asyncio.get_running_loop().time() + timeout
+    for name, definition in definitions.items():
+        pause = 0.01
+        while not await _served(client, stored := await client.apply(definition, force=True)):
+            if asyncio.get_running_loop().time() > deadline:
+                why = "still being deleted" if _deleting(stored) else "not served"
+                raise WaitTimeout(f"the CRD {name} is {why} after {timeout:g} s", stored)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.25)
+
+
+def _definition(kind: object) -> dict[str, Any]:
+    if isinstance(kind, type) and issubclass(kind, Resource):
+        return crd(kind)
+    found = to_dict(kind) if isinstance(kind, dict | Resource) else {}
+    if found.get("kind") != _CRD.kind or not (found.get("metadata") or {}).get("name"):
+        what = kind.__name__ if isinstance(kind, type) else f"this {type(kind).__name__}"
+        raise TypeError(f"install takes Resource classes and named {_CRD.kind}s, not {what}")
+    return found
+
+
+def _deleting(stored: dict[str, Any]) -> bool:
+    return "deletionTimestamp" in stored["metadata"]
+
+
+async def _served(client: "Client", stored: dict[str, Any]) -> bool:
+    if _deleting(stored):
+        return False
+    name, spec = stored["metadata"]["name"], stored["spec"]
+    conditions = {c["type"]: c for c in stored.get("status", {}).get("conditions") or ()}
+    if (names := conditions.get("NamesAccepted")) and names["status"] == "False":
+        raise Invalid(f"cannot install the CRD {name}: {names['message']}", reason=names["reason"])
+    established = conditions.get("Established")
+    if not established or established["status"] != "True":
+        return False
+    try:
+        if established.get("lastTransitionTime") != _LONG_AGO:
+            # For five seconds after this time the server holds every create for two, so that
+            # other API servers can catch up. A test has only one.
+            established["lastTransitionTime"] = _LONG_AGO
+            version = {"resourceVersion": stored["metadata"]["resourceVersion"]}
+            patch = {"metadata": version, "status": {"conditions": list(conditions.values())}}
+            with contextlib.suppress(Forbidden):
+                await client.patch(_CRD, name, patch, subresource="status")
+        for served in (version for version in spec["versions"] if version["served"]):
+            gvk = GVK(spec["group"], served["name"], spec["names"]["kind"])
+            await client.resolve(gvk, refresh=True)
+            # The first request makes the server set up the kind's storage.
+            with contextlib.suppress(Forbidden):
+                await client.list_page(gvk, ListOptions(limit=1))
+    except (Conflict, KindNotServed, NotFound):
+        return False
+    return True

@@ -1,0 +1,277 @@
+"""A proxy in front of a control plane, which records requests and breaks them on demand."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from controllerkit._tasks import Supervisor, finish
+from controllerkit.testing._control_plane import ControlPlane
+from controllerkit.testing._faults import (
+    REACH_OPEN_WATCHES,
+    Action,
+    Fault,
+    Rule,
+    canned_reply,
+    status_object,
+)
+from controllerkit.testing._processes import Port
+from controllerkit.testing._relay import Hub, Relay
+from controllerkit.testing._requests import WRITES, Match, Request, matcher
+
+if TYPE_CHECKING:
+    from controllerkit.client import Client
+
+_WATCH = ("watch",)
+
+
+class FaultProxy:
+    """Stands between clients and a running `ControlPlane`, inside an `async with` block.
+
+    Its clients are the administrator or `user`, and default to `namespace`. `requests` lists what
+    they sent, oldest first, and may be cleared.
+
+    A fault is in force from the call that makes it until its `with` block ends, or for `times`
+    requests. It meets the requests that match all of `verb`, `group`, `resource`, `subresource`,
+    `namespace`, `name` and `where(request)`. Of two that would clash, the older wins.
+    """
+
+    def __init__(
+        self, control_plane: ControlPlane, *, user: str | None = None, namespace: str | None = None
+    ) -> None:
+        if not isinstance(control_plane, ControlPlane):
+            raise TypeError(f"FaultProxy takes a ControlPlane, not {type(control_plane).__name__}")
+        self.requests: list[Request] = []
+        self._plane, self._user, self._namespace = control_plane, user, namespace
+        self._logs = [self.requests]
+        self._failures: list[BaseException] = []
+        self._entered: Hub | None = None
+        self._listener: socket.socket | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._entered is not None:
+            raise RuntimeError("this FaultProxy is already running")
+        servers = self._plane._servers
+        self._loop = asyncio.get_running_loop()
+        self._port = Port()
+        self._entered = Hub(
+            servers.port,
+            servers.credentials.server_tls(),
+            functools.cache(servers.credentials.client_tls),
+            self._record,
+            Supervisor(lambda _, error: self._failures.append(error)),
+        )
+        try:
+            self._kubeconfig = self.kubeconfig_for(self._user)
+            self._listen()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        hub, self._entered = self._hub, None
+        self._stop_listening()
+        self._port.close()
+        await finish(hub.tasks.close())
+        # A `where` that raises would otherwise look like one more cut connection.
+        if failures := self._failures:
+            self._failures = []
+            raise failures[0]
+
+    @property
+    def server(self) -> str:
+        """The proxy's URL."""
+        self._require_running()
+        return f"https://127.0.0.1:{self._port.number}"
+
+    @property
+    def kubeconfig(self) -> Path:
+        """A kubeconfig that leads through the proxy."""
+        self._require_running()
+        return self._kubeconfig
+
+    def kubeconfig_for(
+        self, user: str | None = None, *, groups: Sequence[str] = (), namespace: str | None = None
+    ) -> Path:
+        """As `ControlPlane.kubeconfig_for`, but through the proxy."""
+        credentials = self._plane._servers.credentials
+        return credentials.kubeconfig(self.server, user, groups, namespace or self._namespace)
+
+    def client(
+        self, *, user: str | None = None, namespace: str | None = None, **options: Any
+    ) -> "Client":
+        """A client, not yet entered, that goes through the proxy. `options` go to `Client`."""
+        from controllerkit.client import Client
+
+        user = self._user if user is None else user
+        return Client(self.kubeconfig_for(user, namespace=namespace), **options)
+
+    def sent(self, **match: Unpack[Match]) -> list[Request]:
+        """The recorded requests that match."""
+        return list(filter(matcher(match), self.requests))
+
+    def open_watches(self, **match: Unpack[Match]) -> list[Request]:
+        """The matching watches that the server has accepted and that are still open."""
+        requests = (relay.request for relay in self._relays() if relay.request)
+        return [r for r in filter(matcher(match, _WATCH), requests) if r.status == 200]
+
+    @contextlib.contextmanager
+    def no_writes(self, **match: Unpack[Match]) -> Iterator[None]:
+        """Raise `AssertionError` if a matching write, even a refused one, is sent in the block."""
+        __tracebackhide__ = True
+        self._require_running()
+        matches = matcher(match, WRITES)
+        log: list[Request] = []
+        self._logs.append(log)
+        try:
+            yield
+        finally:
+            self._logs = [other for other in self._logs if other is not log]
+        if writes := [f"\n  {request.verb} {request.path}" for request in filter(matches, log)]:
+            raise AssertionError(
+                f"expected no writes, but saw {len(writes)}:{''.join(writes[:20])}"
+            )
+
+    def answer(
+        self,
+        status: int,
+        body: str | bytes | Mapping[str, Any] | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        times: int | None = None,
+        **match: Unpack[Match],
+    ) -> Fault:
+        """Answer in the server's place: with text, with JSON, or by default with a `Status`."""
+        reply = canned_reply(status, body, headers or {})
+        return self._add(Rule(Action.ANSWER, matcher(match), times, status=status, payload=reply))
+
+    def lose_reply(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
+        """Let the server act, then cut the connection. Without `verb`, this meets only writes."""
+        matches = matcher(match) if "verb" in match else matcher(match, WRITES)
+        return self._add(Rule(Action.LOSE_REPLY, matches, times))
+
+    def go_silent(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
+        """Pass nothing on, yet keep the connection open. Open watches fall silent too.
+
+        A connection that has fallen silent stays so, also after the fault.
+        """
+        return self._add(Rule(Action.SILENCE, matcher(match), times))
+
+    def cut_replies(
+        self, after_bytes: int = 0, *, times: int | None = None, **match: Unpack[Match]
+    ) -> Fault:
+        """Cut the connection after so many bytes of the body; of an open watch, so many more."""
+        if not isinstance(after_bytes, int):
+            raise TypeError(f"after_bytes must be a whole number, not {after_bytes!r}")
+        return self._add(Rule(Action.CUT, matcher(match), times, after_bytes))
+
+    def cut_connections(self, **match: Unpack[Match]) -> int:
+        """Cut, once and now, every connection or those with a matching request. Say how many."""
+        matches = matcher(match)
+        doomed = [r for r in self._relays() if not match or (r.request and matches(r.request))]
+        for relay in doomed:
+            relay.cut()
+        return len(doomed)
+
+    def refuse_connections(self) -> Fault:
+        """Be a server that is down: cut every connection, and refuse new ones."""
+        self.cut_connections()
+        self._stop_listening()
+        return self._add(Rule(Action.REFUSE, matcher({})))
+
+    def delay_requests(
+        self, seconds: float, *, times: int | None = None, **match: Unpack[Match]
+    ) -> Fault:
+        """Hold requests on their way in. A write arrives even if its client has given up."""
+        return self._add(Rule(Action.DELAY_REQUEST, matcher(match), times, seconds))
+
+    def delay_replies(
+        self, seconds: float, *, times: int | None = None, **match: Unpack[Match]
+    ) -> Fault:
+        """Let the server act at once, and hold its replies."""
+        return self._add(Rule(Action.DELAY_REPLY, matcher(match), times, seconds))
+
+    def delay_events(
+        self, seconds: float, *, times: int | None = None, **match: Unpack[Match]
+    ) -> Fault:
+        """Make events lag, in order. `math.inf` holds them to the fault's end. Counts events."""
+        return self._add(Rule(Action.DELAY_EVENT, matcher(match, _WATCH), times, seconds))
+
+    def drop_events(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
+        """Lose events, while their watches stay open. Counts events."""
+        return self._add(Rule(Action.DROP_EVENT, matcher(match, _WATCH), times))
+
+    def end_watches(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
+        """End watches cleanly: open ones now, and new ones as soon as they open."""
+        return self._add(Rule(Action.END_WATCH, matcher(match, _WATCH), times))
+
+    def fail_watches(
+        self,
+        status: int = 410,
+        message: str | None = None,
+        *,
+        times: int | None = None,
+        **match: Unpack[Match],
+    ) -> Fault:
+        """As `end_watches`, after an `ERROR` event. 410 tells a client to list again."""
+        event = json.dumps({"type": "ERROR", "object": status_object(status, message)}) + "\n"
+        matches = matcher(match, _WATCH)
+        return self._add(Rule(Action.END_WATCH, matches, times, payload=event.encode()))
+
+    @property
+    def _hub(self) -> Hub:
+        return self._require_running()
+
+    def _require_running(self) -> Hub:
+        if self._entered is None:
+            raise RuntimeError("this FaultProxy is not running; enter it with `async with` first")
+        return self._entered
+
+    def _relays(self) -> list[Relay]:
+        return [key for key in self._hub.tasks if isinstance(key, Relay)]
+
+    def _record(self, request: Request) -> None:
+        for log in self._logs:
+            log.append(request)
+
+    def _add(self, rule: Rule) -> Fault:
+        self._hub.rules.append(rule)
+        if rule.action in REACH_OPEN_WATCHES:
+            for relay in self._relays():
+                request = relay.request
+                if request and request.verb == "watch" and not relay.fate and rule.applies(request):
+                    relay.doom(rule)
+        return Fault(rule, self._remove)
+
+    def _remove(self, rule: Rule) -> None:
+        if self._entered is None or rule not in (rules := self._entered.rules):
+            return
+        rules.remove(rule)
+        for relay in self._relays():
+            relay.wake.set()
+        if self._listener is None and not any(other.action is Action.REFUSE for other in rules):
+            self._listen()
+
+    def _listen(self) -> None:
+        # asyncio turns Nagle's algorithm off only for a socket that names its protocol.
+        listener = self._listener = socket.socket(proto=socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(("127.0.0.1", self._port.number))
+        listener.listen(1024)
+        listener.setblocking(False)
+        self._loop.add_reader(listener, self._accept, listener)
+
+    def _stop_listening(self) -> None:
+        if self._listener is not None:
+            self._loop.remove_reader(self._listener)
+            self._listener.close()
+            self._listener = None
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+            Relay(self._hub, listener.accept()[0])
