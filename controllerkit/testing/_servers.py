@@ -146,6 +146,7 @@ class Servers:
         if not (
             isinstance(snapshot, Path)
             and snapshot.parent == self.group.folder
+            and snapshot.name.startswith("snapshot-")
             and (snapshot / "member").is_dir()
         ):
             raise ValueError(f"{snapshot!r} is not a snapshot of this control plane")

@@ -186,11 +186,12 @@ async def test_open_watch_is_cut_inside_its_next_event(proxy, through, direct):
     async with through.watch() as watch:
         await direct.create("a")
         assert await next_name(watch) == "a"
+        before = watch.content.total_bytes
         proxy.cut_replies(20, verb="watch", times=1)
         await direct.create("b")
         with pytest.raises(aiohttp.ClientPayloadError):
             await watch.content.readline()
-        assert watch.content.total_bytes > 20
+        assert watch.content.total_bytes == before + 20
 
 
 async def test_cutting_connections_spares_those_that_do_not_match(proxy, through, direct):

@@ -1,0 +1,68 @@
+"""`controllerkit cluster`: a local control plane in the foreground."""
+
+import contextlib
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+
+import click
+
+
+class _Stopped(BaseException):
+    """A signal asked for an orderly end."""
+
+
+@contextlib.contextmanager
+def _until_signalled() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise _Stopped
+
+    # A signal that our starter ignores, as nohup does, stays ignored.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        with contextlib.suppress(_Stopped):
+            yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@click.command("cluster")
+@click.option("--kubernetes", metavar="VERSION", help="The Kubernetes version, such as 1.30.")
+@click.option(
+    "--controllers/--no-controllers",
+    default=True,
+    show_default=True,
+    help="Run kube-controller-manager, for garbage collection, Deployments and Jobs.",
+)
+@click.argument("flags", nargs=-1, metavar="[-- API_SERVER_FLAGS]")
+def command(kubernetes: str | None, controllers: bool, flags: tuple[str, ...]) -> None:
+    """Run a local control plane until Ctrl-C.
+
+    Prints the path of its kubeconfig once it is ready. It listens on loopback only, leaves your own
+    kubeconfig alone, and keeps nothing when it ends.
+
+    \b
+    Example:
+      controllerkit cluster
+      controllerkit cluster --kubernetes 1.30 -- --watch-cache=false
+    """
+    from controllerkit.testing import ControlPlane
+
+    try:
+        plane = ControlPlane(controllers, kubernetes, api_server_flags=flags)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--kubernetes") from None
+    click.echo("Starting a local control plane", err=True)
+    with _until_signalled(), plane:
+        click.echo(plane.kubeconfig)
+        lines = [f"export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}"]
+        if plane.kubectl.exists():
+            lines.append(f"{shlex.quote(str(plane.kubectl))} get namespaces")
+        hint = "".join(f"\n  {line}" for line in lines)
+        click.echo(f"Ready at {plane.server}. Ctrl-C ends it. In another terminal:{hint}", err=True)
+        while True:
+            plane._servers.check()
+            time.sleep(0.5)
