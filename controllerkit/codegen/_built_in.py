@@ -30,14 +30,27 @@ def built_in_package(source: Source) -> dict[str, str]:
     by_module = defaultdict(list)
     for kind in sorted(source.kinds, key=lambda kind: kind.definition):
         by_module[_module(kind.definition)].append(kind)
-    files = {"_index.py": _index(source.kinds)}
-    for module, kinds in by_module.items():
 
-        def home(definition: str, own: str = module) -> str | None:
+    def write(module: str, wanted: set[str]) -> tuple[str, set[str]]:
+        def home(definition: str) -> str | None:
             other = _module(definition)
-            return f"controllerkit.kinds.{other}" if other != own and other in by_module else None
+            elsewhere = other != module and other in by_module
+            return f"controllerkit.kinds.{other}" if elsewhere else None
 
+        writer = ModuleWriter(source, by_module[module], home=home)
+        return writer.source(sorted(d for d in wanted if _module(d) == module)), writer.imported
+
+    # A group also holds those of its types that only other groups use.
+    shared: set[str] = set()
+    while True:
+        modules = {module: write(module, shared) for module in by_module}
+        imported = {definition for _, used in modules.values() for definition in used}
+        if imported <= shared:
+            break
+        shared |= imported
+    files = {"_index.py": _index(source.kinds)}
+    for module, (text, _) in modules.items():
         group, version = module.split(".")
         files[f"{group}/__init__.py"] = f"{MARK}\n"
-        files[f"{group}/{version}.py"] = ModuleWriter(source, kinds, home=home).source()
+        files[f"{group}/{version}.py"] = text
     return files

@@ -84,14 +84,15 @@ class ModuleWriter:
         self._unfinished: set[str] = set()
         self._aliasing: set[str] = set()
         self._modules: set[str] = set()
+        self.imported: set[str] = set()
         self._words: set[str] = set()
         self._classes: list[str] = []
         # Kinds choose their names first, so a nested class never takes one.
         self._kind_names = {key: self._claim(kind.gvk.kind) for key, kind in self._kinds.items()}
 
-    def source(self) -> str:
-        """The module's text."""
-        for definition in self._kinds:
+    def source(self, also: Iterable[str] = ()) -> str:
+        """The module's text, with its kinds, what they use, and the definitions in `also`."""
+        for definition in (*self._kinds, *also):
             try:
                 self._reference(definition, definition)
             except RecursionError:
@@ -129,6 +130,7 @@ class ModuleWriter:
             return annotation
         if module := self._home(definition):
             self._modules.add(module)
+            self.imported.add(definition)
             return f"{_alias(module)}.{place.class_name}"
         place.class_name = self._kind_names.get(definition) or self._claim(place.class_name)
         self._types[definition] = place.class_name

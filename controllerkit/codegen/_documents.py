@@ -86,6 +86,21 @@ def _check_values(documents: list[Any]) -> None:
     raise ValueError(f"it holds more than {_MAX_VALUES:,} values")
 
 
+def _cause(data: bytes, error: yaml.MarkedYAMLError) -> str:
+    """Name the slips that the parser's own words hide. No line is quoted: it may hold a secret."""
+    if error.problem_mark is not None:
+        lines = data.decode(json.detect_encoding(data), errors="replace").split("\n")
+        at = error.problem_mark.line
+        for number, line in list(enumerate(lines, 1))[max(at - 1, 0) : at + 1]:
+            if line.startswith("```"):
+                return f"line {number} is a Markdown fence; remove it"
+            if line.lstrip(" ").startswith("\t"):
+                return f"line {number} is indented with a tab; use spaces"
+            if ":\xa0" in line or line.lstrip(" ").startswith("\xa0"):
+                return f"line {number} has a no-break space (U+00A0); use a plain space"
+    return str(error.problem)
+
+
 def read_documents(data: bytes, name: str) -> list[Any]:
     """The documents of a file that are not empty. Raises `DecodeError`."""
     try:
@@ -93,7 +108,7 @@ def read_documents(data: bytes, name: str) -> list[Any]:
         _check_values(documents)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise DecodeError(f"{name}{line}: not valid YAML: {error.problem}") from None
+        raise DecodeError(f"{name}{line}: not valid YAML: {_cause(data, error)}") from None
     except yaml.reader.ReaderError as error:
         raise DecodeError(
             f"{name}: not UTF-8 or UTF-16 text: {error.reason} at position {error.position}"

@@ -56,7 +56,7 @@ class _Version(msgspec.Struct, rename="camel"):
 class _Spec(msgspec.Struct):
     group: str
     names: _Names
-    scope: Literal["Namespaced", "Cluster"]
+    scope: str
     versions: list[_Version]
 
 
@@ -104,6 +104,8 @@ def _kind(spec: _Spec, version: _Version, name: str) -> KindSource:
     ):
         if not _DNS_LABEL.fullmatch(each):
             raise DecodeError(f"{name}: the name {each!r} must be lower-case letters and digits")
+    if spec.scope not in ("Namespaced", "Cluster"):
+        raise DecodeError(f'{name}: spec.scope is "Namespaced" or "Cluster", not {spec.scope!r}')
     scale = version.subresources.scale if version.subresources else None
     return KindSource(
         gvk,

@@ -28,6 +28,9 @@ def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dic
 
 
 def _restore(stored: Any, known: Any, new: Any) -> Any:
+    if stored is not None and not isinstance(new, dict | list):
+        # An untouched time or quantity keeps its spelling, or a custom resource would change.
+        return stored if type(new) is type(known) and new == known else new
     if stored == known or not (type(stored) is type(known) is type(new)):
         return new
     if isinstance(new, dict):

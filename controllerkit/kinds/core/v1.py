@@ -1570,3 +1570,12 @@ class ServiceAccount(
     automount_service_account_token: bool | None = None
     image_pull_secrets: list[LocalObjectReference] | None = None
     secrets: list[ObjectReference] | None = None
+
+
+class TopologySelectorLabelRequirement(ck.Struct):
+    key: str | None = None
+    values: list[str] | None = None
+
+
+class TopologySelectorTerm(ck.Struct):
+    match_label_expressions: list[TopologySelectorLabelRequirement] | None = None
