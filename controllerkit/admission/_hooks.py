@@ -1,0 +1,169 @@
+"""What a user declares: hooks, and what their functions are given and may raise."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
+
+from controllerkit._text import suggestion
+from controllerkit.errors import Error
+from controllerkit.objects import GVK, Key, Kind, LabelSelector, Selector, gvk_of
+
+T = TypeVar("T")
+
+_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_MAX_NAME = 150
+
+
+class Deny(Error):
+    """Raise this from a hook to refuse the request. The requester sees the message."""
+
+    def __init__(self, message: str, *, code: int = 403) -> None:
+        if not 400 <= code <= 599:
+            raise ValueError(f"a denial's code must be from 400 to 599, not {code}")
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class User:
+    """Who made a request, as the API server authenticated them."""
+
+    name: str
+    groups: tuple[str, ...] = ()
+    uid: str = ""
+    extra: Mapping[str, list[str]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The request that a hook judges.
+
+    `operation` is `CREATE`, `UPDATE` or `DELETE`. The name in `key` is empty while the server has
+    yet to generate it. A hook must change nothing outside the object when `dry_run` is set.
+    """
+
+    operation: str
+    key: Key
+    user: User
+    dry_run: bool = False
+    subresource: str | None = None
+    uid: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        """Show the requester a warning, whether the request is allowed or denied."""
+        # A warning travels in an HTTP header: the server drops one that holds a control character.
+        line = "".join(char if char.isprintable() else " " for char in message)
+        self.warnings.append(" ".join(line.split()))
+
+
+class HookOptions(TypedDict, total=False):
+    """The keywords of `Validator` and `Mutator`."""
+
+    name: str
+    operations: Iterable[Literal["CREATE", "UPDATE", "DELETE"]]
+    subresources: Iterable[str]
+    labels: str | Mapping[str, str] | LabelSelector
+    failure_policy: Literal["Fail", "Ignore"]
+    timeout: int
+
+
+class Hook:
+    """A function that the API server calls about one kind."""
+
+    verb: ClassVar[str]
+    _possible: ClassVar[tuple[str, ...]]
+
+    @overload
+    def __init__(
+        self,
+        kind: type[T],
+        fn: Callable[[T | None, T, Request], Awaitable[None] | None],
+        **options: Unpack[HookOptions],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        kind: GVK | str,
+        fn: Callable[[dict[str, Any] | None, dict[str, Any], Request], Awaitable[None] | None],
+        **options: Unpack[HookOptions],
+    ) -> None: ...
+
+    def __init__(self, kind: Kind, fn: Callable[..., Any], **options: Unpack[HookOptions]) -> None:
+        what = type(self).__name__
+        known = HookOptions.__annotations__
+        for option in sorted(options.keys() - known):
+            raise TypeError(f'{what} has no keyword "{option}"{suggestion(option, known)}')
+        if not callable(fn):
+            raise TypeError(f"{what} needs a function fn(old, new, request), not {fn!r}")
+        self.kind = kind
+        self.fn = fn
+        self.gvk = gvk_of(kind)
+        self.name = options.get("name", self._default_name())
+        self.operations = _words(options.get("operations", ("CREATE", "UPDATE")))
+        self.subresources = _words(options.get("subresources", ()))
+        self.labels = Selector.parse(options.get("labels"))
+        self.failure_policy = options.get("failure_policy", "Fail")
+        self.timeout = options.get("timeout", 10)
+        self._check(what)
+
+    @property
+    def path(self) -> str:
+        """Where the server answers for this hook."""
+        return f"/{self.verb}/{self.name}"
+
+    def _default_name(self) -> str:
+        # Not the function's name: old and new replicas must agree on the path during an upgrade.
+        if self.gvk is None:
+            return str(self.kind).lower()
+        return f"{self.gvk.kind.lower()}.{self.gvk.group}".rstrip(".")
+
+    def _check(self, what: str) -> None:
+        check_name(self.name, f"a {what}'s name", _MAX_NAME)
+        if not self.operations or not set(self.operations) <= set(self._possible):
+            raise ValueError(
+                f"a {what}'s operations must be some of {', '.join(self._possible)}, "
+                f"not {list(self.operations)}"
+            )
+        for subresource in self.subresources:
+            check_name(subresource, "a subresource", 63)
+        if self.failure_policy not in ("Fail", "Ignore"):
+            raise ValueError(f"failure_policy must be Fail or Ignore, not {self.failure_policy!r}")
+        if type(self.timeout) is not int or not 1 <= self.timeout <= 30:
+            raise ValueError(f"timeout must be from 1 to 30 whole seconds, not {self.timeout!r}")
+        if any(requirement.op in "<>" for requirement in self.labels.requirements):
+            raise ValueError(f'a webhook cannot select with < or >, as in "{self.labels}"')
+
+
+class Validator(Hook):
+    """Calls `fn(old, new, request)`, which allows by returning and refuses by raising `Deny`.
+
+    `old` is `None` for a create, and `new` is `None` for a delete. A plain `def` runs in a thread.
+    """
+
+    verb = "validate"
+    _possible = ("CREATE", "UPDATE", "DELETE")
+
+
+class Mutator(Hook):
+    """Calls `fn(old, new, request)`, which edits `new` in place or raises `Deny`.
+
+    Only the edits reach the server, so fields that the class does not know are kept.
+    """
+
+    verb = "mutate"
+    _possible = ("CREATE", "UPDATE")
+
+
+def check_name(name: str, what: str, limit: int) -> None:
+    """Refuse a name that cannot be part of a webhook's name and path."""
+    if len(name) > limit or not _DNS_NAME.fullmatch(name):
+        raise ValueError(
+            f'{what} must be at most {limit} lower-case letters, digits, "-" and ".", not {name!r}'
+        )
+
+
+def _words(words: Iterable[str]) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(dict.fromkeys(words))

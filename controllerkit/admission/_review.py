@@ -1,0 +1,152 @@
+"""One AdmissionReview in, one out. Whatever goes wrong in a hook denies the request."""
+
+import asyncio
+import functools
+import inspect
+from typing import Annotated, Any, Literal
+
+import anyio.to_thread
+import msgspec
+
+from controllerkit._log import log
+from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
+from controllerkit.admission._patch import edits
+from controllerkit.errors import DecodeError
+from controllerkit.objects import GVK, Key, decoder, keep_unknown, to_dict
+
+_NULL = msgspec.Raw(b"null")
+
+
+class _Kind(msgspec.Struct):
+    version: str
+    kind: str
+    group: str = ""
+
+
+class _User(msgspec.Struct):
+    username: str = ""
+    uid: str = ""
+    groups: list[str] | None = None
+    extra: dict[str, list[str]] | None = None
+
+
+class Question(msgspec.Struct, rename="camel"):
+    """The `request` of an AdmissionReview, with its objects still undecoded."""
+
+    uid: Annotated[str, msgspec.Meta(min_length=1)]
+    kind: _Kind
+    operation: Literal["CREATE", "UPDATE", "DELETE"]
+    name: str = ""
+    namespace: str = ""
+    sub_resource: str = ""
+    user_info: _User = msgspec.field(default_factory=_User)
+    dry_run: bool | None = None
+    object: msgspec.Raw = _NULL
+    old_object: msgspec.Raw = _NULL
+
+
+class _Review(msgspec.Struct, rename="camel"):
+    api_version: Literal["admission.k8s.io/v1"]
+    kind: Literal["AdmissionReview"]
+    request: Question
+
+
+def parse(hook: Hook, body: bytes) -> Question:
+    """Read a review that is meant for this hook, or raise `DecodeError`."""
+    try:
+        question = msgspec.json.decode(body, type=_Review).request
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DecodeError(f"not an admission.k8s.io/v1 AdmissionReview: {error}") from None
+    except RecursionError:
+        raise DecodeError("the review is nested too deeply") from None
+    gvk = GVK(question.kind.group, question.kind.version, question.kind.kind)
+    if hook.gvk not in (None, gvk):
+        raise DecodeError(f"{hook.path} is for {hook.gvk}, not {gvk}")
+    if question.operation not in hook.operations:
+        raise DecodeError(f"{hook.path} is not for {question.operation} requests")
+    if question.operation != "DELETE" and not _is_object(question.object):
+        raise DecodeError(f"a {question.operation} review needs an object")
+    if question.operation != "CREATE" and not _is_object(question.old_object):
+        raise DecodeError(f"a {question.operation} review needs an oldObject")
+    return question
+
+
+async def answer(hook: Hook, question: Question) -> bytes:
+    """Run the hook and return the AdmissionReview that holds its verdict."""
+    user = question.user_info
+    request = Request(
+        operation=question.operation,
+        key=Key(question.namespace, question.name),
+        user=User(user.username, tuple(user.groups or ()), user.uid, user.extra or {}),
+        dry_run=bool(question.dry_run),
+        subresource=question.sub_resource or None,
+        uid=question.uid,
+    )
+    verdict: dict[str, Any]
+    try:
+        patch = await _run(hook, question, request)
+        verdict = {"allowed": True}
+        if patch:
+            # msgspec writes bytes as base64, which is how the server wants the patch.
+            verdict |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
+    except Deny as denial:
+        verdict = _denied(denial.code, str(denial))
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        log.failure("webhook failed", error, path=hook.path, key=str(request.key), uid=request.uid)
+        verdict = _denied(500, f"the webhook failed; its log has the cause under {request.uid}")
+    response = {"uid": question.uid, "warnings": request.warnings, **verdict}
+    review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return msgspec.json.encode(review)
+
+
+async def _run(hook: Hook, question: Question, request: Request) -> list[dict[str, Any]]:
+    old = new = None
+    if question.operation != "CREATE":
+        old = _decode(hook, question.old_object, "the stored object")
+    if question.operation != "DELETE":
+        new = _decode(hook, question.object, "the object")
+    if not isinstance(hook, Mutator):
+        await _call(hook, old, new, request)
+        return []
+    before = to_dict(new)
+    await _call(hook, old, new, request)
+    sent = msgspec.json.decode(bytes(question.object))
+    after = to_dict(new)
+    if isinstance(hook.kind, type):
+        before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
+    return list(edits(sent, before, after))
+
+
+async def _call(hook: Hook, old: Any, new: Any, request: Request) -> None:
+    call = functools.partial(hook.fn, old, new, request)
+    if inspect.iscoroutinefunction(hook.fn):
+        result = call()
+    else:
+        result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+    if inspect.isawaitable(result):
+        result = await result
+    # `return False`, or a returned copy, would otherwise let the request through unchanged.
+    if result is not None and result is not new:
+        raise TypeError(
+            f"the hook returned a {type(result).__name__}; "
+            "return nothing, raise Deny to refuse, and edit the object in place to change it"
+        )
+
+
+def _decode(hook: Hook, raw: msgspec.Raw, what: str) -> Any:
+    try:
+        return decoder(hook.kind)(bytes(raw))
+    except DecodeError as error:
+        raise Deny(f"{what} cannot be read: {error}", code=422) from None
+
+
+def _denied(code: int, message: str) -> dict[str, Any]:
+    text = message.encode(errors="replace").decode()
+    return {"allowed": False, "status": {"code": code, "message": text}}
+
+
+def _is_object(raw: msgspec.Raw) -> bool:
+    return memoryview(raw)[:1] == b"{"

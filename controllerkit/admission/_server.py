@@ -1,0 +1,154 @@
+"""The HTTPS server for hooks. What is not a review for one of them gets a 4xx."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from aiohttp import web
+
+from controllerkit._log import log
+from controllerkit._tasks import finish
+from controllerkit.admission import _review
+from controllerkit.admission._configurations import Resolved, webhook
+from controllerkit.admission._hooks import Hook, Mutator, Validator, check_name
+from controllerkit.admission._tls import Certificate
+from controllerkit.errors import ConfigError, DecodeError
+from controllerkit.objects import Kind
+
+# A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
+MAX_BODY = 20 * 2**20
+
+
+class Webhooks:
+    """Serves hooks while it is entered. As a Manager's runnable it runs on every replica.
+
+    `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. It listens on
+    every interface unless `host` names one. With `port=0`, `.port` is the chosen port once entered.
+    Leaving lets running hooks finish, each within its own timeout.
+    """
+
+    needs_lease = False
+
+    def __init__(
+        self,
+        *hooks: Validator | Mutator,
+        port: int = 9443,
+        cert_dir: str | os.PathLike[str] = "/var/run/controllerkit/tls",
+        host: str | None = None,
+        name: str = "webhooks",
+    ) -> None:
+        if not hooks or not all(isinstance(hook, Validator | Mutator) for hook in hooks):
+            raise TypeError("Webhooks takes one or more Validators and Mutators")
+        paths = [hook.path for hook in hooks]
+        for path in paths:
+            if paths.count(path) > 1:
+                raise ValueError(f"two hooks would answer at {path}; give one of them a name=")
+        if not 0 <= port <= 65535:
+            raise ValueError(f"port must be from 0 to 65535, not {port}")
+        self.name = name
+        self.port = port
+        self.cert_dir = Path(cert_dir)
+        self._hooks = hooks
+        self._host = host
+        self._runner: web.AppRunner | None = None
+
+    def configurations(
+        self,
+        name: str,
+        client_config: Mapping[str, Any],
+        *,
+        resolve: Callable[[Kind], Resolved],
+        namespaces: Iterable[str] | None = None,
+    ) -> list[dict[str, Any]]:
+        """The Mutating- and ValidatingWebhookConfiguration, both called `name`, for these hooks.
+
+        Each hook's path is appended to the `url` or `service` of `client_config`. `resolve(kind)`
+        gives a kind's `gvk`, `plural` and `namespaced`. `namespaces` confines the hooks to those.
+        """
+        check_name(name, "a webhook configuration's name", 80)
+        if namespaces is not None:
+            namespaces = [namespaces] if isinstance(namespaces, str) else list(namespaces)
+            if not namespaces:
+                raise ValueError("namespaces is empty; pass None for all of them")
+        return [
+            {
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": f"{prefix}WebhookConfiguration",
+                "metadata": {"name": name},
+                "webhooks": [
+                    webhook(hook, resolve(hook.kind), name, client_config, namespaces)
+                    for hook in hooks
+                ],
+            }
+            for prefix, sort in (("Mutating", Mutator), ("Validating", Validator))
+            if (hooks := [hook for hook in self._hooks if isinstance(hook, sort)])
+        ]
+
+    async def __aenter__(self) -> Self:
+        if self._runner is not None:
+            raise RuntimeError(f"{self.name} is already serving")
+        certificate = Certificate(self.cert_dir)
+        app = web.Application(client_max_size=MAX_BODY)
+        for hook in self._hooks:
+            app.router.add_post(hook.path, functools.partial(_handle, hook))
+        self._runner = runner = web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,
+            handler_cancellation=True,
+            shutdown_timeout=max(hook.timeout for hook in self._hooks),
+        )
+        try:
+            await runner.setup()
+            await web.TCPSite(
+                runner, self._host, self.port, ssl_context=certificate.context
+            ).start()
+        except BaseException as error:
+            await self.__aexit__()
+            if isinstance(error, OSError):
+                where = f"{self._host or ''}:{self.port}"
+                raise ConfigError(f"cannot serve webhooks on {where}: {error.strerror}") from None
+            raise
+        self.port = runner.addresses[0][1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await finish(_close(runner))
+
+
+async def _close(runner: web.AppRunner) -> None:
+    connections = runner.server.connections if runner.server else []
+    transports = [each.transport for each in connections if each.transport]
+    await runner.cleanup()
+    # Closing TLS waits for the peer's goodbye, and an idle peer may never send one.
+    for transport in transports:
+        transport.abort()
+    await asyncio.sleep(0)
+
+
+async def _handle(hook: Hook, request: web.Request) -> web.Response:
+    if request.content_type != "application/json":
+        return web.Response(status=415, text="the body must be application/json")
+    if (request.content_length or 0) > MAX_BODY:
+        return web.Response(status=413, text=f"the body is over {MAX_BODY} bytes")
+    deadline = asyncio.get_running_loop().time() + hook.timeout
+    try:
+        async with asyncio.timeout_at(deadline):
+            question = _review.parse(hook, await request.read())
+    except TimeoutError:
+        return web.Response(status=408, text="the body did not arrive in time")
+    except (DecodeError, web.RequestPayloadError) as error:
+        return web.Response(status=400, text=str(error)[:500])
+    try:
+        async with asyncio.timeout_at(deadline):
+            body = await _review.answer(hook, question)
+    except TimeoutError:
+        # Not a denial: as with any call that fails, the hook's failure policy decides.
+        log.warning("webhook timed out", path=hook.path, uid=question.uid, timeout=hook.timeout)
+        return web.Response(status=504, text=f"the hook took more than {hook.timeout} s")
+    return web.Response(body=body, content_type="application/json")
