@@ -223,7 +223,7 @@ def _enum(values: list[Any], path: str) -> Json:
 def _set_default(schema: Json, field: msgspec.structs.FieldInfo, path: str) -> None:
     """Publish a constant default. What another factory returns may differ from call to call."""
     factory: Any = field.default_factory
-    if isinstance(factory, Constant | msgspec.StructMeta):
+    if isinstance(factory, Constant):
         value = factory()
     elif field.default is not msgspec.NODEFAULT:
         value = field.default

@@ -120,7 +120,7 @@ if TYPE_CHECKING:
         __keywords__: ClassVar[tuple[str, ...]]
         __hidden__: ClassVar[frozenset[str]]
 
-        def __init_subclass__(cls, *, frozen: bool = False) -> None: ...
+        def __init_subclass__(cls) -> None: ...
 
 else:
 

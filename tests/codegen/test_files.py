@@ -1,0 +1,187 @@
+import ast
+import json
+import random
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import controllerkit.objects as ck
+from controllerkit.cli import main
+
+WIDGET = Path(__file__).with_name("widget.yaml")
+TEXT = WIDGET.read_text(encoding="utf-8")
+
+
+def run(*arguments, input=None):
+    return CliRunner().invoke(main, ["types", *map(str, arguments)], input, catch_exceptions=False)
+
+
+def generated(data, *arguments):
+    result = run("-", *arguments, input=data)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def crd_with(properties, kind="Thing", **root):
+    schema = {"type": "object", "properties": properties, **root}
+    version = {"name": "v1", "served": True, "schema": {"openAPIV3Schema": schema}}
+    names = {"kind": kind, "plural": "things"}
+    spec = {"group": "a.example", "scope": "Namespaced", "names": names, "versions": [version]}
+    return json.dumps(
+        {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "spec": spec}
+    )
+
+
+def test_generated_class_reads_and_writes_every_type(load):
+    module = load(generated(TEXT))
+    spec = {
+        "class": "small",
+        "port": "http",
+        "size": "1Ki",
+        "since": "2025-01-01T00:00:00Z",
+        "caBundle": "aGk=",
+        "extra": {"a": None},
+        "anything": [1],
+        "weights": {"a": 1.5},
+        "peerIPs": [{"ip": "::1"}],
+    }
+    widget = ck.decoder(module.Widget)(ck.encode({"spec": spec}))
+    assert (widget.spec.class_, widget.spec.size, widget.spec.ca_bundle) == ("small", 1024, b"hi")
+    assert widget.spec.since == datetime(2025, 1, 1, tzinfo=UTC)
+    assert widget.spec.peer_ips[0].protocol is None
+    assert ck.to_dict(widget)["spec"] == spec
+    assert ck.kind_info(module.Widget) == (("types.example.com", "v1", "Widget"), "widgets", False)
+
+
+def test_required_fields_are_required_unless_all_are_made_optional(load):
+    with pytest.raises(TypeError, match="class_"):
+        load(generated(TEXT)).WidgetSpec()
+    assert ck.to_dict(load(generated(TEXT, "--all-optional")).WidgetSpec()) == {}
+
+
+def test_version_can_be_chosen_and_an_open_schema_keeps_its_content(load):
+    cls = load(generated(TEXT, "--version", "v1beta1")).Widget
+    assert cls.api_version == "types.example.com/v1beta1"
+    assert ck.decoder(cls)(b'{"spec": {"a": 1}}').spec == {"a": 1}
+    assert "it has v1beta1, v1" in run(WIDGET, "--version", "v2").stderr
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        json.dumps(yaml.safe_load(TEXT), indent="\t").encode("utf-16"),
+        json.dumps({"kind": "List", "items": [yaml.safe_load(TEXT)]}).encode(),
+        f"---\n---\nkind: Namespace\n---\n{TEXT}---\n{TEXT}".encode(),
+    ],
+    ids=["bom", "utf-16-crlf", "json", "list", "bundle"],
+)
+def test_file_reads_like_a_clean_one_however_it_was_saved(data):
+    assert generated(data) == generated(TEXT)
+
+
+def test_yaml_keeps_words_dates_and_merges_as_typed(load):
+    fields = "{on: &a {type: string, enum: [=, 2025-01-01]}, 1: {<<: *a, enum: [x]}}"
+    module = load(generated(crd_with("FIELDS").replace('"FIELDS"', fields)))
+    schema = ck.crd(module.Thing)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    assert schema["properties"]["on"] == {"type": "string", "enum": ["=", "2025-01-01"]}
+    assert schema["properties"]["1"] == {"type": "string", "enum": ["x"]}
+
+
+def test_any_property_name_survives_a_round_trip(load):
+    names = [
+        *("class", "None", "list", "str", "ck", "datetime", "Any", "self", "mro", "__init__"),
+        *("_", "1st", "a-b", "a_b", "aB", "AB", "a.b", "é", "e", "ﬁ", "fi", "k8sIO", "a b"),
+        *("api_version", "Kind", "x = __import__('os')", "ipv4IPs", "sha256sum", "x509", "A1B"),
+    ]
+    nested = {"type": "object", "properties": {"n": {"type": "array", "items": {"type": "string"}}}}
+    cls = load(generated(crd_with(dict.fromkeys(names, nested)))).Thing
+    values = {name: {"n": [name]} for name in names}
+    assert ck.to_dict(ck.decoder(cls)(ck.encode(values))).items() >= values.items()
+
+
+def test_object_with_a_name_that_no_field_can_have_becomes_a_dict(load):
+    spec = {"type": "object", "properties": {'a"b': {"type": "string"}}}
+    cls = load(generated(crd_with({"spec": spec}))).Thing
+    assert ck.decoder(cls)(ck.encode({"spec": {'a"b': "c"}})).spec == {'a"b': "c"}
+
+
+@pytest.mark.parametrize("kind", ["None", "Any", "my-kind", "list"])
+def test_any_kind_name_becomes_a_class(load, kind):
+    module = load(generated(crd_with({"spec": {"type": "array"}}, kind)))
+    assert [each.kind for each in vars(module).values() if hasattr(each, "api_version")] == [kind]
+
+
+def test_text_from_a_crd_never_becomes_code(load):
+    rng = random.Random(6)
+    pieces = ['"', '"""', "'''", "\\", "\n", "\r", "\x00", "\x1b", "\u2028", "\u202e", "\x0c", "#"]
+    pieces += ["{x}", "\\N{", "é", "😀", " ", "import os", "coding: latin-1", ")", "Thing"]
+
+    def shape(text):
+        field = {"type": "string", "description": text, "enum": [text], "pattern": text}
+        source = generated(crd_with({"a": field}, description=text))
+        assert all(each.isprintable() for each in source.split("\n"))
+        schema = ck.crd(load(source).Thing)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        assert schema["properties"]["a"]["enum"] == [text]
+        return [type(node) for node in ast.walk(ast.parse(source))]
+
+    plain = shape("plain")
+    for _ in range(60):
+        before, after = ("".join(rng.choices(pieces, k=3)) for _ in range(2))
+        assert shape(f"{before}word{after}") == plain
+
+
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+BAD_FILES = {
+    "no CustomResourceDefinition in": "",
+    "no Kubernetes object": "just words",
+    "line 4 is indented with a tab": TEXT.replace("  name: w", "\tname: w"),
+    "Markdown fence": f"```yaml\n{TEXT}```\n",
+    "no-break space": TEXT.replace("apiVersion: a", "apiVersion:\xa0a"),
+    "'scope' appears twice": TEXT.replace("  scope:", "  scope: Cluster\n  scope:"),
+    "not UTF-8": TEXT.encode("latin-1"),
+    "must be apiextensions.k8s.io/v1": TEXT.replace("k8s.io/v1", "k8s.io/v1beta1"),
+    "missing required field `plural`": TEXT.replace("plural: widgets, ", ""),
+    '"Namespaced" or "Cluster"': TEXT.replace("Cluster", "cluster"),
+    "not a valid group, version and kind": TEXT.replace("kind: Widget", "kind: A B"),
+    "Widget.spec.weights[]: the type 'float'": TEXT.replace("number", "float"),
+    "Widget.spec.replicas: Expected": TEXT.replace("minimum: 0", "minimum: low"),
+    "cannot hold the number": TEXT.replace("minimum: 0", "minimum: .inf"),
+    "defined differently": f"{TEXT}---\n{TEXT.replace('minimum: 0', 'minimum: 1')}",
+    "which is not defined": crd_with({"a": {"$ref": "#/b"}}),
+    "nest": "a: " + "[" * 50_000,
+    "levels deep": "a: " + "[" * 201 + "]" * 201,
+    "more than 200 levels": "&a [*a]",
+    "1,000,000 values": BOMB,
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_bad_file_gets_one_error_with_its_cause_and_writes_nothing(cause, tmp_path):
+    result = run("-", "-o", tmp_path / "out.py", input=BAD_FILES[cause])
+    assert result.exit_code == 1
+    assert cause in result.stderr
+    assert "standard input" in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_output_replaces_only_a_generated_file(tmp_path):
+    output = tmp_path / "types" / "widgets.py"
+    for arguments in ([WIDGET, "--all-optional"], [WIDGET.parent]):
+        assert run(*arguments, "-o", output).exit_code == 0
+    assert output.read_text(encoding="utf-8") == generated(TEXT)
+    output.write_text("mine = 1\n")
+    assert "was not generated" in run(WIDGET, "-o", output).stderr
+    assert output.read_text() == "mine = 1\n"
+
+
+def test_missing_file_and_wrong_usage_are_named(tmp_path):
+    assert "No such file" in run(tmp_path / "absent.yaml").stderr
+    assert "no YAML or JSON file" in run(tmp_path).stderr
+    for arguments in ([], [WIDGET, "--group", "a"], [WIDGET, "--context", "a"]):
+        assert run(*arguments).exit_code == 2

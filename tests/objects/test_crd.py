@@ -1,0 +1,193 @@
+import enum
+import json
+import subprocess
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+import pytest
+
+import controllerkit.objects as ck
+from controllerkit.errors import Invalid
+from controllerkit.kinds.core.v1 import PodTemplateSpec
+from controllerkit.testing import install
+
+
+class Tier(enum.Enum):
+    GOLD = "gold"
+    IRON = "iron"
+
+
+class Port(ck.Struct):
+    name: str
+    target: int | str = 80
+
+
+class Tuning(ck.Struct):
+    ratio: float = 0.5
+
+
+class Spec(ck.Struct):
+    """What to run."""
+
+    image: Annotated[str, ck.Schema(pattern="^[a-z]+$", max_length=20)]
+    replicas: Annotated[int, ck.Schema(minimum=0, maximum=9)] = 1
+    tier: Tier = Tier.IRON
+    mode: Literal["a", "b"] | None = None
+    ports: Annotated[list[Port], ck.Schema(list_type="map", list_map_keys=["name"])] = []
+    zones: set[str] = set()
+    tuning: Tuning = Tuning()
+    memory: dict[str, ck.Quantity] = {}
+    since: datetime | None = None
+    blob: bytes | None = None
+    values: dict[str, Any] = {}
+    anything: Any = None
+    selector: ck.LabelSelector | None = None
+    template: PodTemplateSpec | None = None
+
+
+class Status(ck.Struct):
+    replicas: int = 0
+    conditions: list[ck.Condition] = []
+
+
+class Gadget(
+    ck.Resource,
+    api_version="crd.example.com/v1",
+    short_names=["gdg"],
+    columns=[
+        ck.Column("Wanted", ".spec.replicas"),
+        ck.Column("Age", ".metadata.creationTimestamp"),
+    ],
+    scale=ck.Scale(),
+    schema=ck.Schema(rules=["self.metadata.name != 'reserved'"]),
+):
+    spec: Annotated[
+        Spec, ck.Schema(rules=[{"rule": "self.image == oldSelf.image", "message": "is fixed"}])
+    ]
+    status: Status | None = None
+
+
+def gadget(name="a", **spec):
+    return Gadget(metadata=ck.ObjectMeta(name=name), spec=Spec(**{"image": "web", **spec}))
+
+
+@pytest.fixture
+async def client(kube_client):
+    await install(kube_client, Gadget)
+    return kube_client
+
+
+async def test_server_stores_every_type_without_loss(client):
+    template = {
+        "metadata": {"labels": {"a": "b"}},
+        "spec": {"containers": [{"name": "a", "resources": {"limits": {"cpu": "1"}}}]},
+    }
+    sent = gadget(
+        ports=[Port(name="a", target="http"), Port(name="b")],
+        zones={"b", "a"},
+        memory={"a": ck.Quantity("1.5Gi")},
+        since=datetime(2025, 1, 1, tzinfo=UTC),
+        blob=b"\xff",
+        values={"deep": [{"a": 1}]},
+        anything=[1, "a"],
+        selector=ck.LabelSelector(match_labels={"a": "b"}),
+        template=ck.decoder(PodTemplateSpec)(ck.encode(template)),
+    )
+    assert (await client.apply(sent)).spec == sent.spec
+
+
+async def test_server_fills_in_the_defaults_of_the_class(client):
+    bare = ck.to_dict(gadget()) | {"spec": {"image": "web"}}
+    stored = await client.create(bare)
+    assert stored["spec"] == {
+        "image": "web",
+        "replicas": 1,
+        "tier": "iron",
+        "tuning": {"ratio": 0.5},
+    }
+
+
+async def test_server_enforces_bounds_patterns_and_rules(client):
+    await client.apply(gadget())
+    for wrong, cause in [
+        (gadget("b", replicas=10), "spec.replicas"),
+        (gadget("b", image="A"), "spec.image"),
+        (gadget("b", mode="c"), "spec.mode"),
+        (gadget("b", memory={"a": "lots"}), "spec.memory"),
+        (gadget("reserved"), "failed rule"),
+        (gadget(image="other"), "is fixed"),
+    ]:
+        with pytest.raises(Invalid, match=cause):
+            await client.apply(wrong)
+
+
+async def test_status_scale_columns_and_short_name_work(
+    client, control_plane, kube_namespace, tmp_path
+):
+    obj = await client.create(gadget())
+    obj.status = Status(replicas=2)
+    ck.set_condition(obj.status, "Ready", True, "Fine")
+    assert (await client.update(obj, subresource="status")).status == obj.status
+    path = f"/apis/crd.example.com/v1/namespaces/{kube_namespace}/gadgets/a/scale"
+    scale = json.loads(await client.raw.request("GET", path))
+    assert (scale["spec"]["replicas"], scale["status"]["replicas"]) == (1, 2)
+    flags = [f"--kubeconfig={control_plane.kubeconfig}", f"--cache-dir={tmp_path}"]
+    table = subprocess.check_output(
+        [control_plane.kubectl, *flags, "get", "gdg", "-n", kube_namespace], text=True
+    )
+    assert table.split()[:5] == ["NAME", "WANTED", "AGE", "a", "1"]
+
+
+class Tree(ck.Struct):
+    children: "list[Tree]" = []
+
+
+class Holder(ck.Struct):
+    port: int | None = None
+
+
+def kind_with(annotation, default=..., **keywords):
+    namespace = {"__annotations__": {"item": annotation}, "__module__": __name__}
+    spec = type(ck.Struct)(
+        "Spec", (ck.Struct,), namespace | ({} if default is ... else {"item": default})
+    )
+    keywords = {"api_version": "crd.example.com/v1", **keywords}
+    return type(ck.Struct)("Thing", (ck.Resource,), {"__annotations__": {"spec": spec}}, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "default", "cause"),
+    [
+        (Tree, ..., r"\.children\[\]: Tree contains itself"),
+        (str | Port, ..., ": a CRD has no union"),
+        (dict[int, str], ..., ": the keys of a dict must be strings"),
+        (complex, ..., ": complex has no schema"),
+        (tuple[int, str], ..., ": tuple.* has no schema"),
+        (Literal["a", 1], ..., ": the values of an enum"),
+        (int | None, ..., ": None is never stored"),
+        (int, "one", ": the default 'one' is not of type integer"),
+        (Annotated[int, ck.Schema(minimum=1)], 0, ": the default 0 is below minimum 1"),
+        (Annotated[int, ck.Schema(minimum=2, maximum=1)], ..., ": minimum 2 is above"),
+        (Annotated[str, ck.Schema(minimum=1)], ..., ": Schema.minimum.* does not apply"),
+        (Annotated[list[Port], ck.Schema(list_type="map")], ..., ": .* go together"),
+        (Annotated[list[Holder], ck.Schema(list_map_keys=["port"])], ..., ": .* must be required"),
+    ],
+)
+def test_field_without_a_valid_schema_is_named_with_the_reason(annotation, default, cause):
+    with pytest.raises(TypeError, match=rf"Thing cannot become a CRD: spec\.item{cause}"):
+        ck.crd(kind_with(annotation, default))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"api_version": "apps/v1"}, "needs a dot"),
+        ({"plural": "Things"}, "lower-case"),
+        ({"columns": [ck.Column("A", ".spec.itme")]}, 'did you mean "item"'),
+        ({"columns": [ck.Column("A", "spec.item")]}, "must start with"),
+        ({"scale": ck.Scale(".spec.item")}, "of type integer"),
+    ],
+)
+def test_keyword_that_the_server_would_refuse_or_ignore_is_named(keywords, cause):
+    with pytest.raises(TypeError, match=cause):
+        ck.crd(kind_with(str, **keywords))

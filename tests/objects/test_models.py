@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+from kubernetes_asyncio import client as models
+
+import controllerkit.objects as ck
+from controllerkit.errors import DecodeError
+from controllerkit.kinds import lookup
+from controllerkit.kinds._index import KINDS
+
+POD = {
+    "apiVersion": "v1",
+    "kind": "Pod",
+    "metadata": {"name": "a", "namespace": "b", "creationTimestamp": "2025-01-01T00:00:00Z"},
+    "spec": {"hostPID": False, "containers": [{"name": "c", "resources": {"limits": {"a": "1"}}}]},
+}
+
+
+def test_model_survives_decoding_and_encoding():
+    pod = ck.decoder(models.V1Pod)(json.dumps(POD).encode())
+    assert isinstance(pod.spec.containers[0], models.V1Container)
+    assert ck.to_dict(pod) == POD
+    assert ck.Key.of(pod) == ("b", "a")
+    assert ck.metadata_of(pod).creation_timestamp == datetime(2025, 1, 1, tzinfo=UTC)
+
+
+def test_model_gets_its_kind_and_microseconds_when_written():
+    lease = models.V1Lease(spec=models.V1LeaseSpec(renew_time=datetime(2025, 1, 1, tzinfo=UTC)))
+    assert ck.to_dict(lease) == {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "spec": {"renewTime": "2025-01-01T00:00:00.000000Z"},
+    }
+
+
+def test_model_reads_without_the_fields_that_its_class_requires():
+    event = ck.decoder(models.EventsV1Event)(b'{"eventTime": null}')
+    assert (event.api_version, event.event_time) == ("events.k8s.io/v1", None)
+
+
+def test_model_misfit_names_the_path():
+    with pytest.raises(DecodeError, match=r"\$\.spec\.containers\[0\]\.name"):
+        ck.decoder(models.V1Pod)(b'{"spec": {"containers": [{"name": 1}]}}')
+
+
+def test_every_built_in_kind_has_a_model_of_the_same_gvk():
+    classes = [each for name, each in vars(models).items() if name[0].isupper()]
+    found = set()
+    for group, version, kind, *_ in KINDS:
+        for cls in classes:
+            if cls.__name__.endswith(version.upper() + kind) and ck.gvk_of(cls).group == group:
+                found.add(lookup(cls).gvk)
+    assert found == {row[:3] for row in KINDS}
+
+
+def test_nested_model_is_no_kind():
+    with pytest.raises(TypeError, match="V1Container"):
+        ck.gvk_of(models.V1Container)
+
+
+def test_lookup_imports_neither_a_group_nor_the_models():
+    program = (
+        "import sys; from controllerkit.kinds import lookup; lookup('deploy');"
+        "print([m for m in sys.modules if 'kubernetes_asyncio' in m or m.endswith('.v1')])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

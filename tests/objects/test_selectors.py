@@ -1,0 +1,199 @@
+import json
+import random
+
+import pytest
+
+from controllerkit.errors import ApiError
+from controllerkit.objects import (
+    FieldSelector,
+    Key,
+    LabelSelector,
+    LabelSelectorRequirement,
+    ListOptions,
+    Selector,
+)
+
+KEYS = ["a", "b", "x.io/c", "in"]
+VALUES = ["", "1", "02", "10", "web", "notin", "9223372036854775808"]
+NOISE = [*"!=(),<> ", "==", "-", "A_", "/", " in ", "é", "\t", "\xa0", "x" * 64]
+
+
+def random_term(rng):
+    key, value = rng.choice(KEYS), rng.choice(VALUES)
+    values = rng.choice([",", " , "]).join(rng.sample(VALUES, rng.randrange(4)))
+    number = rng.choice(["1", "02", "10"])
+    return rng.choice(
+        [
+            *(key, f"!{key}", f"{key}={value}", f"{key} == {value}", f"{key}!={value}"),
+            *(
+                f"{key} in ({values})",
+                f"{key} notin({values})",
+                f"{key}>{number}",
+                f"{key}<{number}",
+            ),
+        ]
+    )
+
+
+def random_selector(rng):
+    return ",".join(random_term(rng) for _ in range(rng.randrange(1, 3)))
+
+
+def damaged(rng, text):
+    at = rng.randrange(len(text) + 1)
+    return text[:at] + rng.choice(NOISE) + text[at + rng.randrange(2) :]
+
+
+def random_labels(rng):
+    return {key: rng.choice(VALUES) for key in KEYS if rng.random() < 0.6}
+
+
+async def selected_by_server(client, path, **query):
+    try:
+        reply = await client.raw.request("GET", path, query=query)
+    except ApiError as error:
+        assert error.status == 400
+        return "refused"
+    return {item["metadata"]["name"] for item in json.loads(reply)["items"]}
+
+
+async def test_label_selectors_accept_and_match_what_the_server_does(kube_client, kube_namespace):
+    rng = random.Random(3)
+    path = f"/api/v1/namespaces/{kube_namespace}/secrets"
+    objects = {f"s{number}": random_labels(rng) for number in range(16)}
+    for name, labels in objects.items():
+        metadata = {"name": name, "labels": labels}
+        await kube_client.create({"apiVersion": "v1", "kind": "Secret", "metadata": metadata})
+    refused = 0
+    for number in range(300):
+        text = damaged(rng, random_selector(rng)) if number % 2 else random_selector(rng)
+        try:
+            selector = Selector.parse(text)
+            ours = {name for name, labels in objects.items() if selector.matches(labels)}
+        except ValueError:
+            ours, refused = "refused", refused + 1
+        assert ours == await selected_by_server(kube_client, path, labelSelector=text), text
+        if ours != "refused" and number % 4 == 0:
+            assert ours == await selected_by_server(kube_client, path, labelSelector=str(selector))
+    assert 50 < refused < 150
+
+
+async def test_field_selectors_accept_and_match_what_the_server_does(kube_client, kube_namespace):
+    rng = random.Random(4)
+    base = f"/api/v1/namespaces/{kube_namespace}"
+    types = ["a", "a,b", "a=b", "a\\b", "a!", "a b"]
+    secrets = [
+        await kube_client.create(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": f"s{n}"}, "type": type}
+        )
+        for n, type in enumerate(types)
+    ]
+    pods = [
+        await kube_client.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": {"name": f"p{n}"},
+                "spec": {"containers": [{"name": "a", "image": "a"}], **spec},
+            }
+        )
+        for n, spec in enumerate([{}, {"hostNetwork": True, "nodeName": "n"}])
+    ]
+    cases = [("secrets", secrets, str(FieldSelector.parse({"type": type}))) for type in types]
+    for _ in range(80):
+        value = "a" + "".join(rng.choices(["\\", "\\", ",", "=", "b", "!"], k=rng.randrange(3)))
+        cases.append(("secrets", secrets, f"type{rng.choice(['=', '==', '!='])}{value}"))
+    for text in ("spec.hostNetwork=false", "spec.hostNetwork!=true", "spec.nodeName=", ","):
+        cases.append(("pods", pods, text))
+    for plural, objects, text in cases:
+        try:
+            selector = FieldSelector.parse(text)
+            ours = {obj["metadata"]["name"] for obj in objects if selector.matches(obj)}
+        except ValueError:
+            ours = "refused"
+        theirs = await selected_by_server(kube_client, f"{base}/{plural}", fieldSelector=text)
+        assert ours == theirs, text
+
+
+def test_selector_survives_its_text_form_and_merging_is_and():
+    rng = random.Random(5)
+    for _ in range(500):
+        a, b = (ListOptions(labels=random_selector(rng)) for _ in range(2))
+        merged, labels = a.merge(b), random_labels(rng)
+        assert ListOptions.from_query(merged.to_query()) == merged == b.merge(a)
+        both = a.label_selector.matches(labels) and b.label_selector.matches(labels)
+        assert merged.label_selector.matches(labels) == both
+
+
+def test_all_forms_of_a_selector_are_equal():
+    expression = LabelSelectorRequirement(key="b", operator="In", values=["2"])
+    forms = [
+        "b==2, a in (1)",
+        {"a": "1", "b": "2"},
+        {"matchLabels": {"a": "1", "b": "2"}},
+        LabelSelector(match_labels={"a": "1"}, match_expressions=[expression]),
+    ]
+    assert {ListOptions(labels=form) for form in forms} == {ListOptions(labels="a=1,b=2")}
+    assert ListOptions("", labels=LabelSelector(), fields="") == ListOptions()
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ({"a": "1,b=2"}, "not a label value"),
+        ({"a": 1}, "must be a string"),
+        ({"matchExpressions": [{"key": "a", "operator": "In"}]}, "needs values"),
+        ({"matchExpressions": [{"key": "a", "operator": "Near"}]}, "needs an operator"),
+        ("a in (b", "expected a term"),
+        ("a>b", "needs an integer"),
+    ],
+)
+def test_malformed_selector_fails_at_construction_with_its_cause(labels, cause):
+    with pytest.raises(ValueError, match=cause):
+        ListOptions(labels=labels)
+
+
+def test_value_in_a_field_mapping_cannot_add_a_term():
+    options = ListOptions.single(Key("shop", "a,type=b"))
+    assert options.namespace == "shop"
+    parsed = FieldSelector.parse(options.to_query()["fieldSelector"])
+    assert parsed.requirements == (("metadata.name", True, "a,type=b"),)
+
+
+def test_merge_takes_each_field_from_the_side_that_sets_it():
+    merged = ListOptions("a", limit=5, fields="x=1").merge(
+        ListOptions("a", fields="y!=2", resource_version="7", raw={"pretty": "1"})
+    )
+    assert merged.namespace == "a"
+    assert merged.replace(limit=None).to_query() == {
+        "fieldSelector": "x=1,y!=2",
+        "resourceVersion": "7",
+        "pretty": "1",
+    }
+    assert merged.limit == 5
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"namespace": "a"}, {"namespace": "b"}),
+        ({"limit": 1}, {"limit": 2}),
+        ({"raw": {"a": "1"}}, {"raw": {"a": "1"}}),
+    ],
+)
+def test_merge_refuses_a_disagreement(a, b):
+    with pytest.raises(ValueError, match=next(iter(a))):
+        ListOptions(**a).merge(ListOptions(**b))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"namespace": "a/b"}, {"limit": -1}, {"raw": {"labelSelector": "a"}}]
+)
+def test_wrong_option_fails_at_construction(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        ListOptions(**arguments)
+
+
+def test_options_are_frozen():
+    with pytest.raises(AttributeError):
+        ListOptions().namespace = "a"

@@ -1,0 +1,103 @@
+import copy
+import json
+from datetime import datetime
+
+import pytest
+from kubernetes_asyncio.client import V1Pod
+
+import controllerkit.objects as ck
+
+
+class Container(ck.Struct):
+    name: str
+    image: str = "default"
+
+
+class Rule(ck.Struct):
+    host: str
+    port: int | None = None
+
+
+class Spec(ck.Struct):
+    containers: list[Container] = []
+    rules: list[Rule] = []
+    by_zone: dict[str, Rule] = {}
+    main: Rule | None = None
+    since: datetime | None = None
+    cpu: ck.Quantity | None = None
+
+
+class App(ck.Resource, api_version="example.com/v1"):
+    spec: Spec
+
+
+def updated(spec, edit, kind=App):
+    stored = {"metadata": {"name": "a"}, "spec": spec, "future": 1}
+    before = copy.deepcopy(stored)
+    obj = ck.decoder(kind)(json.dumps(stored).encode())
+    edit(obj.spec)
+    result = ck.keep_unknown(kind, stored, ck.to_dict(obj))
+    assert stored == before
+    assert result["future"] == 1
+    return result["spec"]
+
+
+def test_unknown_fields_stay_at_every_depth():
+    stored = {"x": 1, "main": {"host": "a", "x": 2}, "byZone": {"z": {"host": "b", "x": 3}}}
+    spec = updated(stored, lambda spec: setattr(spec.main, "port", 80))
+    assert spec["x"] == 1
+    assert spec["main"] == {"host": "a", "port": 80, "x": 2}
+    assert spec["byZone"] == stored["byZone"]
+
+
+def test_known_field_that_was_cleared_stays_cleared():
+    def clear(spec):
+        spec.main = None
+        del spec.by_zone["z"]
+
+    spec = updated({"main": {"host": "a", "x": 2}, "byZone": {"z": {"host": "b", "x": 3}}}, clear)
+    assert "main" not in spec
+    assert spec["byZone"] == {}
+
+
+def test_unknown_fields_follow_a_named_item_and_never_reach_its_replacement():
+    def edit(spec):
+        a, _, c = spec.containers
+        a.image = "new"
+        spec.containers = [c, Container(name="d"), a]
+
+    spec = updated({"containers": [{"name": name, "x": name} for name in "abc"]}, edit)
+    assert [(each["name"], each.get("x")) for each in spec["containers"]] == [
+        ("c", "c"),
+        ("d", None),
+        ("a", "a"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ([("b", 2), ("a", 1)], ["B", "A"]),
+        ([("b", 20), ("a", 10)], ["B", "A"]),
+        ([("z", 9), ("b", 20), ("a", 1)], [None, "B", "A"]),
+        ([("b", 20)], ["B"]),
+        ([("a", 1), ("z", 9)], ["A", "B"]),
+    ],
+)
+def test_unknown_fields_follow_the_most_similar_unnamed_item(rules, expected):
+    stored = {"rules": [{"host": "a", "port": 1, "x": "A"}, {"host": "b", "port": 2, "x": "B"}]}
+    new = [Rule(host=host, port=port) for host, port in rules]
+    spec = updated(stored, lambda spec: setattr(spec, "rules", new))
+    assert [each.get("x") for each in spec["rules"]] == expected
+
+
+def test_untouched_values_keep_their_spelling():
+    stored = {"since": "2025-01-01T02:00:00.123456789+02:00", "cpu": 2}
+    spec = updated(stored, lambda spec: None)
+    assert {name: spec[name] for name in stored} == stored
+
+
+def test_model_keeps_unknown_fields_too():
+    stored = {"containers": [{"name": "a", "x": 1}]}
+    spec = updated(stored, lambda spec: setattr(spec.containers[0], "image", "b"), V1Pod)
+    assert spec == {"containers": [{"name": "a", "image": "b", "x": 1}]}
