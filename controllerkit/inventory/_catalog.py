@@ -1,0 +1,68 @@
+"""Which stored kind a caller means, worked out from the file alone."""
+
+import json
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from controllerkit._text import suggestion
+from controllerkit.errors import KindNotServed
+from controllerkit.inventory._file import KUBERNETES, Connection
+from controllerkit.objects import GVK, Kind, decoder, gvk_of
+
+
+class Stored(NamedTuple):
+    """`kind` as the file spells it, and the namespace in which a bare name is looked up."""
+
+    kind: str
+    namespaced: bool = True
+    namespace: str = ""
+
+
+def spelling(kind: Kind) -> str:
+    """A kind as text. A source other than a cluster names its kinds as it likes."""
+    return kind if isinstance(kind, str) else str(gvk_of(kind))
+
+
+def decoder_for(kind: Kind) -> Callable[[bytes], Any]:
+    return decoder(kind if isinstance(kind, type) else GVK("", "v1", "Object"))
+
+
+def as_gvk(kind: str) -> GVK:
+    try:
+        return GVK.parse(kind)
+    except ValueError:
+        return GVK("", "", kind)
+
+
+async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
+    """`expected` are the kinds of a running collector, which may not be in the file yet."""
+    wanted = spelling(kind)
+    kinds, source, namespace = json.loads(
+        await db.value(
+            """
+            SELECT json_array(
+                json((SELECT json_group_array(json_array(kind, json(names), namespaced))
+                    FROM kinds)),
+                (SELECT value FROM meta WHERE name = 'source'),
+                (SELECT value FROM meta WHERE name = 'namespace'))
+            """
+        )
+    )
+    found = (
+        [each for each in kinds if each[0] == wanted]
+        or [each for each in kinds if wanted in each[1]]
+        or [each for each in kinds if wanted.lower() in each[1]]
+    )
+    if len(found) > 1:
+        raise ValueError(f'"{wanted}" could be {" or ".join(each[0] for each in found)}; say which')
+    if found:
+        [(name, _, namespaced)] = found
+        return Stored(name, bool(namespaced), (namespace or "") if namespaced else "")
+    # Other sources declare no kinds: one that they have not given so far just has no records.
+    if source != KUBERNETES or wanted in expected:
+        return Stored(wanted)
+    held = [each[0] for each in kinds] or list(expected)
+    hint = suggestion(wanted, [*held, *(name for each in kinds for name in each[1])])
+    raise KindNotServed(
+        f'this inventory does not hold "{wanted}", only {", ".join(held) or "nothing"}{hint}'
+    )

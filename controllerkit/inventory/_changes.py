@@ -1,0 +1,154 @@
+"""A snapshot of one kind, and then every change that commits, in order.
+
+The snapshot is taken in the transaction that subscribes, so nothing falls between the two. What
+a reader has yet to take waits on disk: it is not lost, fills no memory and holds up no writer.
+"""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+from controllerkit._tasks import finish
+from controllerkit.inventory._catalog import as_gvk, decoder_for, find
+from controllerkit.inventory._file import InventoryError
+from controllerkit.inventory._store import Store
+from controllerkit.objects import GVK, Key, Kind
+from controllerkit.watch import Change, ChangeType
+
+_TAKE = 200
+_SNAPSHOT = "SNAPSHOT"
+
+
+class StoredChange(Change[Any]):
+    """A change whose states come from the file instead of a cache."""
+
+    def __init__(
+        self,
+        head: list[str],
+        body: bytes,
+        previous: bytes,
+        gvk: GVK,
+        decode: Callable[[bytes], Any],
+    ) -> None:
+        type_, namespace, name = head
+        self.initial = type_ == _SNAPSHOT
+        self.type = ChangeType.ADD if self.initial else ChangeType(type_)
+        self.key = Key(namespace, name)
+        self._body = body
+        self._previous = previous
+        self._gvk = gvk
+        self._decode = decode
+
+    @property
+    def gvk(self) -> GVK:
+        return self._gvk
+
+    @cached_property
+    def old(self) -> Any:
+        return self._decode(self._previous) if self._previous else None
+
+    @cached_property
+    def object(self) -> Any:
+        return self._decode(self._body)
+
+    def __repr__(self) -> str:
+        return f"<Change {self.type} {self._gvk.kind} {self.key}>"
+
+
+class Changes:
+    """What `Database.changes` returns. Enter it, then iterate; several tasks may share it."""
+
+    def __init__(self, store: Store, kind: Kind, expected: Collection[str]) -> None:
+        self._store = store
+        self._kind = kind
+        self._expected = expected
+        self._decode = decoder_for(kind)
+        self._id = 0
+        self._snapshot_size = 0
+        self._taken: deque[StoredChange] = deque()
+        self._news = asyncio.Event()
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        if self._id:
+            raise RuntimeError("a stream is entered only once; call changes() again")
+        self._id = next(self._store.ids)
+        try:
+            async with self._store.scratch() as db:
+                kind = (await find(db, self._kind, self._expected)).kind
+                await db.run("INSERT INTO streams VALUES (:id, :kind)", id=self._id, kind=kind)
+                await db.run(
+                    "INSERT INTO backlog (stream, type, namespace, name, body)"
+                    f" SELECT :id, '{_SNAPSHOT}', namespace, name, body FROM objects"
+                    " WHERE kind = :kind ORDER BY namespace, name",
+                    id=self._id,
+                    kind=kind,
+                )
+                self._snapshot_size = await db.value("SELECT changes()")
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._open = True
+        self._store.listeners.add(self._news.set)
+        self._news.set()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        self._taken.clear()
+        self._store.listeners.discard(self._news.set)
+        self._news.set()
+        await finish(self._unsubscribe())
+
+    def __aiter__(self) -> Self:
+        if not self._id:
+            raise RuntimeError("enter the stream first: async with db.changes(kind) as stream")
+        return self
+
+    async def __anext__(self) -> Change[Any]:
+        while self._open and not self._taken:
+            await self._news.wait()
+            # Taking removes rows from the backlog, so it must not be interrupted halfway.
+            await finish(self._take())
+        if not self._open:
+            raise StopAsyncIteration
+        return self._taken.popleft()
+
+    async def _take(self) -> None:
+        if not self._open:
+            return
+        async with self._store.scratch() as db:
+            if self._taken:  # Another consumer was faster.
+                return
+            [(kind, last, heads, bodies)] = await db.run(
+                f"""
+                SELECT (SELECT kind FROM streams WHERE id = :id), max(id),
+                    json_group_array(json_array(type, namespace, name)),
+                    CAST(group_concat(body || char(30) || coalesce(previous, ''), char(30)) AS BLOB)
+                FROM (SELECT * FROM backlog WHERE stream = :id ORDER BY id LIMIT {_TAKE})
+                """,
+                id=self._id,
+            )
+            if last is None:
+                # No write can commit while we hold the turn, so no news is cleared unseen.
+                if self._open and not self._store.closed:
+                    self._news.clear()
+                return
+            await db.run(
+                "DELETE FROM backlog WHERE stream = :id AND id <= :last", id=self._id, last=last
+            )
+        gvk, states = as_gvk(kind), iter(bodies.split(b"\x1e"))
+        self._taken.extend(
+            StoredChange(head, next(states), next(states), gvk, self._decode)
+            for head in json.loads(heads)
+        )
+
+    async def _unsubscribe(self) -> None:
+        with suppress(InventoryError):  # Closing the writer has removed both tables.
+            async with self._store.scratch() as db:
+                await db.run("DELETE FROM streams WHERE id = :id", id=self._id)
+                await db.run("DELETE FROM backlog WHERE stream = :id", id=self._id)

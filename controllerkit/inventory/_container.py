@@ -1,0 +1,111 @@
+"""One collector for each owner. Calls for one owner take turns; different owners never wait."""
+
+import asyncio
+import builtins
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+from controllerkit._tasks import Supervisor, finish
+from controllerkit.inventory._collector import Collector, OwnerId, identify
+
+
+class Container:
+    """Holds collectors while it is entered, and shuts them all down when it is left.
+
+    An owner is its kind and UID or, with no UID, its kind, namespace and name. As a Manager's
+    runnable, it is open on the leader for as long as the controllers run.
+    """
+
+    def __init__(self, name: str = "inventory") -> None:
+        self.name = name
+        self._open = False
+        self._collectors: dict[OwnerId, Collector] = {}
+        self._holders: Supervisor[OwnerId] = Supervisor()
+        self._turns: WeakValueDictionary[OwnerId, asyncio.Lock] = WeakValueDictionary()
+
+    async def __aenter__(self) -> Self:
+        if self._open:
+            raise RuntimeError(f"{self.name} is already open")
+        self._open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        self._collectors.clear()
+        await finish(self._holders.close())
+
+    def get(self, owner: Any) -> Collector | None:
+        """The owner's collector, if one has started."""
+        return self._collectors.get(identify(owner))
+
+    def list(self) -> builtins.list[Collector]:
+        """Every collector that has started, by name."""
+        return sorted(self._collectors.values(), key=lambda collector: collector.name)
+
+    async def add(self, collector: Collector) -> None:
+        """Start `collector`. `ValueError` if its owner has one. A failed start adds nothing."""
+        async with self._turn(collector.owner) as owner:
+            if owner in self._collectors:
+                raise ValueError(f"{collector.name} already has a collector; use replace")
+            await self._start(owner, collector)
+
+    async def replace(self, collector: Collector) -> Collector | None:
+        """Shut the owner's collector down and return it, after starting `collector` instead."""
+        async with self._turn(collector.owner) as owner:
+            previous = await self._stop(owner)
+            await self._start(owner, collector)
+            return previous
+
+    async def delete(self, owner: Any) -> Collector | None:
+        """Shut the owner's collector down and return it. Its file stays."""
+        async with self._turn(owner) as identity:
+            return await self._stop(identity)
+
+    @asynccontextmanager
+    async def _turn(self, owner: Any) -> AsyncIterator[OwnerId]:
+        identity = identify(owner)
+        # The lock lives only as long as some call holds it or waits for it.
+        lock = self._turns.setdefault(identity, asyncio.Lock())
+        async with lock:
+            yield identity
+
+    async def _start(self, owner: OwnerId, collector: Collector) -> None:
+        if not self._open:
+            raise RuntimeError(f"{self.name} is not open; enter it, or give it to a Manager")
+        started: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+        holder = self._holders.spawn(owner, self._hold(collector, started))
+        try:
+            await asyncio.wait([started, holder], return_when=asyncio.FIRST_COMPLETED)
+            if started.done() and (error := started.result()):
+                raise error
+            if holder.done() or not self._open:
+                raise RuntimeError(f"{collector.name} was stopped while it was starting")
+        except BaseException:
+            started.cancel()
+            await self._holders.stop(owner)
+            raise
+        self._collectors[owner] = collector
+
+    async def _stop(self, owner: OwnerId) -> Collector | None:
+        previous = self._collectors.pop(owner, None)
+        await self._holders.stop(owner)
+        return previous
+
+    async def _hold(self, collector: Collector, started: asyncio.Future[Exception | None]) -> None:
+        """A collector's whole life, in one task. The supervisor logs a shutdown that fails."""
+        try:
+            await collector.start()
+        except Exception as error:
+            if started.cancelled():
+                raise
+            started.set_result(error)
+            return
+        try:
+            # A start may have swallowed the cancellation that was meant to end this task.
+            if self._open and not started.cancelled():
+                started.set_result(None)
+                await asyncio.Event().wait()
+        finally:
+            await collector.shutdown()

@@ -1,0 +1,252 @@
+"""Queries. Each sees one committed state, and neither waits for a write nor delays one."""
+
+import asyncio
+import builtins
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from controllerkit._tasks import finish
+from controllerkit.client import Page
+from controllerkit.inventory._catalog import decoder_for, find
+from controllerkit.inventory._changes import Changes
+from controllerkit.inventory._file import (
+    Connection,
+    holds_inventory,
+    open_reader,
+    open_writer,
+    unusable,
+)
+from controllerkit.inventory._query import Query
+from controllerkit.inventory._store import BATCH, Store, as_json
+from controllerkit.inventory._where import Predicate
+from controllerkit.objects import GVK, Key, Kind, ListOptions
+
+T = TypeVar("T")
+_READERS = 4
+_NOT_OPEN = "it is not open; start its collector, or use `async with Database(path)`"
+
+
+class Database:
+    """An inventory's file. A collector's `db` is open while the collector runs.
+
+    `async with Database(path) as db` opens a file by itself, for queries only, whether or not
+    some process is writing to it. A class as the kind gives instances; anything else gives dicts.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if os.fspath(path) in ("", ":memory:"):
+            raise ValueError("an inventory needs the path of a file")
+        self.path = Path(os.path.realpath(path))
+        self._open = False
+        self._store: Store | None = None
+        self._expected: Collection[str] = ()
+        self._idle: builtins.list[Connection] = []
+        self._permits = asyncio.Semaphore(_READERS)
+
+    async def __aenter__(self) -> Self:
+        if self._open:
+            raise RuntimeError(f"{self.path} is already open")
+        if not await holds_inventory(self.path):
+            raise unusable(self.path, "it does not exist, or is empty")
+        self._open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        await finish(self._close_readers())
+
+    async def kinds(self) -> builtins.list[str]:
+        """The kinds that the file holds."""
+        async with self._reading() as db:
+            return [kind for (kind,) in await db.run("SELECT kind FROM kinds ORDER BY kind")]
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str) -> T | None: ...
+    @overload
+    async def get(self, kind: GVK | str, key: Key | str) -> dict[str, Any] | None: ...
+    async def get(self, kind: Kind, key: Key | str) -> Any:
+        """The object, or `None`. A `str` is only a name, in the collector's default namespace."""
+        body = await self._body(kind, key)
+        return None if body is None else decoder_for(kind)(body)
+
+    @overload
+    async def list(
+        self,
+        kind: type[T],
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> builtins.list[T]: ...
+    @overload
+    async def list(
+        self,
+        kind: GVK | str,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> builtins.list[dict[str, Any]]: ...
+    async def list(
+        self,
+        kind: Kind,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> builtins.list[Any]:
+        """The matching objects, at most `options.limit` of them.
+
+        They come in the order of the `order_by` fields (`-` in front reverses one), then by key.
+        """
+        return (await self._page(kind, options, where, order_by, decoder_for(kind))).items
+
+    @overload
+    async def list_page(
+        self,
+        kind: type[T],
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> Page[T]: ...
+    @overload
+    async def list_page(
+        self,
+        kind: GVK | str,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> Page[dict[str, Any]]: ...
+    async def list_page(
+        self,
+        kind: Kind,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> Page[Any]:
+        """Like `list`, with the source's version and a continue token, which never expires.
+
+        An object that keeps its place in the order is on exactly one page, whatever else changes.
+        """
+        return await self._page(kind, options, where, order_by, decoder_for(kind))
+
+    async def count(
+        self, kind: Kind, options: ListOptions | None = None, *, where: Predicate | None = None
+    ) -> int:
+        """How many objects match, on all pages."""
+        async with self._reading() as db:
+            return await (await self._query(db, kind, options, where, ())).count(db)
+
+    def changes(self, kind: Kind) -> Changes:
+        """`async with db.changes(kind) as stream`: what is stored, then each change that commits.
+
+        Iterating raises `InventoryError` once the collector has been shut down.
+        """
+        if self._store is None:
+            raise unusable(self.path, "only the db of a running collector has changes")
+        return Changes(self._store, kind, self._expected)
+
+    async def _open_for_writing(self, stack: AsyncExitStack) -> Store:
+        if self._open:
+            raise RuntimeError(f"{self.path} is already open")
+        store = Store(await open_writer(self.path, stack))
+        await store.open()
+        self._store, self._open = store, True
+        stack.push_async_callback(lambda: finish(self._close_writer(store)))
+        return store
+
+    async def _close_writer(self, store: Store) -> None:
+        self._store = None
+        await store.close()
+        await self.__aexit__()
+
+    async def _close_readers(self) -> None:
+        for _ in range(_READERS):
+            await self._permits.acquire()
+        try:
+            while self._idle:
+                await self._idle.pop().close()
+        finally:
+            for _ in range(_READERS):
+                self._permits.release()
+
+    @asynccontextmanager
+    async def _reading(self) -> AsyncIterator[Connection]:
+        async with self._permits:
+            if not self._open:
+                raise unusable(self.path, _NOT_OPEN)
+            db = self._idle.pop() if self._idle else await open_reader(self.path)
+            try:
+                await db.run("BEGIN")
+                yield db
+                await db.run("COMMIT")
+            except BaseException:
+                # A cancelled query is still running in its thread.
+                await db.interrupt()
+                await db.close()
+                raise
+            self._idle.append(db)
+
+    async def _body(self, kind: Kind, key: Key | str) -> bytes | None:
+        if not isinstance(key, Key | str):
+            raise TypeError(f"a key is a Key or a name, not {type(key).__name__}")
+        async with self._reading() as db:
+            stored = await find(db, kind, self._expected)
+            namespace, name = (stored.namespace, key) if isinstance(key, str) else key
+            body: bytes | None = await db.value(
+                "SELECT CAST(body AS BLOB) FROM objects"
+                " WHERE kind = :kind AND namespace = :namespace AND name = :name",
+                kind=stored.kind,
+                namespace=namespace if stored.namespaced else "",
+                name=name,
+            )
+        return body
+
+    async def _query(
+        self,
+        db: Connection,
+        kind: Kind,
+        options: ListOptions | None,
+        where: Predicate | None,
+        order_by: str | Sequence[str],
+    ) -> Query:
+        if not isinstance(options, ListOptions | None):
+            raise TypeError(f"options is a ListOptions, not {type(options).__name__}")
+        stored = await find(db, kind, self._expected)
+        options = options or ListOptions()
+        if not stored.namespaced:
+            options = options.replace(namespace=None)
+        return Query(stored.kind, options, where, order_by)
+
+    async def _page(
+        self,
+        kind: Kind,
+        options: ListOptions | None,
+        where: Predicate | None,
+        order_by: str | Sequence[str],
+        decode: Callable[[bytes], T],
+    ) -> Page[T]:
+        items: builtins.list[T] = []
+        async with self._reading() as db:
+            query = await self._query(db, kind, options, where, order_by)
+            ids, token = await query.page(db)
+            for start in range(0, len(ids), BATCH):
+                # JSON holds no raw control character but white space, so this one can separate.
+                bodies = await db.value(
+                    "SELECT CAST(group_concat(body, char(30)) AS BLOB) FROM json_each(:ids) AS each"
+                    " CROSS JOIN objects ON objects.id = each.value",
+                    ids=as_json(ids[start : start + BATCH]),
+                )
+                items.extend(map(decode, bodies.split(b"\x1e")))
+            version = await db.value(
+                "SELECT coalesce((SELECT version FROM kinds WHERE kind = :kind),"
+                " (SELECT value FROM meta WHERE name = 'version'), '')",
+                kind=query.kind,
+            )
+        return Page(items, version, token)

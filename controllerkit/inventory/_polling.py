@@ -1,0 +1,86 @@
+"""A collector for any source that can be listed. Only a complete, valid poll changes the file."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from inspect import isawaitable
+from typing import Any
+
+from controllerkit.errors import Unreachable
+from controllerkit.inventory._collector import Collector
+from controllerkit.inventory._records import Records, Writer, batches
+
+
+class PollingCollector(Collector):
+    """Calls `fetch()` every `interval` seconds, and makes the file hold exactly what it gave.
+
+    `fetch` is an async function that returns records, or an async generator that yields them,
+    which keeps memory flat. There is parity while the last poll succeeded. One that takes more
+    than `timeout` seconds has failed.
+    """
+
+    def __init__(
+        self,
+        owner: Any,
+        fetch: Callable[[], Awaitable[Records] | AsyncIterable[Any]],
+        path: str | os.PathLike[str],
+        interval: float = 60,
+        *,
+        timeout: float = 120,
+        name: str | None = None,
+        source: str | None = None,
+        adopt: bool = False,
+    ) -> None:
+        if not callable(fetch):
+            raise TypeError(f"fetch is an async function, not {type(fetch).__name__}")
+        if not (interval > 0 and timeout > 0):
+            raise ValueError(f"interval and timeout must be positive, not {interval} and {timeout}")
+        super().__init__(owner, path, name=name, source=source, adopt=adopt)
+        self._fetch = fetch
+        self._interval = interval
+        self._timeout = timeout
+        self._longest_pause = min(interval, self._longest_pause)
+
+    async def collect(self, writer: Writer) -> None:
+        while True:
+            async with self._poll(storing=True) as records:
+                await writer.replace(records)
+            self.set_parity(True)
+            await asyncio.sleep(self._interval)
+
+    async def test(self) -> None:
+        """Poll once and check each record, storing nothing."""
+        async with self._poll(storing=False) as records:
+            async for _ in batches(records):
+                await asyncio.sleep(0)
+
+    @asynccontextmanager
+    async def _poll(self, *, storing: bool) -> AsyncIterator[Records]:
+        def check_whole() -> None:
+            """What a fetch gives after swallowing a cancellation is not the whole source."""
+            if limit.expired():
+                raise TimeoutError
+            if storing and self._halting:
+                raise asyncio.CancelledError
+
+        async def checked(records: AsyncIterable[Any]) -> AsyncIterator[Any]:
+            async for record in records:
+                yield record
+            check_whole()
+
+        records: Any = None
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                records = self._fetch()
+                if isawaitable(records):
+                    records = await records
+                check_whole()
+                yield checked(records) if isinstance(records, AsyncIterable) else records
+        except TimeoutError:
+            if limit.expired():
+                raise Unreachable(f"a poll took more than {self._timeout:g} s") from None
+            raise
+        finally:
+            if isinstance(records, AsyncGenerator):
+                await records.aclose()

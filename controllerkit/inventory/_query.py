@@ -1,0 +1,215 @@
+"""From selectors, predicates and an order to SQL. Whatever a caller gave is a bound value."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from controllerkit.inventory._file import Connection
+from controllerkit.inventory._store import as_json
+from controllerkit.inventory._where import MAX_COMPARISONS, Predicate, Steps, parse_path
+from controllerkit.objects import ListOptions
+from controllerkit.objects._fields import _BUILT_IN
+
+MAX_ORDER = 8
+_MAX_ODD_KEYS = 2
+
+# SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
+_BODY = "CASE WHEN json_valid(o.body) THEN o.body END"
+_PLAIN_KEY = re.compile(r'[^"\\<>&\x00-\x1f\u2028\u2029]+')
+_NUMBER = "('integer', 'real')"
+
+
+class Query:
+    """The objects of one kind that match. Run it within one transaction."""
+
+    def __init__(
+        self,
+        kind: str,
+        options: ListOptions,
+        where: Predicate | None = None,
+        order_by: str | Sequence[str] = (),
+    ) -> None:
+        if where is not None and not isinstance(where, Predicate):
+            raise TypeError('where takes a predicate, such as Field("status.phase") == "Running"')
+        paths = [order_by] if isinstance(order_by, str) else list(order_by)
+        if len(paths) > MAX_ORDER:
+            raise ValueError(f"order_by takes at most {MAX_ORDER} fields")
+        self.kind = kind
+        labels, fields = options.label_selector, options.field_selector
+        if len(labels.requirements) + len(fields.requirements) > MAX_COMPARISONS:
+            raise ValueError(f"a query takes selectors of at most {MAX_COMPARISONS} terms")
+        self._options = options
+        self._values: dict[str, Any] = {"kind": kind}
+        self._conditions = ["o.kind = :kind"]
+        self._ways: list[str] = []  # Indexed ways to find a superset of the result.
+        if options.namespace is not None:
+            self._values["namespace"] = options.namespace
+            self._conditions.append("o.namespace = :namespace")
+        self._add_labels()
+        self._add_fields()
+        if where is not None:
+            self._conditions.append(self._predicate(where))
+        # A missing field counts as minus infinity, since NULL would compare with nothing.
+        self._order = [
+            (f"coalesce(json_extract({self._at(path.removeprefix('-'))}), -9e999)", path[0] == "-")
+            for path in paths
+        ] + [("o.namespace", False), ("o.name", False)]
+        identity = repr((self._conditions, self._order, self._values))
+        self._identity = hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    async def count(self, db: Connection) -> int:
+        count: int = await db.value(f"SELECT count(*) {await self._source(db)}", self._values)
+        return count
+
+    async def page(self, db: Connection) -> tuple[list[int], str | None]:
+        """The ids of one page in order, and the token for the next if there is more."""
+        limit, token = self._options.limit, self._options.continue_token
+        after = self._after(token) if token else "1"
+        order = ", ".join(f"{term} DESC" if down else term for term, down in self._order)
+        self._values["limit"] = min(limit, 2**62) + 1 if limit else -1
+        ids: list[int] = json.loads(
+            await db.value(
+                f"SELECT json_group_array(id) FROM (SELECT o.id {await self._source(db)}"
+                f" AND {after} ORDER BY {order} LIMIT :limit)",
+                self._values,
+            )
+        )
+        if not limit or len(ids) <= limit:
+            return ids, None
+        terms = ", ".join(term for term, _ in self._order)
+        [last] = await db.run(
+            f"SELECT {terms} FROM objects AS o WHERE id = {self._bind(ids[limit - 1])}",
+            self._values,
+        )
+        position = json.dumps([self._identity, *last], separators=(",", ":"))
+        return ids[:limit], base64.urlsafe_b64encode(position.encode()).decode().rstrip("=")
+
+    async def _source(self, db: Connection) -> str:
+        """Start from the label with the fewest objects, unless the namespace has fewer still.
+
+        SQLite has no statistics for single values, so count, but only as far as is needed to
+        tell. If every label is common, walking the kind in key order fills a page sooner.
+        """
+        tables = "objects AS o"
+        ways = list(self._ways)
+        if ways and self._options.namespace is not None:
+            ways.append("SELECT 1 FROM objects WHERE kind = :kind AND namespace = :namespace")
+        for most in (256, 2048, 16384) if ways else ():
+            counts = [
+                await db.value(f"SELECT count(*) FROM ({way} LIMIT {most})", self._values)
+                for way in ways
+            ]
+            if min(counts) < most:
+                if (best := counts.index(min(counts))) < len(self._ways):
+                    tables = f"({ways[best]}) AS l CROSS JOIN objects AS o ON o.id = l.object"
+                break
+        return f"FROM {tables} WHERE {' AND '.join(self._conditions)}"
+
+    def _bind(self, value: object) -> str:
+        name = f"v{len(self._values)}"
+        self._values[name] = value
+        return f":{name}"
+
+    def _among(self, values: Sequence[object]) -> str:
+        return f"IN (SELECT value FROM json_each({self._bind(as_json(values))}))"
+
+    def _add_labels(self) -> None:
+        for key, op, values in self._options.label_selector.requirements:
+            test = f"key = {self._bind(key)}"
+            if op in ("in", "notin"):
+                test += f" AND value {self._among(sorted(values))}"
+            elif op in ("<", ">"):
+                [bound] = values
+                test += (
+                    " AND value GLOB '*[0-9]' AND ltrim(value, '+-') NOT GLOB '*[^0-9]*'"
+                    " AND typeof(value + 0) = 'integer'"
+                    f" AND value + 0 {'<' if op == '<' else '>'} {self._bind(int(bound))}"
+                )
+            found = f"EXISTS (SELECT 1 FROM json_each(o.labels) WHERE {test})"
+            if op in ("notin", "!"):
+                self._conditions.append(f"NOT {found}")
+            else:
+                self._conditions.append(found)
+                self._ways.append(f"SELECT object FROM labels WHERE kind = :kind AND {test}")
+
+    def _add_fields(self) -> None:
+        """A field selector compares text, and a missing field is empty."""
+        for path, equal, value in self._options.field_selector.requirements:
+            if path in ("metadata.name", "metadata.namespace"):
+                text = "o.name" if path == "metadata.name" else "o.namespace"
+            else:
+                owner, paths, zero = _BUILT_IN.get(path, ("", (), ""))
+                if self.kind.split("/")[-1] != owner or "." in self.kind:
+                    paths, zero = (path,), ""
+                text = f"coalesce({', '.join(map(self._text, paths))}, {self._bind(zero)})"
+            self._conditions.append(f"{text} {'=' if equal else '!='} {self._bind(value)}")
+
+    def _text(self, path: str) -> str:
+        at = self._at(tuple(path.split(".")))
+        return (
+            f"CASE json_type({at}) WHEN 'true' THEN 'true' WHEN 'false' THEN 'false'"
+            f" ELSE nullif(json_extract({at}) || '', '') END"
+        )
+
+    def _at(self, path: str | Steps) -> str:
+        """The two arguments that lead a JSON function to a field."""
+        document, route, odd = _BODY, "$", 0
+        for step in parse_path(path) if isinstance(path, str) else path:
+            if isinstance(step, int):
+                route += f"[{step}]"
+            elif _PLAIN_KEY.fullmatch(step):
+                route += f'."{step}"'
+            else:
+                # Older SQLite cannot spell, or cannot find, a key that JSON stores with escapes.
+                if (odd := odd + 1) > _MAX_ODD_KEYS:
+                    raise ValueError(f"a path takes at most {_MAX_ODD_KEYS} keys that need escapes")
+                document = (
+                    "(SELECT CASE WHEN type IN ('true', 'false') THEN type"
+                    f" ELSE json_quote(value) END FROM json_each({document}, {self._bind(route)})"
+                    f" WHERE key = {self._bind(step)})"
+                )
+                route = "$"
+        return f"{document}, {self._bind(route)}"
+
+    def _predicate(self, predicate: Predicate) -> str:
+        op, values = predicate._op, predicate._values
+        if op in ("and", "or"):
+            glue = " AND " if op == "and" else " OR "
+            return f"({glue.join(self._predicate(part) for part in predicate._parts)})"
+        at = self._at(predicate._path)
+        sort = f"coalesce(json_type({at}), 'null')"
+        if op in ("<", "<=", ">", ">="):
+            sorts = "('text')" if isinstance(values[0], str) else _NUMBER
+            return f"({sort} IN {sorts} AND json_extract({at}) {op} {self._bind(values[0])})"
+        constants = [as_json(each) for each in values if isinstance(each, bool | None)]
+        plain = [each for each in values if not isinstance(each, bool | None)]
+        return (
+            f"{'NOT ' if op == '!=' else ''}CASE WHEN {sort} IN ('text', 'integer', 'real')"
+            f" THEN json_extract({at}) {self._among(plain)}"
+            f" ELSE {sort} {self._among(constants)} END"
+        )
+
+    def _after(self, token: str) -> str:
+        """A token is a place in the order, not an offset, so other objects cannot shift a page."""
+        try:
+            identity, *last = json.loads(base64.urlsafe_b64decode(token + "=="))
+        except (ValueError, TypeError, RecursionError):
+            identity, last = None, []
+        if identity != self._identity or len(last) != len(self._order) or not all(map(_fits, last)):
+            raise ValueError("the continue token is not from this query")
+        *fields, namespace, name = (self._bind(value) for value in last)
+        tie = f"(o.namespace, o.name) > ({namespace}, {name})"
+        if self._options.namespace is not None:
+            tie = f"o.name > {name}"
+        decided = "".join(
+            f" WHEN {term} != {value} THEN {term} {'<' if down else '>'} {value}"
+            for (term, down), value in zip(self._order, fields, strict=False)
+        )
+        return f"CASE{decided} ELSE {tie} END" if decided else tie
+
+
+def _fits(value: object) -> bool:
+    return isinstance(value, str | float) or (isinstance(value, int) and -(2**63) <= value < 2**63)

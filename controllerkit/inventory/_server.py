@@ -1,0 +1,305 @@
+"""A read-only HTTP API for a container. It serves no rows that lack parity."""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+from aiohttp import web
+
+from controllerkit._tasks import finish
+from controllerkit.errors import ConfigError, KindNotServed
+from controllerkit.inventory._changes import Changes
+from controllerkit.inventory._collector import Collector, identify
+from controllerkit.inventory._container import Container
+from controllerkit.inventory._file import InventoryError
+from controllerkit.inventory._where import Predicate, from_json
+from controllerkit.objects import Key, ListOptions
+
+PAGE, LARGEST_PAGE = 500, 5000
+HEARTBEAT_SECONDS = 15.0
+STALL_SECONDS = 60.0
+
+_ADDRESS = re.compile(
+    r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]:|(?P<host>[^\s:/\[\]]*):)?(?P<port>[0-9]{1,5})"
+)
+_FILTERS = ("namespace", "labelSelector", "fieldSelector", "where")
+_encode = msgspec.json.Encoder().encode
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Server:
+    """Serves a container's collectors while it is entered; also a Manager's runnable.
+
+    `address` is `HOST:PORT`, or only a port for loopback. Any other host needs a `token`, which
+    clients send as `Authorization: Bearer ...`. Once entered, `.url` has the port that was bound.
+    """
+
+    def __init__(
+        self,
+        container: Container,
+        address: str = "127.0.0.1:8080",
+        *,
+        token: str | None = None,
+        name: str = "inventory-api",
+    ) -> None:
+        found = _ADDRESS.fullmatch(address)
+        if found is None or int(found["port"]) > 65535:
+            raise ConfigError(f'cannot serve on "{address}": an address is PORT or HOST:PORT')
+        self._host = found["v6"] or found["host"] or "127.0.0.1"
+        self._port = int(found["port"])
+        if token is not None and not re.fullmatch("[!-~]+", token):
+            raise ConfigError("the token must be printable ASCII without spaces, and not empty")
+        if token is None and not _is_loopback(self._host):
+            raise ConfigError(f"serving on {address} needs a token, as it is not loopback")
+        self.name = name
+        self.url = ""
+        self._container = container
+        self._token = token
+        self._runner: web.AppRunner | None = None
+        self._streams: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        if self._runner is not None:
+            raise RuntimeError(f"{self.name} is already serving")
+        app = web.Application(middlewares=[self._guard])
+        one = "/collectors/{collector:[^/]+}"
+        for path, handler in {
+            "/collectors": self._collectors,
+            one: self._collector,
+            one + "/parity": self._parity,
+            one + "/objects/{kind:[^/]+}": self._list,
+            one + "/objects/{kind:[^/]+}/{name:[^/]+}": self._get,
+            one + "/count/{kind:[^/]+}": self._count,
+            one + "/changes/{kind:[^/]+}": self._changes,
+        }.items():
+            app.router.add_get(path, handler, allow_head=False)
+        self._runner = runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=2
+        )
+        try:
+            await runner.setup()
+            await web.TCPSite(runner, self._host, self._port).start()
+        except BaseException as error:
+            await self.__aexit__()
+            if isinstance(error, OSError | UnicodeError):
+                cause = getattr(error, "strerror", None) or error
+                raise ConfigError(f"cannot serve on {self._host}:{self._port}: {cause}") from None
+            raise
+        host, port, *_ = runner.addresses[0]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await finish(self._close(runner))
+
+    async def _close(self, runner: web.AppRunner) -> None:
+        streams = list(self._streams)
+        for stream in streams:
+            stream.cancel()
+        await runner.cleanup()
+        if streams:
+            await asyncio.wait(streams)
+
+    @web.middleware
+    async def _guard(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        try:
+            self._admit(request)
+            return await handler(request)
+        except _Refusal as error:
+            status, message = error.status, str(error)
+        except web.HTTPException as error:
+            status, message = error.status, f"{error.reason}; start at GET /collectors"
+        except KindNotServed as error:
+            status, message = 404, str(error)
+        except InventoryError as error:
+            status, message = 503, str(error)
+        except ValueError as error:
+            status, message = 400, str(error)
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            405: {"Allow": "GET"},
+            503: {"Retry-After": "1"},
+        }
+        return web.json_response({"error": message}, status=status, headers=headers.get(status))
+
+    def _admit(self, request: web.Request) -> None:
+        if self._token is not None:
+            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not (
+                given.isascii() and hmac.compare_digest(given, self._token)
+            ):
+                raise _Refusal(401, "send the token as Authorization: Bearer ...")
+        # A web page can point its own name at 127.0.0.1, but its requests still carry that name.
+        elif not _is_loopback(re.sub(r":[0-9]+$", "", request.host).strip("[]")):
+            raise _Refusal(403, "without a token, the Host header must name loopback")
+
+    def _find(self, request: web.Request, *parameters: str, parity: bool = True) -> Collector:
+        for given in request.query:
+            if given not in parameters:
+                takes = ", ".join(parameters) or "none"
+                raise ValueError(f'unknown parameter "{given}"; this path takes {takes}')
+            if given != "orderBy" and len(request.query.getall(given)) > 1:
+                raise ValueError(f'the parameter "{given}" is given twice')
+        name = request.match_info["collector"]
+        collectors = self._container.list()
+        found = [each for each in collectors if each.name == name] or [
+            each for each in collectors if identify(each.owner).uid == name
+        ]
+        if not found:
+            raise _Refusal(404, f'there is no collector "{name}"')
+        if len(found) > 1:
+            raise _Refusal(409, f'several collectors are called "{name}"; use the owner\'s UID')
+        if parity and not found[0].has_parity:
+            raise _Refusal(503, f"{name} has no parity: {found[0].reason}")
+        return found[0]
+
+    async def _collectors(self, request: web.Request) -> web.Response:
+        return _reply({"items": [_summary(each) for each in self._container.list()]})
+
+    async def _collector(self, request: web.Request) -> web.Response:
+        collector = self._find(request, parity=False)
+        kinds = await collector.db.kinds()
+        return _reply({**_summary(collector), "kinds": kinds})
+
+    async def _parity(self, request: web.Request) -> web.Response:
+        return _reply(_summary(self._find(request)))
+
+    async def _get(self, request: web.Request) -> web.Response:
+        db = self._find(request, "namespace").db
+        kind, name = request.match_info["kind"], request.match_info["name"]
+        key = Key(request.query["namespace"], name) if "namespace" in request.query else name
+        if (body := await db._body(kind, key)) is None:
+            raise _Refusal(404, f"there is no {kind} {key}")
+        return _reply(msgspec.Raw(body))
+
+    async def _list(self, request: web.Request) -> web.Response:
+        db = self._find(request, *_FILTERS, "orderBy", "limit", "continue").db
+        limit = request.query.get("limit", str(PAGE))
+        if not re.fullmatch("[0-9]{1,9}", limit) or not 0 < int(limit) <= LARGEST_PAGE:
+            raise ValueError(f"limit is a number from 1 to {LARGEST_PAGE}")
+        items, version, token = await db._page(
+            request.match_info["kind"],
+            _options(request, limit=int(limit), continue_token=request.query.get("continue")),
+            _where(request),
+            request.query.getall("orderBy", []),
+            msgspec.Raw,
+        )
+        return _reply({"items": items, "version": version, "continue": token})
+
+    async def _count(self, request: web.Request) -> web.Response:
+        db = self._find(request, *_FILTERS).db
+        count = await db.count(request.match_info["kind"], _options(request), where=_where(request))
+        return _reply({"count": count})
+
+    async def _changes(self, request: web.Request) -> web.StreamResponse:
+        collector = self._find(request)
+        task = asyncio.current_task()
+        assert task is not None
+        self._streams.add(task)
+        task.add_done_callback(self._streams.discard)
+        response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
+        async with collector.db.changes(request.match_info["kind"]) as stream:
+            transport = request.transport
+            try:
+                await response.prepare(request)
+                await _send_changes(collector, stream, response)
+            except BaseException as error:
+                # Closing politely would wait for a client that has stopped reading.
+                if transport is not None:
+                    transport.abort()
+                if not isinstance(error, TimeoutError | ConnectionError):
+                    raise
+        return response
+
+
+async def _send_changes(
+    collector: Collector, stream: Changes, response: web.StreamResponse
+) -> None:
+    """A PARITY line ends the snapshot, and comes again when parity changes or nothing does."""
+
+    async def send(line: dict[str, Any]) -> None:
+        async with asyncio.timeout(STALL_SECONDS):
+            await response.write(_encode(line) + b"\n")
+
+    snapshot, told = stream._snapshot_size, None
+    now = asyncio.get_running_loop().time
+    due = now()
+    unsubscribe = collector.subscribe(lambda _: stream._news.set())
+    try:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(None if snapshot else due):
+                    await stream._news.wait()
+            # Read first: parity may be announced only after every change that led up to it.
+            reason = collector.reason
+            await finish(stream._take())
+            drained = not stream._taken
+            while stream._taken:
+                change = stream._taken.popleft()
+                head = {"type": change.type, "initial": change.initial, **change.key._asdict()}
+                await send({**head, "object": msgspec.Raw(change._body)})
+                snapshot -= change.initial
+            if not snapshot and (reason != told or now() >= due) and (drained or reason):
+                await send({"type": "PARITY", "parity": not reason, "reason": reason})
+                told, due = reason, now() + HEARTBEAT_SECONDS
+            if collector.reason != told:
+                stream._news.set()
+    except InventoryError as error:
+        await send({"type": "ERROR", "error": str(error)})
+    finally:
+        unsubscribe()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _reply(body: object) -> web.Response:
+    return web.Response(body=_encode(body), content_type="application/json")
+
+
+def _summary(collector: Collector) -> dict[str, Any]:
+    kind, uid, _ = identify(collector.owner)
+    return {
+        "name": collector.name,
+        "owner": {"kind": kind, "uid": uid},
+        "parity": collector.has_parity,
+        "reason": collector.reason,
+    }
+
+
+def _options(request: web.Request, **paging: Any) -> ListOptions:
+    get = request.query.get
+    return ListOptions(
+        namespace=get("namespace") or None,
+        labels=get("labelSelector"),
+        fields=get("fieldSelector"),
+        **paging,
+    )
+
+
+def _where(request: web.Request) -> Predicate | None:
+    if "where" not in request.query:
+        return None
+    try:
+        return from_json(json.loads(request.query["where"]))
+    except (json.JSONDecodeError, RecursionError, TypeError) as error:
+        raise ValueError(f"where is not valid: {error}") from None

@@ -1,0 +1,147 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from controllerkit.inventory import Container, InventoryError, PollingCollector
+from tests.inventory.support import Manual, ids, vm
+from tests.support import eventually
+
+
+def owner(name, uid=None, api_version="example.com/v1", kind="Provider"):
+    metadata = {"namespace": "fleet", "name": name, **({"uid": uid} if uid else {})}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+class Gated(Manual):
+    """Starts and shuts down only while its gate is open, and says where it is."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gate, self.phase = asyncio.Event(), "new"
+
+    async def start(self):
+        self.phase = "starting"
+        await self.gate.wait()
+        await super().start()
+        self.phase = "running"
+
+    async def shutdown(self):
+        self.phase = "stopping"
+        await self.gate.wait()
+        await super().shutdown()
+        self.phase = "stopped"
+
+
+@pytest.fixture
+async def container():
+    async with Container() as entered:
+        yield entered
+
+
+async def test_an_owner_is_its_kind_and_uid_or_else_its_key(container, tmp_path):
+    owners = [owner("a", "1"), owner("a", "2"), owner("a"), owner("a", "1", kind="Other"), "a"]
+    collectors = [Manual(each, tmp_path / f"{n}.db") for n, each in enumerate(owners)]
+    await asyncio.gather(*map(container.add, collectors))
+    assert [container.get(each) for each in owners] == collectors
+    assert container.get(owner("renamed", "1", "example.com/v2")) is collectors[0]
+    assert container.get(owner("b")) is None
+    with pytest.raises(ValueError, match="fleet/a already has a collector"):
+        await container.add(Manual(owners[0], tmp_path / "again.db"))
+    assert await container.delete(owners[0]) is collectors[0]
+    assert await container.delete(owners[0]) is None
+    assert set(container.list()) == set(collectors[1:])
+    assert [each.has_parity for each in collectors] == [False, True, True, True, True]
+
+
+async def test_a_failed_start_registers_nothing(container, path):
+    path.write_text("notes")
+    with pytest.raises(InventoryError):
+        await container.add(Manual("a", path))
+    assert container.list() == []
+    path.unlink()
+    assert await container.replace(Manual("a", path)) is None
+
+
+async def test_replace_waits_for_its_predecessor(container, path):
+    old, new = Gated("a", path), Gated("a", path)
+    old.gate.set(), new.gate.set()
+    await container.add(old)
+    old.gate.clear()
+    replacing = asyncio.create_task(container.replace(new))
+    await eventually(lambda: old.phase == "stopping")
+    assert (new.phase, container.get("a")) == ("new", None)
+    old.gate.set()
+    assert await replacing is old
+    assert container.get("a") is new
+
+
+async def test_calls_for_one_owner_take_turns(container, path):
+    collectors = [Manual("a", path) for _ in range(5)]
+    replaced = await asyncio.gather(*map(container.replace, collectors), container.delete("a"))
+    assert replaced == [None, *collectors]
+    assert not container._turns
+
+
+async def test_a_slow_or_dead_source_delays_no_other(container, tmp_path):
+    async def answers():
+        return [vm("x")]
+
+    stuck = Gated("stuck", tmp_path / "stuck.db")
+    adding = asyncio.create_task(container.add(stuck))
+    await container.add(PollingCollector("dead", asyncio.Event().wait, tmp_path / "dead.db"))
+    await container.add(well := PollingCollector("well", answers, tmp_path / "well.db"))
+    await well.wait_for_parity(30)
+    assert await ids(well.db) == ["x"]
+    assert (await container.delete("dead")).name == "dead"
+    assert stuck.phase == "starting"
+    stuck.gate.set()
+    await adding
+
+
+async def test_an_add_cancelled_at_any_moment_leaves_the_file_free(container, path):
+    async def nothing():
+        return []
+
+    for step in range(30):
+        adding = asyncio.create_task(container.add(PollingCollector("a", nothing, path)))
+        await asyncio.wait([adding], timeout=step * 0.0005)
+        adding.cancel()
+        await asyncio.wait([adding])
+        assert adding.cancelled() == (await container.delete("a") is None)
+        assert adding.cancelled() or adding.result() is None
+    await container.add(Manual("a", path))
+
+
+async def test_a_cancelled_delete_still_finishes_the_shutdown(container, path):
+    collector = Gated("a", path)
+    collector.gate.set()
+    await container.add(collector)
+    collector.gate.clear()
+    deleting = asyncio.create_task(container.delete("a"))
+    await eventually(lambda: collector.phase == "stopping")
+    deleting.cancel()
+    collector.gate.set()
+    with contextlib.suppress(asyncio.CancelledError):
+        await deleting
+    assert (deleting.cancelled(), collector.phase) == (True, "stopped")
+
+
+async def test_leaving_shuts_all_down_and_fails_a_start_in_progress(tmp_path):
+    class Clumsy(Manual):
+        async def shutdown(self):
+            await super().shutdown()
+            raise OSError("could not log out")
+
+    running = [Clumsy("a", tmp_path / "a.db"), Manual("b", tmp_path / "b.db")]
+    stuck = Gated("c", tmp_path / "c.db")
+    async with Container() as container:
+        await asyncio.gather(*map(container.add, running))
+        adding = asyncio.create_task(container.add(stuck))
+        await eventually(lambda: stuck.phase == "starting")
+    with pytest.raises(RuntimeError, match="stopped while it was starting"):
+        await adding
+    assert container.list() == []
+    assert all("shut down" in each.reason for each in running)
+    with pytest.raises(RuntimeError, match="not open"):
+        await container.add(running[1])

@@ -1,0 +1,203 @@
+import asyncio
+import base64
+import json
+
+import pytest
+
+from controllerkit.errors import Forbidden, KindNotServed, Unreachable
+from controllerkit.inventory import InventoryError, KubernetesCollector
+from controllerkit.kinds.core.v1 import ConfigMap, Secret
+from controllerkit.objects import ListOptions
+from controllerkit.watch import _loop
+from tests.inventory.support import (
+    config_map,
+    converges,
+    count_row_writes,
+    ours,
+    sql,
+    take,
+    told,
+)
+from tests.support import eventually
+
+
+async def test_any_kinds_are_mirrored_and_followed(kube_client, path, monkeypatch):
+    monkeypatch.setattr(_loop, "PAGE_SIZE", 2)
+    client = kube_client
+    for name in "abc":
+        await client.create(config_map(name, text="<é🙂>"))
+    await client.patch("ns", client.namespace, {"metadata": {"labels": {"mirrored": "yes"}}})
+    kinds = ["cm", "configmaps", "v1/Namespace"]
+    collector = KubernetesCollector("test", client, kinds, path, ours(client))
+    async with collector, collector.db.changes("cm") as stream:
+        await collector.wait_for_parity(30)
+        db = collector.db
+        assert await db.kinds() == ["v1/ConfigMap", "v1/Namespace"]
+        assert (await db.get(ConfigMap, "a")).data == {"text": "<é🙂>"}
+        assert await db.count("cm") == await db.count("ConfigMaps", ours(client)) == 3
+        assert await db.get("namespaces", client.namespace)
+        with pytest.raises(KindNotServed, match='did you mean "configmap'):
+            await db.list("configmapz")
+
+        await client.apply(config_map("a", text="new"), force=True)
+        await client.delete(ConfigMap, "b")
+        await client.patch(ConfigMap, "c", {"metadata": {"labels": {"mirrored": None}}})
+        assert told(await take(stream, 6))[3:] == [
+            ("UPDATE", "a"),
+            ("DELETE", "b"),
+            ("DELETE", "c"),
+        ]
+        await converges(collector, client)
+
+
+async def test_a_restart_resumes_and_writes_only_what_changed(kube_client, proxy, path):
+    def full_lists():
+        lists = proxy.sent(verb="list", resource="configmaps")
+        return [request for request in lists if request.query["limit"] != "1"]
+
+    def collector():
+        return KubernetesCollector("test", proxy.client(), [ConfigMap], path, ours(kube_client))
+
+    await kube_client.create(config_map("listed"))
+    async with collector() as first:
+        await first.wait_for_parity(30)
+        await kube_client.create(config_map("watched"))
+        await kube_client.create(config_map("doomed"))
+        await converges(first, kube_client)
+    writes = count_row_writes(path)
+    async with collector() as unchanged:
+        await unchanged.wait_for_parity(30)
+        assert (writes(), len(full_lists())) == ([], 1)
+        await unchanged.reset()
+        assert not unchanged.has_parity
+        await unchanged.wait_for_parity(30)
+        assert (writes(), len(full_lists())) == ([], 2)
+    await kube_client.delete(ConfigMap, "doomed")
+    async with collector() as resumed:
+        await resumed.wait_for_parity(30)
+        assert (writes(), len(full_lists())) == (["doomed"], 2)
+
+
+async def test_other_kinds_or_options_are_collected_afresh(kube_client, path):
+    await kube_client.create(config_map("a", {"n": "1"}))
+    await kube_client.create(config_map("b", {"n": "2"}))
+    for kinds, labels, name in (([ConfigMap, Secret], "n=1", "a"), ([ConfigMap], "n=2", "b")):
+        options = ListOptions(kube_client.namespace, labels=labels)
+        async with KubernetesCollector("test", kube_client, kinds, path, options) as collector:
+            await collector.wait_for_parity(30)
+            assert sql(path, "SELECT name FROM objects") == [(name,)]
+            assert len(await collector.db.kinds()) == len(kinds)
+
+
+async def test_secret_values_are_left_out_unless_asked_for(kube_client, path):
+    value = base64.b64encode(b"hunter2-hunter2").decode()
+    secret = {**config_map("login", password=value), "kind": "Secret"}
+    secret["metadata"]["annotations"] = {
+        "kubectl.kubernetes.io/last-applied-configuration": json.dumps(secret),
+        "note": "kept",
+    }
+    await kube_client.create(secret)
+    for asked in (False, True, False):
+        async with KubernetesCollector(
+            "test", kube_client, ["secrets"], path, ours(kube_client), secret_values=asked
+        ) as collector:
+            await collector.wait_for_parity(30)
+            stored = await collector.db.get(Secret, "login")
+        assert stored.data == ({"password": b"hunter2-hunter2"} if asked else None)
+        assert stored.metadata.annotations["note"] == "kept"
+        assert (value.encode() in path.read_bytes()) == asked
+
+
+async def test_parity_needs_every_kind_stored_and_watched(kube_client, proxy, path):
+    await kube_client.create(config_map("a"))
+    kinds = [ConfigMap, Secret]
+    collector = KubernetesCollector("test", proxy.client(), kinds, path, ours(kube_client))
+    with proxy.answer(403, verb="watch", resource="secrets"):
+        await collector.start()
+        await eventually(lambda: isinstance(collector.error, Forbidden))
+        await eventually(lambda: collector.progress["v1/ConfigMap"] == (1, True))
+        assert not collector.has_parity
+        assert "cannot watch secrets" in collector.reason
+    try:
+        await collector.wait_for_parity(30)
+    finally:
+        await collector.shutdown()
+
+
+async def test_test_names_what_is_wrong_and_changes_nothing(proxy, path):
+    async def check(kind, **who):
+        client = proxy.client(timeout=1, **who)
+        await KubernetesCollector("test", client, [ConfigMap, kind], path).test()
+
+    with proxy.no_writes():
+        await check("deployments")
+        with pytest.raises(KindNotServed):
+            await check("nothings")
+        with pytest.raises(Forbidden, match="list configmaps"):
+            await check(Secret, user="nobody")
+        with proxy.answer(403, verb="watch"), pytest.raises(Forbidden, match="watch configmaps"):
+            await check(Secret)
+        with proxy.refuse_connections(), pytest.raises(Unreachable):
+            await check(Secret)
+    assert list(path.parent.iterdir()) == []
+
+
+async def test_start_and_shutdown_do_not_wait_for_a_silent_cluster(proxy, path):
+    with proxy.go_silent():
+        async with (
+            asyncio.timeout(20),
+            KubernetesCollector("test", proxy.client(timeout=600), ["pods"], path) as collector,
+        ):
+            await eventually(lambda: proxy.requests)
+            assert (collector.has_parity, await collector.db.list("pods")) == (False, [])
+
+
+async def test_another_clusters_file_is_refused_until_it_is_adopted(
+    kube_client, own_control_plane, path
+):
+    await kube_client.create(config_map("a"))
+    options = ours(kube_client)
+    async with KubernetesCollector("test", kube_client, [ConfigMap], path, options) as collector:
+        await collector.wait_for_parity(30)
+    other = own_control_plane.client()
+    async with KubernetesCollector("test", other, [ConfigMap], path, options) as collector:
+        with pytest.raises(
+            InventoryError, match=f"another source .cluster .* {kube_client.server}"
+        ):
+            await collector.wait_for_parity(30)
+        assert await collector.db.count(ConfigMap) == 1
+        await collector.reset()
+        await collector.wait_for_parity(30)
+        assert await collector.db.count(ConfigMap) == 0
+    async with KubernetesCollector(
+        "test", kube_client, [ConfigMap], path, options, adopt=True
+    ) as collector:
+        await converges(collector, kube_client)
+
+
+async def test_a_cluster_that_is_replaced_while_it_is_followed_is_noticed(kube_client, proxy, path):
+    await kube_client.create(config_map("a"))
+    collector = KubernetesCollector("test", proxy.client(), [ConfigMap], path, ours(kube_client))
+    async with collector:
+        await collector.wait_for_parity(30)
+        with proxy.answer(
+            200, {"metadata": {"name": "kube-system", "uid": "x"}}, name="kube-system"
+        ):
+            proxy.cut_connections()
+            await eventually(lambda: "belongs to another source" in collector.reason)
+            assert await collector.db.count(ConfigMap) == 1
+
+
+async def test_without_the_clusters_id_a_restart_lists_again(kube_client, proxy, path):
+    collector = KubernetesCollector("test", proxy.client(), [ConfigMap], path, ours(kube_client))
+    with proxy.answer(403, name="kube-system"):
+        for _ in range(2):
+            async with collector:
+                await collector.wait_for_parity(30)
+    assert [request.query["limit"] for request in proxy.sent(verb="list")] == ["500", "500"]
+
+
+def test_arguments_that_cannot_work_are_refused(control_plane, path):
+    for kinds, error in (("pods", TypeError), ([], ValueError), ([42], TypeError)):
+        with pytest.raises(error):
+            KubernetesCollector("test", control_plane.client(), kinds, path)

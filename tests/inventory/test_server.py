@@ -1,0 +1,173 @@
+import asyncio
+import json
+
+import aiohttp
+import pytest
+
+from controllerkit.errors import ConfigError
+from controllerkit.inventory import Container, Record, Server, _server
+from tests.inventory.support import Manual, vm
+from tests.support import eventually
+
+OWNER = {
+    "apiVersion": "example.com/v1",
+    "kind": "Provider",
+    "metadata": {"namespace": "fleet", "name": "eu", "uid": "u1"},
+}
+EU = "/collectors/fleet%2Feu"
+
+
+@pytest.fixture
+async def container():
+    async with Container() as entered:
+        yield entered
+
+
+@pytest.fixture
+async def cloud(container, path):
+    await container.add(collector := Manual(OWNER, path))
+    records = [vm(name, "eu", {"odd": str(n % 2)}, size=n) for n, name in enumerate("abcde")]
+    await collector.writer.replace(records, version="7")
+    return collector
+
+
+@pytest.fixture
+async def http(container, cloud):
+    async with Server(container, "0") as server, aiohttp.ClientSession(server.url) as session:
+        assert server.url.startswith("http://127.0.0.1:")
+        yield session
+
+
+async def get(http, path, headers=None, **query):
+    async with http.get(path, params=query, headers=headers) as reply:
+        return reply.status, await reply.json()
+
+
+async def lines(reply, count):
+    async with asyncio.timeout(30):
+        read = [json.loads(await reply.content.readline()) for _ in range(count)]
+    return [(line["type"], line.get("name", line.get("parity"))) for line in read]
+
+
+async def test_collectors_and_their_parity_are_listed(http):
+    summary = {
+        "name": "fleet/eu",
+        "owner": {"kind": "Provider.example.com", "uid": "u1"},
+        "parity": True,
+        "reason": "",
+    }
+    assert await get(http, "/collectors") == (200, {"items": [summary]})
+    assert await get(http, f"{EU}/parity") == (200, summary)
+    assert await get(http, "/collectors/u1") == (200, {**summary, "kinds": ["vm"]})
+
+
+async def test_objects_are_got_counted_and_listed_in_pages(http, cloud):
+    assert await get(http, f"{EU}/objects/vm/b", namespace="eu") == (200, {"id": "b", "size": 1})
+    await cloud.writer.update([Record("a/b", "arn:x/{y} z?", {"n": 1})], version="8")
+    assert await get(http, f"{EU}/objects/a%2Fb/arn:x%2F%7By%7D%20z%3F") == (200, {"n": 1})
+    where = json.dumps(["or", ["in", "id", ["a"]], ["and", [">", "size", 1], ["!=", "id", "z"]]])
+    query = {"labelSelector": "odd=0", "where": where}
+    assert await get(http, f"{EU}/count/vm", **query) == (200, {"count": 3})
+    query |= {"orderBy": "-size", "limit": 2}
+    _, first = await get(http, f"{EU}/objects/vm", **query)
+    _, rest = await get(http, f"{EU}/objects/vm", **query, **{"continue": first["continue"]})
+    assert [item["id"] for item in first["items"] + rest["items"]] == ["e", "c", "a"]
+    assert (rest["version"], rest["continue"]) == ("8", None)
+
+
+async def test_no_rows_are_served_without_parity(http, cloud):
+    cloud.set_parity(False, "the cable is cut")
+    for path in ("parity", "objects/vm", "objects/vm/a", "count/vm", "changes/vm"):
+        assert await get(http, f"{EU}/{path}") == (
+            503,
+            {"error": "fleet/eu has no parity: the cable is cut"},
+        )
+    assert (await get(http, EU))[1]["parity"] is False
+
+
+async def test_a_bad_request_is_told_why(http, container, tmp_path):
+    for path in ("/", "/collectors/other", f"{EU}/objects/vm/missing"):
+        assert (await get(http, path))[0] == 404
+    for query in (
+        *({"limit": bad} for bad in ("0", "5001", "x", "²")),
+        *({"where": bad} for bad in ("{", "[]", '["=","a",[1]]', '["<","a",null]', "[" * 2000)),
+        {"where": '["and",' * 30 + '["=","a",1]' + "]" * 30},
+        {"where": r'["=","a","\ud800"]'},
+        {"labelSelector": "a in"},
+        {"fieldSelector": "a"},
+        {"namespace": "No Such"},
+        {"orderBy": ""},
+        {"continue": "x"},
+        {"labels": "a=b"},
+    ):
+        status, body = await get(http, f"{EU}/objects/vm", **query)
+        assert (status, list(body)) == (400, ["error"]), query
+    async with http.delete(f"{EU}/objects/vm/a") as reply:
+        assert reply.status == 405
+    twin = {**OWNER, "metadata": {**OWNER["metadata"], "uid": "u2"}}
+    await container.add(Manual(twin, tmp_path / "twin.db"))
+    assert (await get(http, EU))[0] == 409
+
+
+async def test_a_stream_gives_the_snapshot_changes_and_parity(http, cloud, container):
+    async with http.get(f"{EU}/changes/vm") as reply:
+        assert await lines(reply, 6) == [*(("ADD", name) for name in "abcde"), ("PARITY", True)]
+        cloud.set_parity(False)
+        assert await lines(reply, 1) == [("PARITY", False)]
+        await cloud.writer.update(vm("a", "eu", n=n) for n in range(450))
+        cloud.set_parity(True)
+        assert await lines(reply, 451) == [("UPDATE", "a")] * 450 + [("PARITY", True)]
+        await container.delete(OWNER)
+        assert json.loads((await reply.read()).splitlines()[-1])["type"] == "ERROR"
+
+
+async def test_a_quiet_stream_has_a_heartbeat_and_ends_with_its_client(http, cloud, monkeypatch):
+    monkeypatch.setattr(_server, "HEARTBEAT_SECONDS", 0.01)
+    async with http.get(f"{EU}/changes/nothing") as reply:
+        assert await lines(reply, 3) == [("PARITY", True)] * 3
+    await eventually(lambda: not cloud.db._store.listeners)
+
+
+async def test_a_client_that_stops_reading_is_dropped(http, cloud, monkeypatch):
+    monkeypatch.setattr(_server, "STALL_SECONDS", 0.1)
+    async with http.get(f"{EU}/changes/vm") as reply:
+        await cloud.writer.update(vm("a", n=n, padding="x" * 500_000) for n in range(30))
+        await eventually(lambda: not cloud.db._store.listeners)
+        with pytest.raises(aiohttp.ClientError):
+            await reply.read()
+
+
+async def test_leaving_ends_open_streams(container, cloud):
+    async with aiohttp.ClientSession() as http:
+        async with Server(container, "0") as server:
+            reply = await http.get(f"{server.url}{EU}/changes/vm")
+        assert not cloud.db._store.listeners
+        with pytest.raises(aiohttp.ClientError):
+            await reply.read()
+
+
+async def test_with_a_token_every_request_needs_it(container):
+    server = Server(container, "127.0.0.1:0", token="s3cret")
+    async with server, aiohttp.ClientSession(server.url) as http:
+        for given in ("", "Bearer", "Bearer wrong", "Basic s3cret", "Bearer sécret"):
+            assert (await get(http, "/collectors", {"Authorization": given}))[0] == 401
+        assert (await get(http, "/collectors", {"Authorization": "Bearer s3cret"}))[0] == 200
+
+
+async def test_without_a_token_only_loopback_names_are_answered(http):
+    assert (await get(http, "/collectors", {"Host": "example.com"}))[0] == 403
+    assert (await get(http, "/collectors", {"Host": "localhost:8080"}))[0] == 200
+
+
+async def test_an_address_that_cannot_be_served_is_refused(container):
+    for address in ("0.0.0.0:80", "[::]:80", "example.com:80"):
+        with pytest.raises(ConfigError, match="needs a token"):
+            Server(container, address)
+    for address in ("", "localhost", "70000", "http://localhost:80"):
+        with pytest.raises(ConfigError, match="PORT or HOST:PORT"):
+            Server(container, address)
+    with pytest.raises(ConfigError, match="not empty"):
+        Server(container, "0", token="")
+    async with Server(container, ":0") as server:
+        with pytest.raises(ConfigError, match="in use"):
+            await Server(container, server.url.removeprefix("http://")).__aenter__()
