@@ -1,5 +1,6 @@
 """Loggers that import structlog at the first line logged, and never configure it."""
 
+import traceback
 from typing import Any
 
 
@@ -10,6 +11,13 @@ class Logger:
 
     def __init__(self, **bound: Any) -> None:
         self._bound = bound
+
+    def failure(self, event: str, error: BaseException, **fields: Any) -> None:
+        """Log an error with its traceback as text.
+
+        Given `exc_info`, structlog's default renderer would print local variables, secrets too.
+        """
+        self.error(event, exception="".join(traceback.format_exception(error)).rstrip(), **fields)
 
     def __getattr__(self, method: str) -> Any:
         # structlog pulls in rich, which alone takes about as long to import as aiohttp.

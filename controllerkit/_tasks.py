@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _log_failure(key: Hashable, error: BaseException) -> None:
-    log.error("background task failed", task=str(key), exc_info=error)
+    log.failure("background task failed", error, task=str(key))
 
 
 class Supervisor(Generic[K]):
@@ -31,6 +31,9 @@ class Supervisor(Generic[K]):
 
     def __contains__(self, key: K) -> bool:
         return key in self._tasks
+
+    def __getitem__(self, key: K) -> asyncio.Task[Any]:
+        return self._tasks[key]
 
     def __iter__(self) -> Iterator[K]:
         return iter(list(self._tasks))

@@ -42,8 +42,8 @@ class WorkQueue(Generic[K]):
     """A queue of hashable keys for the workers of one event loop.
 
     `adds` and `requeues` count keys queued and retried. With `waits`, the time that keys spend
-    waiting is sampled into that histogram: one key is timed at a time, and counts for every key
-    handed out meanwhile, which keeps the clock off the path of a busy queue.
+    waiting goes into that histogram. While there is a backlog, one key in 64 is timed and stands
+    for the others, which keeps the clock off the path of a busy queue.
     """
 
     def __init__(
@@ -64,6 +64,8 @@ class WorkQueue(Generic[K]):
         self._turn = 0
         self._closed = False
         self._waits = waits
+        self._timed: dict[K, tuple[float, int]] = {}
+        self._adds_timed = 0
 
     def __len__(self) -> int:
         """The number of keys that a worker could get now."""
@@ -81,6 +83,9 @@ class WorkQueue(Generic[K]):
             self.adds += 1
             if self._due:
                 self._due.pop(key, None)
+            if self._waits is not None and (not self.adds & 63 or not waiting):
+                self._timed[key] = (monotonic(), self.adds - self._adds_timed)
+                self._adds_timed = self.adds
         waiting[key] = low_priority
         if key not in self._held:
             (self._low if low_priority else self._fresh).append(key)
@@ -129,6 +134,8 @@ class WorkQueue(Generic[K]):
                 continue
             del self._waiting[key]
             self._held.add(key)
+            if key in self._timed:
+                self._record_wait(key)
             return key
 
     def done(self, key: K) -> None:
@@ -175,7 +182,7 @@ class WorkQueue(Generic[K]):
     def take_pending(self) -> list[Pending[K]]:
         """Remove every key that is queued or delayed, for `restore` on this queue or another."""
         taken = self.all_pending()
-        for emptied in (self._waiting, self._fresh, self._low, self._delays):
+        for emptied in (self._waiting, self._fresh, self._low, self._delays, self._timed):
             emptied.clear()
         self._retries = {key: self._retries[key] for key in self._held if key in self._retries}
         self._check_drained()
@@ -195,6 +202,11 @@ class WorkQueue(Generic[K]):
             return True
         self._turn += 1
         return self._turn >= _LOW_PRIORITY_TURN
+
+    def _record_wait(self, key: K) -> None:
+        assert self._waits is not None
+        since, count = self._timed.pop(key)
+        self._waits.observe(monotonic() - since, count)
 
     async def _wait(self) -> None:
         future = asyncio.get_running_loop().create_future()

@@ -1,17 +1,46 @@
 """Following a kind: the list-and-watch loop, caches, informers, change streams and waits."""
 
-from controllerkit.watch._entry import Header, cut_managed_fields, header_of
+from controllerkit.watch._cache import Cache, CacheOptions, kind_name
+from controllerkit.watch._change import Change, ChangeType
+from controllerkit.watch._diff import Path, changed_paths
+from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
+from controllerkit.watch._informer import Informer
 from controllerkit.watch._loop import Follower, Sink, State, version_number
+from controllerkit.watch._pool import Pool
 from controllerkit.watch._source import ListWatch, ServerSource
+from controllerkit.watch._store import Facet, IndexValue, Query
+from controllerkit.watch._stream import ChangeStream, changes
+from controllerkit.watch._waits import delete_and_wait, until, until_deleted
+from controllerkit.watch._writes import Reply
 
 __all__ = [
+    "Cache",
+    "CacheOptions",
+    "Change",
+    "ChangeStream",
+    "ChangeType",
+    "Entry",
+    "EntryMaker",
+    "Facet",
     "Follower",
     "Header",
+    "IndexValue",
+    "Informer",
     "ListWatch",
+    "Path",
+    "Pool",
+    "Query",
+    "Reply",
     "ServerSource",
     "Sink",
     "State",
+    "changed_paths",
+    "changes",
     "cut_managed_fields",
+    "delete_and_wait",
     "header_of",
+    "kind_name",
+    "until",
+    "until_deleted",
     "version_number",
 ]

@@ -11,6 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from controllerkit._log import log
+from controllerkit._text import describe
 from controllerkit.client import Members, split_members
 from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Key, encode
@@ -117,7 +119,7 @@ class EntryMaker:
         managed = cut_managed_fields(members)
         data = _encode({**self._type, **members, **self._type})
         if self._transform is not None:
-            data = encode(self._transform(data))
+            data = self._transformed(self._transform, data, header)
         unpack = self._unpack
         if self._pack is not None:
             # The compressor's result keeps its whole worst-case buffer, so copy it.
@@ -140,6 +142,16 @@ class EntryMaker:
             data,
             unpack,
         )
+
+    @staticmethod
+    def _transformed(transform: Callable[[bytes], Any], data: bytes, header: Header) -> bytes:
+        """An object on which the user's transform fails is kept as it is, not lost."""
+        try:
+            return encode(transform(data))
+        except Exception as error:
+            key = Key(header.namespace, header.name)
+            log.warning("transform failed", key=str(key), error=describe(error))
+            return data
 
     def _our_fields(self, managed: Raw) -> Mapping[tuple[str, str], bytes]:
         if not self._mentions_us(memoryview(managed)):

@@ -98,35 +98,45 @@ class Follower:
         self._sink = sink
         self._log = Logger(kind=name)
         self._resource: ApiResource | None = None
-        self._page_size = PAGE_SIZE
         self._rewound = False
         self._target = 0
         self._failures = 0
+        self._relist = False
+        self._interrupt: asyncio.Timeout | None = None
 
-    async def run(self) -> None:
-        """Follow until cancelled. Errors that are not the server's or the network's end it."""
+    async def run(self, after: Error | None = None) -> None:
+        """Follow until cancelled. Errors that are not the server's or the network's end it.
+
+        To go on from such an error, call this again with it as `after`.
+        """
+        if after is not None:
+            self.version = None
+            await self._recover(after)
         step: _Step = self._resolve
         while True:
+            if self._relist:
+                self._relist, self.version, step = False, None, self._resolve
             try:
                 step = await step()
             except (ApiError, ConfigError, DecodeError, KindNotServed, Unreachable) as error:
                 await self._recover(error)
                 step = self._resolve
 
+    def relist(self) -> None:
+        """Begin a new list as soon as the step in hand allows. An open watch is dropped."""
+        self._relist = True
+        if self._interrupt is not None and not self._interrupt.expired():
+            self._interrupt.reschedule(0)
+
     async def _resolve(self) -> _Step:
         self._resource = await self._source.resolve(refresh=self.state is State.WAITING_FOR_KIND)
         return self._list if self.version is None else self._verify
 
     async def _list(self) -> _Step:
-        options = ListOptions(limit=self._page_size)
+        options = ListOptions(limit=PAGE_SIZE)
         await self._sink.begin_list(self._resource, rewound=self._rewound)
         while True:
-            try:
-                items, version, token = await self._source.page(options)
-            except DecodeError:
-                # Probably past the size limit of a page, which fewer objects may fit.
-                self._page_size = max(1, self._page_size // 8)
-                raise
+            items, version, token = await self._source.page(options)
             await self._sink.add_page(items)
             del items  # They pin the page's bytes, which would overlap with the next page's.
             if not token:
@@ -168,7 +178,10 @@ class Follower:
         now = asyncio.get_running_loop().time
         opened, changed = now(), False
         try:
-            async with self._source.watch(self.version, seconds) as batches:
+            async with (
+                asyncio.timeout(None) as self._interrupt,
+                self._source.watch(self.version, seconds) as batches,
+            ):
                 self.heard_at = now()
                 if not until:
                     self._enter(State.RUNNING)
@@ -177,7 +190,12 @@ class Follower:
                     changed |= await self._deliver(batch)
                     if until and version_number(self.version) >= until:
                         self._enter(State.RUNNING)
+        except TimeoutError:
+            if not self._relist:
+                raise
+            return changed
         finally:
+            self._interrupt = None
             if now() - opened > _STABLE_SECONDS or (changed and until):
                 self._failures = 0
         if now() - opened < (seconds or 1) * 0.9:

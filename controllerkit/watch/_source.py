@@ -15,7 +15,7 @@ from controllerkit.client import (
     split_members,
 )
 from controllerkit.errors import Error, Unreachable
-from controllerkit.objects import Kind, ListOptions, encode
+from controllerkit.objects import Key, Kind, ListOptions, encode
 
 Batches = AsyncIterator[list[RawEvent]]
 
@@ -94,6 +94,11 @@ class ServerSource:
         return await self._client.raw.list(
             self._resource, self._options.merge(options), metadata_only=self._metadata_only
         )
+
+    async def page_of(self, key: Key) -> RawPage:
+        """The one object, if it is in scope. Unlike a get, this dates its absence too."""
+        by_name = ListOptions(namespace=key.namespace or None, fields={"metadata.name": key.name})
+        return await self.page(by_name)
 
     def watch(self, version: str, seconds: int | None) -> AbstractAsyncContextManager[Batches]:
         return self._client.raw.watch(

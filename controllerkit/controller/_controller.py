@@ -1,0 +1,128 @@
+"""A controller: a reconciler that an informer feeds."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from controllerkit.controller._callbacks import check_filter
+from controllerkit.controller._finalizers import Finalizer
+from controllerkit.controller._host import Host
+from controllerkit.controller._predicates import Watch, When
+from controllerkit.controller._reconciler import Reconcile, Reconciler, check_seconds
+from controllerkit.controller._watching import ControllerRunner
+from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.queue import RateLimiter
+from controllerkit.watch import Informer
+
+
+class Controller(Reconciler[Key]):
+    """Reconciles the key of every object of a kind, at the start and whenever it changes.
+
+    `options` narrow the objects, and `when(old, new)` the changes. A change to a child of one of
+    the `owns` kinds wakes its owner. `reads` names the other kinds that the callback reads, and
+    `watches` maps further kinds to keys. `resync` queues every object that often. `rbac` adds
+    rules, as in a Role, to the generated ones. The other keywords are those of `Reconciler`.
+    """
+
+    def __init__(
+        self,
+        kind_or_informer: Kind | Informer[Any],
+        reconcile: Reconcile[Key],
+        *,
+        name: str | None = None,
+        options: ListOptions | None = None,
+        when: When | None = None,
+        owns: Iterable[Kind] = (),
+        reads: Iterable[Kind] = (),
+        watches: Iterable[Watch] = (),
+        resync: float | None = None,
+        finalizer: Finalizer | None = None,
+        rbac: Iterable[Mapping[str, Any]] = (),
+        workers: int = 4,
+        rate_limiter: RateLimiter | None = None,
+        timeout: float | None = None,
+        max_retries: int | None = None,
+        on_give_up: Callable[[Key, BaseException], object] | None = None,
+        needs_lease: bool = True,
+    ) -> None:
+        self.informer: Informer[Any] | None = None
+        if isinstance(kind_or_informer, Informer):
+            if options is not None:
+                raise ValueError("give `options` to the informer, not to its controller")
+            self.informer, kind_or_informer = kind_or_informer, kind_or_informer.kind
+        self.kind: Kind = kind_or_informer
+        gvk = gvk_of(self.kind)
+        super().__init__(
+            name if name is not None else (gvk.kind if gvk else str(self.kind)).lower(),
+            reconcile,
+            workers=workers,
+            rate_limiter=rate_limiter,
+            timeout=timeout,
+            max_retries=max_retries,
+            on_give_up=on_give_up,
+            needs_lease=needs_lease,
+        )
+        if when is not None:
+            check_filter(when, "when", "old", "new")
+        check_seconds("resync", resync)
+        self.options = _of_type("options", options, ListOptions)
+        self.when = when
+        self.owns = _kinds("owns", owns)
+        self.reads = _kinds("reads", reads)
+        self.watches: tuple[Watch, ...] = tuple(_of_type("a watch", w, Watch) for w in watches)
+        self.resync = resync
+        self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
+        self.rbac = tuple(map(_rule, rbac))
+        self._named = name is not None
+        self._wants_all = False
+
+    def enqueue(self, key: Key | str) -> None:
+        """Queue a key, or its text `namespace/name`. Safe from any thread."""
+        super().enqueue(_key(key))
+
+    def enqueue_after(self, key: Key | str, seconds: float) -> None:
+        """Queue a key, or its text, in `seconds`. Safe from any thread."""
+        super().enqueue_after(_key(key), seconds)
+
+    def enqueue_all(self) -> None:
+        """Queue every cached object at low priority, whatever `when` says. Safe from any thread."""
+        with self._lock:
+            runner = self._runner
+            self._wants_all = runner is None
+        if isinstance(runner, ControllerRunner):
+            runner.call(runner.enqueue_all, "enqueue_all")
+
+    def _make_runner(self, host: Host) -> ControllerRunner:
+        return ControllerRunner(self, host)
+
+
+def _key(key: Key | str) -> Key:
+    return Key.parse(key) if isinstance(key, str) else as_key(key, "")
+
+
+def _of_type(what: str, value: Any, cls: type) -> Any:
+    if value is not None and not isinstance(value, cls):
+        raise TypeError(f"{what} must be a {cls.__name__}, not a {type(value).__name__}")
+    return value
+
+
+def _kinds(what: str, kinds: Iterable[Kind]) -> tuple[Kind, ...]:
+    if isinstance(kinds, str | type) or hasattr(kinds, "api_version"):
+        raise TypeError(f"{what} is a list of kinds: write {what}=[...]")
+    found = tuple(kinds)
+    for kind in found:
+        gvk_of(kind)
+    return found
+
+
+def _rule(rule: Mapping[str, Any]) -> dict[str, list[str]]:
+    known = {"apiGroups", "resources", "resourceNames", "nonResourceURLs", "verbs"}
+    if (
+        not isinstance(rule, Mapping)
+        or not known >= rule.keys() >= {"verbs"}
+        or not all(isinstance(values, list | tuple) for values in rule.values())
+    ):
+        raise ValueError(
+            'an rbac rule is like {"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}, '
+            f"got {rule!r}"
+        )
+    return {name: list(values) for name, values in rule.items()}

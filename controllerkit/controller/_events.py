@@ -1,0 +1,168 @@
+"""Kubernetes Events, written in the background. They never block or fail a reconcile.
+
+A repeat raises the count of the first Event, at intervals that double up to five minutes.
+"""
+
+import asyncio
+import re
+import secrets
+import socket
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor
+from controllerkit.client import Client
+from controllerkit.errors import AlreadyExists, Error, NotFound
+from controllerkit.objects import GVK, Key, Kind, kind_of, metadata_of
+from controllerkit.queue import WorkQueue
+
+_EVENT = GVK("events.k8s.io", "v1", "Event")
+_REMEMBERED = 4096
+_NOTE_BYTES = 1024
+_REASON_BYTES = 128
+_FLUSH_SECONDS = 2
+
+
+class _Subject(NamedTuple):
+    controller: str
+    kind: Kind
+    key: Key
+    uid: str | None
+    reason: str
+    note: str
+    warning: bool
+
+
+@dataclass
+class _Series:
+    name: str
+    first: datetime
+    last: datetime
+    count: int = 0
+    count_sent: int = 0
+    writes: int = 0
+
+
+def _clip(text: str, size: int) -> str:
+    return text.encode(errors="replace")[:size].decode(errors="ignore")
+
+
+def _time(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+class EventRecorder:
+    """Holds the last 4,096 distinct Events; under a flood the oldest are dropped unsent."""
+
+    def __init__(self, client: Client, manager: str) -> None:
+        self._client = client
+        self._manager = manager
+        self._series: OrderedDict[_Subject, _Series] = OrderedDict()
+        self._queue: WorkQueue[None] = WorkQueue()
+        self._due: dict[_Subject, float] = {}
+        self._tasks: Supervisor[str] = Supervisor()
+        self._closed = False
+        self._failing = False
+
+    def record(self, controller: str, obj: Any, reason: str, message: str, warning: bool) -> None:
+        subject = _Subject(
+            controller,
+            kind_of(obj),
+            Key.of(obj),
+            metadata_of(obj).uid,
+            _clip(str(reason), _REASON_BYTES) or "Unknown",
+            _clip(str(message), _NOTE_BYTES),
+            warning,
+        )
+        if self._closed:
+            return
+        now = datetime.now(UTC)
+        if (series := self._series.get(subject)) is None:
+            stem = re.sub("[^a-z0-9]+", "-", subject.key.name.lower())[:200].strip("-") or "event"
+            series = self._series[subject] = _Series(f"{stem}.{secrets.token_hex(8)}", now, now)
+            if len(self._series) > _REMEMBERED:
+                self._due.pop(self._series.popitem(last=False)[0], None)
+        self._series.move_to_end(subject)
+        series.count += 1
+        series.last = now
+        self._schedule(subject, series)
+        if not self._tasks:
+            self._tasks.spawn("events", self._send_when_due())
+
+    async def flush(self) -> None:
+        """Send all that is held back, and wait for it."""
+        if self._tasks:
+            self._due = dict.fromkeys(self._due, 0)
+            self._queue.add(None)
+            await self._queue.drain()
+
+    async def close(self) -> None:
+        self._closed = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.flush(), _FLUSH_SECONDS)
+        await self._tasks.close()
+        self._queue.shutdown()
+
+    def _schedule(self, subject: _Subject, series: _Series) -> None:
+        if subject not in self._due:
+            delay = min(2 ** min(series.writes, 9) - 1, 300)
+            self._due[subject] = asyncio.get_running_loop().time() + delay
+            self._queue.add_after(None, delay)
+
+    async def _send_when_due(self) -> None:
+        now = asyncio.get_running_loop().time
+        while True:
+            await self._queue.get()
+            for subject in [subject for subject, due in self._due.items() if due <= now()]:
+                if self._due.pop(subject, None) is not None:
+                    await self._try_send(subject, self._series[subject])
+            if self._due:
+                self._queue.add_after(None, min(self._due.values()) - now())
+            self._queue.done(None)
+
+    async def _try_send(self, subject: _Subject, series: _Series) -> None:
+        series.writes += 1
+        try:
+            await self._send(subject, series)
+        except (Error, ValueError) as error:
+            if not self._failing:
+                log.warning("cannot record Events", error=str(error))
+            self._failing = True
+        else:
+            self._failing = False
+
+    async def _send(self, subject: _Subject, series: _Series) -> None:
+        key, count = Key(subject.key.namespace or "default", series.name), series.count
+        repeats = {"series": {"count": count, "lastObservedTime": _time(series.last)}}
+        if series.count_sent:
+            with suppress(NotFound):  # Events expire, by default after an hour.
+                await self._client.patch(_EVENT, key, repeats)
+                series.count_sent = count
+                return
+        gvk = (await self._client.resolve(subject.kind)).gvk
+        reporter = re.sub("[^A-Za-z0-9_.]+", "-", f"{self._manager}-{subject.controller}")
+        event = {
+            "apiVersion": _EVENT.api_version,
+            "kind": _EVENT.kind,
+            "metadata": key._asdict(),
+            "eventTime": _time(series.first),
+            "reportingController": reporter[:63].strip("-_.") or "controllerkit",
+            "reportingInstance": socket.gethostname()[:128],
+            "action": "Reconcile",
+            "reason": subject.reason,
+            "note": subject.note,
+            "type": "Warning" if subject.warning else "Normal",
+            "regarding": {
+                "apiVersion": gvk.api_version,
+                "kind": gvk.kind,
+                "uid": subject.uid,
+                **subject.key._asdict(),
+            },
+        }
+        with suppress(AlreadyExists):  # An earlier attempt arrived, and its reply did not.
+            await self._client.create(event | repeats if count > 1 else event)
+        series.count_sent = count

@@ -1,0 +1,50 @@
+"""What controllers need of a manager."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Protocol
+
+from controllerkit.client import Client
+from controllerkit.controller._events import EventRecorder
+from controllerkit.objects import GVK, Kind
+from controllerkit.watch import Pool
+
+
+class ManagerView(Protocol):
+    """The manager, as `ctx.manager` gives it to a reconcile."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def client(self) -> Client: ...
+
+    @property
+    def kinds(self) -> frozenset[GVK]: ...
+
+    @property
+    def started_at(self) -> datetime | None: ...
+
+    @property
+    def is_leader(self) -> bool: ...
+
+    async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool: ...
+
+    async def start(self, *runnables: Any, initial_sync: Any = None) -> None: ...
+
+    async def stop(self, *runnables: Any) -> None: ...
+
+    def request_stop(self) -> None: ...
+
+    def health(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Host:
+    """The manager, and the services that it shares among its controllers."""
+
+    manager: ManagerView
+    pool: Pool
+    events: EventRecorder
+    sync_timeout: float

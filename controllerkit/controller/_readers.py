@@ -1,0 +1,78 @@
+"""Who read what from one cache. An event costs the same however many keys are subscribed."""
+
+from collections.abc import Hashable
+
+from controllerkit.objects import Key
+from controllerkit.watch import Cache, Entry, Facet, Query
+
+_Slot = tuple[str | None, Hashable]  # A namespace, or all of them, and a value in a facet.
+_EVERYTHING: Facet = ("all", "")
+
+
+class Readers:
+    """Each query is filed under one value that a matching object must have."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._readers: dict[Key | Query, set[Hashable]] = {}
+        self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
+        self._places: dict[Query, tuple[Facet, list[_Slot]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._readers)
+
+    def add(self, what: Key | Query, reader: Hashable) -> None:
+        if what not in self._readers:
+            self._readers[what] = set()
+            if isinstance(what, Query):
+                self._file(what)
+        self._readers[what].add(reader)
+
+    def remove(self, what: Key | Query, reader: Hashable) -> None:
+        readers = self._readers[what]
+        readers.discard(reader)
+        if not readers:
+            del self._readers[what]
+            if isinstance(what, Query):
+                self._unfile(what)
+
+    def affected(self, old: Entry | None, new: Entry | None) -> set[Hashable]:
+        """The readers whose answer this change may alter."""
+        store = self.cache.store
+        found: set[Hashable] = set()
+        for entry in (old, new):
+            if entry is None:
+                continue
+            found |= self._readers.get(entry.key, set())
+            for facet, slots in self._filed.items():
+                for value in (None,) if facet is _EVERYTHING else store.values(facet, entry):
+                    for namespace in (None, entry.key.namespace):
+                        for query in slots.get((namespace, value), ()):
+                            if store.matches(query, entry):
+                                found |= self._readers[query]
+        return found
+
+    def _file(self, query: Query) -> None:
+        choices = [
+            (facet, [(query.namespace, value) for value in values])
+            for facet, values in query.anchors()
+            if facet[0] != "namespace"
+        ] or [(_EVERYTHING, [(query.namespace, None)])]
+        # A label that every selector shares, such as `app=shop`, would be a poor choice.
+        facet, slots = self._places[query] = min(choices, key=self._crowding)
+        for slot in slots:
+            self._filed.setdefault(facet, {}).setdefault(slot, set()).add(query)
+
+    def _crowding(self, choice: tuple[Facet, list[_Slot]]) -> int:
+        filed = self._filed.get(choice[0], {})
+        return sum(len(filed.get(slot, ())) for slot in choice[1])
+
+    def _unfile(self, query: Query) -> None:
+        facet, slots = self._places.pop(query)
+        filed = self._filed.get(facet, {})
+        for slot in set(slots):
+            filed[slot].discard(query)
+            if not filed[slot]:
+                del filed[slot]
+        if not filed:
+            self._filed.pop(facet, None)

@@ -1,0 +1,131 @@
+"""A reconciler: a queue of keys and the workers that drain it into a callback."""
+
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from controllerkit.controller._callbacks import check_arguments, is_async, takes_context
+from controllerkit.controller._context import Context
+from controllerkit.controller._host import Host
+from controllerkit.controller._run import Requeue
+from controllerkit.controller._runner import Runner
+from controllerkit.controller._tracking import TrackingRunner
+from controllerkit.queue import Pending, RateLimiter
+
+K = TypeVar("K", bound=Hashable)
+
+Reconcile: TypeAlias = (
+    Callable[[K], Awaitable[Requeue | None] | Requeue | None]
+    | Callable[[K, Context], Awaitable[Requeue | None]]
+)
+
+
+def check_seconds(name: str, seconds: float | None) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise ValueError(f"{name} must be a positive number of seconds, got {seconds!r}")
+
+
+class Reconciler(Generic[K]):
+    """Calls `reconcile(key)` for the keys that it is fed, on `workers` keys at a time.
+
+    The callback returns `None` or `Requeue`. An exception is retried as `rate_limiter` says, for
+    ever unless `max_retries` is set; then, or on a `PermanentError`, `on_give_up(key, error)` is
+    called. A run that lasts `timeout` seconds is cancelled and retried. A plain function runs in
+    a thread. With `needs_lease=False` it runs on every replica.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reconcile: Reconcile[K],
+        *,
+        workers: int = 4,
+        rate_limiter: RateLimiter | None = None,
+        timeout: float | None = None,
+        max_retries: int | None = None,
+        on_give_up: Callable[[K, BaseException], object] | None = None,
+        needs_lease: bool = True,
+    ) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 253 or not name.isprintable():
+            raise ValueError(f"a name is 1 to 253 printable characters, got {name!r}")
+        if not isinstance(workers, int) or workers < 1:
+            raise ValueError(f"workers must be at least 1, got {workers!r}")
+        if max_retries is not None and max_retries < 0:
+            raise ValueError(f"max_retries must be 0 or more, got {max_retries}")
+        if rate_limiter is not None and not callable(getattr(rate_limiter, "delay", None)):
+            raise TypeError("a rate_limiter needs a method delay(key, retries)")
+        check_seconds("timeout", timeout)
+        if on_give_up is not None:
+            check_arguments(on_give_up, "on_give_up", "key", "error")
+        self._takes_context = takes_context(reconcile)
+        if self._takes_context and not is_async(reconcile) and not _is_lambda(reconcile):
+            raise TypeError("reconcile(key, ctx) must be `async def`, since ctx is awaited")
+        self.name = name
+        self.reconcile: Callable[..., Any] = reconcile
+        self.workers = workers
+        self.rate_limiter = rate_limiter
+        self.timeout = timeout
+        self.max_retries = max_retries
+        self.on_give_up = on_give_up
+        self.needs_lease = needs_lease
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
+        self._heir: Reconciler[Any] | None = None
+        self._backlog: dict[K, Pending[K]] = {}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def enqueue(self, key: K) -> None:
+        """Queue `key`. Safe from any thread, and before the start or after a stop."""
+        runner = self._runner
+        if runner is not None and runner.thread == threading.get_ident():
+            runner.enqueue(key)
+        else:
+            self._restore(Pending(key, 0, 0, False))
+
+    def enqueue_after(self, key: K, seconds: float) -> None:
+        """Queue `key` in `seconds`, counted from the start if it is not running yet."""
+        self._restore(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
+
+    def _make_runner(self, host: Host) -> Runner:
+        return TrackingRunner(self, host) if self._takes_context else Runner(self, host)
+
+    def _launch(self, host: Host) -> Runner:
+        runner = self._make_runner(host)
+        with self._lock:
+            if self._runner is not None:
+                raise ValueError(f'"{self.name}" is already running')
+            self._runner, self._heir = runner, None
+            backlog, self._backlog = self._backlog, {}
+        for pending in backlog.values():
+            runner.queue.restore(pending)
+        return runner
+
+    def _retire(self, runner: Runner, left: Iterable[Pending[K]]) -> None:
+        with self._lock:
+            if self._runner is runner:
+                self._runner = None
+        for pending in left:
+            self._restore(pending)
+
+    def _restore(self, pending: Pending[K]) -> None:
+        hash(pending.key)  # Fail in the caller's thread.
+        with self._lock:
+            runner, heir = self._runner, self._heir
+            if runner is None and heir is None:
+                known = self._backlog.get(pending.key)
+                if known is None or pending.delay <= known.delay:
+                    self._backlog[pending.key] = pending
+                return
+        if runner is None:
+            assert heir is not None
+            heir._restore(pending)
+        elif runner.thread == threading.get_ident():
+            runner.queue.restore(pending)
+        else:
+            runner.loop.call_soon_threadsafe(self._restore, pending)
+
+
+def _is_lambda(callback: object) -> bool:
+    return getattr(callback, "__name__", "") == "<lambda>"

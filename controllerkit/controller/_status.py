@@ -1,0 +1,106 @@
+"""Writing what a block changed in an object's status, and leaving what others wrote."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from controllerkit._text import describe
+from controllerkit.controller._guarded import Stored, patch_guarded
+from controllerkit.controller._reads import is_whole
+from controllerkit.controller._view import View
+from controllerkit.errors import DecodeError, PermanentError
+from controllerkit.objects import Key, Kind, decoder, encode, kind_of, to_dict
+
+
+@asynccontextmanager
+async def editing_status(view: View, obj: Any) -> AsyncIterator[Any]:
+    kind, read = kind_of(obj), to_dict(obj)
+    status = _copy_of_status(kind, read)
+    untouched = to_dict(status)
+    try:
+        yield status
+    except Exception:
+        # A failed block that reports nothing must not claim to have seen this generation.
+        if to_dict(status) != untouched:
+            try:
+                await _write(view, kind, read, status)
+            except Exception as error:
+                log = view.runner.log
+                log.warning("cannot write status", key=str(Key.of(read)), error=describe(error))
+        raise
+    await _write(view, kind, read, status)
+
+
+def _copy_of_status(kind: Kind, read: Stored) -> Any:
+    try:
+        copy = decoder(kind)(encode({**read, "status": read.get("status") or {}}))
+        return copy["status"] if isinstance(copy, dict) else copy.status
+    except AttributeError:
+        raise PermanentError(f"{read['kind']} has no `status` field") from None
+    except DecodeError as error:
+        raise PermanentError(f"every field of a status needs a default: {error}") from None
+
+
+async def _write(view: View, kind: Kind, read: Stored, status: Any) -> None:
+    if (generation := read["metadata"].get("generation")) is not None:
+        if not isinstance(status, dict):
+            if hasattr(status, "observed_generation"):
+                status.observed_generation = generation
+        elif "observedGeneration" in status:
+            status["observedGeneration"] = generation
+    before, after = read.get("status") or {}, to_dict(status)
+    if after == before:
+        return
+
+    def compute(stored: Stored) -> Stored | None:
+        patch = _patch(before, after, stored.get("status") or {})
+        return {"status": patch} if patch else None
+
+    client = view.runner.client
+    resource = await client.resolve(kind)
+    subresource = "status" if "status" in resource.subresources else None
+    await patch_guarded(client, resource, _latest(view, kind, read), compute, subresource)
+
+
+def _latest(view: View, kind: Kind, read: Stored) -> Stored:
+    """The cache knows of the run's earlier writes, and of fields that the class does not have."""
+    cache = view.runner.caches.get(kind)
+    if cache is None or not is_whole(cache):
+        return {"metadata": {**read["metadata"], "resourceVersion": None}} if cache else read
+    entry = cache.store.entries.get(Key.of(read))
+    if entry is None or entry.uid != read["metadata"].get("uid"):
+        return read
+    latest: Stored = msgspec.json.decode(entry.data)
+    return latest
+
+
+def _patch(before: Stored, after: Stored, stored: Stored) -> Stored:
+    """The merge patch that makes in `stored` the edits that led from `before` to `after`."""
+    patch: Stored = {name: None for name in before if name not in after and name in stored}
+    for name, value in after.items():
+        old, current = before.get(name), stored.get(name)
+        if value == old:
+            continue
+        if isinstance(value, dict) and isinstance(current, dict):
+            if inner := _patch(old if isinstance(old, dict) else {}, value, current):
+                patch[name] = inner
+            continue
+        if name == "conditions" and all(map(_are_conditions, (old or [], value, current))):
+            value = _merge_conditions(old or [], value, current)
+        if value != current:
+            patch[name] = value
+    return patch
+
+
+def _are_conditions(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(c, dict) and "type" in c for c in value)
+
+
+def _merge_conditions(before: list[Stored], after: list[Stored], stored: Any) -> list[Stored]:
+    old, new, merged = ({c["type"]: c for c in side} for side in (before, after, stored))
+    for type_ in old.keys() - new.keys():
+        merged.pop(type_, None)
+    merged.update((type_, value) for type_, value in new.items() if value != old.get(type_))
+    return list(merged.values())

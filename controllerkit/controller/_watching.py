@@ -1,0 +1,290 @@
+"""The way from a controller's caches to its queue.
+
+A controller works only while every kind that it declared can be read. It subscribes and takes
+its snapshot of a cache in one step, so no change falls between the two.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from controllerkit._tasks import Supervisor
+from controllerkit._text import describe
+from controllerkit.controller._callbacks import call
+from controllerkit.controller._context import Context
+from controllerkit.controller._finalizers import Finalizer, holds, set_finalizer
+from controllerkit.controller._host import Host
+from controllerkit.controller._predicates import Watch, on_entries
+from controllerkit.controller._reads import fetch, is_whole, make_current
+from controllerkit.controller._run import Run
+from controllerkit.controller._runner import KeyFilter
+from controllerkit.controller._tracking import TrackingRunner
+from controllerkit.errors import DecodeError, Error
+from controllerkit.objects import Key, Kind, ListOptions, as_key
+from controllerkit.watch import Cache, Entry, State
+
+if TYPE_CHECKING:
+    from controllerkit.controller._controller import Controller
+
+_ENTRIES_BETWEEN_YIELDS = 256
+_UNREADABLE = (State.WAITING_FOR_KIND, State.FORBIDDEN)
+
+
+class ControllerRunner(TrackingRunner):
+    own: Cache
+
+    def __init__(self, controller: "Controller", host: Host) -> None:
+        super().__init__(controller, host)
+        self.controller = controller
+        self._declared: list[Cache] = []
+        self._watched: list[tuple[Cache, Watch]] = []
+        self._strays: Cache | None = None  # Sees terminating objects that left the selector.
+        self._has_informer = False
+        self._feeding = False
+        self._changed = asyncio.Event()
+        self._background: Supervisor[str] = Supervisor()
+        self._when = controller.when and on_entries(controller.when, self._decode)
+        if controller.finalizer is not None:
+            self._call = partial(self._reconcile_or_finalize, controller.finalizer)
+        self._pause(True)
+
+    async def prepare(self, *, patient: bool) -> None:
+        await self._acquire_all()
+        for cache in dict.fromkeys(self._declared):
+            self._listen(cache)
+            self._cleanups.append(cache.observe(self._kinds_changed))
+        try:
+            async with asyncio.timeout(self.host.sync_timeout if patient else None):
+                for cache in self._declared:
+                    await cache.wait_synced(None if patient else self.host.sync_timeout)
+        except (Error, TimeoutError):
+            if not patient:
+                raise
+            self._background.spawn(f"{self.name} waiting", self._feed_when_synced())
+        else:
+            await self._feed()
+
+    def status(self) -> tuple[State, str]:
+        failing = [cache for cache in self._declared if cache.state is not State.RUNNING]
+        if failing:
+            cache = min(failing, key=lambda cache: cache.state not in _UNREADABLE)
+            return cache.state, f"{cache.name}: {cache.error or 'not synced yet'}"
+        return super().status() if self._feeding else (State.STARTING, "")
+
+    def call(self, function: Callable[..., None], *args: Any) -> None:
+        """Call `function` on the controller's event loop, from any thread."""
+        try:
+            here = asyncio.get_running_loop() is self.loop
+        except RuntimeError:
+            here = False
+        if here:
+            function(*args)
+        else:
+            self.loop.call_soon_threadsafe(function, *args)
+
+    def enqueue_all(self, cause: str) -> None:
+        if not self._feeding:
+            self.controller._wants_all = True
+            return
+        for key in self.own.store.entries:
+            self._add_low(key, cause)
+
+    async def replay(self, among: KeyFilter | None = None) -> None:
+        """Queue what the caches hold, as if each object had just been added."""
+        if not self._feeding:
+            return
+        everything, self.controller._wants_all = self.controller._wants_all, False
+        add = self.queue.add
+        for cache, keys_of in self._sources(everything):
+            for count, entry in enumerate(list(cache.store.entries.values()), 1):
+                for key in keys_of(entry):
+                    if among is None or among(key):
+                        add(key, True)
+                if count % _ENTRIES_BETWEEN_YIELDS == 0:
+                    await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        await self._background.close()
+        await super().close()
+        if self._has_informer and self.controller.informer is not None:
+            self._has_informer = False
+            await self.controller.informer._release()
+
+    async def _acquire_all(self) -> None:
+        controller, pool = self.controller, self.host.pool
+        if controller.informer is not None:
+            self._has_informer = True
+            self.own = self._hold(pool.adopt(controller.informer._acquire(self.host.manager.name)))
+        else:
+            self.own = await self._acquire(controller.kind, controller.options)
+        # A kind that is also in `owns` or `reads` is read beyond the controller's own options.
+        by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): self.own}
+        for kind in (*controller.owns, *controller.reads):
+            by_identity[await pool.identify(kind)] = await self._acquire(kind)
+        for watch in controller.watches:
+            cache = await self._acquire(watch.kind, watch.options)
+            self._watched.append((cache, watch))
+            by_identity.setdefault(await pool.identify(watch.kind), cache)
+        for kind in (controller.kind, *controller.owns, *controller.reads):
+            self.caches[kind] = by_identity.get(await pool.identify(kind)) or self.own
+        self.caches.update(by_identity)
+        self.owned = list(dict.fromkeys(self.caches[kind] for kind in controller.owns))
+        if controller.finalizer is not None and self.own.narrowed:
+            options = ListOptions(namespace=self.own.options.namespace)
+            self._strays = self._hold(await pool.acquire(controller.kind, options, headers=True))
+
+    async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
+        return self._hold(await self.host.pool.acquire(kind, options))
+
+    def _hold(self, cache: Cache) -> Cache:
+        self._held.append(cache)
+        self._declared.append(cache)
+        return cache
+
+    async def _feed_when_synced(self) -> None:
+        while not all(cache.synced for cache in self._declared):
+            self._changed.clear()
+            await self._changed.wait()
+        await self._feed()
+
+    async def _feed(self) -> None:
+        handlers = [(self.own, self._own_changed)]
+        handlers += [(cache, partial(self._child_changed, cache)) for cache in self.owned]
+        handlers += [(pair[0], partial(self._watched_changed, *pair)) for pair in self._watched]
+        if self._strays is not None:
+            handlers.append((self._strays, partial(self._stray_changed, self._strays)))
+        self._cleanups += [cache.subscribe(handler) for cache, handler in handlers]
+        self._feeding = True
+        await self.replay()
+        if self.controller.resync is not None:
+            self._background.spawn(f"{self.name} resync", self._resync(self.controller.resync))
+        self._kinds_changed()
+
+    def _sources(self, everything: bool) -> list[tuple[Cache, Callable[[Entry], Iterable[Key]]]]:
+        def own(entry: Entry) -> Iterable[Key]:
+            return (entry.key,) if everything or self._is_wanted(None, entry) else ()
+
+        def stray(entry: Entry) -> Iterable[Key]:
+            return (entry.key,) if entry.terminating else ()
+
+        sources: list[tuple[Cache, Callable[[Entry], Iterable[Key]]]] = [(self.own, own)]
+        sources += [(cache, self._owner_of) for cache in self.owned]
+        sources += [(pair[0], partial(self._mapped, *pair)) for pair in self._watched]
+        return [*sources, (self._strays, stray)] if self._strays else sources
+
+    async def _resync(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            self.enqueue_all("resync")
+
+    def _kinds_changed(self) -> None:
+        self._changed.set()
+        self._pause(not self._feeding or any(c.state in _UNREADABLE for c in self._declared))
+
+    def _add_low(self, key: Key, cause: str) -> None:
+        if self.queue.pending(key) is None:
+            self._causes[key] = cause
+        self.queue.add(key, True)
+
+    def _decode(self, entry: Entry) -> Any:
+        return self.own.decode(self.controller.kind, entry)
+
+    def _is_wanted(self, old: Entry | None, new: Entry) -> bool:
+        if self._when is None or (new.terminating and self.controller.finalizer):
+            return True
+        try:
+            return bool(self._when(old, new))
+        except Exception as error:
+            # The reconcile reports an object that does not fit; a run too many is harmless.
+            if not isinstance(error, DecodeError):
+                self.log.failure("`when` failed", error, key=str(new.key))
+            return True
+
+    def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
+        if new is None:
+            assert old is not None
+            self.wake(old.key, self.own, old, None)
+        elif old is new:
+            self._add_low(new.key, "resync")
+        elif self._is_wanted(old, new):
+            self.wake(new.key, self.own, old, new)
+
+    def _stray_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
+        if new is not None and new.terminating and new.key not in self.own.store.entries:
+            self.wake(new.key, cache, old, new)
+
+    def _child_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
+        if old is not new:
+            for key in {key for entry in (old, new) if entry for key in self._owner_of(entry)}:
+                self.wake(key, cache, old, new)
+
+    def _watched_changed(
+        self, cache: Cache, watch: Watch, old: Entry | None, new: Entry | None
+    ) -> None:
+        if old is not new:
+            for key in {k for e in (old, new) if e for k in self._mapped(cache, watch, e)}:
+                self.wake(key, cache, old, new)
+
+    def _owner_of(self, child: Entry) -> Iterable[Key]:
+        owner, resource = child.owner, self.own.resource
+        if owner is None:
+            return ()
+        entries = self.own.store.entries
+        found = entries.get(Key(child.key.namespace, owner.name)) or entries.get(
+            Key("", owner.name)
+        )
+        if found is None:
+            return ()
+        # A child of an earlier object of this name matters too: it may stand in the way.
+        group = owner.api_version.rpartition("/")[0]
+        same_kind = resource and (resource.gvk.group, resource.gvk.kind) == (group, owner.kind)
+        return (found.key,) if same_kind or found.uid == owner.uid else ()
+
+    def _mapped(self, cache: Cache, watch: Watch, entry: Entry) -> Iterable[Key]:
+        namespaced = self.own.resource is None or self.own.resource.namespaced
+        try:
+            keys = watch.to_keys(cache.decode(watch.kind, entry))
+            keys = [keys] if isinstance(keys, Key | str) else keys or ()
+            return [as_key(key, entry.key.namespace if namespaced else "") for key in keys]
+        except Exception as error:
+            where = {"kind": cache.name, "object": str(entry.key)}
+            self.log.error("`to_keys` failed", **where, error=describe(error))
+            return ()
+
+    async def _reconcile_or_finalize(self, finalizer: Finalizer, key: Key) -> Any:
+        own = self.own
+        await make_current(self.host.pool, own)
+        entry, whole = own.store.entries.get(key), is_whole(own)
+        if entry is None and self._strays is not None:
+            stray = self._strays.store.entries.get(key)
+            entry, whole = (stray if stray and stray.terminating else None), False
+        if entry is None:
+            return await self._reconcile_key(key)
+        resource = own.resource or await self.client.resolve(self.controller.kind)
+        if not entry.terminating:
+            if await set_finalizer(self.client, resource, finalizer, entry, present=True):
+                return await self._reconcile_key(key)
+            return None  # It is on its way out, and the watch will say so.
+        ctx = Context(self, self._begin_tracking(key))
+        if holds(finalizer, entry) and not whole:
+            entry = await fetch(self.client, own, key, self.host.manager.name)
+        if entry is None or not entry.terminating or not holds(finalizer, entry):
+            return None
+        result = await call(finalizer.cleanup, self._decode(entry), ctx)
+        if result is None:
+            latest = own.store.entries.get(key)
+            entry = latest if latest and latest.uid == entry.uid else entry
+            await set_finalizer(self.client, resource, finalizer, entry, present=False)
+        return result
+
+    def _after_failure(self, run: Run, error: BaseException) -> None:
+        super()._after_failure(run, error)
+        entry = self.own.store.entries.get(run.key)
+        if isinstance(error, DecodeError) and entry and (resource := self.own.resource):
+            obj = {
+                "apiVersion": resource.gvk.api_version,
+                "kind": resource.gvk.kind,
+                "metadata": {**entry.key._asdict(), "uid": entry.uid},
+            }
+            self.host.events.record(self.name, obj, "DecodeFailed", str(error), True)

@@ -1,0 +1,241 @@
+"""The runnables of a manager: starting them in groups, and stopping them.
+
+A group starts in this order: caches synced, services opened, `initial_sync`, workers. What needs
+the lease waits after the first step until this replica leads. A group that fails to start leaves
+nothing behind. Controllers stop before services, which their last runs may still use.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any
+
+from controllerkit._tasks import Supervisor, finish
+from controllerkit.controller import ControllerRunner, Host, Reconciler, Runner, call
+from controllerkit.manager._service import Service, name_of
+
+Member = Runner | Service
+InitialSync = Callable[[Any], Awaitable[object] | object]
+
+
+async def together(works: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Run all at once. The first error ends the rest, and is raised as it is, not in a group."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await finish(_collect(tasks))
+        raise
+
+
+async def _collect(tasks: list[asyncio.Task[object]]) -> None:
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def check_names(runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str]:
+    """Name each runnable. Only services that have no `name` of their own may be numbered."""
+    used, names = set(taken), []
+    for runnable in runnables:
+        name = stem = runnable.name if isinstance(runnable, Reconciler) else name_of(runnable)
+        number = 1
+        while name in used:
+            if hasattr(runnable, "name"):
+                raise ValueError(f'two runnables are named "{name}"; give one of them `name=`')
+            number += 1
+            name = f"{stem}-{number}"
+        used.add(name)
+        names.append(name)
+    return names
+
+
+class Crew:
+    """`accepts` tells which keys of controllers are this replica's; `None` means all."""
+
+    def __init__(
+        self,
+        host: Host,
+        fail: Callable[[BaseException], None],
+        *,
+        leading: bool,
+        drain_timeout: float,
+    ) -> None:
+        self.host = host
+        self.leading = leading
+        self.drain_timeout = drain_timeout
+        self.accepts: Callable[[Any], bool] | None = None
+        self._fail = fail
+        self._members: dict[int, tuple[Any, Member]] = {}  # By the runnable's identity.
+        self._joining: set[Member] = set()
+        self._standby: list[tuple[list[Member], InitialSync | None]] = []
+        self._leaving: dict[Member, asyncio.Event] = {}  # Set once its name and keys are free.
+        self._tasks: Supervisor[Member] = Supervisor()
+        self._closing = False
+
+    def __contains__(self, runnable: object) -> bool:
+        return id(runnable) in self._members
+
+    def members(self) -> list[Member]:
+        return [member for _, member in self._members.values()]
+
+    def runners(self) -> list[Runner]:
+        """All that may have runs: those on their way out too."""
+        return [m for m in (*self.members(), *self._leaving) if isinstance(m, Runner)]
+
+    def sharded(self) -> list[ControllerRunner]:
+        return [r for r in self.runners() if isinstance(r, ControllerRunner) and r.needs_lease]
+
+    def on_standby(self, member: Member) -> bool:
+        return not (self.leading or self._works_without_lease(member) or member in self._joining)
+
+    async def start(
+        self,
+        runnables: Sequence[Any],
+        initial_sync: InitialSync | None = None,
+        *,
+        replacing: Sequence[Any] = (),
+        patient: bool = False,
+        when_synced: Callable[[list[Member]], Awaitable[None]] | None = None,
+    ) -> None:
+        """`replacing` are stopped once the new ones are synced, and pass on their keys by name."""
+        for member, gone in list(self._leaving.items()):
+            if isinstance(member, Runner) and member.reconciler in runnables:
+                await gone.wait()
+        replaced = {id(runnable) for runnable in replacing}
+        staying = (m.name for key, (_, m) in self._members.items() if key not in replaced)
+        if running := next((each for each in runnables if each in self), None):
+            raise ValueError(f'"{self._members[id(running)][1].name}" is already running')
+        names = check_names(runnables, staying)
+        group: list[Member] = []
+        try:
+            for runnable, name in zip(runnables, names, strict=True):
+                group.append(self._enlist(runnable, name))
+            await together(m.prepare(patient=patient) for m in group if isinstance(m, Runner))
+            if when_synced is not None:
+                await when_synced(group)
+            await self._replace(replacing, group)
+            if self.leading:
+                await self._set_to_work(group, initial_sync)
+            else:
+                now = [m for m in group if self._works_without_lease(m)]
+                self._standby.append(([m for m in group if m not in now], initial_sync))
+                await self._set_to_work(now, None)
+        except BaseException:
+            await finish(self._dismiss(group))
+            raise
+        finally:
+            self._joining.difference_update(group)
+
+    async def stop(self, runnables: Sequence[Any]) -> None:
+        """Those that do not run are ignored."""
+        await self._dismiss([self._members[id(each)][1] for each in runnables if each in self])
+
+    async def catch_up(self) -> None:
+        """Return once the caches hold all that another replica may have written until now."""
+        await together(cache.relist() for cache in self.host.pool)
+
+    async def lead(self) -> None:
+        """Start what waited for the lease. Call `catch_up` first."""
+        self.leading = True
+        while self._standby:
+            await self._set_to_work(*self._standby.pop(0))
+
+    def abort(self) -> None:
+        """Cancel, at once, everything that needed the lease."""
+        self.leading = False
+        for member in (*self.members(), *self._leaving):
+            if not self._works_without_lease(member):
+                member.halt()
+                for run in member.runs() if isinstance(member, Runner) else ():
+                    run.cancel()
+
+    def halt(self) -> None:
+        """Begin the shutdown: no run starts, and `close` sees to whoever was leaving."""
+        self._closing = True
+        for runner in self.runners():
+            runner.halt()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        everyone = [*self.members(), *self._leaving]
+        runners = self.runners()
+        await together(runner.drain(self.drain_timeout) for runner in runners)
+        for member in reversed(everyone):
+            if isinstance(member, Service):
+                await member.close(self.drain_timeout)
+        await together(runner.close() for runner in runners)
+        self._members.clear()
+        self._leaving.clear()
+
+    def _works_without_lease(self, member: Member) -> bool:
+        sharded = self.accepts is not None and isinstance(member, ControllerRunner)
+        return sharded or not member.needs_lease
+
+    def _enlist(self, runnable: Any, name: str) -> Member:
+        member: Member
+        if isinstance(runnable, Reconciler):
+            member = runnable._launch(self.host)
+            if isinstance(member, ControllerRunner) and member.needs_lease:
+                member.accepts = self.accepts
+        else:
+            member = Service(runnable, name, self.host.manager, self._fail)
+        self._members[id(runnable)] = (runnable, member)
+        self._joining.add(member)
+        return member
+
+    async def _replace(self, old: Sequence[Any], group: list[Member]) -> None:
+        heirs = {m.name: m.reconciler for m in group if isinstance(m, Runner)}
+        for runnable in old:
+            if isinstance(runnable, Reconciler):
+                runnable._heir = heirs.get(runnable.name)
+        await self.stop(old)
+
+    async def _set_to_work(self, group: list[Member], initial_sync: InitialSync | None) -> None:
+        for member in group:
+            if isinstance(member, Service) and member in self.members():
+                await member.open()
+        if initial_sync is not None:
+            await call(initial_sync, self.host.manager)
+        current = set(self.members())
+        for member in group:
+            if member not in current or not (self.leading or self._works_without_lease(member)):
+                continue
+            if isinstance(member, Runner):
+                for other in self._leaving:
+                    if isinstance(other, Runner) and other.name == member.name and other.running:
+                        member.follow(other)
+            member.begin()
+
+    async def _dismiss(self, members: list[Member]) -> None:
+        if self._closing:
+            return
+        chosen = set(members)
+        present = [(key, m) for key, (_, m) in self._members.items() if m in chosen]
+        runners_gone = []
+        for key, member in sorted(present, key=lambda pair: isinstance(pair[1], Service)):
+            del self._members[key]
+            gone = self._leaving[member] = asyncio.Event()
+            if isinstance(member, Runner):
+                member.halt()
+                runners_gone.append(gone)
+            self._tasks.spawn(member, self._see_off(member, gone, runners_gone))
+        for gone in [self._leaving[member] for _, member in present]:
+            await gone.wait()
+
+    async def _see_off(
+        self, member: Member, gone: asyncio.Event, first: list[asyncio.Event]
+    ) -> None:
+        if isinstance(member, Service):
+            for event in first:
+                await event.wait()
+            await member.close(self.drain_timeout)
+        else:
+            await member.drain(self.drain_timeout, spare=True)
+            if member.runs():
+                # These wait for the manager, and keep their caches until they end.
+                member.hand_over()
+                gone.set()
+                await member.wait_idle()
+            await member.close()
+        del self._leaving[member]
+        gone.set()

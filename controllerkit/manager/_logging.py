@@ -1,0 +1,61 @@
+"""The log set-up of a program that `run` starts: readable on a terminal, and JSON elsewhere."""
+
+import logging
+import os
+import sys
+from collections.abc import MutableMapping
+from typing import Any
+
+from controllerkit._text import printable
+from controllerkit.controller import current_run
+from controllerkit.errors import ConfigError
+
+Line = MutableMapping[str, Any]
+
+_LEVEL = "CONTROLLERKIT_LOG_LEVEL"
+
+
+def _add_run(logger: object, method: str, line: Line) -> Line:
+    """The user's own loggers get the fields of `ctx.log` too."""
+    if (run := current_run.get()) is not None:
+        for name, value in run.log_fields().items():
+            line.setdefault(name, value)
+    return line
+
+
+def _tame(logger: object, method: str, line: Line) -> Line:
+    for name, value in line.items():
+        if isinstance(value, str):
+            parts = value.split("\n") if name == "exception" else [value]
+            line[name] = "\n".join(map(printable, parts))
+    return line
+
+
+def configure_logging() -> None:
+    """Configure structlog, unless the program already has."""
+    import structlog
+
+    if structlog.is_configured():
+        return
+    name = os.environ.get(_LEVEL) or "info"
+    if (level := logging.getLevelNamesMapping().get(name.upper())) is None:
+        raise ConfigError(f"{_LEVEL} is {name!r}; use debug, info, warning or error")
+    processors: list[Any] = [
+        structlog.contextvars.merge_contextvars,
+        _add_run,
+        structlog.processors.add_log_level,
+        structlog.processors.format_exc_info,
+    ]
+    if sys.stderr.isatty():
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=not os.environ.get("NO_COLOR"),
+            exception_formatter=structlog.dev.plain_traceback,
+        )
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), _tame, renderer]
+    else:
+        processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    structlog.configure(
+        processors=processors,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

@@ -1,0 +1,340 @@
+"""The manager, which owns every task and socket of its runnables.
+
+It holds no task group across its block, so it may be entered and left in different tasks, and
+the errors of the block's own code pass through it unchanged.
+"""
+
+import asyncio
+import builtins
+import itertools
+import re
+from collections.abc import Coroutine, Iterable
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor, finish
+from controllerkit._text import describe
+from controllerkit.client import Client
+from controllerkit.controller import (
+    EventRecorder,
+    Host,
+    Reconciler,
+    check_arguments,
+    check_seconds,
+    current_run,
+)
+from controllerkit.errors import Error
+from controllerkit.manager._crew import Crew, InitialSync, check_names
+from controllerkit.manager._health import Health, health_of
+from controllerkit.manager._hooks import Hooks
+from controllerkit.manager._kinds import Builder, Kinds, refuse_inside_builder
+from controllerkit.manager._permissions import check_permissions
+from controllerkit.manager._reader import Reader
+from controllerkit.manager._replicas import Lease, Replicas, Shards
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.watch import CacheOptions, IndexValue, Pool
+
+if TYPE_CHECKING:
+    from controllerkit.manager._explain import Explanation
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+
+
+class _Phase(Enum):
+    NEW = "not started"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+
+
+class Manager:
+    """Runs controllers and other runnables for the length of an `async with` block.
+
+    `name` prefixes the field managers. `namespaces` narrows every cache, and `caches` sets up
+    some kinds' own. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
+    once, between the first sync and the first reconcile. `lease` and `shards` coordinate replicas,
+    and `http` is the address of the probes and metrics. Without `client`, the manager finds its
+    cluster when it first needs one.
+    """
+
+    def __init__(
+        self,
+        *runnables: Any,
+        client: Client | None = None,
+        name: str = "controllerkit",
+        namespaces: Iterable[str] | None = None,
+        caches: Iterable[CacheOptions] = (),
+        builder: Builder | None = None,
+        initial_sync: InitialSync | None = None,
+        lease: Lease | None = None,
+        shards: Shards | None = None,
+        http: str | None = None,
+        sync_timeout: float = 60,
+        drain_timeout: float = 25,
+    ) -> None:
+        if not _NAME.fullmatch(name):
+            raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
+        check_names(runnables)
+        check_seconds("sync_timeout", sync_timeout)
+        if not drain_timeout >= 0:
+            raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout}")
+        if builder is not None:
+            check_arguments(builder, "builder", "manager", "gvks")
+        if initial_sync is not None:
+            check_arguments(initial_sync, "initial_sync", "manager")
+        self.name = name
+        self.runnables = runnables
+        self.namespaces = _namespaces(namespaces)
+        self.caches = tuple(caches)
+        self.builder = builder
+        self.lease = lease
+        self.shards = shards
+        self.http = http
+        self.started_at: datetime | None = None
+        self._initial_sync = initial_sync
+        self._sync_timeout = sync_timeout
+        self._drain_timeout = drain_timeout
+        self._owns_client = client is None
+        self._phase = _Phase.NEW
+        self._error: BaseException | None = None
+        self._error_seen = False
+        self._stop_requested = asyncio.Event()
+        self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
+        self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
+        self._numbers = itertools.count()
+        self._resources = AsyncExitStack()
+        self._connect_with(client or Client())
+
+    def _connect_with(self, client: Client) -> None:
+        self._base_client = client
+        hooks = Hooks()
+        self.client = self._base_client.view(hooks=hooks, field_manager=self.name)
+        plain = self._base_client.view(field_manager=self.name)
+        hooks.pool = Pool(plain, self.caches, self.namespaces, self.name)
+        host = Host(self, hooks.pool, EventRecorder(plain, self.name), self._sync_timeout)
+        self._crew = Crew(
+            host, self._fail, leading=self.lease is None, drain_timeout=self._drain_timeout
+        )
+        self._kinds = self.builder and Kinds(self.builder, self._crew)
+        self._reader = Reader(host)
+        self._replicas: Replicas | None = None
+        if self.lease is not None or self.shards is not None:
+            hooks.replicas = Replicas(plain, self._crew, self.lease, self.shards, self._fail)
+            self._replicas = hooks.replicas
+
+    @property
+    def kinds(self) -> frozenset[GVK]:
+        """The set of the last successful `restart`."""
+        return (self._kinds and self._kinds.current) or frozenset()
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether it runs and holds its lease. Without a lease, whether it runs."""
+        alive = self._phase not in (_Phase.NEW, _Phase.STOPPED)
+        return alive and (self._replicas is None or self._replicas.is_leader)
+
+    async def __aenter__(self) -> Self:
+        if self._phase is not _Phase.NEW:
+            raise RuntimeError("a manager runs once; make a new one, with the same controllers")
+        self._phase, self.started_at = _Phase.STARTING, datetime.now(UTC)
+        try:
+            await self._operate(self._boot(), cancellable=True)
+        except BaseException:
+            await self._shut_down()
+            raise
+        if self._phase is _Phase.STARTING:
+            self._phase = _Phase.RUNNING
+        return self
+
+    async def __aexit__(self, exc_type: object, *_: object) -> None:
+        await self._shut_down()
+        if exc_type is None and self._error is not None and not self._error_seen:
+            raise self._error
+
+    async def wait(self) -> None:
+        """Return after `request_stop`, or raise what killed the manager."""
+        if self._phase is _Phase.NEW:
+            raise RuntimeError("the manager is not running; use it inside `async with`")
+        await self._stop_requested.wait()
+        if self._error is not None:
+            self._error_seen = True
+            raise self._error
+
+    def request_stop(self) -> None:
+        """Make `wait` return."""
+        self._stop_requested.set()
+
+    async def start(self, *runnables: Any, initial_sync: InitialSync | None = None) -> None:
+        """Start a group as entering does. If that fails or is cancelled, none of it runs."""
+        refuse_inside_builder("start")
+        await self._operate(self._crew.start(runnables, initial_sync), cancellable=True)
+
+    async def stop(self, *runnables: Any) -> None:
+        """Drain and stop these runnables. Keys that wait are kept for their next start."""
+        refuse_inside_builder("stop")
+        await self._operate(self._crew.stop(runnables))
+
+    async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool:
+        """Run the builder's controllers for `kinds`. Return `False` if that set already runs.
+
+        If the builder raises, so does this, and the old set runs on. A kind that is not served or
+        is forbidden waits, and starts by itself. `force` builds everything afresh, and relists.
+        Cancelling the caller does not cancel the restart.
+        """
+        refuse_inside_builder("restart")
+        if self._kinds is None:
+            raise RuntimeError("restart needs a manager with a `builder`")
+        if isinstance(kinds, str | GVK | type):
+            raise TypeError("restart takes a collection of kinds: write restart([kind])")
+        wanted = builtins.list(kinds)
+        for kind in wanted:
+            gvk_of(kind)
+        return await self._operate(self._kinds.restart(wanted, force))
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str) -> T | None: ...
+
+    @overload
+    async def get(self, kind: GVK | str, key: Key | str) -> dict[str, Any] | None: ...
+
+    async def get(self, kind: Kind, key: Key | str) -> Any:
+        """Read one object from the cache, which starts on first use."""
+        self._check_running(_Phase.STOPPING)
+        return await self._reader.get(kind, key)
+
+    @overload
+    async def list(
+        self, kind: type[T], options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[T]: ...
+
+    @overload
+    async def list(
+        self, kind: GVK | str, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[dict[str, Any]]: ...
+
+    async def list(
+        self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[Any]:
+        """Read the matching objects from the cache, which starts on first use."""
+        self._check_running(_Phase.STOPPING)
+        return await self._reader.list(kind, options, index)
+
+    def health(self) -> Health:
+        """The state of each controller and kind, and whether all of them are ready."""
+        problem = None if self._phase is _Phase.RUNNING else self._phase.value
+        if self._error is not None:
+            problem = f"failed: {describe(self._error)}"
+        return health_of(self._crew, problem)
+
+    def explain(self, controller: Reconciler[Any] | str, key: Any) -> "Explanation":
+        """Tell where a key is, what woke it, its last error, and what it is subscribed to."""
+        from controllerkit.manager._explain import explain
+
+        return explain(self._crew, controller, key)
+
+    async def _boot(self) -> None:
+        if self._owns_client:
+            self._resources.push_async_callback(self._base_client.close)
+        else:
+            await self._resources.enter_async_context(self._base_client)
+        if self.http is not None:
+            from controllerkit.manager._http import serving
+
+            await self._resources.enter_async_context(serving(self, self.http))
+        await check_permissions(self)
+        if self._replicas is not None:
+            await self._replicas.prepare()
+        await self._crew.start(self.runnables, self._initial_sync)
+        if self._replicas is not None:
+            self._background.spawn("replicas", self._replicas.run())
+
+    def _check_running(self, *also: _Phase) -> None:
+        if self._phase not in (_Phase.STARTING, _Phase.RUNNING, *also):
+            raise RuntimeError(f"the manager is {self._phase.value}")
+
+    async def _operate(self, work: Coroutine[Any, Any, T], *, cancellable: bool = False) -> T:
+        """Run `work` in a task of the manager's, which a shutdown cancels."""
+        try:
+            self._check_running()
+        except RuntimeError:
+            work.close()
+            raise
+        number = next(self._numbers)
+        task = self._operations.spawn(number, work)
+        if (run := current_run.get()) is not None:
+            run.manager_calls += 1
+            run.runner.notify()
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            if cancellable:
+                await self._operations.stop(number)
+            else:
+                task.add_done_callback(_log_unheard)
+            raise
+        finally:
+            if run is not None:
+                run.manager_calls -= 1
+        if task.cancelled():
+            raise self._error or Error("the manager stopped before this was done")
+        return task.result()
+
+    def _fail(self, error: BaseException) -> None:
+        """Stop working at once, even if nobody is in `wait`."""
+        if self._error is None:
+            self._error = error
+            log.error("the manager is stopping", error=describe(error))
+            self._begin_shutdown()
+
+    def _begin_shutdown(self) -> None:
+        if self._phase in (_Phase.STARTING, _Phase.RUNNING):
+            self._phase = _Phase.STOPPING
+            self._stop_requested.set()
+            self._crew.halt()
+            self._background.spawn("shutdown", self._stop_runnables())
+
+    async def _stop_runnables(self) -> None:
+        await self._operations.close()
+        if self._replicas is not None:
+            await self._replicas.halt()
+        await self._crew.close()
+        await self._crew.host.events.close()
+        # Renewals go on through the drain, and only then is the lease given up.
+        await self._background.stop("replicas")
+        if self._replicas is not None:
+            await self._replicas.release()
+
+    async def _shut_down(self) -> None:
+        async def release_everything() -> None:
+            try:
+                await self._background.wait("shutdown")
+                await self._background.close()
+                await self._reader.close()
+            finally:
+                self._phase = _Phase.STOPPED
+                await self._resources.aclose()
+
+        self._begin_shutdown()
+        await finish(release_everything())
+
+
+def _log_unheard(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()) is not None:
+        log.failure("a restart or stop failed after its caller had left", error)
+
+
+def _namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:
+    if namespaces is None:
+        return None
+    names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
+    if not names or not all(names):
+        raise ValueError("namespaces must name at least one; for all of them, leave it out")
+    for name in names:
+        as_key("any", name)
+    return names

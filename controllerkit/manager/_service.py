@@ -1,0 +1,98 @@
+"""The user's own runnables, each in a task of its own from its start to its end."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextvars import ContextVar
+from typing import Any
+
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor
+from controllerkit.controller import call, check_arguments
+from controllerkit.watch import State
+
+_GRACE_SECONDS = 2
+
+# False inside a service that runs on every replica, whose writes need no lease.
+service_needs_lease: ContextVar[bool] = ContextVar("controllerkit_needs_lease", default=True)
+
+
+def name_of(runnable: Any) -> str:
+    """Raise `TypeError` for what is no runnable."""
+    if isinstance(runnable, type) or not (
+        isinstance(runnable, AbstractAsyncContextManager)
+        or callable(getattr(runnable, "run", runnable))
+    ):
+        raise TypeError(
+            "a runnable is a Controller, a Reconciler, an async context manager or an "
+            f"`async def service(manager)`, not {type(runnable).__name__}"
+        )
+    if not isinstance(runnable, AbstractAsyncContextManager):
+        check_arguments(getattr(runnable, "run", runnable), "service", "manager")
+    name = getattr(runnable, "name", None) or getattr(runnable, "__name__", None)
+    return str(name or type(runnable).__name__.lower())
+
+
+class Service:
+    """A context manager is entered by `open`. A function, or a `run` method, waits for `begin`."""
+
+    def __init__(
+        self, runnable: Any, name: str, manager: object, fail: Callable[[BaseException], None]
+    ) -> None:
+        self.name = name
+        self.needs_lease: bool = getattr(runnable, "needs_lease", True)
+        self.working = False
+        self._runnable = runnable
+        self._manager = manager
+        self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
+        self._begun = asyncio.Event()
+
+    def status(self) -> tuple[State, str]:
+        return (State.RUNNING if self.working else State.STARTING), ""
+
+    async def open(self) -> None:
+        opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._tasks.spawn(self.name, self._live(opened))
+        await opened
+
+    def begin(self) -> None:
+        self.working = True
+        self._begun.set()
+
+    def halt(self) -> None:
+        self.working = False
+        self._tasks.cancel(self.name)
+
+    async def close(self, timeout: float) -> None:
+        self.halt()
+        if await self._tasks.wait(self.name, timeout=timeout + _GRACE_SECONDS):
+            log.error("service ignores cancellation", service=self.name)
+
+    async def _live(self, opened: asyncio.Future[None]) -> None:
+        service_needs_lease.set(self.needs_lease)
+        runnable = self._runnable
+        is_context = isinstance(runnable, AbstractAsyncContextManager)
+        async with AsyncExitStack() as stack:
+            try:
+                if is_context:
+                    await stack.enter_async_context(runnable)
+            except Exception as error:
+                if not opened.done():
+                    opened.set_exception(error)
+                return
+            else:
+                if not opened.done():
+                    opened.set_result(None)
+            finally:
+                opened.cancel()
+            if not is_context:
+                await self._begun.wait()
+                await call(getattr(runnable, "run", runnable), self._manager)
+                return
+            try:
+                await asyncio.Future()
+            except asyncio.CancelledError:
+                # Being stopped is its ordinary end, so its block is left without an error.
+                task = asyncio.current_task()
+                assert task is not None
+                task.uncancel()

@@ -1,0 +1,65 @@
+"""One change to one object, as streams and informers report it."""
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from controllerkit.objects import GVK, Key, Kind, gvk_of, kind_of
+from controllerkit.watch._cache import Cache
+from controllerkit.watch._entry import Entry
+
+T = TypeVar("T")
+
+
+class ChangeType(StrEnum):
+    """What happened to an object."""
+
+    ADD = "ADD"
+    UPDATE = "UPDATE"
+    DELETE = "DELETE"
+
+
+class Change(Generic[T]):
+    """A change of `type` to the object `key`. `initial` is true if it came with the first list.
+
+    `object` is decoded when first used, so one that does not fit its class raises `DecodeError`
+    there, and disturbs no other change.
+    """
+
+    def __init__(
+        self, cache: Cache, kind: Kind, old: Entry | None, new: Entry | None, initial: bool
+    ) -> None:
+        entry = new or old
+        assert entry is not None
+        self.type = (
+            ChangeType.UPDATE if old and new else ChangeType.ADD if new else ChangeType.DELETE
+        )
+        self.key: Key = entry.key
+        self.initial = initial
+        self._cache = cache
+        self._kind = kind
+        self._entry = entry
+        self._old = old if new else None
+
+    @property
+    def gvk(self) -> GVK:
+        """The object's kind."""
+        resource = self._cache.resource
+        gvk = resource.gvk if resource else gvk_of(self._kind) or gvk_of(kind_of(self.object))
+        assert gvk is not None
+        return gvk
+
+    @cached_property
+    def old(self) -> T | None:
+        """For an update, the state before it."""
+        old: T | None = self._old and self._cache.decode(self._kind, self._old)
+        return old
+
+    def __repr__(self) -> str:
+        return f"<Change {self.type} {self._cache.name} {self.key}>"
+
+    @cached_property
+    def object(self) -> T:
+        """The new state; for a delete, the last one."""
+        obj: T = self._cache.decode(self._kind, self._entry)
+        return obj

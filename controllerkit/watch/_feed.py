@@ -1,0 +1,144 @@
+"""The sink that fills a cache from one watch.
+
+Readers see the state before a relist or after it, never a part. A key can be ahead of the watch,
+because the reply to a write was stored at once: until the watch passes that version, whatever
+it says about the key is old news and is dropped.
+"""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+from typing import Protocol
+
+from controllerkit.client import ApiResource, Members, RawEvent
+from controllerkit.errors import Error
+from controllerkit.objects import Key
+from controllerkit.watch._entry import Entry, EntryMaker, header_of
+from controllerkit.watch._loop import Follower, State, version_number
+from controllerkit.watch._source import Source
+from controllerkit.watch._store import Store
+
+_ITEMS_BETWEEN_YIELDS = 128
+
+
+class Target(Protocol):
+    """What a feed needs of its cache."""
+
+    name: str
+    store: Store
+    maker: EntryMaker
+
+    def set_resource(self, resource: ApiResource) -> None: ...
+
+    def put(self, key: Key, entry: Entry | None) -> None: ...
+
+    async def put_all(self, changes: list[tuple[Key, Entry | None]]) -> None: ...
+
+    def state_changed(self) -> None: ...
+
+
+class Feed:
+    """Feeds the part of `cache` in `namespace`, or all of it."""
+
+    def __init__(self, cache: Target, source: Source, namespace: str | None) -> None:
+        self.follower = Follower(source, self, cache.name)
+        self.source = source
+        self.synced = False
+        self.lists_begun = 0
+        self.last_list = 0  # The number, in `lists_begun`, of the last list that was completed.
+        self._cache = cache
+        self.namespace = namespace
+        self._position = 0
+        self._ahead: dict[Key, int] = {}
+        self._ahead_order: list[tuple[int, Key]] = []
+        self._listing: dict[Key, Entry] = {}
+        self._rewound = False
+
+    def put_ahead(self, key: Key, version: int, make: Callable[[], Entry | None]) -> None:
+        """Store the state that `key` had at `version`, unless a later one is known."""
+        if version:
+            if version <= max(self._position, self._ahead.get(key, 0)):
+                return
+            self._ahead[key] = version
+            heapq.heappush(self._ahead_order, (version, key))
+        entry, old = make(), self._cache.store.entries.get(key)
+        if entry is None or old is None or (entry.uid, entry.version) != (old.uid, old.version):
+            self._cache.put(key, entry)
+
+    async def begin_list(self, resource: ApiResource | None, *, rewound: bool) -> None:
+        self._listing = {}
+        self._rewound = rewound
+        self.lists_begun += 1
+        if rewound:
+            self._position = 0
+            self._ahead.clear()
+            self._ahead_order.clear()
+        if resource is not None:
+            self._cache.set_resource(resource)
+
+    async def add_page(self, items: list[Members]) -> None:
+        stored, listing = self._cache.store.entries, self._listing
+        for count, members in enumerate(items, 1):
+            header = header_of(members)
+            entry = stored.get((header.namespace, header.name))  # type: ignore[call-overload]
+            if (
+                entry is None
+                or entry.version != header.resource_version
+                or entry.uid != header.uid
+                or not entry.version
+                or self._rewound
+            ):
+                fresh = self._cache.maker.make(members, header)
+                if entry is None or fresh.data != entry.data:
+                    entry = fresh
+            listing[entry.key] = entry
+            if count % _ITEMS_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+
+    async def end_list(self, version: str) -> None:
+        listing, self._listing = self._listing, {}
+        self._advance(version)
+        stored, ahead = self._cache.store.entries, self._ahead
+        changes: list[tuple[Key, Entry | None]] = [
+            (key, None)
+            for key in stored
+            if key not in listing and key not in ahead and self.namespace in (None, key.namespace)
+        ]
+        changes += [
+            item
+            for item in listing.items()
+            if stored.get(item[0]) is not item[1] and item[0] not in ahead
+        ]
+        del listing
+        await self._cache.put_all(changes)
+        self.last_list = self.lists_begun
+        self._cache.state_changed()
+
+    async def add_events(self, events: list[RawEvent], version: str) -> None:
+        put, ahead = self._cache.put, self._ahead
+        for event in events:
+            members = event.object
+            header = header_of(members)
+            key = Key(header.namespace, header.name)
+            if ahead and version_number(header.resource_version) <= ahead.get(key, -1):
+                continue
+            if event.type == "DELETED":
+                put(key, None)
+            else:
+                entry = self._cache.maker.make(members, header)
+                put(entry.key, entry)
+        self._advance(version)
+        if len(events) > _ITEMS_BETWEEN_YIELDS:
+            await asyncio.sleep(0)
+
+    def state_changed(self, state: State, error: Error | None) -> None:
+        self.synced = self.synced or state is State.RUNNING
+        self._cache.state_changed()
+
+    def _advance(self, version: str) -> None:
+        self._position = version_number(version)
+        order = self._ahead_order
+        while order and order[0][0] <= self._position:
+            passed, key = heapq.heappop(order)
+            if self._ahead.get(key) == passed:
+                del self._ahead[key]

@@ -1,0 +1,158 @@
+"""An informer: a cache of one kind that needs no manager."""
+
+import asyncio
+import builtins
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar, overload
+
+from controllerkit._tasks import Supervisor
+from controllerkit.client import Client
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
+from controllerkit.watch._cache import Cache, CacheOptions
+from controllerkit.watch._change import Change
+from controllerkit.watch._source import ListsAndWatches, ListWatch
+from controllerkit.watch._store import Indexes, IndexValue
+
+T = TypeVar("T")
+
+
+class Informer(Generic[T]):
+    """Keeps a local copy of a kind. Entering returns once it is synced; leaving stops it.
+
+    `client` is a `Client`, or a `ListWatch` or any other object with its two methods. With
+    `resync`, handlers get an update for every object that often, from the cache. The other
+    keywords are those of `CacheOptions`. Every read returns the reader's own copy.
+    """
+
+    @overload
+    def __init__(
+        self,
+        client: Client | ListsAndWatches,
+        kind: type[T],
+        options: ListOptions | None = None,
+        resync: float | None = None,
+        indexes: Indexes | None = None,
+        *,
+        metadata_only: bool = False,
+        transform: Callable[[T], T] | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Informer[Any]",
+        client: Client | ListsAndWatches,
+        kind: GVK | str | None = None,
+        options: ListOptions | None = None,
+        resync: float | None = None,
+        indexes: Indexes | None = None,
+        *,
+        metadata_only: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        client: Client | ListsAndWatches,
+        kind: Kind | None = None,
+        options: ListOptions | None = None,
+        resync: float | None = None,
+        indexes: Indexes | None = None,
+        *,
+        metadata_only: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        kind = kind or getattr(client, "kind", None)
+        if kind is None:
+            raise TypeError("an informer needs a kind, unless it is fed by a ListWatch")
+        if resync is not None and not resync > 0:
+            raise ValueError(f"resync must be a positive number of seconds, got {resync}")
+        if type(client) is ListWatch:
+            client, options = client.client, client.defaults.merge(options or ListOptions())
+        self.kind: Kind = kind
+        self._source = client
+        self._spec = CacheOptions(
+            kind, options=options, metadata_only=metadata_only, transform=transform, indexes=indexes
+        )
+        self._resync = resync
+        self._cache: Cache | None = None
+        self._users = 0
+        self._tasks: Supervisor[Cache] = Supervisor()
+
+    async def __aenter__(self) -> Self:
+        cache = self._acquire()
+        try:
+            await cache.wait_synced()
+        except BaseException:
+            await self._release()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._release()
+
+    def get(self, key: Key | str) -> T | None:
+        """The cached object, or `None`. A string is a name in the default namespace."""
+        cache = self._current()
+        namespace = cache.options.namespace or getattr(self._source, "namespace", "")
+        key = as_key(key, namespace)
+        if cache.resource is not None and not cache.resource.namespaced:
+            key = Key("", key.name)
+        entry = cache.store.entries.get(key)
+        obj: T | None = entry and cache.decode(self.kind, entry)
+        return obj
+
+    def list(
+        self, options: ListOptions | None = None, *, index: IndexValue | None = None
+    ) -> builtins.list[T]:
+        """The cached objects that match, sorted by key. `index` is a `(name, value)` pair."""
+        cache = self._current()
+        return [cache.decode(self.kind, e) for e in cache.store.select(cache.query(options, index))]
+
+    def subscribe(self, handler: Callable[[Change[T]], object]) -> Callable[[], None]:
+        """Call `handler(change)` for each cached object, as an initial add, then for each change.
+
+        It runs on the event loop and must not block. Call the result to unsubscribe.
+        """
+        if inspect.iscoroutinefunction(handler):
+            raise TypeError("a handler is a plain function; to await, read from changes() instead")
+        cache = self._current()
+        for entry in builtins.list(cache.store.entries.values()):
+            handler(Change(cache, self.kind, None, entry, True))
+
+        def on_change(old: Any, new: Any) -> None:
+            handler(Change(cache, self.kind, old, new, False))
+
+        return cache.subscribe(on_change)
+
+    def _current(self) -> Cache:
+        if self._cache is None or not self._cache.synced:
+            raise RuntimeError("the informer is not running; use it inside `async with`")
+        self._cache.check()
+        return self._cache
+
+    def _acquire(self, manager: str | None = None) -> Cache:
+        """Users are counted, so that a controller can share an informer that is entered or not."""
+        if self._cache is None:
+            self._cache = Cache(self._source, self._spec, manager=manager)
+            self._cache.start()
+            if self._resync is not None:
+                self._tasks.spawn(self._cache, self._resync_every(self._resync, self._cache))
+        self._users += 1
+        return self._cache
+
+    async def _release(self) -> None:
+        self._users -= 1
+        if self._users == 0 and (cache := self._cache) is not None:
+            self._cache = None
+            self._tasks.cancel(cache)
+            try:
+                await cache.close()
+            finally:
+                await self._tasks.stop(cache)
+
+    @staticmethod
+    async def _resync_every(seconds: float, cache: Cache) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await cache.resync()

@@ -1,0 +1,161 @@
+"""Waiting for one object, by a watch on that object alone. Waits outlast disconnects."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar, overload
+
+from controllerkit.client import Client
+from controllerkit.errors import Conflict, WaitTimeout
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
+from controllerkit.watch._cache import Cache, CacheOptions, kind_name
+from controllerkit.watch._entry import Entry
+from controllerkit.watch._stream import running
+
+T = TypeVar("T")
+
+
+class _Following:
+    """Each state of one object in turn. `last` is the latest one that existed."""
+
+    def __init__(self, client: Client, kind: Kind, key: Key, goal: str, last: Any = None) -> None:
+        options = ListOptions(namespace=key.namespace or None, fields={"metadata.name": key.name})
+        self.last = last
+        self.uid: str | None = metadata_of(last).uid if last is not None else None
+        self._cache = Cache(client, CacheOptions(kind, options=options))
+        self._kind = kind
+        self._goal = f'{kind_name(kind)} "{key}" {goal}'
+        self._states: asyncio.Queue[Entry | None] = asyncio.Queue()
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        async with running(self._cache) as cache:
+            self._states.put_nowait(next(iter(cache.store.entries.values()), None))
+            cache.subscribe(lambda _, new: self._states.put_nowait(new))
+            yield
+
+    async def next(self) -> Any:
+        """The next state, which is `None` if the object is gone or has not the UID followed."""
+        entry = await self._states.get()
+        if entry is None or (self.uid and entry.uid != self.uid):
+            return None
+        self.last = self._cache.decode(self._kind, entry)
+        return self.last
+
+    async def until_gone(self, on_change: Callable[[Any], object] | None) -> None:
+        while (state := await self.next()) is not None:
+            await _call(on_change, state)
+
+    @asynccontextmanager
+    async def within(self, timeout: float | None) -> AsyncIterator[None]:
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            message = f"timed out after {timeout:g} s waiting for {self._goal}{self._obstacle()}"
+            raise WaitTimeout(message, self.last) from None
+
+    def _obstacle(self) -> str:
+        if self._cache.error is not None:
+            return f"; it cannot be watched: {self._cache.error}"
+        if self.last is None:
+            return "; it does not exist" if self._cache.synced else ""
+        if finalizers := metadata_of(self.last).finalizers:
+            return f"; its finalizers are {', '.join(finalizers)}"
+        return ""
+
+
+async def _call(callback: Callable[[Any], object] | None, obj: Any) -> object:
+    result = callback(obj) if callback is not None else None
+    return await result if inspect.isawaitable(result) else result
+
+
+@overload
+async def until(
+    client: Client,
+    kind: type[T],
+    key: Key | str,
+    predicate: Callable[[T], object],
+    timeout: float | None = None,
+) -> T: ...
+
+
+@overload
+async def until(
+    client: Client,
+    kind: GVK | str,
+    key: Key | str,
+    predicate: Callable[[dict[str, Any]], object],
+    timeout: float | None = None,
+) -> dict[str, Any]: ...
+
+
+async def until(
+    client: Client,
+    kind: Kind,
+    key: Key | str,
+    predicate: Callable[[Any], object],
+    timeout: float | None = None,
+) -> Any:
+    """Return the object once it exists and `predicate(obj)` is true, or raise `WaitTimeout`."""
+    following = _Following(client, kind, as_key(key, client.namespace), "to meet the condition")
+    async with following.within(timeout), following.open():
+        while True:
+            obj = await following.next()
+            if obj is not None and await _call(predicate, obj):
+                return obj
+
+
+def _following_to_its_end(client: Client, obj: Any) -> tuple[_Following, Key]:
+    key = Key.of(obj)
+    key = as_key(key if key.namespace else key.name, client.namespace)
+    return _Following(client, kind_of(obj), key, "to be deleted", obj), key
+
+
+async def until_deleted(
+    client: Client,
+    obj: T,
+    on_sync: Callable[[T | None], object | Awaitable[object]] | None = None,
+    on_change: Callable[[T], object | Awaitable[object]] | None = None,
+    timeout: float | None = None,
+) -> T:
+    """Wait until the object with the UID of `obj` is gone, and return its last state seen.
+
+    `on_sync(obj_or_none)` runs once the watch is open, and a true result ends the wait.
+    `on_change(obj)` runs for each later state. Both may be async.
+    """
+    following, _ = _following_to_its_end(client, obj)
+    async with following.within(timeout), following.open():
+        current = await following.next()
+        if not await _call(on_sync, current) and current is not None:
+            following.uid = metadata_of(current).uid
+            await following.until_gone(on_change)
+    last: T = following.last
+    return last
+
+
+async def delete_and_wait(
+    client: Client,
+    obj: T,
+    on_change: Callable[[T], object | Awaitable[object]] | None = None,
+    timeout: float | None = None,
+) -> T:
+    """Delete `obj` and its dependents, wait until it is gone, and return its last state seen.
+
+    A successor with the same name is left alone. `timeout` starts after the delete.
+    """
+    following, key = _following_to_its_end(client, obj)
+    async with following.open():
+        if (current := await following.next()) is not None:
+            following.uid = metadata_of(current).uid
+            # On a conflict the UID is another's, so the watch is about to show the end of ours.
+            with suppress(Conflict):
+                await client.delete(kind_of(obj), key, uid=following.uid, propagation="Foreground")
+            async with following.within(timeout):
+                await following.until_gone(on_change)
+    last: T = following.last
+    return last

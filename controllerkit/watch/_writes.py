@@ -1,0 +1,108 @@
+"""Reads that see your writes: each acknowledged write reaches the cache before its caller goes on.
+
+The reply to most writes is the new state, with its version. Where it is not, or the cache cannot
+tell whether the object is in its scope, a list by name gives the true state and a true version.
+"""
+
+import itertools
+from contextlib import suppress
+
+import msgspec
+
+from controllerkit.client import Members, Write, split_members
+from controllerkit.errors import Error
+from controllerkit.objects import Key
+from controllerkit.watch._cache import Cache
+from controllerkit.watch._entry import Header, header_of
+from controllerkit.watch._loop import version_number
+from controllerkit.watch._source import ServerSource
+
+
+class _Ending(msgspec.Struct):
+    finalizers: list[str] | None = None
+
+
+class Reply:
+    """The answer to a write. `header` is `None` unless it is the object, as it is now stored."""
+
+    def __init__(self, write: Write, data: bytes | None) -> None:
+        self.write = write
+        self.key = write.key
+        self.header: Header | None = None
+        self.members: Members = {}
+        if data is None or write.verb == "delete" or write.subresource not in (None, "status"):
+            return
+        self.members = split_members(data)
+        header = header_of(self.members)
+        self.key = Key(header.namespace, header.name)
+        # Removing the last finalizer deletes the object, and returns it with its old version.
+        if (
+            header.deletion_timestamp is None
+            or msgspec.json.decode(self.members["metadata"], type=_Ending).finalizers
+        ):
+            self.header = header
+
+
+class WriteThrough:
+    """Brings the writes of one manager into one cache."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.unsure: dict[Key, int] = {}
+        self._marks = itertools.count()
+
+    def take(self, reply: Reply) -> None:
+        """Store the reply, or mark its key as `unsure`."""
+        cache, key, header = self.cache, reply.key, reply.header
+        feed = cache.feed_for(key)
+        # A watch that has not begun its first list will find the write in it.
+        if feed is None or not feed.lists_begun or cache.resource is None:
+            return
+        if not self._may_hold(key):
+            return
+        version = version_number(header.resource_version) if header else 0
+        if (
+            header is None
+            or not version
+            or cache.resource.gvk != reply.write.resource.gvk
+            or cache.options.field_selector
+            or cache.options.raw
+        ):
+            self.unsure[key] = next(self._marks)
+        elif cache.options.label_selector.matches(header.labels or {}):
+            members = reply.members
+            kept = {"metadata": members["metadata"]} if cache.spec.metadata_only else dict(members)
+            feed.put_ahead(key, version, lambda: cache.maker.make(kept, header))
+        else:
+            feed.put_ahead(key, version, lambda: None)
+
+    async def try_confirm(self, key: Key) -> None:
+        """The write succeeded whatever happens here. If this fails, the next read asks again."""
+        with suppress(Error):
+            await self._confirm(key)
+
+    async def confirm_all(self) -> None:
+        for key in list(self.unsure):
+            await self._confirm(key)
+
+    async def _confirm(self, key: Key) -> None:
+        feed = self.cache.feed_for(key)
+        if (mark := self.unsure.get(key)) is None or feed is None:
+            return
+        assert isinstance(feed.source, ServerSource)
+        page = await feed.source.page_of(key)
+        item = page.items[0] if page.items else None
+        feed.put_ahead(
+            key,
+            version_number(page.resource_version),
+            lambda: self.cache.maker.make(item, header_of(item)) if item else None,
+        )
+        if self.unsure.get(key) == mark:
+            del self.unsure[key]
+
+    def _may_hold(self, key: Key) -> bool:
+        return all(
+            (key.name == value) == equal
+            for path, equal, value in self.cache.options.field_selector.requirements
+            if path == "metadata.name"
+        )
