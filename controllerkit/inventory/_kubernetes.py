@@ -201,7 +201,7 @@ class _Mirror(ServerSource):
         self.kind = kind
         version = await (twin or self)._declare(resource)
         if all(each.kind for each in collector._mirrors):
-            await self._store.retain(each.kind for each in collector._mirrors)
+            await self._store.retain([each.kind for each in collector._mirrors])
         if twin is not None:
             raise _AlreadyMirrored
         # A kind that was missing has been installed anew, and its old version means nothing.

@@ -182,13 +182,13 @@ class Store:
             )
         return version
 
-    async def retain(self, kinds: Iterable[str]) -> None:
+    async def retain(self, kinds: Sequence[str]) -> None:
         """Remove every other kind."""
         others = "SELECT kind FROM kinds EXCEPT SELECT value FROM json_each(:kinds)"
         async with self.writing() as db:
             for table in ("objects", "kinds"):
                 await db.run(
-                    f"DELETE FROM {table} WHERE kind IN ({others})", kinds=as_json(list(kinds))
+                    f"DELETE FROM {table} WHERE kind IN ({others})", kinds=as_json(kinds)
                 )
 
     async def forget_versions(self) -> None:

@@ -147,7 +147,7 @@ async def test_another_sources_file_is_refused_until_it_is_adopted(path):
     async with Manual("cloud", path) as source:
         await source.writer.replace([vm("a")], version="1")
     other = Manual("cloud", path, source="https://elsewhere.example.com")
-    with pytest.raises(InventoryError, match="another source .records from cloud, not"):
+    with pytest.raises(InventoryError, match=r"another source \(records from cloud, not"):
         await other.start()
     assert sql(path, "SELECT name FROM objects") == [("a",)]
     await other.reset()
