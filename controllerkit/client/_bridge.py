@@ -15,7 +15,12 @@ import aiohttp
 from kubernetes_asyncio.client import ApiClient, Configuration
 from kubernetes_asyncio.client.exceptions import ApiException
 from kubernetes_asyncio.client.rest import RESTResponse
-from kubernetes_asyncio.stream.ws_client import STDERR_CHANNEL, STDOUT_CHANNEL, WsResponse
+from kubernetes_asyncio.stream.ws_client import (
+    ERROR_CHANNEL,
+    STDERR_CHANNEL,
+    STDOUT_CHANNEL,
+    WsResponse,
+)
 
 from controllerkit.client._json import encode_body
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
@@ -41,14 +46,14 @@ class Bridge(ApiClient):
         self.configuration = Configuration(host="")
         self.client_side_validation = self.configuration.client_side_validation
         self.default_headers = {}
-        self.cookie = None
+        self.cookie = ""
         self.pool_threads = 1
         self._raw = raw
 
     async def close(self) -> None:
         """The connection belongs to the `Client`."""
 
-    async def request(  # type: ignore[override]
+    async def request(
         self,
         method: str,
         url: str,
@@ -59,8 +64,7 @@ class Bridge(ApiClient):
         _preload_content: bool = True,
         _request_timeout: Any = None,
     ) -> Any:
-        if not url.startswith("/") or {".", ".."} & set(unquote(url).split("/")):
-            raise ValueError(f"{url!r} is not a path on this client's server")
+        _check_path(method, url)
         query = dict(query_params or ())
         headers = {"Content-Type": "application/json", **(headers or {})}
         content_type = headers["Content-Type"]
@@ -92,7 +96,7 @@ class Bridge(ApiClient):
 
         reply = await self._raw.send(request)
         if reply.status >= 300:
-            raise ApiException(http_resp=RESTResponse(reply.response, reply.body))
+            raise ApiException(http_resp=cast(Any, RESTResponse(reply.response, reply.body)))
         if hooks is not None and write is not None and _stores_an_object(write):
             data = reply.body if _preload_content else await reply.response.read()
             await hooks.after_write(write, data)
@@ -124,9 +128,29 @@ class Bridge(ApiClient):
     async def _websocket(self, request: Request) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         socket = await self._raw.link.connection.websocket(request)
         if isinstance(socket, int):
-            raise ApiException(status=socket, reason="the server refused the WebSocket")
+            error = ApiException(status=socket, reason="the server refused the WebSocket")
+            cast(Any, error).body = b""  # The base class decodes it.
+            raise error
         async with socket:
             yield socket
+
+
+def _check_path(method: str, path: str) -> None:
+    """The generated code lets a name that is empty, or holds a slash, mean another path."""
+    ours = path.partition("/proxy/")[0] if _is_proxied(path) else path
+    if (
+        not path.startswith("/")
+        or {".", ".."} & set(unquote(path).split("/"))
+        or "%2F" in ours
+        or "//" in ours
+        or (ours.endswith("/") and method != "GET")
+    ):
+        raise ValueError(f"a name in {path!r} is empty, only dots, or has a slash")
+
+
+def _is_proxied(path: str) -> bool:
+    found = _PATH.fullmatch(path)
+    return found is not None and found["subresource"] == "proxy"
 
 
 def _stores_an_object(write: Write) -> bool:
@@ -146,12 +170,15 @@ async def _output(
     opening: AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse],
 ) -> WsResponse:
     """Collect standard output and error. A frame may end in the middle of a character."""
-    output = bytearray()
+    output, ended = bytearray(), False
     async with opening as socket:
         async for message in socket:
             if message.type is aiohttp.WSMsgType.ERROR:
-                raise Unreachable("the connection was cut before the command ended")
+                break
             frame = message.data.encode() if isinstance(message.data, str) else message.data
             if frame and frame[0] in (STDOUT_CHANNEL, STDERR_CHANNEL):
                 output += frame[1:]
+            ended = ended or (len(frame) > 1 and frame[0] == ERROR_CHANNEL)
+    if not ended and socket.close_code != aiohttp.WSCloseCode.OK:
+        raise Unreachable("the connection was cut before the command ended")
     return WsResponse(200, output.decode(errors="replace").encode())

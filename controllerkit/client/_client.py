@@ -172,23 +172,7 @@ class Client:
     ) -> builtins.list[Json]: ...
     async def list(self, kind: Kind, options: ListOptions | None = None) -> builtins.list[Any]:
         """Return all pages of one consistent list. `options.limit` is the size of a page."""
-        first = _check_options(options)
-        first = options = first.replace(limit=first.limit or _PAGE_SIZE)
-        items: builtins.list[Any] = []
-        restarts = 0
-        while True:
-            try:
-                page = await self.list_page(kind, options)
-            except ApiError as error:
-                # Our own continue token has expired. Going on from there would mix two states.
-                if error.status != 410 or options is first or first.continue_token or restarts == 2:
-                    raise
-                options, items, restarts = first, [], restarts + 1
-                continue
-            items += page.items
-            if not page.continue_token:
-                return items
-            options = _next_page(first, page.continue_token)
+        return (await self._all_pages(kind, _check_options(options))).items
 
     @overload
     async def list_page(self, kind: type[T], options: ListOptions | None = None) -> Page[T]: ...
@@ -215,8 +199,18 @@ class Client:
     async def watch(
         self, kind: Kind, options: ListOptions | None = None
     ) -> AsyncGenerator[WatchEvent[Any], None]:
-        """Yield the changes of one watch, until the server ends it. It does not reconnect."""
+        """Yield the changes of one watch, until the server ends it. It does not reconnect.
+
+        Without a version to start from, what exists comes first, as `ADDED`.
+        """
         options = _check_options(options)
+        if options.resource_version in (None, "0"):
+            # The server would make this a streaming list, which fails on an older etcd.
+            items, version, _ = await self._all_pages(kind, options)
+            for item in items:
+                yield WatchEvent("ADDED", item)
+            items.clear()
+            options = options.replace(resource_version=version)
         resource = await self.resolve(kind)
         read = _reader(kind, resource)
         async with self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS) as batches:
@@ -331,6 +325,24 @@ class Client:
     def _manager(self, field_manager: str | None) -> str:
         return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
 
+    async def _all_pages(self, kind: Kind, options: ListOptions) -> Page[Any]:
+        first = options = options.replace(limit=options.limit or _PAGE_SIZE)
+        items: builtins.list[Any] = []
+        restarts = 0
+        while True:
+            try:
+                page = await self.list_page(kind, options)
+            except ApiError as error:
+                # Our own continue token has expired. Going on from there would mix two states.
+                if error.status != 410 or options is first or first.continue_token or restarts == 2:
+                    raise
+                options, items, restarts = first, [], restarts + 1
+                continue
+            items += page.items
+            if not page.continue_token:
+                return Page(items, page.resource_version, None)
+            options = _next_page(first, page.continue_token)
+
     async def _locate(
         self, kind: Kind, key: Key | str, subresource: str | None = None
     ) -> tuple[ApiResource, Key]:
@@ -399,11 +411,8 @@ def _check_options(options: ListOptions | None) -> ListOptions:
 
 def _next_page(first: ListOptions, token: str) -> ListOptions:
     """The token carries the version, and the server refuses to be told it twice."""
-    raw = {name: value for name, value in dict(first.raw or {}).items() if name != _MATCH}
+    raw = {name: value for name, value in first.raw.items() if name != "resourceVersionMatch"}
     return first.replace(continue_token=token, resource_version=None, raw=raw)
-
-
-_MATCH = "resourceVersionMatch"
 
 
 def _given(**fields: Any) -> Json:

@@ -185,13 +185,14 @@ class Connection:
         marker = current_attempt.set(attempt)
         try:
             async with asyncio.timeout(request.timeout or self.timeout):
-                return await self._sessions[False].ws_connect(
+                socket: aiohttp.ClientWebSocketResponse = await self._sessions[False].ws_connect(
                     URL(self.config.server + request.target, encoded=True),
                     headers=self._headers_for(request, identity),
                     ssl=identity.tls,
                     heartbeat=30,
                     **self._route,
                 )
+                return socket
         except aiohttp.WSServerHandshakeError as error:
             return error.status
         except (aiohttp.ClientError, OSError, Fenced) as error:

@@ -126,7 +126,7 @@ class ExecCredentials(Credentials):
         except TimeoutError:
             raise ConfigError(f"it did not finish within {seconds:g} s") from None
         finally:
-            if not interactive and process.get_returncode() is None and hasattr(os, "killpg"):
+            if not (interactive or output.ended) and hasattr(os, "killpg"):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.get_pid(), signal.SIGKILL)
                 await finish(output.exited.wait())
@@ -168,6 +168,7 @@ class _Output(asyncio.SubprocessProtocol):
 
     def __init__(self) -> None:
         self.data = bytearray()
+        self.ended = False
         self.exited = asyncio.Event()
         self.complete = asyncio.Event()
 
@@ -181,4 +182,5 @@ class _Output(asyncio.SubprocessProtocol):
         self.exited.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.ended = True
         self.complete.set()

@@ -47,7 +47,7 @@ _decode_members = msgspec.json.Decoder(Members).decode
 _decode_list = msgspec.json.Decoder(_List).decode
 _events = msgspec.json.Decoder(RawEvent)
 _MALFORMED = (msgspec.DecodeError, ValueError, KeyError)
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[{]++|[\]},:"]', re.S)
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[{]++|[\]}]++|[,:"]', re.S)
 _YAML_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 
@@ -181,16 +181,16 @@ def _scan(source: bytes | Raw, brackets: bytes) -> Iterator[tuple[bytes, Raw]]:
                 break
         elif mark in b"[{":
             depth += end - at
-        elif depth > 1:
-            depth -= mark in b"]}"
-        elif mark == b":":
-            name, start = data[start:at], end
-        else:
-            if value := data[start:at].strip():
-                yield name, Raw(value)
-            start, name = end, b""
-            if mark != b",":
-                if end == len(data):
-                    return
+        elif mark in b"]}":
+            depth -= end - at
+            if depth < 0 or (depth == 0) != (end == len(data)):
                 break
+            if depth == 0:
+                if value := data[start:-1].strip():
+                    yield name, Raw(value)
+                return
+        elif depth == 1:
+            if mark == b",":
+                yield name, Raw(data[start:at].strip())
+            name, start = data[start:at] if mark == b":" else b"", end
     raise ValueError("brackets or quotes do not match")

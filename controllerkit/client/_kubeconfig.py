@@ -190,7 +190,7 @@ def _parse(path: str) -> Any:
         """Reads as text what kubectl does: a context may be called 2030-01-01."""
 
     for tag in ("timestamp", "value"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", Loader.construct_yaml_str)
+        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
     try:
         return next(yaml.load_all(content, Loader), None)
     except yaml.MarkedYAMLError as error:

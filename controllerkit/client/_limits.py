@@ -6,5 +6,9 @@ MAX_EVENT_BYTES = 32 * 2**20
 # One page or any other reply, as sent and after decompression.
 MAX_PAGE_BYTES = 256 * 2**20
 
+# Objects nested this deep always decode. Deeper ones do as far as Python's recursion limit
+# allows, and past it fail alone with a DecodeError. Counting levels would slow every read.
+MAX_DEPTH = 256
+
 # Only the start of a refusal is worth reading; some quote the whole object.
 MAX_ERROR_BYTES = 8 * 2**20

@@ -184,7 +184,8 @@ class RawClient:
         is_secret = resource.plural == "secrets" and not resource.gvk.group
         doing = phrase(verb, resource, *write.key, write.subresource)
         error = self._refused(resource, doing, reply, write.body if is_secret else None)
-        if verb == "delete" and isinstance(error, NotFound) and hooks and not write.dry_run:
+        found_nothing = verb == "delete" and isinstance(error, NotFound)
+        if found_nothing and hooks is not None and not write.dry_run:
             await hooks.after_write(write, None)
         raise error
 

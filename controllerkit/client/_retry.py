@@ -63,12 +63,10 @@ async def _retry(
 ) -> Outcome:
     import tenacity
 
-    outcomes = [first]
+    outcomes: list[Outcome] = []
 
-    async def attempt(state: list[Outcome]) -> Outcome:
-        if state:
-            return state.pop()
-        outcomes.append(await _attempt(connection, request))
+    async def attempt() -> Outcome:
+        outcomes.append(await _attempt(connection, request) if outcomes else first)
         return outcomes[-1]
 
     def asked() -> float | None:
@@ -93,7 +91,7 @@ async def _retry(
         wait=wait,
         stop=stop,
         retry_error_callback=lambda _: None,
-    )(attempt, [first])
+    )(attempt)
     if isinstance(outcomes[-1], NotSent):
         # If an earlier attempt went out, the caller must not hear that none did.
         sent = (one for one in outcomes if type(one) is Unreachable)
