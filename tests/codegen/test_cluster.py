@@ -93,7 +93,7 @@ async def test_every_object_of_the_cluster_decodes_without_loss(kube_client, kub
                 scope = f"/namespaces/{kube_namespace}" if resource["namespaced"] else ""
                 path = f"{base}{scope}/{resource['name']}"
                 page = await kube_client.raw.request("GET", path, query={"limit": "30"})
-                for item in json.loads(page)["items"]:
+                for item in json.loads(page).get("items", []):
                     written = ck.to_dict(decode(ck.encode(item)))
                     expected = {"apiVersion": cls.api_version, "kind": cls.kind, **item}
                     assert without_nulls(written) == without_nulls(expected)

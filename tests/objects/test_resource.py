@@ -142,7 +142,7 @@ def test_misfit_names_the_path_and_never_the_value(spec, path):
 @pytest.mark.parametrize("kind", [App, "pods", ck.GVK("", "v1", "Pod")])
 @pytest.mark.parametrize(
     "data",
-    [b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", b"{", b"[]", b'{"spec":{"args":["\xff"]}}'],
+    [b'{"x":' + b"[" * 10**6 + b"]" * 10**6 + b"}", b"{", b"[]", b'{"spec":{"args":["\xff"]}}'],
     ids=["deep", "cut", "array", "not-utf-8"],
 )
 def test_unreadable_data_is_a_decode_error(kind, data):
