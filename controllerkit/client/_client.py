@@ -57,7 +57,7 @@ class WatchEvent(NamedTuple, Generic[T]):
 
 
 class Client:
-    """A connection to one cluster, open inside `async with`.
+    """A connection to one cluster, open inside `async with`, or from first use until `close`.
 
     It finds the cluster as kubectl does, else from the Pod's service account. `timeout` bounds
     each request, `watch_silence` is how long a watch may carry nothing before it counts as cut,
@@ -103,6 +103,10 @@ class Client:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.raw.link.leave()
+
+    async def close(self) -> None:
+        """End the connection, also for all views. A client that was not entered needs this."""
+        await self.raw.link.close()
 
     @property
     def namespace(self) -> str:

@@ -10,7 +10,7 @@ from controllerkit.client._request import Metrics
 
 
 class Link:
-    """Open from the first `enter` until as many `leave`s. It can be opened again."""
+    """Opens at the first `enter` or use, and closes at the last `leave`. `enter` reopens it."""
 
     def __init__(
         self, load: Callable[[], Config], timeout: float, watch_silence: float, rate: float | None
@@ -23,6 +23,7 @@ class Link:
         self._config: Config | None = None
         self._open: tuple[Connection, Discovery] | None = None
         self._users = 0
+        self._closed = False
 
     @property
     def config(self) -> Config:
@@ -32,33 +33,38 @@ class Link:
 
     @property
     def connection(self) -> Connection:
-        return (self._open or self._not_open())[0]
+        return (self._open or self._connect())[0]
 
     @property
     def discovery(self) -> Discovery:
-        return (self._open or self._not_open())[1]
+        return (self._open or self._connect())[1]
 
     def enter(self) -> None:
         if self._open is None:
-            self._config = self.load()
-            connection = Connection(self._config, self.metrics, self.timeout, self._rate)
-            self._open = connection, Discovery(connection)
+            if self._closed:
+                self._config, self._closed = None, False
+            self._connect()
         self._users += 1
 
     async def leave(self) -> None:
-        if self._open is None:
-            return
         self._users -= 1
         if not self._users:
-            opened, self._open = self._open, None
-            await finish(self._close(*opened))
+            await self.close()
+
+    async def close(self) -> None:
+        opened, self._open, self._closed = self._open, None, True
+        if opened is not None:
+            opened[0].closed = True
+            await finish(self._disconnect(*opened))
+
+    def _connect(self) -> tuple[Connection, Discovery]:
+        if self._closed:
+            raise RuntimeError("the client is closed; use it inside `async with client:`")
+        connection = Connection(self.config, self.metrics, self.timeout, self._rate)
+        self._open = connection, Discovery(connection)
+        return self._open
 
     @staticmethod
-    async def _close(connection: Connection, discovery: Discovery) -> None:
-        connection.closed = True
+    async def _disconnect(connection: Connection, discovery: Discovery) -> None:
         await discovery.close()
         await connection.close()
-
-    @staticmethod
-    def _not_open() -> tuple[Connection, Discovery]:
-        raise RuntimeError("the client is not open; use it inside `async with client:`")

@@ -184,12 +184,19 @@ async def test_timeout_frees_the_socket_of_a_peer_that_reads_nothing(server):
         await eventually(lambda: not ours(), timeout=5)
 
 
+async def test_client_that_was_never_entered_opens_at_first_use_until_closed(server):
+    client = server.client()
+    assert await client.view().raw.request("GET", "/")
+    await client.close()
+    await client.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        await client.get("pods", "x")
+
+
 async def test_closing_ends_requests_and_the_client_can_open_again(server):
     server.handler = lambda request: asyncio.Event().wait()
     client = server.client()
     view = client.view()
-    with pytest.raises(RuntimeError, match="async with"):
-        await view.get("pods", "x")
     async with client:
         async with view:
             pass
