@@ -38,9 +38,9 @@ class _ListMeta(msgspec.Struct):
 
 
 class _List(msgspec.Struct):
-    # Required, so that a gateway's `{}` is not taken to mean that every object is gone.
-    items: list[Members] | None
+    items: list[Members] | None = None
     metadata: _ListMeta | None = None
+    kind: str = ""
 
 
 _decode_members = msgspec.json.Decoder(Members).decode
@@ -89,6 +89,9 @@ def split_page(data: bytes) -> RawPage:
     except (*_MALFORMED, RecursionError) as error:
         raise _malformed("list", error) from None
     metadata = page.metadata or _ListMeta()
+    # Some empty lists have no items, but a gateway's `{}` must not mean that everything is gone.
+    if page.items is None and not page.kind.endswith("List"):
+        raise _malformed("list", ValueError("it has no items"))
     return RawPage(page.items or [], metadata.version or "", metadata.token or None)
 
 

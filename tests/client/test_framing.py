@@ -107,8 +107,10 @@ def test_malformed_page_is_never_an_empty_list(data):
         split_members(b"[]")
 
 
-def test_empty_page_may_have_null_items():
-    assert split_page(b'{"items":null,"metadata":{"resourceVersion":"7"}}') == ([], "7", None)
+@pytest.mark.parametrize("items", [b"", b'"items":null,', b'"items":[],'])
+def test_empty_page_may_lack_items(items):
+    data = b'{"kind":"PodList",%s"metadata":{"resourceVersion":"7"}}' % items
+    assert split_page(data) == ([], "7", None)
 
 
 async def test_endless_event_stops_at_the_limit(server):
