@@ -3,7 +3,8 @@
 from controllerkit.testing._control_plane import ControlPlane
 from controllerkit.testing._faults import Fault
 from controllerkit.testing._install import install
+from controllerkit.testing._kubelet import Kubelet
 from controllerkit.testing._proxy import FaultProxy
 from controllerkit.testing._requests import Request
 
-__all__ = ["ControlPlane", "Fault", "FaultProxy", "Request", "install"]
+__all__ = ["ControlPlane", "Fault", "FaultProxy", "Kubelet", "Request", "install"]

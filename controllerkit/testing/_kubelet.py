@@ -1,0 +1,187 @@
+"""A stand-in for the kubelet. It only writes the status of Pods: no container runs."""
+
+import ipaddress
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from controllerkit.client import Client
+from controllerkit.controller import Context, Controller
+from controllerkit.errors import Conflict, NotFound
+from controllerkit.manager import Manager
+from controllerkit.objects import Key, ListOptions, Selector
+
+_POD = "v1/Pod"
+# Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
+_ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
+_MESSAGES = {
+    "ImagePullBackOff": 'Back-off pulling image "{image}"',
+    "CrashLoopBackOff": "back-off restarting failed container {name}",
+}
+
+
+@dataclass(frozen=True)
+class _Failure:
+    image: str | None
+    labels: Selector
+    reason: str
+    message: str | None
+
+    def waiting(self, container: Mapping[str, Any]) -> dict[str, str]:
+        usual = _MESSAGES.get(self.reason, "failing on request").format_map(container)
+        return {"reason": self.reason, "message": usual if self.message is None else self.message}
+
+
+class Kubelet:
+    """Marks Pods running and ready while it is entered, or failing on request.
+
+    No container runs, no probe is made, and nothing answers at a Pod's address. `client` is an
+    entered client, and `namespace` confines the stand-in to one namespace.
+
+    With `node`, it creates that Node and binds Pods to it. Only a bound Pod appears among a
+    Service's endpoints, but its deletion ends only while a stand-in runs.
+    """
+
+    def __init__(
+        self, client: Client, namespace: str | None = None, *, node: str | None = None
+    ) -> None:
+        self._client = client
+        self._node = node
+        self._failures: list[_Failure] = []
+        self._addresses = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
+        options = ListOptions(namespace=namespace)
+        self._pods = Controller(_POD, self._reconcile, name="pods", options=options)
+        self._manager = Manager(self._pods, client=client, name="kubelet")
+
+    async def __aenter__(self) -> Self:
+        if self._node is not None:
+            node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": self._node}}
+            await self._client.apply(node)
+        await self._manager.__aenter__()
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        await self._manager.__aexit__(*exc_info)
+
+    def fail(
+        self,
+        *,
+        image: str | None = None,
+        labels: str | Mapping[str, str] | None = None,
+        reason: str = "ImagePullBackOff",
+        message: str | None = None,
+    ) -> None:
+        """Make containers wait with this reason, in present and future Pods.
+
+        It applies to containers with this image in Pods with these labels; to all, given neither.
+        """
+        self._failures.insert(0, _Failure(image, Selector.parse(labels), reason, message))
+        self._pods.enqueue_all()
+
+    def recover(self) -> None:
+        """Forget every `fail`, so that all Pods become ready."""
+        self._failures.clear()
+        self._pods.enqueue_all()
+
+    async def _reconcile(self, key: Key, ctx: Context) -> None:
+        pod = await ctx.get(_POD, key)
+        if pod is None:
+            return
+        try:
+            if pod["metadata"].get("deletionTimestamp"):
+                # A Pod that names a node waits for that node's kubelet to confirm its end.
+                if pod["metadata"].get("deletionGracePeriodSeconds"):
+                    await ctx.client.delete(_POD, key, uid=pod["metadata"]["uid"], grace_period=0)
+            elif not _runnable(pod):
+                return
+            elif self._node is not None and not pod["spec"].get("nodeName"):
+                await self._bind(key, pod["metadata"]["uid"])
+            elif (status := self._status(pod)) != pod.get("status"):
+                await ctx.client.update(pod | {"status": status}, subresource="status")
+        except (Conflict, NotFound):
+            pass  # The change that we lost to wakes this key again.
+
+    async def _bind(self, key: Key, uid: str) -> None:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": key.name, "uid": uid},
+            "target": {"kind": "Node", "name": self._node},
+        }
+        path = f"/api/v1/namespaces/{key.namespace}/pods/{key.name}/binding"
+        await self._client.raw.request("POST", path, body=binding)
+
+    def _status(self, pod: dict[str, Any]) -> dict[str, Any]:
+        spec = pod["spec"]
+        old: dict[str, Any] = pod.get("status", {})
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        start = old.get("startTime", now)
+        init: list[dict[str, Any]] = []
+        for container in spec.get("initContainers", ()):
+            state = {"terminated": {"exitCode": 0, "startedAt": start, "finishedAt": start}}
+            sidecar = container.get("restartPolicy") == "Always"
+            init.append(self._container(pod, container, init, start, None if sidecar else state))
+        main = [self._container(pod, each, init, start, None) for each in spec["containers"]]
+        reasons = {each["state"]["waiting"]["reason"] for each in main if not each["ready"]}
+
+        conditions = {each["type"]: each for each in old.get("conditions", ())}
+        gates = [
+            conditions.get(gate["conditionType"], {}) for gate in spec.get("readinessGates", ())
+        ]
+        for name, holds in {
+            "PodScheduled": True,
+            "Initialized": all(each["ready"] for each in init),
+            "ContainersReady": not reasons,
+            "Ready": not reasons and all(gate.get("status") == "True" for gate in gates),
+        }.items():
+            if conditions.get(name, {}).get("status") != str(holds):
+                conditions[name] = {"type": name, "status": str(holds), "lastTransitionTime": now}
+        address = old.get("podIP") or str(_ADDRESSES[next(self._addresses)])
+        running = old.get("phase") == "Running" or reasons <= {"CrashLoopBackOff"}
+        return old | {
+            "phase": "Running" if running else "Pending",
+            "startTime": start,
+            "podIP": address,
+            "podIPs": old.get("podIPs") or [{"ip": address}],
+            "conditions": list(conditions.values()),
+            "containerStatuses": main,
+            **({"initContainerStatuses": init} if init else {}),
+        }
+
+    def _container(
+        self,
+        pod: dict[str, Any],
+        container: dict[str, Any],
+        before: list[dict[str, Any]],
+        start: str,
+        finished: dict[str, Any] | None,
+    ) -> dict[str, Any]:
+        state = finished or {"running": {"startedAt": start}}
+        earlier = pod.get("status", {}).get("initContainerStatuses", ())
+        if any(e["name"] == container["name"] and "terminated" in e["state"] for e in earlier):
+            pass  # What has finished cannot fail any more.
+        elif not all(each["ready"] for each in before):
+            state = {"waiting": {"reason": "PodInitializing"}}
+        else:
+            labels = pod["metadata"].get("labels", {})
+            for failure in self._failures:
+                if failure.image in (None, container["image"]) and failure.labels.matches(labels):
+                    state = {"waiting": failure.waiting(container)}
+                    break
+        return {
+            "name": container["name"],
+            "image": container["image"],
+            "imageID": "",
+            "ready": "waiting" not in state,
+            "started": "running" in state,
+            "restartCount": 0,
+            "state": state,
+            "lastState": {},
+        }
+
+
+def _runnable(pod: dict[str, Any]) -> bool:
+    ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    return not ended and not pod["spec"].get("schedulingGates")
