@@ -1,0 +1,185 @@
+"""The variant file, checked whole: what gets past here is well formed and allowed."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from controllerkit._text import suggestion
+from controllerkit.objects import ListOptions, Quantity, Selector, as_key
+from controllerkit.variants._yaml import Node, load, quoted
+
+CHANGES = ("replicas", "image", "env", "resources", "command", "args")
+_TOP_LEVEL = ("experiment", "variant", "target", "allow", "traffic", "changes")
+_TRAFFIC = ("isolated", "shared")
+_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+_ENV_NAME = re.compile(r"[ -<>-~]+")
+
+
+@dataclass(frozen=True)
+class ContainerChanges:
+    """What to change in one container. In `env` and `resources`, `None` removes the entry."""
+
+    where: Node = field(compare=False, repr=False)
+    image: str | None = None
+    env: dict[str, str | None] = field(default_factory=dict, repr=False)
+    resources: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    command: list[str] | None = None
+    args: list[str] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class VariantFile:
+    """One variant of one experiment. Its target is a `name` or, failing that, `labels`."""
+
+    experiment: str
+    variant: str
+    namespace: str | None
+    name: str | None
+    labels: Selector
+    shared: bool
+    replicas: int
+    containers: dict[str, ContainerChanges]
+
+    @property
+    def target(self) -> str:
+        """The target within its namespace: a name, or a selector in brackets."""
+        return self.name or f"[{self.labels}]"
+
+
+def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) -> VariantFile:
+    """Read a variant file, or raise `VariantError` with the file, the line and the cause."""
+    ceiling = _callers_allowlist(allow)
+    top = load(source, file).fields(_TOP_LEVEL, required=("experiment", "variant", "target"))
+    listed = set(CHANGES)
+    if "allow" in top:
+        listed = {_one_of(item, CHANGES) for item in top["allow"].items()}
+
+    def permit(change: str, node: Node) -> None:
+        for allowed, whose in ((ceiling, "the caller allows"), (listed, 'the file\'s "allow" has')):
+            if change not in allowed:
+                rest = ", ".join(name for name in CHANGES if name in allowed)
+                has = f"only {rest}" if rest else "nothing"
+                raise node.error(f"changing {change} is not allowed; {whose} {has}")
+
+    changes = top["changes"].fields(("replicas", "containers")) if "changes" in top else {}
+    replicas = 1
+    if "replicas" in changes:
+        permit("replicas", changes["replicas"])
+        replicas = _count(changes["replicas"])
+    containers = {}
+    for name, node in (changes["containers"].fields() if "containers" in changes else {}).items():
+        fields = node.fields(CHANGES[1:])
+        for change, value in fields.items():
+            permit(change, value)
+        containers[name] = _container(node, fields)
+    return VariantFile(
+        _title(top["experiment"]),
+        _title(top["variant"]),
+        *_target(top["target"]),
+        shared="traffic" in top and _one_of(top["traffic"], _TRAFFIC) == "shared",
+        replicas=replicas,
+        containers=containers,
+    )
+
+
+def _callers_allowlist(allow: Iterable[str] | None) -> set[str]:
+    if allow is None:
+        return set(CHANGES)
+    allowed = {allow} if isinstance(allow, str) else set(allow)
+    for change in sorted(allowed - set(CHANGES)):
+        hint = suggestion(change, CHANGES) or f"; the changes are {', '.join(CHANGES)}"
+        raise ValueError(f"cannot allow {change!r}{hint}")
+    return allowed
+
+
+def _title(node: Node) -> str:
+    text = node.text().strip()
+    if not text or not text.isprintable() or len(text) > 1000:
+        raise node.error("expected a name of 1 to 1000 printable characters on one line")
+    return text
+
+
+def _one_of(node: Node, words: tuple[str, ...]) -> str:
+    if (word := node.text()) not in words:
+        hint = suggestion(word[:80], words)
+        raise node.error(f"{quoted(word)} is not one of {', '.join(words)}{hint}")
+    return word
+
+
+def _count(node: Node) -> int:
+    text = node.value if isinstance(node.value, str) else ""
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text):
+        raise node.error("expected a whole number from 0 to 999999999")
+    return int(text)
+
+
+def _target(node: Node) -> tuple[str | None, str | None, Selector]:
+    fields = node.fields(("namespace", "name", "labels"))
+    if ("name" in fields) == ("labels" in fields):
+        raise node.error('give either "name" or "labels"')
+    namespace = name = None
+    labels = Selector.parse(None)
+    for key, value in fields.items():
+        try:
+            if key == "namespace":
+                if not (namespace := ListOptions(namespace=value.text()).namespace):
+                    raise value.error("is empty")
+            elif key == "name":
+                name = as_key(value.text(), "default").name
+            elif isinstance(value.value, dict):
+                labels = Selector.parse({k: v.text() for k, v in value.fields().items()})
+            else:
+                labels = Selector.parse(value.text())
+        except ValueError as error:
+            raise value.error(str(error)[:400]) from None
+    if name is None and not labels:
+        raise fields["labels"].error("is empty, and would select every Deployment")
+    return namespace, name, labels
+
+
+def _container(node: Node, fields: dict[str, Node]) -> ContainerChanges:
+    def words(key: str) -> list[str] | None:
+        if key not in fields:
+            return None
+        return [] if fields[key].is_null else [item.text() for item in fields[key].items()]
+
+    image = fields["image"].text() if "image" in fields else None
+    if image is not None and not re.fullmatch(r"[!-~]+", image):
+        raise fields["image"].error(f"{quoted(image)} is not an image reference")
+    env = fields["env"].fields() if "env" in fields else {}
+    groups = fields["resources"].fields(("requests", "limits")) if "resources" in fields else {}
+    return ContainerChanges(
+        node,
+        image,
+        {name: _variable(name, value) for name, value in env.items()},
+        {
+            group: {name: _quantity(name, value) for name, value in amounts.fields().items()}
+            for group, amounts in groups.items()
+        },
+        words("command"),
+        words("args"),
+    )
+
+
+def _variable(name: str, node: Node) -> str | None:
+    if not _ENV_NAME.fullmatch(name):
+        raise node.error('a variable\'s name is printable ASCII without "="; write NAME: value')
+    if node.is_blank:
+        raise node.error('has no value; write "" for an empty one, or null to remove the variable')
+    return None if node.is_null else node.text()
+
+
+def _quantity(resource: str, node: Node) -> str | None:
+    if resource not in _RESOURCES and "/" not in resource and not resource.startswith("hugepages-"):
+        hint = suggestion(resource[:80], _RESOURCES) or "; others are named as in example.com/gpu"
+        raise node.error(f"unknown resource {quoted(resource)}{hint}")
+    if node.is_null:
+        return None
+    text = node.text().strip()
+    try:
+        Quantity(text)
+    except ValueError:
+        raise node.error(f"{quoted(text)} is not a quantity, such as 2, 500m or 1.5Gi") from None
+    if text.startswith("-"):
+        raise node.error(f"{quoted(text)} is negative")
+    return text

@@ -1,0 +1,343 @@
+"""The steps from a variant file to running Deployments and back. None writes to a source."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
+
+from controllerkit._tasks import Supervisor
+from controllerkit._text import printable, suggestion
+from controllerkit.client import Client
+from controllerkit.errors import WaitTimeout
+from controllerkit.kinds.apps.v1 import Deployment
+from controllerkit.objects import Key, ListOptions, Selector, decoder, encode
+from controllerkit.variants._clone import Clone, clone
+from controllerkit.variants._errors import VariantError
+from controllerkit.variants._file import VariantFile, parse
+from controllerkit.variants._marks import (
+    ID_LABEL,
+    SOURCE_ANNOTATION,
+    TARGET_ANNOTATION,
+    Identity,
+    annotations_of,
+    is_claim,
+    labels_of,
+)
+from controllerkit.variants._observe import Observer
+from controllerkit.variants._plan import Plan, diff
+from controllerkit.variants._readiness import Readiness
+from controllerkit.variants._removal import remove
+from controllerkit.variants._survey import DEPLOYMENTS, survey
+from controllerkit.variants._traffic import relabelling_changes
+from controllerkit.variants._writes import (
+    Attempt,
+    Changes,
+    Object,
+    patch,
+    patch_if_there,
+    rehearse,
+)
+from controllerkit.variants._yaml import MAX_BYTES
+
+T = TypeVar("T")
+
+
+class Provisioner:
+    """Provisions the variant that one file describes. Make one with `from_yaml` or `from_file`.
+
+    Each step does the earlier ones that it needs. All but `cancel` find the variant by its marks
+    in the cluster, so they work from any process. Steps that write run one at a time.
+    """
+
+    def __init__(self, file: VariantFile, client: Client) -> None:
+        self._file = file
+        self._client = client
+        self._identity = Identity(file.experiment, file.variant)
+        self._templates: list[Object] | None = None
+        self._applied: list[str] = []
+        self._attempt: Attempt | None = None
+        self._writing = asyncio.Lock()
+        self._numbers = itertools.count()
+        # A step's caller awaits its task, and hears of a failure that way.
+        self._in_flight = Supervisor[int](on_failure=lambda *_: None)
+
+    @classmethod
+    def from_yaml(
+        cls,
+        text: str | bytes,
+        client: Client,
+        allow: Iterable[str] | None = None,
+        *,
+        filename: str = "<variant>",
+    ) -> Self:
+        """Check a variant file without any request. `VariantError` gives the line and the cause.
+
+        `allow` names the changes that may be made; the file's own `allow` can only narrow it.
+        """
+        return cls(parse(text, filename, allow), client)
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], client: Client, allow: Iterable[str] | None = None
+    ) -> Self:
+        """As `from_yaml`, reading no more of the file than it takes to refuse one over 1 MB."""
+        try:
+            with open(path, "rb") as file:
+                text = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise VariantError(printable(f"cannot read {path}: {error.strerror}")) from None
+        return cls.from_yaml(text, client, allow, filename=os.fspath(path))
+
+    @property
+    def source(self) -> str:
+        """The target: `namespace/name`, or `namespace/[selector]`."""
+        return f"{self._namespace}/{self._file.target}"
+
+    async def select(self) -> list[Key]:
+        """Find the targets. It is an error if there is none, and a variant is never one."""
+        return [Key.of(each) for each in await self._targets()]
+
+    async def read(self) -> list[Deployment]:
+        """Store the targets as they are now, as the templates for `clone`, and return them."""
+        self._templates = await self._targets()
+        return _typed(self._templates)
+
+    async def clone(self) -> list[Deployment]:
+        """Build a variant of each stored template. It sends no write."""
+        if self._templates is None:
+            self._templates = await self._targets()
+        return _typed(each.body for each in await self._clones(self._templates))
+
+    async def plan(self) -> list[Plan]:
+        """Say what `apply` would do now, as checked by a dry run. It changes nothing."""
+        return [plan for plan, _, _ in await self._prepare()]
+
+    async def apply(self) -> list[Deployment]:
+        """Select, read, clone, and create or update the variant's Deployments. Return them.
+
+        Nothing is written unless all of them pass a dry run, and nothing that is already right.
+        If it fails half way, apply again to go on, or `cancel` to go back.
+        """
+        if self._attempt is None or self._attempt.complete:
+            self._attempt = Attempt(self._client, self._identity)
+        return _typed(await self._abortable(self._apply(self._attempt)))
+
+    async def annotate(self, name: str, labels: Mapping[str, str]) -> Deployment:
+        """Put labels on the variant's Deployment of this name, or of this source. No Pod restarts.
+
+        It refuses controllerkit's own labels, those by which a deployment tool would claim the
+        variant, and those that would change which of the namespace's selectors match it.
+        """
+        if not all(isinstance(text, str) for pair in labels.items() for text in pair):
+            raise TypeError("labels must map text to text")
+        Selector.parse(labels)
+        async with self._writing:
+            live = await self._named(name)
+            added = {k: v for k, v in labels.items() if labels_of(live).get(k) != v}
+            if not added:
+                return _typed([live])[0]
+            for key in filter(is_claim, added):
+                raise VariantError(f"cannot set {key}: it says which tool owns the variant")
+            found = await survey(self._client, self._namespace)
+            for holder in (live, live["spec"]["template"]):
+                for claimant in relabelling_changes(found, labels_of(holder), added):
+                    keys = ", ".join(sorted(claimant.keys & added.keys()))
+                    raise VariantError(
+                        f"cannot set {keys}: it would change whether the selector of {claimant} "
+                        "matches the variant"
+                    )
+            changes: Changes = {("metadata", "labels", k): v for k, v in added.items()}
+            return _typed([await patch(self._client, live, changes)])[0]
+
+    async def probe_readiness(self) -> Readiness:
+        """Say whether the variant is ready now, and if not, why."""
+        return await self._observer().probe()
+
+    async def await_readiness(
+        self,
+        timeout: float | None = None,
+        *,
+        on_progress: Callable[[Readiness], object] | None = None,
+    ) -> Readiness:
+        """Watch until the variant is ready, calling `on_progress` at each change.
+
+        It raises `RolloutFailed` once waiting is of no use, and `WaitTimeout` after `timeout`.
+        """
+        return await self._abortable(self._await_readiness(timeout, on_progress))
+
+    async def cancel(self, timeout: float | None = None) -> list[Key]:
+        """Abort `apply` and `await_readiness`, and undo the latest attempt. Return what it undid.
+
+        What the attempt created is deleted, and what it updated is put back. An attempt lasts from
+        `apply` until `await_readiness` succeeds, or until `stop`; after that, use `teardown`.
+        """
+        attempt, aborted = self._attempt, list(self._in_flight)
+        self._in_flight.cancel(*aborted)
+        if attempt is not None:
+            # An apply that comes later must start an attempt of its own.
+            attempt.complete = True
+        async with self._deadline(timeout, "cancelled"), self._writing:
+            await self._in_flight.wait(*aborted)
+            self._applied = []
+            return [] if attempt is None else await attempt.undo()
+
+    async def stop(self) -> list[Deployment]:
+        """Scale the variant to zero and return its Deployments. `apply` starts it again."""
+        attempt = self._attempt
+        async with self._writing:
+            stopped = [
+                await patch_if_there(self._client, each, {("spec", "replicas"): 0})
+                for each in await self._observer().deployments()
+            ]
+            self._conclude(attempt)
+        return _typed(each for each in stopped if each is not None)
+
+    async def teardown(self, timeout: float | None = None) -> list[Key]:
+        """Delete the variant and wait until its Pods are gone too. Return the Deployments' keys."""
+        async with self._deadline(timeout, "removed"), self._writing:
+            observer = self._observer()
+            deployments = await observer.deployments()
+            self._applied = []
+            await remove(self._client, self._identity, deployments, observer.scope)
+        return [Key.of(each) for each in deployments]
+
+    @property
+    def _namespace(self) -> str:
+        return self._file.namespace or self._client.namespace
+
+    def _observer(self, expected: Iterable[str] = ()) -> Observer:
+        return Observer(self._client, self._identity, self._namespace, list(expected))
+
+    async def _targets(self) -> list[Object]:
+        name = self._file.name
+        options = ListOptions(namespace=self._namespace, labels=self._file.labels)
+        listed = await self._client.list(DEPLOYMENTS, options)
+        found = [each for each in listed if name in (None, each["metadata"]["name"])]
+        originals = [each for each in found if ID_LABEL not in labels_of(each)]
+        if targets := [each for each in originals if not each["metadata"].get("deletionTimestamp")]:
+            return targets
+        if found:
+            why = "is being deleted" if originals else "is itself a variant"
+            raise VariantError(
+                f"no target for {self.source}: {Key.of((originals or found)[0])} {why}"
+            )
+        others = [each["metadata"]["name"] for each in listed if ID_LABEL not in labels_of(each)]
+        hint = suggestion(name, others) if name else ""
+        raise VariantError(f"no Deployment matches the target {self.source}{hint}")
+
+    async def _named(self, name: str) -> Object:
+        own = await self._observer().deployments()
+        for each in own:
+            if name in (each["metadata"]["name"], annotations_of(each)[SOURCE_ANNOTATION]):
+                return each
+        names = ", ".join(each["metadata"]["name"] for each in own) or "none, until it is applied"
+        raise VariantError(f"{name!r} is not one of this variant's Deployments; it has {names}")
+
+    async def _clones(self, sources: list[Object]) -> list[Clone]:
+        found = await survey(self._client, self._namespace)
+        return [clone(source, self._file, found) for source in sources]
+
+    async def _prepare(self) -> list[tuple[Plan, Object, Object]]:
+        """For each target: the plan, the body to write, and the server's reply to the dry run."""
+        self._templates = sources = await self._targets()
+        clones = await self._clones(sources)
+        strays = await self._strays({each.body["metadata"]["name"] for each in clones})
+        prepared: list[tuple[Plan, Object, Object]] = []
+        for each in clones:
+            action, stored = await rehearse(self._client, self._identity, each.body)
+            plan = Plan(
+                source=Key.of(each.source),
+                variant=Key.of(each.body),
+                action=action,
+                traffic="shared" if self._file.shared else "isolated",
+                services=tuple(each.services),
+                warnings=(*each.warnings, *(() if prepared else strays)),
+                diff=diff(each.source, stored),
+            )
+            prepared.append((plan, each.body, stored))
+        return prepared
+
+    async def _strays(self, wanted: set[str]) -> list[str]:
+        """Warn of the variant's Deployments whose source is no longer a target."""
+        warnings = []
+        for each in await self._observer().deployments():
+            if each["metadata"]["name"] in wanted:
+                continue
+            # Two files that shared a variant's name would tear down each other's Deployments.
+            if (target := annotations_of(each).get(TARGET_ANNOTATION)) != self._file.target:
+                raise VariantError(
+                    f'the variant "{self._file.variant}" of "{self._file.experiment}" already runs '
+                    f"as {Key.of(each)}, for the target {target}; "
+                    "tear it down first, or give this variant another name"
+                )
+            warnings.append(f"{Key.of(each)} stays until teardown, though its source is no target")
+        return warnings
+
+    async def _apply(self, attempt: Attempt) -> list[Object]:
+        async with self._writing:
+            applied = [
+                stored if plan.action == "unchanged" else await attempt.write(body)
+                for plan, body, stored in await self._prepare()
+            ]
+            self._applied = [each["metadata"]["name"] for each in applied]
+            attempt.complete = True
+            return applied
+
+    async def _await_readiness(
+        self, timeout: float | None, on_progress: Callable[[Readiness], object] | None
+    ) -> Readiness:
+        attempt, observer = self._attempt, None
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                # An apply in flight goes first, or this would judge what it is about to replace.
+                async with self._writing:
+                    observer = self._observer(self._applied)
+                readiness = await observer.until_ready(on_progress)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            last = observer.last if observer else None
+            state = "" if last is None else f":\n{last}"
+            raise WaitTimeout(
+                f"the variant is not ready after {timeout:g} s{state}", last
+            ) from None
+        self._conclude(attempt)
+        return readiness
+
+    def _conclude(self, attempt: Attempt | None) -> None:
+        if attempt is not None and attempt is self._attempt and attempt.complete:
+            self._attempt = None
+
+    async def _abortable(self, step: Coroutine[Any, Any, T]) -> T:
+        """Run a step in a task that `cancel` can cancel without cancelling the step's caller."""
+        number = next(self._numbers)
+        task = self._in_flight.spawn(number, step)
+        try:
+            await asyncio.wait([task])
+        finally:
+            if not task.done():
+                await self._in_flight.stop(number)
+        if task.cancelled():
+            raise VariantError("provisioning was cancelled")
+        return task.result()
+
+    @asynccontextmanager
+    async def _deadline(self, timeout: float | None, goal: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise WaitTimeout(
+                f"the variant is not fully {goal} after {timeout:g} s; look for finalizers on "
+                f"what `kubectl get deployments,replicasets,pods -n {self._namespace} "
+                f"-l {Selector.parse(self._identity.labels)}` lists"
+            ) from None
+
+
+def _typed(deployments: Iterable[Object]) -> list[Deployment]:
+    decode = decoder(Deployment)
+    return [decode(encode(each)) for each in deployments]

@@ -1,0 +1,58 @@
+"""Deletes Deployments by UID, and returns only when their ReplicaSets and Pods are gone too."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from controllerkit.client import Client
+from controllerkit.errors import Conflict
+from controllerkit.objects import GVK, Key, ListOptions, kind_of
+from controllerkit.variants._marks import Identity, labels_of
+from controllerkit.variants._readiness import Object
+from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
+from controllerkit.watch import until_deleted
+
+
+async def remove(
+    client: Client, identity: Identity, deployments: Sequence[Object], scope: ListOptions
+) -> None:
+    """Delete these Deployments, then whatever of the variant is left in `scope` with no owner."""
+    await _delete(client, deployments)
+    # Left are orphans, and what a controller created just as its owner was being deleted.
+    abandoned = await _abandoned(client, REPLICA_SETS, DEPLOYMENTS, scope)
+    await _delete(client, [each for each in abandoned if _generated(identity, each)])
+    for pod in await _abandoned(client, PODS, REPLICA_SETS, scope):
+        # The garbage collector takes these. A Pod that names no owner was set aside by someone.
+        if pod["metadata"].get("ownerReferences"):
+            await until_deleted(client, pod)
+
+
+async def _delete(client: Client, objects: Sequence[Object]) -> None:
+    # Begin them all, so that one held by a finalizer keeps no other running.
+    for each in objects:
+        # A conflict means that the name has passed to a successor, so this one is gone already.
+        with suppress(Conflict):
+            uid = each["metadata"]["uid"]
+            await client.delete(kind_of(each), Key.of(each), uid=uid, propagation="Foreground")
+    for each in objects:
+        await until_deleted(client, each)
+
+
+async def _abandoned(client: Client, kind: GVK, owner: GVK, scope: ListOptions) -> list[Object]:
+    if not (objects := await client.list(kind, scope)):
+        return []
+    everything = ListOptions(namespace=scope.namespace)
+    alive = {each["metadata"]["uid"] for each in await client.list(owner, everything)}
+    return [
+        each
+        for each in objects
+        if all(
+            reference["kind"] == owner.kind and reference["uid"] not in alive
+            for reference in each["metadata"].get("ownerReferences", ())
+        )
+    ]
+
+
+def _generated(identity: Identity, replica_set: Object) -> bool:
+    parent = identity.deployment_of(replica_set)
+    suffix = labels_of(replica_set).get("pod-template-hash")
+    return parent is not None and replica_set["metadata"]["name"] == f"{parent}-{suffix}"

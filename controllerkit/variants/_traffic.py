@@ -1,0 +1,142 @@
+"""Which labels a variant's Pods carry, and what selects them as a result. Nothing here does I/O."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from controllerkit.objects import Selector
+from controllerkit.variants._errors import VariantError
+from controllerkit.variants._marks import ID_LABEL, PREFIX, is_claim, labels_of
+
+SERVICE = "Service"
+AUTOSCALER = "HorizontalPodAutoscaler"
+BUDGET = "PodDisruptionBudget"
+POLICY = "NetworkPolicy"
+
+_EFFECTS = {
+    AUTOSCALER: "its scaling will follow their load too",
+    BUDGET: "it will count them, and may let more of the source's Pods be evicted",
+}
+_OVERLAP = "they stay the variant's, but kubectl logs and the like may pick them"
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """An object that picks Pods by their labels."""
+
+    kind: str
+    name: str
+    selector: Selector
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    @property
+    def keys(self) -> set[str]:
+        """The labels that it looks at."""
+        return {requirement.key for requirement in self.selector.requirements}
+
+    @property
+    def needs(self) -> set[str]:
+        """The labels that a Pod must have to be picked."""
+        return {r.key for r in self.selector.requirements if r.op not in ("notin", "!")}
+
+
+@dataclass
+class Survey:
+    """What picks Pods in one namespace, and what could not be looked at."""
+
+    claimants: list[Claimant] = field(default_factory=list)
+    policies: list[Claimant] = field(default_factory=list)
+    peers: list[Claimant] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+
+    @property
+    def everything(self) -> list[Claimant]:
+        """Every selector that was found."""
+        return [*self.claimants, *self.policies, *self.peers]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The labels for a variant's Pods, those withheld to isolate them, and the consequences."""
+
+    labels: dict[str, str]
+    withheld: set[str]
+    services: list[str]
+    warnings: list[str]
+
+
+def route(
+    source: Mapping[str, Any], marks: Mapping[str, str], survey: Survey, *, shared: bool
+) -> Routing:
+    """Choose the labels of the variant's Pods, or raise `VariantError` if none can isolate them."""
+    original = labels_of(source["spec"]["template"])
+    used = {key for claimant in survey.everything for key in claimant.keys}
+    labels = {k: v for k, v in original.items() if k in used or not is_claim(k)} | dict(marks)
+    # The variant's own Deployment, and what someone aimed at it by its marks, are meant to pick it.
+    others = [c for c in survey.claimants if not any(key in marks for key in c.needs)]
+    withheld: set[str] = set()
+    if not shared:
+        own = Claimant("Deployment", "", Selector.parse(source["spec"]["selector"]))
+        withheld = _isolate(labels, own.needs, others)
+        labels = {key: value for key, value in labels.items() if key not in withheld}
+    selecting = _selecting(survey.claimants, labels)
+    services = sorted(c.name for c in selecting if c.kind == SERVICE)
+    warnings = [
+        f"{c} also selects the variant's Pods: {_EFFECTS.get(c.kind, _OVERLAP)}"
+        for c in selecting
+        if c.kind != SERVICE and ID_LABEL not in c.needs
+    ]
+    if shared and not services:
+        warnings.append("no Service selects the variant's Pods, so none sends them traffic")
+    warnings += _policy_warnings(survey, original, labels)
+    return Routing(labels, withheld, services, warnings + survey.gaps)
+
+
+def _isolate(labels: Mapping[str, str], start: set[str], others: list[Claimant]) -> set[str]:
+    withheld = {key for key in start if not key.startswith(PREFIX)}
+    # Losing a label can satisfy a "notin" or "!" selector, so look again after each loss.
+    while True:
+        left = {key: value for key, value in labels.items() if key not in withheld}
+        selecting = _selecting(others, left)
+        if not (more := {key for claimant in selecting for key in claimant.needs}):
+            break
+        withheld |= more
+    for claimant in selecting:
+        # A budget for a whole namespace is common, and sends no traffic: it earns a warning.
+        if claimant.kind != BUDGET:
+            raise VariantError(
+                f"cannot isolate the variant: {claimant} selects Pods by the labels that they lack "
+                f'("{claimant.selector}"); narrow its selector, or accept it with "traffic: shared"'
+            )
+    return withheld
+
+
+def _policy_warnings(
+    survey: Survey, original: Mapping[str, str], labels: Mapping[str, str]
+) -> list[str]:
+    texts = (
+        (survey.policies, original, labels, "applies to the source's Pods but not the variant's"),
+        (survey.policies, labels, original, "applies to the variant's Pods but not the source's"),
+        (survey.peers, original, labels, "lets the source's Pods through but not the variant's"),
+    )
+    return [
+        f"{POLICY} {name} {text}"
+        for claimants, one, other, text in texts
+        for name in sorted(
+            {c.name for c in _selecting(claimants, one) if not c.selector.matches(other)}
+        )
+    ]
+
+
+def relabelling_changes(
+    survey: Survey, labels: Mapping[str, str], added: Mapping[str, str]
+) -> list[Claimant]:
+    """What would start or stop selecting a holder of `labels` once it has `added` too."""
+    after = {**labels, **added}
+    return [c for c in survey.everything if c.selector.matches(labels) != c.selector.matches(after)]
+
+
+def _selecting(claimants: Iterable[Claimant], labels: Mapping[str, str]) -> list[Claimant]:
+    return [claimant for claimant in claimants if claimant.selector.matches(labels)]

@@ -1,0 +1,153 @@
+"""Every write that variants make. Each is a create, or names the UID of an object that is ours.
+
+Server-side apply is not used: it creates or overwrites without asking, and it rejects sources that
+the server stores happily, such as one that lists a variable or a port twice.
+"""
+
+import asyncio
+import secrets
+from typing import Any
+
+from controllerkit._tasks import finish
+from controllerkit.client import Client
+from controllerkit.errors import AlreadyExists, Invalid, NotFound
+from controllerkit.objects import Key, ListOptions
+from controllerkit.variants._errors import VariantError
+from controllerkit.variants._marks import (
+    ATTEMPT_ANNOTATION,
+    FIELD_MANAGER,
+    ID_LABEL,
+    TARGET_ANNOTATION,
+    Identity,
+    annotations_of,
+    labels_of,
+)
+from controllerkit.variants._plan import Action
+from controllerkit.variants._removal import remove
+from controllerkit.variants._survey import DEPLOYMENTS
+
+Object = dict[str, Any]
+Changes = dict[tuple[str, ...], Any]
+
+
+async def rehearse(client: Client, identity: Identity, body: Object) -> tuple[Action, Object]:
+    """Dry-run a variant: say what writing it would do, and what the server would store."""
+    live = await _own(client, identity, body)
+    if live is None:
+        try:
+            return "create", await client.create(body, dry_run=True, field_manager=FIELD_MANAGER)
+        except AlreadyExists:
+            return await rehearse(client, identity, body)
+    stored = await patch(client, live, _become(body), dry_run=True)
+    return "unchanged" if _settings(stored) == _settings(live) else "update", stored
+
+
+async def patch(
+    client: Client, deployment: Object, changes: Changes, dry_run: bool = False
+) -> Object:
+    """Set fields, given by their paths, of this very Deployment and not of a successor."""
+    operations = [{"op": "test", "path": "/metadata/uid", "value": deployment["metadata"]["uid"]}]
+    for steps, value in changes.items():
+        path = "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in steps)
+        operations.append({"op": "add", "path": path, "value": value})
+    key = Key.of(deployment)
+    return await client.patch(
+        DEPLOYMENTS, key, operations, type="json", dry_run=dry_run, field_manager=FIELD_MANAGER
+    )
+
+
+class Attempt:
+    """One try at provisioning, which can be undone even if a reply never came.
+
+    A write is noted before it is sent, and stamps the object with the attempt's token. Undoing
+    touches only what still bears the token, so it spares what another process has written since.
+    """
+
+    def __init__(self, client: Client, identity: Identity) -> None:
+        self.complete = False
+        self._client = client
+        self._identity = identity
+        self._token = secrets.token_hex(8)
+        self._before: dict[Key, Object | None] = {}
+
+    async def write(self, body: Object) -> Object:
+        """Create or update one variant. A request that has begun is seen to its end."""
+        key = Key.of(body)
+        live = await _own(self._client, self._identity, body)
+        # An abandoned request could land after the undo had looked for it.
+        if live is not None:
+            if not self._stamped(live):
+                self._before[key] = live
+            return await finish(patch(self._client, live, _become(body, self._token)))
+        self._before[key] = None
+        annotations = annotations_of(body) | {ATTEMPT_ANNOTATION: self._token}
+        stamped = body | {"metadata": body["metadata"] | {"annotations": annotations}}
+        try:
+            return await finish(self._client.create(stamped, field_manager=FIELD_MANAGER))
+        except AlreadyExists:
+            # `finish` raises the request's error in place of a cancellation that came meanwhile.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
+            return await self.write(body)
+
+    async def undo(self) -> list[Key]:
+        """Delete what was created and restore what was updated. If it fails, call it again."""
+        undone, created = [], []
+        for key, before in self._before.items():
+            live = await self._client.get(DEPLOYMENTS, key)
+            if live is not None and self._stamped(live):
+                if before is None:
+                    created.append(live)
+                else:
+                    token = annotations_of(before).get(ATTEMPT_ANNOTATION, "")
+                    await patch_if_there(self._client, live, _become(before, token))
+                undone.append(key)
+        if created:
+            ids = ",".join(labels_of(each)[ID_LABEL] for each in created)
+            scope = ListOptions(Key.of(created[0]).namespace, labels=f"{ID_LABEL} in ({ids})")
+            await remove(self._client, self._identity, created, scope)
+        self._before.clear()
+        return undone
+
+    def _stamped(self, deployment: Object) -> bool:
+        token = annotations_of(deployment).get(ATTEMPT_ANNOTATION)
+        return token == self._token and self._identity.made(deployment)
+
+
+async def patch_if_there(client: Client, deployment: Object, changes: Changes) -> Object | None:
+    """As `patch`, but a Deployment that has gone meanwhile is no error."""
+    try:
+        return await patch(client, deployment, changes)
+    except (NotFound, Invalid):
+        now = await client.get(DEPLOYMENTS, Key.of(deployment))
+        if now is not None and now["metadata"]["uid"] == deployment["metadata"]["uid"]:
+            raise
+        return None
+
+
+async def _own(client: Client, identity: Identity, body: Object) -> Object | None:
+    key = Key.of(body)
+    live = await client.get(DEPLOYMENTS, key)
+    if live is not None and not identity.made(live):
+        raise VariantError(
+            f"Deployment {key} exists and was not made by this variant, so it is left alone; "
+            "give the variant another name"
+        )
+    if live is not None and live["metadata"].get("deletionTimestamp"):
+        raise VariantError(f"Deployment {key} is being deleted; apply again once it is gone")
+    return live
+
+
+def _settings(deployment: Object) -> tuple[Object, str]:
+    return deployment["spec"], annotations_of(deployment).get(TARGET_ANNOTATION, "")
+
+
+def _become(wanted: Object, token: str | None = None) -> Changes:
+    spec, target = _settings(wanted)
+    changes: Changes = {
+        ("spec",): spec,
+        ("metadata", "annotations", TARGET_ANNOTATION): target,
+    }
+    if token is not None:
+        changes["metadata", "annotations", ATTEMPT_ANNOTATION] = token
+    return changes
