@@ -149,4 +149,4 @@ def _denied(code: int, message: str) -> dict[str, Any]:
 
 
 def _is_object(raw: msgspec.Raw) -> bool:
-    return memoryview(raw)[:1] == b"{"
+    return bytes(memoryview(raw)[:1]) == b"{"

@@ -11,6 +11,7 @@ from structlog.testing import capture_logs
 from controllerkit.admission import Deny, Mutator, Validator
 from controllerkit.errors import ApiError, Forbidden
 from controllerkit.kinds.core.v1 import ConfigMap
+from controllerkit.manager import Manager
 from controllerkit.objects import Key, Resource, Struct, to_dict
 from tests.support import eventually
 
@@ -173,8 +174,6 @@ async def test_the_largest_object_fits_in_a_review(admit, kube_client):
 
 
 async def test_a_manager_serves_webhooks(admit, kube_client):
-    from controllerkit.manager import Manager
-
     hook = Validator(MAP, refuse, labels="try")
     await admit(hook, running=lambda server: Manager(server, client=kube_client))
     with pytest.raises(Forbidden, match="refused"):

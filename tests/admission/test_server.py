@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import socket
 
 import aiohttp
 import pytest
@@ -117,6 +118,21 @@ async def test_leaving_lets_a_running_hook_finish(webhooks, authority):
             await started.wait()
             asyncio.get_running_loop().call_later(0.1, proceed.set)
         assert (await asking)["allowed"]
+
+
+async def test_leaving_cuts_a_peer_that_never_says_goodbye(webhooks, authority):
+    def connect():
+        plain = socket.create_connection(("127.0.0.1", server.port), timeout=10)
+        peer = authority.trust.wrap_socket(plain, server_hostname="127.0.0.1")
+        peer.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert peer.recv(4096).startswith(b"HTTP/1.1 404")
+        return peer
+
+    async with webhooks(Validator(ConfigMap, allow)) as server:
+        peer = await asyncio.to_thread(connect)
+    with socket.socket(fileno=peer.detach()) as plain:
+        plain.settimeout(10)
+        assert list(iter(lambda: plain.recv(4096), b""))
 
 
 async def test_a_new_certificate_is_used_at_once_and_a_broken_one_never(webhooks, authority):
