@@ -58,11 +58,12 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
     if found:
         [(name, _, namespaced)] = found
         return Stored(name, bool(namespaced), (namespace or "") if namespaced else "")
-    # Other sources declare no kinds: one that they have not given so far just has no records.
-    if source != KUBERNETES or wanted in expected:
+    held = [each[0] for each in kinds]
+    known = {*held, *(name for each in kinds for name in each[1])}
+    # Other sources declare no kinds, and "cm" may yet turn out to mean what is wanted.
+    if source != KUBERNETES or not known.issuperset(expected):
         return Stored(wanted)
-    held = [each[0] for each in kinds] or list(expected)
-    hint = suggestion(wanted, [*held, *(name for each in kinds for name in each[1])])
+    hint = suggestion(wanted, sorted(known))
     raise KindNotServed(
         f'this inventory does not hold "{wanted}", only {", ".join(held) or "nothing"}{hint}'
     )

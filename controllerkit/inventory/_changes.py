@@ -19,7 +19,7 @@ from controllerkit.inventory._store import Store
 from controllerkit.objects import GVK, Key, Kind
 from controllerkit.watch import Change, ChangeType
 
-_TAKE = 200
+TAKE = 200
 _SNAPSHOT = "SNAPSHOT"
 
 
@@ -129,7 +129,7 @@ class Changes:
                 SELECT (SELECT kind FROM streams WHERE id = :id), max(id),
                     json_group_array(json_array(type, namespace, name)),
                     CAST(group_concat(body || char(30) || coalesce(previous, ''), char(30)) AS BLOB)
-                FROM (SELECT * FROM backlog WHERE stream = :id ORDER BY id LIMIT {_TAKE})
+                FROM (SELECT * FROM backlog WHERE stream = :id ORDER BY id LIMIT {TAKE})
                 """,
                 id=self._id,
             )

@@ -76,7 +76,7 @@ class Collector(ABC):
         self._afresh = False  # From a reset until the next parity.
         self._halting = False
         self._failures = 0
-        self._handlers: dict[object, Callable[[Self], object]] = {}
+        self._handlers: dict[object, Callable[[Any], object]] = {}
         self._log = Logger(collector=self.name)
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._failed(error))
         self._turn = asyncio.Lock()
@@ -235,5 +235,5 @@ class Collector(ABC):
         for handler in list(self._handlers.values()):
             try:
                 handler(self)
-            except Exception:
-                self._log.exception("a parity handler failed")
+            except Exception as failure:
+                self._log.failure("a parity handler failed", failure)

@@ -75,7 +75,7 @@ class Container:
         if not self._open:
             raise RuntimeError(f"{self.name} is not open; enter it, or give it to a Manager")
         started: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        holder = self._holders.spawn(owner, self._hold(collector, started))
+        holder: asyncio.Future[Any] = self._holders.spawn(owner, self._hold(collector, started))
         try:
             await asyncio.wait([started, holder], return_when=asyncio.FIRST_COMPLETED)
             if started.done() and (error := started.result()):

@@ -204,8 +204,8 @@ async def open_writer(path: Path, stack: AsyncExitStack) -> Connection:
         PRAGMA synchronous = NORMAL;
         PRAGMA journal_size_limit = 16777216;
         PRAGMA temp_store = FILE;
-        PRAGMA temp.auto_vacuum = FULL;
         PRAGMA temp.page_size = 16384;
+        PRAGMA temp.auto_vacuum = FULL;
         PRAGMA main.secure_delete = ON;
         PRAGMA temp.secure_delete = OFF;
         """

@@ -34,7 +34,9 @@ class Query:
     ) -> None:
         if where is not None and not isinstance(where, Predicate):
             raise TypeError('where takes a predicate, such as Field("status.phase") == "Running"')
-        paths = [order_by] if isinstance(order_by, str) else list(order_by)
+        paths: list[Any] = list(order_by) if isinstance(order_by, list | tuple) else [order_by]
+        if not all(isinstance(path, str) for path in paths):
+            raise TypeError('order_by takes paths, such as "-metadata.creationTimestamp"')
         if len(paths) > MAX_ORDER:
             raise ValueError(f"order_by takes at most {MAX_ORDER} fields")
         self.kind = kind

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from controllerkit._tasks import finish
 from controllerkit.errors import ConfigError, KindNotServed
-from controllerkit.inventory._changes import Changes
+from controllerkit.inventory._changes import TAKE, Changes
 from controllerkit.inventory._collector import Collector, identify
 from controllerkit.inventory._container import Container
 from controllerkit.inventory._file import InventoryError
@@ -230,7 +230,7 @@ class Server:
 async def _send_changes(
     collector: Collector, stream: Changes, response: web.StreamResponse
 ) -> None:
-    """A PARITY line ends the snapshot, and comes again when parity changes or nothing does."""
+    """A PARITY line follows the snapshot, and comes again when parity changes or nothing does."""
 
     async def send(line: dict[str, Any]) -> None:
         async with asyncio.timeout(STALL_SECONDS):
@@ -248,7 +248,7 @@ async def _send_changes(
             # Read first: parity may be announced only after every change that led up to it.
             reason = collector.reason
             await finish(stream._take())
-            drained = not stream._taken
+            drained = len(stream._taken) < TAKE
             while stream._taken:
                 change = stream._taken.popleft()
                 head = {"type": change.type, "initial": change.initial, **change.key._asdict()}

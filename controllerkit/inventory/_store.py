@@ -173,7 +173,8 @@ class Store:
             # A stream may have been opened on "pods" before discovery said what that means.
             await db.run(
                 "UPDATE streams SET kind = :kind"
-                " WHERE kind IN (SELECT value FROM json_each(:names))",
+                " WHERE lower(kind) IN (SELECT lower(value) FROM json_each(:names))"
+                " AND kind NOT IN (SELECT kind FROM kinds)",
                 kind=kind,
                 names=known,
             )
@@ -187,9 +188,7 @@ class Store:
         others = "SELECT kind FROM kinds EXCEPT SELECT value FROM json_each(:kinds)"
         async with self.writing() as db:
             for table in ("objects", "kinds"):
-                await db.run(
-                    f"DELETE FROM {table} WHERE kind IN ({others})", kinds=as_json(kinds)
-                )
+                await db.run(f"DELETE FROM {table} WHERE kind IN ({others})", kinds=as_json(kinds))
 
     async def forget_versions(self) -> None:
         async with self.writing() as db:

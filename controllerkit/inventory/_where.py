@@ -128,9 +128,9 @@ def from_json(data: Any, depth: int = 0) -> Predicate:
         case ["and" | "or" as op, *parts] if parts and depth < MAX_NESTING:
             return _joined(op, *(from_json(part, depth + 1) for part in parts))
         case ["=", str(path), value]:
-            return Field(path) == value
+            return Field(path).is_in([value])
         case ["!=", str(path), value]:
-            return Field(path) != value
+            return Field(path).__ne__(value)
         case ["in", str(path), list(values)]:
             return Field(path).is_in(values)
         case ["<" | "<=" | ">" | ">=" as op, str(path), value]:

@@ -29,7 +29,7 @@ async def test_any_kinds_are_mirrored_and_followed(kube_client, path, monkeypatc
     await client.patch("ns", client.namespace, {"metadata": {"labels": {"mirrored": "yes"}}})
     kinds = ["cm", "configmaps", "v1/Namespace"]
     collector = KubernetesCollector("test", client, kinds, path, ours(client))
-    async with collector, collector.db.changes("cm") as stream:
+    async with collector, collector.db.changes("ConfigMap") as stream:
         await collector.wait_for_parity(30)
         db = collector.db
         assert await db.kinds() == ["v1/ConfigMap", "v1/Namespace"]

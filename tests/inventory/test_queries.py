@@ -194,7 +194,7 @@ async def test_an_object_too_deep_for_sqlite_fails_no_query(source):
         (lambda: Field("a..b"), ValueError),
         (lambda: Field("a[-1]"), ValueError),
         (lambda: Field("x") == [1], TypeError),
-        (lambda: X < float("nan"), ValueError),
+        (lambda: Field("x") < float("nan"), ValueError),
         (lambda: X > 2**70, ValueError),
         (lambda: X < None, TypeError),
         (lambda: X.is_in("abc"), TypeError),

@@ -21,6 +21,22 @@ async def test_a_listing_writes_only_what_differs(source):
     assert_sound(source.db.path)
 
 
+async def test_a_change_does_no_more_work_in_a_larger_file(source):
+    async def steps(rows):
+        await source.writer.replace(
+            vm(f"n{n}", "", {"all": "same", "n": str(n)}) for n in range(rows)
+        )
+        counted = []
+        connection = source.db._store._db._db
+        await connection.set_progress_handler(lambda: counted.append(1), 1)
+        await source.writer.update([vm("n1", "", {"all": "other"})], deleted=[("vm", "n2")])
+        await connection.set_progress_handler(None, 1)
+        return len(counted)
+
+    small = await steps(100)
+    assert 0 < await steps(2000) <= small
+
+
 async def test_readers_see_the_old_listing_or_the_new(source):
     async def write():
         for turn in range(1, 4):
