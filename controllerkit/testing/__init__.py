@@ -6,5 +6,15 @@ from controllerkit.testing._install import install
 from controllerkit.testing._kubelet import Kubelet
 from controllerkit.testing._proxy import FaultProxy
 from controllerkit.testing._requests import Request
+from controllerkit.testing._settle import settle, skip_ahead
 
-__all__ = ["ControlPlane", "Fault", "FaultProxy", "Kubelet", "Request", "install"]
+__all__ = [
+    "ControlPlane",
+    "Fault",
+    "FaultProxy",
+    "Kubelet",
+    "Request",
+    "install",
+    "settle",
+    "skip_ahead",
+]

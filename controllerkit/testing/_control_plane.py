@@ -5,7 +5,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -21,6 +22,8 @@ from controllerkit.testing._assets import (
 
 if TYPE_CHECKING:
     from controllerkit.client import Client
+    from controllerkit.manager import Manager
+    from controllerkit.objects import Kind
     from controllerkit.testing._servers import Servers
 
 T = TypeVar("T")
@@ -117,6 +120,34 @@ class ControlPlane:
         from controllerkit.client import Client
 
         return Client(self.kubeconfig_for(user, namespace=namespace), **options)
+
+    async def grant(
+        self, manager: "Manager", *, namespace: str | None = None, kinds: Iterable["Kind"] = ()
+    ) -> str:
+        """Make a user with only the manager's generated RBAC, and return the user's name.
+
+        `namespace` is where the manager would be deployed: by default its client's, else the first
+        of its `namespaces`, else `default`. `kinds` are those that its builder will be given.
+        """
+        from controllerkit.testing._grants import grant
+
+        return await grant(self, manager, namespace, kinds)
+
+    def client_for(
+        self,
+        manager: "Manager",
+        *,
+        namespace: str | None = None,
+        kinds: Iterable["Kind"] = (),
+        **options: Any,
+    ) -> contextlib.AbstractAsyncContextManager["Client"]:
+        """Give a client with the rights of `grant`, and make the manager use it.
+
+        Enter this before the manager. `options` go to `Client`.
+        """
+        from controllerkit.testing._grants import client_for
+
+        return client_for(self, manager, namespace, kinds, partial(self.client, **options))
 
     async def stop_api_server(self) -> None:
         """Kill the API server, as a crash would. etcd keeps its data."""

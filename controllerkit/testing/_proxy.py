@@ -5,7 +5,8 @@ import contextlib
 import functools
 import json
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -25,7 +26,10 @@ from controllerkit.testing._requests import WRITES, Match, Request, matcher
 
 if TYPE_CHECKING:
     from controllerkit.client import Client
+    from controllerkit.manager import Manager
+    from controllerkit.objects import Kind
 
+_REVIEW_GROUPS = ("authentication.k8s.io", "authorization.k8s.io")
 _WATCH = ("watch",)
 
 
@@ -111,6 +115,20 @@ class FaultProxy:
         user = self._user if user is None else user
         return Client(self.kubeconfig_for(user, namespace=namespace), **options)
 
+    def client_for(
+        self,
+        manager: "Manager",
+        *,
+        namespace: str | None = None,
+        kinds: Iterable["Kind"] = (),
+        **options: Any,
+    ) -> contextlib.AbstractAsyncContextManager["Client"]:
+        """As `ControlPlane.client_for`, but through the proxy."""
+        from controllerkit.testing._grants import client_for
+
+        connect = partial(self.client, **options)
+        return client_for(self._plane, manager, namespace or self._namespace, kinds, connect)
+
     def sent(self, **match: Unpack[Match]) -> list[Request]:
         """The recorded requests that match."""
         return list(filter(matcher(match), self.requests))
@@ -132,7 +150,9 @@ class FaultProxy:
             yield
         finally:
             self._logs = [other for other in self._logs if other is not log]
-        if writes := [f"\n  {request.verb} {request.path}" for request in filter(matches, log)]:
+        # A review, such as a manager's check of its permissions, is a create that stores nothing.
+        sent = (r for r in log if matches(r) and r.group not in _REVIEW_GROUPS)
+        if writes := [f"\n  {request.verb} {request.path}" for request in sent]:
             raise AssertionError(
                 f"expected no writes, but saw {len(writes)}:{''.join(writes[:20])}"
             )

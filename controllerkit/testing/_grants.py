@@ -1,0 +1,67 @@
+"""Users who have a manager's generated RBAC, and nothing more."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from controllerkit.client import Client
+from controllerkit.errors import WaitTimeout
+from controllerkit.manager import Manager
+from controllerkit.manager._permissions import lacking
+from controllerkit.manager._roles import Rights
+from controllerkit.objects import Kind
+
+if TYPE_CHECKING:
+    from controllerkit.testing._control_plane import ControlPlane
+
+_TIMEOUT_SECONDS = 60
+
+
+def home_of(manager: Manager, namespace: str | None) -> str:
+    """The namespace in which the manager is taken to be deployed."""
+    if not isinstance(manager, Manager):
+        raise TypeError(f"expected a Manager, not {type(manager).__name__}")
+    if namespace is not None:
+        return namespace
+    if not manager._owns_client:
+        return manager.client.namespace
+    return manager.namespaces[0] if manager.namespaces else "default"
+
+
+async def grant(
+    plane: "ControlPlane", manager: Manager, namespace: str | None, kinds: Iterable[Kind]
+) -> str:
+    home, account = home_of(manager, namespace), f"operator-{secrets.token_hex(4)}"
+    rights = await Rights.of(manager, home, kinds)
+    user = f"system:serviceaccount:{home}:{account}"
+    async with plane.client() as admin:
+        for each in rights.objects(account):
+            await admin.create(each)
+    # The API server authorizes from a cache of the roles.
+    deadline = asyncio.get_running_loop().time() + _TIMEOUT_SECONDS
+    async with plane.client(user=user) as client:
+        while missing := await lacking(client, list(rights.permissions)):
+            if asyncio.get_running_loop().time() > deadline:
+                raise WaitTimeout(f"the roles of {user} did not take effect", missing)
+            await asyncio.sleep(0.02)
+    return user
+
+
+@asynccontextmanager
+async def client_for(
+    plane: "ControlPlane",
+    manager: Manager,
+    namespace: str | None,
+    kinds: Iterable[Kind],
+    connect: Callable[..., Client],
+) -> AsyncIterator[Client]:
+    home = home_of(manager, namespace)
+    if manager.started_at is not None:
+        raise RuntimeError("the manager has started already; enter client_for(manager) first")
+    user = await grant(plane, manager, home, kinds)
+    async with connect(user=user, namespace=home) as client:
+        manager._owns_client = False
+        manager._connect_with(client)
+        yield client

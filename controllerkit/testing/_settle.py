@@ -1,0 +1,173 @@
+"""Waiting until a manager has nothing left to do, and moving its delays forward."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from controllerkit.errors import KindNotServed, WaitTimeout
+
+if TYPE_CHECKING:
+    from controllerkit.controller import Runner
+    from controllerkit.manager import Manager
+
+_POLL_SECONDS = 0.002
+# A failure may pass, so `settle` sits out short backoffs, this many times for a key.
+_SHORT_BACKOFF_SECONDS = 0.5
+_RETRIES = 10
+
+
+async def settle(manager: "Manager", timeout: float = 10) -> None:
+    """Return when the manager has seen all that the server holds, and has nothing to do now.
+
+    A key that waits for a requeue has nothing to do now. A failing key gets its quick retries; if
+    it still fails, its error is raised. After `timeout` seconds, `WaitTimeout` says what is busy.
+    """
+    watcher = _Watcher(manager, sits_out_backoff=True)
+    try:
+        async with watcher.within(timeout):
+            await watcher.until_quiet()
+    except WaitTimeout as error:
+        if (failure := watcher.failure()) is None:
+            raise
+        failure.add_note(str(error))
+    else:
+        failure = watcher.failure()
+    if failure is not None:
+        raise failure
+
+
+async def skip_ahead(manager: "Manager", seconds: float, timeout: float = 10) -> None:
+    """Run every requeue and retry that the next `seconds` would bring, in order, without waiting.
+
+    No clock changes. A key that fails is no error here; `settle` raises that.
+    """
+    if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
+        raise ValueError(f"seconds must be a finite number, 0 or more, got {seconds!r}")
+    watcher = _Watcher(manager, sits_out_backoff=False)
+    async with watcher.within(timeout):
+        await watcher.until_quiet()
+        while seconds > 0:
+            waiting = [(r.queue, r.queue.take_pending()) for r in manager._crew.runners()]
+            step = min([seconds, *(p.delay for _, keys in waiting for p in keys if p.delay)])
+            for queue, keys in waiting:
+                for pending in keys:
+                    queue.restore(pending._replace(delay=pending.delay - step))
+            seconds -= step
+            await watcher.until_idle()
+        await watcher.until_quiet()
+
+
+class _Watcher:
+    def __init__(self, manager: "Manager", *, sits_out_backoff: bool) -> None:
+        from controllerkit.manager import Manager
+
+        if not isinstance(manager, Manager):
+            raise TypeError(f"expected a Manager, not {type(manager).__name__}")
+        self._manager = manager
+        self._crew = manager._crew
+        self._sits_out_backoff = sits_out_backoff
+        self._first_retries: dict[tuple[Runner, Hashable], int] = {}
+        self._doing = "objects keep changing"
+
+    @asynccontextmanager
+    async def within(self, timeout: float) -> AsyncIterator[None]:
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        deadline = asyncio.timeout(timeout)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            reasons = [*self._work(), *self._manager.health().problems] or [self._doing]
+            more = f"; and {len(reasons) - 5} more" if len(reasons) > 5 else ""
+            why = "; ".join(reasons[:5]) + more
+            raise WaitTimeout(f"the manager is still busy after {timeout:g} s: {why}") from None
+
+    async def until_quiet(self) -> None:
+        """Quiet is a fresh list of every kind that brings no change, or causes no run."""
+        await self.until_idle()
+        while True:
+            changes: list[None] = []
+            runs = self._count_runs()
+            with ExitStack() as stack:
+                for cache in self._crew.host.pool:
+                    stack.callback(cache.subscribe(_counter(changes)))
+                self._doing = "Events are being sent"
+                await self._crew.host.events.flush()
+                self._doing = "the caches are being listed again"
+                await self._await_new_kinds()
+                await self._crew.catch_up()
+                self._doing = "objects keep changing"
+                await self.until_idle()
+            if not changes or runs == self._count_runs():
+                await self._crew.host.events.flush()
+                return
+
+    async def until_idle(self) -> None:
+        pause = 0.0
+        while True:
+            await asyncio.sleep(pause)
+            if self._manager._error is not None:
+                await self._manager.wait()
+            self._manager._check_running()
+            if next(self._work(), None) is None:
+                return
+            pause = _POLL_SECONDS
+
+    def failure(self) -> BaseException | None:
+        failures = [(r, *item) for r in self._crew.runners() for item in r.failures.items()]
+        if not failures:
+            return None
+        runner, key, error = failures[0]
+        others = f" (failing keys in all: {len(failures)})" if failures[1:] else ""
+        note = f'controller "{runner.name}" still fails for {key}{others}'
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return error
+
+    def _work(self) -> Iterator[str]:
+        if self._manager._operations:
+            yield "a start, stop or restart is under way"
+        for runner in self._crew.runners():
+            for run in runner.runs():
+                if not self._is_hopeless(runner, run.key):
+                    yield f"{runner.name} runs {run.key} at {run.waits_at()[0]}"
+            state, _ = runner.status()
+            if state == "starting" and not (runner.stopped or self._crew.on_standby(runner)):
+                yield f"{runner.name} is starting"
+            if not runner.working or state in ("waiting-for-kind", "forbidden"):
+                continue
+            for key, delay, retries, _ in runner.queue.all_pending():
+                soon = retries and self._sits_out_backoff and delay <= _SHORT_BACKOFF_SECONDS
+                if (soon or not delay) and not self._is_hopeless(runner, key):
+                    yield f"{runner.name} has yet to run {key}"
+
+    def _is_hopeless(self, runner: "Runner", key: Hashable) -> bool:
+        if not self._sits_out_backoff:
+            return False
+        retries = runner.queue.retries(key)
+        return retries - self._first_retries.setdefault((runner, key), retries) >= _RETRIES
+
+    def _count_runs(self) -> int:
+        return sum(sum(runner.durations.counts) for runner in self._crew.runners())
+
+    async def _await_new_kinds(self) -> None:
+        """A cache looks for a missing kind only every few seconds, and it may have just come."""
+        pool = self._crew.host.pool
+        for cache in pool:
+            with suppress(KindNotServed):
+                while cache.state == "waiting-for-kind" and cache in pool:
+                    await self._manager.client.resolve(cache.spec.kind, refresh=True)
+                    await asyncio.sleep(0.05)
+
+
+def _counter(changes: list[None]) -> Callable[[Any, Any], None]:
+    def count(old: Any, new: Any) -> None:
+        if old is not new:
+            changes.append(None)
+
+    return count
