@@ -1,0 +1,1 @@
+../../../examples/sync/main.py
