@@ -154,14 +154,16 @@ async def _show_progress(collector: "KubernetesCollector") -> None:
         disable=not terminal.is_terminal,
     ) as progress:
         bars: dict[str, TaskID] = {}
-        while True:
+        done = False
+        while not done:
+            with contextlib.suppress(WaitTimeout):
+                await collector.wait_for_parity(0.1)
+                done = True
             for kind, (listed, whole) in collector.progress.items():
                 if kind not in bars:
                     bars[kind] = progress.add_task(printable(kind), total=None)
                 progress.update(bars[kind], completed=listed, total=listed if whole else None)
             progress.refresh()
-            with contextlib.suppress(WaitTimeout):
-                return await collector.wait_for_parity(0.1)
 
 
 def _say(text: str) -> None:

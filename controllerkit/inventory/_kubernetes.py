@@ -7,7 +7,7 @@ with the number of rows. There is parity only while every kind is stored and bei
 import asyncio
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from typing import Any
 
 import msgspec
@@ -80,7 +80,7 @@ class KubernetesCollector(Collector):
 
     async def test(self) -> None:
         """Raise unless every kind is served, and may be listed and watched."""
-        async with self._client:
+        async with self._open_client():
             for kind in self._kinds:
                 source = ServerSource(self._client, kind, self._options, metadata_only=True)
                 await source.resolve(refresh=True)
@@ -107,7 +107,11 @@ class KubernetesCollector(Collector):
             await finish(tasks.close())
 
     async def _prepare(self, store: Store, stack: AsyncExitStack) -> None:
-        await stack.enter_async_context(self._client)
+        await stack.enter_async_context(self._open_client())
+
+    def _open_client(self) -> AbstractAsyncContextManager[object]:
+        """A manager's view of a client opens at its first use, and is the manager's to close."""
+        return self._client if self._client.raw.hooks is None else nullcontext()
 
     async def _identity(self) -> str:
         """A cluster has no ID of its own, but this namespace lives exactly as long as it does."""

@@ -27,6 +27,7 @@ from tests.inventory.support import (
 from tests.support import eventually
 
 NAMES = "SELECT name FROM objects ORDER BY name"
+VERSION = "SELECT version FROM kinds"
 
 
 def names_at_parity(collector):
@@ -150,7 +151,7 @@ async def test_a_restored_etcd_is_followed_back_in_time(own_control_plane, tmp_p
         await client.create(config_map("restored"))
         snapshot = await own_control_plane.snapshot()
         await client.delete(ConfigMap, "restored")
-        for n in range(60):
+        for n in range(150):
             await client.apply(config_map("undone", n=str(n)))
         async with stopped:
             await converges(stopped, client)
@@ -168,7 +169,7 @@ async def test_a_restored_etcd_is_followed_back_in_time(own_control_plane, tmp_p
 
 # Forking spares each victim its imports, so that a kill meets it at work.
 VICTIMS = """
-import asyncio, os, signal, sys, time
+import asyncio, os, signal, sys
 from controllerkit.client import Client
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.objects import ListOptions
@@ -184,12 +185,11 @@ async def mirror(relist):
     async with collector:
         await asyncio.sleep(30)
 
-for line in sys.stdin:
-    seconds, relist = line.split()
+while relist := sys.stdin.readline().strip():
     if not (victim := os.fork()):
         asyncio.run(mirror(relist == "True"))
         os._exit(0)
-    time.sleep(float(seconds))
+    sys.stdin.readline()
     os.kill(victim, signal.SIGKILL)
     print(os.waitpid(victim, 0)[1], flush=True)
 """
@@ -222,7 +222,12 @@ async def test_killed_at_random_moments_the_file_opens_and_converges(
     collector = KubernetesCollector("test", kube_client, [ConfigMap], path, ours(kube_client))
     try:
         for kill in range(1, 21):
-            killer.stdin.write(f"{chance.uniform(0, 0.4)} {chance.random() < 0.4}\n".encode())
+            before = kill > 5 and sql(path, VERSION)
+            killer.stdin.write(f"{chance.random() < 0.4}\n".encode())
+            if before and kill % 3:  # These are sure to be writing, however busy the machine is.
+                await eventually(lambda before=before: sql(path, VERSION) != before)
+            await asyncio.sleep(chance.uniform(0, 0.15))
+            killer.stdin.write(b"kill\n")
             assert await killer.stdout.readline() == b"9\n"
             if path.exists() and sql(path, "SELECT 1 FROM sqlite_master"):
                 assert_sound(path)

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from controllerkit.errors import Forbidden, KindNotServed, Unreachable
-from controllerkit.inventory import InventoryError, KubernetesCollector
+from controllerkit.inventory import Container, InventoryError, KubernetesCollector
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
+from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
 from controllerkit.watch import _loop
 from tests.inventory.support import (
@@ -195,6 +196,21 @@ async def test_without_the_clusters_id_a_restart_lists_again(kube_client, proxy,
             async with collector:
                 await collector.wait_for_parity(30)
     assert [request.query["limit"] for request in proxy.sent(verb="list")] == ["500", "500"]
+
+
+async def test_a_manager_runs_a_container_and_keeps_its_own_client(proxy, path, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(proxy.kubeconfig))
+    container = Container()
+    async with Manager(container) as manager:
+        for _ in range(2):
+            client = manager.client
+            collector = KubernetesCollector("test", client, [ConfigMap], path, ours(client))
+            await container.replace(collector)
+            await collector.wait_for_parity(30)
+        await container.delete("test")
+        await manager.client.create(config_map("a"))
+        await container.add(collector)
+    assert (container.list(), collector.has_parity) == ([], False)
 
 
 def test_arguments_that_cannot_work_are_refused(control_plane, path):
