@@ -46,6 +46,10 @@ class Link:
             self._connect()
         self._users += 1
 
+    def hold(self) -> None:
+        """Count a user, to `leave` later, without connecting yet."""
+        self._users += 1
+
     async def leave(self) -> None:
         self._users -= 1
         if not self._users:

@@ -78,7 +78,8 @@ class _Comparison:
         )
 
     def _same_amount(self, wanted: Any, live: Any, names: tuple[str, str]) -> bool:
-        if not self._normalises or (names[0] not in _QUANTITY_MAPS and names[1] != "sizeLimit"):
+        is_quantity = names[0] in _QUANTITY_MAPS or names == ("emptyDir", "sizeLimit")
+        if not (self._normalises and is_quantity):
             return False
         try:
             return Quantity(wanted) == Quantity(live)

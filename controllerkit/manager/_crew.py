@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from controllerkit._tasks import Supervisor, finish
-from controllerkit.controller import ControllerRunner, Host, Reconciler, Runner, call
+from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Runner, call
 from controllerkit.manager._service import Service, name_of
 
 Member = Runner | Service
@@ -64,6 +64,7 @@ class Crew:
         self.leading = leading
         self.drain_timeout = drain_timeout
         self.accepts: Callable[[Any], bool] | None = None
+        self.abandoned: list[Run] = []  # Runs that ignored their cancellation at the end.
         self._fail = fail
         self._members: dict[int, tuple[Any, Member]] = {}  # By the runnable's identity.
         self._joining: set[Member] = set()
@@ -164,6 +165,7 @@ class Crew:
             if isinstance(member, Service):
                 await member.close(self.drain_timeout)
         await together(runner.close() for runner in runners)
+        self.abandoned = [run for runner in runners for run in runner.runs()]
         self._members.clear()
         self._leaving.clear()
 

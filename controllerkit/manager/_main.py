@@ -83,6 +83,8 @@ async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
         log.error("stopped", error=str(error))
     elif error is not None:
         log.failure("stopped", error)
+    if managers and managers[0]._crew.abandoned:
+        _exit_now(1)  # The interpreter would wait for a callback's thread.
     await _end_other_tasks()
     return error is None
 

@@ -240,6 +240,7 @@ class Manager:
 
     async def _boot(self) -> None:
         if self._owns_client:
+            self._base_client.raw.link.hold()
             self._resources.push_async_callback(self._base_client.close)
         else:
             await self._resources.enter_async_context(self._base_client)

@@ -29,7 +29,7 @@ class Delays(Generic[K]):
         heapq.heappush(self._heap, (when, next(self._order), key))
         # Delays that were called off stay in the heap; a busy key must not pile them up.
         if len(self._heap) > 2 * len(self.due) + 64:
-            self._heap = [item for item in self._heap if self.due.get(item[2]) == item[0]]
+            self._heap = [(due, next(self._order), key) for key, due in self.due.items()]
             heapq.heapify(self._heap)
         if self._timer is None or when < self._timer.when():
             self._set_timer()

@@ -1,0 +1,1 @@
+from tests.support.operators import gadgets, running  # noqa: F401

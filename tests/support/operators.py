@@ -1,0 +1,99 @@
+"""Small objects and recorders for tests of controllers and managers."""
+
+import asyncio
+import secrets
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+
+import controllerkit as ck
+from controllerkit.testing import install
+from tests.support import eventually
+
+
+class GadgetSpec(ck.Struct):
+    size: int = 0
+
+
+class GadgetStatus(ck.Struct):
+    note: str | None = None
+    count: int = 0
+    observed_generation: int | None = None
+    conditions: list[ck.Condition] = []
+
+
+class Gadget(ck.Resource, api_version="controller.tests.example.com/v1"):
+    spec: GadgetSpec
+    status: GadgetStatus | None = None
+
+
+def gadget(name, size=0, **metadata):
+    return Gadget(metadata=ck.ObjectMeta(name=name, **metadata), spec=GadgetSpec(size=size))
+
+
+def config_map(name, data=None, **metadata):
+    metadata = {"name": name, **metadata} if name else metadata
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data or {}}
+
+
+def new_kinds(count):
+    """CRDs that no other test uses, by GVK."""
+    group = f"g{secrets.token_hex(4)}.example.com"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        ck.GVK(group, "v1", f"Thing{n}"): {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": f"thing{n}s.{group}"},
+            "spec": {
+                "group": group,
+                "scope": "Namespaced",
+                "names": {"kind": f"Thing{n}", "plural": f"thing{n}s"},
+                "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            },
+        }
+        for n in range(count)
+    }
+
+
+def thing(gvk, name, **fields):
+    return {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": {"name": name}, **fields}
+
+
+class Runs(Counter):
+    """A reconcile that counts its runs by name."""
+
+    async def __call__(self, key):
+        self[key.name] += 1
+
+
+async def quiet(manager):
+    """Wait until the caches are current and no key is queued or running. Failures may remain."""
+    crew = manager._crew
+
+    def idle():
+        return not any(runner.running or len(runner.queue) for runner in crew.runners())
+
+    await eventually(idle)
+    await crew.catch_up()
+    await asyncio.sleep(0)
+    await eventually(idle)
+
+
+@pytest.fixture
+async def gadgets(kube_client):
+    await install(kube_client, Gadget)
+
+
+@pytest.fixture
+def running(proxy, kube_namespace):
+    """`async with running(controller) as manager`: through the proxy, in the test's namespace."""
+
+    @asynccontextmanager
+    async def run(*runnables, client=None, **options):
+        options.setdefault("namespaces", [kube_namespace])
+        async with ck.Manager(*runnables, client=client or proxy.client(), **options) as manager:
+            yield manager
+
+    return run
