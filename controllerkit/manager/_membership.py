@@ -1,0 +1,104 @@
+"""Which replicas share the shards. Each holds a Lease of its own, which vouches for its shards.
+
+So a replica renews one Lease however many shards it has. A member counts until its Lease has been
+vacated, by itself or by a peer that saw it run out. No identity that held a shard ever returns.
+"""
+
+from collections.abc import Callable
+
+from controllerkit._log import log
+from controllerkit.errors import ConfigError, Error
+from controllerkit.manager._lease_settings import (
+    COUNT_LABEL,
+    GROUP_LABEL,
+    LEAVING_LABEL,
+    Shards,
+    member_lease_name,
+)
+from controllerkit.manager._leases import Leases, Record, clock
+from controllerkit.manager._tenure import Tenure
+
+
+class Membership:
+    def __init__(
+        self, leases: Leases, shards: Shards, on_lost: Callable[[BaseException], None]
+    ) -> None:
+        self._leases = leases
+        self._shards = shards
+        labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
+        self.tenure = Tenure(leases, member_lease_name(shards, leases.identity), labels, on_lost)
+
+    def records(self) -> list[Record]:
+        return [record for record in self._leases.all() if COUNT_LABEL in record.labels]
+
+    def takers(self) -> set[str]:
+        """The members among which the shards are shared out."""
+        return {
+            record.holder
+            for record in self.records()
+            if record.holder
+            and self._agrees(record)
+            and not (record.deleted or LEAVING_LABEL in record.labels)
+        }
+
+    def is_over(self, record: Record) -> bool:
+        """Whether a peer's Lease should be given to `evict`."""
+        ended = not record.holder or record.expires <= clock()
+        return ended and not record.deleted and record.name != self.tenure.name
+
+    async def has_left(self, identity: str) -> bool:
+        """Ask the server: the watch may know of a shard's holder, and not yet of its membership."""
+        record = await self._leases.read(member_lease_name(self._shards, identity))
+        return record is None or not record.holder
+
+    async def evict(self, record: Record) -> None:
+        """Vacating comes first, for it tells the others that they need not wait any longer."""
+        try:
+            if record.holder:
+                vacated = await self._leases.vacate(record)
+                log.info("a replica is gone", shards=self._shards.name, identity=record.holder)
+                await self._leases.delete(vacated)
+            else:
+                await self._leases.delete(record)
+        except Error as error:
+            self._leases.warn("cannot remove the lease of a replica that is gone", error)
+        await self._leases.wait_past(record.name, record)
+
+    async def check_count(self) -> None:
+        """Raise if a replica with another count lives. Only its next renewal can prove that."""
+        renewed_at: dict[str, object] = {}
+        while others := [r for r in self.records() if r.holder and not self._agrees(r)]:
+            for record in others:
+                renewed = record.spec.get("renewTime")
+                first = renewed_at.setdefault(record.name, renewed)
+                if renewed != first and LEAVING_LABEL not in record.labels:
+                    raise ConfigError(
+                        f'the replicas of the shards "{self._leases.namespace}/{self._shards.name}"'
+                        f" disagree: this one has count={self._shards.count}, and "
+                        f"{record.holder!r} has count={record.labels[COUNT_LABEL]}; "
+                        "to change the count, stop every replica first"
+                    )
+            oldest = min(others, key=lambda record: record.expires)
+            if self.is_over(oldest):
+                await self.evict(oldest)
+            else:
+                await self._leases.wait(oldest.expires)
+
+    async def join(self) -> None:
+        await self.tenure.win()
+        # Of two replicas that join at once, at least the later one now sees the other.
+        while not self._leases.is_mine(seen := self._leases.get(self.tenure.name)):
+            await self._leases.wait_past(self.tenure.name, seen)
+        await self.check_count()
+
+    async def leave(self) -> None:
+        """Free all of this replica's shards, in one write."""
+        if record := await self.tenure.vacate():
+            await self._leases.delete(record)
+
+    async def stand_aside(self) -> None:
+        """Ask for no shards, but keep those still held until the membership runs out."""
+        await self.tenure.label({LEAVING_LABEL: "true"})
+
+    def _agrees(self, record: Record) -> bool:
+        return record.labels[COUNT_LABEL] == str(self._shards.count)
