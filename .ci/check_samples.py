@@ -18,7 +18,10 @@ def main() -> int:
             for block in BLOCK.finditer(text):
                 # Blank lines in front make mypy's line numbers those of the page.
                 line = text.count("\n", 0, block.start(1))
-                module = Path(folder, f"{page.stem.replace('-', '_')}_{line}.py")
+                # A block that opens with a file's name can be imported by later ones.
+                named = re.match(r"# (\w+\.py)\n", block[1])
+                name = named[1] if named else f"{page.stem.replace('-', '_')}_{line}.py"
+                module = Path(folder, name)
                 module.write_text("\n" * line + block[1], encoding="utf-8")
                 modules.append(module)
         for example in sorted(ROOT.glob("examples/*/main.py")):

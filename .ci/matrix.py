@@ -3,7 +3,6 @@
 Usage: matrix.py [ROW...]. Each row gets a Python from conda-forge, in a temporary folder.
 """
 
-import asyncio
 import os
 import subprocess
 import sys
@@ -11,21 +10,15 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-import rattler
-
 ROOT = Path(__file__).parents[1]
 # Python, Kubernetes, and whether dependencies are at their declared lower bounds.
 ROWS = {"oldest": ("3.11", "1.30", True), "newest": ("3.14", "1.34", False)}
 
 
-async def install_python(version: str, prefix: Path) -> Path:
-    records = await rattler.solve(
-        ["conda-forge"],
-        [f"python {version}.*", "python-gil", "pip"],
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
-    await rattler.install(records, prefix, show_progress=False)
-    return prefix / "bin/python"
+def install_python(version: str, folder: str) -> Path:
+    download = [sys.executable, "-P", ROOT / "controllerkit/testing/_download.py", folder]
+    subprocess.run([*download, f"python {version}.*", "python-gil", "pip"], check=True)
+    return Path(folder, "prefix/bin/python")
 
 
 def lower_bounds() -> list[str]:
@@ -37,7 +30,7 @@ def lower_bounds() -> list[str]:
 
 def passes(python_version: str, kubernetes: str, oldest: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        python = asyncio.run(install_python(python_version, Path(folder)))
+        python = install_python(python_version, folder)
         pins = lower_bounds() if oldest else ["--constraint", "constraints.txt"]
         install = [python, "-m", "pip", "install", "--quiet", *pins, "-e", ".[testing,dev]"]
         subprocess.run(install, cwd=ROOT, check=True)

@@ -5,7 +5,7 @@ from controllerkit.controller._context import Context
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._events import EventRecorder
 from controllerkit.controller._finalizers import Finalizer
-from controllerkit.controller._host import Host
+from controllerkit.controller._host import Health, Host, Status
 from controllerkit.controller._predicates import (
     Watch,
     annotations_changed,
@@ -26,11 +26,13 @@ __all__ = [
     "ControllerRunner",
     "EventRecorder",
     "Finalizer",
+    "Health",
     "Host",
     "Reconciler",
     "Requeue",
     "Run",
     "Runner",
+    "Status",
     "TrackingRunner",
     "Watch",
     "annotations_changed",

@@ -1,6 +1,6 @@
 """What controllers need of a manager."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
@@ -8,7 +8,25 @@ from typing import Any, Protocol
 from controllerkit.client import Client
 from controllerkit.controller._events import EventRecorder
 from controllerkit.objects import GVK, Kind
-from controllerkit.watch import Pool
+from controllerkit.watch import Pool, State
+
+
+@dataclass(frozen=True)
+class Status:
+    """The `state` of a controller or a kind, and the `reason` if it is not working."""
+
+    state: State
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Health:
+    """`controllers` covers every runnable. `problems` has a line for each reason to be unready."""
+
+    ready: bool
+    controllers: Mapping[str, Status]
+    kinds: Mapping[str, Status]
+    problems: tuple[str, ...]
 
 
 class ManagerView(Protocol):
@@ -37,7 +55,7 @@ class ManagerView(Protocol):
 
     def request_stop(self) -> None: ...
 
-    def health(self) -> Any: ...
+    def health(self) -> Health: ...
 
 
 @dataclass(frozen=True)

@@ -118,14 +118,15 @@ class ControllerRunner(TrackingRunner):
             self.own = self._hold(pool.adopt(controller.informer._acquire(self.host.manager.name)))
         else:
             self.own = await self._acquire(controller.kind, controller.options)
-        # A kind that is also in `owns` or `reads` is read beyond the controller's own options.
+        # A kind that is also declared elsewhere is read beyond the controller's own options.
         by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): self.own}
         for kind in (*controller.owns, *controller.reads):
             by_identity[await pool.identify(kind)] = await self._acquire(kind)
         for watch in controller.watches:
             cache = await self._acquire(watch.kind, watch.options)
             self._watched.append((cache, watch))
-            by_identity.setdefault(await pool.identify(watch.kind), cache)
+            if watch.options is None:
+                by_identity[await pool.identify(watch.kind)] = cache
         for kind in (controller.kind, *controller.owns, *controller.reads):
             self.caches[kind] = by_identity.get(await pool.identify(kind)) or self.own
         self.caches.update(by_identity)

@@ -1,6 +1,6 @@
 """The manager: lifecycle, changing kinds, replicas, and what it tells about itself."""
 
-from controllerkit.manager._health import Health
+from controllerkit.controller import Health
 from controllerkit.manager._kinds import per_kind
 from controllerkit.manager._main import run
 from controllerkit.manager._manager import Manager

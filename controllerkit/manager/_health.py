@@ -1,28 +1,8 @@
 """What a manager says about itself."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
+from controllerkit.controller import Health, Status
 from controllerkit.manager._crew import Crew
 from controllerkit.watch import State
-
-
-@dataclass(frozen=True)
-class Status:
-    """The `state` of a controller or a kind, and the `reason` if it is not working."""
-
-    state: State
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Health:
-    """`controllers` covers every runnable. `problems` has a line for each reason to be unready."""
-
-    ready: bool
-    controllers: Mapping[str, Status]
-    kinds: Mapping[str, Status]
-    problems: tuple[str, ...]
 
 
 def health_of(crew: Crew | None, problem: str | None) -> Health:

@@ -20,6 +20,7 @@ from controllerkit._text import describe
 from controllerkit.client import Client
 from controllerkit.controller import (
     EventRecorder,
+    Health,
     Host,
     Reconciler,
     check_arguments,
@@ -28,7 +29,7 @@ from controllerkit.controller import (
 )
 from controllerkit.errors import Error
 from controllerkit.manager._crew import Crew, InitialSync, check_names
-from controllerkit.manager._health import Health, health_of
+from controllerkit.manager._health import health_of
 from controllerkit.manager._hooks import Hooks
 from controllerkit.manager._kinds import Builder, Kinds, refuse_inside_builder
 from controllerkit.manager._permissions import check_permissions

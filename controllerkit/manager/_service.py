@@ -47,6 +47,11 @@ class Service:
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
         self._begun = asyncio.Event()
 
+    @property
+    def alive(self) -> bool:
+        """Whether its task has yet to end."""
+        return bool(self._tasks)
+
     def status(self) -> tuple[State, str]:
         return (State.RUNNING if self.working else State.STARTING), ""
 

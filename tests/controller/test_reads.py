@@ -242,3 +242,19 @@ def test_event_is_matched_against_few_of_3000_selectors(monkeypatch):
     entry = Entry(ck.Key("shop", "x"), "uid", "1", 0, False, labels, None, {}, b"{}")
     assert readers.affected(None, entry) == {77}
     assert len(matched) <= 3
+
+
+@pytest.mark.parametrize("narrowed", ["controller", "watch"])
+async def test_list_of_a_watched_kind_is_not_narrowed(kube_client, running, narrowed):
+    found, only = [], ck.ListOptions(labels="role=source")
+
+    async def reconcile(key, ctx):
+        found.append(len(await ctx.list(MAP)))
+
+    await kube_client.create(config_map("source", labels={"role": "source"}))
+    await kube_client.create(config_map("copy"))
+    watch = ck.Watch(MAP, lambda obj: "source", only if narrowed == "watch" else None)
+    kind, options = (MAP, only) if narrowed == "controller" else (Gadget, None)
+    async with running(ck.Controller(kind, reconcile, options=options, watches=[watch])):
+        await eventually(lambda: found)
+    assert set(found) == {2}

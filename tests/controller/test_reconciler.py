@@ -1,6 +1,7 @@
 """Reconcilers need no cluster, so these run on virtual time."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
@@ -19,7 +20,7 @@ def now():
 
 
 def gaps(times):
-    return [round(later - earlier, 2) for earlier, later in zip(times, times[1:], strict=False)]
+    return [round(later - earlier, 2) for earlier, later in itertools.pairwise(times)]
 
 
 async def run_for(seconds, reconcile, keys=("a",), **options):

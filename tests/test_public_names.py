@@ -1,0 +1,49 @@
+"""A name that is released stays for good, so adding one is a decision."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+PUBLIC = {
+    "controllerkit": """
+        AlreadyExists ApiError CacheOptions Change ChangeType Client Column Condition ConfigError
+        Conflict Context Controller DecodeError Error FieldConflict Finalizer Forbidden GVK Health
+        Informer Invalid Key KindNotServed LabelSelector LabelSelectorRequirement LeadershipLost
+        Lease ListOptions ListWatch Manager NotFound ObjectMeta OwnerReference PermanentError
+        Quantity Reconciler Requeue Resource Scale Schema Shards Struct Unreachable WaitTimeout
+        Watch annotations_changed any_of changes crd delete_and_wait field generation_changed
+        labels_changed per_kind run set_condition to_dict until until_deleted
+    """,
+    "controllerkit.queue": """
+        ExponentialBackoff MaxOf Pending QueueShutDown RateLimiter TokenBucket WorkQueue
+    """,
+    "controllerkit.admission": """
+        Deny Mutator Request User Validator Webhooks
+    """,
+    "controllerkit.inventory": """
+        Collector Container Database Field InventoryError KubernetesCollector PollingCollector
+        Predicate Record Server Writer
+    """,
+    "controllerkit.variants": """
+        Plan Provisioner Readiness Rollout RolloutFailed VariantError
+    """,
+    "controllerkit.testing": """
+        ControlPlane Fault FaultProxy Kubelet Request install settle skip_ahead
+    """,
+}
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_public_names_are_these(package):
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
+    assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_import_loads_nothing_heavy():
+    script = "import sys, controllerkit; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    heavy = "yaml structlog tenacity rich click prometheus_client aiohttp.web kubernetes_asyncio"
+    assert not {*heavy.split(), "zstandard", "controllerkit.kinds.core"} & set(loaded)
