@@ -12,10 +12,8 @@ def running(control_plane, kube_namespace):
 
     @contextlib.asynccontextmanager
     async def run(factory, via=control_plane, **overrides):
-        settings = {"namespaces": [kube_namespace], "http": None} | overrides
-        user = await control_plane.grant(factory(**settings), namespace=kube_namespace)
-        client = via.client(user=user, namespace=kube_namespace)
-        async with factory(client=client, **settings) as operator:
+        operator = factory(**{"namespaces": [kube_namespace], "http": None} | overrides)
+        async with via.client_for(operator), operator:
             yield operator
 
     return run

@@ -1,7 +1,7 @@
 """A status page for Deployments: an aiohttp service with a manager inside its lifespan.
 
-`python main.py` serves it on `PORT`. Requests are answered from memory, and cost the API server
-nothing. The page has no login, so keep it inside the cluster.
+`python main.py` serves it on `HTTP_ADDRESS`. Requests are answered from memory, and cost the API
+server nothing. The page has no login, so keep it inside the cluster.
 """
 
 import os
@@ -74,4 +74,5 @@ def application(kube: ck.Manager, outages: Outages) -> web.Application:
 
 if __name__ == "__main__":
     seen: Outages = {}
-    web.run_app(application(manager(seen), seen), port=int(os.environ.get("PORT", "8080")))
+    host, _, port = os.environ.get("HTTP_ADDRESS", ":8080").rpartition(":")
+    web.run_app(application(manager(seen), seen), host=host or None, port=int(port))
