@@ -1,0 +1,101 @@
+"""Watches the process itself: its levels of tasks, sockets and memory, and what it logs."""
+
+import asyncio
+import gc
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import structlog
+
+from controllerkit.testing import FaultProxy
+from tests.chaos.world import Levels, Report
+
+# Idle connections stay in the client's pool for a while, and error paths load modules late.
+SLACK = Levels(tasks=0, sockets=24, blocks=30_000, rss=40_000_000)
+
+
+class Gauges:
+    """Holds each reading against the first, which is taken after one storm has warmed things up."""
+
+    def __init__(self, proxy: FaultProxy, report: Report, patience: float) -> None:
+        self._proxy, self._report, self._patience = proxy, report, patience
+        self._limits: Levels | None = None
+
+    async def check(self) -> None:
+        deadline = time.monotonic() + self._patience
+        levels = self._read()
+        limits = self._limits or _plus_slack(levels)
+        while _over(levels, limits) and time.monotonic() < deadline:
+            await asyncio.sleep(0.5)
+            levels = self._read()
+        self._report.levels.append(levels)
+        for name in _over(levels, limits):
+            first, now = getattr(self._report.levels[0], name), getattr(levels, name)
+            self._report.found("level", name, f"rose from {first} to {now}")
+            limits = limits._replace(**{name: getattr(_plus_slack(levels), name)})
+        self._limits = limits
+
+    def _read(self) -> Levels:
+        """The proxy's tasks, sockets and record of requests are not the product's."""
+        self._proxy.requests.clear()
+        gc.collect()
+        process, port = psutil.Process(), urlsplit(self._proxy.server).port
+        return Levels(
+            tasks=sum(not _is_the_proxys(task) for task in asyncio.all_tasks()),
+            sockets=sum(c.raddr[1:] == (port,) for c in process.net_connections("tcp4")),
+            blocks=sys.getallocatedblocks(),
+            rss=process.memory_info().rss,
+        )
+
+
+def _plus_slack(levels: Levels) -> Levels:
+    return Levels(*map(sum, zip(levels, SLACK, strict=True)))
+
+
+def _over(levels: Levels, limits: Levels) -> list[str]:
+    return [name for name in Levels._fields if getattr(levels, name) > getattr(limits, name)]
+
+
+def _is_the_proxys(task: asyncio.Task[Any]) -> bool:
+    step: Any = task.get_coro()
+    while frame := getattr(step, "cr_frame", None):
+        if frame.f_globals["__name__"].startswith("controllerkit.testing."):
+            return True
+        step = step.cr_await
+    return False
+
+
+@contextmanager
+def listening(report: Report) -> Iterator[deque[str]]:
+    """Keep the last log lines, and report each crash that was only logged."""
+    lines: deque[str] = deque(maxlen=100)
+    seen: set[str] = set()
+
+    def crashed(event: str, detail: str) -> None:
+        if (identity := event + detail.rpartition("\n")[2][:40]) not in seen:
+            seen.add(identity)
+            report.found("crash", event, detail)
+
+    def hear(_: object, level: str, fields: Any) -> str:
+        trace = fields.pop("exception", None)
+        if trace and "the reconcile ran longer than" not in trace:
+            crashed(fields["event"], trace)
+        if "bad luck" not in fields.get("error", ""):
+            lines.append(f"{time.strftime('%T')} {level} {fields}")
+        raise structlog.DropEvent
+
+    loop = asyncio.get_running_loop()
+    handler, config = loop.get_exception_handler(), structlog.get_config()
+    loop.set_exception_handler(lambda _, context: crashed(context["message"], repr(context)))
+    structlog.configure(processors=[hear])
+    try:
+        yield lines
+    finally:
+        structlog.configure(**config)
+        loop.set_exception_handler(handler)

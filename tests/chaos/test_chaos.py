@@ -1,0 +1,89 @@
+"""A short chaos run, and proof that a run can fail."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+
+from controllerkit.queue import WorkQueue
+from controllerkit.testing import FaultProxy
+from controllerkit.watch._feed import Feed
+from tests.chaos.__main__ import main
+from tests.chaos.faults import FAULTS
+from tests.chaos.gauges import SLACK, Gauges
+from tests.chaos.run import Plan, run
+from tests.chaos.world import Report
+
+SHORT = Plan(
+    seed=8,
+    rounds=2,
+    storm_seconds=3,
+    writes_per_second=20,
+    fault_pause=0.2,
+    upheavals=("reinstall", "restore"),
+)
+# What is broken stays broken, so waiting longer would show nothing more.
+DRILLS_ONLY = replace(SHORT, rounds=1, storm_seconds=0, faults=(), upheavals=("none",), patience=1)
+
+
+def failed_checks(report, name):
+    return {finding.check for finding in report.findings if name in finding.subject}
+
+
+async def test_everything_converges_and_stays_level_through_a_short_run(own_control_plane):
+    report = await run(own_control_plane, SHORT)
+    assert not report.findings, str(report)
+    assert report.upheavals.keys() == {"reinstall", "restore", "restart of kinds"}
+    assert report.faults.keys() == set(FAULTS)
+    assert report.writes["create"] and report.reconciles["succeeded"]
+    assert len(report.levels) == 2
+
+
+async def test_a_relist_that_keeps_deleted_objects_is_reported(own_control_plane, monkeypatch):
+    monkeypatch.setattr(Feed, "_covers", lambda feed, key: False)
+    report = await run(own_control_plane, DRILLS_ONLY)
+    assert failed_checks(report, "deleted-in-a-gap") == {"cache", "stream", "last state"}
+    assert str(report).endswith("checks with seed 8")
+
+
+async def test_a_queue_that_forgets_the_second_run_is_reported(own_control_plane, monkeypatch):
+    add = WorkQueue.add
+
+    def add_unless_held(queue, key, low_priority=False):
+        if key not in queue._held:
+            add(queue, key, low_priority)
+
+    monkeypatch.setattr(WorkQueue, "add", add_unless_held)
+    said = []
+    report = await run(own_control_plane, DRILLS_ONLY, said.append)
+    assert "last state" in failed_checks(report, "changed-while-held")
+    assert any(line.startswith("FAILED in round 1 with seed 8: last state") for line in said)
+
+
+async def test_leaks_are_reported_and_the_record_of_requests_is_none(own_control_plane):
+    report = Report(0, print)
+    async with FaultProxy(own_control_plane) as proxy, asyncio.TaskGroup() as tasks:
+        gauges = Gauges(proxy, report, patience=0)
+        await gauges.check()
+        proxy.requests += [object() for _ in range(2 * SLACK.blocks)]
+        await gauges.check()
+        assert not report.findings
+
+        leaked = [object() for _ in range(2 * SLACK.blocks)]
+        waiter = tasks.create_task(asyncio.Event().wait())
+        port = int(proxy.server.rpartition(":")[2])
+        peers = [await asyncio.open_connection("127.0.0.1", port) for _ in range(SLACK.sockets + 1)]
+        await gauges.check()
+        waiter.cancel()
+        leaked.clear()
+        for _, writer in peers:
+            writer.close()
+    assert [finding.subject for finding in report.findings] == ["tasks", "sockets", "blocks"]
+
+
+@pytest.mark.parametrize("minutes", ["0", "-1", "nan"])
+def test_a_run_of_no_length_is_refused(minutes):
+    result = CliRunner().invoke(main, ["--minutes", minutes])
+    assert result.exit_code == 2
+    assert "must be above 0" in result.output
