@@ -6,7 +6,7 @@ old name is a delete and then an add. A resync comes as `(entry, entry)`.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -44,6 +44,16 @@ class CacheOptions:
     transform: Callable[[Any], Any] | None = None
     indexes: Indexes | None = None
     compress: bool = True
+
+    def __post_init__(self) -> None:
+        gvk_of(self.kind)
+        if not isinstance(self.options, ListOptions | None):
+            raise TypeError(f"options is a ListOptions, not {type(self.options).__name__}")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError("transform is a function of one object")
+        indexes = {} if self.indexes is None else self.indexes
+        if not isinstance(indexes, Mapping) or not all(map(callable, indexes.values())):
+            raise TypeError("indexes maps names to functions of one object")
 
 
 def kind_name(kind: Kind) -> str:
@@ -91,8 +101,9 @@ class Cache:
 
     def start(self) -> None:
         for namespace in self._namespaces:
-            feed = self.feeds[namespace] = Feed(self, self._source_for(namespace), namespace)
-            self._tasks.spawn(feed, feed.follower.run())
+            if namespace not in self.feeds:
+                feed = self.feeds[namespace] = Feed(self, self._source_for(namespace), namespace)
+                self._tasks.spawn(feed, feed.follower.run())
 
     async def close(self) -> None:
         self._closed = True
@@ -156,6 +167,11 @@ class Cache:
 
         await self._wait_for(is_done)
 
+    def reads_from(self, client: Client) -> bool:
+        """Whether this is a copy of what the server of `client` holds."""
+        source = self._source
+        return source is client or (isinstance(source, Client) and source.server == client.server)
+
     def feed_for(self, key: Key) -> Feed | None:
         """The watch that covers the namespace of `key`."""
         return self.feeds.get(None) or self.feeds.get(key.namespace)
@@ -202,6 +218,12 @@ class Cache:
             feed.namespace = None
             self.feeds = {None: feed}
             self._tasks.cancel(*others)
+        elif resource.namespaced and None in self.feeds and None not in self._namespaces:
+            # Its CRD was replaced by a namespaced one.
+            feed = self.feeds[None]
+            feed.namespace = self._namespaces[0]
+            self.feeds = {feed.namespace: feed}
+            self.start()
 
     def state_changed(self) -> None:
         followers = [feed.follower for feed in self.feeds.values()]

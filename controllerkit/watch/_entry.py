@@ -5,8 +5,9 @@ Entries are built from undecoded members, never from dicts, and never change aft
 
 import re
 import sys
+import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -17,9 +18,12 @@ from controllerkit.client import Members, split_members
 from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Key, encode
 
+T = TypeVar("T")
+
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[str, Any] = {}
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
+_SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
 _SHARED_VALUES = 4096
 
@@ -43,6 +47,11 @@ class Header(msgspec.Struct, rename="camel", gc=False):
     deletion_timestamp: str | None = None
     labels: dict[str, str] | None = None
     owner_references: tuple[Owner, ...] | None = None
+
+
+class _Progress(msgspec.Struct, rename="camel", gc=False):
+    resource_version: str = ""
+    finalizers: list[str] | None = None
 
 
 class _Managed(msgspec.Struct):
@@ -73,6 +82,7 @@ class Entry(msgspec.Struct, gc=False):
 
 
 _decode_header = msgspec.json.Decoder(Header).decode
+_decode_progress = msgspec.json.Decoder(_Progress).decode
 _decode_managed = msgspec.json.Decoder(list[_Managed] | None).decode
 
 
@@ -86,9 +96,28 @@ def cut_managed_fields(members: Members) -> Raw | None:
 
 
 def header_of(members: Members) -> Header:
+    return _from_metadata(_decode_header, members)
+
+
+def version_of(members: Members) -> str:
+    """The resourceVersion of an object, or of a bookmark, which has no name."""
+    return _from_metadata(_decode_progress, members).resource_version
+
+
+def has_finalizers(members: Members) -> bool:
+    return bool(_from_metadata(_decode_progress, members).finalizers)
+
+
+def _from_metadata(decode: Callable[[Raw], T], members: Members) -> T:
     try:
-        return _decode_header(members["metadata"])
-    except (KeyError, msgspec.DecodeError) as error:
+        try:
+            return decode(members["metadata"])
+        except RecursionError:
+            # `managedFields` is as deep as the object, and msgspec recurses into what it skips.
+            shallow = dict(members)
+            cut_managed_fields(shallow)
+            return decode(shallow["metadata"])
+    except (KeyError, RecursionError, msgspec.DecodeError) as error:
         raise DecodeError(f"an object has no valid metadata: {error}") from None
 
 
@@ -108,6 +137,7 @@ class EntryMaker:
         self._type: Members = {}
         self._shared: dict[Any, Any] = {}
         self._samples: list[bytes] | None = [] if compress else None
+        self._plain = 0
         self._pack: Callable[[bytes], bytes] | None = None
         self._unpack: Callable[[bytes], bytes] | None = None
 
@@ -176,16 +206,24 @@ class EntryMaker:
 
     def _learn(self, samples: list[bytes], data: bytes) -> None:
         """Objects of one kind resemble each other, so a few of them make a good dictionary."""
-        samples.append(data)
-        if len(samples) < _PLAIN_ENTRIES:
+        if self._plain % _SAMPLE_EVERY == 0:
+            samples.append(data[: _DICTIONARY_BYTES // 2])
+        self._plain += 1
+        if self._plain < _PLAIN_ENTRIES:
             return
         import zstandard
 
-        content = b"".join(sample[: _DICTIONARY_BYTES // 2] for sample in samples[::25])
         dictionary = zstandard.ZstdCompressionDict(
-            content[-_DICTIONARY_BYTES:], dict_type=zstandard.DICT_TYPE_RAWCONTENT
+            b"".join(samples)[-_DICTIONARY_BYTES:], dict_type=zstandard.DICT_TYPE_RAWCONTENT
         )
         dictionary.precompute_compress(level=1)
+        decompress = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
+        lock = threading.Lock()
+
+        def unpack(packed: bytes) -> bytes:
+            # Synchronous reconciles read from threads, and a decompressor serves one at a time.
+            with lock:
+                return decompress(packed)
+
         self._pack = zstandard.ZstdCompressor(level=1, dict_data=dictionary).compress
-        self._unpack = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
-        self._samples = None
+        self._unpack, self._samples = unpack, None

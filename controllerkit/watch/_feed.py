@@ -44,6 +44,7 @@ class Feed:
         self.follower = Follower(source, self, cache.name)
         self.source = source
         self.synced = False
+        self.needs_writes = False  # Until a list is under way, the next one will hold them.
         self.lists_begun = 0
         self.last_list = 0  # The number, in `lists_begun`, of the last list that was completed.
         self._cache = cache
@@ -59,6 +60,7 @@ class Feed:
         if version:
             if version <= max(self._position, self._ahead.get(key, 0)):
                 return
+            self.follower.witness(version)
             self._ahead[key] = version
             heapq.heappush(self._ahead_order, (version, key))
         entry, old = make(), self._cache.store.entries.get(key)
@@ -68,6 +70,7 @@ class Feed:
     async def begin_list(self, resource: ApiResource | None, *, rewound: bool) -> None:
         self._listing = {}
         self._rewound = rewound
+        self.needs_writes = True
         self.lists_begun += 1
         if rewound:
             self._position = 0
@@ -89,7 +92,7 @@ class Feed:
                 or self._rewound
             ):
                 fresh = self._cache.maker.make(members, header)
-                if entry is None or fresh.data != entry.data:
+                if entry is None or fresh.version != entry.version or fresh.data != entry.data:
                     entry = fresh
             listing[entry.key] = entry
             if count % _ITEMS_BETWEEN_YIELDS == 0:
@@ -102,7 +105,7 @@ class Feed:
         changes: list[tuple[Key, Entry | None]] = [
             (key, None)
             for key in stored
-            if key not in listing and key not in ahead and self.namespace in (None, key.namespace)
+            if key not in listing and key not in ahead and self._covers(key)
         ]
         changes += [
             item
@@ -133,7 +136,14 @@ class Feed:
 
     def state_changed(self, state: State, error: Error | None) -> None:
         self.synced = self.synced or state is State.RUNNING
+        if error is not None:
+            self._listing = {}
+            self.needs_writes = self.last_list > 0
         self._cache.state_changed()
+
+    def _covers(self, key: Key) -> bool:
+        """A key with no namespace may be left from when the kind was cluster-scoped."""
+        return self.namespace is None or key.namespace in (self.namespace, "")
 
     def _advance(self, version: str) -> None:
         self._position = version_number(version)

@@ -22,7 +22,8 @@ class Informer(Generic[T]):
 
     `client` is a `Client`, or a `ListWatch` or any other object with its two methods. With
     `resync`, handlers get an update for every object that often, from the cache. The other
-    keywords are those of `CacheOptions`. Every read returns the reader's own copy.
+    keywords are those of `CacheOptions`. Every read returns the reader's own copy. Of the methods,
+    only `get` may be called from another thread.
     """
 
     @overload
@@ -62,6 +63,11 @@ class Informer(Generic[T]):
         metadata_only: bool = False,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
+        if not (hasattr(client, "list") and hasattr(client, "watch")):
+            raise TypeError(
+                "an informer is fed by a Client, or by an object with the methods `list` and "
+                f"`watch`, not by a {type(client).__name__}"
+            )
         kind = kind or getattr(client, "kind", None)
         if kind is None:
             raise TypeError("an informer needs a kind, unless it is fed by a ListWatch")
@@ -94,11 +100,9 @@ class Informer(Generic[T]):
     def get(self, key: Key | str) -> T | None:
         """The cached object, or `None`. A string is a name in the default namespace."""
         cache = self._current()
-        namespace = cache.options.namespace or getattr(self._source, "namespace", "")
-        key = as_key(key, namespace)
-        if cache.resource is not None and not cache.resource.namespaced:
-            key = Key("", key.name)
-        entry = cache.store.entries.get(key)
+        key, entries = as_key(key, self._default_namespace()), cache.store.entries
+        # A cluster-scoped kind ignores the namespace, and the user's own source names no scope.
+        entry = entries.get(key) or entries.get(Key("", key.name))
         obj: T | None = entry and cache.decode(self.kind, entry)
         return obj
 
@@ -124,6 +128,14 @@ class Informer(Generic[T]):
             handler(Change(cache, self.kind, old, new, False))
 
         return cache.subscribe(on_change)
+
+    def _default_namespace(self) -> str:
+        source = self._source
+        if self._spec.options is not None and self._spec.options.namespace:
+            return self._spec.options.namespace
+        if isinstance(source, ListWatch):
+            return source.defaults.namespace or source.client.namespace
+        return source.namespace if isinstance(source, Client) else ""
 
     def _current(self) -> Cache:
         if self._cache is None or not self._cache.synced:

@@ -91,6 +91,7 @@ class Pool:
             if (resource := cache.resource) is not None
             and resource.plural == written.plural
             and resource.gvk.group == written.gvk.group
+            and cache.reads_from(self._client)  # An adopted one may follow another cluster.
         ]
         for writer in writers:
             writer.take(reply)

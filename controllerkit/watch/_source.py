@@ -74,9 +74,8 @@ class ServerSource:
     ) -> None:
         self._client = client
         self._kind = kind
-        self._options = (options or ListOptions()).replace(
-            limit=None, continue_token=None, resource_version=None
-        )
+        self._options = _scope_of(options or ListOptions())
+        self._namespace = self._options.namespace
         self._metadata_only = metadata_only
 
     @property
@@ -86,8 +85,8 @@ class ServerSource:
 
     async def resolve(self, *, refresh: bool) -> ApiResource:
         self._resource = await self._client.resolve(self._kind, refresh=refresh)
-        if not self._resource.namespaced:
-            self._options = self._options.replace(namespace=None)
+        namespace = self._namespace if self._resource.namespaced else None
+        self._options = self._options.replace(namespace=namespace)
         return self._resource
 
     async def page(self, options: ListOptions) -> RawPage:
@@ -116,7 +115,7 @@ class CustomSource:
 
     def __init__(self, source: ListsAndWatches, options: ListOptions) -> None:
         self._source = source
-        self._options = options
+        self._options = _scope_of(options)
 
     async def resolve(self, *, refresh: bool) -> None:
         return None
@@ -124,7 +123,7 @@ class CustomSource:
     async def page(self, options: ListOptions) -> RawPage:
         with _as_unreachable():
             items, version, token = await self._source.list(self._options.merge(options))
-        return RawPage([split_members(encode(item)) for item in items], version, token)
+            return RawPage([split_members(encode(item)) for item in items], version, token)
 
     @asynccontextmanager
     async def watch(self, version: str, seconds: int | None) -> AsyncIterator[Batches]:
@@ -137,6 +136,11 @@ class CustomSource:
             async with aclosing(self._source.watch(options)) as events:
                 async for type_, obj in events:
                     yield [RawEvent(type_, split_members(encode(obj)))]
+
+
+def _scope_of(options: ListOptions) -> ListOptions:
+    """Paging and versions are the loop's business."""
+    return options.replace(limit=None, continue_token=None, resource_version=None)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Entries by key, and the indexes that find them. Nothing here awaits.
 
 The namespace, label, field and owner indexes are built at their first use, so a cache pays only for
-the questions that it is asked.
+the questions that it is asked. Each costs time at every change, so only so many are kept.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -21,6 +21,7 @@ Facet = tuple[str, str]  # One way to look entries up: ("label", "app"), ("index
 
 _NAMESPACE: Facet = ("namespace", "")
 _OWNER: Facet = ("owner", "")
+_MOST_BUILT = 64
 
 
 def _as_dict(data: bytes) -> Any:
@@ -69,6 +70,8 @@ class Store:
         self._indexes: dict[Facet, dict[Hashable, set[Key]]] = {
             ("index", name): {} for name in self._functions
         }
+        # A function of the user's may not give the same values again when the entry is removed.
+        self._filed: dict[Facet, dict[Key, tuple[Hashable, ...]]] = {f: {} for f in self._indexes}
         self._last: tuple[Entry, Any] | None = None
 
     def put(self, key: Key, new: Entry | None) -> Entry | None:
@@ -150,18 +153,24 @@ class Store:
 
     def _built(self, facet: Facet) -> dict[Hashable, set[Key]]:
         if facet not in self._indexes:
+            if len(self._indexes) >= len(self._filed) + _MOST_BUILT:
+                del self._indexes[next(f for f in self._indexes if f[0] in ("label", "field"))]
             index = self._indexes[facet] = {}
             for entry in self.entries.values():
                 self._index(entry, facet, index)
         return self._indexes[facet]
 
     def _index(self, entry: Entry, facet: Facet, index: dict[Hashable, set[Key]]) -> None:
-        for value in self.values(facet, entry):
+        values = self.values(facet, entry)
+        if values and facet in self._filed:
+            self._filed[facet][entry.key] = tuple(values)
+        for value in values:
             index.setdefault(value, set()).add(entry.key)
 
     def _unindex(self, entry: Entry) -> None:
         for facet, index in self._indexes.items():
-            for value in self.values(facet, entry):
+            filed = self._filed.get(facet)
+            for value in self.values(facet, entry) if filed is None else filed.pop(entry.key, ()):
                 if keys := index.get(value):
                     keys.discard(entry.key)
                     if not keys:

@@ -18,6 +18,9 @@ from controllerkit.watch._entry import Entry
 
 T = TypeVar("T")
 
+# The state that consumers know, the last state, whether the object still exists, and `initial`.
+_Waiting = tuple[Entry | None, Entry, bool, bool]
+
 
 class ChangeStream(Generic[T]):
     """An async iterator of `Change`s. Several tasks may read it; each change goes to one of them.
@@ -30,9 +33,8 @@ class ChangeStream(Generic[T]):
         self._kind = kind
         self._interval = 1 / rate if rate else 0.0
         self._next_at = 0.0
-        # For each object: the state that consumers know, the present one, and `initial`.
-        self._waiting: OrderedDict[tuple[Key, str], tuple[Entry | None, Entry | None, bool]] = (
-            OrderedDict(((e.key, e.uid), (None, e, True)) for e in cache.store.entries.values())
+        self._waiting: OrderedDict[tuple[Key, str], _Waiting] = OrderedDict(
+            ((e.key, e.uid), (None, e, True, True)) for e in cache.store.entries.values()
         )
         self.initial_left = len(self._waiting)
         self._arrived = asyncio.Event()
@@ -64,8 +66,9 @@ class ChangeStream(Generic[T]):
             else:
                 if self._interval:
                     self._next_at = max(self._next_at, now() - self._interval / 2) + self._interval
-                old, new, initial = self._waiting.popitem(last=False)[1]
+                known, last, exists, initial = self._waiting.popitem(last=False)[1]
                 self._count_initial(initial)
+                old, new = (known, last) if exists else (last, None)
                 return Change(self._cache, self._kind, old, new, initial)
         raise StopAsyncIteration
 
@@ -77,11 +80,9 @@ class ChangeStream(Generic[T]):
         entry = new or old
         assert entry is not None
         identity = (entry.key, entry.uid)
-        known, _, initial = self._waiting.get(identity, (old, None, False))
-        if new is not None:
-            self._waiting[identity] = (known, new, initial)
-        elif known is not None:
-            self._waiting[identity] = (old, None, False)
+        known, _, _, initial = self._waiting.get(identity, (old, entry, True, False))
+        if new is not None or known is not None:
+            self._waiting[identity] = (known, entry, new is not None, initial)
         else:
             del self._waiting[identity]
             self._count_initial(initial)
@@ -120,15 +121,15 @@ def changes(
     """
     if rate is not None and not rate > 0:
         raise ValueError(f"rate must be a positive number of changes a second, got {rate}")
-    return _stream(client, kind, options, rate)
+    return _stream(client, CacheOptions(kind, options=options), rate)
 
 
 @asynccontextmanager
 async def _stream(
-    client: Client, kind: Kind, options: ListOptions | None, rate: float | None
+    client: Client, spec: CacheOptions, rate: float | None
 ) -> AsyncIterator[ChangeStream[Any]]:
-    async with running(Cache(client, CacheOptions(kind, options=options))) as cache:
-        stream: ChangeStream[Any] = ChangeStream(cache, kind, rate)
+    async with running(Cache(client, spec)) as cache:
+        stream: ChangeStream[Any] = ChangeStream(cache, spec.kind, rate)
         try:
             yield stream
         finally:

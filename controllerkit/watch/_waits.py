@@ -2,18 +2,21 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, overload
 
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
-from controllerkit.watch._cache import Cache, CacheOptions, kind_name
+from controllerkit.watch._cache import Cache, CacheOptions
 from controllerkit.watch._entry import Entry
 from controllerkit.watch._stream import running
 
 T = TypeVar("T")
+
+_MOST_STATES = 256  # Callbacks that fall further behind skip the oldest states.
 
 
 class _Following:
@@ -23,21 +26,30 @@ class _Following:
         options = ListOptions(namespace=key.namespace or None, fields={"metadata.name": key.name})
         self.last = last
         self.uid: str | None = metadata_of(last).uid if last is not None else None
-        self._cache = Cache(client, CacheOptions(kind, options=options))
+        self._cache = Cache(client, CacheOptions(kind, options=options, compress=False))
         self._kind = kind
-        self._goal = f'{kind_name(kind)} "{key}" {goal}'
-        self._states: asyncio.Queue[Entry | None] = asyncio.Queue()
+        self._key = key
+        self._goal = goal
+        self._states: deque[Entry | None] = deque(maxlen=_MOST_STATES)
+        self._arrived = asyncio.Event()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         async with running(self._cache) as cache:
-            self._states.put_nowait(next(iter(cache.store.entries.values()), None))
-            cache.subscribe(lambda _, new: self._states.put_nowait(new))
+            self._add(None, next(iter(cache.store.entries.values()), None))
+            cache.subscribe(self._add)
             yield
+
+    def _add(self, old: Entry | None, new: Entry | None) -> None:
+        self._states.append(new)
+        self._arrived.set()
 
     async def next(self) -> Any:
         """The next state, which is `None` if the object is gone or has not the UID followed."""
-        entry = await self._states.get()
+        while not self._states:
+            self._arrived.clear()
+            await self._arrived.wait()
+        entry = self._states.popleft()
         if entry is None or (self.uid and entry.uid != self.uid):
             return None
         self.last = self._cache.decode(self._kind, entry)
@@ -56,17 +68,19 @@ class _Following:
         except TimeoutError:
             if not deadline.expired():
                 raise
-            message = f"timed out after {timeout:g} s waiting for {self._goal}{self._obstacle()}"
+            message = f"timed out after {timeout:g} s waiting for {'; '.join(self._report())}"
             raise WaitTimeout(message, self.last) from None
 
-    def _obstacle(self) -> str:
-        if self._cache.error is not None:
-            return f"; it cannot be watched: {self._cache.error}"
-        if self.last is None:
-            return "; it does not exist" if self._cache.synced else ""
-        if finalizers := metadata_of(self.last).finalizers:
-            return f"; its finalizers are {', '.join(finalizers)}"
-        return ""
+    def _report(self) -> Iterator[str]:
+        cache = self._cache
+        cluster_scoped = cache.resource is not None and not cache.resource.namespaced
+        yield f'{cache.name} "{self._key.name if cluster_scoped else self._key}" {self._goal}'
+        if cache.synced and not cache.store.entries:
+            yield "it does not exist"
+        elif self.last is not None and (finalizers := metadata_of(self.last).finalizers):
+            yield f"its finalizers are {', '.join(finalizers)}"
+        if cache.error is not None:
+            yield f"it cannot be watched: {cache.error}"
 
 
 async def _call(callback: Callable[[Any], object] | None, obj: Any) -> object:

@@ -7,19 +7,13 @@ tell whether the object is in its scope, a list by name gives the true state and
 import itertools
 from contextlib import suppress
 
-import msgspec
-
 from controllerkit.client import Members, Write, split_members
 from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.watch._cache import Cache
-from controllerkit.watch._entry import Header, header_of
+from controllerkit.watch._entry import Header, has_finalizers, header_of
 from controllerkit.watch._loop import version_number
 from controllerkit.watch._source import ServerSource
-
-
-class _Ending(msgspec.Struct):
-    finalizers: list[str] | None = None
 
 
 class Reply:
@@ -36,10 +30,7 @@ class Reply:
         header = header_of(self.members)
         self.key = Key(header.namespace, header.name)
         # Removing the last finalizer deletes the object, and returns it with its old version.
-        if (
-            header.deletion_timestamp is None
-            or msgspec.json.decode(self.members["metadata"], type=_Ending).finalizers
-        ):
+        if header.deletion_timestamp is None or has_finalizers(self.members):
             self.header = header
 
 
@@ -55,8 +46,7 @@ class WriteThrough:
         """Store the reply, or mark its key as `unsure`."""
         cache, key, header = self.cache, reply.key, reply.header
         feed = cache.feed_for(key)
-        # A watch that has not begun its first list will find the write in it.
-        if feed is None or not feed.lists_begun or cache.resource is None:
+        if feed is None or not feed.needs_writes or cache.resource is None:
             return
         if not self._may_hold(key):
             return

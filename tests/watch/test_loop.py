@@ -1,0 +1,273 @@
+"""The loop's timing, and its races with relists and writes, on virtual time."""
+
+import asyncio
+import itertools
+import random
+
+import pytest
+
+import controllerkit as ck
+from controllerkit.client import split_members
+from controllerkit.objects import encode
+from controllerkit.watch import State, header_of
+from tests.support import eventually, virtual_time
+from tests.watch.support import MAPS, Script, cache_of, listen, names
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+def held(cache):
+    return {key.name: entry.version for key, entry in cache.store.entries.items()}
+
+
+def truth(script):
+    return {name: obj["metadata"]["resourceVersion"] for name, obj in script.objects.items()}
+
+
+def acknowledge(cache, name, version, obj):
+    """Store a write's reply, as a manager does."""
+    members = obj and split_members(encode(obj))
+    cache.feeds[None].put_ahead(
+        ck.Key("ns", name), version, lambda: obj and cache.maker.make(members, header_of(members))
+    )
+
+
+@virtual_time
+async def test_an_hour_of_outage_costs_few_requests_and_few_log_lines(logs):
+    script = Script()
+    async with cache_of(script) as cache:
+        script.error = OSError("down")
+        script.cut()
+        await asyncio.sleep(3600)
+        assert cache.state is State.DISCONNECTED
+        assert "down" in str(cache.error)
+        pauses = [b - a for a, b in itertools.pairwise(script.times_of("probe"))][10:]
+        assert 4 <= min(pauses) < 5 < 7 < max(pauses) <= 8.001
+        assert 0 < len(logs) < 10
+        script.error = None
+        await eventually(lambda: cache.state is State.RUNNING, timeout=9)
+
+
+@virtual_time
+async def test_relist_cuts_a_backoff_pause_short():
+    script = Script()
+    async with cache_of(script) as cache:
+        script.error = OSError("down")
+        script.cut()
+        await eventually(lambda: len(script.times_of("probe")) == 10, timeout=100)
+        script.error, started = None, now()
+        script.put("a")
+        await cache.relist()
+        assert now() - started < 0.01
+        assert held(cache) == truth(script)
+
+
+@virtual_time
+async def test_relist_does_not_cut_retry_after_short():
+    script = Script()
+    async with cache_of(script) as cache:
+        script.error = ck.ApiError("busy", 429, retry_after=20)
+        script.cut()
+        (refused,) = await eventually(lambda: script.times_of("probe"))
+        script.error = None
+        await cache.relist()
+        assert 20 <= script.times_of("list")[-1] - refused < 21
+
+
+@pytest.mark.parametrize("silent", ["list", "probe"])
+@virtual_time
+async def test_relist_cuts_a_silent_request_short(silent):
+    script = Script()
+    async with cache_of(script) as cache:
+        script.calls.clear()
+        script.list_seconds = 3600
+        cache.feeds[None].follower.relist() if silent == "list" else script.cut()
+        await eventually(lambda: script.times_of(silent))
+        script.list_seconds, started = 0, now()
+        script.put("a")
+        await cache.relist()
+        assert now() - started < 0.01
+        assert held(cache) == truth(script)
+
+
+@virtual_time
+async def test_relists_that_come_faster_than_a_list_takes_still_return():
+    script = Script()
+    async with cache_of(script) as cache, asyncio.TaskGroup() as tasks:
+        script.list_seconds = 5
+        first = tasks.create_task(cache.relist())
+        while not first.done():
+            assert now() < 30
+            tasks.create_task(cache.relist())
+            await asyncio.sleep(0.5)
+
+
+@virtual_time
+async def test_relist_is_not_answered_by_a_list_that_began_before_it():
+    script = Script()
+    async with cache_of(script) as cache, asyncio.TaskGroup() as tasks:
+        script.list_seconds, script.lagging = 0.5, True
+        for n in range(4):
+            tasks.create_task(cache.relist())
+            await asyncio.sleep(0.1)
+            script.put("a", n=str(n))
+        await cache.relist()
+        assert held(cache) == truth(script)
+
+
+@virtual_time
+async def test_relist_from_a_handler_loses_no_notification():
+    script = Script()
+    async with cache_of(script) as cache:
+        heard = []
+
+        def handler(old, new):
+            heard.append(new.key.name)
+            cache.feeds[None].follower.relist()
+
+        cache.subscribe(handler)
+        for n in range(300):
+            script.put(f"o{n}")
+        await eventually(lambda: len(heard) >= 300 and len(script.times_of("list")) > 2)
+        assert sorted(heard) == sorted(script.objects)
+
+
+@virtual_time
+async def test_closing_a_cache_releases_those_who_wait_for_a_relist():
+    script = Script()
+    async with cache_of(script) as cache:
+        script.list_seconds = 3600
+        waiting = asyncio.create_task(cache.relist())
+        await eventually(lambda: len(script.times_of("list")) == 2)
+    await asyncio.wait_for(waiting, 1)
+
+
+@pytest.mark.parametrize("then", ["reconnect", "relist"])
+@virtual_time
+async def test_a_write_that_a_restore_undid_does_not_stay_in_the_cache(then):
+    """The server is back at the very version of the watch, so only the write can tell."""
+    script = Script()
+    script.put("kept")
+    async with cache_of(script) as cache:
+        script.lagging = True
+        undone = script.put("undone")
+        acknowledge(cache, "undone", script.version, undone)
+        del script.objects["undone"], script.log[-1]
+        script.version -= 1
+        await cache.relist() if then == "relist" else script.cut()
+        await eventually(lambda: held(cache) == truth(script))
+
+
+@pytest.mark.parametrize("seed", range(20))
+@virtual_time
+async def test_relists_between_writes_and_late_events_never_take_a_key_back_in_time(seed):
+    rng, script = random.Random(seed), Script()
+    history = {name: [(0, None)] for name in "abcd"}
+    floor = dict.fromkeys(history, 0)  # The cache must be at least this new.
+    async with cache_of(script) as cache, asyncio.TaskGroup() as tasks:
+        told = {}
+
+        def handler(old, new):
+            name = (new or old).key.name
+            assert told.get(name) == (old and old.version)
+            told[name] = new and new.version
+
+        def check():
+            for name, states in history.items():
+                shown = held(cache).get(name)
+                fits = [at for at, state in states if state == shown and at >= floor[name]]
+                assert fits, f"{name} went back to {shown}"
+                floor[name] = fits[0]
+
+        async def reply(name, version, obj):
+            await asyncio.sleep(rng.choice([0, 0, 0.1, 1]))
+            acknowledge(cache, name, version, obj)
+            floor[name] = max(floor[name], version)
+
+        cache.subscribe(handler)
+        for _ in range(200):
+            name, roll = rng.choice("abcd"), rng.random()
+            if roll < 0.6:
+                gone = name in script.objects and roll < 0.2
+                obj = script.delete(name) if gone else script.put(name)
+                history[name].append((script.version, truth(script).get(name)))
+                if rng.random() < 0.6:
+                    tasks.create_task(reply(name, script.version, obj))
+            elif roll < 0.75:
+                script.list_seconds = rng.choice([0, 0.2, 2])
+                tasks.create_task(cache.relist())
+            elif roll < 0.8:
+                script.cut()
+            elif roll < 0.93:
+                script.lagging = True
+            else:
+                script.catch_up()
+            await asyncio.sleep(rng.choice([0, 0.01, 0.3]))
+            check()
+        script.catch_up()
+        await asyncio.sleep(60)
+        assert held(cache) == truth(script) == {name: v for name, v in told.items() if v}
+        assert not cache.feeds[None]._ahead
+
+
+@virtual_time
+async def test_a_fault_inside_the_loop_shows_and_is_followed_by_a_list(logs, monkeypatch):
+    script = Script()
+    async with cache_of(script) as cache:
+        with monkeypatch.context() as patch:
+            patch.setattr(cache.maker, "make", lambda *_: 1 / 0)
+            script.put("a")
+            await eventually(lambda: "ZeroDivisionError" in str(cache.error))
+        await eventually(lambda: held(cache) == truth(script) and cache.state is State.RUNNING)
+    assert logs[0]["event"] == "watch failed; listing again"
+
+
+@virtual_time
+async def test_any_object_with_list_and_watch_feeds_an_informer():
+    script = Script()
+    script.put("a", n="1")
+    async with ck.Informer(script, MAPS, ck.ListOptions(limit=7)) as informer:
+        heard = listen(informer)
+        script.put("b", n="1")
+        await eventually(lambda: heard)
+        script.cut()
+        script.delete("a")
+        await eventually(lambda: len(heard) == 2)
+        assert heard == [("ADD", "b", "1"), ("DELETE", "a", "1")]
+        assert names(informer.list()) == ["b"]
+        assert len(script.times_of("list")) == 1
+
+
+@virtual_time
+async def test_a_source_that_fails_at_the_start_is_named():
+    script = Script()
+    script.error = KeyError("region")
+    with pytest.raises(ck.Unreachable, match="source failed: KeyError: 'region'"):
+        async with ck.Informer(script, MAPS):
+            pass
+
+
+@virtual_time
+async def test_cancelling_an_informer_while_it_syncs_leaves_nothing_behind():
+    script = Script()
+    script.list_seconds = 3600
+    informer = ck.Informer(script, MAPS, resync=1)
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(5), informer:
+            pass
+    script.list_seconds = 0
+    async with informer:
+        assert informer.list() == []
+
+
+@virtual_time
+async def test_resync_repeats_every_object_without_a_request():
+    script = Script()
+    script.put("a", n="1")
+    async with ck.Informer(script, MAPS, resync=10) as informer:
+        heard = listen(informer)
+        await asyncio.sleep(35)
+    assert heard == [("UPDATE", "a", "1")] * 3
+    assert [verb for _, verb in script.calls] == ["list", "watch"]
