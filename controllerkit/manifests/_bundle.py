@@ -1,0 +1,91 @@
+"""The objects that install an operator, in the order in which to apply them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from controllerkit.manager import Manager
+from controllerkit.manager._roles import Rights
+from controllerkit.manifests._definitions import definitions
+from controllerkit.manifests._webhooks import Servers
+from controllerkit.manifests._workload import Install, workload
+from controllerkit.manifests._yaml import to_yaml
+from controllerkit.objects import Kind, as_key
+
+# A Service's name, with room for the suffixes of the objects that are named after it.
+_NAME = re.compile(r"[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
+
+
+@dataclass(frozen=True)
+class Manifests:
+    """`objects` are dicts that `Client.apply` takes. `notes` say what was guessed or left out."""
+
+    objects: list[dict[str, Any]]
+    notes: list[str]
+
+    def to_yaml(self) -> str:
+        """The objects as one YAML stream, for `kubectl apply`."""
+        return to_yaml(self.objects)
+
+
+async def generate(
+    manager: Manager,
+    *,
+    image: str,
+    namespace: str,
+    replicas: int = 1,
+    name: str | None = None,
+    command: Sequence[str] = (),
+    kinds: Iterable[Kind] = (),
+    crds: Iterable[str] | None = None,
+) -> Manifests:
+    """Make the CRDs, RBAC, Deployment and webhook configurations of a manager that is not running.
+
+    `name` names the objects, by default after the manager. `command` replaces the image's own.
+    `kinds` are those that the manager's builder may be given. `crds` names the classes that get a
+    CRD; by default those that are reconciled, and the others of their API groups.
+    """
+    if not isinstance(manager, Manager):
+        raise TypeError(f"expected a Manager, not {type(manager).__name__}")
+    if isinstance(command, str) or isinstance(crds, str):
+        raise TypeError("command and crds are lists of strings")
+    if name is None:
+        name = re.sub("[_.]", "-", manager.name.lower())
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"cannot name the objects {name!r}; give a name of up to 50 lower-case letters, "
+            "digits and hyphens that starts with a letter"
+        )
+    if not namespace:
+        raise ValueError("the namespace is empty")
+    as_key(name, namespace)
+    if not image or not image.isprintable() or " " in image:
+        raise ValueError(f'an image is named like "example.com/operator:1.0", got {image!r}')
+    if not isinstance(replicas, int) or not 0 <= replicas < 2**31:
+        raise ValueError(f"replicas must be a number, 0 or more, got {replicas!r}")
+    install = Install(name, namespace, image, replicas, tuple(command))
+    rights = await Rights.of(manager, namespace, kinds)
+    servers = Servers(install, rights, manager.namespaces)
+    notes: list[str] = []
+    objects = [
+        *definitions(rights, servers.kinds, crds, notes),
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": install.metadata()},
+        *rights.objects(name),
+        *servers.supports(),
+        *workload(install, manager, servers.listeners, notes),
+        *servers.configurations,
+    ]
+    for each in objects:
+        if each["kind"] != "CustomResourceDefinition":
+            each["metadata"]["labels"] = install.labels()
+    for kind, place in rights.catalogue.guessed.items():
+        notes.append(
+            f'the roles take {kind} to be namespaced and its plural to be "{place.plural}"; '
+            "if not, give the kind as a class"
+        )
+    if manager.builder is not None and len(rights.runnables) == len(manager.runnables):
+        notes.append(
+            "the roles lack what the builder's controllers need; add its kinds with --kind"
+        )
+    return Manifests(objects, notes)

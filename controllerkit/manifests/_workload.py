@@ -1,0 +1,153 @@
+"""The operator's Deployment, which passes the `restricted` Pod Security level."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from controllerkit.errors import ConfigError
+from controllerkit.manager import Manager
+from controllerkit.manager._address import parse_address
+
+Json = dict[str, Any]
+
+_USER = 65532
+# After the drain: cancelling what is left, sending Events, and releasing Leases.
+_SECONDS_AFTER_DRAIN = 10
+_LONGEST_DRAIN = 86400
+
+
+class Install(NamedTuple):
+    """The choices of one installation."""
+
+    name: str
+    namespace: str
+    image: str
+    replicas: int
+    command: tuple[str, ...]
+
+    @property
+    def webhooks_name(self) -> str:
+        return f"{self.name}-webhooks"
+
+    def labels(self) -> dict[str, str]:
+        return {"app.kubernetes.io/name": self.name, "app.kubernetes.io/component": "operator"}
+
+    def metadata(self, name: str | None = None) -> Json:
+        return {"name": name or self.name, "namespace": self.namespace}
+
+
+class Listener(NamedTuple):
+    """A webhook server's named port, and where it looks for its certificate."""
+
+    name: str
+    port: int
+    cert_dir: str
+
+
+def workload(
+    install: Install, manager: Manager, listeners: Sequence[Listener], notes: list[str]
+) -> list[Json]:
+    """The Deployment, and with several replicas a PodDisruptionBudget."""
+    alone = _must_run_alone(manager)
+    if alone and install.replicas > 1:
+        raise ConfigError(
+            f"{install.replicas} replicas would all do the same work; "
+            "give the manager `lease=ck.Lease(name)` or `shards=ck.Shards(name)`"
+        )
+    selector = {"matchLabels": install.labels()}
+    drain = math.ceil(min(manager._drain_timeout, _LONGEST_DRAIN))
+    pod: Json = {
+        "serviceAccountName": install.name,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": drain + _SECONDS_AFTER_DRAIN,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(install, _probe_port(manager, notes), listeners)],
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+    }
+    if listeners:
+        pod["volumes"].append({"name": "tls", "secret": {"secretName": install.webhooks_name}})
+    spec = {
+        "replicas": install.replicas,
+        "strategy": {"type": "Recreate" if alone else "RollingUpdate"},
+        "selector": selector,
+        "template": {"metadata": {"labels": install.labels()}, "spec": pod},
+    }
+    objects = [("apps/v1", "Deployment", spec)]
+    if install.replicas > 1:
+        pod["topologySpreadConstraints"] = [
+            {
+                "maxSkew": 1,
+                "topologyKey": "kubernetes.io/hostname",
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": selector,
+            }
+        ]
+        budget = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+        objects.append(("policy/v1", "PodDisruptionBudget", budget | {"selector": selector}))
+    return [
+        {"apiVersion": version, "kind": kind, "metadata": install.metadata(), "spec": body}
+        for version, kind, body in objects
+    ]
+
+
+def _must_run_alone(manager: Manager) -> bool:
+    """Whether it has work that needs a lease, and nothing to keep two replicas from doing it."""
+    if manager.lease is not None or manager.shards is not None:
+        return False
+    exclusive = any(getattr(each, "needs_lease", True) for each in manager.runnables)
+    return exclusive or manager.builder is not None
+
+
+def _probe_port(manager: Manager, notes: list[str]) -> int | None:
+    address = None if manager.http is None else parse_address(manager.http)
+    if address is None or not address.port or address.is_loopback:
+        notes.append('the Deployment has no probes; give the manager http=":8080"')
+        return None
+    return address.port
+
+
+def _container(install: Install, http: int | None, listeners: Sequence[Listener]) -> Json:
+    container: Json = {"name": "manager", "image": install.image}
+    if install.command:
+        # The kubelet expands `$(NAME)`, and reads `$$` as one `$`.
+        container["command"] = [word.replace("$", "$$") for word in install.command]
+    ports = ({} if http is None else {"http": http}) | {x.name: x.port for x in listeners}
+    if len(set(ports.values())) < len(ports):
+        raise ConfigError(f"each server of the manager needs a port of its own, got {ports}")
+    if ports:
+        container["ports"] = [{"name": name, "containerPort": n} for name, n in ports.items()]
+    if http is not None:
+        container |= {
+            "startupProbe": _probe("/healthz", every=2, failures=60),
+            "livenessProbe": _probe("/healthz", every=10, failures=6),
+            "readinessProbe": _probe("/readyz", every=5, failures=3),
+        }
+    mounts = [{"name": "tmp", "mountPath": "/tmp"}] + [
+        {"name": "tls", "mountPath": folder, "readOnly": True}
+        for folder in dict.fromkeys(listener.cert_dir for listener in listeners)
+    ]
+    return container | {
+        # No limits: the memory that caches need depends on the cluster.
+        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": mounts,
+    }
+
+
+def _probe(path: str, *, every: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": "http"},
+        "periodSeconds": every,
+        "timeoutSeconds": min(every, 5),
+        "failureThreshold": failures,
+    }
