@@ -26,6 +26,11 @@ class Election:
         by_name = ListOptions(fields={"metadata.name": lease.name})
         self._leases = Leases(client, lease, identity, by_name)
         self.tenure = Tenure(self._leases, lease.name, {}, self._lost)
+        self._started = False
+
+    @property
+    def in_transition(self) -> bool:
+        return not self._started and (self.tenure.sure or self.tenure.rival() is None)
 
     def check_write(self) -> None:
         if not self.tenure.sure:
@@ -46,6 +51,7 @@ class Election:
         await self._crew.catch_up()
         if self.tenure.sure:
             await self._crew.lead()
+        self._started = True
 
     async def release(self, *, busy: bool) -> None:
         """If work that needs the lease is still `busy`, the Lease is left to run out."""

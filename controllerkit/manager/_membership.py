@@ -25,6 +25,7 @@ class Membership:
     ) -> None:
         self._leases = leases
         self._shards = shards
+        self._last_gone = ""  # Its shards are taken one after another, and one answer serves all.
         labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
         self.tenure = Tenure(leases, member_lease_name(shards, leases.identity), labels, on_lost)
 
@@ -48,8 +49,12 @@ class Membership:
 
     async def has_left(self, identity: str) -> bool:
         """Ask the server: the watch may know of a shard's holder, and not yet of its membership."""
-        record = await self._leases.read(member_lease_name(self._shards, identity))
-        return record is None or not record.holder
+        if identity != self._last_gone:
+            record = await self._leases.read(member_lease_name(self._shards, identity))
+            if record is not None and record.holder:
+                return False
+            self._last_gone = identity
+        return True
 
     async def evict(self, record: Record) -> None:
         """Vacating comes first, for it tells the others that they need not wait any longer."""

@@ -38,8 +38,8 @@ class Replicas:
         # A restarted container has the same host name, and must not pass for its predecessor.
         self.identity = f"{socket.gethostname()}_{os.urandom(8).hex()}"
         self._crew = crew
-        self._election = lease and Election(client, crew, lease, self.identity, fail)
-        self._sharding = shards and Sharding(client, crew, shards, self.identity, fail)
+        self._election = Election(client, crew, lease, self.identity, fail) if lease else None
+        self._sharding = Sharding(client, crew, shards, self.identity, fail) if shards else None
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
         self._stopping: list[Member] | None = None
         if self._sharding is not None:
@@ -52,6 +52,11 @@ class Replicas:
     @property
     def held_shards(self) -> frozenset[int]:
         return frozenset() if self._sharding is None else self._sharding.held
+
+    @property
+    def in_transition(self) -> bool:
+        """Whether work is about to start here that waits for no other replica."""
+        return any(part.in_transition for part in (self._election, self._sharding) if part)
 
     def check_write(self, run: Run | None) -> None:
         """Raise `LeadershipLost` unless `run`, or code outside any run, may write now."""
@@ -94,7 +99,7 @@ class Replicas:
 
 
 def _is_busy(member: Member) -> bool:
-    return bool(member.runs() if isinstance(member, Runner) else member._tasks)
+    return bool(member.runs()) if isinstance(member, Runner) else member.alive
 
 
 def _type_name(value: object) -> str:

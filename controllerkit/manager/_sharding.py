@@ -28,6 +28,7 @@ from controllerkit.manager._membership import Membership
 from controllerkit.manager._shard_plan import plan
 from controllerkit.objects import Key, ListOptions
 
+_CATCH_UP = "catching up"
 _WRITES_AT_ONCE = 4
 _GATHER_SECONDS = 0.05
 _STUCK_POLL_SECONDS = 0.1
@@ -63,6 +64,7 @@ class Sharding:
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.
+        self._joined = False
         self._writes = asyncio.Semaphore(_WRITES_AT_ONCE)
         # One task for each Lease that is being changed, by its name, and one to catch up.
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
@@ -71,6 +73,13 @@ class Sharding:
     def held(self) -> frozenset[int]:
         stages = self._stages.items() if self._tenure.sure else ()
         return frozenset(shard for shard, stage in stages if stage in _MAY_WRITE)
+
+    @property
+    def in_transition(self) -> bool:
+        taking = (
+            name in self._tasks for s, name in enumerate(self._names) if s not in self._stages
+        )
+        return not self._joined or _CATCH_UP in self._tasks or bool(self._arrived) or any(taking)
 
     def accepts(self, key: Key) -> bool:
         stage = self._stages.get(self._shards.shard_of(key))
@@ -92,6 +101,7 @@ class Sharding:
     async def run(self) -> None:
         """Follow the plan until cancelled."""
         await self._membership.join()
+        self._joined = True
         try:
             while self._tenure.sure:
                 now = clock()
@@ -114,10 +124,10 @@ class Sharding:
                 await self._membership.stand_aside()
                 await self._vacate_all_but(kept)
             elif not kept:
-                # Peers overwrite what a departed member leaves. The last one tidies up itself.
-                if was_member and self._membership.takers() == {self._leases.identity}:
-                    await self._vacate_all_but(kept)
+                was_last = was_member and self._membership.takers() == {self._leases.identity}
                 await self._membership.leave()
+                if was_last:  # Otherwise the peers overwrite this replica's name.
+                    await self._vacate_all_but(kept)
         except Error as error:
             self._leases.warn("cannot release the shards; they will run out", error)
         finally:
@@ -147,8 +157,8 @@ class Sharding:
                 self._arrived.add(shard)
             elif wanted_here and not mine and not (record and record.holder in present):
                 self._spawn(name, self._take(shard, record))
-        if self._arrived and "catching up" not in self._tasks:
-            self._spawn("catching up", self._catch_up())
+        if self._arrived and _CATCH_UP not in self._tasks:
+            self._spawn(_CATCH_UP, self._catch_up())
 
     def _spawn(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.spawn(name, work).add_done_callback(lambda _: self._leases.wake())
@@ -221,7 +231,7 @@ class Sharding:
 
     async def _vacate_all_but(self, kept: set[int]) -> None:
         async def vacate(record: Record) -> None:
-            # A release that the shutdown interrupted may have landed.
+            # An interrupted release may have landed, or a newcomer was quicker.
             with contextlib.suppress(Conflict):
                 await self._vacate(record)
 

@@ -43,14 +43,19 @@ class Tenure:
     def sure(self) -> bool:
         return clock() < self._sure_until
 
+    def rival(self) -> Record | None:
+        """The Lease, while another holds it and it has not run out."""
+        seen = self._leases.get(self.name)
+        held = seen and seen.holder not in ("", self._leases.identity) and clock() < seen.expires
+        return seen if held else None
+
     async def win(self) -> None:
         """Return once the Lease is ours. It is then renewed until `stop`."""
         leases = self._leases
         while True:
+            while rival := self.rival():
+                await leases.wait(rival.expires)
             seen = leases.get(self.name)
-            if seen and seen.holder not in ("", leases.identity) and clock() < seen.expires:
-                await leases.wait(seen.expires)
-                continue
             sent, self._may_hold = clock(), True
             try:
                 self._record = await leases.claim(self.name, seen, self._labels)

@@ -46,7 +46,7 @@ async def operator():
     async with (
         ck.Client(settings["kubeconfig"]) as client,
         ck.Manager(
-            ck.Controller(ConfigMap, reconcile, options=ck.ListOptions(labels="test"), workers=8),
+            ck.Controller(ConfigMap, reconcile, options=ck.ListOptions(labels="test"), workers=40),
             client=client,
             namespaces=[client.namespace],
             lease=ck.Lease("op", **settings["lease"]) if "lease" in settings else None,

@@ -11,7 +11,7 @@ from controllerkit.kinds.core.v1 import ConfigMap
 
 # The first never runs out by accident, and the second is for a replica that is meant to lose.
 STEADY = {"duration": 60, "renew_deadline": 50, "retry_period": 0.25}
-BRIEF = {"duration": 4, "renew_deadline": 3.5, "retry_period": 0.25}
+BRIEF = {"duration": 3, "renew_deadline": 2.75, "retry_period": 0.25}
 
 
 class Operator:
@@ -116,10 +116,10 @@ class Processes:
         self._log = folder / "shared.log"
         self._log.touch()
 
-    async def start(self, *command, env=None):
+    async def start(self, *command, **options):
         with (self.folder / f"{len(self.started)}.out").open("wb") as output:
             process = await asyncio.create_subprocess_exec(
-                *command, stdout=output, stderr=output, env=env
+                *command, stdout=output, stderr=output, **options
             )
         self.started.append(process)
         return process

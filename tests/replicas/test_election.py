@@ -43,6 +43,7 @@ async def test_a_standby_is_ready_and_warm_and_does_only_what_needs_no_lease(kub
         assert health.ready
         assert health.controllers["configmap"].state == "standby"
         assert not standby.manager.is_leader
+        assert not standby.manager._replicas.in_transition
         await eventually(lambda: kube_client.get(ConfigMap, "b"))
         with pytest.raises(ck.LeadershipLost, match=r'does not hold the Lease ".*/op"'):
             await standby.manager.client.create(config_map("c"))
@@ -181,7 +182,7 @@ async def test_renewals_pass_a_flooded_client(kube_client, proxy):
     [
         ("taken", "is now held by 'thief'"),
         ("deleted", "was deleted"),
-        ("unreachable", "was not renewed for 3.5 s: .*cannot connect"),
+        ("unreachable", "was not renewed for 2.75 s: .*cannot connect"),
     ],
 )
 async def test_losing_the_lease_cancels_runs_and_ends_the_manager(kube_client, proxy, cause, words):
@@ -218,12 +219,11 @@ async def test_losing_the_lease_cancels_runs_and_ends_the_manager(kube_client, p
 async def test_a_lease_that_is_deleted_while_held_is_not_free_at_once(kube_client):
     await kube_client.create(foreign())
     async with Operator(kube_client, lease=LEASE) as standby:
-        shorter = {"spec": {"leaseDurationSeconds": 2}}
-        await kube_client.patch(Lease, "op", shorter)
         began = time.monotonic()
+        await kube_client.patch(Lease, "op", {"spec": {"leaseDurationSeconds": 1}})
         await kube_client.delete(Lease, "op")
         await eventually(lambda: standby.manager.is_leader)
-        assert time.monotonic() - began >= 2
+        assert time.monotonic() - began >= 1
 
 
 async def test_a_failing_initial_sync_ends_the_manager_and_frees_the_lease(kube_client):

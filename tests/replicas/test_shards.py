@@ -258,6 +258,18 @@ async def test_a_foreign_lease_with_a_shards_name_is_left_alone(kube_client):
     assert await kube_client.get(Lease, "op-shard-1") == foreign
 
 
+async def test_taking_over_ends_when_every_key_is_queued(kube_client):
+    await put(kube_client, "a")
+    for options in ({"shards": ck.Shards("op", **STEADY)}, {"lease": ck.Lease("op", **STEADY)}):
+        async with Operator(kube_client, **options) as only:
+            while only.manager._replicas.in_transition:
+                await asyncio.sleep(0)
+            (runner,) = only.manager._crew.runners()
+            assert runner.working
+            assert only.seen or runner.runs() or len(runner.queue)
+            assert len(only.held) == (32 if "shards" in options else 0)
+
+
 async def test_with_both_controllers_are_sharded_and_the_rest_needs_the_lease(kube_client):
     names, serving = [name_in(0, kube_client), name_in(1, kube_client)], []
     both = {"lease": ck.Lease("op", **STEADY), "shards": TWO}
@@ -277,3 +289,10 @@ async def test_with_both_controllers_are_sharded_and_the_rest_needs_the_lease(ku
             assert (serving, first.seen) == ([first.manager], [])
             await first.stop()
             await eventually(lambda: second.manager in serving and second.held == {0, 1})
+
+
+async def test_the_generated_rbac_is_enough_to_join_and_leave(control_plane, kube_client):
+    only = Operator(kube_client, shards=TWO)
+    async with control_plane.client_for(only.manager), only:
+        await shared_out([only], 2)
+    assert [lease.spec.holder_identity for lease in await leases(kube_client)] == ["", ""]
