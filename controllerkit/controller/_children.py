@@ -1,7 +1,6 @@
 """Applying, creating and pruning objects, without ever taking one that is another's."""
 
 import base64
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -106,16 +105,35 @@ class Children:
             assert cache.resource is not None
             gvk = cache.resource.gvk
             for entry in cache.store.owned_by(uid):
-                made_here = any(
-                    manager == runner.field_manager and uid.encode() in fields
-                    for (manager, _), fields in entry.managed.items()
+                if (gvk.group, gvk.kind, entry.key) not in self._named:
+                    await self._delete_if_ours(cache, gvk, entry, uid)
+
+    async def _delete_if_ours(self, cache: Cache, gvk: GVK, entry: Entry, owner_uid: str) -> None:
+        """The version guards against a child that was orphaned while the cache lagged."""
+        runner, uid = self._runner, entry.uid
+        for attempt in range(1, _ATTEMPTS + 1):
+            made_here = any(
+                manager == runner.field_manager and owner_uid.encode() in fields
+                for (manager, _), fields in entry.managed.items()
+            )
+            owned = entry.owner is not None and entry.owner.uid == owner_uid
+            if entry.uid != uid or entry.terminating or not (made_here and owned):
+                return
+            try:
+                await runner.client.delete(
+                    gvk,
+                    entry.key,
+                    uid=uid,
+                    resource_version=entry.version,
+                    propagation="Background",
                 )
-                named = (gvk.group, gvk.kind, entry.key) in self._named
-                if made_here and not named and not entry.terminating:
-                    with suppress(Conflict):  # It is a successor, and not ours to delete.
-                        await runner.client.delete(
-                            gvk, entry.key, uid=entry.uid, propagation="Background"
-                        )
+            except Conflict:
+                if attempt == _ATTEMPTS:
+                    raise
+                if (live := await self._view.fetch(cache, entry.key)) is not None:
+                    entry = live
+                    continue
+            return
 
     async def _prepare(self, obj: Any, owner: Any) -> tuple[_Child, Entry | None]:
         kind, body = kind_of(obj), to_dict(obj)

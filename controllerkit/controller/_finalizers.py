@@ -47,10 +47,13 @@ class Finalizer:
         self.replaces = frozenset([replaces] if isinstance(replaces, str) else replaces) - {name}
 
 
-def holds(finalizer: Finalizer, entry: Entry) -> bool:
-    """Whether the object waits for this finalizer, or for one that it replaces."""
+def holds(finalizer: Finalizer, entry: Entry, *, selected: bool) -> bool:
+    """Whether the object waits for this finalizer or, if `selected`, for one that it replaces.
+
+    An object outside the selector that never had ours may still be the earlier operator's.
+    """
     present = _decode(entry.data).metadata.finalizers or ()
-    return finalizer.name in present or not finalizer.replaces.isdisjoint(present)
+    return finalizer.name in present or (selected and not finalizer.replaces.isdisjoint(present))
 
 
 async def set_finalizer(

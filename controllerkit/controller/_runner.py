@@ -6,7 +6,6 @@ cancelled or left in the queue goes back to the reconciler, or on to its success
 
 import asyncio
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable
 from time import monotonic
@@ -19,8 +18,9 @@ from controllerkit._text import describe
 from controllerkit.controller._callbacks import call, in_threads, is_async
 from controllerkit.controller._host import Host
 from controllerkit.controller._run import Requeue, Run, current_run
+from controllerkit.controller._spans import traced
 from controllerkit.errors import Conflict, Error, PermanentError
-from controllerkit.queue import WorkQueue
+from controllerkit.queue import ExponentialBackoff, WorkQueue
 from controllerkit.watch import State
 
 if TYPE_CHECKING:
@@ -30,8 +30,16 @@ STUCK_SECONDS = 60.0
 CANCEL_GRACE_SECONDS = 2.0
 _SECONDS_BETWEEN_YIELDS = 0.0003
 _REMEMBERED_FAILURES = 20_000
+_FAILURES_WITH_TRACEBACKS = 32
 
 KeyFilter = Callable[[Any], bool]
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback pins all that its run had read."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__
 
 
 class Runner:
@@ -62,7 +70,12 @@ class Runner:
         self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
         self._progress: list[asyncio.Event] = []
         self._yield_at = 0.0
-        self._tasks: Supervisor[str] = Supervisor()
+        self._tasks: Supervisor[str] = Supervisor(self._replace_task)
+
+    @property
+    def lineage(self) -> Hashable:
+        """Keys pass to a successor for which this is equal."""
+        return self.name
 
     async def prepare(self, *, patient: bool) -> None:
         """Get ready to work. If `patient`, a kind that cannot be read yet is no error."""
@@ -75,6 +88,7 @@ class Runner:
         if self.stopped or self.working:
             return
         self.working = True
+        self._call = traced(self.name, self._call)
         for number in range(self.reconciler.workers):
             self._tasks.spawn(f"{self.name} worker {number}", self._work())
         self._tasks.spawn(f"{self.name} watchdog", self._report_stuck_runs())
@@ -139,6 +153,13 @@ class Runner:
         await self._tasks.stop(*self._idle_tasks())
         self.hand_over()
 
+    def _replace_task(self, name: str, error: BaseException) -> None:
+        """A callback can end its worker, by cancelling the task that it runs in."""
+        if self.working:
+            self.log.failure("a worker ended; starting another", error)
+            is_worker = not name.endswith("watchdog")
+            self._tasks.spawn(name, self._work() if is_worker else self._report_stuck_runs())
+
     def _idle_tasks(self) -> list[str]:
         busy = {run.task for run in self.runs()}
         return [name for name in self._tasks if self._tasks[name] not in busy]
@@ -177,7 +198,7 @@ class Runner:
                 current_run.reset(token)
                 del running[key]
                 queue.done(key)
-                if run.wanted_by or run.cancelled or self._progress or self.stopped:
+                if run.wanted_by or self._progress or self.stopped or task.cancelling():
                     self._released(run)
             ended = monotonic()
             self.durations.observe(ended - run.started)
@@ -213,8 +234,9 @@ class Runner:
         self.failures.pop(key, None)
 
     def _released(self, run: Run) -> None:
-        while run.task.cancelling() and run.cancelled:
-            run.task.uncancel()  # Only the run was cancelled; its worker goes on.
+        # Only the run was cancelled, by us or by a task group of its own. Its worker goes on.
+        while run.task.cancelling():
+            run.task.uncancel()
         if (successor := run.wanted_by) is not None:
             successor.queue.add(run.key)
             if successor.stopped:
@@ -238,6 +260,7 @@ class Runner:
     async def _failed(self, run: Run, error: BaseException) -> None:
         key, limit = run.key, self.reconciler.max_retries
         if run.cancelled:
+            self.results["cancelled"] += 1
             self.queue.add(key)
             return
         if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
@@ -253,7 +276,14 @@ class Runner:
             await self._tell_given_up(key, error)
         self._after_failure(run, error)
         if not give_up:
+            self._retry(key, retries)
+
+    def _retry(self, key: Hashable, retries: int) -> None:
+        try:
             self.queue.add_rate_limited(key)
+        except Exception as error:
+            self.log.failure("the rate limiter failed; using the default", error, key=str(key))
+            self.queue.add_after(key, ExponentialBackoff().delay(key, retries))
 
     def _remember(self, run: Run, error: BaseException, give_up: bool) -> None:
         before = self.failures.pop(run.key, None)
@@ -268,7 +298,8 @@ class Runner:
             log.error(event)
         else:
             log.failure(event, error)
-        traceback.clear_frames(error.__traceback__)  # Else each failure pins all that it read.
+        if len(self.failures) > _FAILURES_WITH_TRACEBACKS:
+            _drop_tracebacks(error)
 
     async def _tell_given_up(self, key: Hashable, error: BaseException) -> None:
         if self.reconciler.on_give_up is not None:

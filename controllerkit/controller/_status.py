@@ -17,6 +17,8 @@ from controllerkit.objects import Key, Kind, decoder, encode, kind_of, to_dict
 @asynccontextmanager
 async def editing_status(view: View, obj: Any) -> AsyncIterator[Any]:
     kind, read = kind_of(obj), to_dict(obj)
+    if view.statuses and (written := view.statuses.get(read["metadata"].get("uid"))) is not None:
+        read["status"] = written  # A later block goes on from where an earlier one ended.
     status = _copy_of_status(kind, read)
     untouched = to_dict(status)
     try:
@@ -62,6 +64,8 @@ async def _write(view: View, kind: Kind, read: Stored, status: Any) -> None:
     resource = await client.resolve(kind)
     subresource = "status" if "status" in resource.subresources else None
     await patch_guarded(client, resource, _latest(view, kind, read), compute, subresource)
+    if uid := read["metadata"].get("uid"):
+        view.statuses = {**(view.statuses or {}), uid: after}
 
 
 def _latest(view: View, kind: Kind, read: Stored) -> Stored:

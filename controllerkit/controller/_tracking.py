@@ -183,10 +183,12 @@ class TrackingRunner(Runner):
     def _after_failure(self, run: Run, error: BaseException) -> None:
         trace = trace_of(run)
         self._self_wakes.pop(run.key, None)
+        if trace.read_unwatched:
+            self.queue.add_after(run.key, UNWATCHED_SECONDS)
         foreign = next((heard for heard in trace.heard if not trace.writes.caused(heard)), None)
         if foreign is not None:
             self._wake_now(run.key, *foreign)
-        elif self.queue.pending(run.key) is None:
+        elif self.queue.pending(run.key) is None or trace.read_unwatched:
             self._causes[run.key] = "retry"
 
     def _disown(self, key: Hashable) -> None:

@@ -1,7 +1,7 @@
 """The cluster as one run sees it. Each read subscribes first, with no await in between."""
 
 import builtins
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from controllerkit.controller._reads import covers, fetch, make_current, scoped_key
 from controllerkit.controller._run import Run
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class View:
-    __slots__ = ("run", "runner")
+    statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
 
     def __init__(self, runner: "TrackingRunner", run: Run) -> None:
         self.runner = runner

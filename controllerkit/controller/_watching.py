@@ -5,7 +5,7 @@ its snapshot of a cache in one step, so no change falls between the two.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +21,14 @@ from controllerkit.controller._run import Run
 from controllerkit.controller._runner import KeyFilter
 from controllerkit.controller._tracking import TrackingRunner
 from controllerkit.errors import DecodeError, Error
-from controllerkit.objects import Key, Kind, ListOptions, as_key
+from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import Cache, Entry, State
 
 if TYPE_CHECKING:
     from controllerkit.controller._controller import Controller
 
 _ENTRIES_BETWEEN_YIELDS = 256
+_REMEMBERED_DELETES = 1000
 _UNREADABLE = (State.WAITING_FOR_KIND, State.FORBIDDEN)
 
 
@@ -40,6 +41,7 @@ class ControllerRunner(TrackingRunner):
         self._declared: list[Cache] = []
         self._watched: list[tuple[Cache, Watch]] = []
         self._strays: Cache | None = None  # Sees terminating objects that left the selector.
+        self._deleted: dict[Key, None] = {}
         self._has_informer = False
         self._feeding = False
         self._changed = asyncio.Event()
@@ -48,6 +50,12 @@ class ControllerRunner(TrackingRunner):
         if controller.finalizer is not None:
             self._call = partial(self._reconcile_or_finalize, controller.finalizer)
         self._pause(True)
+
+    @property
+    def lineage(self) -> Hashable:
+        """To a namesake of another kind, these keys would look like deleted objects."""
+        gvk = self.own.resource.gvk if self.own.resource else gvk_of(self.controller.kind)
+        return self.name, gvk and (gvk.group, gvk.kind)
 
     async def prepare(self, *, patient: bool) -> None:
         await self._acquire_all()
@@ -167,7 +175,7 @@ class ControllerRunner(TrackingRunner):
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
         def stray(entry: Entry) -> Iterable[Key]:
-            return (entry.key,) if entry.terminating else ()
+            return (entry.key,) if self._is_stray(entry) else ()
 
         sources: list[tuple[Cache, Callable[[Entry], Iterable[Key]]]] = [(self.own, own)]
         sources += [(cache, self._owner_of) for cache in self.owned]
@@ -206,14 +214,37 @@ class ControllerRunner(TrackingRunner):
         if new is None:
             assert old is not None
             self.wake(old.key, self.own, old, None)
+            self._deleted[old.key] = None
+            if len(self._deleted) >= 2 * _REMEMBERED_DELETES:
+                self._forget_oldest_deleted()
         elif old is new:
             self._add_low(new.key, "resync")
-        elif self._is_wanted(old, new):
-            self.wake(new.key, self.own, old, new)
+        else:
+            if old is None:
+                self._deleted.pop(new.key, None)
+            if self._is_wanted(old, new):
+                self.wake(new.key, self.own, old, new)
+
+    def _forget_oldest_deleted(self) -> None:
+        """A deleted key keeps its subscriptions, but under churn those must not pile up."""
+        oldest = list(self._deleted)[:_REMEMBERED_DELETES]
+        if not self.working and not self.stopped:  # A standby's queue is never drained.
+            dropped = set(oldest)
+            for pending in self.queue.take_pending():
+                if pending.key not in dropped:
+                    self.queue.restore(pending)
+        for key in oldest:
+            del self._deleted[key]
+            if key not in self.running and self.queue.pending(key) is None:
+                self._disown(key)
 
     def _stray_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
-        if new is not None and new.terminating and new.key not in self.own.store.entries:
+        if new is not None and self._is_stray(new) and new.key not in self.own.store.entries:
             self.wake(new.key, cache, old, new)
+
+    def _is_stray(self, entry: Entry) -> bool:
+        finalizer = self.controller.finalizer
+        return bool(entry.terminating and finalizer and holds(finalizer, entry, selected=False))
 
     def _child_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
         if old is not new:
@@ -256,10 +287,12 @@ class ControllerRunner(TrackingRunner):
     async def _reconcile_or_finalize(self, finalizer: Finalizer, key: Key) -> Any:
         own = self.own
         await make_current(self.host.pool, own)
-        entry, whole = own.store.entries.get(key), is_whole(own)
+        entry = own.store.entries.get(key)
+        selected = entry is not None
         if entry is None and self._strays is not None:
             stray = self._strays.store.entries.get(key)
-            entry, whole = (stray if stray and stray.terminating else None), False
+            if stray is not None and self._is_stray(stray):
+                entry = stray
         if entry is None:
             return await self._reconcile_key(key)
         resource = own.resource or await self.client.resolve(self.controller.kind)
@@ -268,9 +301,9 @@ class ControllerRunner(TrackingRunner):
                 return await self._reconcile_key(key)
             return None  # It is on its way out, and the watch will say so.
         ctx = Context(self, self._begin_tracking(key))
-        if holds(finalizer, entry) and not whole:
+        if holds(finalizer, entry, selected=selected) and not (selected and is_whole(own)):
             entry = await fetch(self.client, own, key, self.host.manager.name)
-        if entry is None or not entry.terminating or not holds(finalizer, entry):
+        if entry is None or not entry.terminating or not holds(finalizer, entry, selected=selected):
             return None
         result = await call(finalizer.cleanup, self._decode(entry), ctx)
         if result is None:

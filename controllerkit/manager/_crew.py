@@ -11,6 +11,7 @@ from typing import Any
 
 from controllerkit._tasks import Supervisor, finish
 from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Runner, call
+from controllerkit.errors import Error
 from controllerkit.manager._service import Service, name_of
 
 Member = Runner | Service
@@ -69,7 +70,9 @@ class Crew:
         self._members: dict[int, tuple[Any, Member]] = {}  # By the runnable's identity.
         self._joining: set[Member] = set()
         self._standby: list[tuple[list[Member], InitialSync | None]] = []
-        self._leaving: dict[Member, asyncio.Event] = {}  # Set once its name and keys are free.
+        # With the runnable, and an event that is set once its name and keys are free.
+        self._leaving: dict[Member, tuple[Any, asyncio.Event]] = {}
+        self._preparing: Supervisor[Member] = Supervisor(lambda member, error: None)
         self._tasks: Supervisor[Member] = Supervisor()
         self._closing = False
 
@@ -99,9 +102,9 @@ class Crew:
         when_synced: Callable[[list[Member]], Awaitable[None]] | None = None,
     ) -> None:
         """`replacing` are stopped once the new ones are synced, and pass on their keys by name."""
-        for member, gone in list(self._leaving.items()):
-            if isinstance(member, Runner) and member.reconciler in runnables:
-                await gone.wait()
+        await self._wait_until_gone(runnables)
+        if self._closing:
+            raise Error("the manager is stopping")
         replaced = {id(runnable) for runnable in replacing}
         staying = (m.name for key, (_, m) in self._members.items() if key not in replaced)
         if running := next((each for each in runnables if each in self), None):
@@ -111,7 +114,7 @@ class Crew:
         try:
             for runnable, name in zip(runnables, names, strict=True):
                 group.append(self._enlist(runnable, name))
-            await together(m.prepare(patient=patient) for m in group if isinstance(m, Runner))
+            await together(self._prepare(m, patient) for m in group if isinstance(m, Runner))
             if when_synced is not None:
                 await when_synced(group)
             await self._replace(replacing, group)
@@ -119,7 +122,8 @@ class Crew:
                 await self._set_to_work(group, initial_sync)
             else:
                 now = [m for m in group if self._works_without_lease(m)]
-                self._standby.append(([m for m in group if m not in now], initial_sync))
+                if (later := [m for m in group if m not in now]) or initial_sync is not None:
+                    self._standby.append((later, initial_sync))
                 await self._set_to_work(now, None)
         except BaseException:
             await finish(self._dismiss(group))
@@ -130,6 +134,7 @@ class Crew:
     async def stop(self, runnables: Sequence[Any]) -> None:
         """Those that do not run are ignored."""
         await self._dismiss([self._members[id(each)][1] for each in runnables if each in self])
+        await self._wait_until_gone(runnables)
 
     async def catch_up(self) -> None:
         """Return once the caches hold all that another replica may have written until now."""
@@ -158,6 +163,7 @@ class Crew:
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._preparing.close()
         everyone = [*self.members(), *self._leaving]
         runners = self.runners()
         await together(runner.drain(self.drain_timeout) for runner in runners)
@@ -185,11 +191,26 @@ class Crew:
         self._joining.add(member)
         return member
 
+    async def _wait_until_gone(self, runnables: Sequence[Any]) -> None:
+        for runnable, gone in list(self._leaving.values()):
+            if any(runnable is each for each in runnables):
+                await gone.wait()
+
+    async def _prepare(self, runner: Runner, patient: bool) -> None:
+        """In a task of its own, so that a stop can end it before it acquires anything more."""
+        if not runner.stopped:
+            task = self._preparing.spawn(runner, runner.prepare(patient=patient))
+            await self._preparing.wait(runner)
+            if not task.cancelled():
+                return task.result()
+        raise Error(f'"{runner.name}" was stopped while it started')
+
     async def _replace(self, old: Sequence[Any], group: list[Member]) -> None:
-        heirs = {m.name: m.reconciler for m in group if isinstance(m, Runner)}
+        heirs = {m.lineage: m.reconciler for m in group if isinstance(m, Runner)}
         for runnable in old:
-            if isinstance(runnable, Reconciler):
-                runnable._heir = heirs.get(runnable.name)
+            member = self._members[id(runnable)][1] if runnable in self else None
+            if isinstance(member, Runner):
+                runnable._heir = heirs.get(member.lineage)
         await self.stop(old)
 
     async def _set_to_work(self, group: list[Member], initial_sync: InitialSync | None) -> None:
@@ -213,15 +234,20 @@ class Crew:
             return
         chosen = set(members)
         present = [(key, m) for key, (_, m) in self._members.items() if m in chosen]
+        self._standby = [
+            ([member for member in group if member not in chosen], initial_sync)
+            for group, initial_sync in self._standby
+            if not (group and chosen.issuperset(group))
+        ]
         runners_gone = []
         for key, member in sorted(present, key=lambda pair: isinstance(pair[1], Service)):
-            del self._members[key]
-            gone = self._leaving[member] = asyncio.Event()
+            gone = asyncio.Event()
+            self._leaving[member] = (self._members.pop(key)[0], gone)
             if isinstance(member, Runner):
                 member.halt()
                 runners_gone.append(gone)
             self._tasks.spawn(member, self._see_off(member, gone, runners_gone))
-        for gone in [self._leaving[member] for _, member in present]:
+        for gone in [self._leaving[member][1] for _, member in present]:
             await gone.wait()
 
     async def _see_off(
@@ -232,6 +258,7 @@ class Crew:
                 await event.wait()
             await member.close(self.drain_timeout)
         else:
+            await self._preparing.stop(member)
             await member.drain(self.drain_timeout, spare=True)
             if member.runs():
                 # These wait for the manager, and keep their caches until they end.

@@ -28,6 +28,7 @@ from controllerkit.controller import (
     current_run,
 )
 from controllerkit.errors import Error
+from controllerkit.manager._address import parse_address
 from controllerkit.manager._crew import Crew, InitialSync, check_names
 from controllerkit.manager._health import health_of
 from controllerkit.manager._hooks import Hooks
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 2
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 
@@ -89,6 +91,8 @@ class Manager:
             check_arguments(builder, "builder", "manager", "gvks")
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
+        if http is not None:
+            parse_address(http)
         self.name = name
         self.runnables = runnables
         self.namespaces = _namespaces(namespaces)
@@ -276,7 +280,7 @@ class Manager:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             if cancellable:
-                await self._operations.stop(number)
+                await finish(self._cancel_operations([number], self._drain_timeout))
             else:
                 task.add_done_callback(_log_unheard)
             raise
@@ -286,6 +290,11 @@ class Manager:
         if task.cancelled():
             raise self._error or Error("the manager stopped before this was done")
         return task.result()
+
+    async def _cancel_operations(self, numbers: Iterable[int], patience: float) -> None:
+        self._operations.cancel(*numbers)
+        if await self._operations.wait(*numbers, timeout=patience + _GRACE_SECONDS):
+            log.error("a builder or an initial_sync ignores cancellation")
 
     def _fail(self, error: BaseException) -> None:
         """Stop working at once, even if nobody is in `wait`."""
@@ -302,7 +311,7 @@ class Manager:
             self._background.spawn("shutdown", self._stop_runnables())
 
     async def _stop_runnables(self) -> None:
-        await self._operations.close()
+        await self._cancel_operations(self._operations, 0)
         if self._replicas is not None:
             await self._replicas.halt()
         await self._crew.close()

@@ -9,6 +9,7 @@ from typing import Any
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit.controller import call, check_arguments
+from controllerkit.errors import Error
 from controllerkit.watch import State
 
 _GRACE_SECONDS = 2
@@ -58,7 +59,10 @@ class Service:
     async def open(self) -> None:
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks.spawn(self.name, self._live(opened))
-        await opened
+        await asyncio.wait([opened, self._tasks[self.name]], return_when=asyncio.FIRST_COMPLETED)
+        if not opened.done():
+            raise Error(f'"{self.name}" was stopped while it started')
+        opened.result()
 
     def begin(self) -> None:
         self.working = True
@@ -82,14 +86,9 @@ class Service:
                 if is_context:
                     await stack.enter_async_context(runnable)
             except Exception as error:
-                if not opened.done():
-                    opened.set_exception(error)
+                opened.set_exception(error)
                 return
-            else:
-                if not opened.done():
-                    opened.set_result(None)
-            finally:
-                opened.cancel()
+            opened.set_result(None)
             if not is_context:
                 await self._begun.wait()
                 await call(getattr(runnable, "run", runnable), self._manager)

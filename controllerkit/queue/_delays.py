@@ -18,7 +18,8 @@ class Delays(Generic[K]):
         self._ready = ready
         self._heap: list[tuple[float, int, K]] = []
         self._order = itertools.count()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._timer_at = 0.0  # uvloop's handles do not all have `when()`.
 
     def add(self, key: K, seconds: float) -> None:
         """Of two delays for one key, the earlier wins."""
@@ -31,7 +32,7 @@ class Delays(Generic[K]):
         if len(self._heap) > 2 * len(self.due) + 64:
             self._heap = [(due, next(self._order), key) for key, due in self.due.items()]
             heapq.heapify(self._heap)
-        if self._timer is None or when < self._timer.when():
+        if self._timer is None or when < self._timer_at:
             self._set_timer()
 
     def clear(self) -> None:
@@ -44,7 +45,7 @@ class Delays(Generic[K]):
             self._timer.cancel()
             self._timer = None
         if self._heap:
-            when = self._heap[0][0]
+            when = self._timer_at = self._heap[0][0]
             self._timer = asyncio.get_running_loop().call_at(
                 when, self._fire, when, context=contextvars.Context()
             )

@@ -231,3 +231,15 @@ async def test_prune_spares_a_successor_of_the_same_name(kube_client, owner, in_
     await in_run(lambda ctx: ctx.prune(owner))
     assert await eventually(lambda: proxy.sent(verb="delete"))
     assert await kube_client.get(MAP, "x")
+
+
+@pytest.mark.parametrize("orphaned", [True, False])
+async def test_prune_behind_a_stale_cache_spares_only_a_child_that_was_orphaned(
+    kube_client, owner, in_run, proxy, orphaned
+):
+    await in_run(lambda ctx: ctx.apply(config_map("x"), owner))
+    proxy.delay_events(math.inf)
+    change = {"ownerReferences": None} if orphaned else {"labels": {"edited": "yes"}}
+    await kube_client.patch(MAP, "x", {"metadata": change})
+    await in_run(lambda ctx: ctx.prune(owner))
+    assert (await kube_client.get(MAP, "x") is not None) == orphaned

@@ -4,10 +4,11 @@ import pytest
 
 import controllerkit as ck
 from tests.support import eventually
-from tests.support.operators import Gadget, gadget, quiet
+from tests.support.operators import Gadget, Runs, config_map, gadget, quiet
 
 pytestmark = pytest.mark.usefixtures("gadgets")
 
+MAP = "v1/ConfigMap"
 OURS = "example.com/cleanup"
 
 
@@ -123,3 +124,39 @@ async def test_object_deleted_before_the_finalizer_lands_is_not_reconciled(
     async with running(story.controller(), initial_sync=delete_unseen) as manager:
         await quiet(manager)
     assert (story, await finalizers(kube_client)) == ([], ["example.com/other"])
+
+
+async def test_replaced_finalizer_of_an_object_that_never_was_ours_stays(kube_client, running):
+    cleaned = []
+
+    async def cleanup(obj, ctx):
+        cleaned.append(obj["metadata"]["name"])
+
+    controller = ck.Controller(
+        MAP,
+        Runs(),
+        options=ck.ListOptions(labels="migrated=yes"),
+        finalizer=ck.Finalizer("example.com/new", cleanup, replaces=["example.com/old"]),
+    )
+    await kube_client.create(config_map("theirs", finalizers=["example.com/old"]))
+    async with running(controller) as manager:
+        await kube_client.delete(MAP, "theirs")
+        await quiet(manager)
+    assert (cleaned, await kube_client.get(MAP, "theirs") is not None) == ([], True)
+
+
+async def test_transform_that_drops_finalizers_erases_nobodys(kube_client, running):
+    def slim(obj):
+        obj.metadata = ck.ObjectMeta(name=obj.metadata.name, namespace=obj.metadata.namespace)
+        return obj
+
+    async def cleanup(obj, ctx):
+        pass
+
+    runs = Runs()
+    controller = ck.Controller(Gadget, runs, finalizer=ck.Finalizer("example.com/ours", cleanup))
+    await kube_client.create(gadget("a", finalizers=["example.com/theirs"]))
+    async with running(controller, caches=[ck.CacheOptions(Gadget, transform=slim)]):
+        await eventually(lambda: runs["a"])
+    stored = await kube_client.get(Gadget, "a")
+    assert stored.metadata.finalizers == ["example.com/theirs", "example.com/ours"]

@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller import _tracking
+from controllerkit.controller import _tracking, _watching
 from controllerkit.controller._readers import Readers
 from controllerkit.watch import Cache, Entry
 from tests.support import eventually
@@ -258,3 +258,40 @@ async def test_list_of_a_watched_kind_is_not_narrowed(kube_client, running, narr
     async with running(ck.Controller(kind, reconcile, options=options, watches=[watch])):
         await eventually(lambda: found)
     assert set(found) == {2}
+
+
+async def test_given_up_key_whose_read_no_watch_covers_runs_again(kube_client, running):
+    runs = Runs()
+
+    async def reconcile(key, ctx):
+        found = await ctx.get(MAP, ck.Key("default", "no-such-settings"))
+        runs[key.name] += 1
+        if found is None:
+            raise ck.PermanentError("the settings are missing")
+
+    controller = ck.Controller(Gadget, reconcile, reads=[MAP])
+    obj = await kube_client.create(gadget("a"))
+    async with running(controller) as manager:
+        await eventually(lambda: runs["a"])
+        await quiet(manager)
+        assert controller._runner.queue.pending(ck.Key.of(obj)) is not None
+
+
+@pytest.mark.parametrize("working", [True, False])
+async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, working):
+    monkeypatch.setattr(_watching, "_REMEMBERED_DELETES", 3)
+    controller = reading(lambda key, ctx: ctx.get(MAP, "settings"), Runs())
+
+    async def churn(manager):
+        for number in range(20):
+            await manager.client.create(gadget(f"g{number}"))
+            await manager.client.delete(Gadget, f"g{number}")
+        sizes.append(len(controller._runner.queue))
+
+    sizes = []
+    async with running(controller, initial_sync=None if working else churn) as manager:
+        if working:
+            await churn(manager)
+        await quiet(manager)
+        assert 3 <= len(controller._runner._reads) < 6
+    assert sizes[0] < 6

@@ -173,3 +173,45 @@ async def test_state_machine_that_asks_to_go_on_is_not_slowed(kube_client, runni
             await quiet(manager)
     assert (await stored(kube_client)).count == 60
     assert not logs
+
+
+async def test_second_status_block_can_restore_the_value_that_was_read(kube_client, running):
+    done = []
+
+    async def reconcile(key, ctx):
+        obj = await ctx.get(Gadget, key)
+        async with ctx.status(obj) as status:
+            status.note = "working"
+        async with ctx.status(obj) as status:
+            status.note = "ready"
+        done.append(obj.spec.size)
+
+    async with running(ck.Controller(Gadget, reconcile, when=ck.generation_changed)) as manager:
+        await eventually(lambda: done == [0])
+        await kube_client.patch(Gadget, "a", {"spec": {"size": 1}})
+        await eventually(lambda: done == [0, 1])
+        await quiet(manager)
+    assert (await kube_client.get(Gadget, "a")).status.note == "ready"
+
+
+async def test_fix_to_another_item_of_a_list_that_a_failed_run_wrote_is_not_lost(
+    kube_client, running, proxy
+):
+    kind, targets = "v1/Service", []
+
+    def port(number, target):
+        return {"spec": {"ports": [{"name": f"p{number}", "port": number, "targetPort": target}]}}
+
+    async def reconcile(key, ctx):
+        ports = {p["port"]: p["targetPort"] for p in (await ctx.get(kind, key))["spec"]["ports"]}
+        targets.append(ports[80])
+        if ports[80] == "bad":
+            proxy.delay_events(0.5)
+            await kube_client.patch(kind, key, port(80, "good"), type="strategic")
+            await ctx.client.patch(kind, key, port(9090, "metrics"), type="strategic")
+            raise ck.PermanentError("bad target")
+
+    head = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}}
+    await kube_client.create(head | port(80, "bad"))
+    async with running(ck.Controller(kind, reconcile)):
+        await eventually(lambda: "good" in targets, timeout=3)

@@ -3,6 +3,7 @@ import gc
 import itertools
 import random
 import tracemalloc
+import weakref
 
 import psutil
 import pytest
@@ -327,3 +328,41 @@ async def test_initial_sync_may_choose_the_first_kinds():
 
     async with ck.Manager(builder=Generations(), initial_sync=initial_sync) as manager:
         assert states(manager) == {"only": "running"}
+
+
+async def test_restarts_on_a_standby_keep_no_old_controller(running, kube_namespace):
+    made = []
+
+    def factory(gvk):
+        made.append(weakref.ref(controller := ck.Controller(gvk, Runs())))
+        return controller
+
+    lease = ck.Lease("review", kube_namespace)
+    async with running(lease=lease) as leader:
+        await eventually(lambda: leader.is_leader)
+        async with running(lease=lease, builder=ck.per_kind(factory)) as standby:
+            for number in range(10):
+                await standby.restart([MAP if number % 2 else "v1/Secret"])
+            gc.collect()
+            assert sum(ref() is not None for ref in made) <= 2
+
+
+async def test_keys_do_not_pass_to_a_namesake_of_another_kind(kube_client, running):
+    (first, crd1), (second, crd2) = (*new_kinds(1).items(), *new_kinds(1).items())
+    await install(kube_client, crd1, crd2)
+    await kube_client.create(thing(first, "only-in-first"))
+    seen = set()
+
+    def factory(gvk):
+        async def reconcile(key):
+            seen.add((gvk, key.name))
+            return ck.Requeue(after=0)
+
+        return ck.Controller(gvk, reconcile)
+
+    async with running(builder=ck.per_kind(factory)) as manager:
+        await manager.restart([first])
+        await eventually(lambda: seen)
+        await manager.restart([second])
+        await quiet(manager)
+    assert seen == {(first, "only-in-first")}

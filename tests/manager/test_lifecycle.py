@@ -1,7 +1,7 @@
 import asyncio
 import gc
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 from structlog.testing import capture_logs
@@ -279,3 +279,75 @@ async def test_entering_the_managers_own_client_does_not_close_it(control_plane,
         async with manager.client:
             pass
         assert await manager.client.get("namespaces", "default")
+
+
+@virtual_time
+async def test_second_stop_also_waits_for_the_drain():
+    started, release = asyncio.Event(), asyncio.Event()
+
+    async def reconcile(key):
+        started.set()
+        await release.wait()
+
+    reconciler = ck.Reconciler("r", reconcile)
+    async with ck.Manager(reconciler) as manager:
+        reconciler.enqueue("a")
+        await started.wait()
+        stops = [asyncio.create_task(manager.stop(reconciler)) for _ in range(2)]
+        early, _ = await asyncio.wait(stops, timeout=0.2)
+        release.set()
+        await asyncio.gather(*stops)
+        assert not early
+
+
+async def test_stop_during_a_start_leaves_nothing_behind(running):
+    controller = ck.Controller("configmaps", Runs(), resync=60)
+    async with running() as manager:
+        start = asyncio.create_task(manager.start(controller))
+        await eventually(lambda: controller in manager._crew)
+        await manager.stop(controller)
+        await asyncio.gather(start, return_exceptions=True)
+    left = [t for t in asyncio.all_tasks() if t.get_name().startswith("controllerkit")]
+    names = [t.get_name() for t in left]
+    for task in left:
+        task.cancel()
+    assert not names
+
+
+async def test_start_says_so_when_its_service_is_stopped_while_it_opens():
+    entering = asyncio.Event()
+
+    class Slow:
+        async def __aenter__(self):
+            entering.set()
+            await asyncio.Future()
+
+        async def __aexit__(self, *_):
+            pass
+
+    async with ck.Manager() as manager:
+        start = asyncio.create_task(manager.start(slow := Slow()))
+        await entering.wait()
+        await manager.stop(slow)
+        (result,) = await asyncio.gather(start, return_exceptions=True)
+        assert str(result) == '"slow" was stopped while it started'
+
+
+@virtual_time
+async def test_shutdown_is_bounded_when_initial_sync_ignores_cancellation():
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    async def stubborn(manager):
+        entered.set()
+        while not release.is_set():
+            with suppress(asyncio.CancelledError):
+                await release.wait()
+
+    manager = await ck.Manager(drain_timeout=0).__aenter__()
+    start = asyncio.create_task(manager.start(initial_sync=stubborn))
+    await entered.wait()
+    leave = asyncio.create_task(manager.__aexit__(None))
+    _, hung = await asyncio.wait([leave], timeout=5)
+    release.set()
+    await asyncio.gather(start, leave, return_exceptions=True)
+    assert not hung
