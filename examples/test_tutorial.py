@@ -7,7 +7,7 @@ TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
 
 
 def test_the_tutorials_operator_passes_the_tutorials_test(tmp_path):
-    blocks = re.findall(r"```python\n# (\w+\.py)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    blocks = re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
     for name, source in blocks:
         (tmp_path / name).write_text(source)
     command = [sys.executable, "-m", "pytest", "-q"]

@@ -50,7 +50,8 @@ async def reconcile(key: ck.Key, ctx: ck.Context) -> ck.Requeue | None:
     for copy in await ctx.list(Secret, copies):
         meta = copy.metadata
         # Both writes carry the version that was read, so they fail if it is no longer our copy.
-        if source and meta.namespace in missing and copy.type == source.type:
+        # A copy that cannot be updated is deleted, and made anew below.
+        if source and meta.namespace in missing and copy.type == source.type and not copy.immutable:
             missing.remove(meta.namespace)
             if copy.data != source.data:
                 copy.data = source.data
@@ -77,7 +78,7 @@ def manager(**overrides: Any) -> ck.Manager:
         Secret,
         reconcile,
         options=ck.ListOptions(labels={ROLE: "source"}),
-        reads=[Namespace, Secret],  # Without Secret here, it would list only the sources.
+        reads=[Namespace],
         # An owner reference cannot cross namespaces. This needs no finalizer either: at the start,
         # each copy wakes its source's key, even if the source went while no operator ran.
         watches=[ck.Watch(Secret, source_of)],

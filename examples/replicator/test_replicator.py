@@ -60,7 +60,7 @@ async def test_copies_follow_their_source(replicator, spaces, tokens, kube_clien
         await settle(operator)
         assert await tokens() == {"shop": b"two", "blog": b"two"}
 
-        edit = {"stringData": {"token": "edited"}}
+        edit = {"stringData": {"token": "edited"}, "immutable": True}
         await kube_client.patch(Secret, ck.Key(spaces["shop"], "registry"), edit)
         await kube_client.delete(Secret, ck.Key(spaces["blog"], "registry"))
         await settle(operator)

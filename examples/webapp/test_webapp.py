@@ -145,7 +145,7 @@ async def test_restarting_the_operator_changes_no_object(
         await at_rest(operator, kube_client)
     reconciled.clear()
     async with FaultProxy(control_plane) as proxy:
-        with proxy.no_writes(resource=["webapps", "deployments", "services", "secrets"]):
+        with proxy.no_writes():
             async with running(manager, proxy, lease=None) as operator:
                 await settle(operator)
     assert "shop" in reconciled
