@@ -132,6 +132,8 @@ class _Watcher:
     def _work(self) -> Iterator[str]:
         if self._manager._operations:
             yield "a start, stop or restart is under way"
+        if (replicas := self._manager._replicas) is not None and replicas.in_transition:
+            yield "it is taking its lease or its shards"
         for runner in self._crew.runners():
             for run in runner.runs():
                 if not self._is_hopeless(runner, run.key):

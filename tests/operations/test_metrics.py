@@ -75,7 +75,6 @@ async def test_caches_requests_and_the_lease_show_and_a_stopped_controller_leave
         maps, client=kube_client, namespaces=[kube_namespace], http=ANY_PORT, lease=ck.Lease("op")
     )
     async with manager:
-        await eventually(lambda: manager.health().controllers["configmap"].state == "running")
         await settle(manager)
         seen = await visitor.scrape(manager)
         await manager.stop(maps)

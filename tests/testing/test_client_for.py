@@ -85,3 +85,16 @@ async def test_the_start_check_is_no_write_to_a_proxy(proxy, kube_namespace):
                 assert proxy.open_watches(resource="pods")
         with pytest.raises(ck.Forbidden):
             await client.list(Pod)
+
+
+@pytest.mark.parametrize("replicas", [{"lease": ck.Lease("op")}, {"shards": ck.Shards("op", 4)}])
+async def test_settle_waits_for_what_a_replica_takes_with_its_generated_rights(
+    control_plane, kube_client, kube_namespace, replicas
+):
+    seen = []
+    await kube_client.create(Secret(metadata=ck.ObjectMeta(name="a")))
+    secrets = ck.Controller(Secret, seen.append)
+    manager = ck.Manager(secrets, namespaces=[kube_namespace], **replicas)
+    async with control_plane.client_for(manager), manager:
+        await settle(manager, timeout=30)
+        assert seen == [ck.Key(kube_namespace, "a")]
