@@ -4,8 +4,6 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-import msgspec
-
 from controllerkit.client import ApiResource, Client
 from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._context import Context
@@ -14,17 +12,6 @@ from controllerkit.controller._run import Requeue
 from controllerkit.watch import Entry
 
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-
-
-class _Metadata(msgspec.Struct):
-    finalizers: list[str] | None = None
-
-
-class _Object(msgspec.Struct):
-    metadata: _Metadata
-
-
-_decode = msgspec.json.Decoder(_Object).decode
 
 
 class Finalizer:
@@ -52,7 +39,7 @@ def holds(finalizer: Finalizer, entry: Entry, *, selected: bool) -> bool:
 
     An object outside the selector that never had ours may still be the earlier operator's.
     """
-    present = _decode(entry.data).metadata.finalizers or ()
+    present = entry.finalizers
     return finalizer.name in present or (selected and not finalizer.replaces.isdisjoint(present))
 
 
@@ -60,7 +47,7 @@ async def set_finalizer(
     client: Client, resource: ApiResource, finalizer: Finalizer, entry: Entry, *, present: bool
 ) -> bool:
     """Add or remove the finalizer. Return whether the object now is as wanted."""
-    current = _decode(entry.data).metadata.finalizers or ()
+    current = entry.finalizers
     if present and finalizer.name in current and finalizer.replaces.isdisjoint(current):
         return True
     too_late = False

@@ -315,10 +315,12 @@ class ControllerRunner(TrackingRunner):
     def _after_failure(self, run: Run, error: BaseException) -> None:
         super()._after_failure(run, error)
         entry = self.own.store.entries.get(run.key)
-        if isinstance(error, DecodeError) and entry and (resource := self.own.resource):
-            obj = {
-                "apiVersion": resource.gvk.api_version,
-                "kind": resource.gvk.kind,
-                "metadata": {**entry.key._asdict(), "uid": entry.uid},
-            }
-            self.host.events.record(self.name, obj, "DecodeFailed", str(error), True)
+        if not isinstance(error, DecodeError) or entry is None or self.own.resource is None:
+            return
+        try:
+            self._decode(entry)
+        except DecodeError as misfit:  # And not some other object, or a garbled reply.
+            gvk = self.own.resource.gvk
+            metadata = {**entry.key._asdict(), "uid": entry.uid}
+            obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
+            self.host.events.record(self.name, obj, "DecodeFailed", str(misfit), True)
