@@ -1,0 +1,1 @@
+"""Benchmarks of controllerkit beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,176 @@
+"""The harness's own control plane: its API server, its etcd, and keeping it up for tuning."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import filelock
+
+from benchmarks.contenders import rest
+from benchmarks.model import Failed
+from benchmarks.peers import cache_folder
+from controllerkit.errors import ConfigError
+from controllerkit.testing import ControlPlane
+
+_LISTED_PODS = re.compile(
+    r'^apiserver_(?:cache|storage)_list_returned_objects_total\{.*"/?pods".*\} (\S+)$', re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    kubeconfig: str
+    etcd: str
+    assets: str
+
+
+class Cluster:
+    """`memory` lets workloads keep what they made for the next run."""
+
+    def __init__(
+        self, address: Address, api: aiohttp.ClientSession, etcd: aiohttp.ClientSession
+    ) -> None:
+        self.address = address
+        self.api = api
+        self.memory: dict[str, Any] = {}
+        self._etcd = etcd
+
+    async def get(self, path: str, **query: Any) -> Any:
+        async with self.api.get(path, params=query) as reply:
+            return await reply.json()
+
+    async def create(self, path: str, body: Any, **query: Any) -> None:
+        """An object that is already there stays as it is."""
+        async with self.api.post(path, json=body, params=query, raise_for_status=False) as reply:
+            text = await reply.text()
+        if reply.status >= 300 and reply.status != 409:
+            raise Failed(f"cannot create an object in {path}: {text}")
+
+    async def patch(self, path: str, body: Any, **query: Any) -> Any:
+        data = json.dumps(body)
+        async with self.api.patch(path, data=data, params=query, headers=rest.MERGE_PATCH) as reply:
+            return await reply.json()
+
+    async def pods_listed(self) -> float:
+        """How many Pods the API server has given out in lists, by its own count."""
+        async with self.api.get("/metrics") as reply:
+            return sum(map(float, _LISTED_PODS.findall(await reply.text())))
+
+    async def take(self, key: str) -> bytes:
+        """Remove a key from etcd, and return what it held."""
+        reply = await self._call("deleterange", key=_encode(key), prev_kv=True)
+        return base64.b64decode(reply["prev_kvs"][0]["value"])
+
+    async def count(self, prefix: str) -> int:
+        return int((await self._call("range", **_range(prefix), count_only=True)).get("count", 0))
+
+    async def clear(self, prefix: str) -> None:
+        await self._call("deleterange", **_range(prefix))
+
+    async def compact(self) -> None:
+        """Drop old versions, which would fill etcd's quota in a long series of runs."""
+        mark = await self._call("put", key=_encode("benchmarks/compaction"))
+        await self._call("compaction", revision=mark["header"]["revision"], physical=True)
+
+    async def put(self, batches: Iterable[Sequence[tuple[str, bytes]]], rate: float = 0) -> int:
+        """Store each batch in one revision, `rate` batches a second. Return the last revision."""
+        numbered, started, last = enumerate(batches), time.monotonic(), 0
+
+        async def work() -> None:
+            nonlocal last
+            for number, batch in numbered:
+                if rate:
+                    await asyncio.sleep(started + number / rate - time.monotonic())
+                puts = [{"requestPut": {"key": _encode(k), "value": _encode(v)}} for k, v in batch]
+                reply = await self._call("txn", success=puts)
+                last = max(last, int(reply["header"]["revision"]))
+
+        await asyncio.gather(*(work() for _ in range(8)))
+        return last
+
+    async def caught_up(self, path: str, revision: int) -> None:
+        """Wait until the API server's watch cache, which holds `path`, has reached `revision`."""
+        async with asyncio.timeout(300):
+            while True:
+                query = {"resourceVersion": revision}
+                async with self.api.get(path, params=query, raise_for_status=False) as reply:
+                    text = await reply.text()
+                if reply.status == 200:
+                    return
+                if reply.status not in (429, 504):
+                    raise Failed(f"the API server does not serve {path}: {text}")
+                await asyncio.sleep(0.2)
+
+    async def _call(self, name: str, **body: Any) -> Any:
+        async with self._etcd.post(f"/v3/kv/{name}", json=body) as reply:
+            return await reply.json()
+
+
+def _encode(data: str | bytes) -> str:
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+
+
+def _range(prefix: str) -> dict[str, str]:
+    return {"key": _encode(prefix), "range_end": _encode(prefix[:-1] + chr(ord(prefix[-1]) + 1))}
+
+
+@contextlib.asynccontextmanager
+async def connected(address: Address) -> AsyncIterator[Cluster]:
+    async with (
+        rest.connect(address.kubeconfig) as api,
+        aiohttp.ClientSession(address.etcd, raise_for_status=True) as etcd,
+    ):
+        yield Cluster(address, api, etcd)
+
+
+@contextlib.asynccontextmanager
+async def started() -> AsyncIterator[Cluster]:
+    async with ControlPlane() as plane:
+        address = Address(str(plane.kubeconfig), plane._servers._etcd_url, str(plane.assets))
+        async with connected(address) as cluster:
+            yield cluster
+
+
+def _held_file() -> Path:
+    return cache_folder() / "held.json"
+
+
+@contextlib.asynccontextmanager
+async def holding() -> AsyncIterator[Cluster]:
+    """Start a control plane that `reused` can find once `offer` was called."""
+    lock = filelock.FileLock(f"{_held_file()}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise ConfigError("a control plane is already held; use it with --reuse") from None
+    try:
+        _held_file().unlink(missing_ok=True)
+        async with started() as cluster:
+            yield cluster
+    finally:
+        _held_file().unlink(missing_ok=True)
+        lock.release()
+
+
+def offer(cluster: Cluster) -> None:
+    _held_file().write_text(json.dumps(asdict(cluster.address)))
+
+
+def reused() -> contextlib.AbstractAsyncContextManager[Cluster]:
+    """The held control plane. The lock shows that its holder lives, so its ports are still its."""
+    try:
+        with filelock.FileLock(f"{_held_file()}.lock").acquire(blocking=False):
+            problem = "no control plane is held; start one with `python -m benchmarks hold`"
+    except filelock.Timeout:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return connected(Address(**json.loads(_held_file().read_text())))
+        problem = "the held control plane is not ready yet"
+    raise ConfigError(problem)

@@ -1,0 +1,88 @@
+"""Controllers of small objects: latency, growth, shards and many kinds."""
+
+import asyncio
+import time
+
+import controllerkit as ck
+from benchmarks.contenders import probe
+from benchmarks.contenders.scenario import play
+from controllerkit.kinds.core.v1 import ConfigMap
+
+
+def latency(namespace, count, writes, token, reconcile_seconds=0):
+    """With `reconcile_seconds`, the first list is still being worked off as the writes come."""
+    starts, runs = {}, 0
+
+    async def reconcile(key, ctx):
+        nonlocal runs
+        started = time.monotonic()
+        runs += 1
+        if runs == (1 if reconcile_seconds else count):
+            probe.report("ready")
+        if (await ctx.get(ConfigMap, key)).data["value"] == token and key.name not in starts:
+            starts[key.name] = started
+            if len(starts) == writes:
+                probe.report("done", starts=starts)
+                ctx.manager.request_stop()
+        if reconcile_seconds:
+            if runs % count == 0:
+                controller.enqueue_all()  # Only a scaled-down backlog runs dry.
+            await asyncio.sleep(reconcile_seconds)
+
+    controller = ck.Controller(ConfigMap, reconcile)
+    ck.run(ck.Manager(controller, namespaces=[namespace]))
+
+
+def growth(namespace, count):
+    tally = probe.Tally(count)
+
+    async def reconcile(key, ctx):
+        own = await ctx.get(ConfigMap, key)
+        other = await ctx.get(ConfigMap, own.data["next"])
+        if tally.add(key.name, other.metadata.name):
+            ctx.manager.request_stop()
+
+    probe.report("ready")
+    controller = ck.Controller(ConfigMap, reconcile)
+    ck.run(ck.Manager(controller, namespaces=[namespace], sync_timeout=600))
+
+
+def shards(namespace, name, trigger):
+    """Each reconcile reads `trigger`, so setting its value to `name` wakes every key at once."""
+
+    async def reconcile(key, ctx):
+        if (await ctx.get(ConfigMap, trigger)).data["value"] == name:
+            total = sum(number * number for number in range(100_000))
+            probe.report("worked", name=key.name, total=total)
+
+    controller = ck.Controller(ConfigMap, reconcile)
+    sharing = ck.Shards(name, namespace=namespace)
+    ck.run(ck.Manager(controller, namespaces=[namespace], shards=sharing))
+
+
+def many_kinds(kinds):
+    tally, complete = probe.Tally(len(kinds), "reconciled"), asyncio.Event()
+
+    def controller(gvk):
+        async def reconcile(key, ctx):
+            if tally.add(str(gvk), (await ctx.get(gvk, key))["spec"]["size"]):
+                complete.set()
+
+        return ck.Controller(gvk, reconcile)
+
+    async def scenario():
+        await manager.restart(kinds)
+        await complete.wait()
+        async with asyncio.timeout(60):
+            while not manager.health().ready:
+                await asyncio.sleep(0.05)
+        states = [status.state for status in manager.health().kinds.values()]
+        probe.report("done", running=states.count("running") / len(kinds))
+
+    manager = ck.Manager(builder=ck.per_kind(controller))
+    play(manager, scenario)
+
+
+if __name__ == "__main__":
+    given = probe.settings()
+    globals()[given.pop("workload")](**given)

@@ -1,0 +1,24 @@
+"""A controller that sets each Widget's status."""
+
+import controllerkit as ck
+from benchmarks.contenders import probe
+
+
+class Size(ck.Struct):
+    size: int = 0
+
+
+class Widget(ck.Resource, api_version="benchmarks.example.com/v1"):
+    spec: Size
+    status: Size | None = None
+
+
+async def reconcile(key, ctx):
+    widget = await ctx.get(Widget, key)
+    if widget is not None:
+        async with ctx.status(widget) as status:
+            status.size = widget.spec.size
+
+
+if __name__ == "__main__":
+    ck.run(ck.Manager(ck.Controller(Widget, reconcile), namespaces=[probe.settings()["namespace"]]))

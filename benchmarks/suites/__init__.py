@@ -1,0 +1,22 @@
+"""Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
+
+from benchmarks.suites import caching, inventory, local, scaling, watching
+
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        local.QUEUE,
+        local.IMPORT,
+        inventory.QUERY,
+        caching.CACHE,
+        caching.STALL,
+        caching.KINDS,
+        inventory.MIRROR,
+        watching.WRITES,
+        watching.LATENCY,
+        scaling.SHARDS,
+        watching.CHURN,
+        scaling.GROWTH,
+        scaling.MANY_KINDS,
+    )
+}

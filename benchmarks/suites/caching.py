@@ -1,0 +1,159 @@
+"""The benchmarks of a cache of Pods: filling it, listing it again, and changing kinds beside it."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks import peers, pods
+from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
+from benchmarks.processes import Process, Report
+from benchmarks.rig import Rig
+
+PODS = {"pods": 20_000}
+OURS, UNCOMPRESSED = "controllerkit", "controllerkit-uncompressed"
+
+
+async def read_every_pod(process: Process, count: int, event: str = "done") -> Report:
+    report = await process.report(event)
+    require(report["checksum"] == pods.checksum(range(count)), "it did not read every Pod")
+    return report
+
+
+async def fill_cache(start: Callable[..., Process], rig: Rig) -> Figures:
+    count = rig.settings["pods"]
+    await pods.fill(rig.cluster, count)
+    process = start(rig, count=count)
+    return process.figures(await read_every_pod(process, count))
+
+
+def module(name: str, **fixed: object) -> Callable[..., Process]:
+    """A function that starts this module of `contenders` on a rig."""
+    return lambda rig, **settings: rig.start(name, **fixed, **settings)
+
+
+def kopf(name: str) -> Callable[..., Process]:
+    def start(rig: Rig, namespace: str = "", **settings: object) -> Process:
+        scope = f"--namespace={namespace}" if namespace else "--all-namespaces"
+        flags = ("--standalone", "--quiet", scope, f"--module=benchmarks.contenders.{name}")
+        return rig.start_module("kopf", "run", *flags, **settings)
+
+    return start
+
+
+async def fill_informer_of_go(rig: Rig) -> Figures:
+    count, cluster = rig.settings["pods"], rig.cluster
+    await pods.fill(cluster, count)
+    before = await cluster.pods_listed()
+    process = rig.spawn(
+        [
+            Path(cluster.address.assets) / "kube-controller-manager",
+            f"--kubeconfig={cluster.address.kubeconfig}",
+            "--controllers=pod-garbage-collector-controller",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "-v=2",
+        ]
+    )
+    await process.logged("Caches populated", "*v1.Pod")
+    figures = process.usage()
+    require(await cluster.pods_listed() - before >= count, "it did not list every Pod")
+    return figures
+
+
+CACHING = Contender(partial(fill_cache, module("ck_pods", workload="cache")))
+
+CACHE = Benchmark(
+    "cache",
+    "{pods:,} Pods, from the start until each was reconciled once",
+    {
+        OURS: CACHING,
+        UNCOMPRESSED: Contender(
+            partial(fill_cache, module("ck_pods", workload="cache", compress=False))
+        ),
+        "go": Contender(fill_informer_of_go),
+        "kopf": Contender(partial(fill_cache, kopf("kopf_cache")), peers.KOPF),
+        "cloudcoil": Contender(partial(fill_cache, module("cloudcoil_cache")), peers.CLOUDCOIL),
+        "aiohttp": Contender(partial(fill_cache, module("bare", workload="cache")), peers.AIOHTTP),
+    },
+    (
+        Target("CPU / Go's", (OURS, CPU), ("go", CPU), 0.8),
+        Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 15),
+        Target("peak memory / Go's", (OURS, MEMORY), ("go", MEMORY), 1 / 6),
+        Target("uncompressed: CPU / Go's", (UNCOMPRESSED, CPU), ("go", CPU), 0.8),
+        Target("uncompressed: CPU / kopf's", (UNCOMPRESSED, CPU), ("kopf", CPU), 1 / 15),
+        Target("uncompressed: peak memory / Go's", (UNCOMPRESSED, MEMORY), ("go", MEMORY), 1 / 4),
+        Target("CPU with compression / without", (OURS, CPU), (UNCOMPRESSED, CPU), 1.15, "under"),
+        Target("wall time / Go's", (OURS, WALL), ("go", WALL)),
+        Target("CPU / cloudcoil's", (OURS, CPU), ("cloudcoil", CPU)),
+        Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU)),
+    ),
+    PODS,
+)
+
+
+async def _list_twice(rig: Rig, workload: str) -> tuple[Report, Figures]:
+    count, cluster = rig.settings["pods"], rig.cluster
+    await pods.fill(cluster, count)
+    before = await cluster.pods_listed()
+    process = rig.start("ck_pods", workload=workload, count=count)
+    await read_every_pod(process, count, "ready")
+    done = await process.report("done")
+    lists = int((await cluster.pods_listed() - before) // count)
+    require(lists == 2, f"it listed the Pods {lists} times, not twice")
+    return done, process.figures(done)
+
+
+async def relist(rig: Rig) -> Figures:
+    done, usage = await _list_twice(rig, "stall")
+    return {
+        "longest stall (ms)": done["stall"] * 1000,
+        "most CPU in a stall (ms)": done["stall_cpu"] * 1000,
+        "relist (ms)": done["relist"] * 1000,
+        **usage,
+    }
+
+
+STALL = Benchmark(
+    "stall",
+    "The event loop during a relist of {pods:,} Pods",
+    {OURS: Contender(relist)},
+    (
+        Target(
+            "longest stall / the relist's time",
+            (OURS, "longest stall (ms)"),
+            (OURS, "relist (ms)"),
+            1 / 50,
+            "under",
+        ),
+    ),
+    PODS,
+)
+
+
+async def change_kinds(rig: Rig) -> Figures:
+    done, _ = await _list_twice(rig, "kinds")
+    require(not done["disturbed"], "changing another kind reconciled Pods again")
+    return {
+        f"{step} {clock} (ms)": seconds * 1000
+        for step in ("add", "remove", "forced")
+        for clock, seconds in zip(("wall", "CPU"), done[step], strict=True)
+    }
+
+
+KINDS = Benchmark(
+    "kinds",
+    "Adding and removing a small kind, with {pods:,} Pods cached",
+    {OURS: Contender(change_kinds)},
+    tuple(
+        Target(
+            f"{label}: {what} / a forced restart's",
+            (OURS, f"{step} {clock} (ms)"),
+            (OURS, f"forced {clock} (ms)"),
+            1 / 20,
+            "under",
+        )
+        for step, label in (("add", "adding"), ("remove", "removing"))
+        for clock, what in (("wall", "wall time"), ("CPU", "CPU"))
+    ),
+    PODS,
+)

@@ -1,0 +1,90 @@
+"""A contender that does not do its work gives no figures."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import cluster, pods
+from benchmarks.model import CPU, MEMORY, Benchmark, Contender, Failed
+from benchmarks.rig import ROOT, Options, Rig
+from benchmarks.runner import Runner
+from benchmarks.suites.caching import read_every_pod
+from controllerkit.errors import ConfigError
+
+COUNT = 3
+RIGHT = [(pods.name(number), pods.ip(number)) for number in range(COUNT)]
+
+
+def reader(rig, seen, then=""):
+    """Start a contender that claims to have read these names and addresses."""
+    code = (
+        f"from benchmarks.contenders import probe\ntally = probe.Tally({COUNT})\n"
+        f"for pair in {seen!r}: tally.add(*pair)\n{then}"
+    )
+    return rig.spawn([sys.executable, "-S", "-c", code], {"PYTHONPATH": str(ROOT)})
+
+
+async def test_peak_memory_is_the_contenders_own(tmp_path):
+    ballast = b"x" * 100 * 2**20
+    with Rig("test", {}, tmp_path) as rig:
+        process = reader(rig, RIGHT)
+        figures = process.figures(await read_every_pod(process, COUNT))
+    assert 1 < figures[MEMORY] < len(ballast) / 2**20
+
+
+@pytest.mark.parametrize(
+    ("seen", "then", "problem"),
+    [
+        (RIGHT[:-1], "", "exited with code 0 before"),
+        ([*RIGHT[:-1], RIGHT[0]], "", "exited with code 0 before"),
+        ([(name, None) for name, _ in RIGHT], "", "did not read every Pod"),
+        ([], "raise OSError('no route')", r"(?s)exited with code 1.*no route"),
+    ],
+)
+async def test_a_contender_that_skips_work_fails_its_run(tmp_path, seen, then, problem):
+    with Rig("test", {}, tmp_path) as rig, pytest.raises(Failed, match=problem):
+        await read_every_pod(reader(rig, seen, then), COUNT)
+
+
+async def test_a_contender_that_hangs_fails_and_is_ended(tmp_path):
+    with Rig("test", {}, tmp_path, Options(timeout=0.2)) as rig:
+        process = reader(rig, [], "import signal; signal.pause()")
+        with pytest.raises(Failed, match="s passed before"):
+            await read_every_pod(process, COUNT)
+    assert process.popen.returncode is not None
+
+
+async def test_contenders_take_turns_and_one_failure_voids_only_its_own_runs():
+    order, emitted = [], []
+
+    async def run(rig):
+        order.append(rig.name)
+        if order.count("pair-flaky") == 2 and rig.name == "pair-flaky":
+            raise Failed("it skipped a Pod")
+        return {CPU: 1}
+
+    contenders = dict.fromkeys(("steady", "flaky"), Contender(run))
+    benchmark = Benchmark("pair", "", contenders, (), needs_cluster=False)
+    await Runner(Options(), contenders, cluster.started, "").run([benchmark], emitted.append)
+    series = emitted[0].benchmarks["pair"].contenders
+    assert order == ["pair-steady", "pair-flaky", "pair-flaky", "pair-steady", "pair-steady"]
+    assert len(series["steady"].runs) == 3
+    assert (series["flaky"].runs, series["flaky"].problem) == ([], "it skipped a Pod")
+
+
+def test_the_address_of_a_control_plane_that_is_gone_is_not_reused(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "cache_folder", lambda: tmp_path)
+    (tmp_path / "held.json").write_text('{"kubeconfig": "", "etcd": "", "assets": ""}')
+    with pytest.raises(ConfigError, match="no control plane is held"):
+        cluster.reused()
+
+
+def test_a_file_that_holds_no_results_is_refused_and_kept(tmp_path):
+    path = tmp_path / "other.json"
+    path.write_text("[1]")
+    argv = [sys.executable, "-m", "benchmarks", "import", "--json", path]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: cannot read results")
+    assert path.read_text() == "[1]"
