@@ -55,7 +55,7 @@ class Replicas:
 
     @property
     def in_transition(self) -> bool:
-        """Whether work is about to start here that waits for no other replica."""
+        """Whether this replica is taking the lease, or taking or giving a shard."""
         return any(part.in_transition for part in (self._election, self._sharding) if part)
 
     def check_write(self, run: Run | None) -> None:

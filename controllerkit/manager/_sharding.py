@@ -53,6 +53,7 @@ class Sharding:
         identity: str,
         fail: Callable[[BaseException], None],
     ) -> None:
+        self.in_transition = True  # As of the last step.
         self._crew = crew
         self._shards = shards
         self._fail = fail
@@ -64,7 +65,6 @@ class Sharding:
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.
-        self._joined = False
         self._writes = asyncio.Semaphore(_WRITES_AT_ONCE)
         # One task for each Lease that is being changed, by its name, and one to catch up.
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
@@ -73,13 +73,6 @@ class Sharding:
     def held(self) -> frozenset[int]:
         stages = self._stages.items() if self._tenure.sure else ()
         return frozenset(shard for shard, stage in stages if stage in _MAY_WRITE)
-
-    @property
-    def in_transition(self) -> bool:
-        taking = (
-            name in self._tasks for s, name in enumerate(self._names) if s not in self._stages
-        )
-        return not self._joined or _CATCH_UP in self._tasks or bool(self._arrived) or any(taking)
 
     def accepts(self, key: Key) -> bool:
         stage = self._stages.get(self._shards.shard_of(key))
@@ -101,7 +94,6 @@ class Sharding:
     async def run(self) -> None:
         """Follow the plan until cancelled."""
         await self._membership.join()
-        self._joined = True
         try:
             while self._tenure.sure:
                 now = clock()
@@ -159,6 +151,7 @@ class Sharding:
                 self._spawn(name, self._take(shard, record))
         if self._arrived and _CATCH_UP not in self._tasks:
             self._spawn(_CATCH_UP, self._catch_up())
+        self.in_transition = len(self._tasks) > 0
 
     def _spawn(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.spawn(name, work).add_done_callback(lambda _: self._leases.wake())

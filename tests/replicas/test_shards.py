@@ -258,16 +258,16 @@ async def test_a_foreign_lease_with_a_shards_name_is_left_alone(kube_client):
     assert await kube_client.get(Lease, "op-shard-1") == foreign
 
 
-async def test_taking_over_ends_when_every_key_is_queued(kube_client):
+async def test_a_transition_ends_when_every_key_is_queued(kube_client):
     await put(kube_client, "a")
-    for options in ({"shards": ck.Shards("op", **STEADY)}, {"lease": ck.Lease("op", **STEADY)}):
+    for options in ({"shards": ck.Shards("op", 1, **STEADY)}, {"lease": ck.Lease("op", **STEADY)}):
         async with Operator(kube_client, **options) as only:
             while only.manager._replicas.in_transition:
                 await asyncio.sleep(0)
             (runner,) = only.manager._crew.runners()
             assert runner.working
             assert only.seen or runner.runs() or len(runner.queue)
-            assert len(only.held) == (32 if "shards" in options else 0)
+            assert len(only.held) == (1 if "shards" in options else 0)
 
 
 async def test_with_both_controllers_are_sharded_and_the_rest_needs_the_lease(kube_client):
