@@ -19,6 +19,7 @@ from benchmarks.processes import Process
 from controllerkit.testing._processes import ProcessGroup
 
 ROOT = Path(__file__).resolve().parent.parent
+_PATH = f"{ROOT / 'benchmarks/contenders/hidden'}:{ROOT}"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Rig:
         profiler: list[str | Path] = []
         if folder := self.options.profiles:
             profiler = ["-m", "cProfile", "-o", folder / f"{self.name}-{len(self._processes)}.prof"]
-        env = {"PYTHONPATH": str(ROOT), probe.SETTINGS_VARIABLE: json.dumps(settings)}
+        env = {"PYTHONPATH": _PATH, probe.SETTINGS_VARIABLE: json.dumps(settings)}
         return self.spawn([self.python, "-P", *profiler, "-m", module, *arguments], env)
 
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:

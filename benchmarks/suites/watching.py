@@ -16,7 +16,7 @@ from benchmarks.processes import Process
 from benchmarks.rig import Rig
 from benchmarks.suites.caching import OURS, PODS, kopf, module
 
-UPDATES_A_SECOND = 1500
+UPDATES_A_SECOND = 1000
 RECONCILE_MS = 5
 P99 = "p99 (ms)"
 
