@@ -7,11 +7,13 @@ returns the open response.
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote, urlencode
 
 import aiohttp
+import msgspec
 from kubernetes_asyncio.client import ApiClient, Configuration
 from kubernetes_asyncio.client.exceptions import ApiException
 from kubernetes_asyncio.client.rest import RESTResponse
@@ -22,7 +24,7 @@ from kubernetes_asyncio.stream.ws_client import (
     WsResponse,
 )
 
-from controllerkit.client._json import encode_body
+from controllerkit.client._json import encode_body, split_members, split_page
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
 from controllerkit.client._request import Request
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
@@ -97,9 +99,10 @@ class Bridge(ApiClient):
         reply = await self._raw.send(request)
         if reply.status >= 300:
             raise ApiException(http_resp=cast(Any, RESTResponse(reply.response, reply.body)))
-        if hooks is not None and write is not None and _stores_an_object(write):
+        if hooks is not None and write is not None and not write.dry_run and subresource != "proxy":
             data = reply.body if _preload_content else await reply.response.read()
-            await hooks.after_write(write, data)
+            for each in _one_for_each_object(write, data):
+                await hooks.after_write(each, data)
         if _preload_content:
             return RESTResponse(reply.response, reply.body)
         return reply.response
@@ -153,11 +156,14 @@ def _is_proxied(path: str) -> bool:
     return found is not None and found["subresource"] == "proxy"
 
 
-def _stores_an_object(write: Write) -> bool:
-    """Whether the reply is about one object of the resource, as `after_write` expects."""
-    if write.dry_run or write.subresource not in (None, "status"):
-        return False
-    return bool(write.key.name) or write.verb == "create"
+def _one_for_each_object(write: Write, reply: bytes) -> list[Write]:
+    """`after_write` hears of single objects. The delete of a collection answers with a list."""
+    if write.key.name or write.verb == "create":
+        return [write]
+    items = split_page(reply).items if b'"items"' in reply else []
+    found = (split_members(item["metadata"]) for item in items)
+    names = ([msgspec.json.decode(each.get(part, b'""')) for part in Key._fields] for each in found)
+    return [replace(write, key=Key(*name)) for name in names]
 
 
 def _seconds(timeout: Any) -> float | None:
