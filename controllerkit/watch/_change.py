@@ -52,7 +52,7 @@ class Change(Generic[T]):
     @cached_property
     def old(self) -> T | None:
         """For an update, the state before it."""
-        old: T | None = self._old and self._cache.decode(self._kind, self._old)
+        old: T | None = self._cache.decode(self._kind, self._old) if self._old else None
         return old
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ def changed_paths(old: Any, new: Any, at: Path = ()) -> Iterator[Path]:
     """The fields in which two JSON values differ. Lists and very deep parts count as one."""
     if at in _BOOKKEEPING or _equal(old, new):
         return
-    sides = [{} if side is _ABSENT else side for side in (old, new)]
+    sides: list[Any] = [{} if side is _ABSENT else side for side in (old, new)]
     if all(isinstance(side, dict) for side in sides) and any(sides) and len(at) < _DEEPEST:
         for name in {**sides[0], **sides[1]}:
             before, after = (side.get(name, _ABSENT) for side in sides)

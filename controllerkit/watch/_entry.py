@@ -21,7 +21,7 @@ from controllerkit.objects import GVK, Key, encode
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
-_NOTHING: Mapping[str, Any] = {}
+_NOTHING: Mapping[Any, Any] = {}
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
@@ -47,11 +47,11 @@ class Header(msgspec.Struct, rename="camel", gc=False):
     deletion_timestamp: str | None = None
     labels: dict[str, str] | None = None
     owner_references: tuple[Owner, ...] | None = None
+    finalizers: tuple[str, ...] = ()
 
 
-class _Progress(msgspec.Struct, rename="camel", gc=False):
+class _Versioned(msgspec.Struct, rename="camel", gc=False):
     resource_version: str = ""
-    finalizers: list[str] | None = None
 
 
 class _Managed(msgspec.Struct):
@@ -74,6 +74,7 @@ class Entry(msgspec.Struct, gc=False):
     managed: Mapping[tuple[str, str], bytes]
     packed: bytes
     unpack: Callable[[bytes], bytes] | None = None
+    finalizers: tuple[str, ...] = ()
 
     @property
     def data(self) -> bytes:
@@ -82,7 +83,7 @@ class Entry(msgspec.Struct, gc=False):
 
 
 _decode_header = msgspec.json.Decoder(Header).decode
-_decode_progress = msgspec.json.Decoder(_Progress).decode
+_decode_versioned = msgspec.json.Decoder(_Versioned).decode
 _decode_managed = msgspec.json.Decoder(list[_Managed] | None).decode
 
 
@@ -101,11 +102,7 @@ def header_of(members: Members) -> Header:
 
 def version_of(members: Members) -> str:
     """The resourceVersion of an object, or of a bookmark, which has no name."""
-    return _from_metadata(_decode_progress, members).resource_version
-
-
-def has_finalizers(members: Members) -> bool:
-    return bool(_from_metadata(_decode_progress, members).finalizers)
+    return _from_metadata(_decode_versioned, members).resource_version
 
 
 def _from_metadata(decode: Callable[[Raw], T], members: Members) -> T:
@@ -171,6 +168,7 @@ class EntryMaker:
             self._our_fields(managed) if self._ours and managed else _NOTHING,
             data,
             unpack,
+            header.finalizers and self._share(header.finalizers, header.finalizers),
         )
 
     @staticmethod

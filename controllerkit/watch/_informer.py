@@ -74,7 +74,8 @@ class Informer(Generic[T]):
         if resync is not None and not resync > 0:
             raise ValueError(f"resync must be a positive number of seconds, got {resync}")
         if type(client) is ListWatch:
-            client, options = client.client, client.defaults.merge(options or ListOptions())
+            options = client.defaults.merge(options)
+            client = client.client
         self.kind: Kind = kind
         self._source = client
         self._spec = CacheOptions(
@@ -103,7 +104,7 @@ class Informer(Generic[T]):
         key, entries = as_key(key, self._default_namespace()), cache.store.entries
         # A cluster-scoped kind ignores the namespace, and the user's own source names no scope.
         entry = entries.get(key) or entries.get(Key("", key.name))
-        obj: T | None = entry and cache.decode(self.kind, entry)
+        obj: T | None = cache.decode(self.kind, entry) if entry else None
         return obj
 
     def list(

@@ -190,7 +190,9 @@ class Follower:
 
     async def _catch_up(self) -> _Step:
         """A quiet kind never reaches the target, so a short watch with no news proves the same."""
-        if self._source.watch_seconds is None or 0 < self._target <= version_number(self.version):
+        # After many failures a watch must last before it counts, or the state would flicker.
+        trusted = self._failures < 4 and 0 < self._target <= version_number(self.version)
+        if trusted or self._source.watch_seconds is None:
             return self._watch
         changed = await self._follow(1, until=self._target or float("inf"))
         return self._catch_up if changed and self._target else self._watch
@@ -220,9 +222,8 @@ class Follower:
         elif until or self._failures:
             raise Unreachable("the watch ended early")
         else:
-            self._failures = (
-                1  # Servers and gateways do end watches. Only twice running is a fault.
-            )
+            # Servers and gateways do end watches. Only twice running is a fault.
+            self._failures = 1
         return changed
 
     async def _deliver(self, batch: list[RawEvent]) -> bool:

@@ -37,7 +37,7 @@ class Query(NamedTuple):
     namespace: str | None
     labels: Selector
     fields: FieldSelector
-    index: IndexValue | None
+    index: IndexValue | None  # type: ignore[assignment]  # Hides tuple.index, which none needs.
 
     def anchors(self) -> list[tuple[Facet, Collection[Hashable]]]:
         """Facets in each of which a matching entry must have one of the values given."""

@@ -11,7 +11,7 @@ from controllerkit.client import Members, Write, split_members
 from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.watch._cache import Cache
-from controllerkit.watch._entry import Header, has_finalizers, header_of
+from controllerkit.watch._entry import Header, header_of
 from controllerkit.watch._loop import version_number
 from controllerkit.watch._source import ServerSource
 
@@ -30,7 +30,7 @@ class Reply:
         header = header_of(self.members)
         self.key = Key(header.namespace, header.name)
         # Removing the last finalizer deletes the object, and returns it with its old version.
-        if header.deletion_timestamp is None or has_finalizers(self.members):
+        if header.deletion_timestamp is None or header.finalizers:
             self.header = header
 
 

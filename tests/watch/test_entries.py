@@ -89,6 +89,13 @@ def test_managed_fields_too_deep_to_decode_are_cut_all_the_same():
     assert json.loads(entry_of(data, EntryMaker(manager="op")).data) == {"metadata": {"name": "a"}}
 
 
+def test_finalizers_are_known_whatever_a_transform_keeps():
+    maker = EntryMaker(transform=lambda data: {"metadata": {"name": "a"}})
+    first, second = (entry_of({"metadata": {"name": n, "finalizers": ["x"]}}, maker) for n in "ab")
+    assert first.finalizers == ("x",)
+    assert first.finalizers is second.finalizers
+
+
 def test_past_states_of_a_large_object_are_not_kept_for_the_compressor():
     maker, data = EntryMaker(), json.dumps({"metadata": {"name": "a"}, "n": "x" * 500_000}).encode()
     tracemalloc.start()

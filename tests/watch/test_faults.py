@@ -176,11 +176,16 @@ async def test_deletes_while_disconnected_are_delivered_with_the_last_known_obje
 
 
 async def test_a_server_that_closes_each_watch_at_once_is_asked_ever_more_slowly(
-    client, kube_client, proxy, logs
+    client, kube_client, proxy, logs, monkeypatch
 ):
+    monkeypatch.setitem(_loop._LONGEST_PAUSE, State.DISCONNECTED, 0.8)
     async with watched(client, kube_client) as seen:
         with proxy.end_watches() as fault:
             await eventually(lambda: fault.hits >= 5)
+            cache, states = seen.informer._cache, set()
+            await eventually(lambda: cache.state is State.DISCONNECTED)
+            cache.observe(lambda: states.add(cache.state))
+            assert await eventually(lambda: states) == {State.DISCONNECTED}
         await seen.works()
     times = [watch.time for watch in proxy.sent(verb="watch")[1:5]]
     pauses = [b - a for a, b in itertools.pairwise(times)]
@@ -194,8 +199,8 @@ async def test_a_server_that_is_down_costs_next_to_no_cpu(client, kube_client, p
         follower = seen.informer._cache.feeds[client.namespace].follower
         with proxy.refuse_connections():
             await eventually(lambda: "connect" in str(follower.error) and follower._failures > 1)
-            cpu, clock = time.thread_time(), time.monotonic()
-            await eventually(lambda: follower._failures > 2)
+            cpu, clock, failures = time.thread_time(), time.monotonic(), follower._failures
+            await eventually(lambda: follower._failures > failures)
             assert time.thread_time() - cpu < (time.monotonic() - clock) / 4
             assert seen.health().kinds[MAPS].state == "disconnected"
         await seen.works()
@@ -233,9 +238,11 @@ BROKEN_PAGES = {
 
 @pytest.mark.parametrize("fault", BROKEN_PAGES)
 async def test_a_relist_that_breaks_off_shows_nothing_and_starts_again(
-    kube_client, proxy, small_pages, fault
+    client, kube_client, proxy, small_pages, fault
 ):
-    async with proxy.client(timeout=1) as client, watched(client, kube_client) as seen:
+    async with watched(client, kube_client) as seen:
+        if fault == "silent":
+            client.raw.link.connection.timeout = 0.5
         later_pages = BROKEN_PAGES[fault](proxy, where=lambda request: "continue" in request.query)
         with proxy.drop_events(), later_pages:
             await set_data(kube_client, "a", n="2")
@@ -244,6 +251,7 @@ async def test_a_relist_that_breaks_off_shows_nothing_and_starts_again(
             proxy.fail_watches(410, times=1)
             await eventually(lambda: len(full_lists(proxy)) >= 3)
             assert (seen.heard, names(seen.informer.list())) == ([], ["a", "b", "c"])
+            client.raw.link.connection.timeout = 30
         await seen.works()
     assert sorted(seen.heard) == [
         ("ADD", "d", "1"),

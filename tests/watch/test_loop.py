@@ -144,6 +144,16 @@ async def test_closing_a_cache_releases_those_who_wait_for_a_relist():
     await asyncio.wait_for(waiting, 1)
 
 
+@pytest.mark.parametrize("turns", range(8))
+@virtual_time
+async def test_a_relist_never_swallows_the_cancellation_that_closes_the_cache(turns):
+    async with asyncio.timeout(5), cache_of(Script()) as cache:
+        cache.feeds[None].follower.relist()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+    assert (len(cache._tasks), now()) == (0, 0)
+
+
 @pytest.mark.parametrize("then", ["reconnect", "relist"])
 @virtual_time
 async def test_a_write_that_a_restore_undid_does_not_stay_in_the_cache(then):

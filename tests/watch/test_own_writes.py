@@ -62,7 +62,8 @@ async def test_no_read_is_stale_after_random_writes_with_lag_and_relists(
     rng, truth = random.Random(seed), {}
     scope = CACHES[shape].get("options", ck.ListOptions())
     async with manager_for(client, **CACHES[shape]) as manager:
-        (cache,) = await manager.list(MAPS, ours(client)) or manager._crew.host.pool
+        assert await manager.list(MAPS, ours(client)) == []
+        (cache,) = manager._crew.host.pool
         with ExitStack() as faults:
             for step in range(120):
                 if step % 10 == 0:
@@ -134,6 +135,27 @@ async def test_a_delete_that_could_not_be_confirmed_is_never_read_past(client, p
                 with pytest.raises(ck.ApiError):
                     await manager.get(MAPS, "a")
             assert await manager.get(MAPS, "a") is None
+
+
+async def test_evictions_and_deleted_collections_of_the_generated_apis_are_read_too(client, proxy):
+    from kubernetes_asyncio import client as k8s
+
+    spec = {"containers": [{"name": "web", "image": "web"}]}
+    await ck.until(client, "serviceaccounts", "default", bool, timeout=30)
+    await client.create(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": spec}
+    )
+    await client.create(config_map("a"))
+    async with manager_for(client) as manager:
+        assert await manager.get("pods", "a") and await manager.get(MAPS, "a")
+        core, namespace = manager.client.api(k8s.CoreV1Api), client.namespace
+        with proxy.delay_events(math.inf):
+            eviction = k8s.V1Eviction(metadata=k8s.V1ObjectMeta(name="a"))
+            await core.create_namespaced_pod_eviction("a", namespace, eviction)
+            assert await manager.get("pods", "a") is None
+            for _ in range(2):
+                await core.delete_collection_namespaced_config_map(namespace, label_selector="ours")
+                assert await manager.get(MAPS, "a") is None
 
 
 async def test_writes_to_a_cluster_scoped_kind_are_read_too(client, proxy):

@@ -7,7 +7,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.watch import _waits
+from controllerkit.watch import State, _loop, _waits
 from tests.support import eventually
 from tests.watch.support import HOLD, MAPS, config_map, ours, release, set_data, summary
 
@@ -41,30 +41,43 @@ async def test_until_returns_at_once_what_already_holds(kube_client):
     assert found["status"]["phase"] == "Active"
 
 
-async def test_a_timeout_says_what_stands_in_the_way(client, kube_client, proxy):
-    held = await kube_client.create(config_map("held", finalizers=[HOLD, f"{HOLD}-2"], n="1"))
-    await kube_client.create(config_map("gone", finalizers=[HOLD], n="1"))
-    waits = [
-        asyncio.create_task(wait)
-        for wait in (
-            ck.delete_and_wait(client, held, timeout=1.5),
-            ck.until(client, MAPS, "gone", is_two, timeout=1.5),
-            ck.until(client, "nodes", "missing", bool, timeout=1.5),
-        )
-    ]
-    await eventually(lambda: len(proxy.open_watches()) == 3)
-    await kube_client.delete(MAPS, "gone")
-    await release(kube_client, "gone")
-    proxy.answer(500, "etcd is ill", resource="nodes")
-    proxy.cut_connections(resource="nodes")
-    errors = await asyncio.gather(*waits, return_exceptions=True)
-    assert [type(error) for error in errors] == [ck.WaitTimeout] * 3
-    assert f'/held" to be deleted; its finalizers are {HOLD}, {HOLD}-2' in str(errors[0])
-    assert errors[0].last["metadata"]["deletionTimestamp"]
-    assert str(errors[1]).endswith('/gone" to meet the condition; it does not exist')
-    assert 'v1/Node "missing"' in str(errors[2])
-    assert "it cannot be watched" in str(errors[2])
-    assert errors[2].last is None
+async def timed_out(wait, when, monkeypatch):
+    """The error of a wait of 600 s, whose time runs out as soon as `when()` is true."""
+    deadlines, timeout = [], asyncio.timeout
+
+    def noted(seconds):
+        scope = timeout(seconds)
+        if seconds == 600:
+            deadlines.append(scope)
+        return scope
+
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio, "timeout", noted)
+        task = asyncio.create_task(wait)
+        await eventually(when)
+        (await eventually(lambda: deadlines))[0].reschedule(0)
+    with pytest.raises(ck.WaitTimeout, match="timed out after 600 s") as raised:
+        await task
+    return raised.value
+
+
+async def test_a_timeout_names_the_finalizers_that_hold_the_object(kube_client, monkeypatch):
+    obj, states = await kube_client.create(config_map("a", finalizers=[HOLD, f"{HOLD}-2"])), []
+    wait = ck.delete_and_wait(kube_client, obj, states.append, timeout=600)
+    error = await timed_out(wait, lambda: states, monkeypatch)
+    assert f'/a" to be deleted; its finalizers are {HOLD}, {HOLD}-2' in str(error)
+    assert error.last["metadata"]["deletionTimestamp"]
+
+
+async def test_a_timeout_says_that_the_object_is_missing_and_cannot_be_watched(
+    client, proxy, monkeypatch
+):
+    monkeypatch.setitem(_loop._LONGEST_PAUSE, State.DISCONNECTED, 0.05)
+    proxy.fail_watches(500, "etcd is ill")
+    wait = ck.until(client, "nodes", "missing", bool, timeout=600)
+    error = await timed_out(wait, lambda: len(proxy.sent(verb="watch")) > 5, monkeypatch)
+    assert 'v1/Node "missing" to meet the condition; it does not exist; it cannot be' in str(error)
+    assert ("etcd is ill" in str(error), error.last) == (True, None)
 
 
 async def test_a_predicate_s_own_error_passes_unchanged(kube_client):
