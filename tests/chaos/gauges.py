@@ -4,7 +4,7 @@ import asyncio
 import gc
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,18 +26,21 @@ class Gauges:
     def __init__(self, proxy: FaultProxy, report: Report, patience: float) -> None:
         self._proxy, self._report, self._patience = proxy, report, patience
         self._limits: Levels | None = None
+        self._first_tasks: Counter[str] = Counter()
 
     async def check(self) -> None:
         deadline = time.monotonic() + self._patience
         levels = self._read()
         limits = self._limits or _plus_slack(levels)
+        self._first_tasks = self._first_tasks or _tasks()
         while _over(levels, limits) and time.monotonic() < deadline:
             await asyncio.sleep(0.5)
             levels = self._read()
         self._report.levels.append(levels)
         for name in _over(levels, limits):
             first, now = getattr(self._report.levels[0], name), getattr(levels, name)
-            self._report.found("level", name, f"rose from {first} to {now}")
+            more = f", by {dict(_tasks() - self._first_tasks)}" if name == "tasks" else ""
+            self._report.found("level", name, f"rose from {first} to {now}{more}")
             limits = limits._replace(**{name: getattr(_plus_slack(levels), name)})
         self._limits = limits
 
@@ -47,7 +50,7 @@ class Gauges:
         gc.collect()
         process, port = psutil.Process(), urlsplit(self._proxy.server).port
         return Levels(
-            tasks=sum(not _is_the_proxys(task) for task in asyncio.all_tasks()),
+            tasks=_tasks().total(),
             sockets=sum(c.raddr[1:] == (port,) for c in process.net_connections("tcp4")),
             blocks=sys.getallocatedblocks(),
             rss=process.memory_info().rss,
@@ -62,6 +65,11 @@ def _over(levels: Levels, limits: Levels) -> list[str]:
     return [name for name in Levels._fields if getattr(levels, name) > getattr(limits, name)]
 
 
+def _tasks() -> Counter[str]:
+    ours = (task for task in asyncio.all_tasks() if not _is_the_proxys(task))
+    return Counter(task.get_coro().__qualname__ for task in ours)
+
+
 def _is_the_proxys(task: asyncio.Task[Any]) -> bool:
     step: Any = task.get_coro()
     while frame := getattr(step, "cr_frame", None):
@@ -74,7 +82,7 @@ def _is_the_proxys(task: asyncio.Task[Any]) -> bool:
 @contextmanager
 def listening(report: Report) -> Iterator[deque[str]]:
     """Keep the last log lines, and report each crash that was only logged."""
-    lines: deque[str] = deque(maxlen=100)
+    lines: deque[str] = deque(maxlen=40)
     seen: set[str] = set()
 
     def crashed(event: str, detail: str) -> None:

@@ -1,4 +1,4 @@
-"""The run: rounds of a storm, a calm in which everything is checked, and two drills.
+"""The run: rounds of a storm, a calm in which everything is checked, and three drills.
 
 The seed fixes each round's writes, faults and upheaval. It cannot fix how they interleave, so a
 failure may need a few tries to come back.
@@ -22,13 +22,14 @@ from tests.chaos.checks import Checks
 from tests.chaos.faults import FAULTS, inflict
 from tests.chaos.gauges import Gauges, listening
 from tests.chaos.subjects import Subjects
-from tests.chaos.world import CONFIG_MAP, CRD, NAMESPACE, Report, World, deck
+from tests.chaos.world import CONFIG_MAP, CRD, NAMESPACE, SECRET, Report, World, deck, state_of
 from tests.chaos.writer import Writer
 from tests.support import eventually
 
 UPHEAVALS = ("none", "none", "restart", "compact", "restore", "reinstall", "reinstall")
 
 _STEP_SECONDS = 120  # Whatever takes longer has hung.
+_CONFIG_MAP_WATCHES = 4  # In the home namespace: two caches, a stream and the inventory.
 _BALLAST = 80
 _WRITES_AFTER_RESTORE = 10
 
@@ -113,6 +114,7 @@ class _Rounds:
         # Levels are comparable only with the same kinds running.
         await self._step("garbage", self._writer.collect_garbage())
         await self._step("restart", self._subjects.restart(self._world.changing_kinds))
+        await self._step("successor drill", self._restart_while_held())
         await converge()
         await self._gauges.check()
         return upheaval
@@ -230,26 +232,55 @@ class _Rounds:
         await eventually(lambda: key in self._subjects.reconciled[CONFIG_MAP], _STEP_SECONDS)
         where = {"resource": "configmaps", "namespace": key.namespace}
         with (
-            proxy.delay_requests(math.inf, verb="list", **where),
-            proxy.fail_watches(410, **where) as expiry,
+            proxy.delay_requests(math.inf, verb="list", **where) as lists,
+            proxy.fail_watches(410, **where),
         ):
-            await eventually(lambda: expiry.hits and not proxy.open_watches(**where), _STEP_SECONDS)
+            await eventually(lambda: lists.hits >= _CONFIG_MAP_WATCHES, _STEP_SECONDS)
             await self._admin.delete(CONFIG_MAP, key)
 
     async def _change_while_held(self) -> None:
         """Change an object for the last time while a run that has read it is still going."""
-        key, rng = ck.Key(self._world.namespaces[1], "changed-while-held"), self._rng("held")
-        has_read, go_on = self._subjects.gates[key] = asyncio.Event(), asyncio.Event()
-        try:
-            await self._writer.put(CONFIG_MAP, key, rng)
-            await has_read.wait()
-            version = (await self._writer.put(CONFIG_MAP, key, rng))["metadata"]["resourceVersion"]
+        key = ck.Key(self._world.namespaces[1], "changed-while-held")
+
+        async def change() -> None:
+            changed = await self._writer.put(CONFIG_MAP, key, self._rng("change"))
+            caches = [cache for cache in self._subjects.caches() if cache.name == str(CONFIG_MAP)]
 
             def is_heard() -> bool:
-                caches = (c for c in self._subjects.caches() if c.name == str(CONFIG_MAP))
                 entries = (cache.store.entries.get(key) for cache in caches)
-                return all(entry and entry.version == version for entry in entries)
+                return all(
+                    e and e.version == changed["metadata"]["resourceVersion"] for e in entries
+                )
 
             await eventually(is_heard, _STEP_SECONDS)
-        finally:
-            go_on.set()
+
+        await self._during_a_run(CONFIG_MAP, key, change)
+
+    async def _restart_while_held(self) -> None:
+        """Replace a controller from one of its runs, which lasts until the successor is at work."""
+        subjects, home = self._subjects, self._world.home
+
+        async def restart() -> None:
+            await subjects.restart(self._world.changing_kinds, force=True)
+            other = ck.Key(home, "for-the-successor")
+            state = state_of(await self._writer.put(SECRET, other, self._rng("successor")))
+            await eventually(lambda: subjects.reconciled[SECRET].get(other) == state, _STEP_SECONDS)
+
+        await self._during_a_run(SECRET, ck.Key(home, "restarted-while-held"), restart)
+
+    async def _during_a_run(
+        self, kind: ck.GVK, key: ck.Key, act: Callable[[], Awaitable[None]]
+    ) -> None:
+        written, ended = asyncio.Event(), asyncio.Event()
+
+        async def interlude() -> None:
+            try:
+                await written.wait()
+                await act()
+            finally:
+                ended.set()
+
+        self._subjects.interludes[key] = interlude
+        await self._writer.put(kind, key, self._rng("held"))
+        written.set()
+        await ended.wait()

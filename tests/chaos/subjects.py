@@ -7,7 +7,7 @@ is no resync and no requeue, so that nothing hides a lost change.
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,13 @@ def value_of(secret: dict[str, Any] | None) -> str:
     return secret["data"]["value"] if secret else "missing"
 
 
+def _note(reconciled: dict[ck.Key, str], key: ck.Key, obj: dict[str, Any] | None) -> None:
+    if obj is None:
+        reconciled.pop(key, None)
+    else:
+        reconciled[key] = state_of(obj)
+
+
 class Consumer:
     """Builds a copy of a kind from nothing but a stream's changes."""
 
@@ -63,16 +70,20 @@ class Consumer:
 
 
 class Subjects:
-    """`reconciled` has, for each kind, the last state of each object that a run has dealt with."""
+    """`reconciled` has, for each kind, the last state of each object that a run has dealt with.
+
+    A key's entry in `interludes` is awaited once, inside a run that has just read the object.
+    """
 
     def __init__(self, world: World, client: ck.Client, folder: Path, report: Report) -> None:
         self.stormy = False
         self.reconciled: defaultdict[ck.GVK, dict[ck.Key, str]] = defaultdict(dict)
         self.awaiting_cleanup: dict[str, ck.Key] = {}
         self.held: set[tuple[ck.GVK, ck.Key]] = set()
-        self.gates: dict[ck.Key, tuple[asyncio.Event, asyncio.Event]] = {}
+        self.interludes: dict[ck.Key, Callable[[], Awaitable[None]]] = {}
         self._world, self._client, self._report = world, client, report
         self._rng = random.Random(f"{report.seed} callbacks")
+        self._wanted: Sequence[ck.GVK] = ()
         selected = ck.ListOptions(labels=SELECTED)
         self.scopes = {CONFIG_MAP: selected, world.widget: selected}
         widgets = ck.Controller(
@@ -118,7 +129,8 @@ class Subjects:
                 tasks.create_task(self._consume(consumer, await stack.enter_async_context(changes)))
             yield
 
-    async def restart(self, kinds: list[ck.GVK] | tuple[ck.GVK, ...], force: bool = False) -> None:
+    async def restart(self, kinds: Sequence[ck.GVK], force: bool = False) -> None:
+        self._wanted = kinds
         await self.manager.restart(kinds, force)
         for kind in set(self._world.changing_kinds).difference(kinds):
             self.reconciled.pop(kind, None)  # Nobody will hear of its deletes.
@@ -128,16 +140,26 @@ class Subjects:
         return list(self.manager._crew.host.pool)
 
     def _observer(self, kind: ck.GVK) -> ck.Controller:
-        """A controller that never writes, so that no echo makes up for a lost run."""
+        """A controller that writes only Events, so that no echo makes up for a lost run."""
+        # Taken now, so that a run which outlasts its kind leaves no note for the next controller.
+        reconciled = self.reconciled[kind]
+        # Always the same Event: the manager remembers thousands, which would look like a leak.
+        metadata = {"namespace": self._world.home, "name": "ledger"}
+        ledger = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata}
 
         async def observe(key: ck.Key, ctx: ck.Context) -> None:
             async with self._holding(kind, key):
                 obj = await ctx.get(kind, key)
-                if obj is not None and (gate := self.gates.pop(key, None)):
-                    gate[0].set()
-                    await gate[1].wait()
+                if obj is not None and (interlude := self.interludes.pop(key, None)):
+                    await interlude()
+                if self.stormy and kind in self._wanted and self._rng.random() < 0.01:
+                    # This run's successor now starts while the key is still held.
+                    await self.manager.restart(self._wanted, force=True)
+                    self._report.upheavals["restart from a reconcile"] += 1
+                    await asyncio.sleep(0.2)
                 await self._misbehave()
-                self._note(kind, key, obj)
+                ctx.event(ledger, "Observed", "an object was reconciled")
+                _note(reconciled, key, obj)
 
         options, limiter = self.scopes.get(kind), ExponentialBackoff(0.01, 1)
         return ck.Controller(kind, observe, options=options, workers=3, rate_limiter=limiter)
@@ -147,7 +169,7 @@ class Subjects:
         async with self._holding(kind, key):
             widget = await ctx.get(self._world.classes[kind], key)
             if widget is None:
-                self._note(kind, key, None)
+                _note(self.reconciled[kind], key, None)
                 return
             read = ck.to_dict(widget)
             if OUR_FINALIZER in (widget.metadata.finalizers or ()):
@@ -160,7 +182,7 @@ class Subjects:
                     await ctx.apply(body | {"data": data}, owner=widget)
                 await self._misbehave(may_hang=True)
                 await ctx.prune(widget)
-            self._note(kind, key, read)
+            _note(self.reconciled[kind], key, read)
 
     async def _clean_up_widget(self, widget: Any, ctx: ck.Context) -> None:
         kind, key = self._world.widget, ck.Key.of(widget)
@@ -168,13 +190,7 @@ class Subjects:
             await self._misbehave(may_hang=True)
             await ctx.prune(widget)
             self.awaiting_cleanup.pop(widget.metadata.uid, None)
-            self._note(kind, key, None)
-
-    def _note(self, kind: ck.GVK, key: ck.Key, obj: dict[str, Any] | None) -> None:
-        if obj is None:
-            self.reconciled[kind].pop(key, None)
-        else:
-            self.reconciled[kind][key] = state_of(obj)
+            _note(self.reconciled[kind], key, None)
 
     @asynccontextmanager
     async def _holding(self, kind: ck.GVK, key: ck.Key) -> AsyncIterator[None]:
