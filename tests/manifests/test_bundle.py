@@ -156,3 +156,15 @@ async def test_two_versions_of_a_kind_do_not_overwrite_each_other():
 async def test_webhooks_that_could_not_work_in_a_cluster_are_refused(webhooks, message):
     with pytest.raises(ck.ConfigError, match=message):
         await by_kind(ck.Manager(webhooks, http=":8080"))
+
+
+async def test_the_selector_and_the_webhooks_names_never_change():
+    made = await by_kind(operator(name="geo"))
+    assert made["Deployment"]["spec"]["selector"] == {
+        "matchLabels": {"app.kubernetes.io/name": "geo", "app.kubernetes.io/component": "operator"}
+    }
+    configuration = made["ValidatingWebhookConfiguration"]
+    [webhook] = configuration["webhooks"]
+    assert configuration["metadata"]["name"] == "geo.home"
+    assert webhook["name"] == "point.manifests.example.com.geo.home.controllerkit.dev"
+    assert webhook["clientConfig"]["service"]["path"] == "/validate/point.manifests.example.com"

@@ -125,3 +125,28 @@ async def test_a_blocked_event_loop_shows_as_lag(visitor):
         await visitor.get(manager, "/healthz")
         time.sleep(0.4)
         assert (await visitor.scrape(manager))["controllerkit_event_loop_lag_seconds_sum",] >= 0.1
+
+
+async def test_hundreds_of_controllers_that_came_and_went_leave_no_series(
+    kube_client, kube_namespace, visitor
+):
+    await kube_client.create(ConfigMap(metadata=ck.ObjectMeta(name="a")))
+    ran = asyncio.Event()
+
+    async def reconcile(key):
+        ran.set()
+        raise OSError("down")
+
+    async def series_after(names):
+        for name in names:
+            ran.clear()
+            controller = ck.Controller(ConfigMap, reconcile, name=f"c{name}")
+            await manager.start(controller)
+            await ran.wait()
+            await manager.stop(controller)
+        return set(await visitor.scrape(manager))
+
+    manager = ck.Manager(client=kube_client, namespaces=[kube_namespace], http=ANY_PORT)
+    async with manager:
+        level = await series_after(["first"])
+        assert await series_after(range(200)) == level
