@@ -120,6 +120,7 @@ class Client:
 
     @property
     def watch_silence(self) -> float:
+        """Seconds without a byte after which a watch counts as cut."""
         return self.raw.link.watch_silence
 
     @property

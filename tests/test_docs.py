@@ -1,0 +1,71 @@
+"""The manual names only what exists. `make docs` checks its links and its code samples."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+import controllerkit as ck
+from controllerkit.client import MAX_DEPTH, MAX_EVENT_BYTES, MAX_PAGE_BYTES
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
+PACKAGES = ("queue", "kinds", "testing", "inventory", "variants", "admission", "manifests")
+
+
+def found(pattern):
+    return {match for text in PAGES.values() for match in re.findall(pattern, text)}
+
+
+def public_names():
+    for package in ("controllerkit", *(f"controllerkit.{name}" for name in PACKAGES)):
+        module = importlib.import_module(package)
+        yield from ((f"{package}.{name}", getattr(module, name)) for name in module.__all__)
+
+
+def test_every_test_that_the_manual_names_exists():
+    defined = {
+        name
+        for file in ROOT.glob("tests/**/test_*.py")
+        for name in re.findall(r"(?m)^(?:async )?def (test_\w+)", file.read_text(encoding="utf-8"))
+    }
+    assert found(r"(?:`|-k )(test_\w+)[`\"]") - defined == set()
+
+
+def test_every_guarantee_names_a_test():
+    promises, _ = PAGES["guarantees.md"].split("## What does not hold")
+    rows = re.findall(r"(?m)^\| .* \|$(?!\n\|---)", promises)
+    assert rows
+    assert [row for row in rows if "| `test_" not in row] == []
+
+
+def test_every_top_level_name_that_the_manual_uses_is_public():
+    assert found(r"\bck\.(\w+)") - set(ck.__all__) == set()
+
+
+def test_every_path_that_the_manual_names_exists():
+    paths = found(r"`((?:examples|tests|benchmarks)/[\w./-]*)`")
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_reference_has_exactly_the_public_names():
+    listed = re.findall(r"(?m)^::: (\S+)$", PAGES["reference.md"])
+    assert sorted(listed) == sorted(name for name, _ in public_names())
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, value in public_names() if not value.__doc__] == []
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        f"| One watch event | {MAX_EVENT_BYTES // 2**20} MiB",
+        f"| One page of a list | {MAX_PAGE_BYTES // 2**20} MiB",
+        f"| Nesting of an object | {MAX_DEPTH} levels",
+    ],
+)
+def test_the_stated_limits_are_those_in_force(row):
+    assert row in PAGES["limits.md"]
