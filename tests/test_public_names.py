@@ -16,6 +16,8 @@ PUBLIC = {
         Watch annotations_changed any_of changes crd delete_and_wait field generation_changed
         labels_changed per_kind run set_condition to_dict until until_deleted
     """,
+    "controllerkit.kinds": "lookup",
+    "controllerkit.manifests": "Manifests generate",
     "controllerkit.queue": """
         ExponentialBackoff MaxOf Pending QueueShutDown RateLimiter TokenBucket WorkQueue
     """,

@@ -13,7 +13,6 @@ import time
 import controllerkit as ck
 from benchmarks.contenders import probe
 from benchmarks.contenders.scenario import play
-from controllerkit._metrics import Histogram
 from controllerkit.queue import ExponentialBackoff, MaxOf, TokenBucket, WorkQueue
 
 LIMITERS = {
@@ -65,8 +64,9 @@ async def bare_queue(load, record):
 
 
 @contextlib.asynccontextmanager
-async def work_queue(load, record, waits=None):
-    queue, failing = WorkQueue(load.limiter, waits=waits), load.failing
+async def work_queue(load, record, timed=False):
+    queue, failing = WorkQueue(load.limiter), load.failing
+    waits = queue._time_waits() if timed else None
 
     async def worker():
         while True:
@@ -149,7 +149,7 @@ def main(workload, **settings):
     queue = {
         "bare": bare_queue,
         "plain": work_queue,
-        "metrics": lambda load, record: work_queue(load, record, Histogram()),
+        "metrics": lambda load, record: work_queue(load, record, timed=True),
         "reconciler": lambda load, record: reconciler(manager, load, record),
     }[workload]
     # All four run under `ck.run`, so that they have the same loop and collector settings.

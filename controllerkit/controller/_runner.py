@@ -53,10 +53,10 @@ class Runner:
         self.log = Logger(controller=self.name)
         self.thread = threading.get_ident()
         self.loop = asyncio.get_running_loop()
-        self.waits = Histogram()
         self.durations = Histogram()
         self.results: Counter[str] = Counter()
-        self.queue: WorkQueue[Any] = WorkQueue(reconciler.rate_limiter, waits=self.waits)
+        self.queue: WorkQueue[Any] = WorkQueue(reconciler.rate_limiter)
+        self.waits = self.queue._time_waits()
         self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
         self.failures: dict[Hashable, BaseException] = {}
         self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.

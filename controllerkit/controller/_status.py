@@ -1,6 +1,6 @@
 """Writing what a block changed in an object's status, and leaving what others wrote."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -11,21 +11,24 @@ from controllerkit.controller._guarded import Stored, patch_guarded
 from controllerkit.controller._reads import is_whole
 from controllerkit.controller._view import View
 from controllerkit.errors import DecodeError, PermanentError
-from controllerkit.objects import Key, Kind, decoder, encode, kind_of, to_dict
+from controllerkit.objects import Key, Kind, Resource, decoder, kind_of, status_class, to_dict
 
 
 @asynccontextmanager
 async def editing_status(view: View, obj: Any) -> AsyncIterator[Any]:
-    kind, read = kind_of(obj), to_dict(obj)
+    kind = kind_of(obj)
+    read, read_status = _split(obj)
     if view.statuses and (written := view.statuses.get(read["metadata"].get("uid"))) is not None:
         read["status"] = written  # A later block goes on from where an earlier one ended.
-    status = _copy_of_status(kind, read)
-    untouched = to_dict(status)
+    try:
+        status = read_status(read.get("status") or {})
+    except DecodeError as error:
+        raise PermanentError(f"every field of a status needs a default: {error}") from None
     try:
         yield status
     except Exception:
         # A failed block that reports nothing must not claim to have seen this generation.
-        if to_dict(status) != untouched:
+        if status != read_status(read.get("status") or {}):
             try:
                 await _write(view, kind, read, status)
             except Exception as error:
@@ -35,14 +38,29 @@ async def editing_status(view: View, obj: Any) -> AsyncIterator[Any]:
     await _write(view, kind, read, status)
 
 
-def _copy_of_status(kind: Kind, read: Stored) -> Any:
-    try:
-        copy = decoder(kind)(encode({**read, "status": read.get("status") or {}}))
+def _split(obj: Any) -> tuple[Stored, Callable[[Stored], Any]]:
+    """The object's metadata and status as JSON, and a function that makes a status of its type."""
+    if not isinstance(obj, dict) and not hasattr(obj, "status"):
+        raise PermanentError(f"{type(obj).__name__} has no `status` field")
+    if isinstance(obj, Resource) and (cls := status_class(type(obj))) is not None:
+        # Most runs change nothing, and should not pay for converting the rest of the object.
+        meta, status = obj.metadata, obj.status  # type: ignore[attr-defined]
+        metadata = {
+            "namespace": meta.namespace,
+            "name": meta.name,
+            "uid": meta.uid,
+            "resourceVersion": meta.resource_version,
+            "generation": meta.generation,
+        }
+        read = {"metadata": metadata, "status": status and to_dict(status)}
+        return read, lambda fields: decoder(cls)(msgspec.json.encode(fields))
+    whole = to_dict(obj)
+
+    def read_status(fields: Stored) -> Any:
+        copy = decoder(kind_of(obj))(msgspec.json.encode({**whole, "status": fields}))
         return copy["status"] if isinstance(copy, dict) else copy.status
-    except AttributeError:
-        raise PermanentError(f"{read['kind']} has no `status` field") from None
-    except DecodeError as error:
-        raise PermanentError(f"every field of a status needs a default: {error}") from None
+
+    return whole, read_status
 
 
 async def _write(view: View, kind: Kind, read: Stored, status: Any) -> None:

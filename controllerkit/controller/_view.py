@@ -34,7 +34,7 @@ class View:
         if own is not None and key == run.key and cache.name == own.name:
             # `when` decides what wakes this one, and outside `options` it does not exist.
             await make_current(runner.host.pool, own)
-            return own, own.store.entries.get(key)  # type: ignore[arg-type]
+            return own, own.store.entries.get(key)
         assert isinstance(key, Key)
         await make_current(runner.host.pool, cache)
         runner.subscribe(run, cache, key)

@@ -292,7 +292,10 @@ class ControllerRunner(TrackingRunner):
         if entry is None and self._strays is not None:
             stray = self._strays.store.entries.get(key)
             if stray is not None and self._is_stray(stray):
-                entry = stray
+                # Our own watch may lag, and must not bring a live state after the clean-up began.
+                await self.host.pool.writer(own).refresh(key)
+                selected = key in own.store.entries
+                entry = own.store.entries.get(key, stray)
         if entry is None:
             return await self._reconcile_key(key)
         resource = own.resource or await self.client.resolve(self.controller.kind)

@@ -17,7 +17,15 @@ from controllerkit.objects._meta import (
 )
 from controllerkit.objects._options import ListOptions
 from controllerkit.objects._quantity import Quantity
-from controllerkit.objects._resource import Kind, KindInfo, Resource, gvk_of, kind_info, kind_of
+from controllerkit.objects._resource import (
+    Kind,
+    KindInfo,
+    Resource,
+    gvk_of,
+    kind_info,
+    kind_of,
+    status_class,
+)
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
 from controllerkit.objects._unknown import keep_unknown
@@ -56,5 +64,6 @@ __all__ = [
     "kind_of",
     "metadata_of",
     "set_condition",
+    "status_class",
     "to_dict",
 ]

@@ -1,9 +1,12 @@
 """`Resource`, and how to tell the kind of a class, a string or an object without a cluster."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
+
+import msgspec
 
 from controllerkit.objects._keys import GVK
+from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, model_gvk
 from controllerkit.objects._schema import Column, Scale, Schema
@@ -158,3 +161,14 @@ def kind_of(obj: Any) -> Kind:
     if not obj.get("apiVersion") or not obj.get("kind"):
         raise ValueError('an object given as a dict needs "apiVersion" and "kind"')
     return GVK.parse(f"{obj['apiVersion']}/{obj['kind']}")
+
+
+@per_class
+def status_class(cls: Any) -> type[Struct] | None:
+    """The `Struct` that a kind's `status` holds, if it is one."""
+    for each in msgspec.structs.fields(cls):
+        if each.name == "status":
+            for choice in (each.type, *get_args(each.type)):
+                if isinstance(choice, type) and Struct in choice.__mro__:
+                    return choice
+    return None

@@ -30,6 +30,7 @@ class ExponentialBackoff:
         self._jitter = jitter
 
     def delay(self, key: Hashable, retries: int) -> float:
+        """Return the seconds that `key` waits."""
         full = min(self._base * 2.0 ** min(retries, 200), self._cap)
         return full * (1 - self._jitter * random.random())
 
@@ -45,6 +46,7 @@ class TokenBucket:
         self._full_at = float("-inf")
 
     def delay(self, key: Hashable, retries: int) -> float:
+        """Take a token, and return the seconds until it is due."""
         now = asyncio.get_running_loop().time()
         self._full_at = max(self._full_at, now) + self._interval
         return max(0.0, self._full_at - self._burst * self._interval - now)
@@ -59,4 +61,5 @@ class MaxOf:
         self._limiters = limiters
 
     def delay(self, key: Hashable, retries: int) -> float:
+        """Ask every limiter, and return the longest delay."""
         return max(limiter.delay(key, retries) for limiter in self._limiters)

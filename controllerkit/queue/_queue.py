@@ -41,14 +41,10 @@ class Pending(NamedTuple, Generic[K]):
 class WorkQueue(Generic[K]):
     """A queue of hashable keys for the workers of one event loop.
 
-    `adds` and `requeues` count keys queued and retried. With `waits`, the time that keys spend
-    waiting goes into that histogram. While there is a backlog, one key in 64 is timed and stands
-    for the others, which keeps the clock off the path of a busy queue.
+    `adds` and `requeues` count the keys that were queued and retried.
     """
 
-    def __init__(
-        self, rate_limiter: RateLimiter | None = None, *, waits: Histogram | None = None
-    ) -> None:
+    def __init__(self, rate_limiter: RateLimiter | None = None) -> None:
         self.adds = 0
         self.requeues = 0
         self._limiter = rate_limiter or ExponentialBackoff()
@@ -63,7 +59,7 @@ class WorkQueue(Generic[K]):
         self._drainers: list[asyncio.Future[None]] = []
         self._turn = 0
         self._closed = False
-        self._waits = waits
+        self._waits: Histogram | None = None
         self._timed: dict[K, tuple[float, int]] = {}
         self._adds_timed = 0
 
@@ -196,6 +192,15 @@ class WorkQueue(Generic[K]):
             self.add_after(pending.key, pending.delay)
         else:
             self.add(pending.key, pending.low_priority)
+
+    def _time_waits(self) -> Histogram:
+        """From now on, record how long keys wait.
+
+        While there is a backlog, one key in 64 is timed and stands for the others, which keeps the
+        clock off the path of a busy queue.
+        """
+        self._waits = Histogram()
+        return self._waits
 
     def _is_turn_of_low(self) -> bool:
         if not self._fresh:

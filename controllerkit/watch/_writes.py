@@ -66,6 +66,13 @@ class WriteThrough:
         else:
             feed.put_ahead(key, version, lambda: None)
 
+    async def refresh(self, key: Key) -> None:
+        """Fetch the present state of `key`. Whatever older the watch still brings is dropped."""
+        feed = self.cache.feed_for(key)
+        if feed is not None and isinstance(feed.source, ServerSource):
+            self.unsure[key] = next(self._marks)
+            await self._confirm(key)
+
     async def try_confirm(self, key: Key) -> None:
         """The write succeeded whatever happens here. If this fails, the next read asks again."""
         with suppress(Error):

@@ -75,6 +75,28 @@ async def test_object_that_left_the_selector_is_still_cleaned_up(
     assert story.cleanups() == [3]
 
 
+async def test_lagging_watch_brings_no_reconcile_after_the_cleanup_began(
+    kube_client, running, proxy
+):
+    story = Story()
+    selected = {"verb": "watch", "where": lambda request: "labelSelector" in request.query}
+    await kube_client.create(gadget("a", 3, finalizers=[OURS]))
+    controller = story.controller(
+        [ck.Requeue(after=3600)] * 9, options=ck.ListOptions(labels="mine")
+    )
+    async with running(controller):
+        with proxy.delay_events(math.inf, **selected) as lag:
+            await kube_client.patch(Gadget, "a", {"metadata": {"labels": {"mine": "yes"}}})
+            await eventually(lambda: lag.hits)
+            with proxy.drop_events(**selected) as later:
+                await kube_client.delete(Gadget, "a")
+                await eventually(lambda: later.hits and story.cleanups())
+        marker = ["example.com/marker"]
+        await kube_client.create(gadget("b", 1, labels={"mine": "yes"}, finalizers=marker))
+        await eventually(lambda: ("reconcile", [*marker, OURS]) in story)
+    assert ("reconcile", [OURS]) not in story
+
+
 @pytest.mark.parametrize("terminating", [False, True])
 async def test_finalizer_of_an_earlier_operator_is_taken_over(kube_client, running, terminating):
     story, old = Story(), "kopf.zalando.org/KopfFinalizerMarker"

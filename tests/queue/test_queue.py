@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from controllerkit._metrics import Histogram
 from controllerkit.queue import ExponentialBackoff, MaxOf, QueueShutDown, TokenBucket, WorkQueue
 from tests.support import virtual_time
 
@@ -149,8 +148,8 @@ async def test_delays_that_were_overtaken_do_not_pile_up():
 
 @virtual_time
 async def test_sampled_waits_count_nearly_every_key():
-    waits = Histogram()
-    queue = WorkQueue(waits=waits)
+    queue = WorkQueue()
+    waits = queue._time_waits()
     for number in range(1000):
         queue.add(number)
     await take_all(queue)
