@@ -1,6 +1,7 @@
 """Watches the process itself: its levels of tasks, sockets and memory, and what it logs."""
 
 import asyncio
+import ctypes
 import gc
 import sys
 import time
@@ -48,6 +49,7 @@ class Gauges:
         """The proxy's tasks, sockets and record of requests are not the product's."""
         self._proxy.requests.clear()
         gc.collect()
+        _return_free_memory()
         process, port = psutil.Process(), urlsplit(self._proxy.server).port
         return Levels(
             tasks=_tasks().total(),
@@ -55,6 +57,12 @@ class Gauges:
             blocks=sys.getallocatedblocks(),
             rss=process.memory_info().rss,
         )
+
+
+def _return_free_memory() -> None:
+    """glibc keeps freed pages, so the resident size would show the worst storm so far."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _plus_slack(levels: Levels) -> Levels:

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import math
 import random
+import shutil
 import tempfile
 import time
 import traceback
@@ -222,6 +223,7 @@ class _Rounds:
             503, verb=("patch", "delete"), where=lambda _: next(writes) >= _WRITES_AFTER_RESTORE
         ):
             await self._plane.restore(snapshot)
+            shutil.rmtree(snapshot)
             await self._checks.converge(copies_only=True)
             self._subjects.awaiting_cleanup.clear()  # Those made since have never existed.
 
