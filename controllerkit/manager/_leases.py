@@ -19,7 +19,7 @@ import msgspec
 
 from controllerkit._log import log
 from controllerkit.client import ApiResource, Client, Write
-from controllerkit.errors import AlreadyExists, Conflict, Error, NotFound, Unreachable
+from controllerkit.errors import AlreadyExists, ApiError, Conflict, Error, NotFound, Unreachable
 from controllerkit.manager._lease_settings import Lease, Shards
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import Cache, CacheOptions, Entry
@@ -123,9 +123,9 @@ class Leases:
         assert self._cache is not None
         await self._cache.relist()
 
-    async def wait_past(self, name: str, seen: Record | None) -> None:
+    async def wait_past(self, name: str, seen: Record | None, extra: float = 0) -> None:
         """After a write over `seen`, wait for news of it, and list again if the watch has none."""
-        until = clock() + self.settings.retry_period
+        until = clock() + self.settings.retry_period + extra
         while self.get(name) is seen:
             if clock() >= until:
                 await self.relist()
@@ -140,8 +140,12 @@ class Leases:
 
     async def check_can_create(self, name: str) -> None:
         """Raise now what would keep this replica waiting for ever, such as a missing namespace."""
-        with contextlib.suppress(AlreadyExists, Unreachable):
-            await self._write(name, None, {}, {}, dry_run=True)
+        try:
+            with contextlib.suppress(AlreadyExists, Unreachable):
+                await self._write(name, None, {}, {}, dry_run=True)
+        except ApiError as error:
+            if error.status != 429 and error.status < 500:
+                raise
 
     async def claim(self, name: str, over: Record | None, labels: Mapping[str, str]) -> Record:
         """Take or renew a Lease, provided that it is still at `over`."""

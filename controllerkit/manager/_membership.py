@@ -96,6 +96,17 @@ class Membership:
             await self._leases.wait_past(self.tenure.name, seen)
         await self.check_count()
 
+    async def check_watch(self) -> None:
+        """Until cancelled, list again whenever the watch misses this replica's own renewals.
+
+        Renewals succeed without the watch, but only the watch tells of a newcomer, or of a shard's
+        Lease that was deleted and that a peer may take after `duration`.
+        """
+        leases, name = self._leases, self.tenure.name
+        extra = (self._shards.renew_deadline - self._shards.retry_period) / 2
+        while True:
+            await leases.wait_past(name, leases.get(name), extra)
+
     async def leave(self) -> None:
         """Free all of this replica's shards, in one write."""
         if record := await self.tenure.vacate():

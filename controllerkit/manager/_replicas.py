@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Callable
 
+from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
 from controllerkit.controller import ControllerRunner, Run, Runner
@@ -17,6 +18,8 @@ from controllerkit.manager._lease_settings import Lease, Shards
 from controllerkit.manager._sharding import Sharding
 
 __all__ = ["Lease", "Replicas", "Shards"]
+
+_GRACE_SECONDS = 2
 
 
 class Replicas:
@@ -80,7 +83,9 @@ class Replicas:
     async def halt(self) -> None:
         # The crew forgets its members when it closes, even those that would not stop.
         self._stopping = [*self._crew.members(), *self._crew.runners()]
-        await self._tasks.close()
+        self._tasks.cancel(*self._tasks)
+        if await self._tasks.wait(*self._tasks, timeout=_GRACE_SECONDS):
+            log.error("an initial_sync ignores cancellation")
 
     async def release(self) -> None:
         """Give up whatever no work depends on any more. A failure is logged, not raised."""
@@ -88,7 +93,8 @@ class Replicas:
         releases = []
         if self._election is not None:
             busy = any(_is_busy(member) for member in members if not self._is_sharded(member))
-            releases.append(self._election.release(busy=busy))
+            # The election's task is the one that runs `initial_sync`.
+            releases.append(self._election.release(busy=busy or "election" in self._tasks))
         if self._sharding is not None:
             sharded = (member for member in members if isinstance(member, ControllerRunner))
             releases.append(self._sharding.release([r.key for m in sharded for r in m.runs()]))

@@ -95,12 +95,7 @@ class Sharding:
         """Follow the plan until cancelled."""
         await self._membership.join()
         try:
-            while self._tenure.sure:
-                now = clock()
-                self._step()
-                timed = (*self._membership.records(), *(r for r in self._leases.all() if r.deleted))
-                coming = (record.expires for record in timed if record.expires > now)
-                await self._leases.wait(min(coming, default=clock() + self._shards.retry_period))
+            await together([self._follow_plan(), self._membership.check_watch()])
         finally:
             await self._tasks.close()
 
@@ -124,6 +119,14 @@ class Sharding:
             self._leases.warn("cannot release the shards; they will run out", error)
         finally:
             await self._leases.close()
+
+    async def _follow_plan(self) -> None:
+        while self._tenure.sure:
+            now = clock()
+            self._step()
+            timed = (*self._membership.records(), *(r for r in self._leases.all() if r.deleted))
+            coming = (record.expires for record in timed if record.expires > now)
+            await self._leases.wait(min(coming, default=clock() + self._shards.retry_period))
 
     def _step(self) -> None:
         """Start whatever the Leases, as they are now, call for."""
@@ -161,26 +164,26 @@ class Sharding:
         leases, name = self._leases, self._names[shard]
         holder = seen.holder if seen and seen.holder != leases.identity else ""
         labels = {GROUP_LABEL: self._shards.name, SHARD_LABEL: str(shard)}
+        found = None
         try:
             async with self._writes:
                 if not holder or await self._membership.has_left(holder):
-                    await self._claim(name, seen, labels)
-        except ConfigError:
-            raise
+                    found = await self._claim(name, seen, labels)
         except Error as error:
             leases.warn("cannot take a shard; still trying", error)
+        if found is not None and found.labels.get(GROUP_LABEL) != self._shards.name:
+            raise ConfigError(
+                f'the Lease "{leases.namespace}/{name}" exists, and lacks the label '
+                f"{GROUP_LABEL}={self._shards.name}; delete it, or give the shards another name"
+            )
         await leases.wait_past(name, seen)
 
-    async def _claim(self, name: str, seen: Record | None, labels: dict[str, str]) -> None:
+    async def _claim(self, name: str, seen: Record | None, labels: dict[str, str]) -> Record | None:
+        """Return the Lease as written, or the one that stood in the way."""
         try:
-            await self._leases.claim(name, seen, labels)
+            return await self._leases.claim(name, seen, labels)
         except AlreadyExists:
-            found = await self._leases.read(name)
-            if found is not None and found.labels.get(GROUP_LABEL) != self._shards.name:
-                raise ConfigError(
-                    f'the Lease "{self._leases.namespace}/{name}" exists, and lacks the label '
-                    f"{GROUP_LABEL}={self._shards.name}; delete it, or give the shards another name"
-                ) from None
+            return await self._leases.read(name)
 
     async def _catch_up(self) -> None:
         # Shards come in bursts, and each catch-up lists every cache.
