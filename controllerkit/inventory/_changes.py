@@ -15,12 +15,11 @@ from typing import Any, Self
 from controllerkit._tasks import finish
 from controllerkit.inventory._catalog import as_gvk, decoder_for, find
 from controllerkit.inventory._file import InventoryError
-from controllerkit.inventory._store import Store
+from controllerkit.inventory._store import SNAPSHOT, Store, begin_stream
 from controllerkit.objects import GVK, Key, Kind
 from controllerkit.watch import Change, ChangeType
 
 TAKE = 200
-_SNAPSHOT = "SNAPSHOT"
 
 
 class StoredChange(Change[Any]):
@@ -35,7 +34,7 @@ class StoredChange(Change[Any]):
         decode: Callable[[bytes], Any],
     ) -> None:
         type_, namespace, name = head
-        self.initial = type_ == _SNAPSHOT
+        self.initial = type_ == SNAPSHOT
         self.type = ChangeType.ADD if self.initial else ChangeType(type_)
         self.key = Key(namespace, name)
         self._body = body
@@ -80,15 +79,7 @@ class Changes:
         try:
             async with self._store.scratch() as db:
                 kind = (await find(db, self._kind, self._expected)).kind
-                await db.run("INSERT INTO streams VALUES (:id, :kind)", id=self._id, kind=kind)
-                await db.run(
-                    "INSERT INTO backlog (stream, type, namespace, name, body)"
-                    f" SELECT :id, '{_SNAPSHOT}', namespace, name, body FROM objects"
-                    " WHERE kind = :kind ORDER BY namespace, name",
-                    id=self._id,
-                    kind=kind,
-                )
-                self._snapshot_size = await db.value("SELECT changes()")
+                self._snapshot_size = await begin_stream(db, self._id, kind)
         except BaseException:
             await self.__aexit__()
             raise

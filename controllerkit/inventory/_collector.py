@@ -86,7 +86,7 @@ class Collector(ABC):
     async def collect(self, writer: Writer) -> None:
         """Bring the file to parity and keep it there, calling `set_parity`, until cancelled.
 
-        If it raises, parity is lost and it is called again after a growing pause.
+        If it raises or returns, parity is lost and it is called again after a growing pause.
         """
 
     @abstractmethod
@@ -207,11 +207,12 @@ class Collector(ABC):
             try:
                 if self._afresh:
                     await store.forget_versions()
-                return await self.collect(Writer(store))
+                await self.collect(Writer(store))
+                raise Error("the collector stopped following its source: collect returned")
             except (Exception, asyncio.CancelledError) as error:
                 # The user's code may turn our cancellation into an error, or leak one of its own.
                 if self._halting:
-                    return None
+                    return
                 if isinstance(error, asyncio.CancelledError) and task.cancelling():
                     raise
                 self._failed(error)

@@ -138,7 +138,8 @@ class KubernetesCollector(Collector):
         # An address alone does not prove that the versions are from this cluster.
         if known_by == "server" and not foreign:
             await store.forget_versions()
-        await store.claim(ours, clear=foreign)
+        # The rows to come may be another cluster's than the one whose ID the file has.
+        await store.claim({"cluster": None, **ours}, clear=foreign)
 
     def _judge(self) -> None:
         if self._halting:
@@ -185,6 +186,7 @@ class _Mirror(ServerSource):
             self._collector._judge()
             raise
         finally:
+            self.follower.state = State.DISCONNECTED
             if self.listing is not None:
                 await finish(self.listing.discard())
 

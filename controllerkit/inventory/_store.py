@@ -18,6 +18,7 @@ from controllerkit.inventory._file import Connection, InventoryError, unusable
 from controllerkit.objects import Key
 
 BATCH = 500
+SNAPSHOT = "SNAPSHOT"  # The type in a backlog of what was stored when its stream began.
 
 _INDEX = "INSERT INTO labels SELECT new.kind, key, value, new.id FROM json_each(new.labels);"
 _UNINDEX = """
@@ -142,7 +143,7 @@ class Store:
         async with self.scratch() as db:
             return dict(await db.run("SELECT name, value FROM meta"))
 
-    async def claim(self, meta: Mapping[str, str], *, clear: bool) -> None:
+    async def claim(self, meta: Mapping[str, str | None], *, clear: bool) -> None:
         """Record whose file this is. `clear` first removes all that another source left."""
         async with self.writing() as db:
             if clear:
@@ -171,13 +172,13 @@ class Store:
                 selection=selection,
             )
             # A stream may have been opened on "pods" before discovery said what that means.
-            await db.run(
-                "UPDATE streams SET kind = :kind"
+            for (stream,) in await db.run(
+                "SELECT id FROM streams"
                 " WHERE lower(kind) IN (SELECT lower(value) FROM json_each(:names))"
                 " AND kind NOT IN (SELECT kind FROM kinds)",
-                kind=kind,
                 names=known,
-            )
+            ):
+                await begin_stream(db, stream, kind)
             version: str | None = await db.value(
                 "SELECT version FROM kinds WHERE kind = :kind", kind=kind
             )
@@ -212,7 +213,8 @@ class Listing:
     """All that a source holds of one kind, or of every kind. Nobody sees it before `commit`.
 
     It is gathered beside the file, so a slow listing holds no lock and delays no other kind.
-    Of a row that the file already has, only the key is kept.
+    Of a row that the file already has, the body is not kept, unless another write changes that
+    row meanwhile. Only a listing of every kind can meet such a write.
     """
 
     def __init__(self, store: Store, kind: str | None) -> None:
@@ -220,12 +222,13 @@ class Listing:
         self._store = store
         self._kind = kind
         self._name = f"listing_{next(store.ids)}"
+        self._guarded = ("UPDATE", "DELETE") if kind is None else ()
 
     async def begin(self) -> None:
         """Start, or start again."""
         self.count = 0
         async with self._store.scratch() as db:
-            await db.run(f"DROP TABLE IF EXISTS temp.{self._name}")
+            await self._drop(db)
             await db.run(
                 f"CREATE TEMP TABLE {self._name}"
                 " (kind TEXT, namespace TEXT, name TEXT, uid TEXT, labels TEXT, body TEXT)"
@@ -233,6 +236,15 @@ class Listing:
             await db.run(
                 f"CREATE INDEX temp.{self._name}_by_key ON {self._name} (kind, namespace, name)"
             )
+            for verb in self._guarded:
+                await db.run(
+                    f"""
+                    CREATE TEMP TRIGGER {self._name}_{verb} AFTER {verb} ON main.objects BEGIN
+                        UPDATE {self._name} SET body = old.body WHERE body IS NULL
+                            AND (kind, namespace, name) = (old.kind, old.namespace, old.name);
+                    END
+                    """
+                )
 
     async def add(self, rows: Sequence[Row]) -> None:
         async with self._store.scratch() as db:
@@ -253,6 +265,7 @@ class Listing:
         """Make the file equal to the listing, in one transaction."""
         name, kind = self._name, self._kind
         async with self._store.writing() as db:
+            await self._unguard(db)
             for twice, *key in await db.run(
                 f"SELECT kind, namespace, name FROM {name}"
                 " GROUP BY kind, namespace, name HAVING count(*) > 1 LIMIT 1"
@@ -281,9 +294,31 @@ class Listing:
         """Give the space back."""
         try:
             async with self._store.scratch() as db:
-                await db.run(f"DROP TABLE IF EXISTS temp.{self._name}")
+                await self._drop(db)
         except InventoryError:
             return  # It goes with the connection, and the error that led here says more.
+
+    async def _drop(self, db: Connection) -> None:
+        await self._unguard(db)
+        await db.run(f"DROP TABLE IF EXISTS temp.{self._name}")
+
+    async def _unguard(self, db: Connection) -> None:
+        for verb in self._guarded:
+            await db.run(f"DROP TRIGGER IF EXISTS temp.{self._name}_{verb}")
+
+
+async def begin_stream(db: Connection, stream: int, kind: str) -> int:
+    """Subscribe a stream to a kind, and put what is stored in its backlog. Return how much."""
+    await db.run("INSERT OR REPLACE INTO streams VALUES (:id, :kind)", id=stream, kind=kind)
+    await db.run(
+        "INSERT INTO backlog (stream, type, namespace, name, body)"
+        f" SELECT :id, '{SNAPSHOT}', namespace, name, body FROM objects"
+        " WHERE kind = :kind ORDER BY namespace, name",
+        id=stream,
+        kind=kind,
+    )
+    size: int = await db.value("SELECT changes()")
+    return size
 
 
 async def _set_version(db: Connection, kind: str | None, version: str | None) -> None:

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import contextlib
 import json
 
 import pytest
@@ -217,3 +218,43 @@ def test_arguments_that_cannot_work_are_refused(control_plane, path):
     for kinds, error in (("pods", TypeError), ([], ValueError), ([42], TypeError)):
         with pytest.raises(error):
             KubernetesCollector("test", control_plane.client(), kinds, path)
+
+
+async def test_a_stream_opened_before_discovery_gets_what_is_stored(kube_client, proxy, path):
+    def collector(kind):
+        return KubernetesCollector("test", proxy.client(), [kind], path, ours(kube_client))
+
+    await kube_client.create(config_map("stored"))
+    async with collector("configmaps") as first:
+        await first.wait_for_parity(30)
+    async with contextlib.AsyncExitStack() as stack:
+        with proxy.delay_requests(float("inf")):
+            second = await stack.enter_async_context(collector("cm"))
+            stream = await stack.enter_async_context(second.db.changes("cm"))
+        await second.wait_for_parity(30)
+        await kube_client.create(config_map("new"))
+        [change] = await take(stream, 1)
+        assert (change.key.name, change.initial) == ("stored", True)
+        assert told(await take(stream, 1)) == [("ADD", "new")]
+
+
+async def test_progress_claims_no_parity_for_a_kind_that_is_not_followed(kube_client, path):
+    async with KubernetesCollector("test", kube_client, ["cm"], path, ours(kube_client)) as mirror:
+        await mirror.wait_for_parity(30)
+        assert mirror.progress == {"cm": (0, True)}
+    assert mirror.progress == {"cm": (0, False)}
+
+
+async def test_versions_from_an_unidentified_cluster_are_never_resumed(kube_client, proxy, path):
+    async def mirror():
+        options = ours(kube_client)
+        async with KubernetesCollector("test", proxy.client(), ["cm"], path, options) as collector:
+            await collector.wait_for_parity(30)
+
+    await mirror()
+    # Whatever answers at this address now may be another cluster.
+    with proxy.answer(403, resource="namespaces"):
+        await mirror()
+    proxy.requests.clear()
+    await mirror()
+    assert any(each.query["limit"] != "1" for each in proxy.sent(verb="list"))

@@ -6,7 +6,9 @@ import pytest
 
 from controllerkit.errors import DecodeError
 from controllerkit.inventory import Database, Field, InventoryError, Record
+from controllerkit.inventory._store import BATCH
 from tests.inventory.support import Manual, assert_sound, count_row_writes, ids, take, told, vm
+from tests.support import eventually
 
 
 async def test_a_listing_writes_only_what_differs(source):
@@ -204,3 +206,36 @@ async def test_a_stream_says_when_its_collector_has_gone(source):
     async with Database(source.db.path) as db:
         with pytest.raises(InventoryError, match="running collector"):
             db.changes("vm")
+
+
+@pytest.mark.parametrize("rival", ["update", "replace"])
+async def test_a_listing_is_stored_whole_whatever_is_written_while_it_is_gathered(source, rival):
+    listed = [vm(f"{number:03}", labels={"by": "listing"}) for number in range(BATCH)]
+    await source.writer.replace(listed)
+    before = await source.db.list("vm")
+
+    async def slowly():
+        for record in listed:
+            yield record
+        changed = [vm("000", labels={"by": "rival"}, size=2), vm("extra")]
+        if rival == "update":
+            await source.writer.update(changed, deleted=[("vm", "001")])
+        else:
+            await source.writer.replace(changed)
+
+    await source.writer.replace(slowly())
+    assert await source.db.list("vm") == before
+    assert_sound(source.db.path)
+
+
+async def test_a_collect_that_returns_loses_parity_and_is_called_again(path):
+    class Feed(Manual):
+        async def collect(self, writer):
+            self.set_parity(True)
+            self._ready.set()
+
+    collector, reasons = Feed("cloud", path), []
+    collector.subscribe(lambda _: reasons.append(collector.reason))
+    async with collector:
+        await eventually(lambda: reasons.count("") >= 2, timeout=5)
+    assert "stopped following" in reasons[reasons.index("") + 1]
