@@ -5,8 +5,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,18 +34,41 @@ def load_target(target: str) -> AbstractAsyncContextManager[Manager]:
         if isinstance(found, list | tuple):
             found = Manager(*found)
     if not isinstance(found, AbstractAsyncContextManager):
-        raise ConfigError(
-            f"{target} is a {type(found).__name__}; name a Manager, a Controller, "
-            "or a plain function that returns one"
-        )
-    return found
+        raise _no_manager(target, found)
+    return found if isinstance(found, Manager) else _yielding_a_manager(target, found)
+
+
+@asynccontextmanager
+async def _yielding_a_manager(
+    target: str, context: AbstractAsyncContextManager[object]
+) -> AsyncIterator[Manager]:
+    async with context as found:
+        if not isinstance(found, Manager):
+            raise _no_manager(target, found)
+        yield found
+
+
+def _no_manager(target: str, found: object) -> ConfigError:
+    if inspect.isclass(found):
+        what = "a class"
+    elif inspect.iscoroutinefunction(found):
+        what = "an async function"
+    else:
+        what = "None" if found is None else f"a value of type {type(found).__name__}"
+    return ConfigError(
+        f"{target} gives {what}; name a Manager, a Controller, or a plain function that returns one"
+    )
 
 
 def _import(where: str) -> ModuleType:
     if not (where.endswith(".py") or "/" in where):
+        if not all(where.split(".")):
+            raise ConfigError(f'"{where}" is neither a Python file nor the name of a module')
         sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(where)
     path = Path(where).resolve()
+    if not path.exists():
+        raise ConfigError(f"{where} does not exist")
     # A file called operator.py must not take the place of the standard library's module.
     name = (
         f"{path.stem}_main" if path.stem in (*sys.modules, *sys.stdlib_module_names) else path.stem

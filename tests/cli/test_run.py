@@ -100,7 +100,13 @@ PODS = GOOD + "c = ck.Controller('pods', reconcile)"
 @pytest.mark.parametrize(
     ("source", "target", "arguments", "message"),
     [
-        ("", "missing.py", [], "missing.py is not a Python file"),
+        ("", "missing.py", [], "missing.py does not exist"),
+        ("", "./", [], "./ is not a Python file"),
+        ("", ".", [], "neither a Python file nor the name of a module"),
+        ("class Spec(ck.Struct): ...", "operator.py:Spec", [], "gives a class;"),
+        (GOOD, "operator.py:reconcile", [], "gives an async function;"),
+        ("def manager(): ck.Manager()", "operator.py", [], "gives None;"),
+        ("lock = asyncio.Semaphore()", "operator.py:lock", [], "operator.py:lock gives None;"),
         ("", "missing.module", [], "No module named 'missing'"),
         ("", "operator.py", [], "has no Manager or Controller"),
         ("manager = ck.Manager()", "operator.py:manger", [], 'did you mean "manager"'),
