@@ -120,7 +120,7 @@ class Provisioner:
         Nothing is written unless all of them pass a dry run, and nothing that is already right.
         If it fails half way, apply again to go on, or `cancel` to go back.
         """
-        if self._attempt is None or self._attempt.complete:
+        if self._attempt is None or self._attempt.cancelled:
             self._attempt = Attempt(self._client, self._identity)
         return _typed(await self._abortable(self._apply(self._attempt)))
 
@@ -173,15 +173,19 @@ class Provisioner:
         What the attempt created is deleted, and what it updated is put back. An attempt lasts from
         `apply` until `await_readiness` succeeds, or until `stop`; after that, use `teardown`.
         """
-        attempt, aborted = self._attempt, list(self._in_flight)
+        # Called from `on_progress`, this runs inside a step, which must outlast the undo.
+        own = [each for each in self._in_flight if self._in_flight[each] is asyncio.current_task()]
+        attempt, aborted = self._attempt, [each for each in self._in_flight if each not in own]
         self._in_flight.cancel(*aborted)
         if attempt is not None:
             # An apply that comes later must start an attempt of its own.
-            attempt.complete = True
+            attempt.cancelled = True
         async with self._deadline(timeout, "cancelled"), self._writing:
             await self._in_flight.wait(*aborted)
             self._applied = []
-            return [] if attempt is None else await attempt.undo()
+            undone = [] if attempt is None else await attempt.undo()
+        self._in_flight.cancel(*own)
+        return undone
 
     async def stop(self) -> list[Deployment]:
         """Scale the variant to zero and return its Deployments. `apply` starts it again."""
@@ -191,7 +195,8 @@ class Provisioner:
                 await patch_if_there(self._client, each, {("spec", "replicas"): 0})
                 for each in await self._observer().deployments()
             ]
-            self._conclude(attempt)
+            if attempt is not None:
+                attempt.keep()
         return _typed(each for each in stopped if each is not None)
 
     async def teardown(self, timeout: float | None = None) -> list[Key]:
@@ -277,6 +282,7 @@ class Provisioner:
 
     async def _apply(self, attempt: Attempt) -> list[Object]:
         async with self._writing:
+            attempt.complete = False
             applied = [
                 stored if plan.action == "unchanged" else await attempt.write(body)
                 for plan, body, stored in await self._prepare()
@@ -303,12 +309,9 @@ class Provisioner:
             raise WaitTimeout(
                 f"the variant is not ready after {timeout:g} s{state}", last
             ) from None
-        self._conclude(attempt)
+        if attempt is not None and attempt.complete:
+            attempt.keep()
         return readiness
-
-    def _conclude(self, attempt: Attempt | None) -> None:
-        if attempt is not None and attempt is self._attempt and attempt.complete:
-            self._attempt = None
 
     async def _abortable(self, step: Coroutine[Any, Any, T]) -> T:
         """Run a step in a task that `cancel` can cancel without cancelling the step's caller."""

@@ -6,11 +6,12 @@ the server stores happily, such as one that lists a variable or a port twice.
 
 import asyncio
 import secrets
+from contextlib import suppress
 from typing import Any
 
 from controllerkit._tasks import finish
 from controllerkit.client import Client
-from controllerkit.errors import AlreadyExists, Invalid, NotFound
+from controllerkit.errors import AlreadyExists, Conflict, Invalid, NotFound
 from controllerkit.objects import Key, ListOptions
 from controllerkit.variants._errors import VariantError
 from controllerkit.variants._marks import (
@@ -65,6 +66,7 @@ class Attempt:
 
     def __init__(self, client: Client, identity: Identity) -> None:
         self.complete = False
+        self.cancelled = False
         self._client = client
         self._identity = identity
         self._token = secrets.token_hex(8)
@@ -94,13 +96,9 @@ class Attempt:
         """Delete what was created and restore what was updated. If it fails, call it again."""
         undone, created = [], []
         for key, before in self._before.items():
-            live = await self._client.get(DEPLOYMENTS, key)
-            if live is not None and self._stamped(live):
+            if (live := await self._revert(key, before)) is not None:
                 if before is None:
                     created.append(live)
-                else:
-                    token = annotations_of(before).get(ATTEMPT_ANNOTATION, "")
-                    await patch_if_there(self._client, live, _become(before, token))
                 undone.append(key)
         if created:
             ids = ",".join(labels_of(each)[ID_LABEL] for each in created)
@@ -108,6 +106,32 @@ class Attempt:
             await remove(self._client, self._identity, created, scope)
         self._before.clear()
         return undone
+
+    def keep(self) -> None:
+        """Let all that was written stay. Later writes are another attempt."""
+        self._before.clear()
+        self._token = secrets.token_hex(8)
+
+    async def _revert(self, key: Key, before: Object | None) -> Object | None:
+        """Restore, or begin to delete, the very version that was seen to bear the token."""
+        client = self._client
+        while (live := await client.get(DEPLOYMENTS, key)) is not None and self._stamped(live):
+            uid, version = live["metadata"]["uid"], live["metadata"]["resourceVersion"]
+            with suppress(Conflict):
+                if before is None:
+                    await client.delete(
+                        DEPLOYMENTS,
+                        key,
+                        uid=uid,
+                        resource_version=version,
+                        propagation="Foreground",
+                    )
+                else:
+                    changes = _become(before, annotations_of(before).get(ATTEMPT_ANNOTATION, ""))
+                    changes["metadata", "resourceVersion"] = version
+                    await patch_if_there(client, live, changes)
+                return live
+        return None
 
     def _stamped(self, deployment: Object) -> bool:
         token = annotations_of(deployment).get(ATTEMPT_ANNOTATION)

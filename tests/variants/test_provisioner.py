@@ -327,3 +327,61 @@ async def test_teardown_waits_for_a_pod_that_is_held(source, variant, kube_clien
     await kube_client.patch("v1/Pod", pod, {"metadata": {"finalizers": None}})
     assert len(await removing) == 1
     assert await names(kube_client) == ["checkout"]
+
+
+async def test_applying_again_does_not_end_the_attempt(source, variant, kube_client):
+    provisioner = variant(replicas=0)
+    [made] = await provisioner.apply()
+    await provisioner.apply()
+    assert await provisioner.cancel() == [Key.of(made)]
+    assert await names(kube_client) == ["checkout"]
+
+
+async def test_cancel_does_not_start_what_was_stopped_after_a_failed_apply(
+    source, variant, kube_client, proxy, proxied
+):
+    await kube_client.create(deployment("search"))
+    await variant(target=BY_TEAM).apply()
+    provisioner = Provisioner.from_yaml(file({"image": "x:2"}, target=BY_TEAM), proxied)
+    with (
+        proxy.answer(403, verb="patch", where=lambda r: is_real(r) and "search" in r.name),
+        pytest.raises(Forbidden),
+    ):
+        await provisioner.apply()
+    await provisioner.stop()
+    assert await provisioner.cancel() == []
+
+
+async def test_cancel_spares_what_is_applied_while_it_is_putting_back(
+    source, variant, kube_client, proxy, proxied
+):
+    [made] = await variant({"image": "x:2"}, replicas=0).apply()
+    provisioner = Provisioner.from_yaml(file({"image": "x:3"}, replicas=0), proxied)
+    await provisioner.apply()
+    with proxy.delay_requests(float("inf"), verb="patch"):
+        cancelling = asyncio.create_task(provisioner.cancel())
+        await eventually(lambda: len(real_writes(proxy)) == 2)
+        await variant({"image": "x:4"}, replicas=0).apply()
+    assert await cancelling == []
+    assert image_of(await kube_client.get(DEPLOYMENT, made.metadata.name)) == "x:4"
+
+
+async def test_cancel_spares_what_is_applied_while_it_is_deleting(
+    source, variant, kube_client, proxy, proxied
+):
+    provisioner = Provisioner.from_yaml(file(replicas=0), proxied)
+    [made] = await provisioner.apply()
+    with proxy.delay_requests(float("inf"), verb="delete"):
+        cancelling = asyncio.create_task(provisioner.cancel())
+        await eventually(lambda: proxy.sent(verb="delete"))
+        await variant({"image": "x:4"}, replicas=0).apply()
+    assert await cancelling == []
+    assert image_of(await kube_client.get(DEPLOYMENT, made.metadata.name)) == "x:4"
+
+
+async def test_on_progress_may_cancel(source, variant, kube_client):
+    provisioner = variant()
+    await provisioner.apply()
+    with pytest.raises(VariantError, match="cancelled"):
+        await provisioner.await_readiness(30, on_progress=lambda _: provisioner.cancel())
+    assert await names(kube_client) == ["checkout"]
