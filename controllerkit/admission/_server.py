@@ -14,6 +14,7 @@ from controllerkit._tasks import finish
 from controllerkit.admission import _review
 from controllerkit.admission._configurations import Resolved, webhook
 from controllerkit.admission._hooks import Hook, Mutator, Validator, check_name
+from controllerkit.admission._listener import Listener
 from controllerkit.admission._tls import Certificate
 from controllerkit.errors import ConfigError, DecodeError
 from controllerkit.objects import Kind
@@ -54,6 +55,7 @@ class Webhooks:
         self._hooks = hooks
         self._host = host
         self._runner: web.AppRunner | None = None
+        self._listener: Listener | None = None
 
     def configurations(
         self,
@@ -103,25 +105,27 @@ class Webhooks:
         )
         try:
             await runner.setup()
-            await web.TCPSite(
-                runner, self._host, self.port, ssl_context=certificate.context
-            ).start()
+            assert runner.server is not None
+            self._listener = Listener(runner.server, certificate.context)
+            self.port = await self._listener.open(self._host, self.port)
         except BaseException as error:
             await self.__aexit__()
             if isinstance(error, OSError):
                 where = f"{self._host or ''}:{self.port}"
                 raise ConfigError(f"cannot serve webhooks on {where}: {error.strerror}") from None
             raise
-        self.port = runner.addresses[0][1]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         runner, self._runner = self._runner, None
+        listener, self._listener = self._listener, None
         if runner is not None:
-            await finish(_close(runner))
+            await finish(_close(runner, listener))
 
 
-async def _close(runner: web.AppRunner) -> None:
+async def _close(runner: web.AppRunner, listener: Listener | None) -> None:
+    if listener is not None:
+        await listener.close()
     connections = runner.server.connections if runner.server else []
     transports = [each.transport for each in connections if each.transport]
     await runner.cleanup()

@@ -205,3 +205,16 @@ async def test_configurations_for_a_service_are_accepted_and_spare_its_own_pods(
     ]
     assert namespaces["rules"][0]["scope"] == "Cluster"
     assert "namespaceSelector" not in namespaces
+
+
+async def test_leaving_closes_a_connection_that_is_still_in_its_handshake(webhooks, authority):
+    async with webhooks(Validator(ConfigMap, allow)) as server:
+        reader, slow = await asyncio.open_connection("127.0.0.1", server.port)
+        # Connections are accepted in order, so the server now holds the first.
+        _, later = await asyncio.open_connection("127.0.0.1", server.port, ssl=authority.trust)
+        later.transport.abort()
+    try:
+        assert await asyncio.wait_for(reader.read(), 5) == b""
+    finally:
+        slow.close()
+        await slow.wait_closed()
