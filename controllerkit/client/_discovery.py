@@ -157,6 +157,8 @@ class Discovery:
                 await self._flights.join("catalogue", self._load_catalogue)
         catalogue = self._catalogue or _Catalogue()
         message = f'the server does not serve "{wanted}"{catalogue.hint(wanted)}'
+        if isinstance(wanted, GVK) and "." in wanted.group and not catalogue.hint(wanted):
+            message += "; is its CRD installed?"
         if isinstance(wanted, str) and catalogue.stale:
             broken = ", ".join("/".join(version) for version in catalogue.stale)
             message += f" (these APIs are unavailable: {broken})"

@@ -99,7 +99,7 @@ class Reconciler(Generic[K]):
             self._runner, self._heir = runner, None
             backlog, self._backlog = self._backlog, {}
         for pending in backlog.values():
-            runner.queue.restore(pending)
+            runner.restore(pending)
         return runner
 
     def _retire(self, runner: Runner, left: Iterable[Pending[K]]) -> None:
@@ -122,7 +122,7 @@ class Reconciler(Generic[K]):
             assert heir is not None
             heir._restore(pending)
         elif runner.thread == threading.get_ident():
-            runner.queue.restore(pending)
+            runner.restore(pending)
         else:
             runner.loop.call_soon_threadsafe(self._restore, pending)
 

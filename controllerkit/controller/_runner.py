@@ -20,7 +20,7 @@ from controllerkit.controller._host import Host
 from controllerkit.controller._run import Requeue, Run, current_run
 from controllerkit.controller._spans import traced
 from controllerkit.errors import Conflict, Error, PermanentError
-from controllerkit.queue import ExponentialBackoff, WorkQueue
+from controllerkit.queue import ExponentialBackoff, Pending, WorkQueue
 from controllerkit.watch import State
 
 if TYPE_CHECKING:
@@ -106,6 +106,9 @@ class Runner:
 
     def enqueue(self, key: Hashable) -> None:
         self.queue.add(key)
+
+    def restore(self, pending: Pending[Any]) -> None:
+        self.queue.restore(pending)
 
     def halt(self) -> None:
         """Start no more runs."""

@@ -15,6 +15,7 @@ from controllerkit.controller._run import Requeue, Run
 from controllerkit.controller._runner import Runner
 from controllerkit.controller._trace import Read, trace_of
 from controllerkit.objects import Key, Kind
+from controllerkit.queue import Pending
 from controllerkit.watch import Cache, Entry, Query, Reply
 
 if TYPE_CHECKING:
@@ -93,6 +94,11 @@ class TrackingRunner(Runner):
     def enqueue(self, key: Hashable) -> None:
         self._causes[key] = "enqueue"
         self.queue.add(key)
+
+    def restore(self, pending: Pending[Any]) -> None:
+        if not pending.low_priority:
+            self._causes[pending.key] = "retry" if pending.retries else "enqueue"
+        self.queue.restore(pending)
 
     def wake(self, key: Hashable, cache: Cache, old: Entry | None, new: Entry | None) -> None:
         run = self.running.get(key)

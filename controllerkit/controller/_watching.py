@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _ENTRIES_BETWEEN_YIELDS = 256
 _REMEMBERED_DELETES = 1000
+_REMEMBERED_UNCLAIMED = 10_000
 _UNREADABLE = (State.WAITING_FOR_KIND, State.FORBIDDEN)
 
 
@@ -41,6 +42,7 @@ class ControllerRunner(TrackingRunner):
         self._declared: list[Cache] = []
         self._watched: list[tuple[Cache, Watch]] = []
         self._strays: Cache | None = None  # Sees terminating objects that left the selector.
+        self._unclaimed: dict[Hashable, None] = {}
         self._deleted: dict[Key, None] = {}
         self._has_informer = False
         self._feeding = False
@@ -103,6 +105,9 @@ class ControllerRunner(TrackingRunner):
         if not self._feeding:
             return
         everything, self.controller._wants_all = self.controller._wants_all, False
+        for key in [key for key in self._unclaimed if among is None or among(key)]:
+            del self._unclaimed[key]
+            self.enqueue(key)
         add = self.queue.add
         for cache, keys_of in self._sources(everything):
             for count, entry in enumerate(list(cache.store.entries.values()), 1):
@@ -189,7 +194,8 @@ class ControllerRunner(TrackingRunner):
 
     def _kinds_changed(self) -> None:
         self._changed.set()
-        self._pause(not self._feeding or any(c.state in _UNREADABLE for c in self._declared))
+        unreadable = any(cache.stale or cache.state in _UNREADABLE for cache in self._declared)
+        self._pause(unreadable or not self._feeding)
 
     def _add_low(self, key: Key, cause: str) -> None:
         if self.queue.pending(key) is None:
@@ -314,6 +320,14 @@ class ControllerRunner(TrackingRunner):
             entry = latest if latest and latest.uid == entry.uid else entry
             await set_finalizer(self.client, resource, finalizer, entry, present=False)
         return result
+
+    def _disown(self, key: Hashable) -> None:
+        """No cache would bring back a key that was fed by hand, should its shard become ours."""
+        if self._causes.get(key) == "enqueue" and self.accepts and not self.accepts(key):
+            self._unclaimed[key] = None
+            if len(self._unclaimed) > _REMEMBERED_UNCLAIMED:
+                del self._unclaimed[next(iter(self._unclaimed))]
+        super()._disown(key)
 
     def _after_failure(self, run: Run, error: BaseException) -> None:
         super()._after_failure(run, error)

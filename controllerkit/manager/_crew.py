@@ -14,6 +14,8 @@ from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Ru
 from controllerkit.errors import Error
 from controllerkit.manager._service import Service, name_of
 
+RELIST_PATIENCE = 3.0
+
 Member = Runner | Service
 InitialSync = Callable[[Any], Awaitable[object] | object]
 
@@ -82,9 +84,13 @@ class Crew:
     def members(self) -> list[Member]:
         return [member for _, member in self._members.values()]
 
+    def everyone(self) -> list[Member]:
+        """The members, and those on their way out."""
+        return [*self.members(), *self._leaving]
+
     def runners(self) -> list[Runner]:
         """All that may have runs: those on their way out too."""
-        return [m for m in (*self.members(), *self._leaving) if isinstance(m, Runner)]
+        return [m for m in self.everyone() if isinstance(m, Runner)]
 
     def sharded(self) -> list[ControllerRunner]:
         return [r for r in self.runners() if isinstance(r, ControllerRunner) and r.needs_lease]
@@ -111,6 +117,7 @@ class Crew:
             raise ValueError(f'"{self._members[id(running)][1].name}" is already running')
         names = check_names(runnables, staying)
         group: list[Member] = []
+        later: list[Member] = []
         try:
             for runnable, name in zip(runnables, names, strict=True):
                 group.append(self._enlist(runnable, name))
@@ -126,6 +133,7 @@ class Crew:
                     self._standby.append((later, initial_sync))
                 await self._set_to_work(now, None)
         except BaseException:
+            self._standby = [entry for entry in self._standby if entry[0] is not later]
             await finish(self._dismiss(group))
             raise
         finally:
@@ -136,9 +144,12 @@ class Crew:
         await self._dismiss([self._members[id(each)][1] for each in runnables if each in self])
         await self._wait_until_gone(runnables)
 
-    async def catch_up(self) -> None:
-        """Return once the caches hold all that another replica may have written until now."""
-        await together(cache.relist() for cache in self.host.pool)
+    async def catch_up(self, patience: float | None = RELIST_PATIENCE) -> None:
+        """Return once the caches hold all that another replica may have written until now.
+
+        After `patience` seconds, a kind that is failing holds back only its own controllers.
+        """
+        await together(cache.relist(patience) for cache in self.host.pool)
 
     async def lead(self) -> None:
         """Start what waited for the lease. Call `catch_up` first."""
@@ -149,7 +160,7 @@ class Crew:
     def abort(self) -> None:
         """Cancel, at once, everything that needed the lease."""
         self.leading = False
-        for member in (*self.members(), *self._leaving):
+        for member in self.everyone():
             if not self._works_without_lease(member):
                 member.halt()
                 for run in member.runs() if isinstance(member, Runner) else ():
@@ -164,7 +175,7 @@ class Crew:
     async def close(self) -> None:
         await self._tasks.close()
         await self._preparing.close()
-        everyone = [*self.members(), *self._leaving]
+        everyone = self.everyone()
         runners = self.runners()
         await together(runner.drain(self.drain_timeout) for runner in runners)
         for member in reversed(everyone):
@@ -216,7 +227,12 @@ class Crew:
     async def _set_to_work(self, group: list[Member], initial_sync: InitialSync | None) -> None:
         for member in group:
             if isinstance(member, Service) and member in self.members():
-                await member.open()
+                try:
+                    await member.open()
+                except Error:
+                    # Only the caller of `start` is told of a stop; a takeover goes on without it.
+                    if member in self._joining or member in self.members():
+                        raise
         if initial_sync is not None:
             await call(initial_sync, self.host.manager)
         current = set(self.members())
@@ -234,11 +250,9 @@ class Crew:
             return
         chosen = set(members)
         present = [(key, m) for key, (_, m) in self._members.items() if m in chosen]
-        self._standby = [
-            ([member for member in group if member not in chosen], initial_sync)
-            for group, initial_sync in self._standby
-            if not (group and chosen.issuperset(group))
-        ]
+        for group, _ in self._standby:
+            group[:] = [member for member in group if member not in chosen]
+        self._standby = [entry for entry in self._standby if entry[0] or entry[1] is not None]
         runners_gone = []
         for key, member in sorted(present, key=lambda pair: isinstance(pair[1], Service)):
             gone = asyncio.Event()

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from controllerkit.controller import Controller, Reconciler, TrackingRunner, call, check_arguments
-from controllerkit.manager._crew import Crew, Member, together
+from controllerkit.manager._crew import RELIST_PATIENCE, Crew, Member, together
 from controllerkit.objects import GVK, Kind, gvk_of
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Kinds:
                     if isinstance(runner, TrackingRunner) and runner.reconciler in wanted
                     for cache in runner.held_caches()
                 }
-                await together(cache.relist() for cache in caches & synced_before)
+                await together(cache.relist(RELIST_PATIENCE) for cache in caches & synced_before)
 
             await crew.start(
                 [each for each in built if not (each in ours and each in crew)],

@@ -82,7 +82,7 @@ class Replicas:
 
     async def halt(self) -> None:
         # The crew forgets its members when it closes, even those that would not stop.
-        self._stopping = [*self._crew.members(), *self._crew.runners()]
+        self._stopping = self._crew.everyone()
         self._tasks.cancel(*self._tasks)
         if await self._tasks.wait(*self._tasks, timeout=_GRACE_SECONDS):
             log.error("an initial_sync ignores cancellation")

@@ -100,7 +100,7 @@ class _Watcher:
                 await self._crew.host.events.flush()
                 self._doing = "the caches are being listed again"
                 await self._await_new_kinds()
-                await self._crew.catch_up()
+                await self._crew.catch_up(patience=None)
                 self._doing = "objects keep changing"
                 await self.until_idle()
             if not changes or runs == self._count_runs():

@@ -7,6 +7,7 @@ old name is a delete and then an add. A resync comes as `(entry, entry)`.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -79,6 +80,8 @@ class Cache:
         )
         self.resource: ApiResource | None = None
         self.synced = False
+        self.stale = False
+        self._wanted: dict[Feed, int] = {}
         self.state = State.STARTING
         self.error: Error | None = None
         self.feeds: dict[str | None, Feed] = {}
@@ -129,6 +132,8 @@ class Cache:
         if self._closed:
             raise RuntimeError(f"the informer for {self.name} has stopped")
         error = self.error
+        if self.stale:
+            raise Unreachable(f"{self.name} has yet to be listed again: {error or 'under way'}")
         if error is None:
             return
         busy = isinstance(error, ApiError) and (error.status in (410, 429) or error.status >= 500)
@@ -151,21 +156,30 @@ class Cache:
             cause = f": {self.error}" if self.error else ""
             raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
 
-    async def relist(self) -> None:
+    async def relist(self, patience: float | None = None) -> None:
         """Return once the cache holds everything that the server did at the time of the call.
 
-        A cache that cannot be read, or has stopped, holds nobody back: it serves no reads.
+        A cache that cannot be read, or has stopped, holds nobody back: it serves no reads. Nor
+        does one that is failing after `patience` seconds: it is `stale` until its list arrives.
         """
         wanted = {feed: feed.lists_begun + 1 for feed in self.feeds.values()}
+        self._wanted = wanted
         for feed in wanted:
             feed.follower.relist()
 
         def is_done() -> bool:
-            if self._closed or self.state in (State.WAITING_FOR_KIND, State.FORBIDDEN):
-                return True
-            return all(feed.last_list >= wanted.get(feed, 0) for feed in self.feeds.values())
+            unreadable = self.state in (State.WAITING_FOR_KIND, State.FORBIDDEN)
+            return self._closed or unreadable or self._has_listed_since(wanted)
 
-        await self._wait_for(is_done)
+        if patience is not None and not self.synced:
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self.stale else patience):
+                await self._wait_for(is_done)
+        await self._wait_for(lambda: is_done() or (patience is not None and bool(self.error)))
+        if not is_done():
+            self.stale = True
+            self.state_changed()
 
     def reads_from(self, client: Client) -> bool:
         """Whether this is a copy of what the server of `client` holds."""
@@ -230,8 +244,12 @@ class Cache:
         worst = next((f for state in _WORST_FIRST for f in followers if f.state is state), None)
         self.state, self.error = (worst.state, worst.error) if worst else (State.RUNNING, None)
         self.synced = self.synced or all(feed.synced for feed in self.feeds.values())
+        self.stale = self.stale and not self._has_listed_since(self._wanted)
         for observer in list(self._observers):
             observer()
+
+    def _has_listed_since(self, wanted: dict[Feed, int]) -> bool:
+        return all(feed.last_list >= wanted.get(feed, 0) for feed in self.feeds.values())
 
     def _has_listed(self) -> bool:
         """After a good list, a lost connection is routine rather than a wrong set-up."""

@@ -76,7 +76,7 @@ async def quiet(manager):
         return not any(runner.running or len(runner.queue) for runner in crew.runners())
 
     await eventually(idle)
-    await crew.catch_up()
+    await crew.catch_up(patience=None)
     await asyncio.sleep(0)
     await eventually(idle)
 
