@@ -12,7 +12,7 @@ Verb = Literal["create", "update", "apply", "patch", "delete"]
 
 def segment(text: str) -> str:
     """Encode one segment of a path, which must not be able to name another."""
-    if text.isascii() and text.replace("-", "").isalnum():
+    if text.isascii() and text.replace("-", "").replace(".", "").isalnum():
         return text
     if text in ("", ".", "..") or "/" in text:
         raise ValueError(f"{text!r} cannot be a name: it is empty, only dots, or has a slash")

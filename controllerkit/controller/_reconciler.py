@@ -1,6 +1,6 @@
 """A reconciler: a queue of keys and the workers that drain it into a callback."""
 
-import threading
+from threading import Lock, get_ident
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -68,7 +68,7 @@ class Reconciler(Generic[K]):
         self.max_retries = max_retries
         self.on_give_up = on_give_up
         self.needs_lease = needs_lease
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._runner: Runner | None = None
         self._heir: Reconciler[Any] | None = None
         self._backlog: dict[K, Pending[K]] = {}
@@ -79,7 +79,7 @@ class Reconciler(Generic[K]):
     def enqueue(self, key: K) -> None:
         """Queue `key`. Safe from any thread, and before the start or after a stop."""
         runner = self._runner
-        if runner is not None and runner.thread == threading.get_ident():
+        if runner is not None and runner.thread == get_ident():
             runner.enqueue(key)
         else:
             self._restore(Pending(key, 0, 0, False))
@@ -121,7 +121,7 @@ class Reconciler(Generic[K]):
         if runner is None:
             assert heir is not None
             heir._restore(pending)
-        elif runner.thread == threading.get_ident():
+        elif runner.thread == get_ident():
             runner.restore(pending)
         else:
             runner.loop.call_soon_threadsafe(self._restore, pending)

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 if TYPE_CHECKING:
     from controllerkit.controller._runner import Runner
     from controllerkit.controller._trace import Trace
@@ -21,23 +23,21 @@ class Requeue:
             raise ValueError(f"after must be a number of seconds, 0 or more, got {self.after}")
 
 
-class Run:
-    """A key while a worker holds it. Most runs set none of the attributes that have defaults."""
+class Run(msgspec.Struct, eq=False):
+    """A key while a worker holds it. It is a struct because one is made for every run."""
 
+    runner: "Runner"
+    key: Any
+    task: asyncio.Task[None]
+    started: float
     # What it read, wrote and heard, once it does any of that.
     trace: "Trace | None" = None
     # How many of its calls wait for the manager, which therefore must not wait for it.
-    manager_calls = 0
+    manager_calls: int = 0
     # A successor of its controller that wants this key, and takes it afterwards.
     wanted_by: "Runner | None" = None
-    cancelled = False
-    reported_stuck = False
-
-    def __init__(self, runner: "Runner", key: Any, task: asyncio.Task[None], started: float):
-        self.runner = runner
-        self.key = key
-        self.task = task
-        self.started = started
+    cancelled: bool = False
+    reported_stuck: bool = False
 
     @property
     def active(self) -> bool:

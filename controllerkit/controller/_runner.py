@@ -21,6 +21,7 @@ from controllerkit.controller._run import Requeue, Run, current_run
 from controllerkit.controller._spans import traced
 from controllerkit.errors import Conflict, Error, PermanentError
 from controllerkit.queue import ExponentialBackoff, Pending, WorkQueue
+from controllerkit.queue._queue import NO_KEY
 from controllerkit.watch import State
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Runner:
         self.results: Counter[str] = Counter()
         self.queue: WorkQueue[Any] = WorkQueue(reconciler.rate_limiter)
         self.waits = self.queue._time_waits()
+        self.enqueue: Callable[[Any], None] = self.queue.add
         self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
         self.failures: dict[Hashable, BaseException] = {}
         self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
@@ -103,9 +105,6 @@ class Runner:
     def cause(self, key: Hashable) -> str:
         """What woke `key` last."""
         return "retry" if self.queue.retries(key) else "enqueue"
-
-    def enqueue(self, key: Hashable) -> None:
-        self.queue.add(key)
 
     def restore(self, pending: Pending[Any]) -> None:
         self.queue.restore(pending)
@@ -175,40 +174,42 @@ class Runner:
             self._resumed = None
 
     async def _work(self) -> None:
-        queue, running, timeout = self.queue, self.running, self.reconciler.timeout
+        queue, running, durations = self.queue, self.running, self.durations
+        call = self._call if self.reconciler.timeout is None else self._timed
+        take, done, set_run = queue._take, queue.done, current_run.set
         task = asyncio.current_task()
         assert task is not None
+        now = monotonic()
         while not self.stopped:
-            key = await queue.get()
+            if (key := take()) is NO_KEY:
+                set_run(None)
+                key = await queue.get()
+                now = monotonic()
             if self._resumed or key in running or (self.accepts and not self.accepts(key)):
                 await self._set_aside(key)
+                now = monotonic()
                 continue
-            run = running[key] = Run(self, key, task, monotonic())
-            token = current_run.set(run)
+            run = running[key] = Run(self, key, task, now)
+            set_run(run)
             try:
-                try:
-                    result = await (self._call(key) if timeout is None else self._timed(key))
-                except (Exception, asyncio.CancelledError) as error:
-                    await self._failed(run, error)
-                else:
-                    if result is None and run.trace is None:
-                        queue.forget(key)
-                        if self.failures:
-                            self.failures.pop(key, None)
-                    else:
-                        await self._returned(run, result)
+                result = await call(key)
+            except (Exception, asyncio.CancelledError) as error:
+                await self._failed(run, error)
+            else:
+                if result is not None or run.trace or self.failures or queue._retries:
+                    await self._returned(run, result)
             finally:
-                current_run.reset(token)
                 del running[key]
-                queue.done(key)
+                done(key)
                 if run.wanted_by or self._progress or self.stopped or task.cancelling():
                     self._released(run)
-            ended = monotonic()
-            self.durations.observe(ended - run.started)
+            now = monotonic()
+            durations.observe(now - run.started)
             # Callbacks that never wait must not starve timers and sockets.
-            if ended > self._yield_at:
+            if now > self._yield_at:
                 await asyncio.sleep(0)
-                self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
+                now = monotonic()
+                self._yield_at = now + _SECONDS_BETWEEN_YIELDS
 
     async def _timed(self, key: Hashable) -> Any:
         deadline = asyncio.timeout(self.reconciler.timeout)

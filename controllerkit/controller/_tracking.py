@@ -51,6 +51,7 @@ class TrackingRunner(Runner):
         self._cleanups: list[Callable[[], None]] = []
         self._closed = False
         self._call = self._reconcile_key
+        self.enqueue = self._enqueue
 
     async def cache_for(self, kind: Kind) -> Cache:
         """The synced cache of `kind`. One that was not declared is started now, and kept."""
@@ -91,7 +92,7 @@ class TrackingRunner(Runner):
         cause = self._causes.get(key, "start")
         return cause if isinstance(cause, str) else "{} {} {}".format(*cause)
 
-    def enqueue(self, key: Hashable) -> None:
+    def _enqueue(self, key: Hashable) -> None:
         self._causes[key] = "enqueue"
         self.queue.add(key)
 

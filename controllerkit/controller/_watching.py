@@ -62,7 +62,6 @@ class ControllerRunner(TrackingRunner):
     async def prepare(self, *, patient: bool) -> None:
         await self._acquire_all()
         for cache in dict.fromkeys(self._declared):
-            self._listen(cache)
             self._cleanups.append(cache.observe(self._kinds_changed))
         try:
             async with asyncio.timeout(self.host.sync_timeout if patient else None):
@@ -163,6 +162,8 @@ class ControllerRunner(TrackingRunner):
         await self._feed()
 
     async def _feed(self) -> None:
+        for cache in dict.fromkeys(self._declared):
+            self._listen(cache)
         handlers = [(self.own, self._own_changed)]
         handlers += [(cache, partial(self._child_changed, cache)) for cache in self.owned]
         handlers += [(pair[0], partial(self._watched_changed, *pair)) for pair in self._watched]

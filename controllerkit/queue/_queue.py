@@ -13,7 +13,7 @@ import math
 from collections import deque
 from collections.abc import Hashable
 from time import monotonic
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from controllerkit._metrics import Histogram
 from controllerkit.errors import Error
@@ -22,7 +22,11 @@ from controllerkit.queue._limiters import ExponentialBackoff, RateLimiter
 
 K = TypeVar("K", bound=Hashable)
 
+NO_KEY: Any = object()
+
 _LOW_PRIORITY_TURN = 8
+# The states of a key. The last two are those of a held key that was added again.
+_FRESH, _LOW, _HELD, _HELD_FRESH, _HELD_LOW = range(5)
 
 
 class QueueShutDown(Error):
@@ -50,8 +54,8 @@ class WorkQueue(Generic[K]):
         self._limiter = rate_limiter or ExponentialBackoff()
         self._fresh: deque[K] = deque()
         self._low: deque[K] = deque()  # May hold keys that have since moved to `_fresh`.
-        self._waiting: dict[K, bool] = {}  # To low priority or not; held keys are in no deque.
-        self._held: set[K] = set()
+        self._low_count = 0
+        self._states: dict[K, int] = {}
         self._delays: Delays[K] = Delays(self.add)
         self._due = self._delays.due
         self._retries: dict[K, int] = {}
@@ -65,28 +69,25 @@ class WorkQueue(Generic[K]):
 
     def __len__(self) -> int:
         """The number of keys that a worker could get now."""
-        return len(self._waiting) - sum(key in self._waiting for key in self._held)
+        return len(self._fresh) + self._low_count
 
     def add(self, key: K, low_priority: bool = False) -> None:
         """Queue `key`, unless it already waits. After `shutdown` this does nothing."""
-        waiting = self._waiting
-        if key in waiting:
-            if low_priority or not waiting[key]:
-                return
-        elif self._closed:
+        states = self._states
+        if key in states or self._closed:
+            self._add_again(key, low_priority)
             return
+        self.adds += 1
+        if self._waits is not None and (not self.adds & 63 or not states):
+            self._timed[key] = (monotonic(), self.adds - self._adds_timed)
+            self._adds_timed = self.adds
+        if self._due:
+            self._due.pop(key, None)
+        if low_priority or self._getters:
+            self._line_up(key, low_priority)
         else:
-            self.adds += 1
-            if self._due:
-                self._due.pop(key, None)
-            if self._waits is not None and (not self.adds & 63 or not waiting):
-                self._timed[key] = (monotonic(), self.adds - self._adds_timed)
-                self._adds_timed = self.adds
-        waiting[key] = low_priority
-        if key not in self._held:
-            (self._low if low_priority else self._fresh).append(key)
-            if self._getters:
-                self._wake()
+            states[key] = _FRESH
+            self._fresh.append(key)
 
     def add_after(self, key: K, seconds: float) -> None:
         """Queue `key` in `seconds`, unless it is queued before then."""
@@ -94,7 +95,7 @@ class WorkQueue(Generic[K]):
             raise ValueError(f"a delay must be a finite number of seconds, got {seconds}")
         if seconds <= 0:
             self.add(key)
-        elif not self._closed and key not in self._waiting:
+        elif not self._closed and self._states.get(key, _HELD) == _HELD:
             self._delays.add(key, seconds)
 
     def add_rate_limited(self, key: K) -> None:
@@ -115,35 +116,26 @@ class WorkQueue(Generic[K]):
 
     async def get(self) -> K:
         """Wait for a key and hold it until `done`. Cancelling this loses no key."""
-        while True:
-            if self._closed:
-                raise QueueShutDown("the queue is shut down")
-            if self._low and self._is_turn_of_low():
-                key = self._low.popleft()
-                if not self._waiting.get(key) or key in self._held:
-                    continue
-                self._turn = 0
-            elif self._fresh:
-                key = self._fresh.popleft()
-            else:
-                await self._wait()
-                continue
-            del self._waiting[key]
-            self._held.add(key)
-            if key in self._timed:
+        if self._fresh and not (self._low or self._closed):
+            # The usual case of `_take`, without the cost of the call.
+            key = self._fresh.popleft()
+            self._states[key] = _HELD
+            if self._timed and key in self._timed:
                 self._record_wait(key)
             return key
+        while (key := self._take()) is NO_KEY:
+            await self._wait()
+        return key
 
     def done(self, key: K) -> None:
         """Release a key that `get` returned."""
-        try:
-            self._held.remove(key)
-        except KeyError:
-            raise ValueError(f"done({key!r}) was called for a key that is not held") from None
-        if key in self._waiting:
-            (self._low if self._waiting[key] else self._fresh).append(key)
-            if self._getters:
-                self._wake()
+        state = self._states.pop(key, None)
+        if state != _HELD:
+            if state not in (_HELD_FRESH, _HELD_LOW):
+                if state is not None:
+                    self._states[key] = state
+                raise ValueError(f"done({key!r}) was called for a key that is not held")
+            self._line_up(key, state == _HELD_LOW)
         if self._drainers:
             self._check_drained()
 
@@ -164,8 +156,8 @@ class WorkQueue(Generic[K]):
 
     def pending(self, key: K) -> Pending[K] | None:
         """Say when `key` runs next, or `None` if it is neither queued nor delayed."""
-        if key in self._waiting:
-            return Pending(key, 0, self.retries(key), self._waiting[key])
+        if (state := self._states.get(key, _HELD)) != _HELD:
+            return Pending(key, 0, self.retries(key), state in (_LOW, _HELD_LOW))
         if key in self._due:
             delay = max(0.0, self._due[key] - asyncio.get_running_loop().time())
             return Pending(key, delay, self.retries(key), False)
@@ -173,14 +165,16 @@ class WorkQueue(Generic[K]):
 
     def all_pending(self) -> list[Pending[K]]:
         """Every key that is queued or delayed."""
-        return [found for key in (*self._waiting, *self._due) if (found := self.pending(key))]
+        return [found for key in {**self._states, **self._due} if (found := self.pending(key))]
 
     def take_pending(self) -> list[Pending[K]]:
         """Remove every key that is queued or delayed, for `restore` on this queue or another."""
         taken = self.all_pending()
-        for emptied in (self._waiting, self._fresh, self._low, self._delays, self._timed):
+        self._states = {key: _HELD for key, state in self._states.items() if state >= _HELD}
+        self._retries = {key: self._retries[key] for key in self._states if key in self._retries}
+        self._low_count = 0
+        for emptied in (self._fresh, self._low, self._delays, self._timed):
             emptied.clear()
-        self._retries = {key: self._retries[key] for key in self._held if key in self._retries}
         self._check_drained()
         return taken
 
@@ -202,11 +196,55 @@ class WorkQueue(Generic[K]):
         self._waits = Histogram()
         return self._waits
 
-    def _is_turn_of_low(self) -> bool:
-        if not self._fresh:
-            return True
+    def _add_again(self, key: K, low_priority: bool) -> None:
+        state = self._states.get(key)
+        if state == _HELD and not self._closed:
+            self.adds += 1
+            self._due.pop(key, None)
+            self._states[key] = _HELD_LOW if low_priority else _HELD_FRESH
+        elif state == _HELD_LOW and not low_priority:
+            self._states[key] = _HELD_FRESH
+        elif state == _LOW and not low_priority:
+            self._low_count -= 1
+            self._line_up(key, False)
+
+    def _line_up(self, key: K, low_priority: bool) -> None:
+        if low_priority:
+            self._states[key] = _LOW
+            self._low.append(key)
+            self._low_count += 1
+        else:
+            self._states[key] = _FRESH
+            self._fresh.append(key)
+        if self._getters:
+            self._wake()
+
+    def _take(self) -> K:
+        """Hold the next key, or return `NO_KEY`."""
+        if self._low or self._closed:
+            key = self._choose()
+            if key is NO_KEY:
+                return key
+        elif self._fresh:
+            key = self._fresh.popleft()
+        else:
+            return NO_KEY  # type: ignore[no-any-return]
+        self._states[key] = _HELD
+        if self._timed and key in self._timed:
+            self._record_wait(key)
+        return key
+
+    def _choose(self) -> K:
+        if self._closed:
+            raise QueueShutDown("the queue is shut down")
         self._turn += 1
-        return self._turn >= _LOW_PRIORITY_TURN
+        while self._low and (not self._fresh or self._turn >= _LOW_PRIORITY_TURN):
+            key = self._low.popleft()
+            if self._states.get(key) == _LOW:
+                self._turn = 0
+                self._low_count -= 1
+                return key
+        return self._fresh.popleft() if self._fresh else NO_KEY
 
     def _record_wait(self, key: K) -> None:
         assert self._waits is not None
@@ -233,7 +271,7 @@ class WorkQueue(Generic[K]):
                 return
 
     def _check_drained(self) -> None:
-        if not self._held and (self._closed or not self._waiting):
+        if not self._states or (self._closed and max(self._states.values()) < _HELD):
             for future in self._drainers:
                 if not future.done():
                     future.set_result(None)

@@ -3,7 +3,6 @@
 Entries are built from undecoded members, never from dicts, and never change afterwards.
 """
 
-import re
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -23,6 +22,7 @@ T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[Any, Any] = {}
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
+_LEVEL = -1  # Against level 1, this reads twice as fast and packs about a tenth worse.
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
 _SHARED_VALUES = 4096
@@ -129,7 +129,7 @@ class EntryMaker:
         compress: bool = True,
     ) -> None:
         self._ours = f"{manager}/" if manager else None
-        self._mentions_us = re.compile(re.escape(f'"{manager}/'.encode())).search
+        self._mention = f'"{manager}/'.encode()
         self._transform = transform
         self._type: Members = {}
         self._shared: dict[Any, Any] = {}
@@ -142,15 +142,19 @@ class EntryMaker:
         """Name the kind: items of built-in lists do not, and metadata-only ones name another."""
         self._type = {"apiVersion": Raw(_encode(gvk.api_version)), "kind": Raw(_encode(gvk.kind))}
 
-    def make(self, members: Members, header: Header) -> Entry:
-        managed = cut_managed_fields(members)
+    def make(self, members: Members, header: Header | None = None) -> Entry:
+        """The header costs less here, after the cut, than before it."""
+        try:
+            managed = cut_managed_fields(members)
+        except KeyError:
+            managed = None  # It has no metadata, which the next line reports.
+        header = header or header_of(members)
         data = _encode({**self._type, **members, **self._type})
         if self._transform is not None:
             data = self._transformed(self._transform, data, header)
         unpack = self._unpack
         if self._pack is not None:
-            # The compressor's result keeps its whole worst-case buffer, so copy it.
-            data = bytes(memoryview(self._pack(data)))
+            data = self._pack(data)
         elif self._samples is not None:
             self._learn(self._samples, data)
         labels = header.labels
@@ -166,7 +170,7 @@ class EntryMaker:
             self._share(tuple(labels.items()), labels) if labels else _NOTHING,
             owner and self._share(owner, owner),
             self._our_fields(managed) if self._ours and managed else _NOTHING,
-            data,
+            bytes(memoryview(data)),  # Encoder and compressor both return oversized buffers.
             unpack,
             header.finalizers and self._share(header.finalizers, header.finalizers),
         )
@@ -182,7 +186,7 @@ class EntryMaker:
             return data
 
     def _our_fields(self, managed: Raw) -> Mapping[tuple[str, str], bytes]:
-        if not self._mentions_us(memoryview(managed)):
+        if self._mention not in bytes(managed):
             return _NOTHING
         assert self._ours is not None
         try:
@@ -214,7 +218,7 @@ class EntryMaker:
         dictionary = zstandard.ZstdCompressionDict(
             b"".join(samples)[-_DICTIONARY_BYTES:], dict_type=zstandard.DICT_TYPE_RAWCONTENT
         )
-        dictionary.precompute_compress(level=1)
+        dictionary.precompute_compress(level=_LEVEL)
         decompress = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
         lock = threading.Lock()
 
@@ -223,5 +227,5 @@ class EntryMaker:
             with lock:
                 return decompress(packed)
 
-        self._pack = zstandard.ZstdCompressor(level=1, dict_data=dictionary).compress
+        self._pack = zstandard.ZstdCompressor(level=_LEVEL, dict_data=dictionary).compress
         self._unpack, self._samples = unpack, None

@@ -82,18 +82,7 @@ class Feed:
     async def add_page(self, items: list[Members]) -> None:
         stored, listing = self._cache.store.entries, self._listing
         for count, members in enumerate(items, 1):
-            header = header_of(members)
-            entry = stored.get((header.namespace, header.name))  # type: ignore[call-overload]
-            if (
-                entry is None
-                or entry.version != header.resource_version
-                or entry.uid != header.uid
-                or not entry.version
-                or self._rewound
-            ):
-                fresh = self._cache.maker.make(members, header)
-                if entry is None or fresh.version != entry.version or fresh.data != entry.data:
-                    entry = fresh
+            entry = self._relisted(members) if stored else self._cache.maker.make(members)
             listing[entry.key] = entry
             if count % _ITEMS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
@@ -140,6 +129,17 @@ class Feed:
             self._listing = {}
             self.needs_writes = self.last_list > 0
         self._cache.state_changed()
+
+    def _relisted(self, members: Members) -> Entry:
+        """The stored entry itself, if the object has not changed."""
+        header = header_of(members)
+        old = self._cache.store.entries.get(Key(header.namespace, header.name))
+        if old is None or (old.uid, old.version) != (header.uid, header.resource_version):
+            return self._cache.maker.make(members, header)
+        if old.version and not self._rewound:
+            return old
+        new = self._cache.maker.make(members, header)
+        return old if new.data == old.data else new
 
     def _covers(self, key: Key) -> bool:
         """A key with no namespace may be left from when the kind was cluster-scoped."""

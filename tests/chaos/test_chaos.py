@@ -52,7 +52,7 @@ async def test_a_queue_that_forgets_the_second_run_is_reported(own_control_plane
     add = WorkQueue.add
 
     def add_unless_held(queue, key, low_priority=False):
-        if key not in queue._held:
+        if key not in queue._states or queue.pending(key):
             add(queue, key, low_priority)
 
     monkeypatch.setattr(WorkQueue, "add", add_unless_held)
