@@ -17,19 +17,21 @@ from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Kind, Resource, gvk_of
 from controllerkit.objects._struct import Struct
 
+_UNHASHABLE = re.compile(r"^unhashable type: '\w+'")
 _QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?( - at `\$[^`]*`)?$", re.DOTALL)
-
-# A cluster uses few distinct quantities, and they are immutable.
-_quantity = functools.lru_cache(maxsize=4096, typed=True)(Quantity)
 
 
 def _decode_custom(cls: type[Any], value: Any) -> Any:
     if cls is not Quantity:
         raise TypeError(f"{cls.__name__} is not a type that JSON can hold")
     try:
-        return _quantity(value)
+        return Quantity(value)
     except (TypeError, ValueError):
         raise ValueError("Expected a quantity") from None
+
+
+# A cluster uses few distinct quantities, and they are immutable.
+_decode_remembered = functools.lru_cache(maxsize=4096, typed=True)(_decode_custom)
 
 
 def _failure(name: str, error: Exception) -> DecodeError:
@@ -38,6 +40,7 @@ def _failure(name: str, error: Exception) -> DecodeError:
     if isinstance(error, UnicodeError):
         return DecodeError("the object is not valid UTF-8")
     reason = _QUOTED_VALUE.sub(r"\1\2", str(error))
+    reason = _UNHASHABLE.sub("Expected a quantity", reason)
     return DecodeError(f"the object does not fit {name}: {reason}")
 
 
@@ -73,7 +76,7 @@ def _takes_null(expected: types.Type) -> bool:
 
 def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
     try:
-        fast = msgspec.json.Decoder(cls, dec_hook=_decode_custom).decode
+        fast = msgspec.json.Decoder(cls, dec_hook=_decode_remembered).decode
     except (TypeError, NameError) as error:
         raise TypeError(f"{cls.__name__} has a field that cannot be read: {error}") from None
     shape = functools.cache(lambda: types.type_info(cls))
