@@ -14,7 +14,7 @@ class Readers:
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
-        self._readers: dict[Key | Query, set[Hashable]] = {}
+        self._readers: dict[Key | Query, set[Hashable] | tuple[Hashable]] = {}
         self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
         self._places: dict[Query, tuple[Facet, list[_Slot]]] = {}
 
@@ -22,16 +22,21 @@ class Readers:
         return bool(self._readers)
 
     def add(self, what: Key | Query, reader: Hashable) -> None:
-        if what not in self._readers:
-            self._readers[what] = set()
+        readers = self._readers.get(what)
+        if readers is None:
+            self._readers[what] = (reader,)  # Most have one reader, and a set is four times this.
             if isinstance(what, Query):
                 self._file(what)
-        self._readers[what].add(reader)
+        elif isinstance(readers, set):
+            readers.add(reader)
+        elif reader not in readers:
+            self._readers[what] = {*readers, reader}
 
     def remove(self, what: Key | Query, reader: Hashable) -> None:
         readers = self._readers[what]
-        readers.discard(reader)
-        if not readers:
+        if isinstance(readers, set):
+            readers.discard(reader)
+        if not readers or readers == (reader,):
             del self._readers[what]
             if isinstance(what, Query):
                 self._unfile(what)
@@ -43,13 +48,13 @@ class Readers:
         for entry in (old, new):
             if entry is None:
                 continue
-            found |= self._readers.get(entry.key, set())
+            found.update(self._readers.get(entry.key, ()))
             for facet, slots in self._filed.items():
                 for value in (None,) if facet is _EVERYTHING else store.values(facet, entry):
                     for namespace in (None, entry.key.namespace):
                         for query in slots.get((namespace, value), ()):
                             if store.matches(query, entry):
-                                found |= self._readers[query]
+                                found.update(self._readers[query])
         return found
 
     def _file(self, query: Query) -> None:

@@ -44,7 +44,7 @@ class TrackingRunner(Runner):
         self.owned: list[Cache] = []
         self.applied: dict[Cache, dict[Key, tuple[bytes, bytes]]] = {}
         self._readers: dict[Cache, Readers] = {}
-        self._reads: dict[Hashable, set[Read]] = {}
+        self._reads: dict[Hashable, set[Read] | tuple[Read, ...]] = {}
         self._causes: dict[Hashable, str | tuple[str, str, Key]] = {}
         self._self_wakes: dict[Hashable, int] = {}
         self._held: list[Cache] = []
@@ -80,7 +80,9 @@ class TrackingRunner(Runner):
             readers = self._readers[cache]
             readers.add(what, run.key)
             trace_of(run).reads.add((readers, what))
-            self._reads.setdefault(run.key, set()).add((readers, what))
+            if not isinstance(reads := self._reads.get(run.key, ()), set):
+                reads = self._reads[run.key] = set(reads)
+            reads.add((readers, what))
 
     def subscriptions(self, key: Hashable) -> list[str]:
         return sorted(f"{readers.cache.name} {what}" for readers, what in self._reads.get(key, ()))
@@ -158,9 +160,9 @@ class TrackingRunner(Runner):
 
     def _after_success(self, run: Run, result: Requeue | None) -> None:
         key, trace = run.key, trace_of(run)
-        self._unsubscribe(key, self._reads.pop(key, set()) - trace.reads)
+        self._unsubscribe(key, set(self._reads.pop(key, ())) - trace.reads)
         if trace.reads:
-            self._reads[key] = trace.reads
+            self._reads[key] = tuple(trace.reads)  # Far smaller than a set, while it rests.
         wakes = self._self_wakes.pop(key, 0) + 1
         if self.queue.pending(key) is None:
             if result is not None or trace.read_unwatched:
