@@ -1,7 +1,7 @@
 """A reconciler: a queue of keys and the workers that drain it into a callback."""
 
-from threading import Lock, get_ident
 from collections.abc import Awaitable, Callable, Hashable, Iterable
+from threading import Lock, get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from controllerkit.controller._callbacks import check_arguments, is_async, takes_context
