@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 from structlog.testing import capture_logs
@@ -108,8 +109,9 @@ async def test_watch_maps_the_old_and_the_new_object(kube_client, running):
 
 
 @pytest.mark.parametrize("entered", [True, False])
-async def test_controller_runs_on_a_given_informer(kube_client, kube_namespace, running, entered):
-    informer = ck.Informer(kube_client, Gadget, ck.ListOptions(namespace=kube_namespace))
+async def test_controller_runs_on_a_given_informer(
+    kube_client, kube_namespace, running, proxy, entered
+):
     sizes = []
 
     async def reconcile(key, ctx):
@@ -117,14 +119,16 @@ async def test_controller_runs_on_a_given_informer(kube_client, kube_namespace, 
         sizes.append((await ctx.get(Gadget, key)).spec.size)
 
     await kube_client.create(gadget("a"))
-    if entered:
-        await informer.__aenter__()
-    async with running(ck.Controller(informer, reconcile)) as manager:
-        await quiet(manager)
-    assert set(sizes) == {7}
-    if entered:
-        assert informer.get("a").spec.size == 7
-        await informer.__aexit__(None, None, None)
+    proxy.drop_events()
+    async with proxy.client() as client, AsyncExitStack() as stack:
+        informer = ck.Informer(client, Gadget, ck.ListOptions(namespace=kube_namespace))
+        if entered:
+            await stack.enter_async_context(informer)
+        async with running(ck.Controller(informer, reconcile)):
+            await eventually(lambda: sizes)
+        assert set(sizes) == {7}
+        if entered:
+            assert informer.get("a").spec.size == 7
 
 
 class Numbers(ck.Struct):
