@@ -17,11 +17,15 @@ from tests.support import eventually
 SAVED = Path(__file__).parent / "data" / "format-1.sqlite"
 
 START = """
-import asyncio, os, sys
+import asyncio, os, sys, tempfile
 from controllerkit.inventory import InventoryError, PollingCollector
 
 async def main():
     if os.getuid() == 0:
+        # The other user may not be able to read the environment, so load everything first.
+        with tempfile.TemporaryDirectory() as folder:
+            async with PollingCollector("first", asyncio.Event().wait, f"{folder}/first.db"):
+                pass
         os.setuid(65534)  # Nothing is read-only for root.
     try:
         async with PollingCollector("cloud", asyncio.Event().wait, sys.argv[1]):
