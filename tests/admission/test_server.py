@@ -52,7 +52,8 @@ async def test_a_malformed_request_gets_a_4xx_and_the_next_is_served(serve):
         review(operation="UPDATE"),
         review(operation="DELETE", oldObject={}),
         review(kind={"version": "v1", "kind": "Secret"}),
-        review(object="deep").replace(b'"deep"', b'{"a":' * 50_000 + b"1" + b"}" * 50_000),
+        # Python 3.14 recurses as far as the C stack lets it, which is well past 50,000.
+        review(object={"a": "deep"}).replace(b'"deep"', b"[" * 500_000 + b"]" * 500_000),
     ):
         assert await post(session, body) == 400, body[:200]
     assert await post(session, review(), headers={"Content-Type": "text/plain"}) == 415

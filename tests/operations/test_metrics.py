@@ -124,7 +124,13 @@ async def test_a_blocked_event_loop_shows_as_lag(visitor):
     async with ck.Manager(http=ANY_PORT) as manager:
         await visitor.get(manager, "/healthz")
         time.sleep(0.4)
-        assert (await visitor.scrape(manager))["controllerkit_event_loop_lag_seconds_sum",] >= 0.1
+
+        async def shows():
+            return (await visitor.scrape(manager))[
+                "controllerkit_event_loop_lag_seconds_sum",
+            ] >= 0.1
+
+        await eventually(shows, timeout=2)
 
 
 async def test_hundreds_of_controllers_that_came_and_went_leave_no_series(
