@@ -6,6 +6,7 @@ They are native asyncio tasks, so they may be started and stopped from different
 
 import asyncio
 import contextvars
+import inspect
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -85,6 +86,12 @@ class Supervisor(Generic[K]):
                 self._on_failure(key, error)
         elif not expected:
             self._on_failure(key, RuntimeError(f"{key} was cancelled by something else"))
+
+
+async def call(callback: Callable[..., Any], *args: Any) -> Any:
+    """Call a callback that may be async."""
+    result = callback(*args)
+    return await result if inspect.isawaitable(result) else result
 
 
 async def finish(work: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,6 @@
 """Reconcilers and controllers, and what a reconcile can do through its context."""
 
-from controllerkit.controller._callbacks import call, check_arguments
+from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._context import Context
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._events import EventRecorder
@@ -37,7 +37,6 @@ __all__ = [
     "Watch",
     "annotations_changed",
     "any_of",
-    "call",
     "check_arguments",
     "check_seconds",
     "covers",

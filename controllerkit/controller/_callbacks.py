@@ -62,9 +62,3 @@ def in_threads(callback: Callable[..., Any], count: int) -> Callable[..., Any]:
         return await result if asyncio.iscoroutine(result) else result
 
     return call
-
-
-async def call(callback: Callable[..., Any], *args: Any) -> Any:
-    """Call a callback that may be async."""
-    result = callback(*args)
-    return await result if inspect.isawaitable(result) else result

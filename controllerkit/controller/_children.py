@@ -19,7 +19,7 @@ _ATTEMPTS = 4
 
 
 class _Child:
-    """An object as it should be, and what the cache has of it."""
+    """An object as it should be, and the cache of its kind."""
 
     def __init__(
         self, kind: Kind, cache: Cache, key: Key, body: dict[str, Any], owner_uid: str | None

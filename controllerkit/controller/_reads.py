@@ -2,7 +2,7 @@
 
 from controllerkit.client import Client, split_members
 from controllerkit.objects import Key, as_key
-from controllerkit.watch import Cache, Entry, EntryMaker, Pool, header_of
+from controllerkit.watch import Cache, Entry, EntryMaker, Pool
 
 
 async def make_current(pool: Pool, cache: Cache) -> None:
@@ -37,8 +37,7 @@ async def fetch(client: Client, cache: Cache, key: Key, manager: str) -> Entry |
 
 
 def loose_entry(data: bytes, manager: str) -> Entry:
-    members = split_members(data)
-    return EntryMaker(manager=manager, compress=False).make(members, header_of(members))
+    return EntryMaker(manager=manager, compress=False).make(split_members(data))
 
 
 def is_whole(cache: Cache) -> bool:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from controllerkit._log import Logger
 from controllerkit._metrics import Histogram
-from controllerkit._tasks import Supervisor
+from controllerkit._tasks import Supervisor, call
 from controllerkit._text import describe
-from controllerkit.controller._callbacks import call, in_threads, is_async
+from controllerkit.controller._callbacks import in_threads, is_async
 from controllerkit.controller._host import Host
 from controllerkit.controller._run import Requeue, Run, current_run
 from controllerkit.controller._spans import traced

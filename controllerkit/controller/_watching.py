@@ -9,9 +9,8 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from controllerkit._tasks import Supervisor
+from controllerkit._tasks import Supervisor, call
 from controllerkit._text import describe
-from controllerkit.controller._callbacks import call
 from controllerkit.controller._context import Context
 from controllerkit.controller._finalizers import Finalizer, holds, set_finalizer
 from controllerkit.controller._host import Host

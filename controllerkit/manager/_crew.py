@@ -9,8 +9,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
-from controllerkit._tasks import Supervisor, finish
-from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Runner, call
+from controllerkit._tasks import Supervisor, call, finish
+from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Runner
 from controllerkit.errors import Error
 from controllerkit.manager._service import Service, name_of
 
@@ -105,9 +105,9 @@ class Crew:
         *,
         replacing: Sequence[Any] = (),
         patient: bool = False,
-        when_synced: Callable[[list[Member]], Awaitable[None]] | None = None,
+        when_synced: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`replacing` are stopped once the new ones are synced, and pass on their keys by name."""
+        """`replacing` are stopped once the new ones are synced, and pass on their keys."""
         await self._wait_until_gone(runnables)
         if self._closing:
             raise Error("the manager is stopping")
@@ -123,7 +123,7 @@ class Crew:
                 group.append(self._enlist(runnable, name))
             await together(self._prepare(m, patient) for m in group if isinstance(m, Runner))
             if when_synced is not None:
-                await when_synced(group)
+                await when_synced()
             await self._replace(replacing, group)
             if self.leading:
                 await self._set_to_work(group, initial_sync)

@@ -9,8 +9,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from controllerkit.controller import Controller, Reconciler, TrackingRunner, call, check_arguments
-from controllerkit.manager._crew import RELIST_PATIENCE, Crew, Member, together
+from controllerkit._tasks import call
+from controllerkit.controller import Controller, Reconciler, TrackingRunner, check_arguments
+from controllerkit.manager._crew import RELIST_PATIENCE, Crew, together
 from controllerkit.objects import GVK, Kind, gvk_of
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class Kinds:
             ours, wanted = set(self._built), set(built)
             synced_before = {cache for cache in crew.host.pool if cache.synced}
 
-            async def relist(_: list[Member]) -> None:
+            async def relist() -> None:
                 caches = {
                     cache
                     for runner in crew.runners()

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from controllerkit._tasks import call
 from controllerkit._text import describe
-from controllerkit.controller import Reconciler, call
+from controllerkit.controller import Reconciler
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
 from controllerkit.manager._needs import Needs, Permission, Place, declared_kinds

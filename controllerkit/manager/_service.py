@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from controllerkit._log import log
-from controllerkit._tasks import Supervisor
-from controllerkit.controller import call, check_arguments
+from controllerkit._tasks import Supervisor, call
+from controllerkit.controller import check_arguments
 from controllerkit.errors import Error
 from controllerkit.watch import State
 

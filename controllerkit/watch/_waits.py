@@ -1,12 +1,12 @@
 """Waiting for one object, by a watch on that object alone. Waits outlast disconnects."""
 
 import asyncio
-import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, overload
 
+from controllerkit._tasks import call
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
@@ -57,7 +57,8 @@ class _Following:
 
     async def until_gone(self, on_change: Callable[[Any], object] | None) -> None:
         while (state := await self.next()) is not None:
-            await _call(on_change, state)
+            if on_change is not None:
+                await call(on_change, state)
 
     @asynccontextmanager
     async def within(self, timeout: float | None) -> AsyncIterator[None]:
@@ -81,11 +82,6 @@ class _Following:
             yield f"its finalizers are {', '.join(finalizers)}"
         if cache.error is not None:
             yield f"it cannot be watched: {cache.error}"
-
-
-async def _call(callback: Callable[[Any], object] | None, obj: Any) -> object:
-    result = callback(obj) if callback is not None else None
-    return await result if inspect.isawaitable(result) else result
 
 
 @overload
@@ -120,7 +116,7 @@ async def until(
     async with following.within(timeout), following.open():
         while True:
             obj = await following.next()
-            if obj is not None and await _call(predicate, obj):
+            if obj is not None and await call(predicate, obj):
                 return obj
 
 
@@ -145,7 +141,7 @@ async def until_deleted(
     following, _ = _following_to_its_end(client, obj)
     async with following.within(timeout), following.open():
         current = await following.next()
-        if not await _call(on_sync, current) and current is not None:
+        if not (on_sync is not None and await call(on_sync, current)) and current is not None:
             following.uid = metadata_of(current).uid
             await following.until_gone(on_change)
     last: T = following.last

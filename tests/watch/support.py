@@ -3,11 +3,11 @@
 import asyncio
 import json
 import uuid
-from contextlib import asynccontextmanager
 
 import controllerkit as ck
 from controllerkit.client import Page, WatchEvent
 from controllerkit.watch import Cache, CacheOptions
+from controllerkit.watch._stream import running
 
 MAPS = "v1/ConfigMap"
 HOLD = "example.com/hold"
@@ -216,12 +216,5 @@ class Script:
         self._news.set()
 
 
-@asynccontextmanager
-async def cache_of(source, kind=MAPS, namespaces=None, **options):
-    cache = Cache(source, CacheOptions(kind, **options), namespaces=namespaces)
-    cache.start()
-    try:
-        await cache.wait_synced()
-        yield cache
-    finally:
-        await cache.close()
+def cache_of(source, kind=MAPS, namespaces=None, **options):
+    return running(Cache(source, CacheOptions(kind, **options), namespaces=namespaces))
