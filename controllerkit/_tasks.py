@@ -7,7 +7,8 @@ They are native asyncio tasks, so they may be started and stopped from different
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
+from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -92,6 +93,20 @@ async def call(callback: Callable[..., Any], *args: Any) -> Any:
     """Call a callback that may be async."""
     result = callback(*args)
     return await result if inspect.isawaitable(result) else result
+
+
+@asynccontextmanager
+async def deadline(
+    seconds: float | None, overdue: Callable[[], Exception]
+) -> AsyncIterator[asyncio.Timeout]:
+    """Cancel the block after `seconds`, and raise `overdue()`. Its own `TimeoutError`s pass."""
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            yield scope
+    except TimeoutError:
+        if scope.expired():
+            raise overdue() from None
+        raise
 
 
 async def finish(work: Coroutine[Any, Any, T]) -> T:

@@ -1,7 +1,6 @@
 """The typed client: a class in gives instances out, and a string or a GVK gives dicts."""
 
 import builtins
-import math
 import os
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 
 import msgspec
 
+from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client._config import load_config
 from controllerkit.client._json import Members, split_members
@@ -74,9 +74,9 @@ class Client:
         watch_silence: float = 90,
         rate: float | None = None,
     ) -> None:
-        _check_positive(timeout=timeout, watch_silence=watch_silence)
-        if rate is not None:
-            _check_positive(rate=rate)
+        check_positive("timeout", timeout)
+        check_positive("watch_silence", watch_silence)
+        check_positive("rate", rate, optional=True)
         if not isinstance(context, str | None):
             raise TypeError(f"context must be a context's name, not {type(context).__name__}")
         path = None if kubeconfig is None else os.path.expanduser(kubeconfig)
@@ -390,14 +390,6 @@ class Client:
         write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager)
         written: T = _decode(kind, resource, await self.raw.write(write))
         return written
-
-
-def _check_positive(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if isinstance(number, bool) or not isinstance(number, int | float):
-            raise TypeError(f"{name} must be a number, not {type(number).__name__}")
-        if not 0 < number < math.inf:
-            raise ValueError(f"{name} must be above 0 and finite, not {number}")
 
 
 def _check_manager(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._context import Context
-from controllerkit.controller._controller import Controller
+from controllerkit.controller._controller import Controller, policy_rule
 from controllerkit.controller._events import EventRecorder
 from controllerkit.controller._finalizers import Finalizer
 from controllerkit.controller._host import Health, Host, Status
@@ -14,13 +14,14 @@ from controllerkit.controller._predicates import (
     labels_changed,
 )
 from controllerkit.controller._reads import covers, fetch, make_current, scoped_key
-from controllerkit.controller._reconciler import Reconciler, check_seconds
+from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import Requeue, Run, current_run
-from controllerkit.controller._runner import Runner
+from controllerkit.controller._runner import STUCK_SECONDS, Runner
 from controllerkit.controller._tracking import TrackingRunner, record_write
 from controllerkit.controller._watching import ControllerRunner
 
 __all__ = [
+    "STUCK_SECONDS",
     "Context",
     "Controller",
     "ControllerRunner",
@@ -38,13 +39,13 @@ __all__ = [
     "annotations_changed",
     "any_of",
     "check_arguments",
-    "check_seconds",
     "covers",
     "current_run",
     "fetch",
     "generation_changed",
     "labels_changed",
     "make_current",
+    "policy_rule",
     "record_write",
     "scoped_key",
 ]

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_filter
 from controllerkit.controller._finalizers import Finalizer
 from controllerkit.controller._host import Host
 from controllerkit.controller._predicates import Watch, When
-from controllerkit.controller._reconciler import Reconcile, Reconciler, check_seconds
+from controllerkit.controller._reconciler import Reconcile, Reconciler
 from controllerkit.controller._watching import ControllerRunner
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.queue import RateLimiter
@@ -63,7 +64,7 @@ class Controller(Reconciler[Key]):
         )
         if when is not None:
             check_filter(when, "when", "old", "new")
-        check_seconds("resync", resync)
+        check_positive("resync", resync, optional=True)
         self.options = _of_type("options", options, ListOptions)
         self.when = when
         self.owns = _kinds("owns", owns)
@@ -71,7 +72,7 @@ class Controller(Reconciler[Key]):
         self.watches: tuple[Watch, ...] = tuple(_of_type("a watch", w, Watch) for w in watches)
         self.resync = resync
         self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
-        self.rbac = tuple(map(_rule, rbac))
+        self.rbac = tuple(map(policy_rule, rbac))
         self._named = name is not None
         self._wants_all = False
 
@@ -114,7 +115,7 @@ def _kinds(what: str, kinds: Iterable[Kind]) -> tuple[Kind, ...]:
     return found
 
 
-def _rule(rule: Mapping[str, Any]) -> dict[str, list[str]]:
+def policy_rule(rule: Mapping[str, Any]) -> dict[str, list[str]]:
     known = {"apiGroups", "resources", "resourceNames", "nonResourceURLs", "verbs"}
     if (
         not isinstance(rule, Mapping)

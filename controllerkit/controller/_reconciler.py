@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from threading import Lock, get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_arguments, is_async, takes_context
 from controllerkit.controller._context import Context
 from controllerkit.controller._host import Host
@@ -18,11 +19,6 @@ Reconcile: TypeAlias = (
     Callable[[K], Awaitable[Requeue | None] | Requeue | None]
     | Callable[[K, Context], Awaitable[Requeue | None]]
 )
-
-
-def check_seconds(name: str, seconds: float | None) -> None:
-    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise ValueError(f"{name} must be a positive number of seconds, got {seconds!r}")
 
 
 class Reconciler(Generic[K]):
@@ -54,7 +50,7 @@ class Reconciler(Generic[K]):
             raise ValueError(f"max_retries must be 0 or more, got {max_retries}")
         if rate_limiter is not None and not callable(getattr(rate_limiter, "delay", None)):
             raise TypeError("a rate_limiter needs a method delay(key, retries)")
-        check_seconds("timeout", timeout)
+        check_positive("timeout", timeout, optional=True)
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
         self._takes_context = takes_context(reconcile)

@@ -10,8 +10,7 @@ from typing import Any
 from controllerkit.inventory._file import Connection
 from controllerkit.inventory._store import as_json
 from controllerkit.inventory._where import MAX_COMPARISONS, Predicate, Steps, parse_path
-from controllerkit.objects import ListOptions
-from controllerkit.objects._fields import _BUILT_IN
+from controllerkit.objects import SELECTABLE, ListOptions
 
 MAX_ORDER = 8
 _MAX_ODD_KEYS = 2
@@ -143,7 +142,7 @@ class Query:
             if path in ("metadata.name", "metadata.namespace"):
                 text = "o.name" if path == "metadata.name" else "o.namespace"
             else:
-                owner, paths, zero = _BUILT_IN.get(path, ("", (), ""))
+                owner, paths, zero = SELECTABLE.get(path, ("", (), ""))
                 if self.kind.split("/")[-1] != owner or "." in self.kind:
                     paths, zero = (path,), ""
                 text = f"coalesce({', '.join(map(self._text, paths))}, {self._bind(zero)})"

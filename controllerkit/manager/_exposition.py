@@ -15,8 +15,7 @@ from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import Metric
 
 from controllerkit._metrics import SECONDS, Histogram
-from controllerkit.controller import Runner
-from controllerkit.controller._runner import STUCK_SECONDS
+from controllerkit.controller import STUCK_SECONDS, Runner
 
 if TYPE_CHECKING:
     from controllerkit.manager._manager import Manager

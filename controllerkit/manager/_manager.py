@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
+from controllerkit._checks import check_positive
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, finish
 from controllerkit._text import describe
@@ -24,7 +25,6 @@ from controllerkit.controller import (
     Host,
     Reconciler,
     check_arguments,
-    check_seconds,
     current_run,
 )
 from controllerkit.errors import Error
@@ -84,7 +84,7 @@ class Manager:
         if not _NAME.fullmatch(name):
             raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
         check_names(runnables)
-        check_seconds("sync_timeout", sync_timeout)
+        check_positive("sync_timeout", sync_timeout, optional=True)
         if not drain_timeout >= 0:
             raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout}")
         if builder is not None:

@@ -9,8 +9,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from controllerkit.client import Client
-from controllerkit.controller import Controller, Reconciler
-from controllerkit.controller._controller import _rule
+from controllerkit.controller import Controller, Reconciler, policy_rule
 from controllerkit.objects import Kind, ListOptions
 
 if TYPE_CHECKING:
@@ -85,7 +84,7 @@ class Needs:
             elif isinstance(each, Reconciler) and each._takes_context:
                 self._events(self._everywhere)
             for rule in getattr(each, "rbac", ()):
-                self._add_rule(_rule(rule))
+                self._add_rule(policy_rule(rule))
         for place, _ in configured:
             # Such a cache starts at its first use, which may never come.
             self._grant(place, self._scope(place), "list watch get", Need.POSSIBLE)

@@ -11,8 +11,7 @@ from controllerkit.controller import Reconciler
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
 from controllerkit.manager._needs import Needs, Permission, Place, declared_kinds
-from controllerkit.objects import GVK, Kind, KindInfo, gvk_of, kind_info
-from controllerkit.objects._resource import _plural
+from controllerkit.objects import GVK, Kind, KindInfo, guess_plural, gvk_of, kind_info
 
 if TYPE_CHECKING:
     from controllerkit.manager._manager import Manager
@@ -52,7 +51,7 @@ class Catalogue:
         if (info := self.find(kind)) is not None:
             return Place(info.gvk.group, info.plural, info.namespaced, self._has_status(kind, info))
         if (gvk := gvk_of(kind)) is not None:
-            group, plural = gvk.group, _plural(gvk.kind)
+            group, plural = gvk.group, guess_plural(gvk.kind)
         elif named := _QUALIFIED.fullmatch(str(kind).lower()):
             plural, group = named.groups()
         else:

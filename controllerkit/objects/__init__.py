@@ -3,7 +3,12 @@
 from controllerkit.objects._crd import crd
 from controllerkit.objects._decode import decoder, metadata_of
 from controllerkit.objects._encode import encode, to_dict
-from controllerkit.objects._fields import FieldRequirement, FieldSelector
+from controllerkit.objects._fields import (
+    SELECTABLE,
+    FieldRequirement,
+    FieldSelector,
+    selected_value,
+)
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._labels import Requirement, Selector
 from controllerkit.objects._meta import (
@@ -21,6 +26,7 @@ from controllerkit.objects._resource import (
     Kind,
     KindInfo,
     Resource,
+    guess_plural,
     gvk_of,
     kind_info,
     kind_of,
@@ -32,6 +38,7 @@ from controllerkit.objects._unknown import keep_unknown
 
 __all__ = [
     "GVK",
+    "SELECTABLE",
     "Column",
     "Condition",
     "FieldRequirement",
@@ -58,11 +65,13 @@ __all__ = [
     "decoder",
     "encode",
     "field",
+    "guess_plural",
     "gvk_of",
     "keep_unknown",
     "kind_info",
     "kind_of",
     "metadata_of",
+    "selected_value",
     "set_condition",
     "status_class",
     "to_dict",

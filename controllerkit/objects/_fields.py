@@ -11,7 +11,7 @@ _PATH = re.compile(r"[^\s=!,\\]+")
 
 # Built-in kinds select on Go values, which have a zero where JSON has nothing, and a few of their
 # selectors are not paths. Each entry: the kind, the paths to try, and the zero.
-_BUILT_IN = {
+SELECTABLE = {
     "spec.hostNetwork": ("Pod", ("spec.hostNetwork",), "false"),
     "spec.host": ("Pod", ("spec.nodeName",), ""),
     "spec.unschedulable": ("Node", ("spec.unschedulable",), "false"),
@@ -28,9 +28,9 @@ def _text_at(obj: Any, path: str) -> str:
     return "" if obj is None else str(obj)
 
 
-def _selected_value(obj: Mapping[str, Any], path: str) -> str:
-    if path in _BUILT_IN:
-        kind, paths, zero = _BUILT_IN[path]
+def selected_value(obj: Mapping[str, Any], path: str) -> str:
+    if path in SELECTABLE:
+        kind, paths, zero = SELECTABLE[path]
         # The items of a built-in kind's list carry no kind.
         if obj.get("kind", kind) == kind and "." not in obj.get("apiVersion", ""):
             return next(filter(None, (_text_at(obj, each) for each in paths)), zero)
@@ -95,7 +95,7 @@ class FieldSelector:
     def matches(self, obj: Mapping[str, Any]) -> bool:
         """Whether this object, as a dict, is selected. A missing field reads as `""`."""
         return all(
-            (_selected_value(obj, path) == value) == equal
+            (selected_value(obj, path) == value) == equal
             for path, equal, value in self.requirements
         )
 

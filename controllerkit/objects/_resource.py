@@ -36,7 +36,7 @@ class Declaration(NamedTuple):
     schema: Schema | None = None
 
 
-def _plural(kind: str) -> str:
+def guess_plural(kind: str) -> str:
     word = kind.lower()
     if word == "endpoints":
         return word
@@ -102,7 +102,7 @@ class Resource(Struct):
             if declared is not None and declared.gvk.kind == gvk.kind:
                 declared = declared._replace(gvk=gvk)
             else:
-                declared = Declaration(gvk, _plural(gvk.kind))
+                declared = Declaration(gvk, guess_plural(gvk.kind))
         declared = declared._replace(**keywords)
         if declared.scope not in ("Namespaced", "Cluster"):
             raise ValueError(

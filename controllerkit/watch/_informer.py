@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, overload
 
+from controllerkit._checks import check_positive
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
@@ -71,8 +72,7 @@ class Informer(Generic[T]):
         kind = kind or getattr(client, "kind", None)
         if kind is None:
             raise TypeError("an informer needs a kind, unless it is fed by a ListWatch")
-        if resync is not None and not resync > 0:
-            raise ValueError(f"resync must be a positive number of seconds, got {resync}")
+        check_positive("resync", resync, optional=True)
         if type(client) is ListWatch:
             options = client.defaults.merge(options)
             client = client.client

@@ -11,8 +11,7 @@ import msgspec
 
 from controllerkit._log import log
 from controllerkit._text import describe, suggestion
-from controllerkit.objects import FieldSelector, Key, ListOptions, Selector
-from controllerkit.objects._fields import _selected_value
+from controllerkit.objects import FieldSelector, Key, ListOptions, Selector, selected_value
 from controllerkit.watch._entry import Entry
 
 Indexes = Mapping[str, Callable[[Any], Iterable[Hashable] | str | None]]
@@ -139,7 +138,7 @@ class Store:
             case ("namespace", _):
                 return (entry.key.namespace,)
             case ("field", path):
-                return (_selected_value(_as_dict(entry.data), path),)
+                return (selected_value(_as_dict(entry.data), path),)
             case ("owner", _):
                 return (entry.owner.uid,) if entry.owner else ()
         try:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Generic, Self, TypeVar, overload
 
+from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 from controllerkit.watch._cache import Cache, CacheOptions
@@ -119,8 +120,7 @@ def changes(
     Entering returns once the watch is open, and raises if the kind cannot be read. After that
     the stream outlasts any fault. Leaving the block ends it for all consumers.
     """
-    if rate is not None and not rate > 0:
-        raise ValueError(f"rate must be a positive number of changes a second, got {rate}")
+    check_positive("rate", rate, optional=True)
     return _stream(client, CacheOptions(kind, options=options), rate)
 
 
