@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.cli._common import connection_options, console, selection_options
 
@@ -30,7 +31,7 @@ _TOKEN = "CONTROLLERKIT_MIRROR_TOKEN"
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, min_open=True),
+    type=float,
     metavar="SECONDS",
     help="Fail if the first parity takes longer.",
 )
@@ -66,6 +67,7 @@ def command(kinds: tuple[str, ...], **given: Any) -> None:
         server = Server(container, address, token=_token(given["token_file"]))
     names = [name for kind in kinds for name in kind.split(",")]
     try:
+        check_positive("--timeout", given["timeout"], optional=True)
         options = ListOptions(namespace, labels=given["selector"], fields=given["field_selector"])
         client = Client(given["kubeconfig"], given["context"])
         if not (given["all_namespaces"] or namespace):
@@ -94,6 +96,7 @@ async def _mirror(
 ) -> None:
     import asyncio
 
+    from controllerkit._tasks import deadline
     from controllerkit.errors import Error
 
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
@@ -104,21 +107,21 @@ async def _mirror(
         terminated.set()
         task.cancel()
 
+    def overdue() -> Error:
+        why = collector.reason if container.list() else "the cluster has not answered"
+        return Error(f"no parity after {timeout:g} s: {why}")
+
     with contextlib.suppress(NotImplementedError):
         loop.add_signal_handler(signal.SIGTERM, terminate)
     try:
         async with container, server or contextlib.nullcontext():
-            try:
-                async with asyncio.timeout(timeout):
-                    await collector.test()
-                    await container.add(collector)
-                    if server is not None:
-                        _say(f"Serving {server.url}/collectors/{collector.name}")
-                    unsubscribe = collector.subscribe(_say_trouble)
-                    await _show_progress(collector)
-            except TimeoutError:
-                why = collector.reason if container.list() else "the cluster has not answered"
-                raise Error(f"no parity after {timeout:g} s: {why}") from None
+            async with deadline(timeout, overdue):
+                await collector.test()
+                await container.add(collector)
+                if server is not None:
+                    _say(f"Serving {server.url}/collectors/{collector.name}")
+                unsubscribe = collector.subscribe(_say_trouble)
+                await _show_progress(collector)
             db = collector.db
             held = ", ".join([f"{await db.count(kind):,} {kind}" for kind in await db.kinds()])
             click.echo(printable(f"{db.path} has parity: {held}"))

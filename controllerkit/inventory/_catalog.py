@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
-from controllerkit.errors import KindNotServed
+from controllerkit.errors import DecodeError, KindNotServed
 from controllerkit.inventory._file import KUBERNETES, Connection
-from controllerkit.objects import GVK, Kind, decoder, gvk_of
+from controllerkit.objects import GVK, Key, Kind, decoder, gvk_of
 
 
 class Stored(NamedTuple):
@@ -25,6 +25,10 @@ def spelling(kind: Kind) -> str:
 
 def decoder_for(kind: Kind) -> Callable[[bytes], Any]:
     return decoder(kind if isinstance(kind, type) else GVK("", "v1", "Object"))
+
+
+def unreadable(kind: str, key: Key, error: DecodeError) -> DecodeError:
+    return DecodeError(f'{kind} "{key}": {error}')
 
 
 def as_gvk(kind: str) -> GVK:

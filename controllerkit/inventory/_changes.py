@@ -9,66 +9,62 @@ import json
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from controllerkit._tasks import finish
-from controllerkit.inventory._catalog import as_gvk, decoder_for, find
+from controllerkit.errors import DecodeError
+from controllerkit.inventory._catalog import as_gvk, find, unreadable
 from controllerkit.inventory._file import InventoryError
 from controllerkit.inventory._store import SNAPSHOT, Store, begin_stream
-from controllerkit.objects import GVK, Key, Kind
+from controllerkit.objects import Key, Kind
 from controllerkit.watch import Change, ChangeType
 
 TAKE = 200
 
 
-class StoredChange(Change[Any]):
-    """A change whose states come from the file instead of a cache."""
+class _State(NamedTuple):
+    key: Key
+    body: bytes
 
-    def __init__(
-        self,
-        head: list[str],
-        body: bytes,
-        previous: bytes,
-        gvk: GVK,
-        decode: Callable[[bytes], Any],
-    ) -> None:
-        type_, namespace, name = head
-        self.initial = type_ == SNAPSHOT
-        self.type = ChangeType.ADD if self.initial else ChangeType(type_)
-        self.key = Key(namespace, name)
-        self._body = body
-        self._previous = previous
-        self._gvk = gvk
+
+class _Origin:
+    """The stored kind `name`, from which changes are made."""
+
+    resource = None
+
+    def __init__(self, name: str, decode: Callable[[bytes], Any]) -> None:
+        self.name = name
+        self._gvk = as_gvk(name)
         self._decode = decode
 
-    @property
-    def gvk(self) -> GVK:
-        return self._gvk
+    def change(self, head: list[str], body: bytes, previous: bytes) -> Change[Any]:
+        type_, namespace, name = head
+        key = Key(namespace, name)
+        if type_ == ChangeType.DELETE:
+            return Change(self, self._gvk, _State(key, body), None, initial=False)
+        old = _State(key, previous) if previous else None
+        return Change(self, self._gvk, old, _State(key, body), initial=type_ == SNAPSHOT)
 
-    @cached_property
-    def old(self) -> Any:
-        return self._decode(self._previous) if self._previous else None
-
-    @cached_property
-    def object(self) -> Any:
-        return self._decode(self._body)
-
-    def __repr__(self) -> str:
-        return f"<Change {self.type} {self._gvk.kind} {self.key}>"
+    def decode(self, kind: Kind, state: _State) -> Any:
+        try:
+            return self._decode(state.body)
+        except DecodeError as error:
+            raise unreadable(self.name, state.key, error) from None
 
 
 class Changes:
     """What `Database.changes` returns. Enter it, then iterate; several tasks may share it."""
 
-    def __init__(self, store: Store, kind: Kind, expected: Collection[str]) -> None:
+    def __init__(
+        self, store: Store, kind: Kind, expected: Collection[str], decode: Callable[[bytes], Any]
+    ) -> None:
         self._store = store
         self._kind = kind
         self._expected = expected
-        self._decode = decoder_for(kind)
+        self._decode = decode
         self._id = 0
         self._snapshot_size = 0
-        self._taken: deque[StoredChange] = deque()
+        self._taken: deque[Change[Any]] = deque()
         self._news = asyncio.Event()
         self._open = False
 
@@ -132,10 +128,9 @@ class Changes:
             await db.run(
                 "DELETE FROM backlog WHERE stream = :id AND id <= :last", id=self._id, last=last
             )
-        gvk, states = as_gvk(kind), iter(bodies.split(b"\x1e"))
+        origin, states = _Origin(kind, self._decode), iter(bodies.split(b"\x1e"))
         self._taken.extend(
-            StoredChange(head, next(states), next(states), gvk, self._decode)
-            for head in json.loads(heads)
+            origin.change(head, next(states), next(states)) for head in json.loads(heads)
         )
 
     async def _unsubscribe(self) -> None:

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Self
 
 from controllerkit._log import Logger
-from controllerkit._tasks import Supervisor, finish
+from controllerkit._tasks import Supervisor, deadline, finish
 from controllerkit._text import describe
 from controllerkit.errors import Error, WaitTimeout
 from controllerkit.inventory._database import Database
@@ -119,17 +119,19 @@ class Collector(ABC):
             if self._running is not None:
                 raise RuntimeError(f"the collector {self.name} is already running")
             async with AsyncExitStack() as stack:
+                # First, so that a start that fails here has emptied no file.
+                await self._open_source(stack)
                 store = await self.db._open_for_writing(stack)
                 found = (await store.meta()).get("source", self._source)
                 if found != self._source:
                     self._refuse_unless_adopting(found, self._source)
                 await store.claim({"source": self._source}, clear=found != self._source)
-                await self._prepare(store, stack)
                 self._running = store, stack.pop_all()
             self._launch(store)
 
     async def shutdown(self) -> None:
         """Stop collecting and close the file. It may be called twice, and finishes if cancelled."""
+        self._refuse_from_collect()
         await finish(self._shutdown())
 
     async def reset(self) -> None:
@@ -138,22 +140,25 @@ class Collector(ABC):
         Readers see this source's old rows until the new listing commits. On a collector that is
         not running, this applies to the next start.
         """
+        self._refuse_from_collect()
         await finish(self._reset())
 
     async def wait_for_parity(self, timeout: float | None = None) -> None:
         """Return at parity. Raises `WaitTimeout`, or `InventoryError` if the file is at fault."""
+
+        def overdue() -> WaitTimeout:
+            message = f"{self.name} has no parity after {timeout:g} s: {self.reason}"
+            return WaitTimeout(message, self.reason)
+
         changed = asyncio.Event()
         unsubscribe = self.subscribe(lambda _: changed.set())
         try:
-            async with asyncio.timeout(timeout):
+            async with deadline(timeout, overdue):
                 while not self.has_parity:
                     if isinstance(self.error, InventoryError):
                         raise InventoryError(self.reason)
                     changed.clear()
                     await changed.wait()
-        except TimeoutError:
-            message = f"{self.name} has no parity after {timeout:g} s: {self.reason}"
-            raise WaitTimeout(message, self.reason) from None
         finally:
             unsubscribe()
 
@@ -164,7 +169,7 @@ class Collector(ABC):
     async def __aexit__(self, *_: object) -> None:
         await self.shutdown()
 
-    async def _prepare(self, store: Store, stack: AsyncExitStack) -> None:  # noqa: B027
+    async def _open_source(self, stack: AsyncExitStack) -> None:  # noqa: B027
         """The ready-made collectors' part of `start`."""
 
     def _refuse_unless_adopting(self, found: str, wanted: str) -> None:
@@ -173,6 +178,13 @@ class Collector(ABC):
                 self.db.path,
                 f"it belongs to another source ({found}, not {wanted}); choose another file, or"
                 " adopt this one to replace what it holds",
+            )
+
+    def _refuse_from_collect(self) -> None:
+        """Stopping waits for `collect` to end, and no cancellation could break that wait."""
+        if any(self._tasks[each] is asyncio.current_task() for each in self._tasks):
+            raise RuntimeError(
+                "collect cannot stop its own collector; raise or return to be called again"
             )
 
     def _launch(self, store: Store) -> None:
@@ -195,10 +207,10 @@ class Collector(ABC):
 
     async def _reset(self) -> None:
         async with self._turn:
+            self._afresh = True
             if self._running is not None:
                 await self._halt("collecting")
                 self._launch(self._running[0])
-            self._afresh = True
 
     async def _run(self, store: Store) -> None:
         task = asyncio.current_task()

@@ -46,14 +46,14 @@ class Container:
 
     async def add(self, collector: Collector) -> None:
         """Start `collector`. `ValueError` if its owner has one. A failed start adds nothing."""
-        async with self._turn(collector.owner) as owner:
+        async with self._turn(_owner_of(collector)) as owner:
             if owner in self._collectors:
                 raise ValueError(f"{collector.name} already has a collector; use replace")
             await self._start(owner, collector)
 
     async def replace(self, collector: Collector) -> Collector | None:
         """Shut the owner's collector down and return it, after starting `collector` instead."""
-        async with self._turn(collector.owner) as owner:
+        async with self._turn(_owner_of(collector)) as owner:
             previous = await self._stop(owner)
             await self._start(owner, collector)
             return previous
@@ -89,7 +89,9 @@ class Container:
         self._collectors[owner] = collector
 
     async def _stop(self, owner: OwnerId) -> Collector | None:
-        previous = self._collectors.pop(owner, None)
+        if (previous := self._collectors.get(owner)) is not None:
+            previous._refuse_from_collect()
+            del self._collectors[owner]
         await self._holders.stop(owner)
         return previous
 
@@ -109,3 +111,9 @@ class Container:
                 await asyncio.Event().wait()
         finally:
             await collector.shutdown()
+
+
+def _owner_of(collector: Collector) -> Any:
+    if not isinstance(collector, Collector):
+        raise TypeError(f"a Container takes a Collector, not {type(collector).__name__}")
+    return collector.owner

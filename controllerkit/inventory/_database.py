@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar, overload
 
 from controllerkit._tasks import finish
 from controllerkit.client import Page
-from controllerkit.inventory._catalog import decoder_for, find
+from controllerkit.errors import DecodeError
+from controllerkit.inventory._catalog import decoder_for, find, unreadable
 from controllerkit.inventory._changes import Changes
 from controllerkit.inventory._file import (
     Connection,
@@ -69,8 +70,7 @@ class Database:
     async def get(self, kind: GVK | str, key: Key | str) -> dict[str, Any] | None: ...
     async def get(self, kind: Kind, key: Key | str) -> Any:
         """The object, or `None`. A `str` is only a name, in the collector's default namespace."""
-        body = await self._body(kind, key)
-        return None if body is None else decoder_for(kind)(body)
+        return await self._get(kind, key, decoder_for(kind))
 
     @overload
     async def list(
@@ -148,9 +148,7 @@ class Database:
 
         Iterating raises `InventoryError` once the collector has been shut down.
         """
-        if self._store is None:
-            raise unusable(self.path, "only the db of a running collector has changes")
-        return Changes(self._store, kind, self._expected)
+        return self._changes(kind, decoder_for(kind))
 
     async def _open_for_writing(self, stack: AsyncExitStack) -> Store:
         if self._open:
@@ -193,20 +191,28 @@ class Database:
                 raise
             self._idle.append(db)
 
-    async def _body(self, kind: Kind, key: Key | str) -> bytes | None:
+    def _changes(self, kind: Kind, decode: Callable[[bytes], Any]) -> Changes:
+        if self._store is None:
+            raise unusable(self.path, "only the db of a running collector has changes")
+        return Changes(self._store, kind, self._expected, decode)
+
+    async def _get(self, kind: Kind, key: Key | str, decode: Callable[[bytes], T]) -> T | None:
         if not isinstance(key, Key | str):
             raise TypeError(f"a key is a Key or a name, not {type(key).__name__}")
         async with self._reading() as db:
             stored = await find(db, kind, self._expected)
             namespace, name = (stored.namespace, key) if isinstance(key, str) else key
+            key = Key(namespace if stored.namespaced else "", name)
             body: bytes | None = await db.value(
                 "SELECT CAST(body AS BLOB) FROM objects"
                 " WHERE kind = :kind AND namespace = :namespace AND name = :name",
                 kind=stored.kind,
-                namespace=namespace if stored.namespaced else "",
-                name=name,
+                **key._asdict(),
             )
-        return body
+        try:
+            return None if body is None else decode(body)
+        except DecodeError as error:
+            raise unreadable(stored.kind, key, error) from None
 
     async def _query(
         self,
@@ -243,7 +249,14 @@ class Database:
                     " CROSS JOIN objects ON objects.id = each.value",
                     ids=as_json(ids[start : start + BATCH]),
                 )
-                items.extend(map(decode, bodies.split(b"\x1e")))
+                try:
+                    for body in bodies.split(b"\x1e"):
+                        items.append(decode(body))
+                except DecodeError as error:
+                    [key] = await db.run(
+                        "SELECT namespace, name FROM objects WHERE id = :id", id=ids[len(items)]
+                    )
+                    raise unreadable(query.kind, Key(*key), error) from None
             version = await db.value(
                 "SELECT coalesce((SELECT version FROM kinds WHERE kind = :kind),"
                 " (SELECT value FROM meta WHERE name = 'version'), '')",

@@ -106,7 +106,7 @@ class KubernetesCollector(Collector):
         finally:
             await finish(tasks.close())
 
-    async def _prepare(self, store: Store, stack: AsyncExitStack) -> None:
+    async def _open_source(self, stack: AsyncExitStack) -> None:
         await stack.enter_async_context(self._open_client())
 
     def _open_client(self) -> AbstractAsyncContextManager[object]:

@@ -4,9 +4,10 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from inspect import isawaitable
 from typing import Any
 
+from controllerkit._checks import check_positive
+from controllerkit._tasks import call, deadline
 from controllerkit.errors import Unreachable
 from controllerkit.inventory._collector import Collector
 from controllerkit.inventory._records import Records, Writer, batches
@@ -34,8 +35,8 @@ class PollingCollector(Collector):
     ) -> None:
         if not callable(fetch):
             raise TypeError(f"fetch is an async function, not {type(fetch).__name__}")
-        if not (interval > 0 and timeout > 0):
-            raise ValueError(f"interval and timeout must be positive, not {interval} and {timeout}")
+        check_positive("interval", interval)
+        check_positive("timeout", timeout)
         super().__init__(owner, path, name=name, source=source, adopt=adopt)
         self._fetch = fetch
         self._interval = interval
@@ -69,18 +70,15 @@ class PollingCollector(Collector):
                 yield record
             check_whole()
 
+        def overdue() -> Unreachable:
+            return Unreachable(f"a poll took more than {self._timeout:g} s")
+
         records: Any = None
         try:
-            async with asyncio.timeout(self._timeout) as limit:
-                records = self._fetch()
-                if isawaitable(records):
-                    records = await records
+            async with deadline(self._timeout, overdue) as limit:
+                records = await call(self._fetch)
                 check_whole()
                 yield checked(records) if isinstance(records, AsyncIterable) else records
-        except TimeoutError:
-            if limit.expired():
-                raise Unreachable(f"a poll took more than {self._timeout:g} s") from None
-            raise
         finally:
             if isinstance(records, AsyncGenerator):
                 await records.aclose()

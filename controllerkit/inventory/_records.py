@@ -50,6 +50,7 @@ class Writer:
 
     async def replace(self, records: Records, *, version: str | None = None) -> None:
         """Make the file hold exactly these records. A key given twice is a `DecodeError`."""
+        _check_version(version)
         listing = Listing(self._store, None)
         try:
             await listing.begin()
@@ -67,6 +68,7 @@ class Writer:
         version: str | None = None,
     ) -> None:
         """Remove each (kind, key) in `deleted`, then store `records`."""
+        _check_version(version)
         rows = [
             _checked(Row(spelling(kind), *(Key("", key) if isinstance(key, str) else key)))
             for kind, key in deleted
@@ -132,6 +134,11 @@ def _checked(row: Row) -> Row:
     if not (isinstance(labels, Mapping) and all(map(_is_text, [*labels, *labels.values()]))):
         raise DecodeError(f"the labels of {row.kind} {row.name} must map text to text")
     return row
+
+
+def _check_version(version: str | None) -> None:
+    if version is not None and not _is_text(version):
+        raise TypeError(f"a version is text, not {version!r:.80}")
 
 
 def _is_text(value: object) -> bool:

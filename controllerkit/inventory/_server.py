@@ -6,7 +6,6 @@ import ipaddress
 import json
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
@@ -14,16 +13,14 @@ from aiohttp import web
 
 from controllerkit._tasks import finish
 from controllerkit.errors import ConfigError, KindNotServed
-from controllerkit.inventory._changes import TAKE, Changes
 from controllerkit.inventory._collector import Collector, identify
 from controllerkit.inventory._container import Container
+from controllerkit.inventory._feed import send_changes
 from controllerkit.inventory._file import InventoryError
 from controllerkit.inventory._where import Predicate, from_json
 from controllerkit.objects import Key, ListOptions
 
 PAGE, LARGEST_PAGE = 500, 5000
-HEARTBEAT_SECONDS = 15.0
-STALL_SECONDS = 60.0
 
 _ADDRESS = re.compile(
     r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]:|(?P<host>[^\s:/\[\]]*):)?(?P<port>[0-9]{1,5})"
@@ -53,6 +50,8 @@ class Server:
         token: str | None = None,
         name: str = "inventory-api",
     ) -> None:
+        if not isinstance(address, str):
+            raise TypeError(f'an address is text, such as "8080", not {type(address).__name__}')
         found = _ADDRESS.fullmatch(address)
         if found is None or int(found["port"]) > 65535:
             raise ConfigError(f'cannot serve on "{address}": an address is PORT or HOST:PORT')
@@ -183,9 +182,9 @@ class Server:
         db = self._find(request, "namespace").db
         kind, name = request.match_info["kind"], request.match_info["name"]
         key = Key(request.query["namespace"], name) if "namespace" in request.query else name
-        if (body := await db._body(kind, key)) is None:
+        if (body := await db._get(kind, key, msgspec.Raw)) is None:
             raise _Refusal(404, f"there is no {kind} {key}")
-        return _reply(msgspec.Raw(body))
+        return _reply(body)
 
     async def _list(self, request: web.Request) -> web.Response:
         db = self._find(request, *_FILTERS, "orderBy", "limit", "continue").db
@@ -213,11 +212,11 @@ class Server:
         self._streams.add(task)
         task.add_done_callback(self._streams.discard)
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
-        async with collector.db.changes(request.match_info["kind"]) as stream:
+        async with collector.db._changes(request.match_info["kind"], msgspec.Raw) as stream:
             transport = request.transport
             try:
                 await response.prepare(request)
-                await _send_changes(collector, stream, response)
+                await send_changes(collector, stream, response)
             except BaseException as error:
                 # Closing politely would wait for a client that has stopped reading.
                 if transport is not None:
@@ -225,44 +224,6 @@ class Server:
                 if not isinstance(error, TimeoutError | ConnectionError):
                     raise
         return response
-
-
-async def _send_changes(
-    collector: Collector, stream: Changes, response: web.StreamResponse
-) -> None:
-    """A PARITY line follows the snapshot, and comes again when parity changes or nothing does."""
-
-    async def send(line: dict[str, Any]) -> None:
-        async with asyncio.timeout(STALL_SECONDS):
-            await response.write(_encode(line) + b"\n")
-
-    snapshot, told = stream._snapshot_size, None
-    now = asyncio.get_running_loop().time
-    due = now()
-    unsubscribe = collector.subscribe(lambda _: stream._news.set())
-    try:
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(None if snapshot else due):
-                    await stream._news.wait()
-            # Read first: parity may be announced only after every change that led up to it.
-            reason = collector.reason
-            await finish(stream._take())
-            drained = len(stream._taken) < TAKE
-            while stream._taken:
-                change = stream._taken.popleft()
-                head = {"type": change.type, "initial": change.initial, **change.key._asdict()}
-                await send({**head, "object": msgspec.Raw(change._body)})
-                snapshot -= change.initial
-            if not snapshot and (reason != told or now() >= due) and (drained or reason):
-                await send({"type": "PARITY", "parity": not reason, "reason": reason})
-                told, due = reason, now() + HEARTBEAT_SECONDS
-            if collector.reason != told:
-                stream._news.set()
-    except InventoryError as error:
-        await send({"type": "ERROR", "error": str(error)})
-    finally:
-        unsubscribe()
 
 
 def _is_loopback(host: str) -> bool:

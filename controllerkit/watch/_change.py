@@ -2,11 +2,10 @@
 
 from enum import StrEnum
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+from controllerkit.client import ApiResource
 from controllerkit.objects import GVK, Key, Kind, gvk_of, kind_of
-from controllerkit.watch._cache import Cache
-from controllerkit.watch._entry import Entry
 
 T = TypeVar("T")
 
@@ -19,6 +18,25 @@ class ChangeType(StrEnum):
     DELETE = "DELETE"
 
 
+class Undecoded(Protocol):
+    """One state of an object, in a form that only its origin reads."""
+
+    @property
+    def key(self) -> Key: ...
+
+
+class Origin(Protocol):
+    """What holds the states of one kind: a cache, or an inventory's file."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def resource(self) -> ApiResource | None: ...
+
+    def decode(self, kind: Kind, state: Any, /) -> Any: ...
+
+
 class Change(Generic[T]):
     """A change of `type` to the object `key`. `initial` is true if it came with the first list.
 
@@ -27,7 +45,12 @@ class Change(Generic[T]):
     """
 
     def __init__(
-        self, cache: Cache, kind: Kind, old: Entry | None, new: Entry | None, initial: bool
+        self,
+        origin: Origin,
+        kind: Kind,
+        old: Undecoded | None,
+        new: Undecoded | None,
+        initial: bool,
     ) -> None:
         entry = new or old
         assert entry is not None
@@ -36,7 +59,7 @@ class Change(Generic[T]):
         )
         self.key: Key = entry.key
         self.initial = initial
-        self._cache = cache
+        self._origin = origin
         self._kind = kind
         self._entry = entry
         self._old = old if new else None
@@ -44,7 +67,7 @@ class Change(Generic[T]):
     @property
     def gvk(self) -> GVK:
         """The object's kind."""
-        resource = self._cache.resource
+        resource = self._origin.resource
         gvk = resource.gvk if resource else gvk_of(self._kind) or gvk_of(kind_of(self.object))
         assert gvk is not None
         return gvk
@@ -52,14 +75,14 @@ class Change(Generic[T]):
     @cached_property
     def old(self) -> T | None:
         """For an update, the state before it."""
-        old: T | None = self._cache.decode(self._kind, self._old) if self._old else None
+        old: T | None = self._origin.decode(self._kind, self._old) if self._old else None
         return old
 
     def __repr__(self) -> str:
-        return f"<Change {self.type} {self._cache.name} {self.key}>"
+        return f"<Change {self.type} {self._origin.name} {self.key}>"
 
     @cached_property
     def object(self) -> T:
         """The new state; for a delete, the last one."""
-        obj: T = self._cache.decode(self._kind, self._entry)
+        obj: T = self._origin.decode(self._kind, self._entry)
         return obj

@@ -145,3 +145,32 @@ async def test_leaving_shuts_all_down_and_fails_a_start_in_progress(tmp_path):
     assert all("shut down" in each.reason for each in running)
     with pytest.raises(RuntimeError, match="not open"):
         await container.add(running[1])
+
+
+@pytest.mark.parametrize("call", ["reset", "shutdown", "delete", "replace"])
+async def test_a_collect_that_would_wait_for_its_own_end_is_told_so(container, path, call):
+    go = asyncio.Event()
+
+    class Restless(Manual):
+        async def collect(self, writer):
+            self._ready.set()
+            await go.wait()
+            await calls[call]()
+
+    collector = Restless("a", path)
+    calls = {
+        "reset": collector.reset,
+        "shutdown": collector.shutdown,
+        "delete": lambda: container.delete("a"),
+        "replace": lambda: container.replace(Manual("a", path)),
+    }
+    await container.add(collector)
+    go.set()
+    await eventually(lambda: "cannot stop its own collector" in collector.reason, timeout=10)
+    assert await container.delete("a") is collector
+
+
+async def test_only_a_collector_can_be_added(container):
+    for call in (container.add, container.replace):
+        with pytest.raises(TypeError, match="takes a Collector, not dict"):
+            await call(owner("a"))

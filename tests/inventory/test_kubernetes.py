@@ -5,13 +5,15 @@ import json
 
 import pytest
 
-from controllerkit.errors import Forbidden, KindNotServed, Unreachable
+from controllerkit.client import Client
+from controllerkit.errors import ConfigError, Forbidden, KindNotServed, Unreachable
 from controllerkit.inventory import Container, InventoryError, KubernetesCollector
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
 from controllerkit.watch import _loop
 from tests.inventory.support import (
+    Manual,
     config_map,
     converges,
     count_row_writes,
@@ -19,6 +21,7 @@ from tests.inventory.support import (
     sql,
     take,
     told,
+    vm,
 )
 from tests.support import eventually
 
@@ -258,3 +261,13 @@ async def test_versions_from_an_unidentified_cluster_are_never_resumed(kube_clie
     proxy.requests.clear()
     await mirror()
     assert any(each.query["limit"] != "1" for each in proxy.sent(verb="list"))
+
+
+async def test_a_start_that_fails_on_its_kubeconfig_empties_no_file(path, tmp_path):
+    async with Manual("cloud", path) as source:
+        await source.writer.replace([vm("kept")])
+    client = Client(tmp_path / "no-such-kubeconfig")
+    with pytest.raises(ConfigError, match="no-such-kubeconfig"):
+        async with KubernetesCollector("test", client, [ConfigMap], path, adopt=True):
+            pass
+    assert sql(path, "SELECT name FROM objects") == [("kept",)]

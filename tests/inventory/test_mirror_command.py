@@ -101,6 +101,7 @@ async def test_a_write_that_the_system_refuses_ends_it_and_loses_nothing(
         (["cm", "-n", "a", "-A"], 2, "not both"),
         (["cm", "--db", ""], 2, "path of a file"),
         (["cm", "--context", "nowhere"], 1, "nowhere"),
+        (["cm", "--once", "--timeout", "nan"], 2, "must be a positive number"),
         (["cm", "--timeout", "0.0001"], 1, "no parity after 0.0001 s"),
     ],
 )

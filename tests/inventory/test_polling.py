@@ -154,3 +154,10 @@ async def test_a_generator_is_never_held_in_memory(path):
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["interval", "timeout"])
+@pytest.mark.parametrize("wrong", [0, "5", None, float("inf")])
+def test_a_duration_that_cannot_work_is_named(path, name, wrong):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must be a positive number"):
+        PollingCollector("cloud", raises, path, **{name: wrong})

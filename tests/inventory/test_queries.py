@@ -252,3 +252,17 @@ async def test_a_file_can_be_queried_beside_its_writer(source):
     async with Database(source.db.path) as db:
         await source.writer.replace([vm("a")])
         assert await ids(db) == ["a"]
+
+
+async def test_an_object_that_does_not_fit_its_class_is_named(source):
+    await source.writer.replace([disk("fine", {"sizeGb": 1}), disk("odd", {"sizeGb": "large"})])
+    named = r'inventory.example.com/v1/Disk "shop/odd": .*sizeGb'
+    with pytest.raises(DecodeError, match=named):
+        await source.db.list(Disk)
+    with pytest.raises(DecodeError, match=named):
+        await source.db.get(Disk, Key("shop", "odd"))
+    async with source.db.changes(Disk) as stream:
+        fine, odd = await anext(stream), await anext(stream)
+    assert fine.object.spec.size_gb == 1
+    with pytest.raises(DecodeError, match=named):
+        _ = odd.object

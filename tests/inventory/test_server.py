@@ -5,7 +5,7 @@ import aiohttp
 import pytest
 
 from controllerkit.errors import ConfigError
-from controllerkit.inventory import Container, Record, Server, _server
+from controllerkit.inventory import Container, Record, Server, _feed
 from tests.inventory.support import Manual, vm
 from tests.support import eventually
 
@@ -122,14 +122,14 @@ async def test_a_stream_gives_the_snapshot_changes_and_parity(http, cloud, conta
 
 
 async def test_a_quiet_stream_has_a_heartbeat_and_ends_with_its_client(http, cloud, monkeypatch):
-    monkeypatch.setattr(_server, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(_feed, "HEARTBEAT_SECONDS", 0.01)
     async with http.get(f"{EU}/changes/nothing") as reply:
         assert await lines(reply, 3) == [("PARITY", True)] * 3
     await eventually(lambda: not cloud.db._store.listeners)
 
 
 async def test_a_client_that_stops_reading_is_dropped(http, cloud, monkeypatch):
-    monkeypatch.setattr(_server, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(_feed, "STALL_SECONDS", 0.1)
     async with http.get(f"{EU}/changes/vm") as reply:
         await cloud.writer.update(vm("a", n=n, padding="x" * 500_000) for n in range(30))
         await eventually(lambda: not cloud.db._store.listeners)
@@ -166,6 +166,8 @@ async def test_an_address_that_cannot_be_served_is_refused(container):
     for address in ("", "localhost", "70000", "http://localhost:80"):
         with pytest.raises(ConfigError, match="PORT or HOST:PORT"):
             Server(container, address)
+    with pytest.raises(TypeError, match="an address is text"):
+        Server(container, 8080)
     with pytest.raises(ConfigError, match="not empty"):
         Server(container, "0", token="")
     async with Server(container, ":0") as server:

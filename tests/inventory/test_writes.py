@@ -239,3 +239,11 @@ async def test_a_collect_that_returns_loses_parity_and_is_called_again(path):
     async with collector:
         await eventually(lambda: reasons.count("") >= 2, timeout=5)
     assert "stopped following" in reasons[reasons.index("") + 1]
+
+
+async def test_a_version_is_text(source):
+    for write in (source.writer.update, source.writer.replace):
+        for wrong in (7, {"page": 2}):
+            with pytest.raises(TypeError, match="a version is text"):
+                await write([vm("a")], version=wrong)
+    assert await ids(source.db) == []
