@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 _DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _MAX_NAME = 150
+# Their reviews hold a Scale, an Eviction and so on, which a hook for the parent cannot read.
+_OF_ANOTHER_KIND = ("binding", "eviction", "scale", "token")
 
 
 class Deny(Error):
@@ -129,6 +131,11 @@ class Hook:
             )
         for subresource in self.subresources:
             check_name(subresource, "a subresource", 63)
+            if self.gvk is not None and subresource in _OF_ANOTHER_KIND:
+                raise ValueError(
+                    f'the subresource "{subresource}" does not carry a {self.gvk.kind}, '
+                    "so every request to it would fail; leave it out"
+                )
         if self.failure_policy not in ("Fail", "Ignore"):
             raise ValueError(f"failure_policy must be Fail or Ignore, not {self.failure_policy!r}")
         if type(self.timeout) is not int or not 1 <= self.timeout <= 30:

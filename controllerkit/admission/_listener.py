@@ -4,6 +4,7 @@ asyncio's own keeps handshakes out of reach, so they would outlive the server, a
 """
 
 import asyncio
+import functools
 import socket
 import ssl
 from collections.abc import Callable
@@ -23,11 +24,21 @@ class Listener(asyncio.Protocol):
 
     async def open(self, host: str | None, port: int) -> int:
         """Listen, and return the port."""
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: self, host, port, backlog=128, start_serving=False
+        listen = functools.partial(
+            asyncio.get_running_loop().create_server,
+            lambda: self,
+            host,
+            backlog=128,
+            start_serving=False,
         )
+        self._server = await listen(port)
+        # For port 0, each address of the host is given a port of its own.
+        port, *others = {int(each.getsockname()[1]) for each in self._server.sockets}
+        if others:
+            self._server.close()
+            self._server = await listen(port)
         await self._server.start_serving()
-        return int(self._server.sockets[0].getsockname()[1])
+        return port
 
     async def close(self) -> None:
         """Stop listening and end the handshakes. Secure connections belong to their protocols."""

@@ -1,7 +1,6 @@
 """One AdmissionReview in, one out. Whatever goes wrong in a hook denies the request."""
 
 import asyncio
-import functools
 import inspect
 from typing import Annotated, Any, Literal
 
@@ -9,6 +8,7 @@ import anyio.to_thread
 import msgspec
 
 from controllerkit._log import log
+from controllerkit._tasks import call
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
 from controllerkit.admission._patch import edits
 from controllerkit.errors import DecodeError
@@ -121,13 +121,11 @@ async def _run(hook: Hook, question: Question, request: Request) -> list[dict[st
 
 
 async def _call(hook: Hook, old: Any, new: Any, request: Request) -> None:
-    call = functools.partial(hook.fn, old, new, request)
     if inspect.iscoroutinefunction(hook.fn):
-        result = call()
+        result = await hook.fn(old, new, request)
     else:
-        result = await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
-    if inspect.isawaitable(result):
-        result = await result
+        made = await anyio.to_thread.run_sync(hook.fn, old, new, request, abandon_on_cancel=True)
+        result = await call(lambda: made)  # A lambda or a wrapper may hand back a coroutine.
     # `return False`, or a returned copy, would otherwise let the request through unchanged.
     if result is not None and result is not new:
         raise TypeError(

@@ -47,8 +47,8 @@ class Webhooks:
         for path in paths:
             if paths.count(path) > 1:
                 raise ValueError(f"two hooks would answer at {path}; give one of them a name=")
-        if not 0 <= port <= 65535:
-            raise ValueError(f"port must be from 0 to 65535, not {port}")
+        if not isinstance(port, int) or not 0 <= port <= 65535:
+            raise ValueError(f"port must be a number from 0 to 65535, not {port!r}")
         self.name = name
         self.port = port
         self.cert_dir = Path(cert_dir)

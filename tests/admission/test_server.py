@@ -177,6 +177,8 @@ async def test_a_failed_start_names_the_cause(webhooks, authority):
     [
         (lambda: Webhooks(), "one or more"),
         (lambda: Webhooks(Validator(Pod, allow), Validator(Pod, allow)), "give one of them a name"),
+        (lambda: Webhooks(Validator(Pod, allow), port="9443"), "port must be .* not '9443'"),
+        (lambda: Validator(Pod, allow, subresources=["eviction"]), "does not carry a Pod"),
         (lambda: Validator(Pod, None), "needs a function"),
         (lambda: Validator(Pod, allow, name="A/b"), "lower-case letters"),
         (lambda: Validator(Pod, allow, timout=3), 'did you mean "timeout"'),
@@ -219,3 +221,20 @@ async def test_leaving_closes_a_connection_that_is_still_in_its_handshake(webhoo
     finally:
         slow.close()
         await slow.wait_closed()
+
+
+async def test_a_chosen_port_is_the_same_at_every_address_of_the_host(authority, monkeypatch):
+    addresses = ("127.0.0.1", "127.0.0.2")
+
+    async def two_addresses(host, port, **_):
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (each, port)) for each in addresses]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", two_addresses)
+    hook = Validator(ConfigMap, allow)
+    async with Webhooks(hook, host="localhost", port=0, cert_dir=authority.folder) as server:
+        for address in addresses:
+            _, writer = await asyncio.open_connection(
+                address, server.port, ssl=authority.trust, server_hostname="127.0.0.1"
+            )
+            writer.close()
+            await writer.wait_closed()
