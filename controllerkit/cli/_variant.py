@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.cli._common import connection_options, console
 from controllerkit.errors import Error
@@ -52,16 +53,12 @@ def _step(step: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     ) -> None:
         from controllerkit.client import Client
         from controllerkit.variants import Provisioner
-        from controllerkit.variants._yaml import MAX_BYTES
 
         client = Client(kubeconfig, context)
         allowed = [w.strip() for w in ",".join(allow).split(",") if w.strip()] if allow else None
         try:
-            if file == "-":
-                text = sys.stdin.buffer.read(MAX_BYTES + 1)
-                provisioner = Provisioner.from_yaml(text, client, allowed, filename="<stdin>")
-            else:
-                provisioner = Provisioner.from_file(file, client, allowed)
+            source = sys.stdin.buffer if file == "-" else file
+            provisioner = Provisioner.from_file(source, client, allowed)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--allow") from None
 
@@ -75,8 +72,10 @@ def _step(step: Callable[..., Awaitable[None]]) -> Callable[..., None]:
 
 
 def _positive(ctx: click.Context, param: click.Parameter, seconds: float | None) -> float | None:
-    if seconds is not None and not seconds > 0:
-        raise click.BadParameter("must be above 0")
+    try:
+        check_positive("--timeout", seconds, optional=True)
+    except ValueError as error:
+        raise click.UsageError(str(error), ctx) from None
     return seconds
 
 

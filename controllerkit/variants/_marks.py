@@ -22,13 +22,15 @@ SOURCE_ANNOTATION = PREFIX + "variant-source"
 TARGET_ANNOTATION = PREFIX + "variant-target"
 ATTEMPT_ANNOTATION = PREFIX + "variant-attempt"
 
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 # Keys by which a tool decides that an object is its own, to update or to prune.
 _CLAIMING_KEYS = {
     "app.kubernetes.io/instance",
     "app.kubernetes.io/managed-by",
-    "kubectl.kubernetes.io/last-applied-configuration",
+    LAST_APPLIED,
     "kubectl.kubernetes.io/restartedAt",
     "kubernetes.io/change-cause",
     "pod-template-hash",

@@ -1,11 +1,11 @@
 """Finds a variant's objects by its marks alone, and follows them until it is ready."""
 
 import asyncio
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from controllerkit._tasks import call
 from controllerkit.client import Client
 from controllerkit.objects import GVK, ListOptions
 from controllerkit.variants._errors import RolloutFailed
@@ -21,7 +21,7 @@ class Observer:
     """One variant in one namespace. A Deployment in `expected` that is gone has failed."""
 
     def __init__(
-        self, client: Client, identity: Identity, namespace: str, expected: Collection[str] = ()
+        self, client: Client, identity: Identity, namespace: str, expected: Iterable[str] = ()
     ) -> None:
         self.last: Readiness | None = None
         self._client = client
@@ -56,9 +56,7 @@ class Observer:
                     readiness = await self.probe()
                 previous, self.last = self.last, readiness
                 if on_progress is not None and readiness != previous:
-                    result = on_progress(readiness)
-                    if inspect.isawaitable(result):
-                        await result
+                    await call(on_progress, readiness)
                 if readiness.ready:
                     return readiness
                 if readiness.failed or not readiness.rollouts:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import yaml
 
 from controllerkit.objects import Key
+from controllerkit.variants._marks import LAST_APPLIED
 
 Action = Literal["create", "update", "unchanged"]
 
 _SHOWN = ("name", "namespace", "labels", "annotations", "ownerReferences", "finalizers")
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ def diff(source: Mapping[str, Any], variant: Mapping[str, Any]) -> str:
 
 def _lines(deployment: Mapping[str, Any]) -> list[str]:
     metadata = {key: value for key, value in deployment["metadata"].items() if key in _SHOWN}
-    if _LAST_APPLIED in metadata.get("annotations", {}):
-        metadata["annotations"] = metadata["annotations"] | {_LAST_APPLIED: "..."}
+    if LAST_APPLIED in metadata.get("annotations", {}):
+        metadata["annotations"] = metadata["annotations"] | {LAST_APPLIED: "..."}
     shown = {"metadata": metadata, "spec": deployment["spec"]}
     return yaml.safe_dump(shown, allow_unicode=True, width=sys.maxsize).rstrip("\n").split("\n")

@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, BinaryIO, Self, TypeVar
 
-from controllerkit._tasks import Supervisor
+from controllerkit._tasks import Supervisor, deadline
 from controllerkit._text import printable, suggestion
 from controllerkit.client import Client
 from controllerkit.errors import WaitTimeout
@@ -35,6 +35,7 @@ from controllerkit.variants._writes import (
     Attempt,
     Changes,
     Object,
+    Stage,
     patch,
     patch_if_there,
     rehearse,
@@ -42,6 +43,7 @@ from controllerkit.variants._writes import (
 from controllerkit.variants._yaml import MAX_BYTES
 
 T = TypeVar("T")
+_PATH = (str, os.PathLike)
 
 
 class Provisioner:
@@ -65,30 +67,29 @@ class Provisioner:
 
     @classmethod
     def from_yaml(
-        cls,
-        text: str | bytes,
-        client: Client,
-        allow: Iterable[str] | None = None,
-        *,
-        filename: str = "<variant>",
+        cls, text: str | bytes, client: Client, allow: Iterable[str] | None = None
     ) -> Self:
         """Check a variant file without any request. `VariantError` gives the line and the cause.
 
         `allow` names the changes that may be made; the file's own `allow` can only narrow it.
         """
-        return cls(parse(text, filename, allow), client)
+        return cls(parse(text, "<variant>", allow), client)
 
     @classmethod
     def from_file(
-        cls, path: str | os.PathLike[str], client: Client, allow: Iterable[str] | None = None
+        cls,
+        file: str | os.PathLike[str] | BinaryIO,
+        client: Client,
+        allow: Iterable[str] | None = None,
     ) -> Self:
-        """As `from_yaml`, reading no more of the file than it takes to refuse one over 1 MB."""
+        """As `from_yaml`, from a path or an open file. It reads no more than 1 MB and a byte."""
+        name = os.fspath(file) if isinstance(file, _PATH) else getattr(file, "name", "<variant>")
         try:
-            with open(path, "rb") as file:
-                text = file.read(MAX_BYTES + 1)
+            with open(file, "rb") if isinstance(file, _PATH) else nullcontext(file) as stream:
+                text = stream.read(MAX_BYTES + 1)
         except OSError as error:
-            raise VariantError(printable(f"cannot read {path}: {error.strerror}")) from None
-        return cls.from_yaml(text, client, allow, filename=os.fspath(path))
+            raise VariantError(printable(f"cannot read {name}: {error.strerror}")) from None
+        return cls(parse(text, name, allow), client)
 
     @property
     def source(self) -> str:
@@ -120,7 +121,7 @@ class Provisioner:
         Nothing is written unless all of them pass a dry run, and nothing that is already right.
         If it fails half way, apply again to go on, or `cancel` to go back.
         """
-        if self._attempt is None or self._attempt.cancelled:
+        if self._attempt is None or self._attempt.stage is Stage.CANCELLED:
             self._attempt = Attempt(self._client, self._identity)
         return _typed(await self._abortable(self._apply(self._attempt)))
 
@@ -130,7 +131,9 @@ class Provisioner:
         It refuses controllerkit's own labels, those by which a deployment tool would claim the
         variant, and those that would change which of the namespace's selectors match it.
         """
-        if not all(isinstance(text, str) for pair in labels.items() for text in pair):
+        if not isinstance(labels, Mapping) or not all(
+            isinstance(text, str) for pair in labels.items() for text in pair
+        ):
             raise TypeError("labels must map text to text")
         Selector.parse(labels)
         async with self._writing:
@@ -179,7 +182,7 @@ class Provisioner:
         self._in_flight.cancel(*aborted)
         if attempt is not None:
             # An apply that comes later must start an attempt of its own.
-            attempt.cancelled = True
+            attempt.stage = Stage.CANCELLED
         async with self._deadline(timeout, "cancelled"), self._writing:
             await self._in_flight.wait(*aborted)
             self._applied = []
@@ -213,7 +216,7 @@ class Provisioner:
         return self._file.namespace or self._client.namespace
 
     def _observer(self, expected: Iterable[str] = ()) -> Observer:
-        return Observer(self._client, self._identity, self._namespace, list(expected))
+        return Observer(self._client, self._identity, self._namespace, expected)
 
     async def _targets(self) -> list[Object]:
         name = self._file.name
@@ -282,34 +285,31 @@ class Provisioner:
 
     async def _apply(self, attempt: Attempt) -> list[Object]:
         async with self._writing:
-            attempt.complete = False
+            attempt.stage = Stage.WRITING
             applied = [
                 stored if plan.action == "unchanged" else await attempt.write(body)
                 for plan, body, stored in await self._prepare()
             ]
             self._applied = [each["metadata"]["name"] for each in applied]
-            attempt.complete = True
+            attempt.stage = Stage.WRITTEN
             return applied
 
     async def _await_readiness(
         self, timeout: float | None, on_progress: Callable[[Readiness], object] | None
     ) -> Readiness:
-        attempt, observer = self._attempt, None
-        try:
-            async with asyncio.timeout(timeout) as deadline:
-                # An apply in flight goes first, or this would judge what it is about to replace.
-                async with self._writing:
-                    observer = self._observer(self._applied)
-                readiness = await observer.until_ready(on_progress)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+        def overdue() -> WaitTimeout:
             last = observer.last if observer else None
             state = "" if last is None else f":\n{last}"
-            raise WaitTimeout(
-                f"the variant is not ready after {timeout:g} s{state}", last
-            ) from None
-        if attempt is not None and attempt.complete:
+            return WaitTimeout(f"the variant is not ready after {timeout:g} s{state}", last)
+
+        attempt = self._attempt
+        observer: Observer | None = None
+        async with deadline(timeout, overdue):
+            # An apply in flight goes first, or this would judge what it is about to replace.
+            async with self._writing:
+                observer = self._observer(self._applied)
+            readiness = await observer.until_ready(on_progress)
+        if attempt is not None and attempt.stage is Stage.WRITTEN:
             attempt.keep()
         return readiness
 
@@ -326,19 +326,15 @@ class Provisioner:
             raise VariantError("provisioning was cancelled")
         return task.result()
 
-    @asynccontextmanager
-    async def _deadline(self, timeout: float | None, goal: str) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(timeout) as deadline:
-                yield
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise WaitTimeout(
+    def _deadline(self, timeout: float | None, goal: str) -> AbstractAsyncContextManager[object]:
+        def overdue() -> WaitTimeout:
+            return WaitTimeout(
                 f"the variant is not fully {goal} after {timeout:g} s; look for finalizers on "
                 f"what `kubectl get deployments,replicasets,pods -n {self._namespace} "
                 f"-l {Selector.parse(self._identity.labels)}` lists"
-            ) from None
+            )
+
+        return deadline(timeout, overdue)
 
 
 def _typed(deployments: Iterable[Object]) -> list[Deployment]:

@@ -7,6 +7,7 @@ the server stores happily, such as one that lists a variable or a port twice.
 import asyncio
 import secrets
 from contextlib import suppress
+from enum import Enum, auto
 from typing import Any
 
 from controllerkit._tasks import finish
@@ -57,6 +58,14 @@ async def patch(
     )
 
 
+class Stage(Enum):
+    """How far an attempt has come. Only a written one can be kept for being ready."""
+
+    WRITING = auto()
+    WRITTEN = auto()
+    CANCELLED = auto()
+
+
 class Attempt:
     """One try at provisioning, which can be undone even if a reply never came.
 
@@ -65,8 +74,7 @@ class Attempt:
     """
 
     def __init__(self, client: Client, identity: Identity) -> None:
-        self.complete = False
-        self.cancelled = False
+        self.stage = Stage.WRITING
         self._client = client
         self._identity = identity
         self._token = secrets.token_hex(8)

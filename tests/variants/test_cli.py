@@ -73,6 +73,7 @@ async def test_bad_input_is_one_line_and_changes_nothing(source, cli, path, kube
     assert refusal.startswith(f"Error: {path}:8: changes.containers.web.image: changing image")
     assert 'did you mean "image"' in await cli("apply", "--allow", "imag", code=2)
     assert "--timeout needs --wait" in await cli("apply", "--timeout", "3", code=2)
+    assert "must be a positive number" in await cli("teardown", "--timeout", "0", code=2)
     path.unlink()
     assert await cli("apply", code=1) == f"Error: cannot read {path}: No such file or directory\n"
     assert await names(kube_client) == ["checkout"]

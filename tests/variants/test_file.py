@@ -1,11 +1,12 @@
 import codecs
 import contextlib
+import io
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controllerkit.variants import VariantError
+from controllerkit.variants import Provisioner, VariantError
 from controllerkit.variants._file import parse
 
 HEAD = "experiment: cpu\nvariant: more\ntarget: {namespace: shop, name: checkout}\n"
@@ -171,3 +172,11 @@ def test_a_misspelt_allowlist_is_the_callers_error():
 def test_a_damaged_file_raises_nothing_but_a_variant_error(at, cut, junk):
     with contextlib.suppress(VariantError):
         assert parse(CLEAN[:at] + junk + CLEAN[at + cut :], "f").experiment
+
+
+def test_an_open_file_is_named_and_read_no_further_than_the_limit():
+    file = io.BytesIO(b"#" * 2**21)
+    file.name = "<stdin>"
+    with pytest.raises(VariantError, match="<stdin>:1: the file is over 1 MB"):
+        Provisioner.from_file(file, None)
+    assert file.tell() == 2**20 + 1

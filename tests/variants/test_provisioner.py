@@ -177,6 +177,8 @@ async def test_annotate_refuses_what_would_change_who_selects_it(source, variant
             await provisioner.annotate("checkout", labels)
     with pytest.raises(ValueError, match="not a label value"):
         await provisioner.annotate("checkout", {"a": "b c"})
+    with pytest.raises(TypeError, match="must map text to text"):
+        await provisioner.annotate("checkout", "a=b")
     with pytest.raises(VariantError, match="not one of this variant's"):
         await provisioner.annotate("cart", {"a": "b"})
     stored = await kube_client.get(Deployment, made.metadata.name)
