@@ -28,7 +28,9 @@ def command(target: str, kubeconfig: str | None, context: str | None) -> None:
         os.environ["KUBECONFIG"] = kubeconfig  # For clients that the operator makes itself.
     found = load_target(target)
     if isinstance(found, Manager) and found._owns_client:
-        found._connect_with(Client(kubeconfig, context))
+        # The operator's code may hold on to `manager.client`, so that must stay the same client.
+        link = found.client.raw.link
+        link.load, link._config = Client(kubeconfig, context).raw.link.load, None
     elif context is not None:
         raise click.UsageError(f"{target} chooses its own client, so --context cannot apply")
     run(found)

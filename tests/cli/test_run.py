@@ -53,6 +53,25 @@ async def test_runs_a_controller_logs_json_and_drains_on_sigterm(
         assert process.wait(30) == 0
 
 
+def test_a_client_taken_from_the_manager_at_import_follows_the_flags(tmp_path, control_plane):
+    config = json.loads(control_plane.kubeconfig.read_text())
+    chosen = config["contexts"][0]["context"] | {"namespace": "chosen"}
+    config["contexts"].append({"name": "other", "context": chosen})
+    (tmp_path / "config").write_text(json.dumps(config))
+    source = """
+        async def report(manager):
+            same = client is manager.client
+            structlog.get_logger().info("seen", same=same, namespace=client.namespace)
+
+        manager = ck.Manager(report)
+        client = manager.client
+        assert client.namespace == "default"
+    """
+    with operator(tmp_path, source, "--kubeconfig", "config", "--context", "other") as process:
+        line = read_until(process, "seen")
+    assert (line["same"], line["namespace"]) == (True, "chosen")
+
+
 STUBBORN = """
     import time
 
