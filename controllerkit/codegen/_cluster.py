@@ -3,17 +3,15 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from controllerkit._text import suggestion
+from controllerkit.client import Client
 from controllerkit.codegen._source import KindSource, Source, checked, is_built_in
 from controllerkit.errors import DecodeError, KindNotServed, NotFound
 from controllerkit.objects import GVK
-
-if TYPE_CHECKING:
-    from controllerkit.client import Client
 
 T = TypeVar("T")
 
@@ -56,14 +54,14 @@ class _OpenApi(msgspec.Struct):
     components: _Components = msgspec.field(default_factory=_Components)
 
 
-async def _get(client: "Client", path: str, cls: type[T]) -> T:
+async def _get(client: Client, path: str, cls: type[T]) -> T:
     try:
         return msgspec.json.decode(await client.raw.request("GET", path), type=cls)
     except msgspec.DecodeError as error:
         raise DecodeError(f"the cluster's answer to {path} is malformed: {error}") from None
 
 
-async def _served_versions(client: "Client") -> dict[str, list[str]]:
+async def _served_versions(client: Client) -> dict[str, list[str]]:
     """Each group's versions, the preferred one first."""
     groups = (await _get(client, "/apis", _Groups)).groups
     return {"": ["v1"]} | {each.name: [v.version for v in each.versions] for each in groups}
@@ -72,13 +70,14 @@ async def _served_versions(client: "Client") -> dict[str, list[str]]:
 def _definitions_by_gvk(schemas: dict[str, dict[str, Any]]) -> dict[GVK, str]:
     found = {}
     for name, schema in schemas.items():
-        for each in checked(schema.get("x-kubernetes-group-version-kind", []), list[Any], name):
-            found[GVK(each.get("group", ""), each.get("version"), each.get("kind"))] = name
+        listed = schema.get("x-kubernetes-group-version-kind", [])
+        for each in checked(listed, list[dict[str, Any]], name):
+            found[GVK(each.get("group", ""), each.get("version", ""), each.get("kind", ""))] = name
     return found
 
 
 async def _read_version(
-    client: "Client", group: str, version: str, *, subresources: bool = False
+    client: Client, group: str, version: str, *, subresources: bool = False
 ) -> Source:
     path = f"/apis/{group}/{version}" if group else f"/api/{version}"
     resources = {
@@ -127,7 +126,7 @@ def _joined(sources: Iterable[Source]) -> Source:
 
 
 async def read_cluster(
-    client: "Client", *, groups: Iterable[str] = (), kinds: Iterable[str] = ()
+    client: Client, *, groups: Iterable[str] = (), kinds: Iterable[str] = ()
 ) -> Source:
     """The named kinds, and all kinds of each `group` or `group/version`.
 
@@ -157,7 +156,7 @@ async def read_cluster(
     return _joined(sources)
 
 
-async def read_built_in(client: "Client") -> Source:
+async def read_built_in(client: Client) -> Source:
     """Every kind of Kubernetes' own stable groups, with those of subresources such as `Scale`."""
     sources = []
     for group, versions in (await _served_versions(client)).items():

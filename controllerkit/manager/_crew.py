@@ -6,50 +6,22 @@ nothing behind. Controllers stop before services, which their last runs may stil
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from controllerkit._tasks import Supervisor, call, finish
 from controllerkit.controller import ControllerRunner, Host, Reconciler, Run, Runner
 from controllerkit.errors import Error
-from controllerkit.manager._service import Service, name_of
+from controllerkit.manager._runnables import check_names, identity
+from controllerkit.manager._service import Service
+from controllerkit.manager._together import together
 
 RELIST_PATIENCE = 3.0
 
 Member = Runner | Service
 InitialSync = Callable[[Any], Awaitable[object] | object]
-
-
-async def together(works: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Run all at once. The first error ends the rest, and is raised as it is, not in a group."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await finish(_collect(tasks))
-        raise
-
-
-async def _collect(tasks: list[asyncio.Task[object]]) -> None:
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def check_names(runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str]:
-    """Name each runnable. Only services that have no `name` of their own may be numbered."""
-    used, names = set(taken), []
-    for runnable in runnables:
-        name = stem = runnable.name if isinstance(runnable, Reconciler) else name_of(runnable)
-        number = 1
-        while name in used:
-            if hasattr(runnable, "name"):
-                raise ValueError(f'two runnables are named "{name}"; give one of them `name=`')
-            number += 1
-            name = f"{stem}-{number}"
-        used.add(name)
-        names.append(name)
-    return names
 
 
 class Crew:
@@ -69,7 +41,7 @@ class Crew:
         self.accepts: Callable[[Any], bool] | None = None
         self.abandoned: list[Run] = []  # Runs that ignored their cancellation at the end.
         self._fail = fail
-        self._members: dict[int, tuple[Any, Member]] = {}  # By the runnable's identity.
+        self._members: dict[Hashable, tuple[Any, Member]] = {}  # By the runnable's identity.
         self._joining: set[Member] = set()
         self._standby: list[tuple[list[Member], InitialSync | None]] = []
         # With the runnable, and an event that is set once its name and keys are free.
@@ -79,7 +51,7 @@ class Crew:
         self._closing = False
 
     def __contains__(self, runnable: object) -> bool:
-        return id(runnable) in self._members
+        return identity(runnable) in self._members
 
     def members(self) -> list[Member]:
         return [member for _, member in self._members.values()]
@@ -111,10 +83,10 @@ class Crew:
         await self._wait_until_gone(runnables)
         if self._closing:
             raise Error("the manager is stopping")
-        replaced = {id(runnable) for runnable in replacing}
+        replaced = {identity(runnable) for runnable in replacing}
         staying = (m.name for key, (_, m) in self._members.items() if key not in replaced)
-        if running := next((each for each in runnables if each in self), None):
-            raise ValueError(f'"{self._members[id(running)][1].name}" is already running')
+        if running := self._members_for(runnables):
+            raise ValueError(f'"{running[0].name}" is already running')
         names = check_names(runnables, staying)
         group: list[Member] = []
         later: list[Member] = []
@@ -134,14 +106,16 @@ class Crew:
                 await self._set_to_work(now, None)
         except BaseException:
             self._standby = [entry for entry in self._standby if entry[0] is not later]
-            await finish(self._dismiss(group))
+            # A shutdown that comes meanwhile must not hide why the start failed.
+            with suppress(asyncio.CancelledError):
+                await finish(self._dismiss(group))
             raise
         finally:
             self._joining.difference_update(group)
 
     async def stop(self, runnables: Sequence[Any]) -> None:
         """Those that do not run are ignored."""
-        await self._dismiss([self._members[id(each)][1] for each in runnables if each in self])
+        await self._dismiss(self._members_for(runnables))
         await self._wait_until_gone(runnables)
 
     async def catch_up(self, patience: float | None = RELIST_PATIENCE) -> None:
@@ -169,6 +143,7 @@ class Crew:
     def halt(self) -> None:
         """Begin the shutdown: no run starts, and `close` sees to whoever was leaving."""
         self._closing = True
+        self._tasks.cancel(*self._tasks)
         for runner in self.runners():
             runner.halt()
 
@@ -186,6 +161,9 @@ class Crew:
         self._members.clear()
         self._leaving.clear()
 
+    def _members_for(self, runnables: Sequence[Any]) -> list[Member]:
+        return [self._members[identity(each)][1] for each in runnables if each in self]
+
     def _works_without_lease(self, member: Member) -> bool:
         sharded = self.accepts is not None and isinstance(member, ControllerRunner)
         return sharded or not member.needs_lease
@@ -198,13 +176,14 @@ class Crew:
                 member.accepts = self.accepts
         else:
             member = Service(runnable, name, self.host.manager, self._fail)
-        self._members[id(runnable)] = (runnable, member)
+        self._members[identity(runnable)] = (runnable, member)
         self._joining.add(member)
         return member
 
     async def _wait_until_gone(self, runnables: Sequence[Any]) -> None:
+        awaited = set(map(identity, runnables))
         for runnable, gone in list(self._leaving.values()):
-            if any(runnable is each for each in runnables):
+            if identity(runnable) in awaited:
                 await gone.wait()
 
     async def _prepare(self, runner: Runner, patient: bool) -> None:
@@ -218,10 +197,9 @@ class Crew:
 
     async def _replace(self, old: Sequence[Any], group: list[Member]) -> None:
         heirs = {m.lineage: m.reconciler for m in group if isinstance(m, Runner)}
-        for runnable in old:
-            member = self._members[id(runnable)][1] if runnable in self else None
+        for member in self._members_for(old):
             if isinstance(member, Runner):
-                runnable._heir = heirs.get(member.lineage)
+                member.reconciler._heir = heirs.get(member.lineage)
         await self.stop(old)
 
     async def _set_to_work(self, group: list[Member], initial_sync: InitialSync | None) -> None:
@@ -260,7 +238,9 @@ class Crew:
             if isinstance(member, Runner):
                 member.halt()
                 runners_gone.append(gone)
-            self._tasks.spawn(member, self._see_off(member, gone, runners_gone))
+            task = self._tasks.spawn(member, self._see_off(member, gone, runners_gone))
+            # Also if a shutdown takes over, or whoever waits would wait for ever.
+            task.add_done_callback(partial(_announce, gone))
         for gone in [self._leaving[member][1] for _, member in present]:
             await gone.wait()
 
@@ -281,4 +261,7 @@ class Crew:
                 await member.wait_idle()
             await member.close()
         del self._leaving[member]
-        gone.set()
+
+
+def _announce(gone: asyncio.Event, _: object) -> None:
+    gone.set()

@@ -5,19 +5,18 @@ from controllerkit.manager._crew import Crew
 from controllerkit.watch import State
 
 
-def health_of(crew: Crew | None, problem: str | None) -> Health:
+def health_of(crew: Crew, problem: str | None) -> Health:
     """`problem` is the manager's own."""
     controllers: dict[str, Status] = {}
     kinds: dict[str, Status] = {}
-    if crew is not None:
-        for member in crew.members():
-            status = Status(*member.status())
-            if status == Status(State.STARTING) and crew.on_standby(member):
-                status = Status(State.STANDBY, "another replica may hold the lease")
-            controllers.setdefault(member.name, status)  # A successor shows once it takes over.
-        for cache in crew.host.pool:
-            if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
-                kinds[cache.name] = Status(cache.state, str(cache.error or ""))
+    for member in crew.members():
+        status = Status(*member.status())
+        if status == Status(State.STARTING) and crew.on_standby(member):
+            status = Status(State.STANDBY, "another replica may hold the lease")
+        controllers.setdefault(member.name, status)  # A successor shows once it takes over.
+    for cache in crew.host.pool:
+        if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
+            kinds[cache.name] = Status(cache.state, str(cache.error or ""))
     problems = [f"manager: {problem}"] if problem else []
     for what, statuses in (("kind", kinds), ("controller", controllers)):
         problems += [

@@ -1,15 +1,19 @@
 """What a manager does around each write through its client: fence it, then show it to reads."""
 
+from typing import TYPE_CHECKING
+
 from controllerkit.client import Write
 from controllerkit.controller import current_run, record_write
-from controllerkit.manager._replicas import Replicas
 from controllerkit.manager._service import service_needs_lease
 from controllerkit.watch import Pool, Reply
+
+if TYPE_CHECKING:
+    from controllerkit.manager._replicas import Replicas
 
 
 class Hooks:
     pool: Pool
-    replicas: Replicas | None = None
+    replicas: "Replicas | None" = None
 
     def before_write(self, write: Write) -> None:
         if self.replicas is not None:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from controllerkit._tasks import call
 from controllerkit.controller import Controller, Reconciler, TrackingRunner, check_arguments
-from controllerkit.manager._crew import RELIST_PATIENCE, Crew, together
+from controllerkit.manager._crew import RELIST_PATIENCE, Crew
+from controllerkit.manager._together import together
 from controllerkit.objects import GVK, Kind, gvk_of
 
 if TYPE_CHECKING:
@@ -23,9 +24,13 @@ Factory = Callable[[GVK], Controller]
 
 
 class _Build:
-    """One call of the builder. `reusable` and `made` are what `per_kind` builders remember."""
+    """One call of the builder. `reusable` and `made` are what `per_kind` builders remember.
 
-    def __init__(self, reusable: dict[tuple[Factory, GVK], Controller]) -> None:
+    `taken` are the names of the runnables that the builder did not make.
+    """
+
+    def __init__(self, reusable: dict[tuple[Factory, GVK], Controller], taken: set[str]) -> None:
+        self.taken = taken
         self.reusable = reusable
         self.made: dict[tuple[Factory, GVK], Controller] = {}
         self.active = True
@@ -42,16 +47,16 @@ def refuse_inside_builder(what: str) -> None:
 def per_kind(factory: Factory) -> Callable[["Manager", frozenset[GVK]], list[Controller]]:
     """Make a builder that runs `factory(gvk)` for each kind, and keeps those of kinds that stay.
 
-    If two kinds would give the same default name, the newer is named `kind.version.group`.
+    A controller whose default name is taken is named `kind.version.group`.
     """
     check_arguments(factory, "factory", "gvk")
 
     def build(manager: "Manager", gvks: frozenset[GVK]) -> list[Controller]:
-        this = _building.get() or _Build({})
+        this = _building.get() or _Build({}, set())
         found = {
             gvk: this.reusable[factory, gvk] for gvk in gvks if (factory, gvk) in this.reusable
         }
-        names = {controller.name for controller in found.values()}
+        names = this.taken | {controller.name for controller in found.values()}
         for gvk in sorted(gvks - found.keys()):
             controller = found[gvk] = factory(gvk)
             if not isinstance(controller, Controller):
@@ -63,6 +68,17 @@ def per_kind(factory: Factory) -> Callable[["Manager", frozenset[GVK]], list[Con
         return [found[gvk] for gvk in sorted(found)]
 
     return build
+
+
+async def call_builder(
+    builder: Builder, manager: object, gvks: frozenset[GVK]
+) -> list[Reconciler[Any]]:
+    result = await call(builder, manager, gvks)
+    built = list(result) if isinstance(result, Iterable) else [result]
+    for each in built:
+        if not isinstance(each, Reconciler):
+            raise TypeError(f"a builder returns controllers, not {type(each).__name__}")
+    return built
 
 
 class Kinds:
@@ -83,7 +99,8 @@ class Kinds:
             gvks = frozenset([gvk_of(kind) or (await client.resolve(kind)).gvk for kind in kinds])
             if gvks == self.current and not force:
                 return False
-            build = _Build({} if force else self._per_kind)
+            taken = {each.name for each in crew.members()} - {each.name for each in self._built}
+            build = _Build({} if force else self._per_kind, taken)
             built = await self._build(build, gvks)
             ours, wanted = set(self._built), set(built)
             synced_before = {cache for cache in crew.host.pool if cache.synced}
@@ -109,11 +126,6 @@ class Kinds:
     async def _build(self, build: _Build, gvks: frozenset[GVK]) -> list[Reconciler[Any]]:
         _building.set(build)
         try:
-            result = await call(self._builder, self._crew.host.manager, gvks)
-            built = list(result) if isinstance(result, Iterable) else [result]
+            return await call_builder(self._builder, self._crew.host.manager, gvks)
         finally:
             build.active = False
-        for each in built:
-            if not isinstance(each, Reconciler):
-                raise TypeError(f"a builder returns controllers, not {type(each).__name__}")
-        return built

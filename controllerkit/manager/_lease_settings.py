@@ -4,10 +4,10 @@ Replicas of different releases meet in every rolling update, so nothing here may
 """
 
 import hashlib
-import math
 import re
 from dataclasses import KW_ONLY, dataclass
 
+from controllerkit._checks import check_positive
 from controllerkit.objects import Key, as_key
 
 GROUP_LABEL = "controllerkit.dev/shards"
@@ -91,11 +91,9 @@ def _check(settings: Lease | Shards, longest_name: int) -> None:
     if settings.namespace is not None:
         as_key(name, settings.namespace)
     for timing in ("duration", "renew_deadline", "retry_period"):
-        seconds = getattr(settings, timing)
-        if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-            raise TypeError(f"{timing} is a number of seconds, not {type(seconds).__name__}")
-        if not (math.isfinite(seconds) and 0 < seconds <= _LONGEST_DURATION):
-            raise ValueError(f"{timing} must be a positive number of seconds, got {seconds}")
+        check_positive(timing, getattr(settings, timing))
+    if settings.duration > _LONGEST_DURATION:
+        raise ValueError(f"duration must be at most {_LONGEST_DURATION} s, got {settings.duration}")
     if not settings.retry_period < settings.renew_deadline < settings.duration:
         raise ValueError(
             "a holder must renew before it gives up, and give up before it is replaced: "

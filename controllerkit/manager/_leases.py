@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from controllerkit._log import log
+from controllerkit._tasks import deadline
 from controllerkit.client import ApiResource, Client, Write
 from controllerkit.errors import AlreadyExists, ApiError, Conflict, Error, NotFound, Unreachable
 from controllerkit.manager._lease_settings import Lease, Shards
@@ -203,12 +204,12 @@ class Leases:
         return record
 
     async def _in_time(self, request: Awaitable[T], name: str) -> T:
-        try:
-            async with asyncio.timeout(self._timeout):
-                return await request
-        except TimeoutError:
+        def overdue() -> Unreachable:
             where = f'the Lease "{self.namespace}/{name}"'
-            raise Unreachable(f"no answer about {where} within {self._timeout:.3g} s") from None
+            return Unreachable(f"no answer about {where} within {self._timeout:.3g} s")
+
+        async with deadline(self._timeout, overdue):
+            return await request
 
     def _record(self, data: bytes) -> Record:
         try:

@@ -17,7 +17,6 @@ import anyio
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit.errors import Error
-from controllerkit.manager._logging import configure_logging
 from controllerkit.manager._manager import Manager
 
 _YOUNG_OBJECTS = 20_000
@@ -29,6 +28,8 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
     The first signal drains it, and this returns. A second one ends the process at once. If the
     manager fails, the cause is logged and the process exits with code 1.
     """
+    from controllerkit.manager._logging import configure_logging
+
     if not isinstance(target, AbstractAsyncContextManager):
         raise TypeError(f"run takes a Manager, not {type(target).__name__}")
     try:

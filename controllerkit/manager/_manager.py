@@ -7,7 +7,6 @@ the errors of the block's own code pass through it unchanged.
 import asyncio
 import builtins
 import itertools
-import re
 from collections.abc import Coroutine, Iterable
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
@@ -28,24 +27,27 @@ from controllerkit.controller import (
     current_run,
 )
 from controllerkit.errors import Error
-from controllerkit.manager._address import parse_address
-from controllerkit.manager._crew import Crew, InitialSync, check_names
+from controllerkit.manager._arguments import (
+    check_name,
+    check_type,
+    checked_caches,
+    checked_namespaces,
+)
+from controllerkit.manager._crew import Crew, InitialSync
 from controllerkit.manager._health import health_of
 from controllerkit.manager._hooks import Hooks
 from controllerkit.manager._kinds import Builder, Kinds, refuse_inside_builder
-from controllerkit.manager._permissions import check_permissions
+from controllerkit.manager._lease_settings import Lease, Shards
 from controllerkit.manager._reader import Reader
-from controllerkit.manager._replicas import Lease, Replicas, Shards
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.manager._runnables import check_names, name_of
+from controllerkit.manager._service import GRACE_SECONDS
+from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue, Pool
 
 if TYPE_CHECKING:
     from controllerkit.manager._explain import Explanation
 
 T = TypeVar("T")
-
-_GRACE_SECONDS = 2
-_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 
 class _Phase(Enum):
@@ -81,22 +83,29 @@ class Manager:
         sync_timeout: float = 60,
         drain_timeout: float = 25,
     ) -> None:
-        if not _NAME.fullmatch(name):
-            raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
+        check_name(name)
         check_names(runnables)
-        check_positive("sync_timeout", sync_timeout, optional=True)
-        if not drain_timeout >= 0:
-            raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout}")
+        check_positive("sync_timeout", sync_timeout)
+        if not (isinstance(drain_timeout, int | float) and drain_timeout >= 0):
+            raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout!r}")
+        if client is not None:
+            check_type("client", client, Client)
+        if lease is not None:
+            check_type("lease", lease, Lease, "(name)")
+        if shards is not None:
+            check_type("shards", shards, Shards, "(name)")
         if builder is not None:
             check_arguments(builder, "builder", "manager", "gvks")
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
         if http is not None:
+            from controllerkit.manager._address import parse_address
+
             parse_address(http)
         self.name = name
         self.runnables = runnables
-        self.namespaces = _namespaces(namespaces)
-        self.caches = tuple(caches)
+        self.namespaces = checked_namespaces(namespaces)
+        self.caches = checked_caches(caches)
         self.builder = builder
         self.lease = lease
         self.shards = shards
@@ -105,7 +114,6 @@ class Manager:
         self._initial_sync = initial_sync
         self._sync_timeout = sync_timeout
         self._drain_timeout = drain_timeout
-        self._owns_client = client is None
         self._phase = _Phase.NEW
         self._error: BaseException | None = None
         self._error_seen = False
@@ -114,10 +122,11 @@ class Manager:
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
         self._numbers = itertools.count()
         self._resources = AsyncExitStack()
-        self._connect_with(client or Client())
+        self._connect_with(client)
 
-    def _connect_with(self, client: Client) -> None:
-        self._base_client = client
+    def _connect_with(self, client: Client | None) -> None:
+        self._owns_client = client is None
+        self._base_client = client or Client()
         hooks = Hooks()
         self.client = self._base_client.view(hooks=hooks, field_manager=self.name)
         plain = self._base_client.view(field_manager=self.name)
@@ -128,10 +137,11 @@ class Manager:
         )
         self._kinds = self.builder and Kinds(self.builder, self._crew)
         self._reader = Reader(host)
-        self._replicas: Replicas | None = None
         if self.lease is not None or self.shards is not None:
+            from controllerkit.manager._replicas import Replicas
+
             hooks.replicas = Replicas(plain, self._crew, self.lease, self.shards, self._fail)
-            self._replicas = hooks.replicas
+        self._replicas = hooks.replicas
 
     @property
     def kinds(self) -> frozenset[GVK]:
@@ -178,11 +188,15 @@ class Manager:
     async def start(self, *runnables: Any, initial_sync: InitialSync | None = None) -> None:
         """Start a group as entering does. If that fails or is cancelled, none of it runs."""
         refuse_inside_builder("start")
+        if initial_sync is not None:
+            check_arguments(initial_sync, "initial_sync", "manager")
         await self._operate(self._crew.start(runnables, initial_sync), cancellable=True)
 
     async def stop(self, *runnables: Any) -> None:
         """Drain and stop these runnables. Keys that wait are kept for their next start."""
         refuse_inside_builder("stop")
+        for runnable in runnables:
+            name_of(runnable)
         await self._operate(self._crew.stop(runnables))
 
     async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool:
@@ -244,6 +258,8 @@ class Manager:
         return explain(self._crew, controller, key)
 
     async def _boot(self) -> None:
+        from controllerkit.manager._permissions import check_permissions
+
         if self._owns_client:
             self._base_client.raw.link.hold()
             self._resources.push_async_callback(self._base_client.close)
@@ -279,10 +295,9 @@ class Manager:
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
+            task.add_done_callback(_log_unheard)
             if cancellable:
                 await finish(self._cancel_operations([number], self._drain_timeout))
-            else:
-                task.add_done_callback(_log_unheard)
             raise
         finally:
             if run is not None:
@@ -293,7 +308,7 @@ class Manager:
 
     async def _cancel_operations(self, numbers: Iterable[int], patience: float) -> None:
         self._operations.cancel(*numbers)
-        if await self._operations.wait(*numbers, timeout=patience + _GRACE_SECONDS):
+        if await self._operations.wait(*numbers, timeout=patience + GRACE_SECONDS):
             log.error("a builder or an initial_sync ignores cancellation")
 
     def _fail(self, error: BaseException) -> None:
@@ -302,6 +317,8 @@ class Manager:
             self._error = error
             log.error("the manager is stopping", error=describe(error))
             self._begin_shutdown()
+        else:
+            log.failure("something else failed while the manager stopped", error)
 
     def _begin_shutdown(self) -> None:
         if self._phase in (_Phase.STARTING, _Phase.RUNNING):
@@ -337,15 +354,4 @@ class Manager:
 
 def _log_unheard(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and (error := task.exception()) is not None:
-        log.failure("a restart or stop failed after its caller had left", error)
-
-
-def _namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:
-    if namespaces is None:
-        return None
-    names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
-    if not names or not all(names):
-        raise ValueError("namespaces must name at least one; for all of them, leave it out")
-    for name in names:
-        as_key("any", name)
-    return names
+        log.failure("a start, stop or restart failed after its caller had left", error)

@@ -5,26 +5,23 @@ goes on, meets the same trouble, and reports it in its own words.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from controllerkit._log import log
 from controllerkit.client import Client
 from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed
-from controllerkit.manager._crew import together
 from controllerkit.manager._needs import Need, Needs, Permission, Place, declared_kinds
+from controllerkit.manager._together import for_each
 from controllerkit.objects import Kind
 
 if TYPE_CHECKING:
     from controllerkit.manager._manager import Manager
 
-T = TypeVar("T")
-
 _LONGEST_SECONDS = 15
-_AT_ONCE = 8
 _SINGLE_REVIEWS = 200
 # A review of rules is about one namespace. Where nothing is bound, the cluster-wide ones remain.
 _NO_NAMESPACE = "controllerkit.no-namespace"
@@ -116,7 +113,7 @@ async def _needs_of(manager: "Manager") -> dict[Permission, Need]:
             has_status = "status" in found.subresources
             places[kind] = Place(found.gvk.group, found.plural, found.namespaced, has_status)
 
-    await _each(locate, declared | dict.fromkeys(cache.kind for cache in manager.caches))
+    await for_each(declared | dict.fromkeys(cache.kind for cache in manager.caches), locate)
     needs = Needs(manager, runnables, places, lambda: client.namespace).permissions
     return needs if Need.CERTAIN in needs.values() else {}
 
@@ -137,7 +134,7 @@ async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permissi
 
     if left:
         await strike_allowed(None)
-    await _each(strike_allowed, {each.namespace for each in left} - {None})
+    await for_each({each.namespace for each in left} - {None}, strike_allowed)
     # The rules leave out what a privileged group, or an authorizer other than RBAC, allows.
     if not left or (complete and not await _is_allowed(client, next(iter(left)))):
         return list(left)
@@ -149,7 +146,7 @@ async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permissi
         if not await _is_allowed(client, each):
             denied.add(each)
 
-    await _each(ask, list(left)[:_SINGLE_REVIEWS])
+    await for_each(list(left)[:_SINGLE_REVIEWS], ask)
     return [each for each in left if each in denied]
 
 
@@ -170,16 +167,6 @@ async def _review(client: Client, group: str, kind: str, spec: dict[str, Any]) -
         return msgspec.json.decode(reply, type=_Review).status
     except msgspec.DecodeError as error:
         raise DecodeError(f"the answer to a {kind} is malformed: {error}") from None
-
-
-async def _each(work: Callable[[T], Coroutine[Any, Any, None]], items: Iterable[T]) -> None:
-    todo = list(items)
-
-    async def worker() -> None:
-        while todo:
-            await work(todo.pop())
-
-    await together(worker() for _ in range(min(_AT_ONCE, len(todo))))
 
 
 def _has(values: list[str] | None, value: str) -> bool:

@@ -12,14 +12,12 @@ from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
 from controllerkit.controller import ControllerRunner, Run, Runner
-from controllerkit.manager._crew import Crew, Member, together
+from controllerkit.manager._crew import Crew, Member
 from controllerkit.manager._election import Election
 from controllerkit.manager._lease_settings import Lease, Shards
+from controllerkit.manager._service import GRACE_SECONDS
 from controllerkit.manager._sharding import Sharding
-
-__all__ = ["Lease", "Replicas", "Shards"]
-
-_GRACE_SECONDS = 2
+from controllerkit.manager._together import together
 
 
 class Replicas:
@@ -33,11 +31,6 @@ class Replicas:
         shards: Shards | None,
         fail: Callable[[BaseException], None],
     ) -> None:
-        for name, given, wanted in (("lease", lease, Lease), ("shards", shards, Shards)):
-            if given is not None and not isinstance(given, wanted):
-                raise TypeError(
-                    f"{name} takes controllerkit.{wanted.__name__}(name), not {_type_name(given)}"
-                )
         # A restarted container has the same host name, and must not pass for its predecessor.
         self.identity = f"{socket.gethostname()}_{os.urandom(8).hex()}"
         self._crew = crew
@@ -84,7 +77,7 @@ class Replicas:
         # The crew forgets its members when it closes, even those that would not stop.
         self._stopping = self._crew.everyone()
         self._tasks.cancel(*self._tasks)
-        if await self._tasks.wait(*self._tasks, timeout=_GRACE_SECONDS):
+        if await self._tasks.wait(*self._tasks, timeout=GRACE_SECONDS):
             log.error("an initial_sync ignores cancellation")
 
     async def release(self) -> None:
@@ -106,7 +99,3 @@ class Replicas:
 
 def _is_busy(member: Member) -> bool:
     return bool(member.runs()) if isinstance(member, Runner) else member.alive
-
-
-def _type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")

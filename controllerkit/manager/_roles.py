@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from controllerkit._tasks import call
 from controllerkit._text import describe
 from controllerkit.controller import Reconciler
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
+from controllerkit.manager._kinds import call_builder
 from controllerkit.manager._needs import Needs, Permission, Place, declared_kinds
 from controllerkit.objects import GVK, Kind, KindInfo, guess_plural, gvk_of, kind_info
 
@@ -123,8 +123,7 @@ async def _built(manager: "Manager", kinds: list[Kind]) -> list[Reconciler[Any]]
             raise ConfigError(f'only a cluster can tell what "{kind}" is; write group/version/Kind')
         gvks.add(gvk)
     try:
-        built = await call(manager.builder, manager, frozenset(gvks))
-        return list(built) if isinstance(built, Iterable) else [built]
+        return await call_builder(manager.builder, manager, frozenset(gvks))
     except Exception as error:
         raise ConfigError(f"the builder failed: {describe(error)}") from error
 

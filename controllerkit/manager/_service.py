@@ -8,30 +8,13 @@ from typing import Any
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, call
-from controllerkit.controller import check_arguments
 from controllerkit.errors import Error
 from controllerkit.watch import State
 
-_GRACE_SECONDS = 2
+GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
 # False inside a service that runs on every replica, whose writes need no lease.
 service_needs_lease: ContextVar[bool] = ContextVar("controllerkit_needs_lease", default=True)
-
-
-def name_of(runnable: Any) -> str:
-    """Raise `TypeError` for what is no runnable."""
-    if isinstance(runnable, type) or not (
-        isinstance(runnable, AbstractAsyncContextManager)
-        or callable(getattr(runnable, "run", runnable))
-    ):
-        raise TypeError(
-            "a runnable is a Controller, a Reconciler, an async context manager or an "
-            f"`async def service(manager)`, not {type(runnable).__name__}"
-        )
-    if not isinstance(runnable, AbstractAsyncContextManager):
-        check_arguments(getattr(runnable, "run", runnable), "service", "manager")
-    name = getattr(runnable, "name", None) or getattr(runnable, "__name__", None)
-    return str(name or type(runnable).__name__.lower())
 
 
 class Service:
@@ -74,7 +57,7 @@ class Service:
 
     async def close(self, timeout: float) -> None:
         self.halt()
-        if await self._tasks.wait(self.name, timeout=timeout + _GRACE_SECONDS):
+        if await self._tasks.wait(self.name, timeout=timeout + GRACE_SECONDS):
             log.error("service ignores cancellation", service=self.name)
 
     async def _live(self, opened: asyncio.Future[None]) -> None:

@@ -16,7 +16,7 @@ from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
 from controllerkit.controller import Run
 from controllerkit.errors import AlreadyExists, ConfigError, Conflict, Error, LeadershipLost
-from controllerkit.manager._crew import Crew, together
+from controllerkit.manager._crew import Crew
 from controllerkit.manager._lease_settings import (
     GROUP_LABEL,
     SHARD_LABEL,
@@ -26,6 +26,7 @@ from controllerkit.manager._lease_settings import (
 from controllerkit.manager._leases import Leases, Record, clock
 from controllerkit.manager._membership import Membership
 from controllerkit.manager._shard_plan import plan
+from controllerkit.manager._together import together
 from controllerkit.objects import Key, ListOptions
 
 _CATCH_UP = "catching up"

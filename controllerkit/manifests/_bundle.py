@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controllerkit.manager import Manager
-from controllerkit.manager._roles import Rights
+from controllerkit.manager import Manager, Rights
 from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._webhooks import Servers
 from controllerkit.manifests._workload import Install, workload
@@ -62,7 +61,7 @@ async def generate(
     as_key(name, namespace)
     if not image or not image.isprintable() or " " in image:
         raise ValueError(f'an image is named like "example.com/operator:1.0", got {image!r}')
-    if not isinstance(replicas, int) or not 0 <= replicas < 2**31:
+    if type(replicas) is not int or not 0 <= replicas < 2**31:
         raise ValueError(f"replicas must be a number, 0 or more, got {replicas!r}")
     install = Install(name, namespace, image, replicas, tuple(command))
     rights = await Rights.of(manager, namespace, kinds)

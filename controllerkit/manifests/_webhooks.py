@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager._roles import Rights
+from controllerkit.manager import Rights
 from controllerkit.manifests._workload import Install, Json, Listener
 from controllerkit.objects import Kind, KindInfo
 

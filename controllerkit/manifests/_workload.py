@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Manager
-from controllerkit.manager._address import parse_address
+from controllerkit.manager import Manager, parse_address
 
 Json = dict[str, Any]
 

@@ -10,8 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from controllerkit._checks import check_positive
 from controllerkit._tasks import finish
+from controllerkit.client import Client
 from controllerkit.errors import ConfigError
+from controllerkit.manager import Manager
+from controllerkit.objects import Kind
 from controllerkit.testing._assets import (
     API_SERVER,
     Pause,
@@ -19,11 +23,9 @@ from controllerkit.testing._assets import (
     find_assets,
     require_extra,
 )
+from controllerkit.testing._grants import client_for, grant
 
 if TYPE_CHECKING:
-    from controllerkit.client import Client
-    from controllerkit.manager import Manager
-    from controllerkit.objects import Kind
     from controllerkit.testing._servers import Servers
 
 T = TypeVar("T")
@@ -53,8 +55,7 @@ class ControlPlane:
     ) -> None:
         if isinstance(api_server_flags, str):
             raise TypeError(f"api_server_flags must be a list, such as [{api_server_flags!r}]")
-        if not timeout > 0:
-            raise ValueError(f"timeout must be above 0, not {timeout!r}")
+        check_positive("timeout", timeout)
         self._controllers = controllers
         self._version = choose_version(version)
         self._flags = tuple(api_server_flags)
@@ -115,38 +116,32 @@ class ControlPlane:
 
     def client(
         self, *, user: str | None = None, namespace: str | None = None, **options: Any
-    ) -> "Client":
+    ) -> Client:
         """A client, not yet entered, for the administrator or `user`. `options` go to `Client`."""
-        from controllerkit.client import Client
-
         return Client(self.kubeconfig_for(user, namespace=namespace), **options)
 
     async def grant(
-        self, manager: "Manager", *, namespace: str | None = None, kinds: Iterable["Kind"] = ()
+        self, manager: Manager, *, namespace: str | None = None, kinds: Iterable[Kind] = ()
     ) -> str:
         """Make a user with only the manager's generated RBAC, and return the user's name.
 
         `namespace` is where the manager would be deployed: by default its client's, else the first
         of its `namespaces`, else `default`. `kinds` are those that its builder will be given.
         """
-        from controllerkit.testing._grants import grant
-
         return await grant(self, manager, namespace, kinds)
 
     def client_for(
         self,
-        manager: "Manager",
+        manager: Manager,
         *,
         namespace: str | None = None,
-        kinds: Iterable["Kind"] = (),
+        kinds: Iterable[Kind] = (),
         **options: Any,
-    ) -> contextlib.AbstractAsyncContextManager["Client"]:
+    ) -> contextlib.AbstractAsyncContextManager[Client]:
         """Give a client with the rights of `grant`, and make the manager use it.
 
         Enter this before the manager. `options` go to `Client`.
         """
-        from controllerkit.testing._grants import client_for
-
         return client_for(self, manager, namespace, kinds, partial(self.client, **options))
 
     async def stop_api_server(self) -> None:

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 from controllerkit.client import Client
 from controllerkit.errors import WaitTimeout
-from controllerkit.manager import Manager
-from controllerkit.manager._permissions import lacking
-from controllerkit.manager._roles import Rights
+from controllerkit.manager import Manager, Rights, lacking
 from controllerkit.objects import Kind
 
 if TYPE_CHECKING:
@@ -62,6 +60,5 @@ async def client_for(
         raise RuntimeError("the manager has started already; enter client_for(manager) first")
     user = await grant(plane, manager, home, kinds)
     async with connect(user=user, namespace=home) as client:
-        manager._owns_client = False
         manager._connect_with(client)
         yield client

@@ -2,26 +2,26 @@
 
 import asyncio
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from controllerkit._checks import check_positive
+from controllerkit.client import Client
 from controllerkit.errors import Conflict, Forbidden, Invalid, KindNotServed, NotFound, WaitTimeout
 from controllerkit.objects import GVK, ListOptions, Resource, crd, to_dict
-
-if TYPE_CHECKING:
-    from controllerkit.client import Client
 
 _CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
 _LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 async def install(
-    client: "Client", *kinds: type[Resource] | Resource | dict[str, Any], timeout: float = 60
+    client: Client, *kinds: type[Resource] | Resource | dict[str, Any], timeout: float = 60
 ) -> None:
     """Create or update the CRDs of these `Resource` classes, and wait until they are served.
 
     A CustomResourceDefinition may stand in for a class. Raises `Invalid` if the server refuses a
     definition or its names, and `WaitTimeout` after `timeout` seconds.
     """
+    check_positive("timeout", timeout)
     definitions: dict[str, dict[str, Any]] = {}
     for definition in map(_definition, kinds):
         name = definition["metadata"]["name"]
@@ -52,7 +52,7 @@ def _deleting(stored: dict[str, Any]) -> bool:
     return "deletionTimestamp" in stored["metadata"]
 
 
-async def _served(client: "Client", stored: dict[str, Any]) -> bool:
+async def _served(client: Client, stored: dict[str, Any]) -> bool:
     if _deleting(stored):
         return False
     name, spec = stored["metadata"]["name"], stored["spec"]

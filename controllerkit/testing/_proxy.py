@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack
 
 from controllerkit._tasks import Supervisor, finish
+from controllerkit.client import Client
+from controllerkit.manager import Manager
+from controllerkit.objects import Kind
 from controllerkit.testing._control_plane import ControlPlane
 from controllerkit.testing._faults import (
     REACH_OPEN_WATCHES,
@@ -20,14 +22,10 @@ from controllerkit.testing._faults import (
     canned_reply,
     status_object,
 )
+from controllerkit.testing._grants import client_for
 from controllerkit.testing._processes import Port
 from controllerkit.testing._relay import Hub, Relay
 from controllerkit.testing._requests import WRITES, Match, Request, matcher
-
-if TYPE_CHECKING:
-    from controllerkit.client import Client
-    from controllerkit.manager import Manager
-    from controllerkit.objects import Kind
 
 _REVIEW_GROUPS = ("authentication.k8s.io", "authorization.k8s.io")
 _WATCH = ("watch",)
@@ -65,7 +63,7 @@ class FaultProxy:
         self._entered = Hub(
             servers.port,
             servers.credentials.server_tls(),
-            functools.cache(servers.credentials.client_tls),
+            cache(servers.credentials.client_tls),
             self._record,
             Supervisor(lambda _, error: self._failures.append(error)),
         )
@@ -108,24 +106,20 @@ class FaultProxy:
 
     def client(
         self, *, user: str | None = None, namespace: str | None = None, **options: Any
-    ) -> "Client":
+    ) -> Client:
         """A client, not yet entered, that goes through the proxy. `options` go to `Client`."""
-        from controllerkit.client import Client
-
         user = self._user if user is None else user
         return Client(self.kubeconfig_for(user, namespace=namespace), **options)
 
     def client_for(
         self,
-        manager: "Manager",
+        manager: Manager,
         *,
         namespace: str | None = None,
-        kinds: Iterable["Kind"] = (),
+        kinds: Iterable[Kind] = (),
         **options: Any,
-    ) -> contextlib.AbstractAsyncContextManager["Client"]:
+    ) -> contextlib.AbstractAsyncContextManager[Client]:
         """As `ControlPlane.client_for`, but through the proxy."""
-        from controllerkit.testing._grants import client_for
-
         connect = partial(self.client, **options)
         return client_for(self._plane, manager, namespace or self._namespace, kinds, connect)
 

@@ -2,15 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
+from typing import Any
 
+from controllerkit._checks import check_positive
+from controllerkit._tasks import deadline
+from controllerkit.controller import Runner
 from controllerkit.errors import KindNotServed, WaitTimeout
-
-if TYPE_CHECKING:
-    from controllerkit.controller import Runner
-    from controllerkit.manager import Manager
+from controllerkit.manager import Manager
 
 _POLL_SECONDS = 0.002
 # A failure may pass, so `settle` sits out short backoffs, this many times for a key.
@@ -18,7 +18,7 @@ _SHORT_BACKOFF_SECONDS = 0.5
 _RETRIES = 10
 
 
-async def settle(manager: "Manager", timeout: float = 10) -> None:
+async def settle(manager: Manager, timeout: float = 10) -> None:
     """Return when the manager has seen all that the server holds, and has nothing to do now.
 
     A key that waits for a requeue has nothing to do now. A failing key gets its quick retries; if
@@ -38,7 +38,7 @@ async def settle(manager: "Manager", timeout: float = 10) -> None:
         raise failure
 
 
-async def skip_ahead(manager: "Manager", seconds: float, timeout: float = 10) -> None:
+async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> None:
     """Run every requeue and retry that the next `seconds` would bring, in order, without waiting.
 
     No clock changes. A key that fails is no error here; `settle` raises that.
@@ -60,9 +60,7 @@ async def skip_ahead(manager: "Manager", seconds: float, timeout: float = 10) ->
 
 
 class _Watcher:
-    def __init__(self, manager: "Manager", *, sits_out_backoff: bool) -> None:
-        from controllerkit.manager import Manager
-
+    def __init__(self, manager: Manager, *, sits_out_backoff: bool) -> None:
         if not isinstance(manager, Manager):
             raise TypeError(f"expected a Manager, not {type(manager).__name__}")
         self._manager = manager
@@ -71,21 +69,15 @@ class _Watcher:
         self._first_retries: dict[tuple[Runner, Hashable], int] = {}
         self._doing = "objects keep changing"
 
-    @asynccontextmanager
-    async def within(self, timeout: float) -> AsyncIterator[None]:
-        if not (isinstance(timeout, int | float) and timeout > 0):
-            raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}")
-        deadline = asyncio.timeout(timeout)
-        try:
-            async with deadline:
-                yield
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+    def within(self, timeout: float) -> AbstractAsyncContextManager[object]:
+        def overdue() -> WaitTimeout:
             reasons = [*self._work(), *self._manager.health().problems] or [self._doing]
             more = f"; and {len(reasons) - 5} more" if len(reasons) > 5 else ""
             why = "; ".join(reasons[:5]) + more
-            raise WaitTimeout(f"the manager is still busy after {timeout:g} s: {why}") from None
+            return WaitTimeout(f"the manager is still busy after {timeout:g} s: {why}")
+
+        check_positive("timeout", timeout)
+        return deadline(timeout, overdue)
 
     async def until_quiet(self) -> None:
         """Quiet is a fresh list of every kind that brings no change, or causes no run."""
@@ -148,7 +140,7 @@ class _Watcher:
                 if (soon or not delay) and not self._is_hopeless(runner, key):
                     yield f"{runner.name} has yet to run {key}"
 
-    def _is_hopeless(self, runner: "Runner", key: Hashable) -> bool:
+    def _is_hopeless(self, runner: Runner, key: Hashable) -> bool:
         if not self._sits_out_backoff:
             return False
         retries = runner.queue.retries(key)

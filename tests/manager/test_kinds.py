@@ -366,3 +366,9 @@ async def test_keys_do_not_pass_to_a_namesake_of_another_kind(kube_client, runni
         await manager.restart([second])
         await quiet(manager)
     assert seen == {(first, "only-in-first")}
+
+
+async def test_a_kind_that_a_fixed_controller_is_named_after_can_be_built_too(running):
+    async with running(ck.Controller(MAP, Runs()), builder=counting(Runs())) as manager:
+        await manager.restart([MAP])
+        assert states(manager) == {"configmap": "running", "configmap.v1": "running"}

@@ -168,3 +168,9 @@ async def test_the_selector_and_the_webhooks_names_never_change():
     assert configuration["metadata"]["name"] == "geo.home"
     assert webhook["name"] == "point.manifests.example.com.geo.home.controllerkit.dev"
     assert webhook["clientConfig"]["service"]["path"] == "/validate/point.manifests.example.com"
+
+
+async def test_a_builder_that_returns_no_controllers_is_an_error_not_missing_rules():
+    manager = ck.Manager(builder=lambda manager, gvks: None)
+    with pytest.raises(ck.ConfigError, match="a builder returns controllers, not NoneType"):
+        await generate(manager, image="op:1", namespace="ops", kinds=["v1/Pod"])

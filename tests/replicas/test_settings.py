@@ -33,7 +33,8 @@ def test_defaults_are_those_of_client_go(kind):
         ({"retry_period": 10}, ValueError, r"retry_period \(10\) < renew_deadline"),
         ({"retry_period": 0}, ValueError, "positive"),
         ({"duration": float("nan")}, ValueError, "positive"),
-        ({"duration": "15s"}, TypeError, "number of seconds"),
+        ({"duration": "15s"}, TypeError, "duration must be a positive number"),
+        ({"duration": 2**31}, ValueError, "at most"),
     ],
 )
 def test_wrong_settings_are_named(kind, wrong, error, words):

@@ -1,0 +1,41 @@
+"""Checks of a manager's settings, so that a mistake shows where it is made."""
+
+import re
+from collections.abc import Iterable
+
+from controllerkit.objects import as_key
+from controllerkit.watch import CacheOptions
+
+_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+
+
+def check_name(name: str) -> None:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
+
+
+def check_type(what: str, given: object, wanted: type, example: str = "") -> None:
+    """The module is named, since the setting `Lease` has a namesake among the kinds."""
+    if not isinstance(given, wanted):
+        found = f"{type(given).__module__}.{type(given).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{what} takes controllerkit.{wanted.__name__}{example}, not {found}")
+
+
+def checked_caches(caches: Iterable[CacheOptions]) -> tuple[CacheOptions, ...]:
+    if not isinstance(caches, Iterable):
+        raise TypeError("caches is a list of CacheOptions: write caches=[...]")
+    found = tuple(caches)
+    for each in found:
+        check_type("caches", each, CacheOptions)
+    return found
+
+
+def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:
+    if namespaces is None:
+        return None
+    names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
+    if not names or not all(names):
+        raise ValueError("namespaces must name at least one; for all of them, leave it out")
+    for name in names:
+        as_key("any", name)
+    return names
