@@ -34,7 +34,7 @@ def command(controller: str, key: str | None, address: str, as_json: bool) -> No
     from http.client import HTTPConnection, HTTPException
     from urllib.parse import urlencode
 
-    from controllerkit.manager._address import parse_address
+    from controllerkit.manager import parse_address
 
     try:
         host, port = parse_address(address)
@@ -55,6 +55,9 @@ def command(controller: str, key: str | None, address: str, as_json: bool) -> No
         ) from None
     finally:
         connection.close()
+    # Only the manager can judge a key: a plain reconciler's may be any text.
+    if reply.status == 422:
+        raise click.BadParameter(printable(text[:1000]), param_hint="KEY")
     if reply.status in (400, 403):
         raise Error(text[:1000])
     if reply.status != 200 or reply.headers.get_content_type() != accept:

@@ -18,6 +18,10 @@ KeyState = Literal[
 ]
 
 
+class BadKey(ValueError):
+    """The text stands for no key, or for several."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     """Where one key of one controller is. `str()` gives it as text for a terminal."""
@@ -136,12 +140,17 @@ def _key_of(runner: Runner, key: Any) -> Hashable:
         waiting = (pending.key for pending in runner.queue.all_pending())
         known = [*runner.running, *runner.failures, *waiting]
         return key if key in known else next((each for each in known if str(each) == key), key)
-    parsed = Key.parse(key) if isinstance(key, str) else as_key(key, "")
-    if parsed.namespace or not isinstance(key, str):
+    if not isinstance(key, str):
+        return as_key(key, "")
+    try:
+        parsed = Key.parse(key)
+    except ValueError as error:
+        raise BadKey(str(error)) from None
+    if parsed.namespace:
         return parsed
     named = sorted(each for each in _cached_keys(runner) if each.name == parsed.name)
     if len(named) > 1:
-        raise ValueError(f'several objects are named "{key}"; give one, such as {named[0]}')
+        raise BadKey(f'several objects are named "{key}"; give one, such as {named[0]}')
     return named[0] if named else parsed
 
 

@@ -21,7 +21,7 @@ from controllerkit._tasks import Supervisor
 from controllerkit._text import describe, printable
 from controllerkit.errors import ConfigError
 from controllerkit.manager._address import Address, parse_address
-from controllerkit.manager._explain import explain, explain_busy
+from controllerkit.manager._explain import BadKey, explain, explain_busy
 
 if TYPE_CHECKING:
     from controllerkit.manager._exposition import Exposition
@@ -126,7 +126,8 @@ class _Handlers:
             else:
                 found = explain_busy(crew, query["controller"], _KEYS_SHOWN)
         except ValueError as error:
-            return web.Response(status=400, text=f"{printable(str(error))}\n")
+            status = 422 if isinstance(error, BadKey) else 400
+            return web.Response(status=status, text=f"{printable(str(error))}\n")
         if "application/json" in request.headers.get("Accept", ""):
             text = json.dumps([asdict(each) for each in found], default=datetime.isoformat)
             return web.json_response(text=text)

@@ -126,3 +126,12 @@ async def test_explain_answers_only_callers_on_localhost(manager, visitor):
     session = aiohttp.ClientSession(f"http://{manager.http}", connector=sidecar)
     async with session, session.get(path) as refused, session.get("/readyz") as probe:
         assert (refused.status, probe.status) == (403, 200)
+
+
+async def test_a_malformed_key_is_wrong_usage(kube_client, kube_namespace):
+    maps = ck.Controller(ConfigMap, lambda key: None)
+    settings = {"client": kube_client, "namespaces": [kube_namespace], "http": "127.0.0.1:0"}
+    async with ck.Manager(maps, **settings) as manager:
+        result = await cli(manager.http, "configmap", "a/b/c")
+    assert result.exit_code == 2
+    assert "a/b/c" in result.stderr
