@@ -1,37 +1,22 @@
 """Objects and their names: keys, typed kinds, selectors and CRDs. Nothing here does I/O."""
 
+from controllerkit.objects._conditions import Condition, set_condition
 from controllerkit.objects._crd import crd
 from controllerkit.objects._decode import decoder, metadata_of
 from controllerkit.objects._encode import encode, to_dict
-from controllerkit.objects._fields import (
-    SELECTABLE,
-    FieldRequirement,
-    FieldSelector,
-    selected_value,
-)
+from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
 from controllerkit.objects._keys import GVK, Key, as_key
-from controllerkit.objects._labels import Requirement, Selector
+from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
+from controllerkit.objects._labels import Selector
 from controllerkit.objects._meta import (
-    Condition,
     LabelSelector,
     LabelSelectorRequirement,
-    ManagedFieldsEntry,
     ObjectMeta,
     OwnerReference,
-    set_condition,
 )
 from controllerkit.objects._options import ListOptions
 from controllerkit.objects._quantity import Quantity
-from controllerkit.objects._resource import (
-    Kind,
-    KindInfo,
-    Resource,
-    guess_plural,
-    gvk_of,
-    kind_info,
-    kind_of,
-    status_class,
-)
+from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
 from controllerkit.objects._unknown import keep_unknown
@@ -41,7 +26,6 @@ __all__ = [
     "SELECTABLE",
     "Column",
     "Condition",
-    "FieldRequirement",
     "FieldSelector",
     "Key",
     "Kind",
@@ -49,12 +33,10 @@ __all__ = [
     "LabelSelector",
     "LabelSelectorRequirement",
     "ListOptions",
-    "ManagedFieldsEntry",
     "MicroTime",
     "ObjectMeta",
     "OwnerReference",
     "Quantity",
-    "Requirement",
     "Resource",
     "Scale",
     "Schema",

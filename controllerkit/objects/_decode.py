@@ -10,11 +10,13 @@ import msgspec.inspect as types
 
 from controllerkit.errors import DecodeError
 from controllerkit.objects._encode import to_dict
+from controllerkit.objects._keys import not_an_object
+from controllerkit.objects._kinds import Kind, gvk_of
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, read_model
 from controllerkit.objects._quantity import Quantity
-from controllerkit.objects._resource import Kind, Resource, gvk_of
+from controllerkit.objects._resource import Resource
 from controllerkit.objects._struct import Struct
 
 _UNHASHABLE = re.compile(r"^unhashable type: '\w+'")
@@ -135,8 +137,6 @@ def metadata_of(obj: Any) -> ObjectMeta:
     elif is_model(type(obj)):
         fields = getattr(obj, "metadata", None)
     else:
-        raise TypeError(
-            f"expected a Resource, a kubernetes_asyncio model or a dict, not {type(obj).__name__}"
-        )
+        raise not_an_object(obj)
     meta: ObjectMeta = decoder(ObjectMeta)(msgspec.json.encode(to_dict(fields or {})))
     return meta

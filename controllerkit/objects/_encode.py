@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.objects._keys import not_an_object
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, model_gvk
@@ -19,7 +20,9 @@ from controllerkit.objects._schema import MICROSECONDS
 from controllerkit.objects._struct import Struct
 
 _PLAIN = frozenset({str, int, bool, type(None)})
-_MICRO_TIMES_OF_MODELS = frozenset({"acquireTime", "renewTime", "eventTime", "lastObservedTime"})
+_MICRO_TIMES_OF_MODELS = frozenset(
+    {"acquireTime", "renewTime", "pingTime", "eventTime", "lastObservedTime"}
+)
 
 
 def _time(value: datetime, *, micro: bool = False) -> str:
@@ -112,8 +115,7 @@ def to_json(value: Any) -> Any:
 def to_dict(obj: Any) -> dict[str, Any]:
     """A fresh dict in wire names, from a `Resource` or other `Struct`, a model or a dict."""
     if not isinstance(obj, Struct | Mapping) and not is_model(type(obj)):
-        what = f"the class {obj.__name__}" if isinstance(obj, type) else type(obj).__name__
-        raise TypeError(f"expected a Struct, a kubernetes_asyncio model or a dict, not {what}")
+        raise not_an_object(obj, "Struct")
     try:
         result: dict[str, Any] = to_json(obj)
     except RecursionError:

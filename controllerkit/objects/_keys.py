@@ -33,8 +33,8 @@ class Key(NamedTuple):
         if isinstance(obj, Mapping):
             fields = obj.get("metadata") or {}
             return cls(fields.get("namespace") or "", fields.get("name") or "")
-        if not hasattr(obj, "metadata"):
-            raise TypeError(f"a {type(obj).__name__} is not a Kubernetes object: no metadata")
+        if isinstance(obj, type) or not hasattr(obj, "metadata"):
+            raise not_an_object(obj)
         meta = obj.metadata
         return cls("", "") if meta is None else cls(meta.namespace or "", meta.name or "")
 
@@ -64,6 +64,12 @@ class GVK(NamedTuple):
                 'such as "apps/v1/Deployment" or "v1/Pod"'
             )
         return cls(found[1] or "", found[2], found[3])
+
+
+def not_an_object(value: object, struct: str = "Resource") -> TypeError:
+    """The error for a value that has none of an object's three shapes."""
+    what = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+    return TypeError(f"expected a {struct}, a kubernetes_asyncio model or a dict, not {what}")
 
 
 def check_namespace(namespace: str) -> None:

@@ -65,6 +65,8 @@ def model_gvk(cls: type[Any]) -> GVK:
     for base in cls.__mro__:
         if found := re.fullmatch(r"([A-Za-z]*?)(V\d+(?:(?:alpha|beta)\d+)?)(\w+)", base.__name__):
             prefix, version, kind = found.groups()
+            if "kind" not in cls.attribute_map:
+                break  # StorageV1TokenRequest is a part of a CSIDriver, not a TokenRequest.
             if prefix == "Events" and kind == "Event":
                 return GVK("events.k8s.io", version.lower(), kind)
             for group, kinds in _KINDS_BY_GROUP.items():

@@ -1,9 +1,9 @@
 """From type annotations to structural OpenAPI schemas, or the reason why there is none."""
 
 import collections.abc
-import copy
 import enum
 import inspect
+import re
 import types
 import typing
 import uuid
@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
+from controllerkit.objects._conditions import Condition
 from controllerkit.objects._encode import to_json
-from controllerkit.objects._meta import Condition, LabelSelector, ObjectMeta
+from controllerkit.objects._meta import LabelSelector, ObjectMeta
 from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource
 from controllerkit.objects._schema import Schema
@@ -59,7 +60,7 @@ _MAPS = (dict, collections.abc.Mapping)
 _NUMBERS = ("integer", "number")
 
 # Each field of Schema: its OpenAPI keyword, and the types that it applies to (none: all).
-SCHEMA_KEYWORDS: dict[str, tuple[str, tuple[str, ...]]] = {
+_KEYWORDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "description": ("description", ()),
     "default": ("default", ()),
     "minimum": ("minimum", _NUMBERS),
@@ -150,7 +151,7 @@ class SchemaBuilder:
             return schemas[0]
         found = {schema.get("type") for schema in schemas}
         if found == {"integer", "string"}:
-            return copy.deepcopy(_INT_OR_STRING)
+            return _int_or_string(schemas)
         if found == {"integer", "number"}:
             return {"type": "number"}
         if len(found) == 1 and all("enum" in schema for schema in schemas):
@@ -213,6 +214,17 @@ def _is_optional(annotation: Any) -> bool:
     return origin in (typing.Union, types.UnionType) and type(None) in arguments
 
 
+def _int_or_string(members: list[Json]) -> Json:
+    """A bound or a pattern binds only values of its own type. An enum or a format binds all."""
+    schema: Json = to_json(_INT_OR_STRING)
+    if len(members) == 2:
+        for member in members:
+            schema |= {key: member[key] for key in member if key not in ("type", "enum", "format")}
+            if member["type"] == "string" and "enum" in member:
+                schema["pattern"] = f"^({'|'.join(map(re.escape, member['enum']))})$"
+    return schema
+
+
 def _enum(values: list[Any], path: str) -> Json:
     found = {type(value) for value in values}
     if len(found) != 1 or not found <= {str, int, bool}:
@@ -261,7 +273,7 @@ def _violation(value: Any, schema: Json) -> str | None:
 
 
 def _constrain(schema: Json, constraints: Schema, path: str) -> Json:
-    for name, (keyword, applies_to) in SCHEMA_KEYWORDS.items():
+    for name, (keyword, applies_to) in _KEYWORDS.items():
         value = getattr(constraints, name)
         if value is None or (value is False and name != "default"):
             continue

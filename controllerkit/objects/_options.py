@@ -49,6 +49,8 @@ class ListOptions:
             check_namespace(namespace)
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"limit must be a whole number that is not negative, not {limit!r}")
+        if not isinstance(raw, Mapping | None):
+            raise TypeError(f"raw must be a mapping, not {type(raw).__name__}")
         texts = {"continue_token": continue_token, "resource_version": resource_version}
         for name, value in (texts | dict(raw or {})).items():
             if name in _PARAMETERS:
@@ -114,6 +116,8 @@ class ListOptions:
         """
         if other is None:
             return self
+        if not isinstance(other, ListOptions):
+            raise TypeError(f"options must be a ListOptions, not {type(other).__name__}")
         if self._raw and other._raw:
             raise ValueError("cannot merge list options that both set raw")
         merged = self._arguments()

@@ -11,7 +11,7 @@ import msgspec
 
 from controllerkit.objects._decode import decoder
 from controllerkit.objects._encode import to_dict, to_json
-from controllerkit.objects._resource import Kind
+from controllerkit.objects._kinds import Kind
 
 
 def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -22,15 +22,37 @@ def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dic
     """
     if not isinstance(kind, type):
         return new
-    known = to_dict(decoder(kind)(msgspec.json.encode(stored)))
-    merged: dict[str, Any] = _restore(stored, known, new)
+    obj = decoder(kind)(msgspec.json.encode(stored))
+    merged: dict[str, Any] = _restore(stored, _mark_sets(obj, to_dict(obj)), new)
     return merged
+
+
+class _Set(list[Any]):
+    """A set as it is written: sorted, so its positions are not those of the stored list."""
+
+
+def _mark_sets(value: Any, known: Any) -> Any:
+    """Turn each list in `known`, the JSON of `value`, that stands for a set into a `_Set`."""
+    if isinstance(value, set | frozenset):
+        return _Set(known)
+    if isinstance(value, list | tuple):
+        return list(map(_mark_sets, value, known))
+    if isinstance(value, dict):
+        return dict(zip(known, map(_mark_sets, value.values(), known.values()), strict=True))
+    if isinstance(value, msgspec.Struct):
+        members = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
+        known.update(
+            (wire, _mark_sets(each, known[wire])) for wire, each in members if wire in known
+        )
+    return known
 
 
 def _restore(stored: Any, known: Any, new: Any) -> Any:
     if stored is not None and not isinstance(new, dict | list):
         # An untouched time or quantity keeps its spelling, or a custom resource would change.
         return stored if type(new) is type(known) and new == known else new
+    if isinstance(known, _Set):
+        return _restore_set(stored, known, new)
     if stored == known or not (type(stored) is type(known) is type(new)):
         return new
     if isinstance(new, dict):
@@ -48,6 +70,16 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
             for at, item in enumerate(new)
         ]
     return new
+
+
+def _restore_set(stored: list[Any], known: list[Any], new: Any) -> Any:
+    if new == known:
+        return to_json(stored)
+    if not any(isinstance(item, dict) for item in known):
+        return new
+    sources = _origins(stored, known)
+    in_order = [stored[sources[at]] if at in sources else item for at, item in enumerate(known)]
+    return _restore(in_order, list(known), new)
 
 
 def _origins(old: list[Any], new: list[Any]) -> dict[int, int]:

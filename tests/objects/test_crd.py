@@ -33,6 +33,7 @@ class Spec(ck.Struct):
     replicas: Annotated[int, ck.Schema(minimum=0, maximum=9)] = 1
     tier: Tier = Tier.IRON
     mode: Literal["a", "b"] | None = None
+    surge: Annotated[int, ck.Schema(minimum=0)] | Literal["auto", "1.5 x"] | None = None
     ports: Annotated[list[Port], ck.Schema(list_type="map", list_map_keys=["name"])] = []
     zones: set[str] = set()
     tuning: Tuning = Tuning()
@@ -108,11 +109,14 @@ async def test_server_fills_in_the_defaults_of_the_class(client):
 
 
 async def test_server_enforces_bounds_patterns_and_rules(client):
-    await client.apply(gadget())
+    for surge in (3, "1.5 x"):
+        await client.apply(gadget(surge=surge))
     for wrong, cause in [
         (gadget("b", replicas=10), "spec.replicas"),
         (gadget("b", image="A"), "spec.image"),
         (gadget("b", mode="c"), "spec.mode"),
+        (gadget("b", surge=-1), "spec.surge"),
+        (gadget("b", surge="125 x"), "spec.surge"),
         (gadget("b", memory={"a": "lots"}), "spec.memory"),
         (gadget("reserved"), "failed rule"),
         (gadget(image="other"), "is fixed"),

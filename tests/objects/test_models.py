@@ -36,6 +36,11 @@ def test_model_gets_its_kind_and_microseconds_when_written():
     }
 
 
+def test_ping_time_of_a_lease_candidate_has_microseconds():
+    spec = ck.decoder(models.V1beta1LeaseCandidateSpec)(b'{"pingTime": "2025-01-01T00:00:00Z"}')
+    assert ck.to_dict(spec) == {"pingTime": "2025-01-01T00:00:00.000000Z"}
+
+
 def test_model_reads_without_the_fields_that_its_class_requires():
     event = ck.decoder(models.EventsV1Event)(b'{"eventTime": null}')
     assert (event.api_version, event.event_time) == ("events.k8s.io/v1", None)
@@ -47,7 +52,7 @@ def test_model_misfit_names_the_path():
 
 
 def test_every_built_in_kind_has_a_model_of_the_same_gvk():
-    classes = [each for name, each in vars(models).items() if name[0].isupper()]
+    classes = [cls for cls in vars(models).values() if "kind" in getattr(cls, "attribute_map", ())]
     found = set()
     for group, version, kind, *_ in KINDS:
         for cls in classes:
@@ -56,9 +61,12 @@ def test_every_built_in_kind_has_a_model_of_the_same_gvk():
     assert found == {row[:3] for row in KINDS}
 
 
-def test_nested_model_is_no_kind():
-    with pytest.raises(TypeError, match="V1Container"):
-        ck.gvk_of(models.V1Container)
+@pytest.mark.parametrize(
+    "cls", [models.V1Container, models.StorageV1TokenRequest, models.CoreV1ResourceClaim]
+)
+def test_nested_model_is_no_kind(cls):
+    with pytest.raises(TypeError, match=cls.__name__):
+        ck.gvk_of(cls)
 
 
 def test_lookup_imports_neither_a_group_nor_the_models():

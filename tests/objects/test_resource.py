@@ -1,15 +1,19 @@
 import enum
+import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
 import pytest
 from rich.pretty import pretty_repr
 
 import controllerkit.objects as ck
+from controllerkit import kinds
 from controllerkit.errors import DecodeError
 from controllerkit.kinds.authentication.v1 import TokenReviewSpec
 from controllerkit.kinds.coordination.v1 import LeaseSpec
@@ -201,6 +205,22 @@ def test_wrong_class_keyword_fails_at_the_class_statement(keywords, cause):
 def test_what_is_no_kind_is_a_type_error(kind):
     with pytest.raises(TypeError, match="is not a kind"):
         ck.gvk_of(kind)
+
+
+@pytest.mark.parametrize("function", [ck.Key.of, ck.kind_of, ck.metadata_of, ck.to_dict])
+def test_class_given_for_an_object_is_named(function):
+    with pytest.raises(TypeError, match="not the class App"):
+        function(App)
+
+
+def test_optional_fields_of_every_built_in_class_default_to_none():
+    defaults = set()
+    for found in pkgutil.walk_packages(kinds.__path__, f"{kinds.__name__}."):
+        for cls in vars(importlib.import_module(found.name)).values():
+            if isinstance(cls, type) and cls.__module__ == found.name:
+                optional = (each for each in msgspec.structs.fields(cls) if not each.required)
+                defaults |= {each.default for each in optional if each.name != "metadata"}
+    assert defaults == {None}
 
 
 def test_dict_knows_its_kind_key_and_metadata():

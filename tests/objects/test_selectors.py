@@ -194,6 +194,13 @@ def test_wrong_option_fails_at_construction(arguments):
         ListOptions(**arguments)
 
 
+def test_query_text_is_not_taken_for_options():
+    with pytest.raises(TypeError, match="raw must be a mapping"):
+        ListOptions(raw="a=b")
+    with pytest.raises(TypeError, match="must be a ListOptions"):
+        ListOptions().merge("a=b")
+
+
 def test_options_are_frozen():
     with pytest.raises(AttributeError):
         ListOptions().namespace = "a"

@@ -16,9 +16,17 @@ class Container(ck.Struct):
 class Rule(ck.Struct):
     host: str
     port: int | None = None
+    zones: set[str] | None = None
+
+
+class Peer(ck.Struct, frozen=True):
+    host: str
+    port: int = 80
 
 
 class Spec(ck.Struct):
+    zones: set[str] = set()
+    peers: set[Peer] = set()
     containers: list[Container] = []
     rules: list[Rule] = []
     by_zone: dict[str, Rule] = {}
@@ -95,6 +103,26 @@ def test_untouched_values_keep_their_spelling():
     stored = {"since": "2025-01-01T02:00:00.123456789+02:00", "cpu": 2}
     spec = updated(stored, lambda spec: None)
     assert {name: spec[name] for name in stored} == stored
+
+
+def test_item_removed_from_a_set_is_the_one_that_goes():
+    def edit(spec):
+        spec.zones.remove("b")
+        spec.peers.remove(Peer(host="b"))
+
+    peers = [{"host": "b", "x": "B"}, {"host": "a", "x": "A"}]
+    spec = updated({"zones": ["b", "a"], "peers": peers}, edit)
+    assert spec["zones"] == ["a"]
+    assert spec["peers"] == [{"host": "a", "port": 80, "x": "A"}]
+
+
+def test_sets_inside_items_do_not_confuse_the_items():
+    rules = [{"host": "h", "zones": ["b", "a"], "x": 1}, {"host": "h", "zones": ["c", "b"], "x": 2}]
+    assert updated({"rules": rules}, lambda spec: spec.rules.pop())["rules"] == rules[:1]
+
+
+def test_untouched_set_keeps_its_order():
+    assert updated({"zones": ["b", "a"]}, lambda spec: None)["zones"] == ["b", "a"]
 
 
 def test_model_keeps_unknown_fields_too():
