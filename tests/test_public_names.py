@@ -19,7 +19,7 @@ PUBLIC = {
     "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",
     "controllerkit.queue": """
-        ExponentialBackoff MaxOf Pending QueueShutDown RateLimiter TokenBucket WorkQueue
+        ExponentialBackoff MaxOf QueueShutDown RateLimiter TokenBucket WorkQueue
     """,
     "controllerkit.admission": """
         Deny Mutator Request User Validator Webhooks
@@ -48,4 +48,4 @@ def test_import_loads_nothing_heavy():
     script = "import sys, controllerkit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = "yaml structlog tenacity rich click prometheus_client aiohttp.web kubernetes_asyncio"
-    assert not {*heavy.split(), "zstandard", "controllerkit.kinds.core"} & set(loaded)
+    assert not {*heavy.split(), "zstandard", "zlib_ng", "controllerkit.kinds.core"} & set(loaded)

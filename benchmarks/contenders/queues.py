@@ -13,7 +13,7 @@ import time
 import controllerkit as ck
 from benchmarks.contenders import probe
 from benchmarks.contenders.scenario import play
-from controllerkit.queue import ExponentialBackoff, MaxOf, TokenBucket, WorkQueue
+from controllerkit.queue import ExponentialBackoff, MaxOf, TokenBucket, WorkersQueue, WorkQueue
 
 LIMITERS = {
     "exponential": ExponentialBackoff,
@@ -65,8 +65,8 @@ async def bare_queue(load, record):
 
 @contextlib.asynccontextmanager
 async def work_queue(load, record, timed=False):
-    queue, failing = WorkQueue(load.limiter), load.failing
-    waits = queue._time_waits() if timed else None
+    queue, failing = (WorkersQueue if timed else WorkQueue)(load.limiter), load.failing
+    waits = queue.time_waits() if timed else None
 
     async def worker():
         while True:

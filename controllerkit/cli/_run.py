@@ -29,8 +29,7 @@ def command(target: str, kubeconfig: str | None, context: str | None) -> None:
     found = load_target(target)
     if isinstance(found, Manager) and found._owns_client:
         # The operator's code may hold on to `manager.client`, so that must stay the same client.
-        link = found.client.raw.link
-        link.load, link._config = Client(kubeconfig, context).raw.link.load, None
+        found.client.raw.link.redirect(Client(kubeconfig, context).raw.link.load)
     elif context is not None:
         raise click.UsageError(f"{target} chooses its own client, so --context cannot apply")
     run(found)

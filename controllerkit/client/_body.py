@@ -1,10 +1,10 @@
 """Reads a reply's body in bounded memory, without holding the event loop for long."""
 
 import asyncio
-import zlib
 
 import aiohttp
 
+from controllerkit.client._request import Response
 from controllerkit.errors import DecodeError
 
 # About a millisecond of decompression.
@@ -15,11 +15,17 @@ class TooLarge(DecodeError):
     """A reply is past its limit."""
 
 
-async def read_body(response: aiohttp.ClientResponse, limit: int, *, cut: bool = False) -> bytes:
+async def read_body(response: Response, limit: int, *, cut: bool = False) -> bytes:
     """Return the decompressed body. Past `limit` bytes, raise, or with `cut` return the start."""
     content = response.content
     inflater = None
-    if response.headers.get("Content-Encoding") == "gzip":
+    if response.headers.get("Content-Encoding") != "gzip":
+        if content.is_eof() and content.total_bytes <= limit:
+            return content.read_nowait()
+    else:
+        # It inflates a page of Pods several times as fast as the standard zlib.
+        from zlib_ng import zlib_ng as zlib
+
         inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
     parts: list[bytes] = []
     received = size = paused_at = 0
@@ -33,7 +39,7 @@ async def read_body(response: aiohttp.ClientResponse, limit: int, *, cut: bool =
                     inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
                 try:
                     part = inflater.decompress(chunk, _STEP)
-                except zlib.error:
+                except zlib.error:  # type: ignore[misc]  # Its stub declares an instance.
                     raise DecodeError("the server's reply is not valid gzip") from None
                 chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             parts.append(part)

@@ -7,7 +7,6 @@ returns the open response.
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote, urlencode
@@ -77,6 +76,7 @@ class Bridge(ApiClient):
             timeout=_seconds(_request_timeout),
             repeatable=method == "GET",
             stream=not _preload_content,
+            bridged=True,
         )
         if body is not None:
             as_is = isinstance(body, bytes)
@@ -97,15 +97,16 @@ class Bridge(ApiClient):
             return await _output(socket) if _preload_content else socket
 
         reply = await self._raw.send(request)
+        response = cast(aiohttp.ClientResponse, reply.response)
         if reply.status >= 300:
-            raise ApiException(http_resp=cast(Any, RESTResponse(reply.response, reply.body)))
+            raise ApiException(http_resp=cast(Any, RESTResponse(response, reply.body)))
         if hooks is not None and write is not None and not write.dry_run and subresource != "proxy":
-            data = reply.body if _preload_content else await reply.response.read()
+            data = reply.body if _preload_content else await response.read()
             for each in _one_for_each_object(write, data):
                 await hooks.after_write(each, data)
         if _preload_content:
-            return RESTResponse(reply.response, reply.body)
-        return reply.response
+            return RESTResponse(response, reply.body)
+        return response
 
     async def _describe(
         self, path: re.Match[str], method: str, content_type: str, query: dict[str, Any], body: Any
@@ -163,7 +164,7 @@ def _one_for_each_object(write: Write, reply: bytes) -> list[Write]:
     items = split_page(reply).items if b'"items"' in reply else []
     found = (split_members(item["metadata"]) for item in items)
     names = ([msgspec.json.decode(each.get(part, b'""')) for part in Key._fields] for each in found)
-    return [replace(write, key=Key(*name)) for name in names]
+    return [msgspec.structs.replace(write, key=Key(*name)) for name in names]
 
 
 def _seconds(timeout: Any) -> float | None:

@@ -94,7 +94,7 @@ class Client:
         from controllerkit.client._adopted import config_loader
 
         client = cls(None, None, **settings)
-        client.raw.link.load = config_loader(api_client)
+        client.raw.link.redirect(config_loader(api_client))
         return client
 
     async def __aenter__(self) -> Self:

@@ -10,9 +10,11 @@ import os
 import re
 import ssl
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from controllerkit._log import log
@@ -21,7 +23,8 @@ from controllerkit.client import _limits
 from controllerkit.client._body import read_body
 from controllerkit.client._config import Config
 from controllerkit.client._credentials import Headers, Identity
-from controllerkit.client._request import Metrics, Reply, Request
+from controllerkit.client._direct import Direct
+from controllerkit.client._request import Metrics, Reply, Request, Response
 from controllerkit.client._sockets import Attempt, Fenced, current_attempt, is_socks, new_session
 from controllerkit.errors import ConfigError, Error, Unreachable
 
@@ -74,6 +77,7 @@ class Connection:
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
             ("Accept-Encoding", "identity"),
         )
+        self._direct = Direct(config, self._headers_for)
         self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
         if config.proxy and not is_socks(config.proxy):
             self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
@@ -128,26 +132,11 @@ class Connection:
 
     async def _attempt(self, request: Request, identity: Identity) -> Reply:
         attempt = Attempt(request.before)
-        seconds = request.timeout or self.timeout
-        timeouts = self._connecting
-        if request.silence:
-            timeouts = aiohttp.ClientTimeout(
-                total=None, connect=CONNECT_SECONDS, sock_read=request.silence
-            )
         started = time.monotonic()
         marker = current_attempt.set(attempt)
         try:
-            async with asyncio.timeout(seconds):
-                response = attempt.response = await self._sessions[request.priority].request(
-                    request.method,
-                    URL(self.config.server + request.target, encoded=True),
-                    headers=self._headers_for(request, identity),
-                    data=_payload(request.body),
-                    ssl=identity.tls,
-                    timeout=timeouts,
-                    allow_redirects=False,
-                    **self._route,
-                )
+            async with asyncio.timeout(request.timeout or self.timeout):
+                response = attempt.response = await self._open(request, identity)
                 status = response.status
                 if status >= 300:
                     body = await read_body(response, _limits.MAX_ERROR_BYTES, cut=True)
@@ -159,23 +148,40 @@ class Connection:
                     body = await read_body(response, _limits.MAX_PAGE_BYTES)
         except BaseException as error:
             attempt.close()
-            if not isinstance(error, aiohttp.ClientError | OSError | Fenced):
+            if not isinstance(error, aiohttp.ClientError | HttpProcessingError | OSError | Fenced):
                 raise
-            failure = self._failure(error, attempt, time.monotonic() - started)
+            seconds = time.monotonic() - started
+            failure = self._failure(error, attempt, seconds)
             if not isinstance(error, Fenced):
-                self._metrics.record(
-                    "<error>", request.method, self._host, time.monotonic() - started
-                )
+                self._metrics.record("<error>", request.method, self._host, seconds)
         else:
-            self._metrics.record(
-                str(status), request.method, self._host, time.monotonic() - started
-            )
+            seconds = time.monotonic() - started
+            self._metrics.record(str(status), request.method, self._host, seconds)
             if "Warning" in response.headers:
                 self._warn(response.headers.getall("Warning"))
             return Reply(status, response, body, attempt.close)
         finally:
             current_attempt.reset(marker)
         raise failure
+
+    def _open(self, request: Request, identity: Identity) -> Awaitable[Response]:
+        session, timeouts = self._sessions[request.priority], self._connecting
+        if self._direct.takes(request):
+            return self._direct.request(session, request, identity, timeouts)
+        if request.silence:
+            timeouts = aiohttp.ClientTimeout(
+                total=None, connect=CONNECT_SECONDS, sock_read=request.silence
+            )
+        return session.request(
+            request.method,
+            URL(self.config.server + request.target, encoded=True),
+            headers=self._headers_for(request, identity),
+            data=_payload(request.body),
+            ssl=identity.tls,
+            timeout=timeouts,
+            allow_redirects=False,
+            **self._route,
+        )
 
     async def _upgrade(
         self, request: Request, identity: Identity
@@ -251,7 +257,7 @@ def explain(error: BaseException, seconds: float) -> str:
         return f"timed out after {seconds:.1f} s"
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"the proxy answered {error.status}"
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
         return "its reply is not HTTP"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return f"cannot resolve {error.host}"

@@ -10,7 +10,7 @@ from controllerkit.client._request import Metrics
 
 
 class Link:
-    """Opens at the first `enter` or use, and closes at the last `leave`. `enter` reopens it."""
+    """Opens at the first `enter` or use, closes at the last `leave`. A new user reopens it."""
 
     def __init__(
         self, load: Callable[[], Config], timeout: float, watch_silence: float, rate: float | None
@@ -39,15 +39,19 @@ class Link:
     def discovery(self) -> Discovery:
         return (self._open or self._connect())[1]
 
+    def redirect(self, load: Callable[[], Config]) -> None:
+        """Take the settings from `load` at the next connection."""
+        self.load, self._config = load, None
+
     def enter(self) -> None:
+        self._reopen()
         if self._open is None:
-            if self._closed:
-                self._config, self._closed = None, False
             self._connect()
         self._users += 1
 
     def hold(self) -> None:
         """Count a user, to `leave` later, without connecting yet."""
+        self._reopen()
         self._users += 1
 
     async def leave(self) -> None:
@@ -60,6 +64,10 @@ class Link:
         if opened is not None:
             opened[0].closed = True
             await finish(self._disconnect(*opened))
+
+    def _reopen(self) -> None:
+        if self._closed:
+            self._config, self._closed = None, False
 
     def _connect(self) -> tuple[Connection, Discovery]:
         if self._closed:

@@ -1,7 +1,7 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,6 @@ from controllerkit.client._resource import (
     WriteHooks,
     path_of,
     phrase,
-    segment,
 )
 from controllerkit.client._retry import send
 from controllerkit.client._status import api_error, parse_status, refusal
@@ -58,11 +57,11 @@ class RawClient:
         self.priority = priority
         self._manager_query = "?" + urlencode({"fieldManager": field_manager})
 
-    async def send(self, request: Request) -> Reply:
+    def send(self, request: Request) -> Awaitable[Reply]:
         """Send on this view's terms, and return a reply of any status."""
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
-        return await send(self.link.connection, request)
+        return send(self.link.connection, request)
 
     async def request(
         self,
@@ -191,8 +190,8 @@ class RawClient:
 
     def _write_target(self, write: Write) -> str:
         namespace, name = write.key
-        if write.resource.namespaced:
-            segment(namespace)
+        if write.resource.namespaced and not namespace:
+            raise ValueError(f"cannot {write.verb} {write.resource} without a namespace")
         whole = write.verb == "create" and not write.subresource
         target = path_of(write.resource, namespace, None if whole else name, write.subresource)
         if write.verb == "delete":

@@ -2,22 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Protocol
 
 import aiohttp
+import msgspec
+from multidict import CIMultiDictProxy
 
 from controllerkit._metrics import Histogram
 from controllerkit.client._credentials import Headers
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     """One request. `target` is the encoded path and query."""
 
     method: str
     target: str
-    headers: Headers = field(default=(), repr=False)
-    body: bytes | None = field(default=None, repr=False)
+    headers: Headers = ()
+    body: bytes | None = None
     timeout: float | None = None
     retry: bool = True
     # Sending it twice does no harm.
@@ -29,18 +30,40 @@ class Request:
     # A successful body is left unread, and may then be silent for `silence` seconds.
     stream: bool = False
     silence: float | None = None
+    # Its caller needs a real `aiohttp.ClientResponse`.
+    bridged: bool = False
     # Called with a connection in hand, before the first byte.
     before: Callable[[], None] | None = None
 
+    def __repr__(self) -> str:
+        return f"<Request {self.method} {self.target}>"  # The rest may be secret.
 
-@dataclass(slots=True)
-class Reply:
+
+class Response(Protocol):
+    """As much of an `aiohttp.ClientResponse` as a reply needs."""
+
+    @property
+    def status(self) -> int: ...
+
+    @property
+    def headers(self) -> CIMultiDictProxy[str]: ...
+
+    @property
+    def content(self) -> aiohttp.StreamReader: ...
+
+    def close(self) -> None: ...
+
+
+class Reply(msgspec.Struct):
     """An answer of any status. `close` ends a streamed one."""
 
     status: int
-    response: aiohttp.ClientResponse = field(repr=False)
-    body: bytes = field(repr=False)
-    close: Callable[[], None] = field(repr=False)
+    response: Response
+    body: bytes
+    close: Callable[[], None]
+
+    def __repr__(self) -> str:
+        return f"<Reply {self.status}>"
 
     @property
     def retry_after(self) -> float | None:

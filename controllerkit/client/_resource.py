@@ -1,8 +1,11 @@
 """Where a kind lives on the server, and the description of one write."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 from urllib.parse import quote
+
+import msgspec
 
 from controllerkit.objects import GVK, Key
 
@@ -37,6 +40,11 @@ class ApiResource:
     def scope(self) -> Literal["Namespaced", "Cluster"]:
         return "Namespaced" if self.namespaced else "Cluster"
 
+    @cached_property
+    def _path(self) -> tuple[str, str]:
+        """What comes before a namespace, and after it."""
+        return group_path(self.gvk.group, self.gvk.version), segment(self.plural)
+
     def __str__(self) -> str:
         return f"{self.plural}.{self.gvk.group}" if self.gvk.group else self.plural
 
@@ -47,10 +55,10 @@ def path_of(
     name: str | None = None,
     subresource: str | None = None,
 ) -> str:
-    path = group_path(resource.gvk.group, resource.gvk.version)
+    path, plural = resource._path
     if namespace and resource.namespaced:
         path = f"{path}/namespaces/{segment(namespace)}"
-    path = f"{path}/{segment(resource.plural)}"
+    path = f"{path}/{plural}"
     if name is None:
         return path
     path = f"{path}/{segment(name)}"
@@ -73,19 +81,21 @@ def phrase(
     return f'{text} in namespace "{namespace}"' if namespace else f"{text} in all namespaces"
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(msgspec.Struct, frozen=True):
     """One write. `body` is JSON-shaped, and `key.name` is empty for a generated name."""
 
     verb: Verb
     resource: ApiResource
     key: Key
-    body: Any = field(default=None, repr=False)
+    body: Any = None
     subresource: str | None = None
     patch_type: PatchType | None = None
     force: bool = False
     dry_run: bool = False
     field_manager: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Write {self.verb} {self.resource} {self.key}>"  # The body may be secret.
 
 
 class WriteHooks(Protocol):

@@ -22,9 +22,12 @@ Outcome = Reply | Unreachable
 async def send(connection: Connection, request: Request) -> Reply:
     """Return the last reply, whatever its status, or raise if there was none."""
     started = time.monotonic()
-    outcome = await _attempt(connection, request)
-    if isinstance(outcome, Reply) and outcome.status < 429:
-        return outcome
+    try:
+        if (reply := await connection.send(request)).status < 429:
+            return reply
+        outcome: Outcome = reply
+    except Unreachable as error:
+        outcome = error
     if request.retry and not connection.closed and _may_retry(request, outcome):
         outcome = await _retry(connection, request, outcome, started)
     if isinstance(outcome, Reply):
@@ -32,13 +35,6 @@ async def send(connection: Connection, request: Request) -> Reply:
     if request.method == "GET" or isinstance(outcome, NotSent):
         raise Unreachable(str(outcome))
     raise Unreachable(f"{outcome}; the write may or may not have happened")
-
-
-async def _attempt(connection: Connection, request: Request) -> Outcome:
-    try:
-        return await connection.send(request)
-    except Unreachable as error:
-        return error
 
 
 def _may_retry(request: Request, outcome: Outcome) -> bool:
@@ -66,7 +62,10 @@ async def _retry(
     outcomes: list[Outcome] = []
 
     async def attempt() -> Outcome:
-        outcomes.append(await _attempt(connection, request) if outcomes else first)
+        try:
+            outcomes.append(await connection.send(request) if outcomes else first)
+        except Unreachable as error:
+            outcomes.append(error)
         return outcomes[-1]
 
     def asked() -> float | None:

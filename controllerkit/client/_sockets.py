@@ -15,7 +15,16 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
+from controllerkit.client._request import Response
 from controllerkit.errors import ConfigError
+
+READING: dict[str, Any] = {
+    "auto_decompress": False,
+    "read_bufsize": 2**18,
+    # A Warning header can be long, and there is one for each unknown field.
+    "max_field_size": 2**16,
+    "max_headers": 1024,
+}
 
 
 class Attempt:
@@ -26,7 +35,7 @@ class Attempt:
     def __init__(self, before: Callable[[], None] | None) -> None:
         self.before = before
         self.transport: asyncio.Transport | None = None
-        self.response: aiohttp.ClientResponse | None = None
+        self.response: Response | None = None
 
     def close(self) -> None:
         """Give up the connection, unless it has already gone back to the pool."""
@@ -88,11 +97,7 @@ def new_session(proxy: URL | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        read_bufsize=2**18,
-        # A Warning header can be long, and there is one for each unknown field.
-        max_field_size=2**16,
-        max_headers=1024,
+        **READING,
     )
 
 

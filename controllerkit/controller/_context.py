@@ -9,7 +9,7 @@ from controllerkit.client import Client
 from controllerkit.controller._children import Children
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run
-from controllerkit.controller._status import editing_status
+from controllerkit.controller._status import StatusEdit
 from controllerkit.controller._view import View
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
 from controllerkit.watch import IndexValue
@@ -125,7 +125,10 @@ class Context:
         return stored
 
     async def create_if_missing(self, obj: T, owner: Any = None) -> T:
-        """Create `obj` unless it exists, and return the stored object. It never updates."""
+        """Create `obj` unless it exists, and return the stored object. It never updates.
+
+        So one that exists without an owner is returned as it is. One of another owner is refused.
+        """
         stored: T = await self._children.create_if_missing(obj, owner)
         return stored
 
@@ -147,7 +150,7 @@ class Context:
 
         That includes a block that raises, but not one that is cancelled.
         """
-        return editing_status(self._view, obj)
+        return StatusEdit(self._view, obj)
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
         """Record a Kubernetes Event on `obj` in the background. Repeats are folded."""

@@ -6,6 +6,7 @@ from typing import Any
 from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_filter
 from controllerkit.controller._finalizers import Finalizer
+from controllerkit.controller._finalizing import FinalizingRunner
 from controllerkit.controller._host import Host
 from controllerkit.controller._predicates import Watch, When
 from controllerkit.controller._reconciler import Reconcile, Reconciler
@@ -77,7 +78,10 @@ class Controller(Reconciler[Key]):
         self._wants_all = False
 
     def enqueue(self, key: Key | str) -> None:
-        """Queue a key, or its text `namespace/name`. Safe from any thread."""
+        """Queue a key, or its text `namespace/name`. Safe from any thread.
+
+        A name alone is in the client's default namespace, if the kind has namespaces.
+        """
         super().enqueue(_key(key))
 
     def enqueue_after(self, key: Key | str, seconds: float) -> None:
@@ -93,6 +97,8 @@ class Controller(Reconciler[Key]):
             runner.call(runner.enqueue_all, "enqueue_all")
 
     def _make_runner(self, host: Host) -> ControllerRunner:
+        if self.finalizer is not None:
+            return FinalizingRunner(self, host, self.finalizer)
         return ControllerRunner(self, host)
 
 

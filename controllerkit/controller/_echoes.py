@@ -34,13 +34,12 @@ def paths_of(heard: Heard) -> list[Path]:
         return [()]
 
 
-class OwnWrites:
+class OwnWrites(msgspec.Struct, eq=False):
     """The writes of one run."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        # By version; under "" if the reply had none, as for a delete.
-        self._writes: dict[tuple[str, Key, str], list[Write]] = {}
+    count: int = 0
+    # By version; under "" if the reply had none, as for a delete.
+    _writes: dict[tuple[str, Key, str], list[Write]] = {}
 
     def add(self, reply: Reply) -> None:
         version = reply.header.resource_version if reply.header else ""
@@ -53,9 +52,10 @@ class OwnWrites:
         entry, resource = heard.new or heard.old, heard.cache.resource
         if entry is None or resource is None:
             return []
-        versions = (entry.version, "") if heard.new else ("",)
-        keys = ((resource.plural, entry.key, version) for version in versions)
-        return [write for key in keys for write in self._writes.get(key, ())]
+        found = self._writes.get((resource.plural, entry.key, ""), [])
+        if heard.new is not None:
+            return self._writes.get((resource.plural, entry.key, entry.version), []) + found
+        return found
 
     def caused(self, heard: Heard) -> bool:
         """Whether all of this change is the run's own doing."""

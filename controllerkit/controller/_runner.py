@@ -20,8 +20,7 @@ from controllerkit.controller._host import Host
 from controllerkit.controller._run import Requeue, Run, current_run
 from controllerkit.controller._spans import traced
 from controllerkit.errors import Conflict, Error, PermanentError
-from controllerkit.queue import ExponentialBackoff, Pending, WorkQueue
-from controllerkit.queue._queue import NO_KEY
+from controllerkit.queue import NO_KEY, ExponentialBackoff, Pending, WorkersQueue
 from controllerkit.watch import State
 
 if TYPE_CHECKING:
@@ -56,8 +55,8 @@ class Runner:
         self.loop = asyncio.get_running_loop()
         self.durations = Histogram()
         self.results: Counter[str] = Counter()
-        self.queue: WorkQueue[Any] = WorkQueue(reconciler.rate_limiter)
-        self.waits = self.queue._time_waits()
+        self.queue: WorkersQueue[Any] = WorkersQueue(reconciler.rate_limiter)
+        self.waits = self.queue.time_waits()
         self.enqueue: Callable[[Any], None] = self.queue.add
         self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
         self.failures: dict[Hashable, BaseException] = {}
@@ -145,6 +144,10 @@ class Runner:
         for event in self._progress:
             event.set()
 
+    def note_turn(self) -> None:
+        """The event loop has just had a turn, so the workers need not give it another yet."""
+        self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
+
     def hand_over(self) -> None:
         """Give waiting keys back to the reconciler, which keeps them or passes them on."""
         self.reconciler._retire(self, self.queue.take_pending())
@@ -176,7 +179,7 @@ class Runner:
     async def _work(self) -> None:
         queue, running, durations = self.queue, self.running, self.durations
         call = self._call if self.reconciler.timeout is None else self._timed
-        take, done, set_run = queue._take, queue.done, current_run.set
+        take, done, set_run = queue.take, queue.done, current_run.set
         task = asyncio.current_task()
         assert task is not None
         now = monotonic()
@@ -196,7 +199,7 @@ class Runner:
             except (Exception, asyncio.CancelledError) as error:
                 await self._failed(run, error)
             else:
-                if result is not None or run.trace or self.failures or queue._retries:
+                if result is not None or run.trace or self.failures or queue.retried:
                     await self._returned(run, result)
             finally:
                 del running[key]

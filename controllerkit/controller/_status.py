@@ -1,7 +1,6 @@
 """Writing what a block changed in an object's status, and leaving what others wrote."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,28 +13,39 @@ from controllerkit.errors import DecodeError, PermanentError
 from controllerkit.objects import Key, Kind, Resource, decoder, kind_of, status_class, to_dict
 
 
-@asynccontextmanager
-async def editing_status(view: View, obj: Any) -> AsyncIterator[Any]:
-    kind = kind_of(obj)
-    read, read_status = _split(obj)
-    if view.statuses and (written := view.statuses.get(read["metadata"].get("uid"))) is not None:
-        read["status"] = written  # A later block goes on from where an earlier one ended.
-    try:
-        status = read_status(read.get("status") or {})
-    except DecodeError as error:
-        raise PermanentError(f"every field of a status needs a default: {error}") from None
-    try:
-        yield status
-    except Exception:
-        # A failed block that reports nothing must not claim to have seen this generation.
-        if status != read_status(read.get("status") or {}):
+class StatusEdit:
+    """One `async with ctx.status(obj)` block."""
+
+    __slots__ = ("_kind", "_obj", "_read", "_read_status", "_status", "_view")
+
+    def __init__(self, view: View, obj: Any) -> None:
+        self._view, self._obj = view, obj
+
+    async def __aenter__(self) -> Any:
+        self._kind = kind_of(self._obj)
+        read, self._read_status = _split(self._obj)
+        written = self._view.statuses
+        if written and (last := written.get(read["metadata"].get("uid"))) is not None:
+            read["status"] = last  # A later block goes on from where an earlier one ended.
+        self._read = read
+        try:
+            self._status = self._read_status(read.get("status") or {})
+        except DecodeError as error:
+            raise PermanentError(f"every field of a status needs a default: {error}") from None
+        return self._status
+
+    async def __aexit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        view, read, status = self._view, self._read, self._status
+        if raised is None:
+            await _write(view, self._kind, read, status)
+        elif isinstance(raised, Exception):
+            if status == self._read_status(read.get("status") or {}):
+                return  # A failed block that reports nothing has not seen this generation.
             try:
-                await _write(view, kind, read, status)
+                await _write(view, self._kind, read, status)
             except Exception as error:
                 log = view.runner.log
                 log.warning("cannot write status", key=str(Key.of(read)), error=describe(error))
-        raise
-    await _write(view, kind, read, status)
 
 
 def _split(obj: Any) -> tuple[Stored, Callable[[Stored], Any]]:

@@ -1,5 +1,7 @@
 """The record of one run, made only if there is something to record."""
 
+import msgspec
+
 from controllerkit.controller._echoes import Heard, OwnWrites
 from controllerkit.controller._readers import Readers
 from controllerkit.controller._run import Run
@@ -9,14 +11,13 @@ from controllerkit.watch import Query
 Read = tuple[Readers, Key | Query]
 
 
-class Trace:
+class Trace(msgspec.Struct, eq=False):
     """What one run read, wrote and heard."""
 
-    def __init__(self) -> None:
-        self.reads: set[Read] = set()
-        self.writes = OwnWrites()
-        self.heard: list[Heard] = []
-        self.read_unwatched = False
+    reads: set[Read] = set()
+    writes: OwnWrites = msgspec.field(default_factory=OwnWrites)
+    heard: list[Heard] = []
+    read_unwatched: bool = False
 
 
 def trace_of(run: Run) -> Trace:

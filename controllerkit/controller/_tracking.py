@@ -5,6 +5,7 @@ cache before they return, so by then every echo has come.
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from controllerkit.controller._context import Context
@@ -30,6 +31,7 @@ _FIELD_MANAGER_LENGTH = 128
 def record_write(run: Run, reply: Reply) -> None:
     if isinstance(run.runner, TrackingRunner) and run.active:
         trace_of(run).writes.add(reply)
+        run.runner.note_turn()
 
 
 class TrackingRunner(Runner):
@@ -129,7 +131,10 @@ class TrackingRunner(Runner):
 
         def on_change(old: Entry | None, new: Entry | None) -> None:
             if readers and old is not new:
-                for key in readers.affected(old, new):
+                keys = readers.affected(old, new)
+                if self.own is not None and cache.name == self.own.name and (entry := new or old):
+                    keys.discard(entry.key)  # A list may hold it, but `when` decides.
+                for key in keys:
                     self.wake(key, cache, old, new)
             if new is None and old is not None:
                 applied.pop(old.key, None)
@@ -160,22 +165,23 @@ class TrackingRunner(Runner):
 
     def _after_success(self, run: Run, result: Requeue | None) -> None:
         key, trace = run.key, trace_of(run)
-        self._unsubscribe(key, set(self._reads.pop(key, ())) - trace.reads)
+        if before := self._reads.pop(key, ()):
+            self._unsubscribe(key, set(before) - trace.reads)
         if trace.reads:
             self._reads[key] = tuple(trace.reads)  # Far smaller than a set, while it rests.
         wakes = self._self_wakes.pop(key, 0) + 1
-        if self.queue.pending(key) is None:
-            if result is not None or trace.read_unwatched:
+        if result is not None or trace.read_unwatched:
+            if self.queue.pending(key) is None:
                 self._causes[key] = "requeue" if result else "a read that no watch covers"
-            elif not self._exists(key):
-                self._causes.pop(key, None)
+        elif not self._exists(key) and self.queue.pending(key) is None:
+            self._causes.pop(key, None)
         if trace.read_unwatched:
             self.queue.add_after(key, UNWATCHED_SECONDS)
         if not trace.heard:
             return
         # The exact test decodes objects, so it waits until its answer matters.
         is_own = trace.writes.caused if wakes > SELF_WAKES else trace.writes.candidates
-        foreign = next((heard for heard in trace.heard if not is_own(heard)), None)
+        foreign = next(filterfalse(is_own, trace.heard), None)
         if foreign is not None or (result is not None and result.after == 0):
             self._wake_now(key, *(foreign or trace.heard[-1]))
             return
@@ -194,7 +200,7 @@ class TrackingRunner(Runner):
         self._self_wakes.pop(run.key, None)
         if trace.read_unwatched:
             self.queue.add_after(run.key, UNWATCHED_SECONDS)
-        foreign = next((heard for heard in trace.heard if not trace.writes.caused(heard)), None)
+        foreign = next(filterfalse(trace.writes.caused, trace.heard), None)
         if foreign is not None:
             self._wake_now(run.key, *foreign)
         elif self.queue.pending(run.key) is None or trace.read_unwatched:

@@ -3,6 +3,8 @@
 import builtins
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from controllerkit.controller._reads import covers, fetch, make_current, scoped_key
 from controllerkit.controller._run import Run
 from controllerkit.controller._trace import trace_of
@@ -13,12 +15,10 @@ if TYPE_CHECKING:
     from controllerkit.controller._tracking import TrackingRunner
 
 
-class View:
+class View(msgspec.Struct, eq=False):
+    runner: "TrackingRunner"
+    run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
-
-    def __init__(self, runner: "TrackingRunner", run: Run) -> None:
-        self.runner = runner
-        self.run = run
 
     @property
     def namespace(self) -> str:
@@ -31,7 +31,7 @@ class View:
         own = runner.own
         if key is not run.key or cache is not own:
             key = scoped_key(cache, key, self.namespace)
-        if own is not None and key == run.key and cache.name == own.name:
+        if own is not None and key == run.key and (cache is own or cache.name == own.name):
             # `when` decides what wakes this one, and outside `options` it does not exist.
             await make_current(runner.host.pool, own)
             return own, own.store.entries.get(key)

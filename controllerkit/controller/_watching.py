@@ -9,22 +9,22 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from controllerkit._tasks import Supervisor, call
+from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.controller._context import Context
-from controllerkit.controller._finalizers import Finalizer, holds, set_finalizer
 from controllerkit.controller._host import Host
 from controllerkit.controller._predicates import Watch, on_entries
-from controllerkit.controller._reads import fetch, is_whole, make_current
 from controllerkit.controller._run import Run
 from controllerkit.controller._runner import KeyFilter
 from controllerkit.controller._tracking import TrackingRunner
 from controllerkit.errors import DecodeError, Error
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.queue import Pending
 from controllerkit.watch import Cache, Entry, State
 
 if TYPE_CHECKING:
     from controllerkit.controller._controller import Controller
+
+KeysOf = Callable[[Entry], Iterable[Key]]
 
 _ENTRIES_BETWEEN_YIELDS = 256
 _REMEMBERED_DELETES = 1000
@@ -33,14 +33,15 @@ _UNREADABLE = (State.WAITING_FOR_KIND, State.FORBIDDEN)
 
 
 class ControllerRunner(TrackingRunner):
+    """A runner that is fed by caches."""
+
     own: Cache
 
     def __init__(self, controller: "Controller", host: Host) -> None:
         super().__init__(controller, host)
         self.controller = controller
         self._declared: list[Cache] = []
-        self._watched: list[tuple[Cache, Watch]] = []
-        self._strays: Cache | None = None  # Sees terminating objects that left the selector.
+        self._others: list[tuple[Cache, KeysOf]] = []  # What wakes keys, besides `own`.
         self._unclaimed: dict[Hashable, None] = {}
         self._deleted: dict[Key, None] = {}
         self._has_informer = False
@@ -48,8 +49,6 @@ class ControllerRunner(TrackingRunner):
         self._changed = asyncio.Event()
         self._background: Supervisor[str] = Supervisor()
         self._when = controller.when and on_entries(controller.when, self._decode)
-        if controller.finalizer is not None:
-            self._call = partial(self._reconcile_or_finalize, controller.finalizer)
         self._pause(True)
 
     @property
@@ -91,6 +90,9 @@ class ControllerRunner(TrackingRunner):
         else:
             self.loop.call_soon_threadsafe(function, *args)
 
+    def restore(self, pending: Pending[Any]) -> None:
+        super().restore(pending._replace(key=self._in_scope(pending.key)))
+
     def enqueue_all(self, cause: str) -> None:
         if not self._feeding:
             self.controller._wants_all = True
@@ -106,8 +108,12 @@ class ControllerRunner(TrackingRunner):
         for key in [key for key in self._unclaimed if among is None or among(key)]:
             del self._unclaimed[key]
             self.enqueue(key)
+
+        def own(entry: Entry) -> Iterable[Key]:
+            return (entry.key,) if everything or self._is_wanted(None, entry) else ()
+
         add = self.queue.add
-        for cache, keys_of in self._sources(everything):
+        for cache, keys_of in [(self.own, own), *self._others]:
             for count, entry in enumerate(list(cache.store.entries.values()), 1):
                 for key in keys_of(entry):
                     if among is None or among(key):
@@ -122,6 +128,16 @@ class ControllerRunner(TrackingRunner):
             self._has_informer = False
             await self.controller.informer._release()
 
+    def _enqueue(self, key: Any) -> None:
+        super()._enqueue(self._in_scope(key))
+
+    def _in_scope(self, key: Key) -> Key:
+        """A hand-fed key of the wrong scope would read as a deleted object."""
+        resource = self.own.resource if self._feeding else None
+        if resource is None or resource.namespaced == bool(key.namespace):
+            return key
+        return Key(self.client.namespace if resource.namespaced else "", key.name)
+
     async def _acquire_all(self) -> None:
         controller, pool = self.controller, self.host.pool
         if controller.informer is not None:
@@ -135,16 +151,14 @@ class ControllerRunner(TrackingRunner):
             by_identity[await pool.identify(kind)] = await self._acquire(kind)
         for watch in controller.watches:
             cache = await self._acquire(watch.kind, watch.options)
-            self._watched.append((cache, watch))
+            self._others.append((cache, partial(self._mapped, cache, watch)))
             if watch.options is None:
                 by_identity[await pool.identify(watch.kind)] = cache
         for kind in (controller.kind, *controller.owns, *controller.reads):
             self.caches[kind] = by_identity.get(await pool.identify(kind)) or self.own
         self.caches.update(by_identity)
         self.owned = list(dict.fromkeys(self.caches[kind] for kind in controller.owns))
-        if controller.finalizer is not None and self.own.narrowed:
-            options = ListOptions(namespace=self.own.options.namespace)
-            self._strays = self._hold(await pool.acquire(controller.kind, options, headers=True))
+        self._others[:0] = [(cache, self._owner_of) for cache in self.owned]
 
     async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
         return self._hold(await self.host.pool.acquire(kind, options))
@@ -163,29 +177,16 @@ class ControllerRunner(TrackingRunner):
     async def _feed(self) -> None:
         for cache in dict.fromkeys(self._declared):
             self._listen(cache)
-        handlers = [(self.own, self._own_changed)]
-        handlers += [(cache, partial(self._child_changed, cache)) for cache in self.owned]
-        handlers += [(pair[0], partial(self._watched_changed, *pair)) for pair in self._watched]
-        if self._strays is not None:
-            handlers.append((self._strays, partial(self._stray_changed, self._strays)))
-        self._cleanups += [cache.subscribe(handler) for cache, handler in handlers]
+        self._cleanups.append(self.own.subscribe(self._own_changed))
+        for cache, keys_of in self._others:
+            self._cleanups.append(cache.subscribe(partial(self._other_changed, cache, keys_of)))
         self._feeding = True
+        for pending in self.queue.take_pending():  # Only now is their kind's scope known.
+            self.restore(pending)
         await self.replay()
         if self.controller.resync is not None:
             self._background.spawn(f"{self.name} resync", self._resync(self.controller.resync))
         self._kinds_changed()
-
-    def _sources(self, everything: bool) -> list[tuple[Cache, Callable[[Entry], Iterable[Key]]]]:
-        def own(entry: Entry) -> Iterable[Key]:
-            return (entry.key,) if everything or self._is_wanted(None, entry) else ()
-
-        def stray(entry: Entry) -> Iterable[Key]:
-            return (entry.key,) if self._is_stray(entry) else ()
-
-        sources: list[tuple[Cache, Callable[[Entry], Iterable[Key]]]] = [(self.own, own)]
-        sources += [(cache, self._owner_of) for cache in self.owned]
-        sources += [(pair[0], partial(self._mapped, *pair)) for pair in self._watched]
-        return [*sources, (self._strays, stray)] if self._strays else sources
 
     async def _resync(self, seconds: float) -> None:
         while True:
@@ -206,7 +207,7 @@ class ControllerRunner(TrackingRunner):
         return self.own.decode(self.controller.kind, entry)
 
     def _is_wanted(self, old: Entry | None, new: Entry) -> bool:
-        if self._when is None or (new.terminating and self.controller.finalizer):
+        if self._when is None:
             return True
         try:
             return bool(self._when(old, new))
@@ -244,24 +245,11 @@ class ControllerRunner(TrackingRunner):
             if key not in self.running and self.queue.pending(key) is None:
                 self._disown(key)
 
-    def _stray_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
-        if new is not None and self._is_stray(new) and new.key not in self.own.store.entries:
-            self.wake(new.key, cache, old, new)
-
-    def _is_stray(self, entry: Entry) -> bool:
-        finalizer = self.controller.finalizer
-        return bool(entry.terminating and finalizer and holds(finalizer, entry, selected=False))
-
-    def _child_changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
-        if old is not new:
-            for key in {key for entry in (old, new) if entry for key in self._owner_of(entry)}:
-                self.wake(key, cache, old, new)
-
-    def _watched_changed(
-        self, cache: Cache, watch: Watch, old: Entry | None, new: Entry | None
+    def _other_changed(
+        self, cache: Cache, keys_of: KeysOf, old: Entry | None, new: Entry | None
     ) -> None:
         if old is not new:
-            for key in {k for e in (old, new) if e for k in self._mapped(cache, watch, e)}:
+            for key in {key for entry in (old, new) if entry for key in keys_of(entry)}:
                 self.wake(key, cache, old, new)
 
     def _owner_of(self, child: Entry) -> Iterable[Key]:
@@ -289,37 +277,6 @@ class ControllerRunner(TrackingRunner):
             where = {"kind": cache.name, "object": str(entry.key)}
             self.log.error("`to_keys` failed", **where, error=describe(error))
             return ()
-
-    async def _reconcile_or_finalize(self, finalizer: Finalizer, key: Key) -> Any:
-        own = self.own
-        await make_current(self.host.pool, own)
-        entry = own.store.entries.get(key)
-        selected = entry is not None
-        if entry is None and self._strays is not None:
-            stray = self._strays.store.entries.get(key)
-            if stray is not None and self._is_stray(stray):
-                # Our own watch may lag, and must not bring a live state after the clean-up began.
-                await self.host.pool.writer(own).refresh(key)
-                selected = key in own.store.entries
-                entry = own.store.entries.get(key, stray)
-        if entry is None:
-            return await self._reconcile_key(key)
-        resource = own.resource or await self.client.resolve(self.controller.kind)
-        if not entry.terminating:
-            if await set_finalizer(self.client, resource, finalizer, entry, present=True):
-                return await self._reconcile_key(key)
-            return None  # It is on its way out, and the watch will say so.
-        ctx = Context(self, self._begin_tracking(key))
-        if holds(finalizer, entry, selected=selected) and not (selected and is_whole(own)):
-            entry = await fetch(self.client, own, key, self.host.manager.name)
-        if entry is None or not entry.terminating or not holds(finalizer, entry, selected=selected):
-            return None
-        result = await call(finalizer.cleanup, self._decode(entry), ctx)
-        if result is None:
-            latest = own.store.entries.get(key)
-            entry = latest if latest and latest.uid == entry.uid else entry
-            await set_finalizer(self.client, resource, finalizer, entry, present=False)
-        return result
 
     def _disown(self, key: Hashable) -> None:
         """No cache would bring back a key that was fed by hand, should its shard become ours."""

@@ -1,12 +1,16 @@
 """A work queue with delays, priority and rate limits. It knows nothing of Kubernetes."""
 
 from controllerkit.queue._limiters import ExponentialBackoff, MaxOf, RateLimiter, TokenBucket
-from controllerkit.queue._queue import Pending, QueueShutDown, WorkQueue
+
+# What `__all__` leaves out is for the layers above, and not public.
+from controllerkit.queue._queue import NO_KEY as NO_KEY
+from controllerkit.queue._queue import QueueShutDown, WorkQueue
+from controllerkit.queue._workers import Pending as Pending
+from controllerkit.queue._workers import WorkersQueue as WorkersQueue
 
 __all__ = [
     "ExponentialBackoff",
     "MaxOf",
-    "Pending",
     "QueueShutDown",
     "RateLimiter",
     "TokenBucket",

@@ -13,7 +13,7 @@ import math
 from collections import deque
 from collections.abc import Hashable
 from time import monotonic
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from controllerkit._metrics import Histogram
 from controllerkit.errors import Error
@@ -31,15 +31,6 @@ _FRESH, _LOW, _HELD, _HELD_FRESH, _HELD_LOW = range(5)
 
 class QueueShutDown(Error):
     """The queue was shut down, and hands out no more keys."""
-
-
-class Pending(NamedTuple, Generic[K]):
-    """A key that has yet to run: in `delay` seconds, after `retries` failures."""
-
-    key: K
-    delay: float
-    retries: int
-    low_priority: bool
 
 
 class WorkQueue(Generic[K]):
@@ -153,48 +144,6 @@ class WorkQueue(Generic[K]):
         self._drainers.append(future)
         self._check_drained()
         await future
-
-    def pending(self, key: K) -> Pending[K] | None:
-        """Say when `key` runs next, or `None` if it is neither queued nor delayed."""
-        if (state := self._states.get(key, _HELD)) != _HELD:
-            return Pending(key, 0, self.retries(key), state in (_LOW, _HELD_LOW))
-        if key in self._due:
-            delay = max(0.0, self._due[key] - asyncio.get_running_loop().time())
-            return Pending(key, delay, self.retries(key), False)
-        return None
-
-    def all_pending(self) -> list[Pending[K]]:
-        """Every key that is queued or delayed."""
-        return [found for key in {**self._states, **self._due} if (found := self.pending(key))]
-
-    def take_pending(self) -> list[Pending[K]]:
-        """Remove every key that is queued or delayed, for `restore` on this queue or another."""
-        taken = self.all_pending()
-        self._states = {key: _HELD for key, state in self._states.items() if state >= _HELD}
-        self._retries = {key: self._retries[key] for key in self._states if key in self._retries}
-        self._low_count = 0
-        for emptied in (self._fresh, self._low, self._delays, self._timed):
-            emptied.clear()
-        self._check_drained()
-        return taken
-
-    def restore(self, pending: Pending[K]) -> None:
-        """Queue a key with the delay, backoff and priority that it had."""
-        if pending.retries > self.retries(pending.key):
-            self._retries[pending.key] = pending.retries
-        if pending.delay > 0:
-            self.add_after(pending.key, pending.delay)
-        else:
-            self.add(pending.key, pending.low_priority)
-
-    def _time_waits(self) -> Histogram:
-        """From now on, record how long keys wait.
-
-        While there is a backlog, one key in 64 is timed and stands for the others, which keeps the
-        clock off the path of a busy queue.
-        """
-        self._waits = Histogram()
-        return self._waits
 
     def _add_again(self, key: K, low_priority: bool) -> None:
         state = self._states.get(key)

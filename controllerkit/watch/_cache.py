@@ -171,8 +171,8 @@ class Cache:
             unreadable = self.state in (State.WAITING_FOR_KIND, State.FORBIDDEN)
             return self._closed or unreadable or self._has_listed_since(wanted)
 
-        if patience is not None and not self.synced:
-            return
+        if patience is not None and not any(feed.synced for feed in wanted):
+            return  # Its first reader waits for a list that begins after this call.
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if self.stale else patience):
                 await self._wait_for(is_done)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[Any, Any] = {}
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
+_PLAIN_BYTES = 400  # The rest of an entry outweighs a smaller object.
 _LEVEL = -1  # Against level 1, this reads twice as fast and packs about a tenth worse.
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
@@ -152,11 +153,12 @@ class EntryMaker:
         data = _encode({**self._type, **members, **self._type})
         if self._transform is not None:
             data = self._transformed(self._transform, data, header)
-        unpack = self._unpack
-        if self._pack is not None:
-            data = self._pack(data)
-        elif self._samples is not None:
-            self._learn(self._samples, data)
+        unpack = None
+        if len(data) > _PLAIN_BYTES:
+            if self._pack is not None:
+                data, unpack = self._pack(data), self._unpack
+            elif self._samples is not None:
+                self._learn(self._samples, data)
         labels = header.labels
         owner = None
         if header.owner_references:

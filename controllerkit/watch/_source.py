@@ -96,8 +96,7 @@ class ServerSource:
 
     async def page_of(self, key: Key) -> RawPage:
         """The one object, if it is in scope. Unlike a get, this dates its absence too."""
-        by_name = ListOptions(namespace=key.namespace or None, fields={"metadata.name": key.name})
-        return await self.page(by_name)
+        return await self.page(ListOptions.single(key))
 
     def watch(self, version: str, seconds: int | None) -> AbstractAsyncContextManager[Batches]:
         return self._client.raw.watch(

@@ -3,10 +3,10 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar, overload
 
-from controllerkit._tasks import call
+from controllerkit._tasks import call, deadline
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
@@ -23,7 +23,7 @@ class _Following:
     """Each state of one object in turn. `last` is the latest one that existed."""
 
     def __init__(self, client: Client, kind: Kind, key: Key, goal: str, last: Any = None) -> None:
-        options = ListOptions(namespace=key.namespace or None, fields={"metadata.name": key.name})
+        options = ListOptions.single(key)
         self.last = last
         self.uid: str | None = metadata_of(last).uid if last is not None else None
         self._cache = Cache(client, CacheOptions(kind, options=options, compress=False))
@@ -60,17 +60,12 @@ class _Following:
             if on_change is not None:
                 await call(on_change, state)
 
-    @asynccontextmanager
-    async def within(self, timeout: float | None) -> AsyncIterator[None]:
-        deadline = asyncio.timeout(timeout)
-        try:
-            async with deadline:
-                yield
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+    def within(self, timeout: float | None) -> AbstractAsyncContextManager[object]:
+        def overdue() -> WaitTimeout:
             message = f"timed out after {timeout:g} s waiting for {'; '.join(self._report())}"
-            raise WaitTimeout(message, self.last) from None
+            return WaitTimeout(message, self.last)
+
+        return deadline(timeout, overdue)
 
     def _report(self) -> Iterator[str]:
         cache = self._cache

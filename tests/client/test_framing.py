@@ -6,13 +6,13 @@ import itertools
 import json
 import random
 import tracemalloc
-import zlib
 
 import msgspec
 import pytest
 from aiohttp import web
+from zlib_ng import zlib_ng as zlib
 
-from controllerkit.client import MAX_EVENT_BYTES, _body, _limits, split_members
+from controllerkit.client import MAX_EVENT_BYTES, _limits, split_members
 from controllerkit.client._json import Framer, _scan_members, split_page
 from controllerkit.errors import DecodeError, Unreachable
 from controllerkit.objects import ListOptions, decoder
@@ -172,7 +172,7 @@ async def test_decompression_lets_other_tasks_run_between_steps(server, monkeypa
             sizes[turns] = sizes.get(turns, 0) + len(part)
             return part
 
-    monkeypatch.setattr(_body.zlib, "decompressobj", Measured)
+    monkeypatch.setattr(zlib, "decompressobj", Measured)
     async with server.client() as client:
         request = asyncio.create_task(client.raw.request("GET", "/"))
         while not request.done():

@@ -70,6 +70,45 @@ async def test_enqueue_all_and_resync_ignore_when(kube_client, running):
         await eventually(lambda: by_hand == {"a": 1, "b": 1})
 
 
+async def test_key_of_the_wrong_scope_does_not_read_as_deleted(
+    kube_client, kube_namespace, running
+):
+    await kube_client.create(gadget("a"))
+    seen = []
+
+    def controller(kind):
+        async def reconcile(key, ctx):
+            seen.append((key, await ctx.get(kind, key) is not None))
+
+        return ck.Controller(kind, reconcile, when=lambda old, new: False)
+
+    namespaced, cluster_scoped = controller(Gadget), controller("v1/Namespace")
+    namespaced.enqueue("a")
+    async with running(namespaced, cluster_scoped) as manager:
+        await quiet(manager)
+        namespaced.enqueue("a")
+        await quiet(manager)
+        await asyncio.to_thread(cluster_scoped.enqueue, "shop/default")
+        await eventually(lambda: (ck.Key("", "default"), True) in seen)
+    assert [each for each in seen if each[0].name == "a"] == [((kube_namespace, "a"), True)] * 2
+
+
+async def test_when_decides_for_the_own_object_in_a_list_too(kube_client, running):
+    runs = Runs()
+
+    async def reconcile(key, ctx):
+        await runs(key)
+        await ctx.list(Gadget)
+
+    for name in "ab":
+        await kube_client.create(gadget(name))
+    async with running(ck.Controller(Gadget, reconcile, when=ck.generation_changed)) as manager:
+        await quiet(manager)
+        await kube_client.patch(Gadget, "a", {"metadata": {"labels": {"a": "b"}}})
+        await quiet(manager)
+    assert runs == {"a": 1, "b": 2}
+
+
 async def test_enqueue_all_before_the_start_is_kept(kube_client, running):
     await kube_client.create(gadget("a"))
     runs = Runs()

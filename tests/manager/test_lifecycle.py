@@ -275,7 +275,10 @@ async def test_hundreds_of_starts_and_stops_return_everything_to_its_level(kube_
 
 async def test_entering_the_managers_own_client_does_not_close_it(control_plane, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(control_plane.kubeconfig))
-    async with ck.Manager() as manager:
+    manager = ck.Manager()
+    async with manager.client:
+        pass
+    async with manager:
         async with manager.client:
             pass
         assert await manager.client.get("namespaces", "default")

@@ -3,7 +3,14 @@ import random
 
 import pytest
 
-from controllerkit.queue import ExponentialBackoff, MaxOf, QueueShutDown, TokenBucket, WorkQueue
+from controllerkit.queue import (
+    ExponentialBackoff,
+    MaxOf,
+    QueueShutDown,
+    TokenBucket,
+    WorkersQueue,
+    WorkQueue,
+)
 from tests.support import virtual_time
 
 
@@ -148,8 +155,8 @@ async def test_delays_that_were_overtaken_do_not_pile_up():
 
 @virtual_time
 async def test_sampled_waits_count_nearly_every_key():
-    queue = WorkQueue()
-    waits = queue._time_waits()
+    queue = WorkersQueue()
+    waits = queue.time_waits()
     for number in range(1000):
         queue.add(number)
     await take_all(queue)
@@ -176,7 +183,7 @@ def test_bad_arguments_name_their_cause(make, message):
 @virtual_time
 async def test_queue_agrees_with_a_simple_model(seed):
     chance = random.Random(seed)
-    queue = WorkQueue(ExponentialBackoff(1, 8, jitter=0))
+    queue = WorkersQueue(ExponentialBackoff(1, 8, jitter=0))
     waiting, held, due, retries = {}, set(), {}, {}
     lows_in_a_row = 0
 

@@ -1,0 +1,151 @@
+"""Short requests go past `ClientSession.request`, and nobody can tell."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+import pytest
+
+from controllerkit.client import Write, _direct
+from controllerkit.client._request import Request
+from controllerkit.errors import ConfigError, Unreachable
+from controllerkit.objects import Key
+from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server
+from tests.support import eventually
+
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
+
+
+@pytest.fixture(params=["direct", "session"])
+def way(request, monkeypatch):
+    """Chooses the way, and fails the test if a request takes the other."""
+    if request.param == "session":
+        monkeypatch.setattr(_direct, "TESTED_AIOHTTP", "another release")
+        monkeypatch.delattr(_direct.Direct, "request")
+    else:
+        monkeypatch.delattr(aiohttp.ClientSession, "request")
+
+
+class Script:
+    """Answers each request with the next reply, and hangs up after one that ends in `None`."""
+
+    def __init__(self, *replies):
+        self.replies, self.requests, self.connections = list(replies), [], 0
+
+    async def __call__(self, reader, writer):
+        self.connections += 1
+        while True:
+            first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            size = dict(line.split(": ", 1) for line in lines).get("Content-Length", 0)
+            self.requests.append((first, sorted(lines), await reader.readexactly(int(size))))
+            for part in self.replies.pop(0):
+                if part is None:
+                    writer.close()
+                    return await writer.wait_closed()
+                writer.write(part)
+                await asyncio.sleep(0)
+
+
+@pytest.fixture
+def scripted(server, authority):
+    @contextlib.asynccontextmanager
+    async def run(script, user=None, prefix=""):
+        async with tcp_server(script, authority.server_context()) as port:
+            script.host = f"127.0.0.1:{port}"
+            async with server.client(user, {"server": f"https://{script.host}{prefix}"}) as client:
+                yield client.raw
+
+    return run
+
+
+async def test_request_is_sent_the_same_either_way(scripted, way):
+    script = Script([OK], [OK], [OK])
+    user = {"token": TOKEN, "as": "zoë", "as-groups": ["a", "b"]}
+    async with scripted(script, user, "/k8s/clusters/c%201") as raw:
+        await raw.get(CONFIG_MAPS, Key("shop", "a b?"))
+        await raw.write(Write("patch", CONFIG_MAPS, Key("shop", "a"), {"é": 1}))
+        await raw.write(Write("delete", CONFIG_MAPS, Key("shop", "a")))
+    always = [
+        f"Host: {script.host}",
+        f"Authorization: Bearer {TOKEN}",
+        "User-Agent: controllerkit",
+        "Accept: application/json",
+        "Accept-Encoding: gzip",
+        "Impersonate-User: zoë",
+        "Impersonate-Group: a",
+        "Impersonate-Group: b",
+    ]
+    path = "/k8s/clusters/c%201/api/v1/namespaces/shop/configmaps"
+    assert script.requests == [
+        (f"GET {path}/a%20b%3F HTTP/1.1", sorted(always), b""),
+        (
+            f"PATCH {path}/a?fieldManager=controllerkit HTTP/1.1",
+            sorted([*always, "Content-Type: application/merge-patch+json", "Content-Length: 8"]),
+            '{"é":1}'.encode(),
+        ),
+        (
+            f"DELETE {path}/a HTTP/1.1",
+            sorted([*always, "Content-Type: application/json", "Content-Length: 0"]),
+            b"",
+        ),
+    ]
+    assert script.connections == 1
+
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "connections"),
+    [
+        ([bytes([byte]) for byte in OK], 1),
+        ([b"HTTP/1.1 103 Early Hints\r\n\r\n", OK], 1),
+        ([CHUNKED, b"1\r\n{\r\n", b"1\r\n}\r\n", b"0\r\n\r\n"], 1),
+        ([OK.replace(b"OK", b"OK\r\nConnection: close")], 2),
+        ([b"HTTP/1.1 200 OK\r\n\r\n{", b"}", None], 2),
+        ([OK + OK.replace(b"{}", b"[]")], 2),
+    ],
+    ids=["bytewise", "interim", "chunked", "closing", "unsized", "two-replies"],
+)
+async def test_connection_is_reused_only_after_one_whole_reply(scripted, way, reply, connections):
+    script = Script(reply, [OK.replace(b"{}", b"42")])
+    async with scripted(script) as raw:
+        assert await raw.request("GET", "/", retry=False) == b"{}"
+        assert await raw.request("GET", "/", retry=False) == b"42"
+    assert script.connections == connections
+
+
+@pytest.mark.parametrize("sent", [b"", OK[:20], OK[:-1], CHUNKED + b"1\r\n{\r\n", b"SSH\r\n\r\n"])
+async def test_cut_reply_is_a_write_of_unknown_outcome(scripted, way, sent):
+    script = Script([OK], [sent, None], [OK])
+    async with scripted(script) as raw:
+        await raw.request("GET", "/")
+        with pytest.raises(Unreachable, match="may or may not have happened"):
+            await raw.request("PUT", "/", body={})
+        assert len(script.requests) == 2
+        assert await raw.request("GET", "/", retry=False) == b"{}"
+
+
+@pytest.mark.parametrize("sent", [b"", OK[:-1]])
+async def test_late_reply_to_a_cancelled_request_reaches_no_other(scripted, way, sent):
+    script = Script([sent], [OK.replace(b"{}", b"42")])
+    async with scripted(script) as raw:
+        first = asyncio.create_task(raw.request("GET", "/"))
+        await eventually(lambda: script.requests)
+        first.cancel()
+        await asyncio.wait([first])
+        assert await raw.request("GET", "/", retry=False) == b"42"
+    assert script.connections == 2
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [Request("GET", "/ HTTP/1.1\r\nA: b"), Request("GET", "/", (("A", "b\r\nC: d"),))],
+    ids=["target", "header"],
+)
+async def test_line_break_never_reaches_the_wire(scripted, request_):
+    script = Script([OK])
+    async with scripted(script) as raw:
+        with pytest.raises((ValueError, ConfigError), match=r"encoded path|line break"):
+            await raw.send(request_)
+    assert not script.requests
