@@ -139,13 +139,13 @@ class Connection:
                 response = attempt.response = await self._open(request, identity)
                 status = response.status
                 if status >= 300:
-                    body = await read_body(response, _limits.MAX_ERROR_BYTES, cut=True)
+                    body = await read_body(response, attempt, _limits.MAX_ERROR_BYTES, cut=True)
                     body = _without_credentials(body, identity)
                     attempt.close()
                 elif request.stream:
                     body = b""
                 else:
-                    body = await read_body(response, _limits.MAX_PAGE_BYTES)
+                    body = await read_body(response, attempt, _limits.MAX_PAGE_BYTES)
         except BaseException as error:
             attempt.close()
             if not isinstance(error, aiohttp.ClientError | HttpProcessingError | OSError | Fenced):

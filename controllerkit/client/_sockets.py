@@ -18,6 +18,9 @@ from yarl import URL
 from controllerkit.client._request import Response
 from controllerkit.errors import ConfigError
 
+_GATHER_SECONDS = 0.005
+_GATHERED_BYTES = 2**16
+
 READING: dict[str, Any] = {
     "auto_decompress": False,
     "read_bufsize": 2**18,
@@ -36,6 +39,24 @@ class Attempt:
         self.before = before
         self.transport: asyncio.Transport | None = None
         self.response: Response | None = None
+
+    async def gather(self) -> None:
+        """Let bytes collect in the kernel for a moment, so that one wake-up reads them all.
+
+        Pausing the transport would not do: under TLS the socket is read all the same.
+        """
+        if self.transport is None or self.transport.is_closing():
+            return
+        opened = self.transport.get_extra_info("socket")
+        try:
+            opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GATHERED_BYTES)
+        except (AttributeError, OSError):
+            return  # Not every system has the option.
+        try:
+            await asyncio.sleep(_GATHER_SECONDS)
+        finally:
+            with contextlib.suppress(OSError):
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def close(self) -> None:
         """Give up the connection, unless it has already gone back to the pool."""

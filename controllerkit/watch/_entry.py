@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[Any, Any] = {}
+_MANAGED = b',"managedFields":['
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
 _PLAIN_BYTES = 400  # The rest of an entry outweighs a smaller object.
 _LEVEL = -1  # Against level 1, this reads twice as fast and packs about a tenth worse.
@@ -88,13 +89,20 @@ _decode_versioned = msgspec.json.Decoder(_Versioned).decode
 _decode_managed = msgspec.json.Decoder(list[_Managed] | None).decode
 
 
-def cut_managed_fields(members: Members) -> Raw | None:
+def cut_managed_fields(members: Members) -> bytes | None:
     """Take `metadata.managedFields` out of `members`, and return it. No value is decoded."""
-    metadata = split_members(members["metadata"])
-    managed = metadata.pop("managedFields", None)
-    if managed is not None:
-        members["metadata"] = Raw(_encode(metadata))
-    return managed
+    data = bytes(members["metadata"])
+    at = data.find(_MANAGED)
+    # Built-in kinds have it last, which saves parsing it again. In valid JSON these bytes can only
+    # be a member's name, and if one `]` follows, right before the last `}`, it ends that member.
+    if at > 0 and data.find(b"]", at) == len(data) - 2:
+        members["metadata"] = Raw(data[:at] + b"}")
+        return data[at + len(_MANAGED) - 1 : -1]
+    metadata = split_members(data)
+    if (managed := metadata.pop("managedFields", None)) is None:
+        return None
+    members["metadata"] = Raw(_encode(metadata))
+    return bytes(managed)
 
 
 def header_of(members: Members) -> Header:
@@ -187,8 +195,8 @@ class EntryMaker:
             log.warning("transform failed", key=str(key), error=describe(error))
             return data
 
-    def _our_fields(self, managed: Raw) -> Mapping[tuple[str, str], bytes]:
-        if self._mention not in bytes(managed):
+    def _our_fields(self, managed: bytes) -> Mapping[tuple[str, str], bytes]:
+        if self._mention not in managed:
             return _NOTHING
         assert self._ours is not None
         try:

@@ -109,16 +109,17 @@ class Feed:
     async def add_events(self, events: list[RawEvent], version: str) -> None:
         put, ahead = self._cache.put, self._ahead
         for event in events:
-            members = event.object
-            header = header_of(members)
-            key = Key(header.namespace, header.name)
-            if ahead and version_number(header.resource_version) <= ahead.get(key, -1):
-                continue
-            if event.type == "DELETED":
-                put(key, None)
-            else:
-                entry = self._cache.maker.make(members, header)
-                put(entry.key, entry)
+            members, header = event.object, None
+            if ahead or event.type == "DELETED":
+                header = header_of(members)
+                key = Key(header.namespace, header.name)
+                if version_number(header.resource_version) <= ahead.get(key, -1):
+                    continue
+                if event.type == "DELETED":
+                    put(key, None)
+                    continue
+            entry = self._cache.maker.make(members, header)
+            put(entry.key, entry)
         self._advance(version)
         if len(events) > _ITEMS_BETWEEN_YIELDS:
             await asyncio.sleep(0)
