@@ -15,6 +15,7 @@ Figure = tuple[str, str]
 """A contender, and the name of one of its figures."""
 
 CPU, MEMORY, WALL = "CPU (s)", "peak (MB)", "wall (s)"
+KERNEL = "CPU in the kernel (s)"
 
 _BOUNDS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
 

@@ -86,6 +86,10 @@ class Process:
         """Its usage from its start until `report`."""
         return {CPU: report["cpu"], MEMORY: report["peak"], WALL: report["at"] - self.started}
 
+    def kernel_seconds(self) -> float:
+        """The part of its CPU time until now that the kernel spent for it."""
+        return psutil.Process(self.popen.pid).cpu_times().system
+
     def usage(self) -> Figures:
         """Its usage until now, for a program that does not report."""
         try:

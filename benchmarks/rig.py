@@ -19,7 +19,7 @@ from benchmarks.processes import Process
 from controllerkit.testing._processes import ProcessGroup
 
 ROOT = Path(__file__).resolve().parent.parent
-_PATH = f"{ROOT / 'benchmarks/contenders/hidden'}:{ROOT}"
+_WITHOUT_UVLOOP = f"{ROOT / 'benchmarks/contenders/hidden'}:{ROOT}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Rig:
         profiler: list[str | Path] = []
         if folder := self.options.profiles:
             profiler = ["-m", "cProfile", "-o", folder / f"{self.name}-{len(self._processes)}.prof"]
-        env = {"PYTHONPATH": _PATH, probe.SETTINGS_VARIABLE: json.dumps(settings)}
+        path = str(ROOT) if settings.get("uvloop") else _WITHOUT_UVLOOP
+        env = {"PYTHONPATH": path, probe.SETTINGS_VARIABLE: json.dumps(settings)}
         return self.spawn([self.python, "-P", *profiler, "-m", module, *arguments], env)
 
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:

@@ -1,6 +1,5 @@
 """Helpers for messages that people read."""
 
-import difflib
 import re
 from collections.abc import Iterable
 
@@ -14,6 +13,8 @@ def printable(text: str) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return `; did you mean "x"?` for the nearest known word, or nothing."""
+    import difflib
+
     by_lower = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f'; did you mean "{by_lower[nearest[0]]}"?' if nearest else ""

@@ -24,7 +24,7 @@ async def churn(session, namespace, count, last):
             return
 
 
-async def writes(session, namespace):
+async def writes(session, namespace, watching=False):
     path = f"/apis/benchmarks.example.com/v1/namespaces/{namespace}/widgets"
     widgets = iter([each async for page in rest.pages(session, path) for each in page["items"]])
 
@@ -35,7 +35,17 @@ async def writes(session, namespace):
             async with session.patch(url, data=body, headers=rest.MERGE_PATCH) as reply:
                 await reply.read()
 
-    await asyncio.gather(*(work() for _ in range(4)))
+    async def watch(opened):
+        async for widget in rest.watch(session, path, opened.set):
+            assert widget["status"]["size"] == widget["spec"]["size"]
+
+    async with asyncio.TaskGroup() as tasks:
+        if watching:
+            opened = asyncio.Event()
+            tasks.create_task(watch(opened))
+            await opened.wait()
+        for _ in range(4):
+            tasks.create_task(work())
     await asyncio.Event().wait()  # The harness reads the usage of a process that still runs.
 
 

@@ -21,4 +21,7 @@ async def reconcile(key, ctx):
 
 
 if __name__ == "__main__":
-    ck.run(ck.Manager(ck.Controller(Widget, reconcile), namespaces=[probe.settings()["namespace"]]))
+    given = probe.settings()
+    if given.get("uvloop"):
+        import uvloop  # noqa: F401  # Fail if it is missing: `ck.run` would go on without it.
+    ck.run(ck.Manager(ck.Controller(Widget, reconcile), namespaces=[given["namespace"]]))

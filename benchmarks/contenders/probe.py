@@ -22,6 +22,7 @@ def peak_megabytes(pid="self"):
 def report(event, **facts):
     """Tell the harness. The monotonic clock is the machine's, so processes can compare it."""
     usage = {"at": time.monotonic(), "cpu": time.process_time(), "peak": peak_megabytes()}
+    usage["kernel"] = os.times().system
     print(f"\n{MARK}{json.dumps({'event': event, **usage, **facts})}", flush=True)
 
 

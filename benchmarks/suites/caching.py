@@ -5,7 +5,17 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import peers, pods
-from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
+from benchmarks.model import (
+    CPU,
+    KERNEL,
+    MEMORY,
+    WALL,
+    Benchmark,
+    Contender,
+    Figures,
+    Target,
+    require,
+)
 from benchmarks.processes import Process, Report
 from benchmarks.rig import Rig
 
@@ -23,7 +33,8 @@ async def fill_cache(start: Callable[..., Process], rig: Rig) -> Figures:
     count = rig.settings["pods"]
     await pods.fill(rig.cluster, count)
     process = start(rig, count=count)
-    return process.figures(await read_every_pod(process, count))
+    done = await read_every_pod(process, count)
+    return {**process.figures(done), KERNEL: done["kernel"]}
 
 
 def module(name: str, **fixed: object) -> Callable[..., Process]:
@@ -55,7 +66,7 @@ async def fill_informer_of_go(rig: Rig) -> Figures:
         ]
     )
     await process.logged("Caches populated", "*v1.Pod")
-    figures = process.usage()
+    figures = {**process.usage(), KERNEL: process.kernel_seconds()}
     require(await cluster.pods_listed() - before >= count, "it did not list every Pod")
     return figures
 

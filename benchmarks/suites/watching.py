@@ -86,6 +86,9 @@ WRITES = Benchmark(
     "Setting the status of {objects:,} custom objects",
     {
         OURS: Contender(partial(write_statuses, module("ck_writes"))),
+        "controllerkit-uvloop": Contender(
+            partial(write_statuses, module("ck_writes", uvloop=True))
+        ),
         "kopf": Contender(partial(write_statuses, kopf("kopf_writes")), peers.KOPF),
         "cloudcoil": Contender(
             partial(write_statuses, module("cloudcoil_writes")), peers.CLOUDCOIL
@@ -93,11 +96,16 @@ WRITES = Benchmark(
         "aiohttp": Contender(
             partial(write_statuses, module("bare", workload="writes")), peers.AIOHTTP
         ),
+        "aiohttp-watching": Contender(
+            partial(write_statuses, module("bare", workload="writes", watching=True)), peers.AIOHTTP
+        ),
     },
     (
         Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU), 1.3),
         Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 4),
         Target("CPU / cloudcoil's", (OURS, CPU), ("cloudcoil", CPU)),
+        Target("CPU / that of bare aiohttp with a watch", (OURS, CPU), ("aiohttp-watching", CPU)),
+        Target("CPU on uvloop / on asyncio's loop", ("controllerkit-uvloop", CPU), (OURS, CPU)),
     ),
     {"objects": 2000},
 )

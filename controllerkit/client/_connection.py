@@ -26,6 +26,7 @@ from controllerkit.client._credentials import Headers, Identity
 from controllerkit.client._direct import Direct
 from controllerkit.client._request import Metrics, Reply, Request, Response
 from controllerkit.client._sockets import Attempt, Fenced, current_attempt, is_socks, new_session
+from controllerkit.client._timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
 
 CONNECT_SECONDS = 5
@@ -69,6 +70,7 @@ class Connection:
         self._host = URL(config.server).raw_authority
         self._rate = RateLimit(rate) if rate else None
         self._slots = asyncio.Semaphore(SLOTS)
+        self._timeouts = Timeouts()
         self._sessions = (new_session(config.proxy), new_session(config.proxy))
         self._connecting = aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS)
         self._warned: dict[str, None] = {}
@@ -84,6 +86,7 @@ class Connection:
 
     async def close(self) -> None:
         self.closed = True
+        self._timeouts.hand_out()
         await self.config.credentials.close()
         for session in self._sessions:
             await session.close()
@@ -134,8 +137,10 @@ class Connection:
         attempt = Attempt(request.before)
         started = time.monotonic()
         marker = current_attempt.set(attempt)
+        scope = asyncio.Timeout(None)
         try:
-            async with asyncio.timeout(request.timeout or self.timeout):
+            async with scope:
+                self._timeouts.start(scope, request.timeout or self.timeout)
                 response = attempt.response = await self._open(request, identity)
                 status = response.status
                 if status >= 300:
@@ -161,6 +166,7 @@ class Connection:
                 self._warn(response.headers.getall("Warning"))
             return Reply(status, response, body, attempt.close)
         finally:
+            self._timeouts.stop(scope)
             current_attempt.reset(marker)
         raise failure
 

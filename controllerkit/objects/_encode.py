@@ -114,15 +114,16 @@ def to_json(value: Any) -> Any:
 
 def to_dict(obj: Any) -> dict[str, Any]:
     """A fresh dict in wire names, from a `Resource` or other `Struct`, a model or a dict."""
-    if not isinstance(obj, Struct | Mapping) and not is_model(type(obj)):
+    is_struct = isinstance(obj, Struct)
+    if not is_struct and not isinstance(obj, Mapping) and not is_model(type(obj)):
         raise not_an_object(obj, "Struct")
     try:
-        result: dict[str, Any] = to_json(obj)
+        result: dict[str, Any] = _struct(obj) if is_struct else to_json(obj)
     except RecursionError:
         raise ValueError("the object contains itself, or is nested too deeply") from None
     if isinstance(obj, Resource):
         declaration_of(type(obj))
-    elif is_model(type(obj)):
+    elif not is_struct and is_model(type(obj)):
         with contextlib.suppress(TypeError):  # Only a top-level model has a kind.
             gvk = model_gvk(type(obj))
             result = {"apiVersion": gvk.api_version, "kind": gvk.kind, **result}

@@ -30,7 +30,7 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, obj: Any) -> "Key":
         """The key of a `Resource`, a kubernetes_asyncio model or a dict."""
-        if isinstance(obj, Mapping):
+        if type(obj) is dict or isinstance(obj, Mapping):
             fields = obj.get("metadata") or {}
             return cls(fields.get("namespace") or "", fields.get("name") or "")
         if isinstance(obj, type) or not hasattr(obj, "metadata"):

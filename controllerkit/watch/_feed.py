@@ -7,7 +7,6 @@ it says about the key is old news and is dropped.
 
 import asyncio
 import heapq
-from collections.abc import Callable
 from typing import Protocol
 
 from controllerkit.client import ApiResource, Members, RawEvent
@@ -55,15 +54,18 @@ class Feed:
         self._listing: dict[Key, Entry] = {}
         self._rewound = False
 
-    def put_ahead(self, key: Key, version: int, make: Callable[[], Entry | None]) -> None:
-        """Store the state that `key` had at `version`, unless a later one is known."""
+    def gets_ahead(self, key: Key, version: int) -> bool:
+        """Whether the state of `key` at `version` is news. If so, the caller must `put` it now."""
         if version:
-            if version <= max(self._position, self._ahead.get(key, 0)):
-                return
+            if version <= self._position or version <= self._ahead.get(key, 0):
+                return False
             self.follower.witness(version)
             self._ahead[key] = version
             heapq.heappush(self._ahead_order, (version, key))
-        entry, old = make(), self._cache.store.entries.get(key)
+        return True
+
+    def put(self, key: Key, entry: Entry | None) -> None:
+        old = self._cache.store.entries.get(key)
         if entry is None or old is None or (entry.uid, entry.version) != (old.uid, old.version):
             self._cache.put(key, entry)
 

@@ -48,23 +48,22 @@ class WriteThrough:
         feed = cache.feed_for(key)
         if feed is None or not feed.needs_writes or cache.resource is None:
             return
-        if not self._may_hold(key):
+        if cache.narrowed and not self._may_hold(key):
             return
         version = version_number(header.resource_version) if header else 0
         if (
             header is None
             or not version
             or cache.resource.gvk != reply.write.resource.gvk
-            or cache.options.field_selector
-            or cache.options.raw
+            or (cache.narrowed and (cache.options.field_selector or cache.options.raw))
         ):
             self.unsure[key] = next(self._marks)
-        elif cache.options.label_selector.matches(header.labels or {}):
-            members = reply.members
-            kept = {"metadata": members["metadata"]} if cache.spec.metadata_only else dict(members)
-            feed.put_ahead(key, version, lambda: cache.maker.make(kept, header))
-        else:
-            feed.put_ahead(key, version, lambda: None)
+        elif feed.gets_ahead(key, version):
+            entry, members = None, reply.members
+            if not cache.narrowed or cache.options.label_selector.matches(header.labels or {}):
+                kept = {"metadata": members["metadata"]} if cache.spec.metadata_only else members
+                entry = cache.maker.make(dict(kept), header)
+            feed.put(key, entry)
 
     async def refresh(self, key: Key) -> None:
         """Fetch the present state of `key`. Whatever older the watch still brings is dropped."""
@@ -88,12 +87,8 @@ class WriteThrough:
             return
         assert isinstance(feed.source, ServerSource)
         page = await feed.source.page_of(key)
-        item = page.items[0] if page.items else None
-        feed.put_ahead(
-            key,
-            version_number(page.resource_version),
-            lambda: self.cache.maker.make(item, header_of(item)) if item else None,
-        )
+        if feed.gets_ahead(key, version_number(page.resource_version)):
+            feed.put(key, self.cache.maker.make(page.items[0]) if page.items else None)
         if self.unsure.get(key) == mark:
             del self.unsure[key]
 

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import datetime
 import ipaddress
+import random
 import socket
 import ssl
 import time
@@ -17,6 +19,7 @@ from yarl import URL
 
 from controllerkit.client import Client, _connection
 from controllerkit.client._proxy import choose_proxy
+from controllerkit.client._timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
 from controllerkit.objects import ListOptions
 from tests.client.servers import (
@@ -182,6 +185,26 @@ async def test_timeout_frees_the_socket_of_a_peer_that_reads_nothing(server):
             return [c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,)]
 
         await eventually(lambda: not ours(), timeout=5)
+
+
+@virtual_time
+async def test_timeouts_that_share_a_timer_each_expire_on_time():
+    timeouts, now = Timeouts(), asyncio.get_running_loop().time
+    start = now()
+
+    async def request(begin, limit, lasts):
+        await asyncio.sleep(begin)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as scope:
+                timeouts.start(scope, limit)
+                await asyncio.sleep(lasts)
+        timeouts.stop(scope)
+        return now() - start
+
+    rng = random.Random(0)
+    plans = [(rng.uniform(0, 99), rng.choice([2, 30]), rng.choice([1, 9, 99])) for _ in range(200)]
+    ends = await asyncio.gather(*(request(*plan) for plan in plans))
+    assert ends == pytest.approx([begin + min(limit, lasts) for begin, limit, lasts in plans])
 
 
 async def test_client_that_was_never_entered_opens_at_first_use_until_closed(server):

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import random
+import socket
 import tracemalloc
 
 import msgspec
@@ -14,9 +15,10 @@ from zlib_ng import zlib_ng as zlib
 
 from controllerkit.client import MAX_EVENT_BYTES, _limits, split_members
 from controllerkit.client._json import Framer, _scan_members, split_page
+from controllerkit.client._sockets import Attempt
 from controllerkit.errors import DecodeError, Unreachable
 from controllerkit.objects import ListOptions, decoder
-from tests.client.servers import CONFIG_MAPS
+from tests.client.servers import CONFIG_MAPS, tcp_server
 
 PIECES = ['"', "\\", "\n", "{", "}", "[", "]", ",", ":", " ", "é", "😀", "\u2028", "items", "a"]
 DEEP = "[" * 1_000_000 + "]" * 1_000_000
@@ -180,6 +182,26 @@ async def test_decompression_lets_other_tasks_run_between_steps(server, monkeypa
             await asyncio.sleep(0)
     assert request.result() == bytes(2**24)
     assert max(sizes.values()) <= 2**20
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+async def test_socket_wakes_at_the_first_byte_again_after_gathering(cancel):
+    async def silent(reader, writer):
+        await reader.read()
+
+    async with tcp_server(silent) as port:
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+        attempt, opened = Attempt(None), writer.get_extra_info("socket")
+        attempt.transport = writer.transport
+        gathering = asyncio.create_task(attempt.gather())
+        await asyncio.sleep(0)
+        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1
+        if cancel:
+            gathering.cancel()
+        await asyncio.wait([gathering])
+        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
+        writer.close()
+        await writer.wait_closed()
 
 
 async def test_gzip_is_checked_to_its_end(server):

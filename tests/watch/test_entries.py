@@ -73,13 +73,36 @@ def test_exactly_the_managed_fields_are_cut_and_only_ours_are_remembered(seed):
         managed = (
             {"managedFields": records} if records else rng.choice([{}, {"managedFields": None}])
         )
-        entry = entry_of(spelled(rng, {**obj, "metadata": metadata | managed}).encode(), maker)
+        whole = {**obj, "metadata": metadata | managed}
+        if rng.random() < 0.5:
+            text = spelled(rng, whole)
+        else:  # As the server writes it, and often with `managedFields` last.
+            if rng.random() < 0.5:
+                metadata["later"] = whole["metadata"]["later"] = random_value(rng)
+            text = json.dumps(whole, separators=(",", ":"))
+        entry = entry_of(text.encode(), maker)
         assert json.loads(entry.data) == obj
         assert {key: json.loads(fields) for key, fields in entry.managed.items()} == {
             (each["manager"], "Apply"): each["fieldsV1"]
             for each in records
             if each["manager"].startswith("op/")
         }
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", ""),
+        ("", ',"finalizers":["a"]'),
+        ("", ',"uid":"]"'),
+        (',"x":{"a":1,"managedFields":[]}', ""),
+        (',"x":[{"a":1,"managedFields":[]}]', ""),
+    ],
+)
+@pytest.mark.parametrize("managed", ["", ',"managedFields":[]', ',"managedFields":[{"f":"]}"}]'])
+def test_nothing_beside_managed_fields_is_cut(before, after, managed):
+    entry = entry_of(f'{{"metadata":{{"name":"a"{before}{managed}{after}}}}}'.encode())
+    assert entry.data.decode() == f'{{"metadata":{{"name":"a"{before}{after}}}}}'
 
 
 def test_managed_fields_too_deep_to_decode_are_cut_all_the_same():

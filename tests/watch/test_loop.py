@@ -9,7 +9,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.client import split_members
 from controllerkit.objects import encode
-from controllerkit.watch import State, header_of
+from controllerkit.watch import State
 from tests.support import eventually, virtual_time
 from tests.watch.support import MAPS, Script, cache_of, listen, names
 
@@ -28,10 +28,9 @@ def truth(script):
 
 def acknowledge(cache, name, version, obj):
     """Store a write's reply, as a manager does."""
-    members = obj and split_members(encode(obj))
-    cache.feeds[None].put_ahead(
-        ck.Key("ns", name), version, lambda: obj and cache.maker.make(members, header_of(members))
-    )
+    feed, key = cache.feeds[None], ck.Key("ns", name)
+    if feed.gets_ahead(key, version):
+        feed.put(key, obj and cache.maker.make(split_members(encode(obj))))
 
 
 @virtual_time
