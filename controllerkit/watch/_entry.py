@@ -28,6 +28,7 @@ _LEVEL = -1  # Against level 1, this reads twice as fast and packs about a tenth
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
 _SHARED_VALUES = 4096
+_SHARED_BYTES = 2048
 
 
 class Owner(msgspec.Struct, rename="camel", frozen=True, gc=False):
@@ -208,6 +209,8 @@ class EntryMaker:
             for record in records
             if record.manager.startswith(self._ours) and not record.subresource
         }
+        if sum(map(len, ours.values())) > _SHARED_BYTES:
+            return ours  # The table outlives its entries, and must not pin their past states.
         shared: Mapping[tuple[str, str], bytes] = self._share(tuple(ours.items()), ours)
         return shared
 

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import linecache
 import sys
 import time
 from collections import Counter, deque
@@ -48,6 +49,7 @@ class Gauges:
     def _read(self) -> Levels:
         """The proxy's tasks, sockets and record of requests are not the product's."""
         self._proxy.requests.clear()
+        linecache.clearcache()  # Python keeps the source of each file that a traceback has shown.
         gc.collect()
         _return_free_memory()
         process, port = psutil.Process(), urlsplit(self._proxy.server).port

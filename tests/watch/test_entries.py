@@ -130,6 +130,18 @@ def test_past_states_of_a_large_object_are_not_kept_for_the_compressor():
         tracemalloc.stop()
 
 
+def test_past_field_sets_of_a_large_object_are_not_kept_for_sharing():
+    maker = EntryMaker(manager="op", compress=False)
+    tracemalloc.start()
+    try:
+        for number in range(150):
+            record = {"manager": "op/a", "fieldsV1": {f"f:{number}" + "x" * 50_000: {}}}
+            assert entry_of({"metadata": {"name": "a", "managedFields": [record]}}, maker).managed
+        assert tracemalloc.get_traced_memory()[0] < 500_000
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_indexed_lists_equal_a_scan(seed):
     rng, objects = random.Random(seed), {}
