@@ -58,7 +58,7 @@ async def read_body(
                 paused_at = size
                 await asyncio.sleep(0)
         if trickling and not content.is_eof():
-            await attempt.gather()
+            attempt.gather()
     if inflater is not None and received and not inflater.eof:
         raise aiohttp.ClientPayloadError("the gzip stream ends early")
     return b"".join(parts)

@@ -1,18 +1,18 @@
-"""Short requests on a session's connections, at about half the CPU of `ClientSession.request`.
+"""Short requests on a session's connections, without the cost of `ClientSession.request`.
 
 aiohttp still connects, pools and parses. What is skipped is the building of URL, request and
-response objects, and the task that sends the body. That takes two methods of its protocol which it
-does not document, so any release line but the tested one goes through the session instead.
+response objects, and the task that sends the body. That takes three methods of its protocol which
+it does not document, so any release line but the tested one goes through the session instead.
 """
 
 import asyncio
 from collections.abc import Callable
 
 import aiohttp
-import msgspec
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from controllerkit._opaque import Opaque
 from controllerkit.client._config import Config
 from controllerkit.client._credentials import Headers, Identity, header_text
 from controllerkit.client._request import Request
@@ -24,7 +24,7 @@ _LONGEST_BODY = 2**16
 _REMEMBERED_HEADS = 32
 
 
-class _Response(msgspec.Struct):
+class _Response(Opaque):
     status: int
     headers: CIMultiDictProxy[str]
     content: aiohttp.StreamReader
@@ -69,8 +69,11 @@ class Direct:
             protocol, transport = connection.protocol, connection.transport
             if protocol is None or transport is None or transport.is_closing():
                 raise aiohttp.ServerDisconnectedError
-            protocol.set_response_params(read_until_eof=True, **READING)
+            protocol.set_response_params(
+                skip_payload=method == "HEAD", read_until_eof=True, **READING
+            )
             transport.write(data)
+            protocol.start_timeout()  # With none set, this ends the one that a watch may have left.
             message, content = await protocol.read()
             while 100 <= message.code < 200 and message.code != 101:
                 message, content = await protocol.read()

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from controllerkit._opaque import Opaque
 from controllerkit._tasks import finish
 from controllerkit._text import printable
 from controllerkit.client._credentials import Credentials, Identity, header_text
@@ -26,7 +27,7 @@ _MAX_OUTPUT_BYTES = 2**20
 _INTERACTIVE_SECONDS = 300
 
 
-class _Status(msgspec.Struct, rename="camel"):
+class _Status(Opaque, rename="camel"):
     token: str | None = None
     client_certificate_data: str | None = None
     client_key_data: str | None = None

@@ -13,18 +13,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError
 
 _MAX_FILE_BYTES = 64 * 2**20
 
 
-class _Section(msgspec.Struct, rename="kebab"):
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}>"
-
-    def __rich_repr__(self) -> list[Any]:
-        return []
+class _Section(Opaque, rename="kebab"):
+    pass
 
 
 class Extension(_Section):

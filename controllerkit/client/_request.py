@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 import aiohttp
-import msgspec
 from multidict import CIMultiDictProxy
 
 from controllerkit._metrics import Histogram
+from controllerkit._opaque import Opaque
 from controllerkit.client._credentials import Headers
 
 
-class Request(msgspec.Struct):
+class Request(Opaque):
     """One request. `target` is the encoded path and query."""
 
     method: str
@@ -35,9 +35,6 @@ class Request(msgspec.Struct):
     # Called with a connection in hand, before the first byte.
     before: Callable[[], None] | None = None
 
-    def __repr__(self) -> str:
-        return f"<Request {self.method} {self.target}>"  # The rest may be secret.
-
 
 class Response(Protocol):
     """As much of an `aiohttp.ClientResponse` as a reply needs."""
@@ -54,16 +51,13 @@ class Response(Protocol):
     def close(self) -> None: ...
 
 
-class Reply(msgspec.Struct):
+class Reply(Opaque):
     """An answer of any status. `close` ends a streamed one."""
 
     status: int
     response: Response
     body: bytes
     close: Callable[[], None]
-
-    def __repr__(self) -> str:
-        return f"<Reply {self.status}>"
 
     @property
     def retry_after(self) -> float | None:

@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import Any, Literal, Protocol
 from urllib.parse import quote
 
-import msgspec
-
+from controllerkit._opaque import Opaque
 from controllerkit.objects import GVK, Key
 
 PatchType = Literal["merge", "json", "strategic"]
@@ -81,7 +80,7 @@ def phrase(
     return f'{text} in namespace "{namespace}"' if namespace else f"{text} in all namespaces"
 
 
-class Write(msgspec.Struct, frozen=True):
+class Write(Opaque):
     """One write. `body` is JSON-shaped, and `key.name` is empty for a generated name."""
 
     verb: Verb
@@ -93,9 +92,6 @@ class Write(msgspec.Struct, frozen=True):
     force: bool = False
     dry_run: bool = False
     field_manager: str | None = None
-
-    def __repr__(self) -> str:
-        return f"<Write {self.verb} {self.resource} {self.key}>"  # The body may be secret.
 
 
 class WriteHooks(Protocol):

@@ -40,23 +40,15 @@ class Attempt:
         self.transport: asyncio.Transport | None = None
         self.response: Response | None = None
 
-    async def gather(self) -> None:
+    def gather(self) -> None:
         """Let bytes collect in the kernel for a moment, so that one wake-up reads them all.
 
         Pausing the transport would not do: under TLS the socket is read all the same.
         """
-        if self.transport is None or self.transport.is_closing():
-            return
-        opened = self.transport.get_extra_info("socket")
-        try:
-            opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GATHERED_BYTES)
-        except (AttributeError, OSError):
-            return  # Not every system has the option.
-        try:
-            await asyncio.sleep(_GATHER_SECONDS)
-        finally:
-            with contextlib.suppress(OSError):
-                opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        if self.transport is not None and not self.transport.is_closing():
+            opened = self.transport.get_extra_info("socket")
+            _wake_at(opened, _GATHERED_BYTES)
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, _wake_at, opened, 1)
 
     def close(self) -> None:
         """Give up the connection, unless it has already gone back to the pool."""
@@ -66,6 +58,12 @@ class Attempt:
         if self.transport is not None and self.transport.is_closing():
             with contextlib.suppress(AttributeError):  # asyncio's TLS transport, once lost
                 self.transport.abort()
+
+
+def _wake_at(opened: socket.socket, count: int) -> None:
+    # Not every system has the option, and a closed socket is a ValueError to uvloop.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
 
 class Fenced(Exception):

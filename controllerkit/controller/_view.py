@@ -3,8 +3,7 @@
 import builtins
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from controllerkit._opaque import Opaque
 from controllerkit.controller._reads import covers, fetch, make_current, scoped_key
 from controllerkit.controller._run import Run
 from controllerkit.controller._trace import trace_of
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from controllerkit.controller._tracking import TrackingRunner
 
 
-class View(msgspec.Struct, eq=False):
+class View(Opaque, eq=False):
     runner: "TrackingRunner"
     run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.

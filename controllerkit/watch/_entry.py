@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from controllerkit._log import log
+from controllerkit._opaque import Opaque
 from controllerkit._text import describe
 from controllerkit.client import Members, split_members
 from controllerkit.errors import DecodeError
@@ -64,7 +65,7 @@ class _Managed(msgspec.Struct):
     fields: Raw = msgspec.field(default=Raw(b"{}"), name="fieldsV1")
 
 
-class Entry(msgspec.Struct, gc=False):
+class Entry(Opaque, gc=False):
     """`managed` maps (field manager, operation) to `fieldsV1`, for our own field managers only."""
 
     key: Key

@@ -9,7 +9,7 @@ import pytest
 from controllerkit.client import Write, _direct
 from controllerkit.client._request import Request
 from controllerkit.errors import ConfigError, Unreachable
-from controllerkit.objects import Key
+from controllerkit.objects import Key, ListOptions
 from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server
 from tests.support import eventually
 
@@ -149,3 +149,23 @@ async def test_line_break_never_reaches_the_wire(scripted, request_):
         with pytest.raises((ValueError, ConfigError), match=r"encoded path|line break"):
             await raw.send(request_)
     assert not script.requests
+
+
+async def test_reply_to_a_head_has_no_body(scripted, way):
+    script = Script([OK[:-2]], [OK])
+    async with scripted(script) as raw:
+        assert await raw.request("HEAD", "/", retry=False) == b""
+        assert await raw.request("GET", "/", retry=False) == b"{}"
+
+
+async def test_silence_limit_of_a_watch_does_not_pass_to_the_next_request(server):
+    async def slow(request):
+        await asyncio.sleep(0.4)  # The delay is the fault under test.
+        return await server.accept(request)
+
+    server.stream(lambda: [b"\n"])
+    async with server.client(watch_silence=0.2) as client:
+        async with client.raw.watch(CONFIG_MAPS, ListOptions(), timeout_seconds=1) as batches:
+            assert not [batch async for batch in batches]
+        server.handler = slow
+        assert b"ConfigMap" in await client.raw.request("POST", "/")

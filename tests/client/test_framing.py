@@ -5,20 +5,21 @@ import gzip
 import itertools
 import json
 import random
-import socket
 import tracemalloc
+from unittest import mock
 
 import msgspec
 import pytest
+import uvloop
 from aiohttp import web
 from zlib_ng import zlib_ng as zlib
 
-from controllerkit.client import MAX_EVENT_BYTES, _limits, split_members
+from controllerkit.client import MAX_EVENT_BYTES, Client, _limits, _sockets, split_members
 from controllerkit.client._json import Framer, _scan_members, split_page
-from controllerkit.client._sockets import Attempt
 from controllerkit.errors import DecodeError, Unreachable
 from controllerkit.objects import ListOptions, decoder
-from tests.client.servers import CONFIG_MAPS, tcp_server
+from tests.client.servers import CONFIG_MAPS, kubeconfig, save, tcp_server
+from tests.support import eventually
 
 PIECES = ['"', "\\", "\n", "{", "}", "[", "]", ",", ":", " ", "é", "😀", "\u2028", "items", "a"]
 DEEP = "[" * 1_000_000 + "]" * 1_000_000
@@ -184,24 +185,39 @@ async def test_decompression_lets_other_tasks_run_between_steps(server, monkeypa
     assert max(sizes.values()) <= 2**20
 
 
-@pytest.mark.parametrize("cancel", [False, True])
-async def test_socket_wakes_at_the_first_byte_again_after_gathering(cancel):
-    async def silent(reader, writer):
-        await reader.read()
+@pytest.mark.parametrize("loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+@pytest.mark.parametrize("size", [2**10, 2**21])
+def test_slow_gzip_reply_is_whole_though_a_hang_up_follows_it(authority, tmp_path, loop, size):
+    data = random.Random(0).randbytes(size)
+    body, faults = gzip.compress(data, 1), []
+    head = f"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: {len(body)}\r\n\r\n"
 
-    async with tcp_server(silent) as port:
-        _, writer = await asyncio.open_connection("127.0.0.1", port)
-        attempt, opened = Attempt(None), writer.get_extra_info("socket")
-        attempt.transport = writer.transport
-        gathering = asyncio.create_task(attempt.gather())
-        await asyncio.sleep(0)
-        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1
-        if cancel:
-            gathering.cancel()
-        await asyncio.wait([gathering])
-        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(head.encode() + body[:100])
+        await gathering.wait()
+        writer.write(body[100:])
         writer.close()
         await writer.wait_closed()
+
+    def wake_at(opened, count):
+        counts.append(count)
+        gathering.set()
+        real(opened, count)
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
+        async with tcp_server(answer, authority.server_context()) as port:
+            cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+            async with Client(save(tmp_path / "config", kubeconfig(cluster))) as client:
+                assert await client.raw.request("GET", "/", retry=False) == data
+        await eventually(lambda: 2 * counts.count(1) == len(counts))
+
+    gathering, counts, real = asyncio.Event(), [], _sockets._wake_at
+    with mock.patch.object(_sockets, "_wake_at", wake_at), asyncio.Runner(loop_factory=loop) as run:
+        run.run(main())
+    assert counts[0] > 1
+    assert not faults
 
 
 async def test_gzip_is_checked_to_its_end(server):
