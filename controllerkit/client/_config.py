@@ -3,11 +3,11 @@
 import base64
 import os
 import re
-from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from yarl import URL
 
+from controllerkit._opaque import Opaque
 from controllerkit._text import printable, suggestion
 from controllerkit.client._credentials import Credentials, FileCredentials, Headers, header_text
 from controllerkit.client._exec import ExecCredentials
@@ -19,8 +19,7 @@ from controllerkit.errors import ConfigError
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(Opaque):
     """Where the server is, and how to talk to it. `server` has no trailing slash."""
 
     server: str
@@ -28,9 +27,9 @@ class Config:
     namespace: str = "default"
     tls_server_name: str | None = None
     compression: bool = True
-    headers: Headers = field(default=(), repr=False)
-    proxy: URL | None = field(default=None, repr=False)
-    proxy_headers: Headers = field(default=(), repr=False)
+    headers: Headers = ()
+    proxy: URL | None = None
+    proxy_headers: Headers = ()
 
 
 def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> Config:

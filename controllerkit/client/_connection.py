@@ -174,10 +174,6 @@ class Connection:
         session, timeouts = self._sessions[request.priority], self._connecting
         if self._direct.takes(request):
             return self._direct.request(session, request, identity, timeouts)
-        if request.silence:
-            timeouts = aiohttp.ClientTimeout(
-                total=None, connect=CONNECT_SECONDS, sock_read=request.silence
-            )
         return session.request(
             request.method,
             URL(self.config.server + request.target, encoded=True),

@@ -3,8 +3,8 @@
 import os
 import re
 import ssl
-from dataclasses import dataclass, field
 
+from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.client._kubeconfig import read_file
 from controllerkit.client._tls import Trust, as_text
@@ -22,11 +22,10 @@ def header_text(text: str, what: str) -> str:
     return text
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Opaque):
     """What one request presents. `tls` is `True` on plain http, where aiohttp ignores it."""
 
-    authorization: str = field(default="", repr=False)
+    authorization: str = ""
     tls: ssl.SSLContext | bool = True
 
 

@@ -1,7 +1,7 @@
 """Short requests on a session's connections, without the cost of `ClientSession.request`.
 
 aiohttp still connects, pools and parses. What is skipped is the building of URL, request and
-response objects, and the task that sends the body. That takes three methods of its protocol which
+response objects, and the task that sends the body. That takes two methods of its protocol which
 it does not document, so any release line but the tested one goes through the session instead.
 """
 
@@ -73,7 +73,6 @@ class Direct:
                 skip_payload=method == "HEAD", read_until_eof=True, **READING
             )
             transport.write(data)
-            protocol.start_timeout()  # With none set, this ends the one that a watch may have left.
             message, content = await protocol.read()
             while 100 <= message.code < 200 and message.code != 101:
                 message, content = await protocol.read()

@@ -7,7 +7,6 @@ kubectl-style names need the whole catalogue. Callers that miss together share t
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -76,13 +75,12 @@ class _Entry(NamedTuple):
     short_names: tuple[str, ...]
 
 
-@dataclass
-class _Catalogue:
+class _Catalogue(msgspec.Struct):
     """All kinds, in the server's order of preference, and the group versions that are broken."""
 
-    entries: list[_Entry] = field(default_factory=list)
-    stale: list[tuple[str, str]] = field(default_factory=list)
-    hints: dict[GVK | str, str] = field(default_factory=dict)
+    entries: list[_Entry] = []
+    stale: list[tuple[str, str]] = []
+    hints: dict[GVK | str, str] = {}
 
     def find(self, text: str) -> ApiResource | None:
         name, _, qualifier = text.lower().partition(".")

@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -107,15 +106,14 @@ class _File(_Section):
     contexts: list[_NamedContext] = []
 
 
-@dataclass
-class Kubeconfig:
+class Kubeconfig(Opaque):
     """The merged content of `paths`."""
 
-    paths: list[str] = field(default_factory=list)
+    paths: list[str] = []
     current_context: str = ""
-    clusters: dict[str, Cluster] = field(default_factory=dict)
-    users: dict[str, User] = field(default_factory=dict)
-    contexts: dict[str, Context] = field(default_factory=dict)
+    clusters: dict[str, Cluster] = {}
+    users: dict[str, User] = {}
+    contexts: dict[str, Context] = {}
 
 
 def read_file(path: str, what: str) -> bytes:

@@ -1,18 +1,14 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
-import aiohttp
-import msgspec
-
+from controllerkit.client._batches import Batches
 from controllerkit.client._body import TooLarge
-from controllerkit.client._connection import explain
-from controllerkit.client._json import Framer, RawEvent, RawPage, encode_body, split_page
+from controllerkit.client._json import RawPage, encode_body, split_page
 from controllerkit.client._link import Link
 from controllerkit.client._request import Reply, Request
 from controllerkit.client._resource import (
@@ -23,8 +19,8 @@ from controllerkit.client._resource import (
     phrase,
 )
 from controllerkit.client._retry import send
-from controllerkit.client._status import api_error, parse_status, refusal
-from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound, Unreachable
+from controllerkit.client._status import parse_status, refusal
+from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
 
 _JSON = "application/json"
@@ -136,7 +132,7 @@ class RawClient:
         *,
         metadata_only: bool = False,
         timeout_seconds: int,
-    ) -> AsyncIterator["Batches"]:
+    ) -> AsyncIterator[Batches]:
         """Open one watch, without retries, and give its events as they are read."""
         query = {
             "timeoutSeconds": str(timeout_seconds),
@@ -154,14 +150,15 @@ class RawClient:
                 (("Accept", _METADATA % ""),) if metadata_only else _ACCEPT,
                 retry=False,
                 stream=True,
-                silence=self.link.watch_silence,
             )
         )
         if reply.status >= 300:
             raise self._refused(resource, doing, reply)
+        batches = Batches(reply.response.content, doing, self.link.watch_silence)
         try:
-            yield Batches(reply.response.content, doing, self.link.watch_silence)
+            yield batches
         finally:
+            batches.close()
             reply.close()
 
     async def write(self, write: Write) -> bytes:
@@ -220,48 +217,6 @@ class RawClient:
 def _says_not_found(reply: Reply) -> bool:
     status = parse_status(reply.body)
     return status.reason == "NotFound" and "find the requested resource" not in status.message
-
-
-class Batches:
-    """The events of one watch, a list for each read. A fault comes after the events before it."""
-
-    def __init__(self, content: aiohttp.StreamReader, doing: str, silence: float) -> None:
-        self._content, self._doing, self._silence = content, doing, silence
-        self._framer = Framer()
-        self._error: Error | None = None
-        self._backlog = False
-
-    def __aiter__(self) -> "Batches":
-        return self
-
-    async def __anext__(self) -> list[RawEvent]:
-        while self._error is None:
-            if self._backlog:
-                # Reading what is already buffered would not let other tasks run.
-                await asyncio.sleep(0)
-            try:
-                chunk = await self._content.readany()
-            except (aiohttp.ClientError, OSError) as error:
-                self._error = Unreachable(f"cannot {self._doing}: {explain(error, self._silence)}")
-                break
-            if not chunk:
-                if not self._framer.mid_event:
-                    raise StopAsyncIteration
-                self._error = Unreachable(f"cannot {self._doing}: the stream ended in mid-event")
-                break
-            self._backlog = len(chunk) >= 2**16
-            events = self._framer.feed(chunk)
-            if self._framer.error is not None:
-                self._error = DecodeError(f"cannot {self._doing}: {self._framer.error}")
-            for index, event in enumerate(events):
-                if event.type == "ERROR":
-                    status = parse_status(msgspec.json.encode(event.object))
-                    self._error = api_error(self._doing, status)
-                    del events[index:]
-                    break
-            if events:
-                return events
-        raise self._error
 
 
 def _target(path: str, query: Mapping[str, str] | None) -> str:

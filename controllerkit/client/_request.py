@@ -27,9 +27,8 @@ class Request(Opaque):
     priority: bool = False
     # Waits for the rate limit and, unless it streams, for a connection slot.
     queued: bool = True
-    # A successful body is left unread, and may then be silent for `silence` seconds.
+    # A successful body is left unread.
     stream: bool = False
-    silence: float | None = None
     # Its caller needs a real `aiohttp.ClientResponse`.
     bridged: bool = False
     # Called with a connection in hand, before the first byte.

@@ -6,8 +6,8 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
+from controllerkit._opaque import Opaque
 from controllerkit.errors import ConfigError
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
@@ -19,11 +19,10 @@ def as_text(content: bytes) -> str:
     return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
-@dataclass(frozen=True)
-class Trust:
+class Trust(Opaque):
     """Which servers to believe: those signed by `authority`, or without one by the system's."""
 
-    authority: bytes | None = field(repr=False)
+    authority: bytes | None
     verify: bool = True
 
     def context(self, certificate: bytes = b"", key: bytes = b"") -> ssl.SSLContext:

@@ -9,9 +9,10 @@ import secrets
 import socket
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+
+import msgspec
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
@@ -37,8 +38,7 @@ class _Subject(NamedTuple):
     warning: bool
 
 
-@dataclass
-class _Series:
+class _Series(msgspec.Struct):
     name: str
     first: datetime
     last: datetime

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
 from controllerkit.controller._events import EventRecorder
@@ -58,8 +58,7 @@ class ManagerView(Protocol):
     def health(self) -> Health: ...
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     """The manager, and the services that it shares among its controllers."""
 
     manager: ManagerView

@@ -1,15 +1,18 @@
 import asyncio
 import contextlib
 import json
+from unittest import mock
 
+import aiohttp
 import pytest
 from aiohttp import web
 
 from controllerkit.client import split_members
+from controllerkit.client._batches import Batches
 from controllerkit.errors import ApiError, Unreachable
 from controllerkit.objects import ListOptions
 from tests.client.servers import CONFIG_MAPS, config_map
-from tests.support import eventually
+from tests.support import eventually, virtual_time
 
 MAPS = "v1/ConfigMap"
 
@@ -143,3 +146,19 @@ async def test_150_watches_starve_no_write(kube_client):
         await kube_client.create(config_map("a"))
         for batches in watches:
             assert await anext(batches)
+
+
+@virtual_time
+async def test_silence_counts_only_while_waiting_and_from_the_last_byte():
+    loop = asyncio.get_running_loop()
+    content = aiohttp.StreamReader(mock.Mock(), 2**16, loop=loop)
+    batches, event = Batches(content, "watch", 90), b'{"type":"ADDED","object":{}}\n'
+    await asyncio.sleep(1000)  # A slow consumer.
+    start = loop.time()
+    for seconds, data in ((80, event[:9]), (160, event[9:]), (200, b"\n")):
+        loop.call_later(seconds, content.feed_data, data)
+    assert len(await anext(batches)) == 1
+    with pytest.raises(Unreachable, match="timed out after 90"):
+        await anext(batches)
+    assert loop.time() - start == pytest.approx(290, abs=0.01)
+    batches.close()
