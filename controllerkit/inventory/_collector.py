@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from controllerkit._log import Logger
@@ -17,6 +18,9 @@ from controllerkit.inventory._file import InventoryError, unusable
 from controllerkit.inventory._records import Writer
 from controllerkit.inventory._store import Store
 from controllerkit.objects import Key, gvk_of, kind_of, metadata_of
+
+# The task that runs `collect`, as seen from it and from the tasks that it starts.
+_collecting: ContextVar[asyncio.Task[Any] | None] = ContextVar("collecting", default=None)
 
 
 class OwnerId(NamedTuple):
@@ -87,6 +91,7 @@ class Collector(ABC):
         """Bring the file to parity and keep it there, calling `set_parity`, until cancelled.
 
         If it raises or returns, parity is lost and it is called again after a growing pause.
+        Neither it nor a task that it starts may reset or stop this collector.
         """
 
     @abstractmethod
@@ -182,7 +187,7 @@ class Collector(ABC):
 
     def _refuse_from_collect(self) -> None:
         """Stopping waits for `collect` to end, and no cancellation could break that wait."""
-        if any(self._tasks[each] is asyncio.current_task() for each in self._tasks):
+        if any(self._tasks[each] is _collecting.get() for each in self._tasks):
             raise RuntimeError(
                 "collect cannot stop its own collector; raise or return to be called again"
             )
@@ -215,6 +220,7 @@ class Collector(ABC):
     async def _run(self, store: Store) -> None:
         task = asyncio.current_task()
         assert task is not None
+        _collecting.set(task)
         while True:
             try:
                 if self._afresh:
@@ -245,8 +251,10 @@ class Collector(ABC):
         if reason == self.reason:
             return
         self.reason = reason
+        token = _collecting.set(None)  # A task that a handler starts is not one of collect's.
         for handler in list(self._handlers.values()):
             try:
                 handler(self)
             except Exception as failure:
                 self._log.failure("a parity handler failed", failure)
+        _collecting.reset(token)

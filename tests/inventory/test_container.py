@@ -147,15 +147,18 @@ async def test_leaving_shuts_all_down_and_fails_a_start_in_progress(tmp_path):
         await container.add(running[1])
 
 
+@pytest.mark.parametrize("in_a_task", [False, True])
 @pytest.mark.parametrize("call", ["reset", "shutdown", "delete", "replace"])
-async def test_a_collect_that_would_wait_for_its_own_end_is_told_so(container, path, call):
+async def test_a_collect_that_would_wait_for_its_own_end_is_told_so(
+    container, path, call, in_a_task
+):
     go = asyncio.Event()
 
     class Restless(Manual):
         async def collect(self, writer):
             self._ready.set()
             await go.wait()
-            await calls[call]()
+            await (asyncio.create_task(calls[call]()) if in_a_task else calls[call]())
 
     collector = Restless("a", path)
     calls = {
@@ -168,6 +171,20 @@ async def test_a_collect_that_would_wait_for_its_own_end_is_told_so(container, p
     go.set()
     await eventually(lambda: "cannot stop its own collector" in collector.reason, timeout=10)
     assert await container.delete("a") is collector
+
+
+async def test_a_parity_handler_may_start_a_task_that_stops_the_collector(path):
+    collector, stops = Manual("a", path), []
+
+    def stop_at_parity(_):
+        if collector.has_parity:
+            stops.append(asyncio.create_task(collector.shutdown()))
+
+    collector.subscribe(stop_at_parity)
+    await collector.start()
+    await eventually(lambda: stops)
+    await stops[0]
+    assert "shut down" in collector.reason
 
 
 async def test_only_a_collector_can_be_added(container):
