@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from controllerkit.admission import Deny, Mutator, Validator
 from controllerkit.errors import ApiError, Forbidden
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.manager import Manager
+from controllerkit.manager import Lease, Manager
 from controllerkit.objects import Key, Resource, Struct, to_dict
 from tests.support import eventually
 
@@ -178,3 +178,20 @@ async def test_a_manager_serves_webhooks(admit, kube_client):
     await admit(hook, running=lambda server: Manager(server, client=kube_client))
     with pytest.raises(Forbidden, match="refused"):
         await kube_client.create(config_map(labels={"try": ""}))
+
+
+async def test_a_standby_serves_webhooks(admit, kube_client, control_plane, kube_namespace):
+    held = {"holderIdentity": "other", "leaseDurationSeconds": 3600}
+    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "op"}}
+    await kube_client.create({**lease, "spec": held})
+    managers = []
+
+    def standby(server):
+        client = control_plane.client(namespace=kube_namespace)
+        managers.append(Manager(server, client=client, lease=Lease("op")))
+        return managers[0]
+
+    await admit(Validator(MAP, refuse, labels="try"), running=standby)
+    with pytest.raises(Forbidden, match="refused"):
+        await kube_client.create(config_map(labels={"try": ""}))
+    assert not managers[0].is_leader
