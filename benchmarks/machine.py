@@ -24,7 +24,7 @@ def own_versions() -> dict[str, str]:
     installed = {
         each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name
     }
-    names = ("aiohttp", "msgspec", "zstandard")
+    names = ("aiohttp", "msgspec", "zlib-ng", "zstandard")
     libraries = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
     commit = _output("git", "-C", ROOT, "describe", "--always", "--dirty")
     ours = f"{installed.get('controllerkit', '')} {commit and f'({commit})'}".strip()

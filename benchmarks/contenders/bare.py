@@ -1,4 +1,4 @@
-"""The floor: aiohttp and the standard `json`, with no cache, queue, retry or reconnect."""
+"""The floor: aiohttp and the standard `json`, with no cache, queue or retry."""
 
 import asyncio
 import json

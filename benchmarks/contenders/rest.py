@@ -1,6 +1,7 @@
 """Just enough of a Kubernetes client on aiohttp, for the bare contenders and for the harness."""
 
 import base64
+import itertools
 import json
 import ssl
 
@@ -36,14 +37,19 @@ async def pages(session, path):
 
 
 async def watch(session, path, on_open):
-    """Yield each object that changes after `on_open` was called."""
+    """Yield each object that changes after `on_open` was called.
+
+    The server ends a watch whose reader falls behind, so this resumes from the last version seen.
+    """
     async with session.get(path, params={"limit": 1}) as reply:
         version = (await reply.json())["metadata"]["resourceVersion"]
-    async with session.get(path, params={"watch": 1, "resourceVersion": version}) as reply:
-        on_open()
-        async for line in reply.content:
-            event = json.loads(line)
-            if event["type"] == "ERROR":
-                raise ConnectionError(f"the watch of {path} failed: {event['object']}")
-            yield event["object"]
-    raise ConnectionError(f"the watch of {path} ended")
+    for attempt in itertools.count():
+        async with session.get(path, params={"watch": 1, "resourceVersion": version}) as reply:
+            if not attempt:
+                on_open()
+            async for line in reply.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ConnectionError(f"the watch of {path} failed: {event['object']}")
+                version = event["object"]["metadata"]["resourceVersion"]
+                yield event["object"]
