@@ -25,6 +25,7 @@ K = TypeVar("K", bound=Hashable)
 NO_KEY: Any = object()
 
 _LOW_PRIORITY_TURN = 8
+_TIMED_IN_A_BACKLOG = 64  # One add in so many.
 # The states of a key. The last two are those of a held key that was added again.
 _FRESH, _LOW, _HELD, _HELD_FRESH, _HELD_LOW = range(5)
 
@@ -56,7 +57,10 @@ class WorkQueue(Generic[K]):
         self._closed = False
         self._waits: Histogram | None = None
         self._timed: dict[K, tuple[float, int]] = {}
-        self._adds_timed = 0
+        self._time_at = _TIMED_IN_A_BACKLOG  # The value of `adds` at which a key is timed next.
+        # The timed keys of `_fresh`, in its order. Only the first can be the next key to be taken.
+        self._timed_fresh: deque[K] = deque()
+        self._next_timed: K = NO_KEY
 
     def __len__(self) -> int:
         """The number of keys that a worker could get now."""
@@ -69,12 +73,13 @@ class WorkQueue(Generic[K]):
             self._add_again(key, low_priority)
             return
         self.adds += 1
-        if self._waits is not None and (not self.adds & 63 or not states):
-            self._timed[key] = (monotonic(), self.adds - self._adds_timed)
-            self._adds_timed = self.adds
         if self._due:
             self._due.pop(key, None)
-        if low_priority or self._getters:
+        if self._waits is not None and (self.adds >= self._time_at or not states):
+            self._timed[key] = (monotonic(), self.adds - self._time_at + _TIMED_IN_A_BACKLOG)
+            self._time_at = self.adds + _TIMED_IN_A_BACKLOG
+            self._line_up(key, low_priority)
+        elif low_priority or self._getters:
             self._line_up(key, low_priority)
         else:
             states[key] = _FRESH
@@ -111,8 +116,8 @@ class WorkQueue(Generic[K]):
             # The usual case of `_take`, without the cost of the call.
             key = self._fresh.popleft()
             self._states[key] = _HELD
-            if self._timed and key in self._timed:
-                self._record_wait(key)
+            if key is self._next_timed:
+                self._record_fresh_wait()
             return key
         while (key := self._take()) is NO_KEY:
             await self._wait()
@@ -165,6 +170,9 @@ class WorkQueue(Generic[K]):
         else:
             self._states[key] = _FRESH
             self._fresh.append(key)
+            if self._timed and key in self._timed:
+                self._timed_fresh.append(key)
+                self._next_timed = self._timed_fresh[0]
         if self._getters:
             self._wake()
 
@@ -179,8 +187,8 @@ class WorkQueue(Generic[K]):
         else:
             return NO_KEY  # type: ignore[no-any-return]
         self._states[key] = _HELD
-        if self._timed and key in self._timed:
-            self._record_wait(key)
+        if key is self._next_timed:
+            self._record_fresh_wait()
         return key
 
     def _choose(self) -> K:
@@ -192,8 +200,14 @@ class WorkQueue(Generic[K]):
             if self._states.get(key) == _LOW:
                 self._turn = 0
                 self._low_count -= 1
+                if key in self._timed:
+                    self._record_wait(key)
                 return key
         return self._fresh.popleft() if self._fresh else NO_KEY
+
+    def _record_fresh_wait(self) -> None:
+        self._record_wait(self._timed_fresh.popleft())
+        self._next_timed = self._timed_fresh[0] if self._timed_fresh else NO_KEY
 
     def _record_wait(self, key: K) -> None:
         assert self._waits is not None

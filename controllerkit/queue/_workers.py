@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 
 from controllerkit._metrics import Histogram
 from controllerkit.queue._limiters import RateLimiter
-from controllerkit.queue._queue import _HELD, _HELD_LOW, _LOW, K, WorkQueue
+from controllerkit.queue._queue import _HELD, _HELD_LOW, _LOW, NO_KEY, K, WorkQueue
 
 
 class Pending(NamedTuple, Generic[K]):
@@ -47,7 +47,8 @@ class WorkersQueue(WorkQueue[K]):
         for key in self._retries.keys() - self._states.keys():
             del self._retries[key]
         self._low_count = 0
-        for emptied in (self._fresh, self._low, self._delays, self._timed):
+        self._next_timed = NO_KEY
+        for emptied in (self._fresh, self._low, self._delays, self._timed, self._timed_fresh):
             emptied.clear()
         self._check_drained()
         return taken

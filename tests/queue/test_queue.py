@@ -163,6 +163,27 @@ async def test_sampled_waits_count_nearly_every_key():
     assert 1000 - 64 < sum(waits.counts) <= 1000
 
 
+@pytest.mark.parametrize("seed", range(20))
+@virtual_time
+async def test_waits_count_every_add_whatever_its_priority(seed):
+    chance, queue = random.Random(seed), WorkersQueue()
+    waits = queue.time_waits()
+    queue.add("handed over")
+    queue.take_pending()
+    for _ in range(3000):
+        if chance.random() < 0.6 or not len(queue):
+            queue.add(f"key-{chance.randrange(200)}", low_priority=chance.random() < 0.5)
+            continue
+        key = await queue.get() if chance.random() < 0.5 else queue.take()
+        if chance.random() < 0.3:
+            queue.add(key)
+        queue.done(key)
+    await take_all(queue)
+    queue.add("last")  # An idle queue times every key, for itself and those not counted yet.
+    await take_all(queue)
+    assert sum(waits.counts) == queue.adds - 1
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
