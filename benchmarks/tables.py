@@ -1,6 +1,7 @@
 """Results as Markdown tables, for the terminal and for the manual alike."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -94,8 +95,18 @@ def conditions(results: Results) -> str:
         known = {"Hardware": each.hardware, **each.versions, "Date": each.date}
         for name, value in {**known, "Command": f"`{each.command}`"}.items():
             facts.setdefault(name, []).append(value)
-    rows = [[name, "; ".join(dict.fromkeys(values))] for name, values in facts.items()]
+    rows = [[name, _joined(values)] for name, values in facts.items()]
     return _table(["Condition", "Value"], rows)
+
+
+def _joined(values: list[str]) -> str:
+    """Each value once. Versions that differ only in their commit become one, with every commit."""
+    commits: dict[tuple[str, str], list[str]] = {}
+    for value in dict.fromkeys(values):
+        found = re.fullmatch(r"(\S+ \()(\S+)(\).*)", value)
+        before, commit, after = found.groups() if found else (value, "", "")
+        commits.setdefault((before, after), []).append(commit)
+    return "; ".join(before + ", ".join(each) + after for (before, after), each in commits.items())
 
 
 def _stress(result: str) -> str:

@@ -58,6 +58,14 @@ def test_a_rerun_keeps_the_other_contenders_and_marks_the_ratio():
     assert verdict(found, "CPU / Go's").measured == "0.500 †"
 
 
+def test_versions_that_differ_only_in_their_commit_are_given_once():
+    versions = ["0.1.0 (aa) with x 1", "0.1.0 (bb-dirty) with x 1", "0.1.0 (cc) with x 2"]
+    made = {each: Invocation("run", "2026-01-01", "2 cores", {"ours": each}) for each in versions}
+    table = tables.conditions(Results(made, {}))
+    assert "| 0.1.0 (aa, bb-dirty) with x 1; 0.1.0 (cc) with x 2 |" in table
+    assert table.count("2 cores") == 1
+
+
 def test_figures_of_different_sizes_are_never_compared():
     found = cache_results("a", controllerkit=[8], go=[4])
     found.merge(cache_results("b", pods=200, controllerkit=[2]))
