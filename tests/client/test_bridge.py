@@ -53,10 +53,15 @@ async def test_generated_api_runs_on_our_connection(client, proxy):
 
 
 async def test_generated_api_streams(client):
+    core = client.api(k8s.CoreV1Api)
+    before = await core.create_namespaced_config_map(client.namespace, model("before"))
     await client.create(config_map("a"))
-    lister = client.api(k8s.CoreV1Api).list_namespaced_config_map
+    # A write to another kind puts etcd ahead of the server's cache of ConfigMaps. On an old etcd,
+    # a watch without a version then times out.
+    await core.create_namespaced_secret(client.namespace, {"metadata": {"name": "other"}})
+    lister, version = core.list_namespaced_config_map, before.metadata.resource_version
     async with k8s_watch.Watch() as watch:
-        events = watch.stream(lister, client.namespace, field_selector="metadata.name=a")
+        events = watch.stream(lister, client.namespace, resource_version=version)
         assert (await anext(events))["object"].metadata.name == "a"
 
 
