@@ -61,7 +61,9 @@ async def test_generated_api_streams(client):
     await core.create_namespaced_secret(client.namespace, {"metadata": {"name": "other"}})
     lister, version = core.list_namespaced_config_map, before.metadata.resource_version
     async with k8s_watch.Watch() as watch:
-        events = watch.stream(lister, client.namespace, resource_version=version)
+        events = watch.stream(
+            lister, client.namespace, field_selector="metadata.name=a", resource_version=version
+        )
         assert (await anext(events))["object"].metadata.name == "a"
 
 
