@@ -5,9 +5,9 @@ import asyncio
 import aiohttp
 import msgspec
 
-from controllerkit.client._connection import explain
 from controllerkit.client._json import Framer, RawEvent
 from controllerkit.client._status import api_error, parse_status
+from controllerkit.client.transport import explain
 from controllerkit.errors import DecodeError, Error, Unreachable
 
 

@@ -25,8 +25,8 @@ from kubernetes_asyncio.stream.ws_client import (
 
 from controllerkit.client._json import encode_body, split_members, split_page
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
-from controllerkit.client._request import Request
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
+from controllerkit.client.transport import Request
 from controllerkit.errors import Unreachable
 from controllerkit.objects import GVK, Key
 

@@ -10,12 +10,12 @@ import msgspec
 
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
-from controllerkit.client._config import load_config
 from controllerkit.client._json import Members, split_members
 from controllerkit.client._link import Link
 from controllerkit.client._raw import PATCH_TYPES, RawClient
-from controllerkit.client._request import Metrics
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
+from controllerkit.client.config import load_config
+from controllerkit.client.transport import Metrics
 from controllerkit.errors import ApiError, DecodeError, KindNotServed, NotFound
 from controllerkit.objects import (
     GVK,
@@ -91,7 +91,7 @@ class Client:
 
         `settings` are the keywords of `Client`.
         """
-        from controllerkit.client._adopted import config_loader
+        from controllerkit.client.config import config_loader
 
         client = cls(None, None, **settings)
         client.raw.link.redirect(config_loader(api_client))

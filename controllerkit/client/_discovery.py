@@ -13,12 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from controllerkit._text import printable, suggestion
-from controllerkit.client._connection import Connection
-from controllerkit.client._flights import Flights
-from controllerkit.client._request import Request
 from controllerkit.client._resource import ApiResource, group_path
-from controllerkit.client._retry import send
+from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client._status import refusal
+from controllerkit.client.transport import Connection, Request, send
 from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed, NotFound
 from controllerkit.objects import GVK
 
@@ -118,7 +116,7 @@ class Discovery:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._flights = Flights()
+        self._flights = SingleFlight()
         self._versions: dict[tuple[str, str], dict[str, ApiResource]] = {}
         self._catalogue: _Catalogue | None = None
         self._names: dict[str, ApiResource] = {}

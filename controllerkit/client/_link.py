@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from controllerkit._tasks import finish
-from controllerkit.client._config import Config
-from controllerkit.client._connection import Connection
 from controllerkit.client._discovery import Discovery
-from controllerkit.client._request import Metrics
+from controllerkit.client.config import Config
+from controllerkit.client.transport import Connection, Metrics
 
 
 class Link:

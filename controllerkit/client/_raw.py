@@ -7,10 +7,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from controllerkit.client._batches import Batches
-from controllerkit.client._body import TooLarge
 from controllerkit.client._json import RawPage, encode_body, split_page
 from controllerkit.client._link import Link
-from controllerkit.client._request import Reply, Request
 from controllerkit.client._resource import (
     ApiResource,
     Write,
@@ -18,8 +16,8 @@ from controllerkit.client._resource import (
     path_of,
     phrase,
 )
-from controllerkit.client._retry import send
 from controllerkit.client._status import parse_status, refusal
+from controllerkit.client.transport import Reply, Request, TooLarge, send
 from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._text import printable
-from controllerkit.client._request import Reply
+from controllerkit.client.transport import Reply
 from controllerkit.errors import (
     AlreadyExists,
     ApiError,

@@ -4,7 +4,8 @@ import subprocess
 
 import pytest
 
-from controllerkit.client import Client, _config
+from controllerkit.client import Client
+from controllerkit.client.config import _loader
 from tests.client.servers import Authority, Recorder
 
 
@@ -18,7 +19,7 @@ async def server(authority, tmp_path, monkeypatch):
     """A recording HTTPS server, in an environment without proxies or a service account."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(_config, "SERVICE_ACCOUNT", str(tmp_path / "serviceaccount"))
+    monkeypatch.setattr(_loader, "SERVICE_ACCOUNT", str(tmp_path / "serviceaccount"))
     async with Recorder(authority, tmp_path) as recorder:
         yield recorder
 

@@ -17,9 +17,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from structlog.testing import capture_logs
 from yarl import URL
 
-from controllerkit.client import Client, _connection
-from controllerkit.client._proxy import choose_proxy
-from controllerkit.client._timeouts import Timeouts
+from controllerkit.client import Client
+from controllerkit.client.config._proxy import choose_proxy
+from controllerkit.client.transport import _connection
+from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
 from controllerkit.objects import ListOptions
 from tests.client.servers import (

@@ -6,8 +6,9 @@ import contextlib
 import aiohttp
 import pytest
 
-from controllerkit.client import Write, _direct
-from controllerkit.client._request import Request
+from controllerkit.client import Write
+from controllerkit.client.transport import _direct
+from controllerkit.client.transport._request import Request
 from controllerkit.errors import ConfigError, Unreachable
 from controllerkit.objects import Key, ListOptions
 from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server

@@ -14,8 +14,9 @@ import uvloop
 from aiohttp import web
 from zlib_ng import zlib_ng as zlib
 
-from controllerkit.client import MAX_EVENT_BYTES, Client, _limits, _sockets, split_members
+from controllerkit.client import MAX_EVENT_BYTES, Client, _limits, split_members
 from controllerkit.client._json import Framer, _scan_members, split_page
+from controllerkit.client.transport import _sockets
 from controllerkit.errors import DecodeError, Unreachable
 from controllerkit.objects import ListOptions, decoder
 from tests.client.servers import CONFIG_MAPS, kubeconfig, save, tcp_server

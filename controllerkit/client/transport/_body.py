@@ -4,8 +4,8 @@ import asyncio
 
 import aiohttp
 
-from controllerkit.client._request import Response
-from controllerkit.client._sockets import Attempt
+from controllerkit.client.transport._request import Response
+from controllerkit.client.transport._sockets import Attempt
 from controllerkit.errors import DecodeError
 
 # At most about a millisecond of decompression.

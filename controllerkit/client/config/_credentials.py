@@ -6,8 +6,8 @@ import ssl
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
-from controllerkit.client._kubeconfig import read_file
-from controllerkit.client._tls import Trust, as_text
+from controllerkit.client.config._kubeconfig import read_file
+from controllerkit.client.config._tls import Trust, as_text
 from controllerkit.errors import ConfigError
 
 Headers = tuple[tuple[str, str], ...]

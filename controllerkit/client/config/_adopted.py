@@ -4,12 +4,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from controllerkit.client._config import Config, server_url
-from controllerkit.client._credentials import Credentials, FileCredentials, Identity, header_text
-from controllerkit.client._flights import Flights
-from controllerkit.client._kubeconfig import read_file
-from controllerkit.client._proxy import choose_proxy
-from controllerkit.client._tls import Trust
+from controllerkit.client._singleflight import SingleFlight
+from controllerkit.client.config._credentials import (
+    Credentials,
+    FileCredentials,
+    Identity,
+    header_text,
+)
+from controllerkit.client.config._kubeconfig import read_file
+from controllerkit.client.config._loader import Config, server_url
+from controllerkit.client.config._proxy import choose_proxy
+from controllerkit.client.config._tls import Trust
 
 
 class _AdoptedCredentials(FileCredentials):
@@ -26,7 +31,7 @@ class _AdoptedCredentials(FileCredentials):
             key=os.fspath(configuration.key_file or certificate),
         )
         self._configuration = configuration
-        self._flights = Flights()
+        self._flights = SingleFlight()
         self._token = ""
 
     async def current(self) -> Identity:

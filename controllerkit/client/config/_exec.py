@@ -16,10 +16,10 @@ import msgspec
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import finish
 from controllerkit._text import printable
-from controllerkit.client._credentials import Credentials, Identity, header_text
-from controllerkit.client._flights import Flights
-from controllerkit.client._kubeconfig import Cluster, Exec
-from controllerkit.client._tls import Trust, as_text
+from controllerkit.client._singleflight import SingleFlight
+from controllerkit.client.config._credentials import Credentials, Identity, header_text
+from controllerkit.client.config._kubeconfig import Cluster, Exec
+from controllerkit.client.config._tls import Trust, as_text
 from controllerkit.errors import ConfigError
 
 _V1 = "client.authentication.k8s.io/v1"
@@ -55,7 +55,7 @@ class ExecCredentials(Credentials):
             raise ConfigError("exec has an env entry without a name")
         self._trust, self._plugin, self._cluster = trust, plugin, cluster
         self._mode, self._timeout = mode, timeout
-        self._flights = Flights()
+        self._flights = SingleFlight()
         self._pair = (b"", b"")
         self._identity = Identity(tls=trust.context())
         self._expires = 0.0

@@ -15,7 +15,7 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
-from controllerkit.client._request import Response
+from controllerkit.client.transport._request import Response
 from controllerkit.errors import ConfigError
 
 _GATHER_SECONDS = 0.005

@@ -8,7 +8,7 @@ from controllerkit._tasks import Supervisor
 from controllerkit.errors import Unreachable
 
 
-class Flights:
+class SingleFlight:
     """At most one run for each key. All who wait for a run share its failure."""
 
     def __init__(self) -> None:

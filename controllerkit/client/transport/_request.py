@@ -9,7 +9,7 @@ from multidict import CIMultiDictProxy
 
 from controllerkit._metrics import Histogram
 from controllerkit._opaque import Opaque
-from controllerkit.client._credentials import Headers
+from controllerkit.client.config import Headers
 
 
 class Request(Opaque):

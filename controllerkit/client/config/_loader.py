@@ -9,11 +9,23 @@ from yarl import URL
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable, suggestion
-from controllerkit.client._credentials import Credentials, FileCredentials, Headers, header_text
-from controllerkit.client._exec import ExecCredentials
-from controllerkit.client._kubeconfig import Cluster, Context, Kubeconfig, User, merge, read_file
-from controllerkit.client._proxy import choose_proxy
-from controllerkit.client._tls import Trust
+from controllerkit.client.config._credentials import (
+    Credentials,
+    FileCredentials,
+    Headers,
+    header_text,
+)
+from controllerkit.client.config._exec import ExecCredentials
+from controllerkit.client.config._kubeconfig import (
+    Cluster,
+    Context,
+    Kubeconfig,
+    User,
+    merge,
+    read_file,
+)
+from controllerkit.client.config._proxy import choose_proxy
+from controllerkit.client.config._tls import Trust
 from controllerkit.errors import ConfigError
 
 SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"

@@ -20,13 +20,18 @@ from yarl import URL
 from controllerkit._log import log
 from controllerkit._text import printable
 from controllerkit.client import _limits
-from controllerkit.client._body import read_body
-from controllerkit.client._config import Config
-from controllerkit.client._credentials import Headers, Identity
-from controllerkit.client._direct import Direct
-from controllerkit.client._request import Metrics, Reply, Request, Response
-from controllerkit.client._sockets import Attempt, Fenced, current_attempt, is_socks, new_session
-from controllerkit.client._timeouts import Timeouts
+from controllerkit.client.config import Config, Headers, Identity
+from controllerkit.client.transport._body import read_body
+from controllerkit.client.transport._direct import Direct
+from controllerkit.client.transport._request import Metrics, Reply, Request, Response
+from controllerkit.client.transport._sockets import (
+    Attempt,
+    Fenced,
+    current_attempt,
+    is_socks,
+    new_session,
+)
+from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
 
 CONNECT_SECONDS = 5

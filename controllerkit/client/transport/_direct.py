@@ -13,10 +13,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from controllerkit._opaque import Opaque
-from controllerkit.client._config import Config
-from controllerkit.client._credentials import Headers, Identity, header_text
-from controllerkit.client._request import Request
-from controllerkit.client._sockets import READING
+from controllerkit.client.config import Config, Headers, Identity, header_text
+from controllerkit.client.transport._request import Request
+from controllerkit.client.transport._sockets import READING
 
 TESTED_AIOHTTP = "3.14."
 # A transport takes this much without flow control.
