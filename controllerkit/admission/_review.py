@@ -10,9 +10,8 @@ import msgspec
 from controllerkit._log import log
 from controllerkit._tasks import call
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
-from controllerkit.admission._patch import edits
 from controllerkit.errors import DecodeError
-from controllerkit.objects import GVK, Key, decoder, keep_unknown, to_dict
+from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict
 
 _NULL = msgspec.Raw(b"null")
 
@@ -117,7 +116,7 @@ async def _run(hook: Hook, question: Question, request: Request) -> list[dict[st
     after = to_dict(new)
     if isinstance(hook.kind, type):
         before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
-    return list(edits(sent, before, after))
+    return list(json_patch(sent, before, after))
 
 
 async def _call(hook: Hook, old: Any, new: Any, request: Request) -> None:

@@ -18,8 +18,8 @@ from controllerkit.errors import DecodeError, Error
 
 if TYPE_CHECKING:
     from controllerkit.client import Client
-    from controllerkit.objects import ListOptions
-    from controllerkit.watch import Cache, Change, Path
+    from controllerkit.objects import FieldPath, ListOptions
+    from controllerkit.watch import Cache, Change
 
 _COLOURS = {"ADD": "green", "UPDATE": "yellow", "DELETE": "red"}
 _MOST_FIELDS = 8
@@ -149,8 +149,8 @@ def _write(line: str) -> None:
         signal.signal(signal.SIGINT, handler)
 
 
-def _changed(change: "Change[Any]") -> list["Path"]:
-    from controllerkit.watch import changed_paths
+def _changed(change: "Change[Any]") -> list["FieldPath"]:
+    from controllerkit.objects import changed_paths
 
     return [] if change.old is None else list(changed_paths(change.old, change.object))
 
@@ -187,7 +187,7 @@ def _as_text(change: "Change[Any]", coloured: bool) -> str:
     return "  ".join(click.style(text, **how) if coloured else text for text, how in parts if text)
 
 
-def _field(change: "Change[Any]", path: "Path") -> str:
+def _field(change: "Change[Any]", path: "FieldPath") -> str:
     """The field's name, and its two values if they are short and not a Secret's."""
     name = ".".join(path)
     # Annotations count too: `kubectl apply` keeps a copy of the whole Secret in one.
@@ -197,7 +197,7 @@ def _field(change: "Change[Any]", path: "Path") -> str:
     return f"{name}: {old} -> {new}" if old and new else name
 
 
-def _short_value(obj: Any, path: "Path") -> str | None:
+def _short_value(obj: Any, path: "FieldPath") -> str | None:
     for step in path:
         obj = obj.get(step, _NO_FIELD) if isinstance(obj, dict) else _NO_FIELD
     if obj is _NO_FIELD:

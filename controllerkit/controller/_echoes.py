@@ -4,16 +4,13 @@ A matching version is not enough: a patch that changes nothing returns someone e
 and a reply may carry changes that the watch had yet to deliver.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from controllerkit.client import Write
-from controllerkit.objects import Key
-from controllerkit.watch import Cache, Entry, Path, Reply, changed_paths
-
-_MERGE_KEYS = ("uid", "mountPath", "containerPort", "port", "name", "type", "key", "ip")
+from controllerkit.objects import FieldPath, Key, changed_paths, within_body, within_json_patch
+from controllerkit.watch import Cache, Entry, Reply
 
 
 class Heard(NamedTuple):
@@ -24,7 +21,7 @@ class Heard(NamedTuple):
     new: Entry | None
 
 
-def paths_of(heard: Heard) -> list[Path]:
+def paths_of(heard: Heard) -> list[FieldPath]:
     if heard.old is None or heard.new is None:
         return []
     try:
@@ -87,52 +84,11 @@ def _content(entry: Entry) -> dict[str, Any]:
 
 def _within(write: Write, old: dict[str, Any], new: dict[str, Any]) -> bool:
     if isinstance(write.body, list):
-        targets = [op.get("path", "") + "/" for op in write.body if op.get("op") != "test"]
-        return all(
-            any(pointer.startswith(target) or target.startswith(pointer) for target in targets)
-            for pointer in _pointers(old, new, "/")
-        )
+        return within_json_patch(old, new, write.body)
     sent = write.body or {}
     if write.subresource == "scale":
         return all(path[-1] == "replicas" for path in changed_paths(old, new))
     if write.subresource == "status":
         sent = {"status": new.get("status") if write.verb == "update" else sent.get("status")}
     merges_lists = write.verb == "apply" or write.patch_type == "strategic"
-    return _was_sent(old, new, sent, merges_lists)
-
-
-def _pointers(old: Any, new: Any, at: str) -> Iterator[str]:
-    """The JSON pointers of what differs, each with a slash at its end."""
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old.keys() | new.keys():
-            step = str(name).replace("~", "~0").replace("/", "~1")
-            yield from _pointers(old.get(name), new.get(name), f"{at}{step}/")
-    elif old != new:
-        yield at
-
-
-def _was_sent(old: Any, new: Any, sent: Any, merges_lists: bool) -> bool:
-    if old == new or new == sent:
-        return True
-    if isinstance(sent, dict):
-        old, new = (side if isinstance(side, dict) else {} for side in (old, new))
-        return all(
-            name in sent and _was_sent(old.get(name), new.get(name), sent[name], merges_lists)
-            for name in old.keys() | new.keys()
-            if old.get(name) != new.get(name)
-        )
-    if merges_lists and all(isinstance(side, list) for side in (old, new, sent)):
-        before, after, ours = (
-            {_identity(item): item for item in side} for side in (old, new, sent)
-        )
-        added = (after.keys() - before.keys()) & ours.keys()  # With the server's defaults.
-        return _was_sent(before | {name: after[name] for name in added}, after, ours, True)
-    return True
-
-
-def _identity(item: Any) -> str:
-    """Lists merge by a key that only their schema names. These are the usual ones."""
-    names = (name for name in _MERGE_KEYS if isinstance(item, dict) and name in item)
-    return repr(next((item[name] for name in names), item))
+    return within_body(old, new, sent, merges_lists)

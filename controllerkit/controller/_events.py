@@ -7,13 +7,13 @@ import asyncio
 import re
 import secrets
 import socket
-from collections import OrderedDict
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
+from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
@@ -61,7 +61,9 @@ class EventRecorder:
     def __init__(self, client: Client, manager: str) -> None:
         self._client = client
         self._manager = manager
-        self._series: OrderedDict[_Subject, _Series] = OrderedDict()
+        self._series: BoundedDict[_Subject, _Series] = BoundedDict(
+            _REMEMBERED, lambda subject: self._due.pop(subject, None)
+        )
         self._queue: WorkQueue[None] = WorkQueue()
         self._due: dict[_Subject, float] = {}
         self._tasks: Supervisor[str] = Supervisor()
@@ -83,10 +85,8 @@ class EventRecorder:
         now = datetime.now(UTC)
         if (series := self._series.get(subject)) is None:
             stem = re.sub("[^a-z0-9]+", "-", subject.key.name.lower())[:200].strip("-") or "event"
-            series = self._series[subject] = _Series(f"{stem}.{secrets.token_hex(8)}", now, now)
-            if len(self._series) > _REMEMBERED:
-                self._due.pop(self._series.popitem(last=False)[0], None)
-        self._series.move_to_end(subject)
+            series = _Series(f"{stem}.{secrets.token_hex(8)}", now, now)
+        self._series[subject] = series
         series.count += 1
         series.last = now
         self._schedule(subject, series)

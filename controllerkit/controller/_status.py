@@ -10,7 +10,16 @@ from controllerkit.controller._guarded import Stored, patch_guarded
 from controllerkit.controller._reads import is_whole
 from controllerkit.controller._view import View
 from controllerkit.errors import DecodeError, PermanentError
-from controllerkit.objects import Key, Kind, Resource, decoder, kind_of, status_class, to_dict
+from controllerkit.objects import (
+    Key,
+    Kind,
+    Resource,
+    decoder,
+    kind_of,
+    merge_patch,
+    status_class,
+    to_dict,
+)
 
 
 class StatusEdit:
@@ -85,7 +94,7 @@ async def _write(view: View, kind: Kind, read: Stored, status: Any) -> None:
         return
 
     def compute(stored: Stored) -> Stored | None:
-        patch = _patch(before, after, stored.get("status") or {})
+        patch = merge_patch(stored.get("status") or {}, before, after)
         return {"status": patch} if patch else None
 
     client = view.runner.client
@@ -106,33 +115,3 @@ def _latest(view: View, kind: Kind, read: Stored) -> Stored:
         return read
     latest: Stored = msgspec.json.decode(entry.data)
     return latest
-
-
-def _patch(before: Stored, after: Stored, stored: Stored) -> Stored:
-    """The merge patch that makes in `stored` the edits that led from `before` to `after`."""
-    patch: Stored = {name: None for name in before if name not in after and name in stored}
-    for name, value in after.items():
-        old, current = before.get(name), stored.get(name)
-        if value == old:
-            continue
-        if isinstance(value, dict) and isinstance(current, dict):
-            if inner := _patch(old if isinstance(old, dict) else {}, value, current):
-                patch[name] = inner
-            continue
-        if name == "conditions" and all(map(_are_conditions, (old or [], value, current))):
-            value = _merge_conditions(old or [], value, current)
-        if value != current:
-            patch[name] = value
-    return patch
-
-
-def _are_conditions(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(c, dict) and "type" in c for c in value)
-
-
-def _merge_conditions(before: list[Stored], after: list[Stored], stored: Any) -> list[Stored]:
-    old, new, merged = ({c["type"]: c for c in side} for side in (before, after, stored))
-    for type_ in old.keys() - new.keys():
-        merged.pop(type_, None)
-    merged.update((type_, value) for type_, value in new.items() if value != old.get(type_))
-    return list(merged.values())

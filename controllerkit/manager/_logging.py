@@ -1,6 +1,5 @@
 """The log set-up of a program that `run` starts: readable on a terminal, and JSON elsewhere."""
 
-import importlib
 import logging
 import os
 import sys
@@ -32,20 +31,10 @@ def _tame(logger: object, method: str, line: Line) -> Line:
     return line
 
 
-def _import_structlog() -> Any:
-    """structlog loads rich if it can, for tracebacks that we never render: 50 ms and 4 MB."""
-    if "rich" in sys.modules:
-        return importlib.import_module("structlog")
-    sys.modules["rich"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("structlog")
-    finally:
-        del sys.modules["rich"]
-
-
 def configure_logging() -> None:
     """Configure structlog, unless the program already has."""
-    structlog = _import_structlog()
+    import structlog
+
     if structlog.is_configured():
         return
     name = os.environ.get(_LEVEL) or "info"

@@ -3,6 +3,15 @@
 from controllerkit.objects._conditions import Condition, set_condition
 from controllerkit.objects._crd import crd
 from controllerkit.objects._decode import decoder, metadata_of
+from controllerkit.objects._diff import (
+    FieldPath,
+    changed_paths,
+    json_patch,
+    json_pointer,
+    merge_patch,
+    within_body,
+    within_json_patch,
+)
 from controllerkit.objects._encode import encode, to_dict
 from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
 from controllerkit.objects._keys import GVK, Key, as_key
@@ -26,6 +35,7 @@ __all__ = [
     "SELECTABLE",
     "Column",
     "Condition",
+    "FieldPath",
     "FieldSelector",
     "Key",
     "Kind",
@@ -43,18 +53,24 @@ __all__ = [
     "Selector",
     "Struct",
     "as_key",
+    "changed_paths",
     "crd",
     "decoder",
     "encode",
     "field",
     "guess_plural",
     "gvk_of",
+    "json_patch",
+    "json_pointer",
     "keep_unknown",
     "kind_info",
     "kind_of",
+    "merge_patch",
     "metadata_of",
     "selected_value",
     "set_condition",
     "status_class",
     "to_dict",
+    "within_body",
+    "within_json_patch",
 ]

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from controllerkit.objects._decode import decoder
+from controllerkit.objects._diff import item_key
 from controllerkit.objects._encode import to_dict, to_json
 from controllerkit.objects._kinds import Kind
 
@@ -95,9 +96,9 @@ def _origins(old: list[Any], new: list[Any]) -> dict[int, int]:
     # An edited item can only come from one with the same identity.
     edited: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for at in sorted(set(range(len(old))) - set(origins.values())):
-        edited[_identity(old[at])][0].append(at)
+        edited[item_key(old[at], across_edits=True)][0].append(at)
     for at in sorted(set(range(len(new))) - set(origins)):
-        edited[_identity(new[at])][1].append(at)
+        edited[item_key(new[at], across_edits=True)][1].append(at)
     for sources, targets in edited.values():
         pairs = [(-_likeness(old[s], new[t]), abs(s - t), s, t) for s in sources for t in targets]
         free, same_count = set(sources), len(sources) == len(targets)
@@ -106,15 +107,6 @@ def _origins(old: list[Any], new: list[Any]) -> dict[int, int]:
                 origins[target] = source
                 free.remove(source)
     return origins
-
-
-def _identity(item: Any) -> str:
-    if isinstance(item, dict):
-        for name in ("name", "uid", "key", "type"):
-            # `type` identifies a condition; elsewhere it is a setting that may change.
-            if name in item and (name != "type" or "status" in item):
-                return f"{name}={item[name]}"
-    return ""
 
 
 def _likeness(old: Any, new: Any) -> int:

@@ -1,9 +1,10 @@
 """Rate limiters, which decide how long a failed key waits."""
 
-import asyncio
 import random
 from collections.abc import Hashable
 from typing import Protocol
+
+from controllerkit._rate import RateLimit
 
 
 class RateLimiter(Protocol):
@@ -41,15 +42,11 @@ class TokenBucket:
     def __init__(self, rate: float, burst: int) -> None:
         if not rate > 0 or burst < 1:
             raise ValueError(f"need rate > 0 and burst >= 1, got rate={rate} and burst={burst}")
-        self._interval = 1 / rate
-        self._burst = burst
-        self._full_at = float("-inf")
+        self._limit = RateLimit(rate, burst)
 
     def delay(self, key: Hashable, retries: int) -> float:
         """Take a token, and return the seconds until it is due."""
-        now = asyncio.get_running_loop().time()
-        self._full_at = max(self._full_at, now) + self._interval
-        return max(0.0, self._full_at - self._burst * self._interval - now)
+        return self._limit.reserve()
 
 
 class MaxOf:

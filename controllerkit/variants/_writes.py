@@ -13,7 +13,7 @@ from typing import Any
 from controllerkit._tasks import finish
 from controllerkit.client import Client
 from controllerkit.errors import AlreadyExists, Conflict, Invalid, NotFound
-from controllerkit.objects import Key, ListOptions
+from controllerkit.objects import Key, ListOptions, json_pointer
 from controllerkit.variants._errors import VariantError
 from controllerkit.variants._marks import (
     ATTEMPT_ANNOTATION,
@@ -50,8 +50,7 @@ async def patch(
     """Set fields, given by their paths, of this very Deployment and not of a successor."""
     operations = [{"op": "test", "path": "/metadata/uid", "value": deployment["metadata"]["uid"]}]
     for steps, value in changes.items():
-        path = "".join("/" + step.replace("~", "~0").replace("/", "~1") for step in steps)
-        operations.append({"op": "add", "path": path, "value": value})
+        operations.append({"op": "add", "path": json_pointer(steps), "value": value})
     key = Key.of(deployment)
     return await client.patch(
         DEPLOYMENTS, key, operations, type="json", dry_run=dry_run, field_manager=FIELD_MANAGER

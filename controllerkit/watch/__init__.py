@@ -2,7 +2,6 @@
 
 from controllerkit.watch._cache import Cache, CacheOptions, kind_name
 from controllerkit.watch._change import Change, ChangeType
-from controllerkit.watch._diff import Path, changed_paths
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
 from controllerkit.watch._informer import Informer
 from controllerkit.watch._loop import Follower, Sink, State, version_number
@@ -27,14 +26,12 @@ __all__ = [
     "IndexValue",
     "Informer",
     "ListWatch",
-    "Path",
     "Pool",
     "Query",
     "Reply",
     "ServerSource",
     "Sink",
     "State",
-    "changed_paths",
     "changes",
     "cut_managed_fields",
     "delete_and_wait",

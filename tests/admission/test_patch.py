@@ -4,7 +4,7 @@ import jsonpatch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from controllerkit.admission._patch import edits
+from controllerkit.objects import json_patch
 
 KEYS = st.sampled_from(["a", "b", "a/b", "~1", "", "0"])
 VALUES = st.recursive(
@@ -18,7 +18,7 @@ VALUES = st.recursive(
 @given(VALUES, VALUES)
 def test_the_patch_turns_the_object_into_the_edited_one(before, after):
     before, after = {"spec": before}, {"spec": after}
-    patched = jsonpatch.apply_patch(before, list(edits(before, before, after)))
+    patched = jsonpatch.apply_patch(before, list(json_patch(before, before, after)))
     assert json.dumps(patched, sort_keys=True) == json.dumps(after, sort_keys=True)
 
 
@@ -26,9 +26,9 @@ def test_a_default_that_only_the_class_has_is_added_when_edited_and_not_otherwis
     sent = {"items": [{"name": "a"}, {"name": "b"}]}
     a, b = ({"name": name, "size": 1} for name in "ab")
     before = {"items": [a, b], "mode": "x"}
-    assert list(edits(sent, before, {"items": [a, b | {"size": 2}]})) == [
+    assert list(json_patch(sent, before, {"items": [a, b | {"size": 2}]})) == [
         {"op": "add", "path": "/items/1/size", "value": 2}
     ]
-    assert list(edits(sent, before, {"items": [b], "mode": "x"})) == [
+    assert list(json_patch(sent, before, {"items": [b], "mode": "x"})) == [
         {"op": "replace", "path": "/items", "value": [{"name": "b"}]}
     ]

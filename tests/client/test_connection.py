@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from structlog.testing import capture_logs
 from yarl import URL
 
+from controllerkit._rate import RateLimit
 from controllerkit.client import Client
 from controllerkit.client.config._proxy import choose_proxy
 from controllerkit.client.transport import _connection
@@ -256,7 +257,7 @@ def test_wrong_setting_is_named_at_once(settings, error):
 
 @virtual_time
 async def test_rate_limit_allows_a_burst_and_charges_nothing_for_giving_up():
-    limit, loop = _connection.RateLimit(10), asyncio.get_running_loop()
+    limit, loop = RateLimit(10, burst=10), asyncio.get_running_loop()
     await asyncio.gather(*(limit.wait() for _ in range(10)))
     assert loop.time() == 0
     with pytest.raises(TimeoutError):

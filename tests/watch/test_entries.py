@@ -8,7 +8,8 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.client import split_members
-from controllerkit.watch import EntryMaker, changed_paths, header_of
+from controllerkit.objects import changed_paths
+from controllerkit.watch import EntryMaker, header_of
 from controllerkit.watch._store import Store
 
 TRICKY = [

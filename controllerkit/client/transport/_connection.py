@@ -17,7 +17,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
+from controllerkit._rate import RateLimit
 from controllerkit._text import printable
 from controllerkit.client import _limits
 from controllerkit.client.config import Config, Headers, Identity
@@ -44,24 +46,6 @@ class NotSent(Unreachable):
     """No byte of the request left this process."""
 
 
-class RateLimit:
-    """`rate` requests a second, first come first served, after a burst of one second's worth."""
-
-    def __init__(self, rate: float) -> None:
-        self._interval = 1 / rate
-        self._burst = max(0.0, 1 - self._interval)
-        self._due = float("-inf")
-        self._turn = asyncio.Lock()
-
-    async def wait(self) -> None:
-        async with self._turn:
-            now = asyncio.get_running_loop().time()
-            due = max(self._due, now)
-            if due - self._burst > now + 1e-9:
-                await asyncio.sleep(due - self._burst - now)
-            self._due = due + self._interval
-
-
 class Connection:
     """Sends requests as `config` says, and counts them in `metrics`."""
 
@@ -73,12 +57,12 @@ class Connection:
         self.closed = False
         self._metrics = metrics
         self._host = URL(config.server).raw_authority
-        self._rate = RateLimit(rate) if rate else None
+        self._rate = RateLimit(rate, burst=max(1, rate)) if rate else None
         self._slots = asyncio.Semaphore(SLOTS)
         self._timeouts = Timeouts()
         self._sessions = (new_session(config.proxy), new_session(config.proxy))
         self._connecting = aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS)
-        self._warned: dict[str, None] = {}
+        self._warned: BoundedDict[str, None] = BoundedDict(_REMEMBERED_WARNINGS)
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
@@ -230,8 +214,6 @@ class Connection:
     def _warn(self, headers: list[str]) -> None:
         for quoted in _WARNING.findall(", ".join(headers)):
             if quoted not in self._warned:
-                if len(self._warned) >= _REMEMBERED_WARNINGS:
-                    del self._warned[next(iter(self._warned))]
                 self._warned[quoted] = None
                 text = printable(re.sub(r"\\(.)", r"\1", quoted))
                 log.warning("the API server warns", warning=text, server=self.config.server)
