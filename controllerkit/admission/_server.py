@@ -9,14 +9,13 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from controllerkit._http import HttpServer
 from controllerkit._log import log
-from controllerkit._tasks import finish
 from controllerkit.admission import _review
 from controllerkit.admission._configurations import Resolved, webhook
 from controllerkit.admission._hooks import Hook, Mutator, Validator, check_name
-from controllerkit.admission._listener import Listener
 from controllerkit.admission._tls import Certificate
-from controllerkit.errors import ConfigError, DecodeError
+from controllerkit.errors import DecodeError
 from controllerkit.objects import Kind
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
@@ -54,8 +53,7 @@ class Webhooks:
         self.cert_dir = Path(cert_dir)
         self._hooks = hooks
         self._host = host
-        self._runner: web.AppRunner | None = None
-        self._listener: Listener | None = None
+        self._server: HttpServer | None = None
 
     def configurations(
         self,
@@ -90,49 +88,30 @@ class Webhooks:
         ]
 
     async def __aenter__(self) -> Self:
-        if self._runner is not None:
+        if self._server is not None:
             raise RuntimeError(f"{self.name} is already serving")
         certificate = Certificate(self.cert_dir)
         app = web.Application(client_max_size=MAX_BODY)
         for hook in self._hooks:
             app.router.add_post(hook.path, functools.partial(_handle, hook))
-        self._runner = runner = web.AppRunner(
+        server = self._server = HttpServer(
             app,
-            access_log=None,
+            "webhooks",
             auto_decompress=False,
             handler_cancellation=True,
             shutdown_timeout=max(hook.timeout for hook in self._hooks),
         )
         try:
-            await runner.setup()
-            assert runner.server is not None
-            self._listener = Listener(runner.server, certificate.context)
-            self.port = await self._listener.open(self._host, self.port)
-        except BaseException as error:
-            await self.__aexit__()
-            if isinstance(error, OSError):
-                where = f"{self._host or ''}:{self.port}"
-                raise ConfigError(f"cannot serve webhooks on {where}: {error.strerror}") from None
+            _, self.port = await server.open(self._host, self.port, certificate.context)
+        except BaseException:
+            self._server = None
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        runner, self._runner = self._runner, None
-        listener, self._listener = self._listener, None
-        if runner is not None:
-            await finish(_close(runner, listener))
-
-
-async def _close(runner: web.AppRunner, listener: Listener | None) -> None:
-    if listener is not None:
-        await listener.close()
-    connections = runner.server.connections if runner.server else []
-    transports = [each.transport for each in connections if each.transport]
-    await runner.cleanup()
-    # Closing TLS waits for the peer's goodbye, and an idle peer may never send one.
-    for transport in transports:
-        transport.abort()
-    await asyncio.sleep(0)
+        server, self._server = self._server, None
+        if server is not None:
+            await server.close()
 
 
 async def _handle(hook: Hook, request: web.Request) -> web.Response:

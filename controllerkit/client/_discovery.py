@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from controllerkit._bounded import BoundedDict
 from controllerkit._text import printable, suggestion
 from controllerkit.client._resource import ApiResource, group_path
 from controllerkit.client._singleflight import SingleFlight
@@ -78,7 +79,7 @@ class _Catalogue(msgspec.Struct):
 
     entries: list[_Entry] = []
     stale: list[tuple[str, str]] = []
-    hints: dict[GVK | str, str] = {}
+    hints: dict[GVK | str, str] = msgspec.field(default_factory=lambda: BoundedDict(1000))
 
     def find(self, text: str) -> ApiResource | None:
         name, _, qualifier = text.lower().partition(".")
@@ -94,8 +95,6 @@ class _Catalogue(msgspec.Struct):
 
     def hint(self, wanted: GVK | str) -> str:
         if wanted not in self.hints:
-            if len(self.hints) > 1000:
-                self.hints.clear()
             self.hints[wanted] = self._nearest(wanted)
         return self.hints[wanted]
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import msgspec
 from aiohttp import web
 
+from controllerkit._http import HttpServer
 from controllerkit._tasks import finish
 from controllerkit.errors import ConfigError, KindNotServed
 from controllerkit.inventory._collector import Collector, identify
@@ -65,11 +66,11 @@ class Server:
         self.url = ""
         self._container = container
         self._token = token
-        self._runner: web.AppRunner | None = None
+        self._server: HttpServer | None = None
         self._streams: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
-        if self._runner is not None:
+        if self._server is not None:
             raise RuntimeError(f"{self.name} is already serving")
         app = web.Application(middlewares=[self._guard])
         one = "/collectors/{collector:[^/]+}"
@@ -83,32 +84,27 @@ class Server:
             one + "/changes/{kind:[^/]+}": self._changes,
         }.items():
             app.router.add_get(path, handler, allow_head=False)
-        self._runner = runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=2
+        server = self._server = HttpServer(
+            app, "the inventory", handler_cancellation=True, shutdown_timeout=2
         )
         try:
-            await runner.setup()
-            await web.TCPSite(runner, self._host, self._port).start()
-        except BaseException as error:
-            await self.__aexit__()
-            if isinstance(error, OSError | UnicodeError):
-                cause = getattr(error, "strerror", None) or error
-                raise ConfigError(f"cannot serve on {self._host}:{self._port}: {cause}") from None
+            host, port = await server.open(self._host, self._port)
+        except BaseException:
+            self._server = None
             raise
-        host, port, *_ = runner.addresses[0]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            await finish(self._close(runner))
+        server, self._server = self._server, None
+        if server is not None:
+            await finish(self._close(server))
 
-    async def _close(self, runner: web.AppRunner) -> None:
+    async def _close(self, server: HttpServer) -> None:
         streams = list(self._streams)
         for stream in streams:
             stream.cancel()
-        await runner.cleanup()
+        await server.close()
         if streams:
             await asyncio.wait(streams)
 

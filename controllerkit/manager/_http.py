@@ -5,7 +5,6 @@ It is up before the caches sync and until the drain has ended, so neither fails 
 
 import asyncio
 import json
-import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
@@ -15,12 +14,12 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from controllerkit._http import HttpServer
 from controllerkit._log import log
 from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe, printable
-from controllerkit.errors import ConfigError
-from controllerkit.manager._address import Address, parse_address
+from controllerkit.manager._address import parse_address
 from controllerkit.manager._explain import BadKey, explain, explain_busy
 
 if TYPE_CHECKING:
@@ -43,34 +42,17 @@ async def serving(manager: "Manager", address: str) -> AsyncIterator[None]:
     app = web.Application()
     for handler in (handlers.healthz, handlers.readyz, handlers.metrics, handlers.explain):
         app.router.add_get(f"/{handler.__name__}", handler)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    server = HttpServer(app, "probes and metrics", shutdown_timeout=1)
     tasks: Supervisor[str] = Supervisor()
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(await _listen(wanted))
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener).start()
+        _, port = await server.open(*wanted)
+        stack.push_async_callback(server.close)
         stack.push_async_callback(tasks.close)
         tasks.spawn("event loop lag", _measure_lag(handlers.lag))
-        manager.http = str(wanted._replace(port=listener.getsockname()[1]))
+        manager.http = str(wanted._replace(port=port))
         if not wanted.port:
             log.info("serving probes and metrics", address=manager.http)
         yield
-
-
-async def _listen(address: Address) -> socket.socket:
-    """One socket, so that port 0 gives IPv4 and IPv6 the same port."""
-    try:
-        if not address.host and socket.has_dualstack_ipv6():
-            return socket.create_server(address, family=socket.AF_INET6, dualstack_ipv6=True)
-        if not address.host:
-            return socket.create_server(address)
-        found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
-        family, *_, where = min(found, key=lambda each: each[0] != socket.AF_INET)
-        return socket.create_server(where, family=family)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise ConfigError(f"cannot serve probes and metrics on {address}: {cause}") from None
 
 
 async def _measure_lag(lag: Histogram) -> None:
