@@ -15,6 +15,7 @@ PUBLIC = {
         Quantity Reconciler Requeue Resource Scale Schema Shards Struct Unreachable WaitTimeout
         Watch annotations_changed any_of changes crd delete_and_wait field generation_changed
         labels_changed per_kind run set_condition to_dict until until_deleted
+        from_dict load_yaml
     """,
     "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from controllerkit.codegen._documents import read_documents
 from controllerkit.codegen._source import KindSource, Source, checked
 from controllerkit.errors import DecodeError
-from controllerkit.objects import GVK, Column, Scale
+from controllerkit.objects import GVK, Column, Scale, read_objects
 
 _API_VERSION = "apiextensions.k8s.io/v1"
 _DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
@@ -64,15 +63,9 @@ class _Crd(msgspec.Struct):
     spec: _Spec
 
 
-def _crds(documents: list[Any], name: str) -> Iterator[_Spec]:
-    for document in documents:
-        if isinstance(document, list):
-            yield from _crds(document, name)
-        elif not isinstance(document, dict) or not isinstance(document.get("kind"), str):
-            raise DecodeError(f'{name}: holds something that is no Kubernetes object: no "kind"')
-        elif document["kind"].endswith("List") and isinstance(document.get("items"), list):
-            yield from _crds(document["items"], name)
-        elif document["kind"] == "CustomResourceDefinition":
+def _crds(data: bytes, name: str) -> Iterator[_Spec]:
+    for document, _ in read_objects(data, name):
+        if document["kind"] == "CustomResourceDefinition":
             if (found := document.get("apiVersion")) != _API_VERSION:
                 raise DecodeError(
                     f"{name}: a CRD's apiVersion must be {_API_VERSION}, not {found!r}"
@@ -130,7 +123,7 @@ def read_crds(files: Mapping[str, bytes], *, version: str | None = None) -> Sour
     source = Source()
     seen: dict[GVK, tuple[str, _Spec]] = {}
     for name, data in files.items():
-        for spec in _crds(read_documents(data, name), name):
+        for spec in _crds(data, name):
             chosen = _chosen(spec, version, name)
             kind = _kind(spec, chosen, name)
             if kind.gvk not in seen:

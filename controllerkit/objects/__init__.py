@@ -1,8 +1,8 @@
-"""Objects and their names: keys, typed kinds, selectors and CRDs. Nothing here does I/O."""
+"""Objects and their names: keys, typed kinds, selectors, CRDs and YAML. None needs a cluster."""
 
 from controllerkit.objects._conditions import Condition, set_condition
 from controllerkit.objects._crd import crd
-from controllerkit.objects._decode import decoder, metadata_of
+from controllerkit.objects._decode import decoder, from_dict, metadata_of
 from controllerkit.objects._diff import (
     FieldPath,
     changed_paths,
@@ -17,6 +17,7 @@ from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_va
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
 from controllerkit.objects._labels import Selector
+from controllerkit.objects._manifests import load_yaml, origins_of, read_objects
 from controllerkit.objects._meta import (
     LabelSelector,
     LabelSelectorRequirement,
@@ -29,6 +30,8 @@ from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
 from controllerkit.objects._unknown import keep_unknown
+from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
+from controllerkit.objects._yaml_values import first_document
 
 __all__ = [
     "GVK",
@@ -52,12 +55,17 @@ __all__ = [
     "Schema",
     "Selector",
     "Struct",
+    "YamlError",
+    "YamlNode",
     "as_key",
+    "as_text",
     "changed_paths",
     "crd",
     "decoder",
     "encode",
     "field",
+    "first_document",
+    "from_dict",
     "guess_plural",
     "gvk_of",
     "json_patch",
@@ -65,12 +73,16 @@ __all__ = [
     "keep_unknown",
     "kind_info",
     "kind_of",
+    "load_yaml",
     "merge_patch",
     "metadata_of",
+    "origins_of",
+    "read_objects",
     "selected_value",
     "set_condition",
     "status_class",
     "to_dict",
     "within_body",
     "within_json_patch",
+    "yaml_nodes",
 ]

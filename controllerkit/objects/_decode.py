@@ -3,14 +3,15 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import msgspec
 import msgspec.inspect as types
 
+from controllerkit._text import printable
 from controllerkit.errors import DecodeError
 from controllerkit.objects._encode import to_dict
-from controllerkit.objects._keys import not_an_object
+from controllerkit.objects._keys import GVK, not_an_object
 from controllerkit.objects._kinds import Kind, gvk_of
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
@@ -18,6 +19,8 @@ from controllerkit.objects._models import is_model, read_model
 from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource
 from controllerkit.objects._struct import Struct
+
+T = TypeVar("T")
 
 _UNHASHABLE = re.compile(r"^unhashable type: '\w+'")
 _QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?( - at `\$[^`]*`)?$", re.DOTALL)
@@ -126,6 +129,28 @@ def decoder(kind: Kind) -> Callable[[bytes], Any]:
         return functools.partial(_decode_model, kind)
     gvk_of(kind)
     return _decode_dict
+
+
+@overload
+def from_dict(kind: type[T], data: Mapping[str, Any]) -> T: ...
+@overload
+def from_dict(kind: GVK | str, data: Mapping[str, Any]) -> dict[str, Any]: ...
+def from_dict(kind: Kind, data: Mapping[str, Any]) -> Any:
+    """The inverse of `to_dict`: an instance of a `Resource`, another `Struct` or a model.
+
+    Raises `DecodeError` if the data does not fit, or names another kind or version.
+    """
+    if not isinstance(data, Mapping):
+        raise TypeError(f"expected a dict, not {type(data).__name__}")
+    decode = decoder(kind)
+    try:
+        gvk = gvk_of(kind)
+    except TypeError:
+        gvk = None  # A part of an object has no kind.
+    for field, wanted in (("kind", gvk.kind), ("apiVersion", gvk.api_version)) if gvk else ():
+        if (found := data.get(field) or wanted) != wanted:
+            raise DecodeError(printable(f'the object is no {gvk}: its {field} is "{found}"'))
+    return decode(msgspec.json.encode(to_dict(data)))
 
 
 def metadata_of(obj: Any) -> ObjectMeta:

@@ -2,28 +2,32 @@
 
 import asyncio
 import contextlib
+import os
 from typing import Any
 
 from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, Forbidden, Invalid, KindNotServed, NotFound, WaitTimeout
-from controllerkit.objects import GVK, ListOptions, Resource, crd, to_dict
+from controllerkit.objects import GVK, ListOptions, Resource, crd, load_yaml, to_dict
 
 _CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
 _LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 async def install(
-    client: Client, *kinds: type[Resource] | Resource | dict[str, Any], timeout: float = 60
+    client: Client,
+    *kinds: type[Resource] | Resource | dict[str, Any] | os.PathLike[str],
+    timeout: float = 60,
 ) -> None:
     """Create or update the CRDs of these `Resource` classes, and wait until they are served.
 
-    A CustomResourceDefinition may stand in for a class. Raises `Invalid` if the server refuses a
-    definition or its names, and `WaitTimeout` after `timeout` seconds.
+    A CustomResourceDefinition may stand in for a class, and so may the `Path` of a file or folder,
+    whose other objects are passed over. Raises `Invalid` if the server refuses a definition or its
+    names, and `WaitTimeout` after `timeout` seconds.
     """
     check_positive("timeout", timeout)
     definitions: dict[str, dict[str, Any]] = {}
-    for definition in map(_definition, kinds):
+    for definition in (each for kind in kinds for each in _definitions(kind)):
         name = definition["metadata"]["name"]
         if definitions.setdefault(name, definition) != definition:
             raise ValueError(f"two different definitions of {name}; pass one CRD with all versions")
@@ -36,6 +40,14 @@ async def install(
                 raise WaitTimeout(f"the CRD {name} is {why} after {timeout:g} s", stored)
             await asyncio.sleep(pause)
             pause = min(pause * 2, 0.25)
+
+
+def _definitions(kind: object) -> list[dict[str, Any]]:
+    if not isinstance(kind, os.PathLike):
+        return [_definition(kind)]
+    if not (found := [_definition(obj) for obj in load_yaml(kind) if obj["kind"] == _CRD.kind]):
+        raise ValueError(f"there is no {_CRD.kind} in {os.fspath(kind)}")
+    return found
 
 
 def _definition(kind: object) -> dict[str, Any]:

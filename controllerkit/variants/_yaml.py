@@ -1,39 +1,15 @@
-"""YAML as a tree of nodes that know their line and keep each scalar as it was typed.
+"""A variant's file as a tree of nodes that know their line and path, with each value as typed."""
 
-The tree is built from the parser's events, so size and depth are checked as it grows, and an alias
-costs its expanded size without being expanded.
-"""
-
-import codecs
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import yaml
 
 from controllerkit._text import printable, suggestion
+from controllerkit.objects import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.variants._errors import VariantError
 
 MAX_BYTES = 2**20
 _MAX_DEPTH = 32
-_TAG = "tag:yaml.org,2002:"
-_CORE_TAGS = ("str", "int", "float", "bool", "null", "map", "seq")
-_KNOWN_TAGS = {None, "!", *(_TAG + name for name in _CORE_TAGS)}
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-# Mistakes that are hard to see, and that the parser describes in its own terms only.
-_SLIPS = (
-    (r" *\t\s*[^#\s]", "indent with spaces, not tabs"),
-    (r" *\xa0|[^#\"']*:\xa0", "this line has a no-break space; retype it as a plain one"),
-    (r"```", "remove the Markdown fence around the file"),
-)
+_TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +20,6 @@ class Node:
     line: int
     value: "str | list[Node] | dict[str, Node]" = field(repr=False)
     plain: bool = False
-    size: int = 1
     path: str = ""
 
     def error(self, cause: str) -> VariantError:
@@ -106,51 +81,24 @@ def quoted(text: str) -> str:
 
 def load(source: str | bytes, file: str) -> Node:
     """Read the one document of a file, or raise `VariantError`."""
-    data = _as_utf8(source, file)
+    if not isinstance(source, str | bytes):
+        raise TypeError(f"expected a variant file's text or bytes, not {type(source).__name__}")
+    data = source[: MAX_BYTES + 1]
+    if len(data.encode(errors="surrogatepass") if isinstance(data, str) else data) > MAX_BYTES:
+        raise _error(file, 1, "the file is over 1 MB")
     try:
-        events = yaml.parse(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        documents = _Builder(events, file).documents()
+        parsed = yaml_nodes(as_text(data), max_depth=_MAX_DEPTH, any_tag=False)
+        nodes = map(_Builder(file).node, parsed)
+        documents = (node for node in nodes if not (node.is_blank or node.is_null))
         if (document := next(documents, None)) is None:
             raise _error(file, 1, "the file is empty; it needs experiment, variant and target")
         if (second := next(documents, None)) is not None:
             raise second.error("a second document starts here; a file describes one variant")
-    except yaml.MarkedYAMLError as error:
-        # Not str(error), which quotes the line, and the line may hold a password.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = f"not valid YAML: {error.problem}"
-        if error.context and error.context_mark:
-            cause += f" ({error.context} from line {error.context_mark.line + 1})"
-        raise _error(file, *(_slip(data, line) or (line, cause))) from None
-    except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise _error(file, line, f"not valid YAML: {error.reason}") from None
+    except YamlError as error:
+        raise _error(file, error.line, str(error)) from None
+    except RecursionError:
+        raise _error(file, 1, "the file is nested too deeply through its aliases") from None
     return document
-
-
-def _slip(data: bytes, failed_at: int) -> tuple[int, str] | None:
-    """A known slip on the line where parsing failed, or on the one before."""
-    lines = data.splitlines()[:failed_at]
-    for number in range(max(len(lines) - 1, 1), len(lines) + 1):
-        for pattern, cause in _SLIPS:
-            if re.match(pattern, lines[number - 1].decode()):
-                return number, f"not valid YAML: {cause}"
-    return None
-
-
-def _as_utf8(source: str | bytes, file: str) -> bytes:
-    if not isinstance(source, str | bytes):
-        raise TypeError(f"expected a variant file's text or bytes, not {type(source).__name__}")
-    data = source[: MAX_BYTES + 1]
-    if isinstance(data, str):
-        data = data.encode(errors="surrogatepass")
-    if len(data) > MAX_BYTES:
-        raise _error(file, 1, "the file is over 1 MB")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        return data.decode(encoding).removeprefix("\ufeff").encode()
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise _error(file, line, f"not valid {encoding.upper()}; save it as UTF-8") from None
 
 
 def _error(file: str, line: int, cause: str) -> VariantError:
@@ -158,57 +106,29 @@ def _error(file: str, line: int, cause: str) -> VariantError:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], file: str) -> None:
-        self._events = events
+    """Expands aliases and merges. Unlike in a manifest, a repeated key is a mistake."""
+
+    def __init__(self, file: str) -> None:
         self._file = file
-        self._anchors: dict[str, Node] = {}
         self._size = 0
 
-    def documents(self) -> Iterator[Node]:
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                node = self._node(next(self._events), 0)
-                if not (node.is_blank or node.is_null):
-                    yield node
+    def node(self, parsed: YamlNode) -> Node:
+        content, line = parsed.value, parsed.line
+        self._size += 1 + (len(content.encode()) if isinstance(content, str) else 0)
+        if self._size > MAX_BYTES:
+            raise _error(self._file, line, "the file expands to over 1 MB through its aliases")
+        if isinstance(content, str):
+            return Node(self._file, line, content, parsed.plain and parsed.tag not in _TEXT_TAGS)
+        if isinstance(content, list):
+            return Node(self._file, line, [self.node(item) for item in content])
+        return Node(self._file, line, self._mapping(content))
 
-    def _node(self, event: Any, depth: int) -> Node:
-        line = event.start_mark.line + 1
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _error(self._file, line, f"*{event.anchor} names no anchor that ends above")
-            node = replace(self._anchors[event.anchor], line=line)
-            self._grow(node.size, line)
-            return node
-        if event.tag not in _KNOWN_TAGS:
-            raise _error(self._file, line, f"the tag {quoted(event.tag)} is not supported")
-        if depth > _MAX_DEPTH:
-            raise _error(self._file, line, f"nested more than {_MAX_DEPTH} levels deep")
-        start = self._size
-        self._grow(1, line)
-        value: str | list[Node] | dict[str, Node]
-        plain = False
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value
-            plain = not event.style and event.tag not in ("!", _TAG + "str")
-            self._grow(len(event.value.encode(errors="replace")), line)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = list(self._children(depth))
-        else:
-            value = self._mapping(self._children(depth))
-        node = Node(self._file, line, value, plain, self._size - start)
-        if event.anchor:
-            self._anchors[event.anchor] = node
-        return node
-
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
-
-    def _mapping(self, children: Iterator[Node]) -> dict[str, Node]:
+    def _mapping(self, pairs: tuple[tuple[YamlNode, YamlNode], ...]) -> dict[str, Node]:
         merged: dict[str, Node] = {}
         own: dict[str, Node] = {}
-        for key in children:
-            value = replace(next(children), line=key.line)
+        for parsed_key, parsed_value in pairs:
+            key = self.node(parsed_key)
+            value = replace(self.node(parsed_value), line=key.line)
             if not isinstance(key.value, str):
                 raise key.error("a key must be text")
             if key.plain and key.value == "<<":
@@ -223,8 +143,3 @@ class _Builder:
             else:
                 own[key.value] = value
         return merged | own
-
-    def _grow(self, size: int, line: int) -> None:
-        self._size += size
-        if self._size > MAX_BYTES:
-            raise _error(self._file, line, "the file expands to over 1 MB through its aliases")

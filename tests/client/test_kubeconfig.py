@@ -141,6 +141,16 @@ async def test_any_spelling_reads_like_a_clean_file(server, like_kubectl, tmp_pa
     assert (await like_kubectl(tmp_path / "config")).authorization == f"Bearer {TOKEN}"
 
 
+@pytest.mark.parametrize(
+    ("typed", "token"),
+    [("\tabc", "abc"), (" abc\t", "abc"), (" abc\t# why", "abc"), (" 12:30", "12:30")],
+)
+async def test_tabs_and_times_read_as_in_kubectl(server, like_kubectl, tmp_path, typed, token):
+    text = yaml.safe_dump(kubeconfig(server.cluster)).replace(f" {TOKEN}", typed)
+    (tmp_path / "config").write_text(text)
+    assert (await like_kubectl(tmp_path / "config")).authorization == f"Bearer {token}"
+
+
 PLUGIN = {"command": "true", "apiVersion": "client.authentication.k8s.io/v1"}
 
 

@@ -77,19 +77,42 @@ def test_version_can_be_chosen_and_an_open_schema_keeps_its_content(load):
         json.dumps(yaml.safe_load(TEXT), indent="\t").encode("utf-16"),
         json.dumps({"kind": "List", "items": [yaml.safe_load(TEXT)]}).encode(),
         f"---\n---\nkind: Namespace\n---\n{TEXT}---\n{TEXT}".encode(),
+        f"kind: A\nlabels: {{a: &x b, a: &x c}}\ndata: !!binary aGk=\n---\n{TEXT}".encode(),
+        ('{"kind": "A"}' + json.dumps(yaml.safe_load(TEXT))).encode(),
+        json.dumps(
+            {
+                "apiVersion": "apiextensions.k8s.io/v1",
+                "kind": "CustomResourceDefinitionList",
+                "items": [{"spec": yaml.safe_load(TEXT)["spec"]}],
+            }
+        ).encode(),
+        "kind: A\n---\n".encode("utf-8-sig") + TEXT.encode("utf-8-sig"),
+        TEXT.replace("  scope:", "  scope: Namespaced\n  scope:").encode(),
     ],
-    ids=["bom", "utf-16-crlf", "json", "list", "bundle"],
+    ids=[
+        *("bom", "utf-16-crlf", "json", "list", "bundle", "odd-neighbour", "json-in-a-row"),
+        *("typed-list", "joined", "repeated-key"),
+    ],
 )
 def test_file_reads_like_a_clean_one_however_it_was_saved(data):
     assert generated(data) == generated(TEXT)
 
 
-def test_yaml_keeps_words_dates_and_merges_as_typed(load):
+def test_words_dates_and_merges_are_read_as_by_kubectl(load):
     fields = "{on: &a {type: string, enum: [=, 2025-01-01]}, 1: {<<: *a, enum: [x]}}"
     module = load(generated(crd_with("FIELDS").replace('"FIELDS"', fields)))
     schema = ck.crd(module.Thing)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-    assert schema["properties"]["on"] == {"type": "string", "enum": ["=", "2025-01-01"]}
+    assert schema["properties"]["true"] == {"type": "string", "enum": ["=", "2025-01-01"]}
     assert schema["properties"]["1"] == {"type": "string", "enum": ["x"]}
+
+
+def test_numbers_in_a_schema_are_read_as_by_kubectl(load):
+    fields = "{a: {type: number, minimum: 1e-05, maximum: 1e6, default: 1e-05},"
+    fields += " b: {type: string, default: 12:30}}"
+    module = load(generated(crd_with("FIELDS").replace('"FIELDS"', fields)))
+    schema = ck.crd(module.Thing)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    a, b = schema["properties"]["a"], schema["properties"]["b"]
+    assert (a["minimum"], a["maximum"], a["default"], b["default"]) == (1e-5, 1e6, 1e-5, "12:30")
 
 
 def test_any_property_name_survives_a_round_trip(load):
@@ -142,7 +165,7 @@ BAD_FILES = {
     "line 4 is indented with a tab": TEXT.replace("  name: w", "\tname: w"),
     "Markdown fence": f"```yaml\n{TEXT}```\n",
     "no-break space": TEXT.replace("apiVersion: a", "apiVersion:\xa0a"),
-    "'scope' appears twice": TEXT.replace("  scope:", "  scope: Cluster\n  scope:"),
+    'put "---" between objects': TEXT + TEXT,
     "not UTF-8": TEXT.encode("latin-1"),
     "must be apiextensions.k8s.io/v1": TEXT.replace("k8s.io/v1", "k8s.io/v1beta1"),
     "missing required field `plural`": TEXT.replace("plural: widgets, ", ""),
@@ -155,7 +178,7 @@ BAD_FILES = {
     "which is not defined": crd_with({"a": {"$ref": "#/b"}}),
     "nest": "a: " + "[" * 50_000,
     "levels deep": "a: " + "[" * 201 + "]" * 201,
-    "more than 200 levels": "&a [*a]",
+    "names no anchor that ends above": "&a [*a]",
     "1,000,000 values": BOMB,
 }
 

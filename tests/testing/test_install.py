@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from controllerkit.errors import Invalid, WaitTimeout
@@ -33,6 +35,17 @@ async def test_kinds_can_be_used_at_once_and_installed_again(kube_client, widget
         await kube_client.create(kind(metadata=ObjectMeta(name="a"), spec=Spec(size=2)))
     await install(kube_client, widget)
     assert (await kube_client.get(widget, "a")).spec.size == 2
+
+
+async def test_a_path_gives_the_definitions_in_its_files(kube_client, widget, tmp_path):
+    other = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "other"}}
+    (tmp_path / "other.json").write_text(json.dumps(other))
+    with pytest.raises(ValueError, match="no CustomResourceDefinition in"):
+        await install(kube_client, tmp_path)
+    (tmp_path / "widget.json").write_text(json.dumps(crd(widget)))
+    await install(kube_client, tmp_path)
+    assert await kube_client.list(widget) == []
+    assert await kube_client.get("v1/ConfigMap", "other") is None
 
 
 async def test_server_has_no_reason_to_hold_the_first_create(kube_client, widget, group):

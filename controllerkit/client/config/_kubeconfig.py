@@ -4,9 +4,7 @@ The first file to define a name, or `current-context`, wins with its whole entry
 relative to the file that holds them. No error quotes a file's content, which holds credentials.
 """
 
-import json
 import os
-import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -15,6 +13,7 @@ import msgspec
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError
+from controllerkit.objects import YamlError, as_text, first_document
 
 _MAX_FILE_BYTES = 64 * 2**20
 
@@ -174,43 +173,19 @@ def _read(path: str) -> _File:
 def _parse(path: str) -> Any:
     content = read_file(path, "the kubeconfig")
     try:
-        # PyYAML refuses JSON that is indented with tabs.
-        return json.loads(content)
-    except ValueError:
-        pass
-
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """Reads as text what kubectl does: a context may be called 2030-01-01."""
-
-    for tag in ("timestamp", "value"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
-    try:
-        return next(yaml.load_all(content, Loader), None)
-    except yaml.MarkedYAMLError as error:
-        cause = re.sub(r" '[^']{3,}'$", "", error.problem or "it is not YAML")
-        if mark := error.problem_mark:
-            cause = f"line {mark.line + 1}, column {mark.column + 1}: {cause}"
-    except yaml.YAMLError:
-        cause = "it is not UTF-8 or UTF-16 text"
-    except (ValueError, KeyError):
-        cause = "a value does not fit its YAML tag"
+        return first_document(as_text(content))
+    except YamlError as error:
+        column = f", column {error.column}" if error.column else ""
+        cause = f"line {error.line}{column}: {error}"
     del content  # Some log formatters print the locals of a traceback.
     raise _malformed(path, cause)
 
 
-def _without_nulls(value: Any, seen: set[int] | None = None) -> Any:
-    """Drop null members, which kubectl writes for empty lists, visiting each YAML alias once."""
-    seen = set() if seen is None else seen
-    if isinstance(value, dict | list) and id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, dict):
-            for key in [key for key, member in value.items() if member is None]:
-                del value[key]
-        for member in value.values() if isinstance(value, dict) else value:
-            _without_nulls(member, seen)
-    return value
+def _without_nulls(value: Any) -> Any:
+    """Drop null members, which kubectl writes for empty lists."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _anchor_paths(file: _File, folder: str) -> None:
