@@ -26,7 +26,7 @@ def scoped_key(cache: Cache, key: Key | str, namespace: str) -> Key:
 
 def covers(cache: Cache, key: Key) -> bool:
     """Whether a miss in the cache proves that the object does not exist."""
-    return cache.resource is None or (not cache.narrowed and cache.feed_for(key) is not None)
+    return cache.resource is None or (not cache.narrowed and cache.informer_for(key) is not None)
 
 
 async def fetch(client: Client, cache: Cache, key: Key, manager: str) -> Entry | None:

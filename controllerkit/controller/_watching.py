@@ -44,7 +44,6 @@ class ControllerRunner(TrackingRunner):
         self._others: list[tuple[Cache, KeysOf]] = []  # What wakes keys, besides `own`.
         self._unclaimed: dict[Hashable, None] = {}
         self._deleted: dict[Key, None] = {}
-        self._has_informer = False
         self._feeding = False
         self._changed = asyncio.Event()
         self._background: Supervisor[str] = Supervisor()
@@ -124,9 +123,6 @@ class ControllerRunner(TrackingRunner):
     async def close(self) -> None:
         await self._background.close()
         await super().close()
-        if self._has_informer and self.controller.informer is not None:
-            self._has_informer = False
-            await self.controller.informer._release()
 
     def _enqueue(self, key: Any) -> None:
         super()._enqueue(self._in_scope(key))
@@ -141,8 +137,9 @@ class ControllerRunner(TrackingRunner):
     async def _acquire_all(self) -> None:
         controller, pool = self.controller, self.host.pool
         if controller.informer is not None:
-            self._has_informer = True
-            self.own = self._hold(pool.adopt(controller.informer._acquire(self.host.manager.name)))
+            self.own = self._hold(
+                pool.adopt(controller.informer.shared_cache(self.host.manager.name))
+            )
         else:
             self.own = await self._acquire(controller.kind, controller.options)
         # A kind that is also declared elsewhere is read beyond the controller's own options.

@@ -21,7 +21,7 @@ from controllerkit.inventory._file import KUBERNETES
 from controllerkit.inventory._records import Writer
 from controllerkit.inventory._store import Listing, Row, Store, as_json
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
-from controllerkit.watch import Follower, ServerSource, State, cut_managed_fields, header_of
+from controllerkit.watch import Reflector, ServerSource, State, cut_managed_fields, header_of
 
 _NAMESPACES = ApiResource(GVK("", "v1", "Namespace"), "namespaces", namespaced=False)
 _SECRET = "v1/Secret"
@@ -73,7 +73,7 @@ class KubernetesCollector(Collector):
         return {
             each.spelled: (
                 each.listing.count if each.listing else 0,
-                each.follower.state is State.RUNNING,
+                each.reflector.state is State.RUNNING,
             )
             for each in self._mirrors
         }
@@ -144,9 +144,9 @@ class KubernetesCollector(Collector):
     def _judge(self) -> None:
         if self._halting:
             return
-        behind = [each for each in self._mirrors if each.follower.state is not State.RUNNING]
+        behind = [each for each in self._mirrors if each.reflector.state is not State.RUNNING]
         for mirror in behind:
-            if error := mirror.follower.error:
+            if error := mirror.reflector.error:
                 self._report(f"{mirror.spelled}: {error}", error)
                 return
         self.set_parity(not behind, f"collecting {', '.join(each.spelled for each in behind)}")
@@ -168,7 +168,7 @@ class _Mirror(ServerSource):
         self.spelled = spelling(kind)
         self.kind = ""
         self.listing: Listing | None = None
-        self.follower = Follower(self, self, self.spelled)
+        self.reflector = Reflector(self, self, self.spelled)
         self._collector = collector
         self._store = store
         self._names = {self.spelled}
@@ -178,15 +178,15 @@ class _Mirror(ServerSource):
     async def run(self) -> None:
         try:
             self._collector._judge()
-            await self.follower.run()
+            await self.reflector.run()
         except _AlreadyMirrored:
             self._collector._judge()
         except Exception:
-            self.follower.state = State.DISCONNECTED
+            self.reflector.state = State.DISCONNECTED
             self._collector._judge()
             raise
         finally:
-            self.follower.state = State.DISCONNECTED
+            self.reflector.state = State.DISCONNECTED
             if self.listing is not None:
                 await finish(self.listing.discard())
 
@@ -211,7 +211,7 @@ class _Mirror(ServerSource):
         if twin is not None:
             raise _AlreadyMirrored
         # A kind that was missing has been installed anew, and its old version means nothing.
-        self.follower.version = None if refresh else version
+        self.reflector.version = None if refresh else version
         self._row = _row_maker(resource.gvk, collector._secret_values)
         return resource
 
@@ -228,8 +228,8 @@ class _Mirror(ServerSource):
         )
 
     async def begin_list(self, resource: ApiResource | None, *, rewound: bool) -> None:
-        if self.follower.state is State.RUNNING:
-            self.follower.state = State.STARTING
+        if self.reflector.state is State.RUNNING:
+            self.reflector.state = State.STARTING
             self._collector._judge()
         # Whatever made this listing necessary still holds if the process dies halfway through.
         await self._store.apply(self.kind, [], None)

@@ -163,8 +163,8 @@ def _add_caches(snapshot: Snapshot, manager: "Manager") -> None:
         objects[cache.name] += len(cache.store.entries)
         if cache.state != "running":
             down.add(cache.name)
-        for feed in cache.feeds.values():
-            if heard_at := feed.follower.heard_at:
+        for feed in cache.informers.values():
+            if heard_at := feed.reflector.heard_at:
                 silence[cache.name] = max(now - heard_at, silence.get(cache.name, 0))
     for kind, count in objects.items():
         snapshot.add("controllerkit_cache_objects", {"kind": kind}, count)

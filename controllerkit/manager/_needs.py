@@ -55,7 +55,7 @@ def declared_kinds(runnables: Iterable[Any]) -> Iterator[Kind]:
 
 
 def _is_fed_by_server(controller: Controller) -> bool:
-    return controller.informer is None or isinstance(controller.informer._source, Client)
+    return controller.informer is None or isinstance(controller.informer.source, Client)
 
 
 class Needs:
@@ -118,7 +118,7 @@ class Needs:
             self._read(own, scope)
         else:
             # The user's own informer ignores the manager's `namespaces`, and may have other rights.
-            options, source = informer._spec.options, informer._source
+            options, source = informer.spec.options, informer.source
             scope = [options.namespace if options and own.namespaced else None]
             if isinstance(source, Client):
                 shared = source.raw.link is self._manager.client.raw.link

@@ -1,11 +1,12 @@
 """Following a kind: the list-and-watch loop, caches, informers, change streams and waits."""
 
-from controllerkit.watch._cache import Cache, CacheOptions, kind_name
+from controllerkit.watch._cache import UNREADABLE, Cache, kind_name
 from controllerkit.watch._change import Change, ChangeType
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
 from controllerkit.watch._informer import Informer
-from controllerkit.watch._loop import Follower, Sink, State, version_number
+from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._pool import Pool
+from controllerkit.watch._reflector import Reflector, Sink, State, version_number
 from controllerkit.watch._source import ListWatch, ServerSource
 from controllerkit.watch._store import Facet, IndexValue, Query
 from controllerkit.watch._stream import ChangeStream, changes
@@ -13,6 +14,7 @@ from controllerkit.watch._waits import delete_and_wait, until, until_deleted
 from controllerkit.watch._writes import Reply
 
 __all__ = [
+    "UNREADABLE",
     "Cache",
     "CacheOptions",
     "Change",
@@ -21,13 +23,13 @@ __all__ = [
     "Entry",
     "EntryMaker",
     "Facet",
-    "Follower",
     "Header",
     "IndexValue",
     "Informer",
     "ListWatch",
     "Pool",
     "Query",
+    "Reflector",
     "Reply",
     "ServerSource",
     "Sink",

@@ -1,60 +1,34 @@
-"""A cache: the store of one kind, kept current by one watch for each namespace.
+"""A cache: the store of one kind, filled by one informer for each namespace.
 
 Handlers hear of every change after the first list, in order, as `(old, new)`. A new UID under an
-old name is a delete and then an add. A resync comes as `(entry, entry)`.
+old name is a delete and then an add. A resync comes as `(entry, entry)`. A cache counts its users:
+it starts with the first, and stops when the last one has released it.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, Client
-from controllerkit.errors import ApiError, DecodeError, Error, Unreachable
-from controllerkit.objects import Key, Kind, ListOptions, decoder, gvk_of
+from controllerkit.errors import DecodeError, Error, Unreachable
+from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
 from controllerkit.watch._entry import Entry, EntryMaker
-from controllerkit.watch._feed import Feed
-from controllerkit.watch._loop import State
+from controllerkit.watch._namespace import Contents, NamespaceInformer
+from controllerkit.watch._options import CacheOptions
+from controllerkit.watch._reflector import State
 from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSource, Source
-from controllerkit.watch._store import Indexes, IndexValue, Query, Store
+from controllerkit.watch._store import IndexValue, Query, Store
 
 Handler = Callable[[Entry | None, Entry | None], None]
 
-_WORST_FIRST = (State.FORBIDDEN, State.WAITING_FOR_KIND, State.DISCONNECTED, State.STARTING)
+UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND)
+_WORST_FIRST = (*UNREADABLE, State.DISCONNECTED, State.STARTING)
 _SECONDS_BETWEEN_YIELDS = 0.005
-
-
-@dataclass(frozen=True, eq=False)
-class CacheOptions:
-    """How to cache one kind.
-
-    `options` narrows it, and `metadata_only` drops all but `metadata`. `transform(obj)` returns
-    what to keep of each object. `indexes` maps names to functions that return an object's values.
-    `compress=False` spends memory to save a few microseconds on each read and change.
-    """
-
-    kind: Kind
-    _: KW_ONLY
-    options: ListOptions | None = None
-    metadata_only: bool = False
-    transform: Callable[[Any], Any] | None = None
-    indexes: Indexes | None = None
-    compress: bool = True
-
-    def __post_init__(self) -> None:
-        gvk_of(self.kind)
-        if not isinstance(self.options, ListOptions | None):
-            raise TypeError(f"options is a ListOptions, not {type(self.options).__name__}")
-        if self.transform is not None and not callable(self.transform):
-            raise TypeError("transform is a function of one object")
-        indexes = {} if self.indexes is None else self.indexes
-        if not isinstance(indexes, Mapping) or not all(map(callable, indexes.values())):
-            raise TypeError("indexes maps names to functions of one object")
 
 
 def kind_name(kind: Kind) -> str:
@@ -62,7 +36,10 @@ def kind_name(kind: Kind) -> str:
 
 
 class Cache:
-    """`manager` is the prefix of the field managers whose `managedFields` are kept."""
+    """`state` and `error` are those of the informer that is worst off.
+
+    `manager` is the prefix of the field managers whose `managedFields` are kept.
+    """
 
     def __init__(
         self,
@@ -71,47 +48,97 @@ class Cache:
         *,
         namespaces: Sequence[str] | None = None,
         manager: str | None = None,
+        resync: float | None = None,
     ) -> None:
         self.name = kind_name(spec.kind)
+        self.gvk: GVK | None = gvk_of(spec.kind)
         self.spec = spec
         self.options = spec.options or ListOptions()
         self.narrowed = bool(
             self.options.label_selector or self.options.field_selector or self.options.raw
         )
+        self.whole = not spec.metadata_only and spec.transform is None
         self.resource: ApiResource | None = None
         self.synced = False
-        self.stale = False
-        self._wanted: dict[Feed, int] = {}
+        self.closed = False
         self.state = State.STARTING
         self.error: Error | None = None
-        self.feeds: dict[str | None, Feed] = {}
+        self.informers: dict[str | None, NamespaceInformer] = {}
+        self.users: Counter[object] = Counter()
         decode, transform = decoder(spec.kind), spec.transform
         self.store = Store(spec.indexes, decode)
+        self.get: Callable[[Key], Entry | None] = self.store.entries.get
         self.maker = EntryMaker(
             manager=manager,
             transform=transform and (lambda data: transform(decode(data))),
             compress=spec.compress,
         )
+        self._troubled: dict[NamespaceInformer, None] = {}  # Not running, or not synced.
         self._handlers: tuple[Handler, ...] = ()
         self._observers: list[Callable[[], None]] = []
         self._outbox: deque[tuple[tuple[Handler, ...], Entry | None, Entry | None]] = deque()
-        self._tasks: Supervisor[Feed] = Supervisor(self._crashed)
-        self._closed = False
+        self._tasks: Supervisor[NamespaceInformer] = Supervisor(self._crashed)
+        self._timers: Supervisor[str] = Supervisor()
         self._source = source
+        self._resync = resync
         self._namespaces: Sequence[str | None] = (
             [self.options.namespace] if self.options.namespace else namespaces or [None]
         )
 
+    def retain(self, user: object) -> Self:
+        """Count one use by `user`."""
+        if not self.users:
+            self.start()
+            if self._resync is not None:
+                self._timers.spawn("resync", self._resync_every(self._resync))
+        self.users[user] += 1
+        return self
+
+    async def release(self, user: object) -> None:
+        self.users[user] -= 1
+        if not self.users[user]:
+            del self.users[user]
+        if not self.users:
+            await self.close()
+
     def start(self) -> None:
         for namespace in self._namespaces:
-            if namespace not in self.feeds:
-                feed = self.feeds[namespace] = Feed(self, self._source_for(namespace), namespace)
-                self._tasks.spawn(feed, feed.follower.run())
+            if namespace not in self.informers:
+                informer = NamespaceInformer(self, self._source_for(namespace), namespace)
+                self.informers[namespace], self._troubled[informer] = informer, None
+                self._tasks.spawn(informer, informer.reflector.run())
 
     async def close(self) -> None:
-        self._closed = True
-        self.state_changed()
-        await self._tasks.close()
+        self.closed = True
+        self._announce()
+        self._timers.cancel("resync")
+        try:
+            await self._tasks.close()
+        finally:
+            await self._timers.close()
+
+    def entries(self) -> Collection[Entry]:
+        """Everything that is cached, as a live view."""
+        return self.store.entries.values()
+
+    def select(self, query: Query) -> list[Entry]:
+        """The matching entries, in the order of their keys."""
+        return self.store.select(query)
+
+    def owned_by(self, uid: str) -> list[Entry]:
+        """The entries whose controller has this UID."""
+        return self.store.owned_by(uid)
+
+    def covers(self, key: Key) -> bool:
+        """Whether a miss proves that the object does not exist."""
+        return self.resource is None or (not self.narrowed and self.informer_for(key) is not None)
+
+    def same_kind(self, other: "Cache") -> bool:
+        return other is self or (self.gvk is not None and self.gvk == other.gvk)
+
+    @property
+    def stale(self) -> bool:
+        return any(each.contents is Contents.STALE for each in self._troubled)
 
     def subscribe(self, handler: Handler) -> Callable[[], None]:
         """Call `handler` for each change from now on, until the returned function is called."""
@@ -129,21 +156,15 @@ class Cache:
 
     def check(self) -> None:
         """Raise if reads would give answers that nothing keeps current."""
-        if self._closed:
+        if self.closed:
             raise RuntimeError(f"the informer for {self.name} has stopped")
-        error = self.error
-        if self.stale:
-            raise Unreachable(f"{self.name} has yet to be listed again: {error or 'under way'}")
-        if error is None:
-            return
-        busy = isinstance(error, ApiError) and (error.status in (410, 429) or error.status >= 500)
-        if self.state is State.DISCONNECTED and (self.synced or busy or self._has_listed()):
-            return
-        # Many callers share this error, and each raise would lengthen its traceback.
-        raise error.with_traceback(None)
+        for informer in self._troubled:
+            if (error := informer.fault()) is not None:
+                # Many callers share this error, and each raise would lengthen its traceback.
+                raise error.with_traceback(None)
 
     async def wait_synced(self, timeout: float | None = None) -> None:
-        """Wait for the first list and the first watch, raising what patience will not cure."""
+        """Wait for the first list and watch. Raises at once if forbidden or not served."""
 
         def is_synced() -> bool:
             self.check()
@@ -162,33 +183,34 @@ class Cache:
         A cache that cannot be read, or has stopped, holds nobody back: it serves no reads. Nor
         does one that is failing after `patience` seconds: it is `stale` until its list arrives.
         """
-        wanted = {feed: feed.lists_begun + 1 for feed in self.feeds.values()}
-        self._wanted = wanted
-        for feed in wanted:
-            feed.follower.relist()
+        wanted = {informer: informer.relist() for informer in self.informers.values()}
 
-        def is_done() -> bool:
-            unreadable = self.state in (State.WAITING_FOR_KIND, State.FORBIDDEN)
-            return self._closed or unreadable or self._has_listed_since(wanted)
+        def behind() -> list[NamespaceInformer]:
+            if self.closed or self.state in UNREADABLE:
+                return []
+            return [
+                each for each in self.informers.values() if each.last_list < wanted.get(each, 0)
+            ]
 
-        if patience is not None and not any(feed.synced for feed in wanted):
+        if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
             return  # Its first reader waits for a list that begins after this call.
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if self.stale else patience):
-                await self._wait_for(is_done)
-        await self._wait_for(lambda: is_done() or (patience is not None and bool(self.error)))
-        if not is_done():
-            self.stale = True
-            self.state_changed()
+                await self._wait_for(lambda: not behind())
+        await self._wait_for(lambda: not behind() or (patience is not None and bool(self.error)))
+        for informer in behind():
+            if informer.contents is Contents.SYNCED:
+                informer.contents = Contents.STALE
+                self.state_changed(informer)
 
     def reads_from(self, client: Client) -> bool:
         """Whether this is a copy of what the server of `client` holds."""
         source = self._source
         return source is client or (isinstance(source, Client) and source.server == client.server)
 
-    def feed_for(self, key: Key) -> Feed | None:
-        """The watch that covers the namespace of `key`."""
-        return self.feeds.get(None) or self.feeds.get(key.namespace)
+    def informer_for(self, key: Key) -> NamespaceInformer | None:
+        """The informer that covers the namespace of `key`."""
+        return self.informers.get(None) or self.informers.get(key.namespace)
 
     def query(self, options: ListOptions | None, index: IndexValue | None) -> Query:
         query = self.store.query(options, index)
@@ -223,37 +245,43 @@ class Cache:
         await self._flush()
 
     def set_resource(self, resource: ApiResource) -> None:
-        self.resource = resource
-        self.name = str(resource.gvk)
+        self.resource, self.gvk, self.name = resource, resource.gvk, str(resource.gvk)
         self.maker.set_type(resource.gvk)
-        if not resource.namespaced and None not in self.feeds:
+        if not resource.namespaced and None not in self.informers:
             # The scope was unknown at the start. One watch sees all of a cluster-scoped kind.
-            feed, *others = self.feeds.values()
-            feed.namespace = None
-            self.feeds = {None: feed}
+            informer, *others = self.informers.values()
+            informer.namespace = None
+            self.informers = {None: informer}
             self._tasks.cancel(*others)
-        elif resource.namespaced and None in self.feeds and None not in self._namespaces:
+            self._troubled = {informer: None}
+        elif resource.namespaced and None in self.informers and None not in self._namespaces:
             # Its CRD was replaced by a namespaced one.
-            feed = self.feeds[None]
-            feed.namespace = self._namespaces[0]
-            self.feeds = {feed.namespace: feed}
+            informer = self.informers[None]
+            informer.namespace = self._namespaces[0]
+            self.informers = {informer.namespace: informer}
             self.start()
 
-    def state_changed(self) -> None:
-        followers = [feed.follower for feed in self.feeds.values()]
-        worst = next((f for state in _WORST_FIRST for f in followers if f.state is state), None)
+    def state_changed(self, informer: NamespaceInformer) -> None:
+        well = informer.reflector.state is State.RUNNING and informer.contents is Contents.SYNCED
+        if well or self.informers.get(informer.namespace) is not informer:
+            self._troubled.pop(informer, None)
+        else:
+            self._troubled[informer] = None
+        self._announce()
+
+    def _announce(self) -> None:
+        reflectors = [informer.reflector for informer in self._troubled]
+        worst = next((r for state in _WORST_FIRST for r in reflectors if r.state is state), None)
         self.state, self.error = (worst.state, worst.error) if worst else (State.RUNNING, None)
-        self.synced = self.synced or all(feed.synced for feed in self.feeds.values())
-        self.stale = self.stale and not self._has_listed_since(self._wanted)
+        if not self.synced:
+            self.synced = all(each.contents is not Contents.INCOMPLETE for each in self._troubled)
         for observer in list(self._observers):
             observer()
 
-    def _has_listed_since(self, wanted: dict[Feed, int]) -> bool:
-        return all(feed.last_list >= wanted.get(feed, 0) for feed in self.feeds.values())
-
-    def _has_listed(self) -> bool:
-        """After a good list, a lost connection is routine rather than a wrong set-up."""
-        return isinstance(self.error, Unreachable) and any(f.last_list for f in self.feeds.values())
+    async def _resync_every(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await self.resync()
 
     def _source_for(self, namespace: str | None) -> Source:
         if not isinstance(self._source, Client):
@@ -296,9 +324,9 @@ class Cache:
             except (Exception, asyncio.CancelledError) as error:
                 log.failure("change handler failed", error, kind=self.name, key=str(entry.key))
 
-    def _crashed(self, feed: Feed, error: BaseException) -> None:
+    def _crashed(self, informer: NamespaceInformer, error: BaseException) -> None:
         """A fault of our own must not leave a cache that looks current and is not."""
         log.failure("watch failed; listing again", error, kind=self.name)
-        if not self._closed and feed in self.feeds.values():
+        if not self.closed and informer in self.informers.values():
             failure = Error(f"the watch of {self.name} failed: {describe(error)}")
-            self._tasks.spawn(feed, feed.follower.run(after=failure))
+            self._tasks.spawn(informer, informer.reflector.run(after=failure))

@@ -1,17 +1,16 @@
 """An informer: a cache of one kind that needs no manager."""
 
-import asyncio
 import builtins
 import inspect
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, overload
 
 from controllerkit._checks import check_positive
-from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
-from controllerkit.watch._cache import Cache, CacheOptions
+from controllerkit.watch._cache import Cache
 from controllerkit.watch._change import Change
+from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._source import ListsAndWatches, ListWatch
 from controllerkit.watch._store import Indexes, IndexValue
 
@@ -77,33 +76,32 @@ class Informer(Generic[T]):
             options = client.defaults.merge(options)
             client = client.client
         self.kind: Kind = kind
-        self._source = client
-        self._spec = CacheOptions(
+        self.source = client
+        self.spec = CacheOptions(
             kind, options=options, metadata_only=metadata_only, transform=transform, indexes=indexes
         )
         self._resync = resync
         self._cache: Cache | None = None
-        self._users = 0
-        self._tasks: Supervisor[Cache] = Supervisor()
 
     async def __aenter__(self) -> Self:
-        cache = self._acquire()
+        cache = self.shared_cache().retain(self)
         try:
             await cache.wait_synced()
         except BaseException:
-            await self._release()
+            await cache.release(self)
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._release()
+        assert self._cache is not None
+        await self._cache.release(self)
 
     def get(self, key: Key | str) -> T | None:
         """The cached object, or `None`. A string is a name in the default namespace."""
         cache = self._current()
-        key, entries = as_key(key, self._default_namespace()), cache.store.entries
+        key = as_key(key, self._default_namespace())
         # A cluster-scoped kind ignores the namespace, and the user's own source names no scope.
-        entry = entries.get(key) or entries.get(Key("", key.name))
+        entry = cache.get(key) or cache.get(Key("", key.name))
         obj: T | None = cache.decode(self.kind, entry) if entry else None
         return obj
 
@@ -112,7 +110,7 @@ class Informer(Generic[T]):
     ) -> builtins.list[T]:
         """The cached objects that match, sorted by key. `index` is a `(name, value)` pair."""
         cache = self._current()
-        return [cache.decode(self.kind, e) for e in cache.store.select(cache.query(options, index))]
+        return [cache.decode(self.kind, e) for e in cache.select(cache.query(options, index))]
 
     def subscribe(self, handler: Callable[[Change[T]], object]) -> Callable[[], None]:
         """Call `handler(change)` for each cached object, as an initial add, then for each change.
@@ -122,7 +120,7 @@ class Informer(Generic[T]):
         if inspect.iscoroutinefunction(handler):
             raise TypeError("a handler is a plain function; to await, read from changes() instead")
         cache = self._current()
-        for entry in builtins.list(cache.store.entries.values()):
+        for entry in builtins.list(cache.entries()):
             handler(Change(cache, self.kind, None, entry, True))
 
         def on_change(old: Any, new: Any) -> None:
@@ -130,42 +128,22 @@ class Informer(Generic[T]):
 
         return cache.subscribe(on_change)
 
+    def shared_cache(self, manager: str | None = None) -> Cache:
+        """The cache behind this informer, for a manager that retains it. It is not public."""
+        if self._cache is None or self._cache.closed:
+            self._cache = Cache(self.source, self.spec, manager=manager, resync=self._resync)
+        return self._cache
+
     def _default_namespace(self) -> str:
-        source = self._source
-        if self._spec.options is not None and self._spec.options.namespace:
-            return self._spec.options.namespace
+        source = self.source
+        if self.spec.options is not None and self.spec.options.namespace:
+            return self.spec.options.namespace
         if isinstance(source, ListWatch):
             return source.defaults.namespace or source.client.namespace
         return source.namespace if isinstance(source, Client) else ""
 
     def _current(self) -> Cache:
-        if self._cache is None or not self._cache.synced:
+        if self._cache is None or self._cache.closed or not self._cache.synced:
             raise RuntimeError("the informer is not running; use it inside `async with`")
         self._cache.check()
         return self._cache
-
-    def _acquire(self, manager: str | None = None) -> Cache:
-        """Users are counted, so that a controller can share an informer that is entered or not."""
-        if self._cache is None:
-            self._cache = Cache(self._source, self._spec, manager=manager)
-            self._cache.start()
-            if self._resync is not None:
-                self._tasks.spawn(self._cache, self._resync_every(self._resync, self._cache))
-        self._users += 1
-        return self._cache
-
-    async def _release(self) -> None:
-        self._users -= 1
-        if self._users == 0 and (cache := self._cache) is not None:
-            self._cache = None
-            self._tasks.cancel(cache)
-            try:
-                await cache.close()
-            finally:
-                await self._tasks.stop(cache)
-
-    @staticmethod
-    async def _resync_every(seconds: float, cache: Cache) -> None:
-        while True:
-            await asyncio.sleep(seconds)
-            await cache.resync()

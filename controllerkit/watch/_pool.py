@@ -1,13 +1,13 @@
-"""The caches of one manager: shared by all who ask for the same thing, and counted."""
+"""The caches that one manager has of one cluster: shared by all who ask for the same thing."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from controllerkit.client import Client
 from controllerkit.errors import KindNotServed
 from controllerkit.objects import GVK, Kind, ListOptions, gvk_of
-from controllerkit.watch._cache import Cache, CacheOptions
+from controllerkit.watch._cache import Cache
+from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._writes import Reply, WriteThrough
 
 
@@ -28,7 +28,6 @@ class Pool:
         self._gvks: dict[Kind, GVK] = {}
         self._shared: dict[Hashable, Cache] = {}
         self._identities: dict[Cache, Hashable] = {}
-        self._users: Counter[Cache] = Counter()
         self._writers: dict[Cache, WriteThrough] = {}
 
     def __iter__(self) -> Iterator[Cache]:
@@ -61,23 +60,19 @@ class Pool:
             cache = Cache(self._client, spec, namespaces=self._namespaces, manager=self._manager)
             self._shared[identity] = cache
             self._identities[cache] = identity
-            cache.start()
         return self.adopt(cache)
 
     def adopt(self, cache: Cache) -> Cache:
         """Count a user of `cache`, which need not be the pool's own, and show it our writes."""
-        self._users[cache] += 1
-        self._writers.setdefault(cache, WriteThrough(cache))
-        return cache
+        if cache not in self._writers:
+            self._writers[cache] = WriteThrough(cache)
+        return cache.retain(self)
 
     async def release(self, cache: Cache) -> None:
-        self._users[cache] -= 1
-        if self._users[cache] <= 0:
-            del self._users[cache]
-            self._writers.pop(cache, None)
-            if (identity := self._identities.pop(cache, None)) is not None:
-                del self._shared[identity]
-                await cache.close()
+        if cache.users[self] == 1:
+            del self._writers[cache]
+            self._shared.pop(self._identities.pop(cache, None), None)
+        await cache.release(self)
 
     def writer(self, cache: Cache) -> WriteThrough:
         return self._writers[cache]

@@ -13,9 +13,10 @@ from typing import Any, Generic, Self, TypeVar, overload
 from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.objects import GVK, Key, Kind, ListOptions
-from controllerkit.watch._cache import Cache, CacheOptions
+from controllerkit.watch._cache import Cache
 from controllerkit.watch._change import Change
 from controllerkit.watch._entry import Entry
+from controllerkit.watch._options import CacheOptions
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class ChangeStream(Generic[T]):
         self._interval = 1 / rate if rate else 0.0
         self._next_at = 0.0
         self._waiting: OrderedDict[tuple[Key, str], _Waiting] = OrderedDict(
-            ((e.key, e.uid), (None, e, True, True)) for e in cache.store.entries.values()
+            ((e.key, e.uid), (None, e, True, True)) for e in cache.entries()
         )
         self.initial_left = len(self._waiting)
         self._arrived = asyncio.Event()

@@ -10,8 +10,9 @@ from controllerkit._tasks import call, deadline
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
-from controllerkit.watch._cache import Cache, CacheOptions
+from controllerkit.watch._cache import Cache
 from controllerkit.watch._entry import Entry
+from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._stream import running
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class _Following:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         async with running(self._cache) as cache:
-            self._add(None, next(iter(cache.store.entries.values()), None))
+            self._add(None, next(iter(cache.entries()), None))
             cache.subscribe(self._add)
             yield
 
@@ -71,7 +72,7 @@ class _Following:
         cache = self._cache
         cluster_scoped = cache.resource is not None and not cache.resource.namespaced
         yield f'{cache.name} "{self._key.name if cluster_scoped else self._key}" {self._goal}'
-        if cache.synced and not cache.store.entries:
+        if cache.synced and not cache.entries():
             yield "it does not exist"
         elif self.last is not None and (finalizers := metadata_of(self.last).finalizers):
             yield f"its finalizers are {', '.join(finalizers)}"

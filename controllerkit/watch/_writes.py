@@ -12,7 +12,7 @@ from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._entry import Header, header_of
-from controllerkit.watch._loop import version_number
+from controllerkit.watch._reflector import version_number
 from controllerkit.watch._source import ServerSource
 
 
@@ -45,8 +45,8 @@ class WriteThrough:
     def take(self, reply: Reply) -> None:
         """Store the reply, or mark its key as `unsure`."""
         cache, key, header = self.cache, reply.key, reply.header
-        feed = cache.feed_for(key)
-        if feed is None or not feed.needs_writes or cache.resource is None:
+        informer = cache.informer_for(key)
+        if informer is None or not informer.needs_writes or cache.resource is None:
             return
         if cache.narrowed and not self._may_hold(key):
             return
@@ -58,17 +58,17 @@ class WriteThrough:
             or (cache.narrowed and (cache.options.field_selector or cache.options.raw))
         ):
             self.unsure[key] = next(self._marks)
-        elif feed.gets_ahead(key, version):
+        elif informer.gets_ahead(key, version):
             entry, members = None, reply.members
             if not cache.narrowed or cache.options.label_selector.matches(header.labels or {}):
                 kept = {"metadata": members["metadata"]} if cache.spec.metadata_only else members
                 entry = cache.maker.make(dict(kept), header)
-            feed.put(key, entry)
+            informer.put(key, entry)
 
     async def refresh(self, key: Key) -> None:
         """Fetch the present state of `key`. Whatever older the watch still brings is dropped."""
-        feed = self.cache.feed_for(key)
-        if feed is not None and isinstance(feed.source, ServerSource):
+        informer = self.cache.informer_for(key)
+        if informer is not None and isinstance(informer.source, ServerSource):
             self.unsure[key] = next(self._marks)
             await self._confirm(key)
 
@@ -82,13 +82,13 @@ class WriteThrough:
             await self._confirm(key)
 
     async def _confirm(self, key: Key) -> None:
-        feed = self.cache.feed_for(key)
-        if (mark := self.unsure.get(key)) is None or feed is None:
+        informer = self.cache.informer_for(key)
+        if (mark := self.unsure.get(key)) is None or informer is None:
             return
-        assert isinstance(feed.source, ServerSource)
-        page = await feed.source.page_of(key)
-        if feed.gets_ahead(key, version_number(page.resource_version)):
-            feed.put(key, self.cache.maker.make(page.items[0]) if page.items else None)
+        assert isinstance(informer.source, ServerSource)
+        page = await informer.source.page_of(key)
+        if informer.gets_ahead(key, version_number(page.resource_version)):
+            informer.put(key, self.cache.maker.make(page.items[0]) if page.items else None)
         if self.unsure.get(key) == mark:
             del self.unsure[key]
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from controllerkit.controller import Runner
 from controllerkit.queue import WorkQueue
 from controllerkit.testing import FaultProxy
-from controllerkit.watch._feed import Feed
+from controllerkit.watch._namespace import NamespaceInformer
 from tests.chaos.__main__ import main
 from tests.chaos.faults import FAULTS
 from tests.chaos.gauges import SLACK, Gauges
@@ -42,7 +42,7 @@ async def test_everything_converges_and_stays_level_through_a_short_run(own_cont
 
 
 async def test_a_relist_that_keeps_deleted_objects_is_reported(own_control_plane, monkeypatch):
-    monkeypatch.setattr(Feed, "_covers", lambda feed, key: False)
+    monkeypatch.setattr(NamespaceInformer, "_covers", lambda feed, key: False)
     report = await run(own_control_plane, DRILLS_ONLY)
     assert failed_checks(report, "deleted-in-a-gap") >= {"cache", "stream", "last state"}
     assert str(report).endswith("checks with seed 8")

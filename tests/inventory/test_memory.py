@@ -4,7 +4,7 @@ import tracemalloc
 
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.objects import ListOptions
-from controllerkit.watch import _loop
+from controllerkit.watch import _reflector
 from tests.inventory.support import config_map
 from tests.support import eventually
 
@@ -12,7 +12,7 @@ FEW, MANY, SIZE = 40, 400, 8000
 
 
 async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_path, monkeypatch):
-    monkeypatch.setattr(_loop, "PAGE_SIZE", 10)
+    monkeypatch.setattr(_reflector, "PAGE_SIZE", 10)
 
     async def create(numbers, label):
         for start in numbers[::10]:

@@ -2,7 +2,7 @@ import pytest
 import structlog.testing
 
 from controllerkit.testing import install
-from controllerkit.watch import _loop
+from controllerkit.watch import _reflector
 from tests.watch.support import Widgets
 
 
@@ -22,7 +22,7 @@ async def widgets(kube_client):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(_loop, "PAGE_SIZE", 3)
+    monkeypatch.setattr(_reflector, "PAGE_SIZE", 3)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import State, _loop
+from controllerkit.watch import State, _reflector
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -178,7 +178,7 @@ async def test_deletes_while_disconnected_are_delivered_with_the_last_known_obje
 async def test_a_server_that_closes_each_watch_at_once_is_asked_ever_more_slowly(
     client, kube_client, proxy, logs, monkeypatch
 ):
-    monkeypatch.setitem(_loop._LONGEST_PAUSE, State.DISCONNECTED, 0.8)
+    monkeypatch.setitem(_reflector._LONGEST_PAUSE, State.DISCONNECTED, 0.8)
     async with watched(client, kube_client) as seen:
         with proxy.end_watches() as fault:
             await eventually(lambda: fault.hits >= 5)
@@ -196,11 +196,11 @@ async def test_a_server_that_closes_each_watch_at_once_is_asked_ever_more_slowly
 
 async def test_a_server_that_is_down_costs_next_to_no_cpu(client, kube_client, proxy):
     async with watched(client, kube_client) as seen:
-        follower = seen.informer._cache.feeds[client.namespace].follower
+        reflector = seen.informer._cache.informers[client.namespace].reflector
         with proxy.refuse_connections():
-            await eventually(lambda: "connect" in str(follower.error) and follower._failures > 1)
-            cpu, clock, failures = time.thread_time(), time.monotonic(), follower._failures
-            await eventually(lambda: follower._failures > failures)
+            await eventually(lambda: "connect" in str(reflector.error) and reflector._failures > 1)
+            cpu, clock, failures = time.thread_time(), time.monotonic(), reflector._failures
+            await eventually(lambda: reflector._failures > failures)
             assert time.thread_time() - cpu < (time.monotonic() - clock) / 4
             assert seen.health().kinds[MAPS].state == "disconnected"
         await seen.works()
@@ -289,7 +289,7 @@ async def test_readers_see_a_relist_whole_or_not_at_all(client, kube_client, pro
 async def test_a_relist_peaks_below_one_and_a_half_times_the_steady_memory(
     kube_client, monkeypatch
 ):
-    monkeypatch.setattr(_loop, "PAGE_SIZE", 4)
+    monkeypatch.setattr(_reflector, "PAGE_SIZE", 4)
     objects = [config_map(f"o{n}", n=os.urandom(25_000).hex()) for n in range(120)]
     await create_all(kube_client, objects)
     tracemalloc.start()

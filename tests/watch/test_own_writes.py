@@ -75,7 +75,7 @@ async def test_no_read_is_stale_after_random_writes_with_lag_and_relists(
                     if rng.random() < 0.3:
                         faults.enter_context(proxy.fail_watches(410, times=1))
                 elif rng.random() < 0.1:
-                    cache.feeds[client.namespace].follower.relist()
+                    cache.informers[client.namespace].reflector.relist()
                 name = rng.choice("abcd")
                 await write_at_random(rng, manager.client, name, truth.get(name))
                 listed, read = await manager.list(MAPS, ours(client)), await manager.get(MAPS, name)
@@ -183,6 +183,6 @@ async def test_writes_never_reach_an_informer_of_another_cluster(kube_client, ow
         controller = ck.Controller(informer, reconcile)
         async with informer, ck.Manager(controller, client=kube_client) as manager:
             # As if the other cluster were the younger one, whose versions are lower.
-            informer._cache.feeds[kube_client.namespace]._position = 0
+            informer._cache.informers[kube_client.namespace]._position = 0
             await manager.client.create(config_map("a"))
             assert informer.list() == []

@@ -6,7 +6,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.testing import FaultProxy
-from controllerkit.watch import _loop
+from controllerkit.watch import _reflector
 from tests.support import eventually, virtual_time
 from tests.watch.support import (
     MAPS,
@@ -56,7 +56,7 @@ async def follow_through(plane, namespace, disaster):
 
 @pytest.fixture
 async def admin(own_control_plane, monkeypatch):
-    monkeypatch.setitem(_loop._LONGEST_PAUSE, _loop.State.DISCONNECTED, 0.2)
+    monkeypatch.setitem(_reflector._LONGEST_PAUSE, _reflector.State.DISCONNECTED, 0.2)
     async with own_control_plane.client() as client:
         namespace = await new_namespace(client)
     async with own_control_plane.client(namespace=namespace) as client:
@@ -107,6 +107,6 @@ async def test_a_restore_that_cuts_no_connection_is_noticed_by_its_silence():
     script = Silent()
     script.put("undone")
     async with ck.Informer(script, MAPS) as informer:
-        informer._cache.feeds[None].source.watch_seconds = 72
+        informer._cache.informers[None].source.watch_seconds = 72
         script.objects, script.version = {}, 1
         await eventually(lambda: informer.list() == [], timeout=90)

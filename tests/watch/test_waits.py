@@ -7,7 +7,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.watch import State, _loop, _waits
+from controllerkit.watch import State, _reflector, _waits
 from tests.support import eventually
 from tests.watch.support import HOLD, MAPS, config_map, ours, release, set_data, summary
 
@@ -72,7 +72,7 @@ async def test_a_timeout_names_the_finalizers_that_hold_the_object(kube_client, 
 async def test_a_timeout_says_that_the_object_is_missing_and_cannot_be_watched(
     client, proxy, monkeypatch
 ):
-    monkeypatch.setitem(_loop._LONGEST_PAUSE, State.DISCONNECTED, 0.05)
+    monkeypatch.setitem(_reflector._LONGEST_PAUSE, State.DISCONNECTED, 0.05)
     proxy.fail_watches(500, "etcd is ill")
     wait = ck.until(client, "nodes", "missing", bool, timeout=600)
     error = await timed_out(wait, lambda: len(proxy.sent(verb="watch")) > 5, monkeypatch)

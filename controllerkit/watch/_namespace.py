@@ -1,4 +1,4 @@
-"""The sink that fills a cache from one watch.
+"""The informer of one namespace: a reflector, and the part of a cache that it fills.
 
 Readers see the state before a relist or after it, never a part. A key can be ahead of the watch,
 because the reply to a write was stored at once: until the watch passes that version, whatever
@@ -7,21 +7,30 @@ it says about the key is old news and is dropped.
 
 import asyncio
 import heapq
+from enum import Enum, auto
 from typing import Protocol
 
 from controllerkit.client import ApiResource, Members, RawEvent
-from controllerkit.errors import Error
+from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
 from controllerkit.watch._entry import Entry, EntryMaker, header_of
-from controllerkit.watch._loop import Follower, State, version_number
+from controllerkit.watch._reflector import Reflector, State, version_number
 from controllerkit.watch._source import Source
 from controllerkit.watch._store import Store
 
 _ITEMS_BETWEEN_YIELDS = 128
 
 
+class Contents(Enum):
+    """How far an informer's part of the cache can be trusted."""
+
+    INCOMPLETE = auto()  # Its first list and its first watch have yet to succeed.
+    SYNCED = auto()
+    STALE = auto()  # It may lack another replica's writes, and the list for those is overdue.
+
+
 class Target(Protocol):
-    """What a feed needs of its cache."""
+    """What an informer needs of its cache."""
 
     name: str
     store: Store
@@ -33,33 +42,53 @@ class Target(Protocol):
 
     async def put_all(self, changes: list[tuple[Key, Entry | None]]) -> None: ...
 
-    def state_changed(self) -> None: ...
+    def state_changed(self, informer: "NamespaceInformer") -> None: ...
 
 
-class Feed:
-    """Feeds the part of `cache` in `namespace`, or all of it."""
+class NamespaceInformer:
+    """Fills the part of `cache` in `namespace`, or all of it."""
 
     def __init__(self, cache: Target, source: Source, namespace: str | None) -> None:
-        self.follower = Follower(source, self, cache.name)
+        self.reflector = Reflector(source, self, cache.name)
         self.source = source
-        self.synced = False
+        self.namespace = namespace
+        self.contents = Contents.INCOMPLETE
         self.needs_writes = False  # Until a list is under way, the next one will hold them.
         self.lists_begun = 0
         self.last_list = 0  # The number, in `lists_begun`, of the last list that was completed.
+        self._wanted_list = 0
         self._cache = cache
-        self.namespace = namespace
         self._position = 0
         self._ahead: dict[Key, int] = {}
         self._ahead_order: list[tuple[int, Key]] = []
         self._listing: dict[Key, Entry] = {}
         self._rewound = False
 
+    def fault(self) -> Error | None:
+        """Why reads would give answers that nothing keeps current, if they would."""
+        error = self.reflector.error
+        if self.contents is Contents.STALE:
+            cause = error or "under way"
+            return Unreachable(f"{self._cache.name} has yet to be listed again: {cause}")
+        if self.reflector.state is not State.DISCONNECTED:
+            return error
+        # A busy server, or a connection that is lost after a good list, is routine.
+        busy = isinstance(error, ApiError) and (error.status in (410, 429) or error.status >= 500)
+        lost = isinstance(error, Unreachable) and self.last_list > 0
+        return None if busy or lost or self.contents is Contents.SYNCED else error
+
+    def relist(self) -> int:
+        """Ask for a new list. Return the value of `last_list` at which it is complete."""
+        self._wanted_list = self.lists_begun + 1
+        self.reflector.relist()
+        return self._wanted_list
+
     def gets_ahead(self, key: Key, version: int) -> bool:
         """Whether the state of `key` at `version` is news. If so, the caller must `put` it now."""
         if version:
             if version <= self._position or version <= self._ahead.get(key, 0):
                 return False
-            self.follower.witness(version)
+            self.reflector.witness(version)
             self._ahead[key] = version
             heapq.heappush(self._ahead_order, (version, key))
         return True
@@ -106,7 +135,9 @@ class Feed:
         del listing
         await self._cache.put_all(changes)
         self.last_list = self.lists_begun
-        self._cache.state_changed()
+        if self.contents is Contents.STALE and self.last_list >= self._wanted_list:
+            self.contents = Contents.SYNCED
+        self._cache.state_changed(self)
 
     async def add_events(self, events: list[RawEvent], version: str) -> None:
         put, ahead = self._cache.put, self._ahead
@@ -127,11 +158,12 @@ class Feed:
             await asyncio.sleep(0)
 
     def state_changed(self, state: State, error: Error | None) -> None:
-        self.synced = self.synced or state is State.RUNNING
+        if state is State.RUNNING and self.contents is Contents.INCOMPLETE:
+            self.contents = Contents.SYNCED
         if error is not None:
             self._listing = {}
             self.needs_writes = self.last_list > 0
-        self._cache.state_changed()
+        self._cache.state_changed(self)
 
     def _relisted(self, members: Members) -> Entry:
         """The stored entry itself, if the object has not changed."""

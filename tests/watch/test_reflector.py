@@ -28,7 +28,7 @@ def truth(script):
 
 def acknowledge(cache, name, version, obj):
     """Store a write's reply, as a manager does."""
-    feed, key = cache.feeds[None], ck.Key("ns", name)
+    feed, key = cache.informers[None], ck.Key("ns", name)
     if feed.gets_ahead(key, version):
         feed.put(key, obj and cache.maker.make(split_members(encode(obj))))
 
@@ -82,7 +82,7 @@ async def test_relist_cuts_a_silent_request_short(silent):
     async with cache_of(script) as cache:
         script.calls.clear()
         script.list_seconds = 3600
-        cache.feeds[None].follower.relist() if silent == "list" else script.cut()
+        cache.informers[None].reflector.relist() if silent == "list" else script.cut()
         await eventually(lambda: script.times_of(silent))
         script.list_seconds, started = 0, now()
         script.put("a")
@@ -124,7 +124,7 @@ async def test_relist_from_a_handler_loses_no_notification():
 
         def handler(old, new):
             heard.append(new.key.name)
-            cache.feeds[None].follower.relist()
+            cache.informers[None].reflector.relist()
 
         cache.subscribe(handler)
         for n in range(300):
@@ -147,7 +147,7 @@ async def test_closing_a_cache_releases_those_who_wait_for_a_relist():
 @virtual_time
 async def test_a_relist_never_swallows_the_cancellation_that_closes_the_cache(turns):
     async with asyncio.timeout(5), cache_of(Script()) as cache:
-        cache.feeds[None].follower.relist()
+        cache.informers[None].reflector.relist()
         for _ in range(turns):
             await asyncio.sleep(0)
     assert (len(cache._tasks), now()) == (0, 0)
@@ -218,7 +218,7 @@ async def test_relists_between_writes_and_late_events_never_take_a_key_back_in_t
         script.catch_up()
         await asyncio.sleep(60)
         assert held(cache) == truth(script) == {name: v for name, v in told.items() if v}
-        assert not cache.feeds[None]._ahead
+        assert not cache.informers[None]._ahead
 
 
 @virtual_time

@@ -1,4 +1,4 @@
-"""The one list-and-watch loop, which feeds caches, streams, waits and the inventory.
+"""The reflector: the one list-and-watch loop, which feeds caches, streams, waits and the inventory.
 
 It never gives up and never spins. Lists are consistent reads, so a sink never goes back in time
 unless the server itself did, and then the sink is told. `running` means that the sink holds the
@@ -88,7 +88,7 @@ def state_after(error: Error) -> State:
     return State.FORBIDDEN if isinstance(error, Forbidden) else State.DISCONNECTED
 
 
-class Follower:
+class Reflector:
     """Keeps `sink` equal to `source` while `run` runs. With `version`, it resumes from there."""
 
     def __init__(self, source: Source, sink: Sink, name: str, version: str | None = None) -> None:

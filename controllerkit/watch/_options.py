@@ -1,0 +1,36 @@
+"""What the user says about the cache of one kind."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from controllerkit.objects import Kind, ListOptions, gvk_of
+from controllerkit.watch._store import Indexes
+
+
+@dataclass(frozen=True, eq=False)
+class CacheOptions:
+    """How to cache one kind.
+
+    `options` narrows it, and `metadata_only` drops all but `metadata`. `transform(obj)` returns
+    what to keep of each object. `indexes` maps names to functions that return an object's values.
+    `compress=False` spends memory to save a few microseconds on each read and change.
+    """
+
+    kind: Kind
+    _: KW_ONLY
+    options: ListOptions | None = None
+    metadata_only: bool = False
+    transform: Callable[[Any], Any] | None = None
+    indexes: Indexes | None = None
+    compress: bool = True
+
+    def __post_init__(self) -> None:
+        gvk_of(self.kind)
+        if not isinstance(self.options, ListOptions | None):
+            raise TypeError(f"options is a ListOptions, not {type(self.options).__name__}")
+        if self.transform is not None and not callable(self.transform):
+            raise TypeError("transform is a function of one object")
+        indexes = {} if self.indexes is None else self.indexes
+        if not isinstance(indexes, Mapping) or not all(map(callable, indexes.values())):
+            raise TypeError("indexes maps names to functions of one object")
