@@ -5,7 +5,7 @@ import sys
 from rich.pretty import pretty_repr
 
 from controllerkit.client import ApiResource, Write, split_members
-from controllerkit.client.transport._request import Reply, Request
+from controllerkit.client.transport import Reply, Request
 from controllerkit.controller._view import View
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import EntryMaker

@@ -6,12 +6,11 @@ returns the open response.
 
 import re
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote, urlencode
 
-import aiohttp
 import msgspec
 from kubernetes_asyncio.client import ApiClient, Configuration
 from kubernetes_asyncio.client.exceptions import ApiException
@@ -26,7 +25,7 @@ from kubernetes_asyncio.stream.ws_client import (
 from controllerkit.client._json import encode_body, split_members, split_page
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
-from controllerkit.client.transport import Request
+from controllerkit.client.transport import Request, WebSocket
 from controllerkit.errors import Unreachable
 from controllerkit.objects import GVK, Key
 
@@ -76,6 +75,7 @@ class Bridge(ApiClient):
             timeout=_seconds(_request_timeout),
             repeatable=method == "GET",
             stream=not _preload_content,
+            long_running=not _preload_content,
             bridged=True,
         )
         if body is not None:
@@ -93,11 +93,12 @@ class Bridge(ApiClient):
             request.before = partial(hooks.before_write, write)
         if upgraded:
             request.headers = (("Sec-WebSocket-Protocol", "v4.channel.k8s.io"),)
-            socket = self._websocket(request)
-            return await _output(socket) if _preload_content else socket
+            if _preload_content:
+                return await _output(await self._upgrade(request))
+            return self._native_websocket(request)
 
         reply = await self._raw.send(request)
-        response = cast(aiohttp.ClientResponse, reply.response)
+        response = cast(Any, reply.native)
         if reply.status >= 300:
             raise ApiException(http_resp=cast(Any, RESTResponse(response, reply.body)))
         if hooks is not None and write is not None and not write.dry_run and subresource != "proxy":
@@ -128,15 +129,18 @@ class Bridge(ApiClient):
             query.get("fieldManager"),
         )
 
-    @asynccontextmanager
-    async def _websocket(self, request: Request) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+    async def _upgrade(self, request: Request) -> WebSocket:
         socket = await self._raw.link.connection.websocket(request)
         if isinstance(socket, int):
             error = ApiException(status=socket, reason="the server refused the WebSocket")
             cast(Any, error).body = b""  # The base class decodes it.
             raise error
-        async with socket:
-            yield socket
+        return socket
+
+    @asynccontextmanager
+    async def _native_websocket(self, request: Request) -> AsyncIterator[object]:
+        async with aclosing(await self._upgrade(request)) as socket:
+            yield socket.native
 
 
 def _check_path(method: str, path: str) -> None:
@@ -168,24 +172,23 @@ def _one_for_each_object(write: Write, reply: bytes) -> list[Write]:
 
 
 def _seconds(timeout: Any) -> float | None:
-    if isinstance(timeout, aiohttp.ClientTimeout):
-        return timeout.total
-    return sum(filter(None, timeout)) if isinstance(timeout, tuple) else timeout
+    """`_request_timeout` is a number, a pair for connecting and reading, or a `ClientTimeout`."""
+    if isinstance(timeout, tuple):
+        return float(sum(filter(None, timeout)))
+    return cast(float | None, getattr(timeout, "total", timeout))
 
 
-async def _output(
-    opening: AbstractAsyncContextManager[aiohttp.ClientWebSocketResponse],
-) -> WsResponse:
+async def _output(socket: WebSocket) -> WsResponse:
     """Collect standard output and error. A frame may end in the middle of a character."""
     output, ended = bytearray(), False
-    async with opening as socket:
-        async for message in socket:
-            if message.type is aiohttp.WSMsgType.ERROR:
-                break
-            frame = message.data.encode() if isinstance(message.data, str) else message.data
+    try:
+        while (frame := await socket.receive()) is not None:
             if frame and frame[0] in (STDOUT_CHANNEL, STDERR_CHANNEL):
                 output += frame[1:]
             ended = ended or (len(frame) > 1 and frame[0] == ERROR_CHANNEL)
-    if not ended and socket.close_code != aiohttp.WSCloseCode.OK:
-        raise Unreachable("the connection was cut before the command ended")
+    except Unreachable:
+        if not ended:
+            raise Unreachable("the connection was cut before the command ended") from None
+    finally:
+        await socket.aclose()
     return WsResponse(200, output.decode(errors="replace").encode())

@@ -148,15 +148,15 @@ class RawClient:
                 (("Accept", _METADATA % ""),) if metadata_only else _ACCEPT,
                 retry=False,
                 stream=True,
+                long_running=True,
+                silence=self.link.watch_silence,
             )
         )
         if reply.status >= 300:
             raise self._refused(resource, doing, reply)
-        batches = Batches(reply.response.content, doing, self.link.watch_silence)
         try:
-            yield batches
+            yield Batches(reply.stream, doing)
         finally:
-            batches.close()
             reply.close()
 
     async def write(self, write: Write) -> bytes:

@@ -20,7 +20,7 @@ from yarl import URL
 from controllerkit._rate import RateLimit
 from controllerkit.client import Client
 from controllerkit.client.config._proxy import choose_proxy
-from controllerkit.client.transport import _connection
+from controllerkit.client.transport import _connection, _sockets
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
 from controllerkit.objects import ListOptions
@@ -58,7 +58,7 @@ async def test_closed_port_is_reported_within_seconds(server):
 
 
 async def test_server_that_never_shakes_hands_times_out(server, monkeypatch):
-    monkeypatch.setattr(_connection, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(_sockets, "CONNECT_SECONDS", 0.05)
     async with (
         tcp_server(lambda reader, _: reader.read()) as port,
         server.client(cluster={"server": f"https://127.0.0.1:{port}"}) as client,
@@ -166,7 +166,7 @@ async def test_connections_use_tcp_keepalive(server):
     server.handler = hold
     async with server.client() as client:
         reply = await client.raw.send(_connection.Request("GET", "/", stream=True))
-        opened = reply.response.connection.transport.get_extra_info("socket")
+        opened = reply.native.connection.transport.get_extra_info("socket")
         assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         reply.close()
 

@@ -1,14 +1,14 @@
 import asyncio
 import contextlib
 import json
-from unittest import mock
+from types import SimpleNamespace
 
-import aiohttp
 import pytest
 from aiohttp import web
 
 from controllerkit.client import split_members
 from controllerkit.client._batches import Batches
+from controllerkit.client.transport import Stream
 from controllerkit.errors import ApiError, Unreachable
 from controllerkit.objects import ListOptions
 from tests.client.servers import CONFIG_MAPS, config_map
@@ -151,8 +151,12 @@ async def test_150_watches_starve_no_write(kube_client):
 @virtual_time
 async def test_silence_counts_only_while_waiting_and_from_the_last_byte():
     loop = asyncio.get_running_loop()
-    content = aiohttp.StreamReader(mock.Mock(), 2**16, loop=loop)
-    batches, event = Batches(content, "watch", 90), b'{"type":"ADDED","object":{}}\n'
+    content = asyncio.StreamReader()
+    response = SimpleNamespace(
+        headers={}, read=lambda: content.read(99), close=lambda: content.set_exception(OSError())
+    )
+    stream = Stream(response, silence=90)
+    batches, event = Batches(stream, "watch"), b'{"type":"ADDED","object":{}}\n'
     await asyncio.sleep(1000)  # A slow consumer.
     start = loop.time()
     for seconds, data in ((80, event[:9]), (160, event[9:]), (200, b"\n")):
@@ -161,4 +165,4 @@ async def test_silence_counts_only_while_waiting_and_from_the_last_byte():
     with pytest.raises(Unreachable, match="timed out after 90"):
         await anext(batches)
     assert loop.time() - start == pytest.approx(290, abs=0.01)
-    batches.close()
+    stream.close()

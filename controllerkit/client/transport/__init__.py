@@ -1,8 +1,9 @@
 """Carries requests to one server, and their responses back."""
 
-from controllerkit.client.transport._body import TooLarge
-from controllerkit.client.transport._connection import Connection, explain
-from controllerkit.client.transport._request import Metrics, Reply, Request
+from controllerkit.client.transport._body import Reply, Stream, TooLarge
+from controllerkit.client.transport._connection import Connection
+from controllerkit.client.transport._interface import WebSocket
+from controllerkit.client.transport._request import Metrics, Request
 from controllerkit.client.transport._retry import send
 
-__all__ = ["Connection", "Metrics", "Reply", "Request", "TooLarge", "explain", "send"]
+__all__ = ["Connection", "Metrics", "Reply", "Request", "Stream", "TooLarge", "WebSocket", "send"]

@@ -1,20 +1,14 @@
 """The connection to one server: single attempts, each bounded in time and in memory.
 
-Streams take no connection slot, so no number of watches can starve a write. aiohttp's exceptions
-hold the request's headers, so none of them leaves this module, not even as a cause.
+A watch takes no slot, so no number of watches can starve a write. A transport's traceback holds
+the request's headers, so none of its exceptions leaves this module, not even as a cause.
 """
 
 import asyncio
-import io
-import os
 import re
 import ssl
 import time
-from collections.abc import Awaitable
-from typing import Any
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from controllerkit._bounded import BoundedDict
@@ -22,21 +16,15 @@ from controllerkit._log import log
 from controllerkit._rate import RateLimit
 from controllerkit._text import printable
 from controllerkit.client import _limits
-from controllerkit.client.config import Config, Headers, Identity
-from controllerkit.client.transport._body import read_body
-from controllerkit.client.transport._direct import Direct
-from controllerkit.client.transport._request import Metrics, Reply, Request, Response
-from controllerkit.client.transport._sockets import (
-    Attempt,
-    Fenced,
-    current_attempt,
-    is_socks,
-    new_session,
-)
+from controllerkit.client.config import Config, Headers, Identity, header_text
+from controllerkit.client.transport._body import Reply, Stream
+from controllerkit.client.transport._http1 import Http1
+from controllerkit.client.transport._interface import Attempt, Fenced, WebSocket
+from controllerkit.client.transport._request import Metrics, Request
+from controllerkit.client.transport._sockets import explain
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
 
-CONNECT_SECONDS = 5
 SLOTS = 64
 _REMEMBERED_WARNINGS = 1024
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
@@ -60,33 +48,28 @@ class Connection:
         self._rate = RateLimit(rate, burst=max(1, rate)) if rate else None
         self._slots = asyncio.Semaphore(SLOTS)
         self._timeouts = Timeouts()
-        self._sessions = (new_session(config.proxy), new_session(config.proxy))
-        self._connecting = aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS)
         self._warned: BoundedDict[str, None] = BoundedDict(_REMEMBERED_WARNINGS)
+        self._http1 = Http1(config)
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
             ("Accept-Encoding", "identity"),
         )
-        self._direct = Direct(config, self._headers_for)
-        self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
-        if config.proxy and not is_socks(config.proxy):
-            self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
 
     async def close(self) -> None:
         self.closed = True
         self._timeouts.hand_out()
         await self.config.credentials.close()
-        for session in self._sessions:
-            await session.close()
+        await self._http1.close()
         # An aborted transport closes its socket on the loop's next turn.
         await asyncio.sleep(0)
 
     async def send(self, request: Request) -> Reply:
         """Send once, and once more if a 401 leads to other credentials."""
+        _check(request)
         if request.queued and self._rate is not None:
             await self._rate.wait()
-        holds_slot = request.queued and not request.stream
+        holds_slot = request.queued and not request.long_running
         if holds_slot:
             await self._slots.acquire()
         try:
@@ -94,13 +77,16 @@ class Connection:
             reply = await self._attempt(request, identity)
             if reply.status == 401 and await self.config.credentials.renew(identity):
                 reply = await self._attempt(request, await self._identity())
+            if holds_slot and request.stream and reply.status < 300:
+                reply.stream.on_close, holds_slot = self._slots.release, False
             return reply
         finally:
             if holds_slot:
                 self._slots.release()
 
-    async def websocket(self, request: Request) -> aiohttp.ClientWebSocketResponse | int:
+    async def websocket(self, request: Request) -> WebSocket | int:
         """Upgrade to a WebSocket, or return the status with which the server refused."""
+        _check(request)
         if self._rate is not None:
             await self._rate.wait()
         identity = await self._identity()
@@ -117,32 +103,37 @@ class Connection:
         raise NotSent("the client was closed")
 
     def _headers_for(self, request: Request, identity: Identity) -> Headers:
-        headers = (*self._headers, *request.headers, self._encodings[request.stream])
+        headers = (*self._headers, *request.headers, self._encodings[request.long_running])
         if identity.authorization:
             return (*headers, ("Authorization", identity.authorization))
         return headers
 
     async def _attempt(self, request: Request, identity: Identity) -> Reply:
-        attempt = Attempt(request.before)
-        started = time.monotonic()
-        marker = current_attempt.set(attempt)
+        attempt, response = Attempt(request.before), None
+        started, timeout = time.monotonic(), request.timeout or self.timeout
         scope = asyncio.Timeout(None)
         try:
             async with scope:
-                self._timeouts.start(scope, request.timeout or self.timeout)
-                response = attempt.response = await self._open(request, identity)
-                status = response.status
-                if status >= 300:
-                    body = await read_body(response, attempt, _limits.MAX_ERROR_BYTES, cut=True)
-                    body = _without_credentials(body, identity)
-                    attempt.close()
-                elif request.stream:
-                    body = b""
+                self._timeouts.start(scope, timeout)
+                response = await self._http1.open(
+                    request, self._headers_for(request, identity), identity, attempt
+                )
+                status, body = response.status, b""
+                if status < 300 and request.stream:
+                    silence = request.silence or (None if request.long_running else timeout)
+                    stream = Stream(response, None if request.bridged else silence)
+                elif status < 300:
+                    stream = Stream(response)
+                    body = await stream.read_all(_limits.MAX_PAGE_BYTES)
                 else:
-                    body = await read_body(response, attempt, _limits.MAX_PAGE_BYTES)
+                    stream = Stream(response)
+                    body = await stream.read_all(_limits.MAX_ERROR_BYTES, cut=True)
+                    body = _without_credentials(body, identity)
+                    stream.close()
         except BaseException as error:
-            attempt.close()
-            if not isinstance(error, aiohttp.ClientError | HttpProcessingError | OSError | Fenced):
+            if response is not None:
+                response.close()
+            if not isinstance(error, OSError | Unreachable | Fenced):
                 raise
             seconds = time.monotonic() - started
             failure = self._failure(error, attempt, seconds)
@@ -151,52 +142,22 @@ class Connection:
         else:
             seconds = time.monotonic() - started
             self._metrics.record(str(status), request.method, self._host, seconds)
-            if "Warning" in response.headers:
-                self._warn(response.headers.getall("Warning"))
-            return Reply(status, response, body, attempt.close)
+            if "warning" in response.headers:
+                self._warn(response.headers["warning"])
+            return Reply(status, response.headers, body, stream, response.native)
         finally:
             self._timeouts.stop(scope)
-            current_attempt.reset(marker)
         raise failure
 
-    def _open(self, request: Request, identity: Identity) -> Awaitable[Response]:
-        session, timeouts = self._sessions[request.priority], self._connecting
-        if self._direct.takes(request):
-            return self._direct.request(session, request, identity, timeouts)
-        return session.request(
-            request.method,
-            URL(self.config.server + request.target, encoded=True),
-            headers=self._headers_for(request, identity),
-            data=_payload(request.body),
-            ssl=identity.tls,
-            timeout=timeouts,
-            allow_redirects=False,
-            **self._route,
-        )
-
-    async def _upgrade(
-        self, request: Request, identity: Identity
-    ) -> aiohttp.ClientWebSocketResponse | int:
-        attempt = Attempt(request.before)
-        started = time.monotonic()
-        marker = current_attempt.set(attempt)
+    async def _upgrade(self, request: Request, identity: Identity) -> WebSocket | int:
+        attempt, started = Attempt(request.before), time.monotonic()
         try:
             async with asyncio.timeout(request.timeout or self.timeout):
-                socket: aiohttp.ClientWebSocketResponse = await self._sessions[False].ws_connect(
-                    URL(self.config.server + request.target, encoded=True),
-                    headers=self._headers_for(request, identity),
-                    ssl=identity.tls,
-                    heartbeat=30,
-                    **self._route,
+                return await self._http1.upgrade(
+                    request, self._headers_for(request, identity), identity, attempt
                 )
-                return socket
-        except aiohttp.WSServerHandshakeError as error:
-            return error.status
-        except (aiohttp.ClientError, OSError, Fenced) as error:
+        except (OSError, Fenced) as error:
             failure = self._failure(error, attempt, time.monotonic() - started)
-        finally:
-            current_attempt.reset(marker)
-            attempt.close()
         raise failure
 
     def _failure(self, error: BaseException, attempt: Attempt, seconds: float) -> Exception:
@@ -207,21 +168,23 @@ class Connection:
         server = self.config.server
         if proxy := self.config.proxy:
             server += f" through the proxy {proxy.with_user(None)}"
-        if attempt.transport is not None:
+        if attempt.sent:
             return Unreachable(f"no answer from {server}: {explain(error, seconds)}")
         return _not_connected(server, error, seconds)
 
-    def _warn(self, headers: list[str]) -> None:
-        for quoted in _WARNING.findall(", ".join(headers)):
+    def _warn(self, header: str) -> None:
+        for quoted in _WARNING.findall(header):
             if quoted not in self._warned:
                 self._warned[quoted] = None
                 text = printable(re.sub(r"\\(.)", r"\1", quoted))
                 log.warning("the API server warns", warning=text, server=self.config.server)
 
 
-def _payload(body: bytes | None) -> bytes | io.BytesIO | None:
-    # aiohttp warns about plain bytes above 1 MiB.
-    return io.BytesIO(body) if body is not None and len(body) > 2**20 else body
+def _check(request: Request) -> None:
+    if " " in request.target or not request.target.isprintable():
+        raise ValueError(f"{request.target!r} is not an encoded path")
+    for name, value in request.headers:
+        header_text(f"{name}: {value}", "a header")
 
 
 def _without_credentials(body: bytes, identity: Identity) -> bytes:
@@ -231,30 +194,9 @@ def _without_credentials(body: bytes, identity: Identity) -> bytes:
 
 
 def _not_connected(server: str, error: BaseException, seconds: float) -> Error:
-    cause = getattr(error, "certificate_error", error)
-    if isinstance(cause, ssl.SSLCertVerificationError):
+    if isinstance(error, ssl.SSLCertVerificationError):
         return ConfigError(
-            f"the certificate of {server} is not trusted: {printable(cause.verify_message)}; "
+            f"the certificate of {server} is not trusted: {printable(error.verify_message)}; "
             "check the certificate-authority and tls-server-name of the cluster"
         )
     return NotSent(f"cannot connect to {server}: {explain(error, seconds)}")
-
-
-def explain(error: BaseException, seconds: float) -> str:
-    """Say in a few words why a connection failed."""
-    if isinstance(error, TimeoutError):
-        return f"timed out after {seconds:.1f} s"
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return f"the proxy answered {error.status}"
-    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
-        return "its reply is not HTTP"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return f"cannot resolve {error.host}"
-    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):
-        return "the connection was cut"
-    cause = getattr(error, "os_error", error)
-    if isinstance(cause, ssl.SSLError):
-        return f"TLS failed ({getattr(cause, 'reason', None) or cause.strerror})"
-    if isinstance(cause, OSError) and cause.errno and "[SSL" not in str(cause):
-        return os.strerror(cause.errno).lower()
-    return printable(str(cause)) or "the connection was cut"

@@ -1,11 +1,7 @@
-"""What is sent, what came back, and the counts of both."""
+"""What is sent, and the counts of what was sent."""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
-
-import aiohttp
-from multidict import CIMultiDictProxy
 
 from controllerkit._metrics import Histogram
 from controllerkit._opaque import Opaque
@@ -25,55 +21,19 @@ class Request(Opaque):
     repeatable: bool = False
     # Uses the connections that are kept for Lease renewals.
     priority: bool = False
-    # Waits for the rate limit and, unless it streams, for a connection slot.
+    # Waits for the rate limit and, unless it is long-running, for a slot.
     queued: bool = True
-    # A successful body is left unread.
+    # A successful body is left unread, in `Reply.stream`.
     stream: bool = False
-    # Its caller needs a real `aiohttp.ClientResponse`.
+    # A stream that stays open, such as a watch. It is not compressed.
+    long_running: bool = False
+    # Seconds without a byte after which a stream counts as cut. By default a long-running one has
+    # no limit, and any other has its timeout.
+    silence: float | None = None
+    # Its caller needs `Reply.native`.
     bridged: bool = False
     # Called with a connection in hand, before the first byte.
     before: Callable[[], None] | None = None
-
-
-class Response(Protocol):
-    """As much of an `aiohttp.ClientResponse` as a reply needs."""
-
-    @property
-    def status(self) -> int: ...
-
-    @property
-    def headers(self) -> CIMultiDictProxy[str]: ...
-
-    @property
-    def content(self) -> aiohttp.StreamReader: ...
-
-    def close(self) -> None: ...
-
-
-class Reply(Opaque):
-    """An answer of any status. `close` ends a streamed one."""
-
-    status: int
-    response: Response
-    body: bytes
-    close: Callable[[], None]
-
-    @property
-    def retry_after(self) -> float | None:
-        """The seconds that the `Retry-After` header asks for, as a number or as a date."""
-        text = self.response.headers.get("Retry-After", "").strip()
-        if text.isascii() and text.replace(".", "", 1).isdigit():
-            return min(float(text), 86400.0)
-        if not text:
-            return None
-
-        import time
-        from email.utils import parsedate_to_datetime
-
-        try:
-            return min(max(0.0, parsedate_to_datetime(text).timestamp() - time.time()), 86400.0)
-        except (ValueError, OverflowError):
-            return None
 
 
 class Metrics:

@@ -4,8 +4,9 @@ import random
 import time
 from typing import TYPE_CHECKING
 
+from controllerkit.client.transport._body import Reply
 from controllerkit.client.transport._connection import Connection, NotSent
-from controllerkit.client.transport._request import Reply, Request
+from controllerkit.client.transport._request import Request
 from controllerkit.errors import Unreachable
 
 if TYPE_CHECKING:

@@ -1,13 +1,11 @@
-"""Short requests go past `ClientSession.request`, and nobody can tell."""
+"""HTTP/1.1 on the wire, against a server that offers nothing else."""
 
 import asyncio
 import contextlib
 
-import aiohttp
 import pytest
 
 from controllerkit.client import Write
-from controllerkit.client.transport import _direct
 from controllerkit.client.transport._request import Request
 from controllerkit.errors import ConfigError, Unreachable
 from controllerkit.objects import Key, ListOptions
@@ -15,16 +13,6 @@ from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server
 from tests.support import eventually
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
-
-
-@pytest.fixture(params=["direct", "session"])
-def way(request, monkeypatch):
-    """Chooses the way, and fails the test if a request takes the other."""
-    if request.param == "session":
-        monkeypatch.setattr(_direct, "TESTED_AIOHTTP", "another release")
-        monkeypatch.delattr(_direct.Direct, "request")
-    else:
-        monkeypatch.delattr(aiohttp.ClientSession, "request")
 
 
 class Script:
@@ -59,7 +47,7 @@ def scripted(server, authority):
     return run
 
 
-async def test_request_is_sent_the_same_either_way(scripted, way):
+async def test_request_is_sent_with_exactly_these_headers(scripted):
     script = Script([OK], [OK], [OK])
     user = {"token": TOKEN, "as": "zoë", "as-groups": ["a", "b"]}
     async with scripted(script, user, "/k8s/clusters/c%201") as raw:
@@ -108,7 +96,7 @@ CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
     ],
     ids=["bytewise", "interim", "chunked", "closing", "unsized", "two-replies"],
 )
-async def test_connection_is_reused_only_after_one_whole_reply(scripted, way, reply, connections):
+async def test_connection_is_reused_only_after_one_whole_reply(scripted, reply, connections):
     script = Script(reply, [OK.replace(b"{}", b"42")])
     async with scripted(script) as raw:
         assert await raw.request("GET", "/", retry=False) == b"{}"
@@ -117,7 +105,7 @@ async def test_connection_is_reused_only_after_one_whole_reply(scripted, way, re
 
 
 @pytest.mark.parametrize("sent", [b"", OK[:20], OK[:-1], CHUNKED + b"1\r\n{\r\n", b"SSH\r\n\r\n"])
-async def test_cut_reply_is_a_write_of_unknown_outcome(scripted, way, sent):
+async def test_cut_reply_is_a_write_of_unknown_outcome(scripted, sent):
     script = Script([OK], [sent, None], [OK])
     async with scripted(script) as raw:
         await raw.request("GET", "/")
@@ -128,7 +116,7 @@ async def test_cut_reply_is_a_write_of_unknown_outcome(scripted, way, sent):
 
 
 @pytest.mark.parametrize("sent", [b"", OK[:-1]])
-async def test_late_reply_to_a_cancelled_request_reaches_no_other(scripted, way, sent):
+async def test_late_reply_to_a_cancelled_request_reaches_no_other(scripted, sent):
     script = Script([sent], [OK.replace(b"{}", b"42")])
     async with scripted(script) as raw:
         first = asyncio.create_task(raw.request("GET", "/"))
@@ -152,7 +140,7 @@ async def test_line_break_never_reaches_the_wire(scripted, request_):
     assert not script.requests
 
 
-async def test_reply_to_a_head_has_no_body(scripted, way):
+async def test_reply_to_a_head_has_no_body(scripted):
     script = Script([OK[:-2]], [OK])
     async with scripted(script) as raw:
         assert await raw.request("HEAD", "/", retry=False) == b""

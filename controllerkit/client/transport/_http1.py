@@ -1,0 +1,245 @@
+"""HTTP/1.1 and WebSockets, on aiohttp. Each request in flight has a connection to itself.
+
+aiohttp's exceptions hold the request's headers, so each is replaced by a plain `OSError` here.
+"""
+
+import asyncio
+import io
+from contextvars import ContextVar
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+from controllerkit.client.config import Config, Headers, Identity
+from controllerkit.client.transport import _sockets
+from controllerkit.client.transport._interface import Attempt, Fenced, join_headers
+from controllerkit.client.transport._request import Request
+from controllerkit.client.transport._sockets import CUT
+from controllerkit.errors import ConfigError, Unreachable
+
+_FAILURES = (aiohttp.ClientError, HttpProcessingError)
+_SUBPROTOCOL = "sec-websocket-protocol"
+
+
+class _Exchange:
+    """One request and its response. `native` is set once the response's head has arrived."""
+
+    status: int
+    headers: dict[str, str]
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.transport: asyncio.Transport | None = None
+        self.native: aiohttp.ClientResponse | None = None
+
+    async def read(self) -> bytes:
+        assert self.native is not None
+        try:
+            return await self.native.content.readany()
+        except _FAILURES as error:
+            failure = _plain(error)
+        raise failure
+
+    def gather(self) -> None:
+        if self.transport and self.native and not self.native.content.is_eof():
+            _sockets.gather(self.transport)
+
+    def close(self) -> None:
+        if self.native is not None:
+            self.native.close()
+        # A connection that is not closing has gone back to the pool.
+        if self.transport is not None and self.transport.is_closing():
+            _sockets.abort(self.transport)
+
+
+class _WebSocket:
+    def __init__(
+        self, native: "aiohttp.ClientWebSocketResponse[bool]", exchange: _Exchange
+    ) -> None:
+        self.native = native
+        self.protocol = native.protocol or ""
+        self._exchange = exchange
+
+    async def send(self, message: bytes) -> None:
+        try:
+            await self.native.send_bytes(message)
+        except (aiohttp.ClientError, OSError):
+            raise Unreachable(CUT) from None
+
+    async def receive(self) -> bytes | None:
+        message = await self.native.receive()
+        if message.type is aiohttp.WSMsgType.BINARY:
+            return bytes(message.data)
+        if message.type is aiohttp.WSMsgType.TEXT:
+            return str(message.data).encode()
+        if self.native.close_code == aiohttp.WSCloseCode.OK:
+            return None
+        raise Unreachable(CUT)
+
+    async def aclose(self) -> None:
+        try:
+            await self.native.close()
+        finally:
+            self._exchange.close()
+
+
+class Http1:
+    """Priority requests have a pool of their own, so they find a connection open."""
+
+    def __init__(self, config: Config) -> None:
+        self._server = config.server
+        self._sessions = (_new_session(config.proxy), _new_session(config.proxy))
+        self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
+        if config.proxy and not _is_socks(config.proxy):
+            self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
+
+    async def open(
+        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
+    ) -> _Exchange:
+        exchange, body = _Exchange(attempt), request.body
+        marker = _current.set(exchange)
+        try:
+            native = exchange.native = await self._sessions[request.priority].request(
+                request.method,
+                URL(self._server + request.target, encoded=True),
+                headers=headers,
+                # aiohttp warns about plain bytes above 1 MiB.
+                data=io.BytesIO(body) if body is not None and len(body) > 2**20 else body,
+                ssl=identity.tls,
+                timeout=aiohttp.ClientTimeout(total=None, connect=_sockets.CONNECT_SECONDS),
+                allow_redirects=False,
+                **self._route,
+            )
+        except BaseException as error:
+            exchange.close()
+            if not isinstance(error, _FAILURES):
+                raise
+            failure = _plain(error)
+        else:
+            exchange.status = native.status
+            exchange.headers = join_headers(tuple(native.headers.items()))
+            return exchange
+        finally:
+            _current.reset(marker)
+        raise failure
+
+    async def upgrade(
+        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
+    ) -> _WebSocket | int:
+        """Open a WebSocket, or return the status with which the server refused."""
+        exchange = _Exchange(attempt)
+        offered = join_headers(headers).get(_SUBPROTOCOL, "")
+        marker = _current.set(exchange)
+        try:
+            native = await self._sessions[False].ws_connect(
+                URL(self._server + request.target, encoded=True),
+                headers=[field for field in headers if field[0].lower() != _SUBPROTOCOL],
+                protocols=offered.replace(",", " ").split(),
+                ssl=identity.tls,
+                heartbeat=30,
+                **self._route,
+            )
+            return _WebSocket(native, exchange)
+        except aiohttp.WSServerHandshakeError as error:
+            return error.status
+        except _FAILURES as error:
+            failure = _plain(error)
+        finally:
+            _current.reset(marker)
+            exchange.close()
+        raise failure
+
+    async def close(self) -> None:
+        for session in self._sessions:
+            await session.close()
+
+
+# aiohttp has no argument that reaches the connector, which runs in the caller's task.
+_current: ContextVar[_Exchange] = ContextVar("exchange")
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        exchange = _current.get()
+        if exchange.transport is not None:
+            # aiohttp would repeat a PUT or a DELETE whose connection was lost.
+            raise aiohttp.ServerDisconnectedError
+        connection = await super().connect(*args, **kwargs)
+        try:
+            exchange.attempt.begin()
+        except Fenced:
+            connection.release()
+            raise
+        exchange.transport = connection.transport
+        return connection
+
+
+def _is_socks(proxy: URL) -> bool:
+    return proxy.scheme.startswith("socks")
+
+
+def _new_session(proxy: URL | None) -> aiohttp.ClientSession:
+    """Make a session without a connection limit, cookies, netrc or decompression."""
+    if proxy is not None and _is_socks(proxy):
+        connector = _socks_connector(proxy)
+    else:
+        connector = _Connector(limit=0, socket_factory=_sockets.socket_with_keepalive)
+    return aiohttp.ClientSession(
+        connector=connector,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        read_bufsize=2**18,
+        # A Warning header can be long, and there is one for each unknown field.
+        max_field_size=2**16,
+        max_headers=1024,
+    )
+
+
+def _socks_connector(proxy: URL) -> aiohttp.TCPConnector:
+    try:
+        import aiohttp_socks
+    except ImportError:
+        raise ConfigError('a socks5 proxy needs: pip install "controllerkit[socks]"') from None
+
+    class Connector(_Connector, aiohttp_socks.ProxyConnector):
+        async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+            try:
+                return await super().connect(*args, **kwargs)
+            except (
+                aiohttp_socks.ProxyError,
+                aiohttp_socks.ProxyConnectionError,
+                aiohttp_socks.ProxyTimeoutError,
+                asyncio.IncompleteReadError,
+            ) as error:
+                raise aiohttp.ClientConnectionError(str(error)) from None
+
+    return Connector(
+        host=proxy.host or "",
+        port=proxy.port or 1080,
+        username=proxy.user,
+        password=proxy.password,
+        rdns=True,
+        limit=0,
+    )
+
+
+def _plain(error: Exception) -> Exception:
+    """The same failure, as an exception of the standard library."""
+    if isinstance(error, TimeoutError):
+        return TimeoutError()
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return OSError(f"the proxy answered {error.status}")
+    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
+        return OSError("its reply is not HTTP")
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return OSError(f"cannot resolve {error.host}")
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return error.certificate_error
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return error.os_error
+    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):
+        return OSError(CUT)
+    return OSError(_sockets.explain(error, 0))
