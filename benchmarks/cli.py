@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import cluster, page, pods, results, tables
+from benchmarks import cluster, page, pods, released, results, tables
 from benchmarks.model import Failed
 from benchmarks.rig import ROOT, Options
 from benchmarks.runner import Runner
@@ -45,6 +45,9 @@ _LISTING = "\b\nBenchmarks and their contenders:\n" + "\n".join(
 @click.option("--json", "file", type=_FILE, help="Merge the results into this file.")
 @click.option("--only", multiple=True, metavar="A,B", help="Run only these contenders.")
 @click.option("--skip", multiple=True, metavar="A,B", help="Leave these contenders out.")
+@click.option(
+    "--released", "with_release", is_flag=True, help="Also run our contenders on the release."
+)
 @click.option("--reuse", is_flag=True, help="Use the control plane that `hold` keeps up.")
 @click.option("--show-commands", is_flag=True, help="Print each contender's command line.")
 @click.option(
@@ -71,6 +74,7 @@ def run(
     file: Path | None,
     only: tuple[str, ...],
     skip: tuple[str, ...],
+    with_release: bool,
     reuse: bool,
     show_commands: bool,
     profile: Path | None,
@@ -86,6 +90,10 @@ def run(
     chosen = (_contenders(only, known) or known) - _contenders(skip, known)
     if not chosen:
         raise click.UsageError("--only and --skip leave no contender")
+    if with_release:
+        benchmarks = [released.beside_release(each, chosen) for each in benchmarks]
+        chosen |= set(map(released.twin, chosen))
+    by_name = {each.name: each for each in benchmarks}
     if profile and file:
         raise click.UsageError("--profile slows the contenders, so it does not go with --json")
     if profile:
@@ -101,14 +109,15 @@ def run(
         if file:
             _store(file, new)
         for name, outcome in new.benchmarks.items():
-            print(f"\n{tables.figures_table(BENCHMARKS[name], outcome)}\n", flush=True)
+            print(f"\n{tables.figures_table(by_name[name], outcome)}\n", flush=True)
 
     options = Options(runs, scale, timeout, queue, show_commands, profile)
     command = shlex.join(["python", "-m", "benchmarks", *_without_paths(sys.argv[1:])])
     runner = Runner(options, chosen, cluster.reused if reuse else cluster.started, command)
     _until_signal(runner.run(benchmarks, emit))
     shown = results.load(file) if file else everything
-    print(tables.targets_table(tables.verdicts(shown, list(everything.benchmarks))))
+    found = (tables.judge(by_name[name], shown.benchmarks[name]) for name in everything.benchmarks)
+    print(tables.targets_table([verdict for each in found for verdict in each]))
     if any(s.problem for each in everything.benchmarks.values() for s in each.contenders.values()):
         sys.exit(1)
 

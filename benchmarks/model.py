@@ -31,10 +31,16 @@ def require(condition: object, problem: str) -> None:
 
 @dataclass(frozen=True)
 class Contender:
-    """`run(rig)` makes one run. It raises `Failed` unless the work was done."""
+    """`run(rig)` makes one run. It raises `Failed` unless the work was done.
+
+    `ours` is false for a baseline that needs no `peer` environment. With `released`, its processes
+    import the released package in place of this tree's.
+    """
 
     run: Callable[["Rig"], Awaitable[Figures]]
     peer: Peer | None = None
+    ours: bool = True
+    released: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,13 @@ class Target:
     def contenders(self) -> set[str]:
         return {figure[0] for figure in (self.figure, self.base) if figure}
 
-    def value(self, medians: Mapping[str, Figures]) -> float | None:
+    def value(self, figures: Mapping[str, Figures]) -> float | None:
         """`None` if a figure that it needs was not measured."""
         try:
-            value = medians[self.figure[0]][self.figure[1]]
+            value = figures[self.figure[0]][self.figure[1]]
             if self.base is None:
                 return value
-            base = medians[self.base[0]][self.base[1]]
+            base = figures[self.base[0]][self.base[1]]
             return value - base if self.unit else value / base
         except (KeyError, ZeroDivisionError):
             return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.model import Figures
+from benchmarks.model import Figures, Target
 from controllerkit.errors import ConfigError
 
 
@@ -46,6 +46,19 @@ class Outcome(msgspec.Struct):
 
     def medians(self) -> dict[str, Figures]:
         return {name: series.medians() for name, series in self.contenders.items()}
+
+    def value(self, target: Target) -> float | None:
+        """The median over the rounds of the target's value in each, or `None` if one has none.
+
+        A machine that changes speed does so for both sides of a round. Runs of different
+        invocations were never neighbours, so there the medians are compared.
+        """
+        sides = {name: self.contenders.get(name, Series("")) for name in target.contenders}
+        if len({side.invocation for side in sides.values()}) > 1:
+            return target.value(self.medians())
+        rounds = zip(*(side.runs for side in sides.values()), strict=False)
+        values = [target.value(dict(zip(sides, runs, strict=True))) for runs in rounds]
+        return statistics.median(values) if values and None not in values else None
 
 
 class Results(msgspec.Struct, forbid_unknown_fields=True):

@@ -36,7 +36,10 @@ class Options:
 
 @dataclass
 class Rig:
-    """`shared` is a folder that lasts for all runs. `python` is that of the contender's peer."""
+    """`shared` is a folder that lasts for all runs. `python` is that of the contender's peer.
+
+    `package` is a folder from which processes import controllerkit, if not from this tree.
+    """
 
     name: str
     settings: Mapping[str, Any]
@@ -44,6 +47,7 @@ class Rig:
     options: Options = field(default_factory=Options)
     python: str | Path = sys.executable
     connected: Cluster | None = None
+    package: Path | None = None
 
     def __enter__(self) -> Self:
         self._group = ProcessGroup()
@@ -78,6 +82,8 @@ class Rig:
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:
         # Nothing else is inherited, so no contender can find the user's cluster or proxy.
         env = {"PATH": os.defpath, "HOME": str(self.folder), "LANG": "C.UTF-8", **(variables or {})}
+        if self.package is not None:
+            env["PYTHONPATH"] = f"{self.package}:{env.get('PYTHONPATH', ROOT)}"
         if self.connected is not None:
             env["KUBECONFIG"] = self.connected.address.kubeconfig
         if self.options.show_commands:

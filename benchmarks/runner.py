@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 
 import controllerkit
-from benchmarks import machine
+from benchmarks import machine, released
 from benchmarks.cluster import Cluster
 from benchmarks.model import Benchmark, Failed
 from benchmarks.peers import Unavailable
@@ -44,9 +44,9 @@ class Runner:
         # pip compiled the peers when it installed them.
         for folder in (Path(controllerkit.__file__).parent, ROOT / "benchmarks"):
             compileall.compile_dir(folder, quiet=2)
-        pythons = {benchmark.name: self._pythons(benchmark) for benchmark in benchmarks}
         async with contextlib.AsyncExitStack() as stack:
             shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-")))
+            pythons = {each.name: self._pythons(each, shared) for each in benchmarks}
             for benchmark in benchmarks:
                 if not pythons[benchmark.name]:
                     continue
@@ -56,18 +56,23 @@ class Runner:
                 outcome = await self._measure(benchmark, pythons[benchmark.name], shared)
                 emit(Results({self._id: self._invocation}, {benchmark.name: outcome}))
 
-    def _pythons(self, benchmark: Benchmark) -> dict[str, str | Path]:
+    def _pythons(self, benchmark: Benchmark, shared: Path) -> dict[str, str | Path]:
         """The interpreter of each contender that can run."""
         found: dict[str, str | Path] = {}
         for name, contender in benchmark.contenders.items():
             if name not in self._chosen:
                 continue
-            if (peer := contender.peer) is None:
-                found[name] = sys.executable
-                continue
             try:
-                found[name] = peer.interpreter()
-                self._invocation.versions[peer.name] = peer.versions()
+                if contender.released:
+                    released.check_out(shared)
+                    self._invocation.versions["released"] = (
+                        f"{released.VERSION} ({released.COMMIT})"
+                    )
+                if (peer := contender.peer) is None:
+                    found[name] = sys.executable
+                else:
+                    found[name] = peer.interpreter()
+                    self._invocation.versions[peer.name] = peer.versions()
             except Unavailable as error:
                 print(f"Leaving {name} out of {benchmark.name}: {error}", file=sys.stderr)
         return found
@@ -82,15 +87,16 @@ class Runner:
         outcome = Outcome(settings, {name: Series(self._id) for name in names})
         cluster = self._cluster if benchmark.needs_cluster else None
         for run in range(options.runs):
-            # Each round starts with another contender, so none always follows the same one.
-            first = run % len(names)
-            for name in names[first:] + names[:first]:
+            # Every other round goes backwards: neighbours stay so, and neither always leads.
+            for name in reversed(names) if run % 2 else names:
                 if (series := outcome.contenders[name]).problem:
                     continue
                 started, label = time.monotonic(), f"{benchmark.name}-{name}"
+                contender, python = benchmark.contenders[name], pythons[name]
+                package = released.check_out(shared) if contender.released else None
                 try:
-                    with Rig(label, settings, shared, options, pythons[name], cluster) as rig:
-                        series.runs.append(await benchmark.contenders[name].run(rig))
+                    with Rig(label, settings, shared, options, python, cluster, package) as rig:
+                        series.runs.append(await contender.run(rig))
                     news = f"took {time.monotonic() - started:.1f} s"
                 except (Failed, aiohttp.ClientError, OSError, controllerkit.Error) as error:
                     series.runs, series.problem = [], str(error) or type(error).__name__

@@ -45,7 +45,7 @@ def judge(benchmark: Benchmark, outcome: Outcome | None) -> Iterator[Verdict]:
     outcome = outcome or Outcome({})
     for target in benchmark.targets:
         sides = [outcome.contenders[n] for n in target.contenders if n in outcome.contenders]
-        value = target.value(outcome.medians())
+        value = outcome.value(target)
         if value is None:
             result = "failed" if any(side.problem for side in sides) else "not measured"
         elif target.limit is None:

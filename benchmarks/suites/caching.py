@@ -81,7 +81,7 @@ CACHE = Benchmark(
         UNCOMPRESSED: Contender(
             partial(fill_cache, module("ck_pods", workload="cache", compress=False))
         ),
-        "go": Contender(fill_informer_of_go),
+        "go": Contender(fill_informer_of_go, ours=False),
         "kopf": Contender(partial(fill_cache, kopf("kopf_cache")), peers.KOPF),
         "cloudcoil": Contender(partial(fill_cache, module("cloudcoil_cache")), peers.CLOUDCOIL),
         "aiohttp": Contender(partial(fill_cache, module("bare", workload="cache")), peers.AIOHTTP),

@@ -30,7 +30,7 @@ QUEUE = Benchmark(
         "WorkQueue": Contender(partial(carry_keys, "plain")),
         "WorkQueue-metrics": Contender(partial(carry_keys, "metrics")),
         "Reconciler": Contender(partial(carry_keys, "reconciler")),
-        "asyncio.Queue": Contender(partial(carry_keys, "bare")),
+        "asyncio.Queue": Contender(partial(carry_keys, "bare"), ours=False),
     },
     (
         Target(
@@ -77,7 +77,7 @@ IMPORT = Benchmark(
     "Importing the package in a new process",
     {
         "controllerkit": Contender(partial(import_module, "controllerkit", "Manager")),
-        "aiohttp": Contender(partial(import_module, "aiohttp", "ClientSession")),
+        "aiohttp": Contender(partial(import_module, "aiohttp", "ClientSession"), ours=False),
     },
     (Target("time / aiohttp's", ("controllerkit", IMPORTING), ("aiohttp", IMPORTING), 1.5),),
     needs_cluster=False,

@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from benchmarks import page, results, tables
+from benchmarks import page, released, results, tables
 from benchmarks.model import CPU, MEMORY, WALL, Target
 from benchmarks.results import Invocation, Outcome, Results, Series
 from benchmarks.suites import BENCHMARKS
@@ -25,12 +25,27 @@ def verdict(found, label):
     return next(each for each in tables.verdicts(found) if each.target.label == label)
 
 
-def test_a_ratio_is_of_medians_and_is_judged_against_its_target():
+def test_a_ratio_is_judged_against_its_target():
     found = cache_results("a", controllerkit=[1, 2, 90], go=[4, 4, 4], kopf=[20, 20, 20])
     against_go = verdict(found, "CPU / Go's")
     assert (against_go.value, against_go.result) == (0.5, "met")
     assert verdict(found, "CPU / kopf's").result == "missed"
     assert verdict(found, "CPU / cloudcoil's").result == "not measured"
+
+
+def test_a_ratio_is_the_median_of_the_ratios_of_neighbouring_runs():
+    # The machine halves its speed between the two runs of the second round.
+    found = cache_results("a", controllerkit=[1, 1, 2], go=[2, 4, 4])
+    assert verdict(found, "CPU / Go's").value == 0.5
+
+
+def test_only_our_chosen_contenders_get_a_twin_on_the_release_and_it_runs_next_to_them():
+    cache = released.beside_release(BENCHMARKS["cache"], {"controllerkit", "go", "kopf"})
+    added = cache.contenders.keys() - BENCHMARKS["cache"].contenders.keys()
+    assert added <= {"controllerkit-released"}
+    assert list(cache.contenders)[:2] == ["controllerkit", "controllerkit-released"]
+    assert cache.contenders["controllerkit-released"].released
+    assert ("controllerkit-released", CPU) in {target.base for target in cache.targets}
 
 
 def test_bounds_hold_in_their_own_direction():
@@ -93,7 +108,7 @@ def test_the_page_keeps_its_text_and_holds_only_the_latest_figures(tmp_path):
     path = tmp_path / "performance.md"
     path.write_text(f"Above\n{page.BEGIN}\n{page.END}\nBelow\n")
     page.rewrite(path, cache_results("a", controllerkit=[7.77], go=[4]))
-    page.rewrite(path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4]))
+    page.rewrite(path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4, 4, 4]))
     text = path.read_text()
     assert text.startswith("Above\n") and text.endswith("\nBelow\n")
     assert "2 (1 to 3.25)" in text and "2 cores" in text and "7.77" not in text

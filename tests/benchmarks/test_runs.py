@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
-from benchmarks import cluster, pods
+from benchmarks import cluster, pods, released
 from benchmarks.model import CPU, MEMORY, Benchmark, Contender, Failed
 from benchmarks.rig import ROOT, Options, Rig
 from benchmarks.runner import Runner
@@ -71,6 +72,39 @@ async def test_contenders_take_turns_and_one_failure_voids_only_its_own_runs():
     assert order == ["pair-steady", "pair-flaky", "pair-flaky", "pair-steady", "pair-steady"]
     assert len(series["steady"].runs) == 3
     assert (series["flaky"].runs, series["flaky"].problem) == ([], "it skipped a Pod")
+
+
+async def run_beside_the_release(repository, monkeypatch):
+    """The `MARK` of the package that each contender imported."""
+
+    async def run(rig):
+        code = "import controllerkit as ck; probe.report('done', mark=getattr(ck, 'MARK', 0))"
+        argv = [sys.executable, "-P", "-c", f"from benchmarks.contenders import probe; {code}"]
+        process = rig.spawn(argv, {"PYTHONPATH": str(ROOT)})
+        return {CPU: (await process.report("done"))["mark"]}
+
+    monkeypatch.setattr(released, "check_out", partial(released.check_out, repository=repository))
+    alone, emitted = Benchmark("pair", "", {"ours": Contender(run)}, (), needs_cluster=False), []
+    pair = released.beside_release(alone, {"ours"})
+    await Runner(Options(runs=1), pair.contenders, cluster.started, "").run([pair], emitted.append)
+    return {name: each[CPU] for name, each in emitted[0].benchmarks["pair"].medians().items()}
+
+
+async def test_a_twin_imports_the_package_of_the_released_commit(tmp_path, monkeypatch):
+    (tmp_path / "controllerkit").mkdir()
+    (tmp_path / "controllerkit/__init__.py").write_text("MARK = 7")
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in ("init", "add .", "commit --no-gpg-sign -m release"):
+        subprocess.run([*git, *words.split()], check=True, capture_output=True)
+    (tmp_path / "controllerkit/__init__.py").write_text("MARK = 8")
+    monkeypatch.setattr(released, "COMMIT", "HEAD")
+    assert await run_beside_the_release(tmp_path, monkeypatch) == {"ours": 0, "ours-released": 7}
+
+
+async def test_without_git_history_the_release_is_left_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    assert await run_beside_the_release(tmp_path, monkeypatch) == {"ours": 0}
+    assert "Leaving ours-released out of pair: it needs git" in capsys.readouterr().err
 
 
 def test_the_address_of_a_control_plane_that_is_gone_is_not_reused(tmp_path, monkeypatch):
