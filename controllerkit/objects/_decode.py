@@ -11,13 +11,15 @@ import msgspec.inspect as types
 from controllerkit._text import printable
 from controllerkit.errors import DecodeError
 from controllerkit.objects._encode import to_dict
+from controllerkit.objects._inline import gatherer
 from controllerkit.objects._keys import GVK, not_an_object
 from controllerkit.objects._kinds import Kind, gvk_of
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, read_model
-from controllerkit.objects._quantity import Quantity
+from controllerkit.objects._quantity import Quantity, stored_quantity
 from controllerkit.objects._resource import Resource
+from controllerkit.objects._stored import respelt
 from controllerkit.objects._struct import Struct
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ def _decode_custom(cls: type[Any], value: Any) -> Any:
     if cls is not Quantity:
         raise TypeError(f"{cls.__name__} is not a type that JSON can hold")
     try:
-        return Quantity(value)
+        return stored_quantity(value)
     except (TypeError, ValueError):
         raise ValueError("Expected a quantity") from None
 
@@ -49,36 +51,6 @@ def _failure(name: str, error: Exception) -> DecodeError:
     return DecodeError(f"the object does not fit {name}: {reason}")
 
 
-def _without_nulls(value: Any, expected: types.Type) -> Any:
-    """Drop each `null` that stands where a field has a default. Go writes empty lists so."""
-    if isinstance(expected, types.Metadata):
-        return _without_nulls(value, expected.type)
-    if isinstance(expected, types.UnionType):
-        for member in expected.types:
-            value = _without_nulls(value, member)
-    elif isinstance(expected, types.StructType) and isinstance(value, dict):
-        for field in expected.fields:
-            if value.get(field.encode_name) is not None:
-                _without_nulls(value[field.encode_name], field.type)
-            elif not field.required and not _takes_null(field.type):
-                value.pop(field.encode_name, None)
-    elif isinstance(expected, types.CollectionType) and isinstance(value, list):
-        for item in value:
-            _without_nulls(item, expected.item_type)
-    elif isinstance(expected, types.DictType) and isinstance(value, dict):
-        for item in value.values():
-            _without_nulls(item, expected.value_type)
-    return value
-
-
-def _takes_null(expected: types.Type) -> bool:
-    if isinstance(expected, types.Metadata):
-        return _takes_null(expected.type)
-    if isinstance(expected, types.UnionType):
-        return expected.includes_none
-    return isinstance(expected, types.AnyType | types.NoneType)
-
-
 def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
     try:
         fast = msgspec.json.Decoder(cls, dec_hook=_decode_remembered).decode
@@ -86,14 +58,17 @@ def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
         raise TypeError(f"{cls.__name__} has a field that cannot be read: {error}") from None
     shape = functools.cache(lambda: types.type_info(cls))
 
+    gather = gatherer(cls)
+
     def decode(data: bytes) -> Any:
         try:
+            if gather is not None:
+                gather(parsed := msgspec.json.decode(data))
+                data = msgspec.json.encode(parsed)
             try:
                 return fast(data)
             except msgspec.ValidationError:
-                if b"null" not in bytes(data):
-                    raise
-            return fast(msgspec.json.encode(_without_nulls(msgspec.json.decode(data), shape())))
+                return fast(msgspec.json.encode(respelt(msgspec.json.decode(data), shape())))
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise _failure(cls.__name__, error) from None
 

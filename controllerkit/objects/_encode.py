@@ -17,7 +17,7 @@ from controllerkit.objects._models import is_model, model_gvk
 from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource, declaration_of
 from controllerkit.objects._schema import MICROSECONDS
-from controllerkit.objects._struct import Struct
+from controllerkit.objects._struct import INLINE, Struct
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 _MICRO_TIMES_OF_MODELS = frozenset(
@@ -28,8 +28,9 @@ _MICRO_TIMES_OF_MODELS = frozenset(
 def _time(value: datetime, *, micro: bool = False) -> str:
     if value.utcoffset() is None:
         raise ValueError("a datetime in an object needs a time zone: use datetime.now(UTC)")
-    text = value.astimezone(UTC).isoformat(timespec="microseconds" if micro else "auto")
-    return text.removesuffix("+00:00") + "Z"
+    if 1 < value.year < 9999:  # Otherwise UTC may take it past the years that Python holds.
+        value = value.astimezone(UTC)
+    return value.isoformat(timespec="microseconds" if micro else "auto").replace("+00:00", "Z")
 
 
 def _has_microseconds(annotation: Any) -> bool:
@@ -56,6 +57,13 @@ def _struct(obj: Any) -> dict[str, Any]:
             result[wire] = _time(value, micro=wire in _micro_times(type(obj)))
         elif value is not msgspec.UNSET:
             result[wire] = to_json(value)
+    if INLINE in result:
+        for name, value in result.pop(INLINE).items():
+            if name in result or (name != INLINE and name in obj.__struct_encode_fields__):
+                raise ValueError(
+                    f"{type(obj).__name__} declares {name!r}, so its inline field cannot hold it"
+                )
+            result[name] = value
     if isinstance(obj, ObjectMeta):
         for wire in ("name", "namespace"):
             if result.get(wire) == "":

@@ -1,5 +1,6 @@
 """kubernetes_asyncio's models as kinds. Nothing here imports that package before its user has."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -10,39 +11,16 @@ from typing import Any
 from controllerkit.errors import DecodeError
 from controllerkit.objects._keys import GVK
 from controllerkit.objects._memo import per_class
+from controllerkit.objects._stored import stored_time
 
-# A model does not know its group, and its name gives it only where two groups share a kind.
-_KINDS_BY_GROUP = {
-    "": "Binding ComponentStatus ConfigMap Endpoints Event LimitRange Namespace Node "
-    "PersistentVolume PersistentVolumeClaim Pod PodTemplate ReplicationController ResourceQuota "
-    "Secret Service ServiceAccount",
-    "admissionregistration.k8s.io": "MutatingAdmissionPolicy MutatingAdmissionPolicyBinding "
-    "MutatingWebhookConfiguration ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding "
-    "ValidatingWebhookConfiguration",
-    "apiextensions.k8s.io": "CustomResourceDefinition",
-    "apiregistration.k8s.io": "APIService",
-    "apps": "ControllerRevision DaemonSet Deployment ReplicaSet StatefulSet",
-    "authentication.k8s.io": "SelfSubjectReview TokenRequest TokenReview",
-    "authorization.k8s.io": "LocalSubjectAccessReview SelfSubjectAccessReview "
-    "SelfSubjectRulesReview SubjectAccessReview",
-    "autoscaling": "HorizontalPodAutoscaler Scale",
-    "batch": "CronJob Job",
-    "certificates.k8s.io": "CertificateSigningRequest ClusterTrustBundle PodCertificateRequest",
-    "coordination.k8s.io": "Lease LeaseCandidate",
-    "discovery.k8s.io": "EndpointSlice",
-    "flowcontrol.apiserver.k8s.io": "FlowSchema PriorityLevelConfiguration",
-    "internal.apiserver.k8s.io": "StorageVersion",
-    "networking.k8s.io": "IPAddress Ingress IngressClass NetworkPolicy ServiceCIDR",
-    "node.k8s.io": "RuntimeClass",
-    "policy": "Eviction PodDisruptionBudget",
-    "rbac.authorization.k8s.io": "ClusterRole ClusterRoleBinding Role RoleBinding",
-    "resource.k8s.io": "DeviceClass DeviceTaintRule ResourceClaim ResourceClaimTemplate "
-    "ResourceSlice",
-    "scheduling.k8s.io": "PodGroup PriorityClass Workload",
-    "storage.k8s.io": "CSIDriver CSINode CSIStorageCapacity StorageClass VolumeAttachment "
-    "VolumeAttributesClass",
-    "storagemigration.k8s.io": "StorageVersionMigration",
-}
+_VERSIONED = re.compile(r"([A-Za-z]*?)(V\d+(?:(?:alpha|beta)\d+)?)(\w+)")
+_OPERATION = re.compile(r"(?:create|read)_(?:namespaced_)?(\w+)")
+# These are sent only to a subresource in another group, so no generated API tells their own.
+_SUBRESOURCE_KINDS = (
+    GVK("autoscaling", "v1", "Scale"),
+    GVK("policy", "v1", "Eviction"),
+    GVK("authentication.k8s.io", "v1", "TokenRequest"),
+)
 _SCALARS: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool}
 
 _Reader = Callable[[Any], Any]
@@ -59,19 +37,48 @@ def is_model(cls: type[Any]) -> bool:
     return hasattr(cls, "openapi_types") and hasattr(cls, "attribute_map")
 
 
+class _PathRecorder:
+    """Stands in for an `ApiClient`, so that a generated method returns its path."""
+
+    def select_header_accept(self, accepts: list[str]) -> str:
+        return ""
+
+    def call_api(self, path: str, *arguments: Any, **keywords: Any) -> str:
+        return path
+
+
+@functools.cache
+def _groups() -> dict[tuple[str, str, str], str]:
+    """The group of each model, by its name's prefix, version and kind in lower case.
+
+    A model does not know its group, but the generated API that creates or reads it does:
+    `AppsV1Api.read_namespaced_deployment`. A model's name has that API's prefix only where two
+    groups share a kind, as in `EventsV1Event`.
+    """
+    groups = {}
+    for name, api in vars(importlib.import_module("kubernetes_asyncio.client")).items():
+        if (found := _VERSIONED.fullmatch(name)) and found[3] == "Api":
+            path = api(_PathRecorder()).get_api_resources()  # "/apis/apps/v1/", or "/api/v1/"
+            *group, version = path.strip("/").split("/")[1:]
+            kinds = [each[1] for each in map(_OPERATION.fullmatch, vars(api)) if each]
+            kinds += (
+                k.kind for k in _SUBRESOURCE_KINDS if [k.group, k.version] == [*group, version]
+            )
+            for prefix in (found[1], ""):
+                for kind in kinds:
+                    groups[prefix, version, kind.replace("_", "").lower()] = "".join(group)
+    return groups
+
+
 @per_class
 def model_gvk(cls: type[Any]) -> GVK:
     """The GVK of a top-level model class."""
-    for base in cls.__mro__:
-        if found := re.fullmatch(r"([A-Za-z]*?)(V\d+(?:(?:alpha|beta)\d+)?)(\w+)", base.__name__):
-            prefix, version, kind = found.groups()
-            if "kind" not in cls.attribute_map:
-                break  # StorageV1TokenRequest is a part of a CSIDriver, not a TokenRequest.
-            if prefix == "Events" and kind == "Event":
-                return GVK("events.k8s.io", version.lower(), kind)
-            for group, kinds in _KINDS_BY_GROUP.items():
-                if kind in kinds.split():
-                    return GVK(group, version.lower(), kind)
+    # StorageV1TokenRequest has no `kind`: it is a part of a CSIDriver, not a TokenRequest.
+    for base in cls.__mro__ if "kind" in cls.attribute_map else ():
+        if found := _VERSIONED.fullmatch(base.__name__):
+            prefix, version, kind = found[1], found[2].lower(), found[3]
+            if (group := _groups().get((prefix, version, kind.lower()))) is not None:
+                return GVK(group, version, kind)
     raise TypeError(
         f"the model {cls.__name__} is not a known top-level kind; "
         'name the kind with a string such as "apps/v1/Deployment"'
@@ -107,8 +114,10 @@ def _read_at(step: str, read: _Reader, value: Any) -> Any:
 
 
 def _read_time(value: Any) -> datetime:
-    try:
+    with contextlib.suppress(ValueError):
         return datetime.fromisoformat(_expect(value, str, "datetime"))
+    try:
+        return stored_time(value)
     except ValueError:
         raise _Misfit("Invalid RFC3339 encoded datetime") from None
 

@@ -18,7 +18,7 @@ from controllerkit.objects._meta import LabelSelector, ObjectMeta
 from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource
 from controllerkit.objects._schema import Schema
-from controllerkit.objects._struct import Constant
+from controllerkit.objects._struct import INLINE, Constant
 
 Json: TypeAlias = dict[str, Any]
 
@@ -191,6 +191,9 @@ class SchemaBuilder:
             }
         self._open.append(cls)
         for each in fields:
+            if each.encode_name == INLINE:
+                schema[_PRESERVE] = True
+                continue
             at = f"{path}.{each.name}".lstrip(".")
             member = schema["properties"][each.encode_name] = self._schema(each.type, at)
             if each.required and not _is_optional(each.type):

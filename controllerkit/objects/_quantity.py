@@ -6,9 +6,10 @@ import re
 from decimal import Decimal
 from typing import TypeAlias
 
-_SYNTAX = re.compile(
-    r"([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+))(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,10})|([numkMGTPE]))?"
-)
+_NUMBER = r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))"
+_SYNTAX = re.compile(_NUMBER + r"(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,10})|([numkMGTPE]))?")
+_LOOSE_EXPONENT = re.compile(f"{_NUMBER}[eE]{_NUMBER}")
+_LARGEST_EXPONENT = Decimal(999_999)
 _POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = ("Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _LARGEST_BINARY = Decimal(2**63 - 1)
@@ -17,6 +18,7 @@ _NANO = Decimal("1e-9")
 _MATH = decimal.Context(
     prec=200, rounding=decimal.ROUND_UP, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN
 )
+_ROUGH_MATH = decimal.Context(prec=20)
 
 _Amount: TypeAlias = "Quantity | str | int | float | Decimal"
 
@@ -127,6 +129,23 @@ class Quantity:
 
 
 _AMOUNTS = (Quantity, str, int, float, Decimal)
+
+
+def stored_quantity(amount: _Amount) -> Quantity:
+    """Read a quantity from an object.
+
+    The pattern that controller-gen puts in CRDs also lets through `1e1.5`, and an exponent of any
+    length. Such a quantity keeps its text, and gets the nearest value.
+    """
+    try:
+        return Quantity(amount)
+    except ValueError:
+        if (found := _LOOSE_EXPONENT.fullmatch(str(amount))) is None:
+            raise
+    exponent = max(-_LARGEST_EXPONENT, min(Decimal(found[2]), _LARGEST_EXPONENT))
+    quantity = Quantity(_MATH.multiply(Decimal(found[1]), _ROUGH_MATH.power(10, exponent)))
+    quantity._text = found[0]
+    return quantity
 
 
 def _value_of(amount: _Amount) -> Decimal:

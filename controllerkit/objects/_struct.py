@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, dataclass_transform, overload
 
@@ -12,6 +13,11 @@ from controllerkit._text import suggestion
 T = TypeVar("T")
 
 _MSGSPEC_KEYWORDS = ("frozen", "eq", "order", "rename", "weakref", "dict", "gc", "cache_hash")
+
+# The wire name under which msgspec sees an inline field. It never reaches the server.
+INLINE = "<inline>"
+# While this is empty, as in most programs, no decoder has to look for such a class.
+WITH_INLINE_FIELD: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class _Field(NamedTuple):
@@ -43,6 +49,8 @@ def field(*, default: T, name: str | None = None, repr: bool = True) -> T: ...
 @overload
 def field(*, default_factory: Callable[[], T], name: str | None = None, repr: bool = True) -> T: ...
 @overload
+def field(*, default_factory: Callable[[], T], inline: bool, repr: bool = True) -> T: ...
+@overload
 def field(*, name: str | None = None, repr: bool = True) -> Any: ...
 def field(
     *,
@@ -50,8 +58,17 @@ def field(
     default_factory: Any = msgspec.NODEFAULT,
     name: str | None = None,
     repr: bool = True,
+    inline: bool = False,
 ) -> Any:
-    """Configure a field: `name` is its spelling on the wire, and `repr=False` hides its value."""
+    """Configure a field: `name` is its spelling on the wire, and `repr=False` hides its value.
+
+    With `inline=True`, a `dict[str, Any]` holds the members that the class does not declare.
+    They are written beside the declared ones.
+    """
+    if inline:
+        if name is not None or default_factory is msgspec.NODEFAULT:
+            raise TypeError("an inline field takes default_factory=dict, and no name")
+        name = INLINE
     if default is not msgspec.NODEFAULT and default_factory is not msgspec.NODEFAULT:
         raise TypeError("a field takes default or default_factory, not both")
     return _Field(name, default, default_factory, repr)
@@ -100,6 +117,8 @@ class _Meta(msgspec.StructMeta):
                 namespace[attribute] = msgspec.field(default_factory=copier)
         options = {key: keywords.pop(key) for key in _MSGSPEC_KEYWORDS if key in keywords}
         cls: Any = super().__new__(mcs, name, bases, namespace, kw_only=True, **options)
+        if INLINE in cls.__struct_encode_fields__:
+            WITH_INLINE_FIELD.add(cls)
         if hidden:
             cls.__hidden__ = cls.__hidden__.union(hidden)
         for keyword in keywords:

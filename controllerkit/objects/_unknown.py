@@ -13,6 +13,7 @@ from controllerkit.objects._decode import decoder
 from controllerkit.objects._diff import item_key
 from controllerkit.objects._encode import to_dict, to_json
 from controllerkit.objects._kinds import Kind
+from controllerkit.objects._struct import INLINE
 
 
 def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +44,9 @@ def _mark_sets(value: Any, known: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         members = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
         known.update(
-            (wire, _mark_sets(each, known[wire])) for wire, each in members if wire in known
+            (wire, _mark_sets(each, known[wire]))
+            for wire, each in members
+            if wire in known and wire != INLINE
         )
     return known
 

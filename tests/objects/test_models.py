@@ -1,4 +1,6 @@
+import inspect
 import json
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -59,6 +61,32 @@ def test_every_built_in_kind_has_a_model_of_the_same_gvk():
             if cls.__name__.endswith(version.upper() + kind) and ck.gvk_of(cls).group == group:
                 found.add(lookup(cls).gvk)
     assert found == {row[:3] for row in KINDS}
+
+
+def test_every_model_that_is_a_whole_object_resolves_to_the_group_of_its_path():
+    paths = {}
+    for name, api in vars(models).items():
+        if re.search(r"V\d\w*Api$", name):
+            source = inspect.getsource(sys.modules[api.__module__])
+            created = (
+                r'200: "(\w+)",[^/]*\'/apis?/([\w./]+?)/(?:namespaces/{namespace}/)?\w+\', \'POST'
+            )
+            paths |= dict(re.findall(created, source))
+    assert len(paths) > 60
+    subresources = {
+        "V1Scale": "autoscaling/v1",
+        "V1Eviction": "policy/v1",
+        "AuthenticationV1TokenRequest": "authentication.k8s.io/v1",
+        "V1ComponentStatus": "v1",
+    }
+    for name, api_version in (paths | subresources).items():
+        gvk = ck.gvk_of(getattr(models, name))
+        assert (gvk.api_version, name.endswith(gvk.kind)) == (api_version, True), name
+    for cls in vars(models).values():
+        fields = getattr(cls, "openapi_types", {})
+        if fields.get("metadata") == "V1ObjectMeta" and "kind" in fields:
+            # Discovery documents have metadata too, but are no objects.
+            assert cls.__name__ in paths | subresources or "Discovery" in cls.__name__
 
 
 @pytest.mark.parametrize(
