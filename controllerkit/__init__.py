@@ -1,5 +1,6 @@
 """An asyncio framework for Kubernetes controllers."""
 
+from controllerkit.apply import Readiness, readiness
 from controllerkit.client import Client
 from controllerkit.controller import (
     Context,
@@ -101,6 +102,7 @@ __all__ = [
     "OwnerReference",
     "PermanentError",
     "Quantity",
+    "Readiness",
     "Reconciler",
     "Requeue",
     "Resource",
@@ -122,6 +124,7 @@ __all__ = [
     "labels_changed",
     "load_yaml",
     "per_kind",
+    "readiness",
     "run",
     "set_condition",
     "to_dict",

@@ -16,6 +16,7 @@ PUBLIC = {
         Watch annotations_changed any_of changes crd delete_and_wait field generation_changed
         labels_changed per_kind run set_condition to_dict until until_deleted
         from_dict load_yaml
+        Readiness readiness
     """,
     "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",

@@ -22,6 +22,7 @@ from controllerkit.objects import (
     Key,
     Kind,
     ListOptions,
+    apply_body,
     as_key,
     decoder,
     gvk_of,
@@ -370,7 +371,8 @@ class Client:
         dry_run: bool,
         field_manager: str | None,
     ) -> T:
-        kind, body, manager = kind_of(obj), to_dict(obj), self._manager(field_manager)
+        kind, manager = kind_of(obj), self._manager(field_manager)
+        body = apply_body(obj, gvk_of(kind)) if verb == "apply" else to_dict(obj)
         metadata = body.get("metadata") or {}
         if not isinstance(metadata, dict):
             raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
@@ -381,9 +383,7 @@ class Client:
         resource, key = await self._locate(kind, given, subresource)
         if not name:
             key = Key(key.namespace, "")
-        if verb == "apply":
-            metadata.pop("managedFields", None)
-        elif verb == "update" and not isinstance(obj, dict):
+        if verb == "update" and not isinstance(obj, dict):
             stored = await self.raw.get(resource, key)
             if stored is not None:
                 body = keep_unknown(kind, _decode(resource.gvk, resource, stored), body)

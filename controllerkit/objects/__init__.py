@@ -1,5 +1,6 @@
 """Objects and their names: keys, typed kinds, selectors, CRDs and YAML. None needs a cluster."""
 
+from controllerkit.objects._apply_body import apply_body
 from controllerkit.objects._conditions import Condition, set_condition
 from controllerkit.objects._crd import crd
 from controllerkit.objects._decode import decoder, from_dict, metadata_of
@@ -12,7 +13,7 @@ from controllerkit.objects._diff import (
     within_body,
     within_json_patch,
 )
-from controllerkit.objects._encode import encode, to_dict
+from controllerkit.objects._encode import encode, to_dict, to_json
 from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
@@ -57,6 +58,7 @@ __all__ = [
     "Struct",
     "YamlError",
     "YamlNode",
+    "apply_body",
     "as_key",
     "as_text",
     "changed_paths",
@@ -82,6 +84,7 @@ __all__ = [
     "set_condition",
     "status_class",
     "to_dict",
+    "to_json",
     "within_body",
     "within_json_patch",
     "yaml_nodes",

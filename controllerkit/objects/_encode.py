@@ -110,9 +110,12 @@ def to_json(value: Any) -> Any:
         return to_json(value.value)
     if isinstance(value, str):
         return str(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        # msgspec would write null, which in a patch deletes the field.
-        raise ValueError(f"JSON cannot hold the number {value}")
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            # msgspec would write null, which in a patch deletes the field.
+            raise ValueError(f"JSON cannot hold the number {value}")
+        # The server stores 1.0 as 1, and then takes another 1.0 for a change.
+        return int(value) if value.is_integer() and abs(value) < 2**63 else float(value)
     if isinstance(value, set | frozenset):
         return sorted(map(to_json, value), key=msgspec.json.encode)
     if is_model(type(value)):

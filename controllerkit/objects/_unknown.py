@@ -1,4 +1,4 @@
-"""Keeps an update from erasing the fields that the object's class does not know.
+"""Keeps an update from changing what the code did not, such as fields that its class lacks.
 
 Reads pay nothing for this. At the write, the stored object goes through the class and back:
 whatever that loses is unknown, and is copied to the same place in the new object.
@@ -15,6 +15,9 @@ from controllerkit.objects._encode import to_dict, to_json
 from controllerkit.objects._kinds import Kind
 from controllerkit.objects._struct import INLINE
 
+_TYPE = ("apiVersion", "kind")
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
 
 def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """`new`, plus the fields of `stored` that the class does not know. Neither is changed.
@@ -26,7 +29,7 @@ def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dic
         return new
     obj = decoder(kind)(msgspec.json.encode(stored))
     merged: dict[str, Any] = _restore(stored, _mark_sets(obj, to_dict(obj)), new)
-    return merged
+    return {name: new[name] for name in _TYPE if name in new} | merged
 
 
 class _Set(list[Any]):
@@ -52,15 +55,20 @@ def _mark_sets(value: Any, known: Any) -> Any:
 
 
 def _restore(stored: Any, known: Any, new: Any) -> Any:
-    if stored is not None and not isinstance(new, dict | list):
-        # An untouched time or quantity keeps its spelling, or a custom resource would change.
-        return stored if type(new) is type(known) and new == known else new
-    if isinstance(known, _Set):
+    if _same(new, known):
+        # What was not touched keeps its spelling, or a custom resource would change.
+        return to_json(stored)
+    if isinstance(known, _Set) and isinstance(stored, list):
         return _restore_set(stored, known, new)
     if stored == known or not (type(stored) is type(known) is type(new)):
         return new
     if isinstance(new, dict):
-        result = dict(new)
+        # A default that the class filled in is no edit.
+        result = {
+            name: value
+            for name, value in new.items()
+            if name in stored or name not in known or not _same(value, known[name])
+        }
         for name, value in stored.items():
             if name not in known:
                 result.setdefault(name, to_json(value))
@@ -76,9 +84,12 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
     return new
 
 
+def _same(one: Any, other: Any) -> bool:
+    """To Python alone, `True` equals 1."""
+    return bool(one == other) and _canonical(one) == _canonical(other)
+
+
 def _restore_set(stored: list[Any], known: list[Any], new: Any) -> Any:
-    if new == known:
-        return to_json(stored)
     if not any(isinstance(item, dict) for item in known):
         return new
     sources = _origins(stored, known)

@@ -40,8 +40,8 @@ class Kubelet:
     No container runs, no probe is made, and nothing answers at a Pod's address. `client` is an
     entered client, and `namespace` confines the stand-in to one namespace.
 
-    With `node`, it creates that Node and binds Pods to it. Only a bound Pod appears among a
-    Service's endpoints, but its deletion ends only while a stand-in runs.
+    With `node`, it creates that Node and binds Pods to it. A DaemonSet needs a Node, and only
+    a bound Pod appears among a Service's endpoints. Its deletion ends only while a stand-in runs.
     """
 
     def __init__(
@@ -57,8 +57,12 @@ class Kubelet:
 
     async def __aenter__(self) -> Self:
         if self._node is not None:
-            node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": self._node}}
-            await self._client.apply(node)
+            node: dict[str, Any] = {"apiVersion": "v1", "kind": "Node"}
+            node["metadata"] = {"name": self._node}
+            # The server taints a new Node as not ready, which keeps DaemonSets off it.
+            taints = (await self._client.apply(node)).get("spec", {}).get("taints", ())
+            rest = [each for each in taints if each["key"] != "node.kubernetes.io/not-ready"]
+            await self._client.patch("v1/Node", self._node, {"spec": {"taints": rest}})
         await self._manager.__aenter__()
         return self
 
@@ -97,18 +101,18 @@ class Kubelet:
             elif not _runnable(pod):
                 return
             elif self._node is not None and not pod["spec"].get("nodeName"):
-                await self._bind(key, pod["metadata"]["uid"])
+                await self._bind(key, pod["metadata"]["uid"], _pinned_node(pod) or self._node)
             elif (status := self._status(pod)) != pod.get("status"):
                 await ctx.client.update(pod | {"status": status}, subresource="status")
         except (Conflict, NotFound):
             pass  # The change that we lost to wakes this key again.
 
-    async def _bind(self, key: Key, uid: str) -> None:
+    async def _bind(self, key: Key, uid: str, node: str) -> None:
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
             "metadata": {"name": key.name, "uid": uid},
-            "target": {"kind": "Node", "name": self._node},
+            "target": {"kind": "Node", "name": node},
         }
         path = f"/api/v1/namespaces/{key.namespace}/pods/{key.name}/binding"
         await self._client.raw.request("POST", path, body=binding)
@@ -180,6 +184,17 @@ class Kubelet:
             "state": state,
             "lastState": {},
         }
+
+
+def _pinned_node(pod: dict[str, Any]) -> str | None:
+    """The node for which a DaemonSet made this Pod."""
+    affinity = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
+    for term in required.get("nodeSelectorTerms", ()):
+        for match in term.get("matchFields", ()):
+            if (match["key"], match["operator"]) == ("metadata.name", "In"):
+                return str(match["values"][0])
+    return None
 
 
 def _runnable(pod: dict[str, Any]) -> bool:

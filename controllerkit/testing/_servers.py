@@ -22,7 +22,7 @@ from controllerkit.testing._processes import Port, ProcessGroup
 
 _CONTROLLERS = (
     "garbagecollector,namespace,deployment,replicaset,job,endpoint,endpointslice,serviceaccount,"
-    "resourcequota,clusterrole-aggregation"
+    "resourcequota,clusterrole-aggregation,statefulset,daemonset,cronjob"
 )
 
 

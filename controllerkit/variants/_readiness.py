@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from controllerkit.apply import readiness
 from controllerkit.variants._marks import annotations_of
 
 Object = Mapping[str, Any]
@@ -73,17 +74,11 @@ class Judge:
         problems = sorted(self._problems(deployment, replica_sets, pods), reverse=True)
         fatal, cause = problems[0] if problems else (False, "")
         because = f": {cause}" if cause else ""
-        if _condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded":
-            return verdict("failed", f"it exceeded its progress deadline{because}")
-        if updated < desired:
-            waiting = f"{updated} of {desired} new replicas have been updated"
-        elif (old := status.get("replicas", 0) - updated) > 0:
-            waiting = f"{old} old replicas are pending termination"
-        elif available < updated:
-            waiting = f"{available} of {updated} updated replicas are available"
-        else:
+        if found := readiness({"apiVersion": "apps/v1", "kind": "Deployment", **deployment}):
             return verdict("ready", "rolled out" if desired else "stopped")
-        return verdict("failed", cause) if fatal else verdict("progressing", waiting + because)
+        if fatal and not found.failed:
+            return verdict("failed", cause)
+        return verdict("failed" if found.failed else "progressing", found.message + because)
 
     def _problems(
         self, deployment: Object, replica_sets: Sequence[Object], pods: Sequence[Object]

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[Any, Any] = {}
+_Managers = tuple[Mapping[tuple[str, str], bytes], tuple[str, ...]]
+_UNMANAGED: _Managers = (_NOTHING, ())
 _MANAGED = b',"managedFields":['
 _PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
 _PLAIN_BYTES = 400  # The rest of an entry outweighs a smaller object.
@@ -66,7 +68,10 @@ class _Managed(msgspec.Struct):
 
 
 class Entry(Opaque, gc=False):
-    """`managed` maps (field manager, operation) to `fieldsV1`, for our own field managers only."""
+    """`managed` maps (field manager, operation) to `fieldsV1`, for our own field managers only.
+
+    `managers` names all field managers, bar those of subresources, if one of them is ours.
+    """
 
     key: Key
     uid: str
@@ -79,6 +84,7 @@ class Entry(Opaque, gc=False):
     packed: bytes
     unpack: Callable[[bytes], bytes] | None = None
     finalizers: tuple[str, ...] = ()
+    managers: tuple[str, ...] = ()
 
     @property
     def data(self) -> bytes:
@@ -136,11 +142,13 @@ class EntryMaker:
         self,
         *,
         manager: str | None = None,
+        field_manager: str | None = None,
         transform: Callable[[bytes], Any] | None = None,
         compress: bool = True,
     ) -> None:
-        self._ours = f"{manager}/" if manager else None
-        self._mention = f'"{manager}/'.encode()
+        """Ours are the controllers of `manager`, or else `field_manager`, with all objects."""
+        self._ours = f"{manager}/" if manager else field_manager
+        self._mention = f'"{manager}/'.encode() if manager else b""
         self._transform = transform
         self._type: Members = {}
         self._shared: dict[Any, Any] = {}
@@ -173,6 +181,7 @@ class EntryMaker:
         owner = None
         if header.owner_references:
             owner = next((ref for ref in header.owner_references if ref.controller), None)
+        ours, managers = self._our_fields(managed) if self._ours and managed else _UNMANAGED
         return Entry(
             Key(sys.intern(header.namespace), header.name),
             header.uid,
@@ -181,10 +190,11 @@ class EntryMaker:
             header.deletion_timestamp is not None,
             self._share(tuple(labels.items()), labels) if labels else _NOTHING,
             owner and self._share(owner, owner),
-            self._our_fields(managed) if self._ours and managed else _NOTHING,
+            ours,
             bytes(memoryview(data)),  # Encoder and compressor both return oversized buffers.
             unpack,
             header.finalizers and self._share(header.finalizers, header.finalizers),
+            managers,
         )
 
     @staticmethod
@@ -197,23 +207,25 @@ class EntryMaker:
             log.warning("transform failed", key=str(key), error=describe(error))
             return data
 
-    def _our_fields(self, managed: bytes) -> Mapping[tuple[str, str], bytes]:
+    def _our_fields(self, managed: bytes) -> _Managers:
         if self._mention not in managed:
-            return _NOTHING
+            return _UNMANAGED
         assert self._ours is not None
         try:
             records = _decode_managed(managed) or ()
         except RecursionError:
-            return _NOTHING
+            return _UNMANAGED
+        names = tuple([record.manager for record in records if not record.subresource])
+        names = self._share(names, names)
         ours = {
             (record.manager, record.operation): bytes(record.fields)
             for record in records
             if record.manager.startswith(self._ours) and not record.subresource
         }
         if sum(map(len, ours.values())) > _SHARED_BYTES:
-            return ours  # The table outlives its entries, and must not pin their past states.
-        shared: Mapping[tuple[str, str], bytes] = self._share(tuple(ours.items()), ours)
-        return shared
+            # The table outlives its entries, and must not pin their past states.
+            return ours, names
+        return self._share(tuple(ours.items()), ours), names
 
     def _share(self, identity: Any, value: Any) -> Any:
         if len(self._shared) >= _SHARED_VALUES:

@@ -113,7 +113,7 @@ def test_item_removed_from_a_set_is_the_one_that_goes():
     peers = [{"host": "b", "x": "B"}, {"host": "a", "x": "A"}]
     spec = updated({"zones": ["b", "a"], "peers": peers}, edit)
     assert spec["zones"] == ["a"]
-    assert spec["peers"] == [{"host": "a", "port": 80, "x": "A"}]
+    assert spec["peers"] == [{"host": "a", "x": "A"}]
 
 
 def test_sets_inside_items_do_not_confuse_the_items():
@@ -129,3 +129,10 @@ def test_model_keeps_unknown_fields_too():
     stored = {"containers": [{"name": "a", "x": 1}]}
     spec = updated(stored, lambda spec: setattr(spec.containers[0], "image", "b"), V1Pod)
     assert spec == {"containers": [{"name": "a", "image": "b", "x": 1}]}
+
+
+def test_defaults_of_the_class_are_not_written_unless_they_were_edited():
+    stored = {"containers": [{"name": "a"}, {"name": "b"}], "rules": None}
+    assert updated(stored, lambda spec: None) == stored
+    spec = updated(stored, lambda spec: setattr(spec.containers[1], "image", "new"))
+    assert spec == {"containers": [{"name": "a"}, {"name": "b", "image": "new"}], "rules": None}

@@ -1,0 +1,139 @@
+"""An object as it should be, and the terms on which it is applied."""
+
+import hashlib
+import importlib
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Literal, get_args
+
+import msgspec
+
+from controllerkit._text import printable
+from controllerkit.apply._fields import Json
+from controllerkit.apply._initial import Path, check_path, parse_path
+from controllerkit.client import ApiResource
+from controllerkit.errors import PermanentError
+from controllerkit.kinds import lookup
+from controllerkit.objects import GVK, Key, Resource, apply_body, to_json
+
+Recreate = Literal["Orphan", "Background", "Foreground"]
+
+# Deleting one of these destroys data that no manifest can bring back.
+HOLDS_DATA = frozenset(
+    {
+        ("", "Namespace"),
+        ("", "PersistentVolume"),
+        ("", "PersistentVolumeClaim"),
+        ("apiextensions.k8s.io", "CustomResourceDefinition"),
+    }
+)
+_encode = msgspec.json.Encoder(enc_hook=to_json).encode
+
+
+class BadArgument(PermanentError, ValueError):
+    """A mistake in the call, which no retry will cure."""
+
+
+class Desired:
+    """`obj`, in any of its forms, as it should be stored under `key`.
+
+    `owner` is an owner reference to add. The body is made only when it is needed, since most
+    applies find by the fingerprint that there is nothing to do.
+    """
+
+    def __init__(
+        self,
+        obj: Any,
+        resource: ApiResource,
+        key: Key,
+        *,
+        owner: Json | None = None,
+        initial: Iterable[str] = (),
+        recreate: Recreate | None = None,
+        take_over: Iterable[str] = (),
+    ) -> None:
+        self.obj = obj
+        self.resource = resource
+        self.key = key
+        self.owner = owner
+        self.recreate = recreate
+        self.take_over = () if take_over == () else _names("take_over", take_over)
+        self._initial = () if initial == () else _names("initial", initial)
+        if recreate is None:
+            return
+        if recreate not in get_args(Recreate):
+            raise BadArgument(
+                f'recreate must be "Orphan", "Background" or "Foreground", not {recreate!r}'
+            )
+        if (resource.gvk.group, resource.gvk.kind) in HOLDS_DATA:
+            raise BadArgument(f"recreate is refused for {self}: deleting it would destroy data")
+
+    def __str__(self) -> str:
+        return printable(f'{self.resource.gvk.kind} "{self.key}"')
+
+    def __repr__(self) -> str:
+        return f"<Desired {self}>"
+
+    def fingerprint(self) -> bytes:
+        """Equal for equal bodies and terms. It is made without a walk through `obj` in Python."""
+        terms = (id(type(self.obj)), self.owner, self._initial, self.take_over)
+        try:
+            data = _encode((terms, self.obj))
+        except (TypeError, ValueError, RecursionError):
+            data = _encode((terms, self.body))  # This says what is wrong, or converts it.
+        return hashlib.sha256(data).digest()[:16]
+
+    @cached_property
+    def body(self) -> Json:
+        """What creates the object. Do not change it."""
+        body = apply_body(self.obj, self.resource.gvk)
+        metadata = body["metadata"]
+        # An object that was read has these two, and they would act as preconditions.
+        for name in ("uid", "resourceVersion", "namespace"):
+            metadata.pop(name, None)
+        if self.key.namespace:
+            metadata["namespace"] = self.key.namespace
+        if "status" in self.resource.subresources:
+            body.pop("status", None)  # The server ignores it, so it would never look applied.
+        if (owner := self.owner) is not None:
+            given = metadata.get("ownerReferences") or ()
+            others = [each for each in given if each.get("uid") != owner["uid"]]
+            metadata["ownerReferences"] = [*others, owner]
+        return body
+
+    @cached_property
+    def initial(self) -> list[Path]:
+        """The paths of `initial`. One that leads nowhere raises."""
+        paths = []
+        for text in self._initial:
+            try:
+                paths.append(path := parse_path(text))
+                try:
+                    check_path(path, self.body, None)
+                except ValueError:
+                    check_path(path, self.body, self._declaring_class())
+            except ValueError as error:
+                message = f"the initial path {text!r} of {self} leads nowhere: {error}"
+                raise BadArgument(printable(message)) from None
+        return paths
+
+    def _declaring_class(self) -> type[Any] | None:
+        if isinstance(self.obj, Resource):
+            return type(self.obj)
+        return _built_in_class(self.resource.gvk)
+
+
+def _names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = tuple(given)
+        if all(isinstance(name, str) and name for name in names):
+            return names
+    raise BadArgument(f"{keyword} takes a list of strings that are not empty, not {given!r}")
+
+
+def _built_in_class(gvk: GVK) -> type[Any] | None:
+    if lookup(gvk) is None:
+        return None
+    package = gvk.group.partition(".")[0] or "core"
+    module = importlib.import_module(f"controllerkit.kinds.{package}.{gvk.version}")
+    return getattr(module, gvk.kind, None)

@@ -1,0 +1,34 @@
+"""What a long-lived caller remembers between applies. Losing it costs requests, never safety."""
+
+from typing import NamedTuple
+
+from controllerkit._bounded import BoundedDict
+from controllerkit.apply._fields import Json
+from controllerkit.apply._fights import Fights
+from controllerkit.objects import Key
+
+_MOST_RECREATIONS = 1024
+
+
+class Settled(NamedTuple):
+    """An apply with this fingerprint changes nothing in the object as it was at this version."""
+
+    fingerprint: bytes
+    uid: str
+    version: str
+    # The server may store our fields in a form of its own, so that they never look applied. One
+    # apply has then shown that the state with this digest is the right one.
+    digest: bytes | None
+
+
+class Memory:
+    """Belongs to one field manager and one kind. Call `forget` when an object is gone."""
+
+    def __init__(self, manager: str) -> None:
+        self.settled: dict[Key, Settled] = {}
+        self.fights = Fights(manager)
+        # Objects that we deleted to create them again, for the live values of `initial`.
+        self.replaced: BoundedDict[Key, Json] = BoundedDict(_MOST_RECREATIONS)
+
+    def forget(self, key: Key) -> None:
+        self.settled.pop(key, None)
