@@ -1,7 +1,7 @@
 """An asyncio framework for Kubernetes controllers."""
 
 from controllerkit.apply import Readiness, readiness
-from controllerkit.client import Client
+from controllerkit.client import ApiResource, Client, Page, WatchEvent
 from controllerkit.controller import (
     Context,
     Controller,
@@ -57,6 +57,7 @@ from controllerkit.objects import (
 from controllerkit.watch import (
     CacheOptions,
     Change,
+    ChangeStream,
     ChangeType,
     Informer,
     ListWatch,
@@ -70,8 +71,10 @@ __all__ = [
     "GVK",
     "AlreadyExists",
     "ApiError",
+    "ApiResource",
     "CacheOptions",
     "Change",
+    "ChangeStream",
     "ChangeType",
     "Client",
     "Column",
@@ -100,6 +103,7 @@ __all__ = [
     "NotFound",
     "ObjectMeta",
     "OwnerReference",
+    "Page",
     "PermanentError",
     "Quantity",
     "Readiness",
@@ -113,6 +117,7 @@ __all__ = [
     "Unreachable",
     "WaitTimeout",
     "Watch",
+    "WatchEvent",
     "annotations_changed",
     "any_of",
     "changes",

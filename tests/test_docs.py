@@ -1,6 +1,9 @@
 """The manual names only what exists. `make docs` checks its links and its code samples."""
 
+import ast
+import dataclasses
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -55,8 +58,19 @@ def test_the_reference_has_exactly_the_public_names():
     assert sorted(listed) == sorted(name for name, _ in public_names())
 
 
+def written_docstring(value):
+    """Not `__doc__`, which a dataclass or a NamedTuple makes up from its fields."""
+    return ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])
+
+
+@dataclasses.dataclass
+class Undocumented:
+    size: int
+
+
 def test_every_public_name_has_a_docstring():
-    assert [name for name, value in public_names() if not value.__doc__] == []
+    names = [*public_names(), ("Undocumented", Undocumented)]
+    assert [name for name, value in names if not written_docstring(value)] == ["Undocumented"]
 
 
 @pytest.mark.parametrize(

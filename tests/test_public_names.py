@@ -8,6 +8,7 @@ import pytest
 
 PUBLIC = {
     "controllerkit": """
+        ApiResource ChangeStream Page WatchEvent
         AlreadyExists ApiError CacheOptions Change ChangeType Client Column Condition ConfigError
         Conflict Context Controller DecodeError Error FieldConflict Finalizer Forbidden GVK Health
         Informer Invalid Key KindNotServed LabelSelector LabelSelectorRequirement LeadershipLost
@@ -27,6 +28,7 @@ PUBLIC = {
         Deny Mutator Request User Validator Webhooks
     """,
     "controllerkit.inventory": """
+        Changes
         Collector Container Database Field InventoryError KubernetesCollector PollingCollector
         Predicate Record Server Writer
     """,

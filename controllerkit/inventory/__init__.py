@@ -1,5 +1,6 @@
 """Local, queryable copies of clusters and other sources, each in a SQLite file of its own."""
 
+from controllerkit.inventory._changes import Changes
 from controllerkit.inventory._collector import Collector
 from controllerkit.inventory._container import Container
 from controllerkit.inventory._database import Database
@@ -11,6 +12,7 @@ from controllerkit.inventory._server import Server
 from controllerkit.inventory._where import Field, Predicate
 
 __all__ = [
+    "Changes",
     "Collector",
     "Container",
     "Database",
