@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
 
@@ -14,7 +14,7 @@ from controllerkit.client._json import Members, split_members
 from controllerkit.client._link import Link
 from controllerkit.client._raw import PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
-from controllerkit.client.config import load_config
+from controllerkit.client.config import config_from, config_loader, load_config, parse_kubeconfig
 from controllerkit.client.transport import Metrics
 from controllerkit.errors import ApiError, DecodeError, KindNotServed, NotFound
 from controllerkit.objects import (
@@ -92,10 +92,32 @@ class Client:
 
         `settings` are the keywords of `Client`.
         """
-        from controllerkit.client.config import config_loader
-
         client = cls(None, None, **settings)
         client.raw.link.redirect(config_loader(api_client))
+        return client
+
+    @classmethod
+    def from_kubeconfig(
+        cls,
+        content: str | bytes,
+        context: str | None = None,
+        trusted: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Use the content of a kubeconfig, such as a Secret's, or raise `ConfigError` at once.
+
+        Unless `trusted`, one that runs a program or names a local file is refused. `settings` are
+        the keywords of `Client`.
+        """
+        try:
+            if not isinstance(content, str | bytes):
+                raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
+            given = parse_kubeconfig(content, trusted)
+        finally:
+            del content  # Some log formatters print the locals of a traceback.
+        client = cls(None, context, **settings)
+        link = client.raw.link
+        link.redirect(partial(config_from, given, context, link.timeout), now=True)
         return client
 
     async def __aenter__(self) -> Self:
@@ -159,6 +181,13 @@ class Client:
         """Say where a kind is served, or raise `KindNotServed`."""
         wanted, discovery = gvk_of(kind) or str(kind), self.raw.link.discovery
         return (None if refresh else discovery.cached(wanted)) or await discovery.fetch(wanted)
+
+    async def kinds(self, group: str = "*", verbs: Iterable[str] = ()) -> builtins.list[GVK]:
+        """Ask the server for its kinds, each in its preferred version.
+
+        `group` may hold `*`, and `""` is the core group. A kind must allow all of `verbs`.
+        """
+        return await self.raw.link.discovery.kinds(group, verbs)
 
     @overload
     async def get(self, kind: type[T], key: Key | str) -> T | None: ...

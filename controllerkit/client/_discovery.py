@@ -6,13 +6,15 @@ kubectl-style names need the whole catalogue. Callers that miss together share t
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._log import log
 from controllerkit._text import printable, suggestion
 from controllerkit.client._resource import ApiResource, group_path
 from controllerkit.client._singleflight import SingleFlight
@@ -74,6 +76,13 @@ class _Entry(NamedTuple):
     short_names: tuple[str, ...]
 
 
+class _Served(NamedTuple):
+    """The resources of one group version."""
+
+    by_kind: dict[str, ApiResource]
+    by_plural: dict[str, ApiResource]
+
+
 class _Catalogue(msgspec.Struct):
     """All kinds, in the server's order of preference, and the group versions that are broken."""
 
@@ -116,7 +125,8 @@ class Discovery:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._flights = SingleFlight()
-        self._versions: dict[tuple[str, str], dict[str, ApiResource]] = {}
+        self._versions: dict[tuple[str, str], _Served] = {}
+        self._warned: set[tuple[str, str]] = set()
         self._catalogue: _Catalogue | None = None
         self._names: dict[str, ApiResource] = {}
 
@@ -129,8 +139,8 @@ class Discovery:
             if found is None and self._catalogue and (found := self._catalogue.find(wanted)):
                 self._names[wanted] = found
             return found
-        kinds = self._versions.get(wanted[:2])
-        return kinds.get(wanted.kind) if kinds else None
+        served = self._versions.get(wanted[:2])
+        return served.by_kind.get(wanted.kind) if served else None
 
     def forget(self, resource: ApiResource) -> None:
         """Drop what is known of a resource that has answered 404."""
@@ -159,10 +169,35 @@ class Discovery:
             message += f" (these APIs are unavailable: {broken})"
         raise KindNotServed(printable(message))
 
+    async def kinds(self, group: str, verbs: Iterable[str]) -> list[GVK]:
+        """The matching kinds that are served now. Those of an unavailable API are left out."""
+        if not isinstance(group, str):
+            raise TypeError(f'group must be text such as "*.example.com", not {group!r}')
+        if isinstance(verbs, str):
+            raise TypeError(f"verbs must be a list, such as [{verbs!r}]")
+        needed = frozenset(verbs)
+        await self._fresh("catalogue", self._load_catalogue)
+        catalogue = self._catalogue or _Catalogue()
+        self._warned &= set(catalogue.stale)
+        for stale in catalogue.stale:
+            if stale not in self._warned and fnmatchcase(stale[0], group):
+                self._warned.add(stale)
+                api = printable("/".join(stale))
+                log.warning("an API is unavailable, so its kinds are left out", api=api)
+        by_version = {entry.resource.gvk: entry.resource for entry in catalogue.entries}
+        preferred: dict[tuple[str, str], ApiResource] = {}
+        for gvk, resource in by_version.items():
+            preferred.setdefault((gvk.group, gvk.kind), resource)
+        return [
+            resource.gvk
+            for resource in preferred.values()
+            if fnmatchcase(resource.gvk.group, group) and needed <= resource.verbs
+        ]
+
     async def by_plural(self, group: str, version: str, plural: str) -> ApiResource | None:
         def known() -> ApiResource | None:
-            resources = self._versions.get((group, version), {}).values()
-            return next((one for one in resources if one.plural == plural), None)
+            served = self._versions.get((group, version))
+            return served.by_plural.get(plural) if served else None
 
         if known() is None:
             await self._fresh((group, version), partial(self._load_version, group, version))
@@ -197,8 +232,10 @@ class Discovery:
                     f"the API {group}/{version} is unavailable; check its APIService"
                 ) from None
             raise
-        entries = _entries(group, version, listed.resources or [])
-        self._versions[group, version] = {e.resource.gvk.kind: e.resource for e in entries[::-1]}
+        resources = [entry.resource for entry in _entries(group, version, listed.resources)]
+        self._versions[group, version] = _Served(
+            {one.gvk.kind: one for one in resources}, {one.plural: one for one in resources}
+        )
 
     async def _is_stale(self, group: str, version: str) -> bool:
         if not group:
@@ -243,6 +280,10 @@ class Discovery:
 
 
 def _entries(group: str, version: str, resources: list[_Resource] | None) -> list[_Entry]:
+    """Where two resources have one kind, the kind means the last of them, as it does to kubectl.
+
+    OpenShift lists `processedtemplates`, which stores nothing, before `templates`.
+    """
     nested: dict[str, set[str]] = {}
     for one in resources or []:
         parent, _, subresource = one.name.partition("/")
@@ -263,4 +304,8 @@ def _entries(group: str, version: str, resources: list[_Resource] | None) -> lis
             singular = one.singular_resource or one.singular_name or kind.lower()
             names = (plural, singular, kind.lower())
             entries.append(_Entry(resource, names, tuple(one.short_names or ())))
-    return entries
+    last = {entry.resource.gvk: entry for entry in entries}
+    return [
+        entry if entry is last[entry.resource.gvk] else entry._replace(names=entry.names[:1])
+        for entry in entries
+    ]

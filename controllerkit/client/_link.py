@@ -38,9 +38,9 @@ class Link:
     def discovery(self) -> Discovery:
         return (self._open or self._connect())[1]
 
-    def redirect(self, load: Callable[[], Config]) -> None:
-        """Take the settings from `load` at the next connection."""
-        self.load, self._config = load, None
+    def redirect(self, load: Callable[[], Config], *, now: bool = False) -> None:
+        """Take the settings from `load`, `now` or at the next connection."""
+        self.load, self._config = load, load() if now else None
 
     def enter(self) -> None:
         self._reopen()

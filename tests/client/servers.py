@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import ssl
+import traceback
 from dataclasses import dataclass
 
 import trustme
@@ -15,6 +16,12 @@ from controllerkit.objects import GVK
 
 CONFIG_MAPS = ApiResource(GVK("", "v1", "ConfigMap"), "configmaps", True)
 TOKEN = "token-that-must-stay-private"
+
+
+def with_locals(error):
+    """The error as a log formatter that prints the locals of our frames would show it."""
+    shown = traceback.TracebackException.from_exception(error, capture_locals=True)
+    return "".join(shown.format()) + repr(error)
 
 
 def b64(data):

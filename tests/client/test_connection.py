@@ -6,7 +6,6 @@ import random
 import socket
 import ssl
 import time
-import traceback
 
 import psutil
 import pytest
@@ -34,14 +33,9 @@ from tests.client.servers import (
     kubeconfig,
     save,
     tcp_server,
+    with_locals,
 )
 from tests.support import eventually, virtual_time
-
-
-def with_locals(error):
-    """The error as a log formatter that prints the locals of our frames would show it."""
-    shown = traceback.TracebackException.from_exception(error, capture_locals=True)
-    return "".join(shown.format()) + repr(error)
 
 
 async def test_closed_port_is_reported_within_seconds(server):
@@ -80,7 +74,8 @@ async def test_bad_certificate_is_a_config_error_and_nothing_is_sent(server, wro
     assert TOKEN not in with_locals(e.value)
 
 
-async def test_authority_that_fails_strict_checks_is_trusted(authority, like_kubectl, tmp_path):
+def bare_authority(folder):
+    """An authority called "ca" and its server's context, with no key identifiers or key usage."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
 
     def issue(name, extension):
@@ -92,15 +87,31 @@ async def test_authority_that_fails_strict_checks_is_trusted(authority, like_kub
         signed = builder.add_extension(extension, critical=False).sign(key, hashes.SHA256())
         return signed.public_bytes(serialization.Encoding.PEM)
 
-    # Neither has key identifiers, and the authority states no key usage.
-    ca = issue("ca", x509.BasicConstraints(True, None))
     names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     private = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    (tmp_path / "server.pem").write_bytes(issue("server", names) + private)
+    (folder / "server.pem").write_bytes(issue("server", names) + private)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "server.pem")
+    tls.load_cert_chain(folder / "server.pem")
+    return issue("ca", x509.BasicConstraints(True, None)), tls
+
+
+async def test_either_of_two_authorities_of_one_name_is_trusted(authority, like_kubectl, tmp_path):
+    *trusted, (_, stranger) = (bare_authority(tmp_path) for _ in range(3))
+    cluster = {"certificate-authority-data": b64(b"".join(ca for ca, _ in trusted))}
+    for _, tls in trusted:
+        async with Recorder(authority, tmp_path, tls) as server:
+            config = kubeconfig(cluster | {"server": server.url})
+            assert await like_kubectl(save(tmp_path / "config", config), to=server)
+    async with Recorder(authority, tmp_path, stranger) as server, server.client(None, cluster) as c:
+        with pytest.raises(ConfigError, match="not trusted"):
+            await c.raw.request("GET", "/")
+    assert not server.seen
+
+
+async def test_authority_that_fails_strict_checks_is_trusted(authority, like_kubectl, tmp_path):
+    ca, tls = bare_authority(tmp_path)
     async with Recorder(authority, tmp_path, tls) as old:
         strict = ssl.create_default_context(cadata=ca.decode())
         strict.verify_flags |= ssl.VERIFY_X509_STRICT

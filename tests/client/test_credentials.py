@@ -9,7 +9,7 @@ import pytest
 
 from controllerkit.client import Client
 from controllerkit.errors import ApiError, ConfigError
-from tests.client.servers import TOKEN, b64, kubeconfig, save
+from tests.client.servers import TOKEN, Authority, b64, kubeconfig, save
 from tests.support import eventually
 
 V1 = "client.authentication.k8s.io/v1"
@@ -88,17 +88,41 @@ async def test_rotated_certificate_is_used_once_its_key_has_arrived(server, tmp_
     assert [seen.certificate for seen in server.seen] == ["old", "new"]
 
 
+@pytest.mark.parametrize("source", ["kubeconfig", "plugin", "pod"])
+async def test_replaced_authority_file_is_read_again(server, plugin, tmp_path, monkeypatch, source):
+    path = tmp_path / "serviceaccount" / "ca.crt"
+    path.parent.mkdir()
+    replace(path, Authority().pem)
+    if source == "pod":
+        path.with_name("token").write_text(TOKEN)
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.port))
+        client = Client()
+    else:
+        plugin.gives(token=TOKEN)
+        cluster = {"certificate-authority": str(path), "certificate-authority-data": ""}
+        client = server.client(plugin.user() if source == "plugin" else None, cluster)
+    async with client:
+        with pytest.raises(ConfigError, match="not trusted"):
+            await ping(client)
+        for content in (server.authority.pem, b"-----BEGIN CERT"):
+            replace(path, content)
+            await ping(client)
+        replace(path, Authority().pem)
+        with pytest.raises(ConfigError, match="not trusted"):
+            await ping(client)
+    assert len(server.seen) == 2
+
+
 @pytest.mark.parametrize("in_memory", [True, False])
-async def test_no_key_is_left_on_disk(server, tmp_path, monkeypatch, in_memory):
-    (tmp_path / "temp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temp"))
+async def test_no_key_reaches_the_disk(server, tmp_path, monkeypatch, in_memory):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "no such folder"))
     if not in_memory:
         monkeypatch.delattr(os, "memfd_create", raising=False)
     certificate, key = map(b64, server.authority.user("ada"))
     user = {"client-certificate-data": certificate, "client-key-data": key}
     async with server.client(user) as client:
         await ping(client)
-        assert not list((tmp_path / "temp").iterdir())
     assert server.seen[0].certificate == "ada"
 
 
@@ -230,6 +254,15 @@ async def test_plugin_that_hangs_times_out(server, plugin):
     async with server.client(plugin.user(), timeout=0.1) as client:
         with pytest.raises(ConfigError, match=r"did not finish within 0\.1 s"):
             await ping(client)
+
+
+async def test_plugin_may_wait_for_a_browser_login_on_a_terminal(server, plugin, monkeypatch):
+    plugin.gives(token=TOKEN)
+    plugin.script('echo "$KUBERNETES_EXEC_INFO" > info; sleep 0.3; cat reply')
+    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
+    async with server.client(plugin.user(interactiveMode="Never"), timeout=0.1) as client:
+        await client.raw.request("GET", "/", timeout=30)
+    assert json.loads((plugin.folder / "info").read_text())["spec"] == {"interactive": False}
 
 
 async def test_plugin_outlives_a_caller_but_not_the_client(server, plugin, tmp_path):

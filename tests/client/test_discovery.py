@@ -2,9 +2,12 @@ import asyncio
 
 import pytest
 from aiohttp import web
+from structlog.testing import capture_logs
 
+import controllerkit as ck
 from controllerkit.errors import ApiError, KindNotServed
 from controllerkit.objects import GVK
+from tests.client.servers import kubeconfig, save
 from tests.support import eventually
 
 NAMES = {
@@ -95,6 +98,10 @@ async def test_stale_group_affects_no_other(own_control_plane):
             with pytest.raises(KindNotServed, match="check its APIService"):
                 await client.resolve("broken.example.com/v1/Thing")
             assert (await client.resolve("deploy", refresh=True)).plural == "deployments"
+            with capture_logs() as logs:
+                assert await client.kinds("broken.*") == []
+                assert GVK("apps", "v1", "Deployment") in await client.kinds()
+            assert [line["api"] for line in logs] == ["broken.example.com/v1"]
         finally:
             await client.delete("apiservices", "v1.broken.example.com")
 
@@ -124,3 +131,64 @@ async def test_server_without_aggregated_discovery_is_asked_group_by_group(serve
         things = await client.resolve("things")
         assert (things.gvk, things.subresources) == (GVK("a.test", "v2", "Thing"), {"status"})
         assert (await client.resolve("pods")).gvk.group == ""
+
+
+async def test_kinds_are_those_that_kubectl_lists(own_control_plane, kubectl):
+    flags = [f"--kubeconfig={own_control_plane.kubeconfig}", "--no-headers", "--verbs=watch,delete"]
+    status, output = await kubectl("api-resources", *flags)
+    assert status == 0, output
+    theirs = {f"{row[-3]}/{row[-1]}" for row in map(str.split, output.splitlines())}
+    async with own_control_plane.client() as client:
+        assert sorted(map(str, await client.kinds(verbs=["watch", "delete"]))) == sorted(theirs)
+        assert await client.kinds("autosc*") == [
+            GVK("autoscaling", "v2", "HorizontalPodAutoscaler")
+        ]
+        assert {gvk.group for gvk in await client.kinds("")} == {""}
+        assert await client.kinds("authorization.k8s.io", ["watch"]) == []
+        with pytest.raises(TypeError, match="must be a list"):
+            await client.kinds(verbs="watch")
+
+
+async def test_kinds_follow_a_new_definition(kube_client, kube_namespace):
+    group = f"{kube_namespace}.example.com"
+
+    class Gadget(ck.Resource, api_version=f"{group}/v1"):
+        pass
+
+    assert await kube_client.kinds(group) == []
+    made = await kube_client.create(ck.crd(Gadget))
+    try:
+        await eventually(lambda: kube_client.kinds(group))
+        assert GVK(group, "v1", "Gadget") in await kube_client.kinds("*.example.com", ["watch"])
+    finally:
+        await kube_client.delete("crd", made["metadata"]["name"])
+
+
+async def test_kind_under_two_resources_is_written_where_kubectl_writes(server, kubectl, tmp_path):
+    def resource(name, *verbs):
+        return {"name": name, "kind": "Template", "namespaced": True, "verbs": verbs}
+
+    version = {"groupVersion": "a.test/v1", "version": "v1"}
+    both = [resource("processedtemplates", "create"), resource("templates", "create", "watch")]
+    documents = {
+        "/api": {"versions": []},
+        "/apis": {"groups": [{"name": "a.test", "versions": [version]}]},
+        "/apis/a.test/v1": {"groupVersion": "a.test/v1", "resources": both},
+    }
+    template = {"apiVersion": "a.test/v1", "kind": "Template", "metadata": {"name": "a"}}
+
+    async def answer(request):
+        return web.json_response(documents.get(request.path, template))
+
+    server.handler = answer
+    flags = ["--kubeconfig", save(tmp_path / "config", kubeconfig(server.cluster))]
+    path = save(tmp_path / "template.json", template)
+    status, output = await kubectl("create", "--validate=false", "-f", path, *flags)
+    assert status == 0, output
+    theirs = server.seen[-1].path
+    async with server.client() as client:
+        await client.create(template)
+        assert server.seen[-1].path == theirs == "/apis/a.test/v1/namespaces/default/templates"
+        assert (await client.resolve("template")).plural == "templates"
+        assert (await client.resolve("processedtemplates")).plural == "processedtemplates"
+        assert await client.kinds(verbs=["watch"]) == [GVK("a.test", "v1", "Template")]

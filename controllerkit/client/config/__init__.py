@@ -2,6 +2,18 @@
 
 from controllerkit.client.config._adopted import config_loader
 from controllerkit.client.config._credentials import Headers, Identity, header_text
-from controllerkit.client.config._loader import Config, load_config
+from controllerkit.client.config._kubeconfig import parse_kubeconfig
+from controllerkit.client.config._loader import Config, config_from, load_config
+from controllerkit.client.config._tls import Tls
 
-__all__ = ["Config", "Headers", "Identity", "config_loader", "header_text", "load_config"]
+__all__ = [
+    "Config",
+    "Headers",
+    "Identity",
+    "Tls",
+    "config_from",
+    "config_loader",
+    "header_text",
+    "load_config",
+    "parse_kubeconfig",
+]

@@ -11,7 +11,6 @@ from controllerkit.client.config._credentials import (
     Identity,
     header_text,
 )
-from controllerkit.client.config._kubeconfig import read_file
 from controllerkit.client.config._loader import Config, server_url
 from controllerkit.client.config._proxy import choose_proxy
 from controllerkit.client.config._tls import Trust
@@ -21,11 +20,12 @@ class _AdoptedCredentials(FileCredentials):
     """Asks the configuration for its token each time, which runs its refresh hook."""
 
     def __init__(self, configuration: Any, authorization: str) -> None:
-        path = configuration.ssl_ca_cert
-        authority = read_file(os.fspath(path), "ssl_ca_cert") if path else None
+        path, verify = configuration.ssl_ca_cert, configuration.verify_ssl
         certificate = os.fspath(configuration.cert_file or "")
         super().__init__(
-            Trust(authority, configuration.verify_ssl),
+            Trust.from_file(os.fspath(path), "ssl_ca_cert", verify)
+            if path
+            else Trust(None, verify),
             authorization=authorization,
             certificate=certificate,
             key=os.fspath(configuration.key_file or certificate),

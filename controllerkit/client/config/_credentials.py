@@ -1,13 +1,11 @@
 """Who the client is. Each request asks anew, so a rotated credential is used at once."""
 
-import os
 import re
-import ssl
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
-from controllerkit.client.config._kubeconfig import read_file
-from controllerkit.client.config._tls import Trust, as_text
+from controllerkit.client.config._kubeconfig import file_stamp, read_file
+from controllerkit.client.config._tls import Tls, Trust, as_text
 from controllerkit.errors import ConfigError
 
 Headers = tuple[tuple[str, str], ...]
@@ -23,10 +21,10 @@ def header_text(text: str, what: str) -> str:
 
 
 class Identity(Opaque):
-    """What one request presents. `tls` is `True` on plain http, where aiohttp ignores it."""
+    """What one request presents. `tls` is `None` on plain http."""
 
     authorization: str = ""
-    tls: ssl.SSLContext | bool = True
+    tls: Tls | None = None
 
 
 class Credentials:
@@ -66,7 +64,7 @@ class FileCredentials(Credentials):
         self._paths = [one for one in (token_file, *self._sources) if one and isinstance(one, str)]
         self._stamps = self._stat()
         self._pair = self._read_pair()
-        self._identity = Identity(self._read_authorization(), trust.context(*self._pair))
+        self._identity = Identity(self._read_authorization(), Tls(trust, *self._pair))
 
     async def current(self) -> Identity:
         if self._paths and self._stat() != self._stamps:
@@ -78,22 +76,15 @@ class FileCredentials(Credentials):
             self._reload()
         return self._identity != refused
 
-    def _stat(self) -> list[tuple[int, int, int] | None]:
-        stamps: list[tuple[int, int, int] | None] = []
-        for path in self._paths:
-            try:
-                stat = os.stat(path)
-                stamps.append((stat.st_ino, stat.st_mtime_ns, stat.st_size))
-            except (OSError, ValueError):
-                stamps.append(None)
-        return stamps
+    def _stat(self) -> list[object]:
+        return [file_stamp(path) for path in self._paths]
 
     def _reload(self) -> None:
         self._stamps = self._stat()
         try:
             pair = self._read_pair()
-            # aiohttp pools connections by context, so a new one also retires the old certificate.
-            tls = self._identity.tls if pair == self._pair else self._trust.context(*pair)
+            # A new `Tls` also retires the connections that presented the old certificate.
+            tls = self._identity.tls if pair == self._pair else Tls(self._trust, *pair)
             self._identity, self._pair = Identity(self._read_authorization(), tls), pair
         except ConfigError:
             pass

@@ -19,7 +19,7 @@ from controllerkit._text import printable
 from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client.config._credentials import Credentials, Identity, header_text
 from controllerkit.client.config._kubeconfig import Cluster, Exec
-from controllerkit.client.config._tls import Trust, as_text
+from controllerkit.client.config._tls import Tls, Trust, as_text
 from controllerkit.errors import ConfigError
 
 _V1 = "client.authentication.k8s.io/v1"
@@ -57,7 +57,7 @@ class ExecCredentials(Credentials):
         self._mode, self._timeout = mode, timeout
         self._flights = SingleFlight()
         self._pair = (b"", b"")
-        self._identity = Identity(tls=trust.context())
+        self._identity = Identity(tls=Tls(trust))
         self._expires = 0.0
 
     async def current(self) -> Identity:
@@ -94,7 +94,7 @@ class ExecCredentials(Credentials):
         )
         if any(pair) != all(pair) or not (status.token or all(pair)):
             raise ConfigError("it must give a token, or a certificate with its key")
-        tls = self._identity.tls if pair == self._pair else self._trust.context(*pair)
+        tls = self._identity.tls if pair == self._pair else Tls(self._trust, *pair)
         token = header_text(status.token or "", "its token")
         self._identity, self._pair = Identity(token and f"Bearer {token}", tls), pair
         expiry = status.expiration_timestamp
@@ -121,7 +121,8 @@ class ExecCredentials(Credentials):
             hint = " ".join(self._plugin.install_hint.split())
             raise ConfigError(f"{cause}; {hint}" if hint else cause) from None
 
-        seconds = _INTERACTIVE_SECONDS if interactive else self._timeout
+        # A plugin that never reads the terminal may still wait for a login in a browser.
+        seconds = _INTERACTIVE_SECONDS if os.isatty(0) or os.isatty(2) else self._timeout
         try:
             await asyncio.wait_for(output.complete.wait(), seconds)
         except TimeoutError:

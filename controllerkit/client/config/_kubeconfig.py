@@ -5,7 +5,7 @@ relative to the file that holds them. No error quotes a file's content, which ho
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,6 +15,7 @@ from controllerkit._text import printable
 from controllerkit.errors import ConfigError
 from controllerkit.objects import YamlError, as_text, first_document
 
+_T = TypeVar("_T")
 _MAX_FILE_BYTES = 64 * 2**20
 
 
@@ -109,6 +110,7 @@ class Kubeconfig(Opaque):
     """The merged content of `paths`."""
 
     paths: list[str] = []
+    from_files: bool = True
     current_context: str = ""
     clusters: dict[str, Cluster] = {}
     users: dict[str, User] = {}
@@ -128,57 +130,93 @@ def read_file(path: str, what: str) -> bytes:
     return content
 
 
+def file_stamp(path: str) -> tuple[int, int, int] | None:
+    """A value that differs once the file was changed or replaced."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+
 def merge(paths: Iterable[str]) -> Kubeconfig:
     """Read these files, all of which must exist."""
     merged = Kubeconfig()
     for path in paths:
-        file = _read(path)
-        _anchor_paths(file, os.path.dirname(os.path.abspath(path)))
+        file = _parse(read_file(path, "the kubeconfig"))
+        _add(merged, file, f"the kubeconfig {path}", os.path.dirname(os.path.abspath(path)))
         merged.paths.append(path)
-        merged.current_context = merged.current_context or file.current_context
-        _add(merged.clusters, [(one.name, one.cluster) for one in file.clusters], "cluster", path)
-        _add(merged.users, [(one.name, one.user) for one in file.users], "user", path)
-        _add(merged.contexts, [(one.name, one.context) for one in file.contexts], "context", path)
     return merged
 
 
-_T = TypeVar("_T")
+def parse_kubeconfig(content: str | bytes, trusted: bool) -> Kubeconfig:
+    """Read a kubeconfig that is no file. Paths in a trusted one start at the working directory."""
+    file = _parse(content)
+    del content  # Some log formatters print the locals of a traceback.
+    given = Kubeconfig(from_files=False)
+    _add(given, file, "the kubeconfig", os.getcwd() if trusted else os.sep)
+    if not trusted and (reach := next(_local_reach(given), None)):
+        raise ConfigError(printable(f"the kubeconfig is refused, as it is not trusted: {reach}"))
+    return given
 
 
-def _add(merged: dict[str, _T], entries: list[tuple[str, _T]], what: str, path: str) -> None:
-    seen = set()
-    for name, entry in entries:
-        if name in seen:
-            raise _malformed(path, f'it defines the {what} "{name}" twice')
-        seen.add(name)
-        merged.setdefault(name, entry)
+def _local_reach(given: Kubeconfig) -> Iterator[str]:
+    """Each way in which a kubeconfig would use this machine's programs or files."""
+    for name, cluster in given.clusters.items():
+        if cluster.certificate_authority:
+            yield f'the cluster "{name}" names a local file; use certificate-authority-data'
+    for name, user in given.users.items():
+        provider = user.auth_provider.config if user.auth_provider else {}
+        if user.exec or "cmd-path" in provider:
+            yield f'the user "{name}" runs a program; use a token or a client certificate'
+        for path, instead in (
+            (user.token_file, "token"),
+            (user.client_certificate, "client-certificate-data"),
+            (user.client_key, "client-key-data"),
+            (provider.get("idp-certificate-authority"), "idp-certificate-authority-data"),
+        ):
+            if path:
+                yield f'the user "{name}" names a local file; use {instead}'
 
 
-def _malformed(path: str, cause: str) -> ConfigError:
-    return ConfigError(printable(f"the kubeconfig {path} is malformed: {cause}"))
+def _add(merged: Kubeconfig, file: _File | str, origin: str, folder: str) -> None:
+    def malformed(cause: str) -> ConfigError:
+        return ConfigError(printable(f"{origin} is malformed: {cause}"))
+
+    def add(known: dict[str, _T], entries: list[tuple[str, _T]], what: str) -> None:
+        seen = set()
+        for name, entry in entries:
+            if name in seen:
+                raise malformed(f'it defines the {what} "{name}" twice')
+            seen.add(name)
+            known.setdefault(name, entry)
+
+    if isinstance(file, str):
+        raise malformed(file)
+    _anchor_paths(file, folder)
+    merged.current_context = merged.current_context or file.current_context
+    add(merged.clusters, [(one.name, one.cluster) for one in file.clusters], "cluster")
+    add(merged.users, [(one.name, one.user) for one in file.users], "user")
+    add(merged.contexts, [(one.name, one.context) for one in file.contexts], "context")
 
 
-def _read(path: str) -> _File:
+def _parse(content: str | bytes) -> _File | str:
+    """Return the file, or what is wrong with it. A traceback from here would hold its content."""
+    if len(content) > _MAX_FILE_BYTES:
+        return "it is larger than 64 MiB"
     try:
-        file = msgspec.convert(_without_nulls(_parse(path)), _File | None) or _File()
-    except msgspec.ValidationError as error:
-        raise _malformed(path, str(error)) from None
-    except RecursionError:
-        raise _malformed(path, "it is nested too deeply") from None
-    if file.kind not in ("", "Config") or file.api_version not in ("", "v1"):
-        raise _malformed(path, "it is not of apiVersion v1 and kind Config")
-    return file
-
-
-def _parse(path: str) -> Any:
-    content = read_file(path, "the kubeconfig")
-    try:
-        return first_document(as_text(content))
+        document = _without_nulls(first_document(as_text(content)))
+        file = msgspec.convert(document, _File | None) or _File()
     except YamlError as error:
         column = f", column {error.column}" if error.column else ""
-        cause = f"line {error.line}{column}: {error}"
-    del content  # Some log formatters print the locals of a traceback.
-    raise _malformed(path, cause)
+        return f"line {error.line}{column}: {error}"
+    except (msgspec.ValidationError, UnicodeError) as error:
+        return str(error)
+    except RecursionError:
+        return "it is nested too deeply"
+    if file.kind not in ("", "Config") or file.api_version not in ("", "v1"):
+        return "it is not of apiVersion v1 and kind Config"
+    return file
 
 
 def _without_nulls(value: Any) -> Any:

@@ -18,7 +18,6 @@ from controllerkit.client.config._credentials import (
 from controllerkit.client.config._exec import ExecCredentials
 from controllerkit.client.config._kubeconfig import (
     Cluster,
-    Context,
     Kubeconfig,
     User,
     merge,
@@ -54,15 +53,20 @@ def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> 
     if not kubeconfig and _in_pod():
         return _from_service_account(timeout)
     if merged.paths:
-        known = ", ".join(sorted(merged.contexts))
-        fix = f"choose one of: {known}" if known else "it defines no contexts"
-        raise ConfigError(printable(f"{_origin(merged)} has no current-context; {fix}"))
+        raise _no_context(merged)
     raise ConfigError(
         printable(
             f"no cluster is configured: there is no kubeconfig at {' or '.join(searched)}, "
             "and this is not a Pod with a service account; set KUBECONFIG"
         )
     )
+
+
+def config_from(given: Kubeconfig, context: str | None, timeout: float) -> Config:
+    """The settings of a kubeconfig that is no file. Nothing comes from the Pod that we run in."""
+    if name := context or given.current_context:
+        return _from_context(given, name, timeout)
+    raise _no_context(given)
 
 
 def server_url(text: str) -> URL:
@@ -81,7 +85,15 @@ def _search_path() -> list[str]:
     return list(dict.fromkeys(listed)) or [os.path.expanduser("~/.kube/config")]
 
 
+def _no_context(merged: Kubeconfig) -> ConfigError:
+    known = ", ".join(sorted(merged.contexts))
+    fix = f"choose one of: {known}" if known else "it defines no contexts"
+    return ConfigError(printable(f"{_origin(merged)} has no current-context; {fix}"))
+
+
 def _origin(merged: Kubeconfig) -> str:
+    if not merged.from_files:
+        return "the kubeconfig"
     if not merged.paths:
         return f"the kubeconfig (no file at {' or '.join(_search_path())})"
     return f"the kubeconfig {os.pathsep.join(merged.paths)}"
@@ -101,9 +113,12 @@ def _from_context(merged: Kubeconfig, name: str, timeout: float) -> Config:
         raise missing("user", context.user, sorted(merged.users))
     try:
         user = merged.users.get(context.user) or User()
-        return _build(merged.clusters[context.cluster], user, _namespace(context), timeout)
+        namespace = context.namespace or (_pod_namespace() if merged.from_files else "")
+        return _build(merged.clusters[context.cluster], user, namespace, timeout)
     except ConfigError as error:
-        raise ConfigError(printable(f'context "{name}" of {_origin(merged)}: {error}')) from None
+        cause = str(error)
+    # Raised outside the handler, it has no link to the frames whose locals hold credentials.
+    raise ConfigError(printable(f'context "{name}" of {_origin(merged)}: {cause}'))
 
 
 def _in_pod() -> bool:
@@ -123,24 +138,24 @@ def _from_service_account(timeout: float) -> Config:
     )
     user = User(token_file=os.path.join(SERVICE_ACCOUNT, "token"))
     try:
-        return _build(cluster, user, _namespace(Context()), timeout)
+        return _build(cluster, user, _pod_namespace(), timeout)
     except ConfigError as error:
         raise ConfigError(f"the Pod's service account: {error}") from None
 
 
-def _namespace(context: Context) -> str:
-    namespace = context.namespace
-    if not namespace and _in_pod():
-        path = os.path.join(SERVICE_ACCOUNT, "namespace")
-        namespace = os.environ.get("POD_NAMESPACE", "")
-        if not namespace and os.path.exists(path):
-            namespace = read_file(path, "the namespace file").decode(errors="replace").strip()
-    if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
-        raise ConfigError(f'"{printable(namespace)}" is not a valid namespace')
-    return namespace or "default"
+def _pod_namespace() -> str:
+    if not _in_pod():
+        return ""
+    path = os.path.join(SERVICE_ACCOUNT, "namespace")
+    namespace = os.environ.get("POD_NAMESPACE", "")
+    if not namespace and os.path.exists(path):
+        namespace = read_file(path, "the namespace file").decode(errors="replace").strip()
+    return namespace
 
 
 def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Config:
+    if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        raise ConfigError(f'"{printable(namespace)}" is not a valid namespace')
     if not cluster.server:
         raise ConfigError("its cluster has no server")
     url = server_url(cluster.server.strip())
@@ -149,7 +164,7 @@ def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Conf
     return Config(
         server=str(url.with_user(None)).rstrip("/"),
         credentials=_credentials(url, cluster, user, timeout) if secure else Credentials(),
-        namespace=namespace,
+        namespace=namespace or "default",
         tls_server_name=cluster.tls_server_name if secure and cluster.tls_server_name else None,
         compression=not cluster.disable_compression,
         headers=_impersonation(user),
@@ -171,10 +186,10 @@ def _credentials(url: URL, cluster: Cluster, user: User, timeout: float) -> Cred
     authority = _inline(cluster.certificate_authority_data, path, "certificate-authority")
     if cluster.insecure_skip_tls_verify and (authority or path):
         raise ConfigError("insecure-skip-tls-verify and a certificate authority are both set")
-    trust = Trust(
-        read_file(path, "the certificate-authority") if path else authority or None,
-        verify=not cluster.insecure_skip_tls_verify,
-    )
+    if path:
+        trust = Trust.from_file(path, "the certificate-authority")
+    else:
+        trust = Trust(authority or None, verify=not cluster.insecure_skip_tls_verify)
 
     certificate = _inline(
         user.client_certificate_data, user.client_certificate, "client-certificate"

@@ -4,12 +4,14 @@ import os
 import re
 import ssl
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Self, TypeVar
 
-from controllerkit._opaque import Opaque
+from controllerkit.client.config._kubeconfig import file_stamp, read_file
 from controllerkit.errors import ConfigError
 
+_T = TypeVar("_T")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 
 
@@ -19,56 +21,150 @@ def as_text(content: bytes) -> str:
     return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
-class Trust(Opaque):
+class Trust:
     """Which servers to believe: those signed by `authority`, or without one by the system's."""
 
-    authority: bytes | None
-    verify: bool = True
+    def __init__(self, authority: bytes | None, verify: bool = True) -> None:
+        self.authority = authority
+        self.verify = verify
+        self._path = ""
+        self._stamp: object = None
 
-    def context(self, certificate: bytes = b"", key: bytes = b"") -> ssl.SSLContext:
-        """Make a context that presents this PEM certificate, if there is one."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        # Strict checking, Python's default since 3.13, rejects many real clusters' authorities.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        # kubectl also trusts an intermediate, or the server's own certificate.
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if not self.verify:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        elif self.authority is None:
-            context.load_default_certs()
-        else:
-            try:
-                blocks = _CERTIFICATE.findall(as_text(self.authority))
-                context.load_verify_locations(cadata="\n".join(blocks))
-            except (ssl.SSLError, ValueError, TypeError):
-                raise ConfigError("the certificate-authority is not a PEM certificate") from None
-        if certificate:
-            _present(context, f"{as_text(certificate)}\n{as_text(key)}\n".encode())
+    @classmethod
+    def from_file(cls, path: str, what: str, verify: bool = True) -> Self:
+        stamp = file_stamp(path)
+        trust = cls(read_file(path, what), verify)
+        trust._path, trust._stamp = path, stamp
+        return trust
+
+    def refresh(self) -> None:
+        """Read a file that has changed. While it is missing or invalid, the last good one stays."""
+        if self._path and (stamp := file_stamp(self._path)) != self._stamp:
+            self._stamp = stamp
+            with suppress(ConfigError):
+                authority = read_file(self._path, "the certificate-authority")
+                _new_context(authority, verify=True)
+                self.authority = authority
+
+
+class Tls:
+    """Makes the contexts for one trust and, if there is one, one PEM client certificate."""
+
+    def __init__(self, trust: Trust, certificate: bytes = b"", key: bytes = b"") -> None:
+        self._trust, self._certificate, self._key = trust, certificate, key
+        self._reset()
+        self.context(http2=True)  # Reports a bad certificate now.
+
+    def _reset(self) -> None:
+        # A connection that was made under another generation takes no new request.
+        self.generation = object()
+        self._authority = self._working = self._trust.authority
+        self._namesakes: list[bytes] | None = None
+        self._contexts: dict[tuple[bytes | None, bool], ssl.SSLContext] = {}
+
+    def refresh(self) -> None:
+        """Follow a certificate authority's file that was replaced."""
+        self._trust.refresh()
+        if self._trust.authority != self._authority:
+            self._reset()
+
+    def context(self, *, http2: bool) -> ssl.SSLContext:
+        """The context that worked last. With `http2` it offers the server both protocols."""
+        return self._context(self._working, http2)
+
+    async def handshake(
+        self, connect: Callable[[ssl.SSLContext], Awaitable[_T]], *, http2: bool
+    ) -> _T:
+        """Call `connect` with a context, and with others while the certificate is refused.
+
+        Of two authorities with one name, OpenSSL tries only the first, unless the certificate has
+        a key ID. Go tries both, and bundles hold such pairs while an authority is rotated.
+        """
+        first, generation = self._working, self.generation
+        try:
+            return await connect(self._context(first, http2))
+        except ssl.SSLCertVerificationError:
+            if self._namesakes is None:
+                self._namesakes = _namesakes(self._authority or b"")
+            for authority in [self._authority, *self._namesakes]:
+                if authority != first:
+                    with suppress(ssl.SSLCertVerificationError):
+                        connected = await connect(self._context(authority, http2))
+                        if generation is self.generation:
+                            self._working = authority
+                        return connected
+            raise
+
+    def _context(self, authority: bytes | None, http2: bool) -> ssl.SSLContext:
+        if (context := self._contexts.get((authority, http2))) is None:
+            context = _new_context(authority, self._trust.verify)
+            context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
+            if self._certificate:
+                self._present(context)
+            self._contexts[authority, http2] = context
         return context
 
+    def _present(self, context: ssl.SSLContext) -> None:
+        try:
+            with (
+                _private_file(as_text(self._certificate).encode()) as certificate,
+                _private_file(as_text(self._key).encode()) as key,
+            ):
+                # Without a password, OpenSSL would prompt for one.
+                context.load_cert_chain(certificate, key, password=b"")
+        except ssl.SSLError as error:
+            if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+                message = "the client key does not belong to the client certificate"
+                raise ConfigError(message) from None
+            raise ConfigError("the client certificate and key are not unencrypted PEM") from None
+        except OSError as error:
+            raise ConfigError(f"cannot load the client certificate: {error.strerror}") from None
 
-def _present(context: ssl.SSLContext, pem: bytes) -> None:
-    try:
-        with _private_file(pem) as path:
-            # Without a password, OpenSSL would prompt for one.
-            context.load_cert_chain(path, password=b"")
-    except ssl.SSLError as error:
-        if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            raise ConfigError("the client key does not belong to the client certificate") from None
-        raise ConfigError("the client certificate and key are not unencrypted PEM") from None
-    except OSError as error:
-        raise ConfigError(f"cannot load the client certificate: {error.strerror}") from None
+
+def _new_context(authority: bytes | None, verify: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # Strict checking, Python's default since 3.13, rejects many real clusters' authorities.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # kubectl also trusts an intermediate, or the server's own certificate.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif authority is None:
+        context.load_default_certs()
+    else:
+        try:
+            blocks = _CERTIFICATE.findall(as_text(authority))
+            context.load_verify_locations(cadata="\n".join(blocks))
+        except (ssl.SSLError, ValueError, TypeError):
+            raise ConfigError("the certificate-authority is not a PEM certificate") from None
+    return context
+
+
+def _namesakes(bundle: bytes) -> list[bytes]:
+    """The authorities of a bundle that share their name with another."""
+    by_name: dict[str, list[bytes]] = {}
+    for block in dict.fromkeys(_CERTIFICATE.findall(as_text(bundle))):
+        for parsed in _new_context(block.encode(), verify=True).get_ca_certs():
+            by_name.setdefault(str(parsed["subject"]), []).append(block.encode())
+    return [block for blocks in by_name.values() if len(blocks) > 1 for block in blocks]
 
 
 @contextmanager
 def _private_file(content: bytes) -> Iterator[str]:
-    """The ssl module takes keys only from a path. On Linux that path can be in memory."""
+    """The ssl module takes keys only from a path. Except on Windows, that can be in memory."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         with open(os.memfd_create("client-key"), "wb") as memory:
             memory.write(content)
             memory.flush()
             yield f"/proc/self/fd/{memory.fileno()}"
+    elif os.path.isdir("/dev/fd"):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "wb") as pipe:
+                os.set_blocking(writing, False)  # What does not fit raises, and does not hang.
+                pipe.write(content)
+            yield f"/dev/fd/{reading}"
     else:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "client.pem")

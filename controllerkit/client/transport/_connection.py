@@ -98,6 +98,8 @@ class Connection:
     async def _identity(self) -> Identity:
         if not self.closed:
             identity = await self.config.credentials.current()
+            if identity.tls is not None:
+                identity.tls.refresh()
             if not self.closed:
                 return identity
         raise NotSent("the client was closed")

@@ -5,8 +5,11 @@ aiohttp's exceptions hold the request's headers, so each is replaced by a plain 
 
 import asyncio
 import io
+import ssl
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -20,6 +23,7 @@ from controllerkit.client.transport._request import Request
 from controllerkit.client.transport._sockets import CUT
 from controllerkit.errors import ConfigError, Unreachable
 
+_T = TypeVar("_T")
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
 _SUBPROTOCOL = "sec-websocket-protocol"
 
@@ -99,6 +103,21 @@ class Http1:
     async def open(
         self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
     ) -> _Exchange:
+        return await _secured(identity, partial(self._open, request, headers, attempt))
+
+    async def upgrade(
+        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
+    ) -> _WebSocket | int:
+        """Open a WebSocket, or return the status with which the server refused."""
+        return await _secured(identity, partial(self._upgrade, request, headers, attempt))
+
+    async def close(self) -> None:
+        for session in self._sessions:
+            await session.close()
+
+    async def _open(
+        self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
+    ) -> _Exchange:
         exchange, body = _Exchange(attempt), request.body
         marker = _current.set(exchange)
         try:
@@ -108,7 +127,7 @@ class Http1:
                 headers=headers,
                 # aiohttp warns about plain bytes above 1 MiB.
                 data=io.BytesIO(body) if body is not None and len(body) > 2**20 else body,
-                ssl=identity.tls,
+                ssl=tls,
                 timeout=aiohttp.ClientTimeout(total=None, connect=_sockets.CONNECT_SECONDS),
                 allow_redirects=False,
                 **self._route,
@@ -126,10 +145,9 @@ class Http1:
             _current.reset(marker)
         raise failure
 
-    async def upgrade(
-        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
+    async def _upgrade(
+        self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
     ) -> _WebSocket | int:
-        """Open a WebSocket, or return the status with which the server refused."""
         exchange = _Exchange(attempt)
         offered = join_headers(headers).get(_SUBPROTOCOL, "")
         marker = _current.set(exchange)
@@ -138,7 +156,7 @@ class Http1:
                 URL(self._server + request.target, encoded=True),
                 headers=[field for field in headers if field[0].lower() != _SUBPROTOCOL],
                 protocols=offered.replace(",", " ").split(),
-                ssl=identity.tls,
+                ssl=tls,
                 heartbeat=30,
                 **self._route,
             )
@@ -152,9 +170,11 @@ class Http1:
             exchange.close()
         raise failure
 
-    async def close(self) -> None:
-        for session in self._sessions:
-            await session.close()
+
+def _secured(
+    identity: Identity, send: Callable[[ssl.SSLContext | bool], Awaitable[_T]]
+) -> Awaitable[_T]:
+    return identity.tls.handshake(send, http2=False) if identity.tls else send(True)
 
 
 # aiohttp has no argument that reaches the connector, which runs in the caller's task.
