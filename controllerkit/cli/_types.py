@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from controllerkit._text import printable
 from controllerkit.cli._common import connection_options
 from controllerkit.errors import ConfigError
 
@@ -34,6 +35,20 @@ def _contents(arguments: tuple[str, ...]) -> dict[str, bytes]:
     return contents
 
 
+def _from_files(
+    files: tuple[str, ...],
+    versions: tuple[str, ...],
+    groups: tuple[str, ...],
+    kinds: tuple[str, ...],
+) -> "Source":
+    from controllerkit.codegen import Selection, read_crds
+
+    try:
+        return read_crds(_contents(files), versions=versions, selection=Selection(kinds, groups))
+    except ValueError as error:
+        raise click.UsageError(printable(str(error))) from None
+
+
 async def _from_cluster(
     kubeconfig: str | None, context: str | None, groups: tuple[str, ...], kinds: tuple[str, ...]
 ) -> "Source":
@@ -52,14 +67,27 @@ async def _from_cluster(
 @click.command("types")
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("-o", "--output", metavar="FILE", help="Write here, not to standard output.")
-@click.option("--version", metavar="NAME", help="The CRDs' version. Default: the stored one.")
-@click.option("--kind", "kinds", metavar="KIND", multiple=True, help="A kind of the cluster.")
+@click.option(
+    "--shared",
+    is_flag=True,
+    help="Short names, one class for equal schemas, and built-in classes where they fit.",
+)
+@click.option(
+    "--version",
+    "versions",
+    metavar="NAME",
+    multiple=True,
+    help="A version of the files' CRDs. Default: the stored one.",
+)
+@click.option(
+    "--kind", "kinds", metavar="KIND", multiple=True, help="A kind of the files or the cluster."
+)
 @click.option(
     "--group",
     "groups",
     metavar="GROUP[/VERSION]",
     multiple=True,
-    help="All kinds of one of the cluster's API groups.",
+    help="All kinds of one API group, of the files or the cluster.",
 )
 @click.option("--all-optional", is_flag=True, help="Require no field, as partial applies need.")
 @click.option(
@@ -71,7 +99,8 @@ async def _from_cluster(
 def command(
     files: tuple[str, ...],
     output: str | None,
-    version: str | None,
+    shared: bool,
+    versions: tuple[str, ...],
     kinds: tuple[str, ...],
     groups: tuple[str, ...],
     all_optional: bool,
@@ -85,33 +114,40 @@ def command(
 
     \b
     Examples:
-      controllerkit types crds/widget.yaml -o widgets.py
-      controllerkit types --group cert-manager.io -o certificates.py
+      controllerkit types --shared crds/ -o widgets.py
+      controllerkit types --shared install.yaml --kind Workflow -o workflows.py
+      controllerkit types --shared --group cert-manager.io -o certificates.py
     """
     import asyncio
 
-    from controllerkit.codegen import built_in_package, module_source, read_crds, write_generated
+    from controllerkit import codegen
 
-    if [bool(files), bool(kinds or groups), bool(built_in)].count(True) != 1:
-        raise click.UsageError("give either CRD files, or --kind or --group, or --built-in")
+    if bool(files or kinds or groups) == bool(built_in):
+        raise click.UsageError("give either CRD files, --kind or --group, or else --built-in")
     if files and (kubeconfig or context):
-        raise click.UsageError("--kubeconfig and --context go with --kind or --group, not files")
-    if version and not files:
+        raise click.UsageError("--kubeconfig and --context choose a cluster, so give no files")
+    if versions and not files:
         raise click.UsageError("--version goes with files; for a cluster use --group GROUP/VERSION")
-    if built_in and (output or all_optional):
-        raise click.UsageError("--built-in takes neither --output nor --all-optional")
+    if built_in and (output or all_optional or shared):
+        raise click.UsageError("--built-in takes none of --output, --all-optional and --shared")
 
     if files:
-        source = read_crds(_contents(files), version=version)
+        source = _from_files(files, versions, groups, kinds)
     else:
         source = asyncio.run(_from_cluster(kubeconfig, context, groups, kinds))
     if built_in:
-        package = built_in_package(source)
-        write_generated({Path(built_in, name): text for name, text in package.items()})
+        package = codegen.built_in_package(source)
+        codegen.write_generated({Path(built_in, name): text for name, text in package.items()})
         return
-    text = module_source(source, all_optional=all_optional)
+    notes = dict.fromkeys(source.notes)
+    if shared:
+        earlier = "" if output in (None, "-") else codegen.earlier_text(Path(str(output)))
+        source = codegen.shared(source, earlier)
+    text = codegen.module_source(source, all_optional=all_optional)
+    for note in notes:
+        click.echo(f"Note: {printable(note)}", err=True)
     if output in (None, "-"):
         # Bytes, since Python reads source as UTF-8 whatever the terminal's encoding is.
         click.echo(text.encode(), nl=False)
     else:
-        write_generated({Path(str(output)): text})
+        codegen.write_generated({Path(str(output)): text})

@@ -6,18 +6,24 @@ only a recursive annotation is quoted. The same input always gives the same text
 
 import dataclasses
 import re
+import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from controllerkit.codegen._source import KindSource, Node, Source, checked, is_built_in
+import msgspec
+
+from controllerkit.codegen._source import KindSource, Node, SharedName, Source, checked, is_built_in
 from controllerkit.codegen._spelling import (
     HEADER,
+    USED_NAMES,
     call,
     can_be_field,
+    class_name,
     default_wire_name,
     docstring,
     literal,
     pascal_case,
+    place_comment,
     snake_case,
     unique,
 )
@@ -45,10 +51,12 @@ _FORMATS = {"date-time": "datetime", "byte": "bytes"}
 _ROOT_FIELDS = ("apiVersion", "kind", "metadata")
 _CONSTRAINTS = [each.name for each in dataclasses.fields(Schema) if each.name != "description"]
 _CHOICES = {"list_type": ("atomic", "set", "map"), "map_type": ("atomic", "granular")}
-# A field or a class of one of these names would hide it from the annotations that follow.
-_USED_NAMES = frozenset(
-    {"ck", "Any", "Annotated", "datetime", "bytes", "dict", "list", *_SCALARS.values()}
-)
+# The server keeps these in an embedded object, whether or not its schema lists them.
+_EMBEDDED_FIELDS = {
+    "apiVersion": {"type": "string"},
+    "kind": {"type": "string"},
+    "metadata": {"type": "object"},
+}
 
 
 @dataclasses.dataclass
@@ -75,11 +83,13 @@ class ModuleWriter:
         home: Callable[[str], str | None] = lambda _: None,
     ) -> None:
         self._definitions = source.definitions
+        self._shared = source.shared
+        self._provided = source.provided
         self._kinds = {kind.definition: kind for kind in kinds}
         self._all_optional = all_optional
         self._home = home
         self._list_keys = _list_keys(source)
-        self._taken = set(_USED_NAMES)
+        self._taken = set(USED_NAMES)
         self._types: dict[str, str] = {}
         self._unfinished: set[str] = set()
         self._aliasing: set[str] = set()
@@ -88,40 +98,68 @@ class ModuleWriter:
         self._words: set[str] = set()
         self._classes: list[str] = []
         # Kinds choose their names first, so a nested class never takes one.
-        self._kind_names = {key: self._claim(kind.gvk.kind) for key, kind in self._kinds.items()}
+        self._kind_names = {
+            key: self._claim(kind.name or kind.gvk.kind) for key, kind in self._kinds.items()
+        }
 
     def source(self, also: Iterable[str] = ()) -> str:
         """The module's text, with its kinds, what they use, and the definitions in `also`."""
-        for definition in (*self._kinds, *also):
+        for definition in (*self._kinds, *self._shared, *also):
             try:
                 self._reference(definition, definition)
             except RecursionError:
                 raise DecodeError(f"{definition}: the schema is nested too deeply") from None
         standard = ["from datetime import datetime"] if "datetime" in self._words else []
-        if typing := sorted(self._words & {"Annotated", "Any"}):
+        if typing := sorted(self._words & {"TYPE_CHECKING", "Annotated", "Any"}):
             standard.append(f"from typing import {', '.join(typing)}")
         own = ["import controllerkit.objects as ck"]
         own += [f"import {module} as {_alias(module)}" for module in sorted(self._modules)]
         imports = "\n\n".join("\n".join(block) for block in (standard, own) if block)
-        return "\n\n\n".join([f"{HEADER}\n{imports}", *self._classes]) + "\n"
+        names = " ".join(f"{literal(name)}," for name in sorted(self._taken - USED_NAMES))
+        listed = textwrap.indent(textwrap.fill(names, 96, break_long_words=False), "    ")
+        parts = [f"{HEADER}\n{imports}", *self._classes, f"__all__ = [\n{listed}\n]"]
+        return "\n\n\n".join(parts) + "\n"
 
     def _claim(self, wanted: str) -> str:
-        name = pascal_case(wanted)
-        name = unique(name if name[:1].isalpha() else f"Type{name}", self._taken)
+        name = unique(class_name(wanted), self._taken)
         self._taken.add(name)
         return name
+
+    def _built_in(self, cls: type) -> str:
+        if not cls.__module__.startswith("controllerkit.kinds."):
+            return f"ck.{cls.__name__}"
+        self._modules.add(cls.__module__)
+        return f"{_alias(cls.__module__)}.{cls.__name__}"
+
+    def _shared_reference(self, definition: str, shared: SharedName) -> str:
+        target = self._reference(shared.same_as, definition) if shared.same_as else None
+        if target in self._unfinished:  # An alias cannot stand before its class.
+            return str(target)
+        self._types[definition] = self._claim(shared.name)
+        if target is None:
+            place = _Place(".".join(shared.path), shared.name, built_in=False)
+            node = checked(self._definitions[definition], Node, place.path)
+            self._write_class(node, place, None, shared.base)
+        else:
+            self._classes.append(f"{shared.name} = {target}")
+        self._classes[-1] = f"{place_comment(shared.name, shared.path)}\n{self._classes[-1]}"
+        return shared.name
 
     def _reference(self, definition: str, user: str) -> str:
         if definition in _PROVIDED:
             return _PROVIDED[definition]
+        if definition in self._provided:
+            return self._built_in(self._provided[definition])
         if definition in self._types:
             return self._types[definition]
+        if definition in self._shared:
+            return self._shared_reference(definition, self._shared[definition])
         if definition not in self._definitions:
             raise DecodeError(f"{user}: refers to {definition!r}, which is not defined")
         node = checked(self._definitions[definition], Node, definition)
         place = _Place(definition, definition.rpartition(".")[2], is_built_in(definition))
         kind = self._kinds.get(definition)
-        if kind is None and not _is_struct(node):
+        if kind is None and not node.is_struct:
             if definition in self._aliasing:  # A list or map of itself has no name to recurse by.
                 return "Any"
             self._aliasing.add(definition)
@@ -148,23 +186,23 @@ class ModuleWriter:
         if node.target is not None:
             annotation = self._reference(node.target, place.path)
             return self._word("Any") if annotation == "Any" else annotation
-        if node.int_or_string or node.format == "int-or-string":
-            return "ck.Quantity" if "[KMGTPE]i" in (node.pattern or "") else "int | str"
+        if node.is_int_or_string:
+            return "ck.Quantity" if node.is_quantity else "int | str"
         if node.type == "string" and node.format in _FORMATS:
             return self._word(_FORMATS[node.format])
         if node.type in _SCALARS:
             return _SCALARS[node.type]
         if node.type == "array":
-            return f"list[{self._element(node.items, place)}]"
+            return f"list[{self._element(node.element, place)}]"
         if node.type not in ("object", "", None):
             known = ", ".join([*_SCALARS, "array", "object"])
             raise DecodeError(f"{place.path}: the type {node.type!r} is not one of {known}")
-        if _is_struct(node):
+        if node.is_struct:
             name = self._claim(place.class_name)
             self._write_class(node, _Place(place.path, name, place.built_in), None)
             return name
         if node.type or node.additional_properties:
-            return f"dict[str, {self._element(node.additional_properties, place)}]"
+            return f"dict[str, {self._element(node.element, place)}]"
         return self._word("Any")
 
     def _word(self, name: str) -> str:
@@ -172,30 +210,27 @@ class ModuleWriter:
         return name
 
     def _element(self, schema: Any, place: _Place) -> str:
-        if schema is None or isinstance(schema, bool):
+        if schema is None:
             return self._word("Any")
         place = place.child("[]")
         node = checked(schema, Node, place.path)
         annotation = self._annotation(node, place)
         return _optional(annotation) if node.nullable else annotation
 
-    def _write_class(self, node: Node, place: _Place, kind: KindSource | None) -> None:
-        properties = dict(node.properties or {})
-        taken = set(_USED_NAMES)
+    def _write_class(
+        self, node: Node, place: _Place, kind: KindSource | None, base: type | None = None
+    ) -> None:
+        properties = _properties(node, kind)
+        inherited = {f.encode_name: f.name for f in msgspec.structs.fields(base)} if base else {}
+        taken = {*USED_NAMES, *inherited.values()}
         if kind is not None:
             taken |= {"api_version", "kind", "metadata"}
-            properties = {
-                name: schema
-                for name, schema in properties.items()
-                if name not in _ROOT_FIELDS and can_be_field(name)
-            }
-            if not properties and node.preserve_unknown_fields:
-                properties = {"spec": {}, "status": {}}
         # Fields whose spelling needs no change choose first: `a_b` is then `aB`, not `a-b`.
         names = {}
         for wire in sorted(properties, key=lambda w: (default_wire_name(snake_case(w)) != w, w)):
-            names[wire] = unique(snake_case(wire), taken)
+            names[wire] = inherited.get(wire) or unique(snake_case(wire), taken)
             taken.add(names[wire])
+        adds_fields = not properties.keys() <= inherited.keys()
 
         self._unfinished.add(place.class_name)
         body = [] if place.built_in else docstring(node.description)
@@ -212,12 +247,23 @@ class ModuleWriter:
             hidden = (place.path, wire) in _CREDENTIALS
             annotation = self._annotation(member, at)
             body.append(self._field(names[wire], wire, annotation, required, hidden))
+            if wire in inherited and adds_fields:
+                body[-1] += "  # type: ignore[assignment, unused-ignore]"
             body += [] if place.built_in else docstring(member.description)
+        if node.preserve_unknown_fields and not place.built_in:
+            free = f"dict[str, {self._word('Any')}] = ck.field(default_factory=dict, inline=True)"
+            body.append(f"    {unique('extra', taken)}: {free}")
         self._unfinished.remove(place.class_name)
-        head = (
-            _resource_head(kind, node, place) if kind else f"class {place.class_name}(ck.Struct):"
-        )
-        self._classes.append("\n".join([head, *(body or ["    pass"])]))
+
+        parent = self._built_in(base) if base else "ck.Struct"
+        head = _resource_head(kind, node, place) if kind else f"class {place.class_name}({parent}):"
+        text = "\n".join([head, *(body or ["    pass"])])
+        if base and not adds_fields:
+            # It differs only in what it can read, so a type checker may take it for its base.
+            # Built-in objects can then be given for it, and lists of it given to them.
+            check = f"if {self._word('TYPE_CHECKING')}:\n    {place.class_name} = {parent}\nelse:\n"
+            text = check + textwrap.indent(text, "    ")
+        self._classes.append(text)
 
     def _field(self, name: str, wire: str, annotation: str, required: bool, hidden: bool) -> str:
         annotation = annotation if required else _optional(annotation)
@@ -233,6 +279,15 @@ class ModuleWriter:
         return f"    {name}: {annotation}" + (f" = ck.field({', '.join(options)})" * bool(options))
 
 
+def _properties(node: Node, kind: KindSource | None) -> dict[str, Any]:
+    """The properties that become fields."""
+    properties = node.properties or {}
+    if kind is None:
+        return _EMBEDDED_FIELDS | properties if node.embedded_resource else properties
+    own = {k: v for k, v in properties.items() if k not in _ROOT_FIELDS and can_be_field(k)}
+    return {"spec": {}, "status": {}} if not own and node.preserve_unknown_fields else own
+
+
 def _without_text(expression: str) -> str:
     return re.sub(r'"(?:\\.|[^"\\])*"', "", expression)
 
@@ -243,10 +298,6 @@ def _optional(annotation: str) -> str:
 
 def _alias(module: str) -> str:
     return "_" + "_".join(module.split(".")[-2:])
-
-
-def _is_struct(node: Node) -> bool:
-    return bool(node.properties) and all(map(can_be_field, node.properties or ()))
 
 
 def _list_keys(source: Source) -> set[tuple[str, str]]:
@@ -273,7 +324,7 @@ def _constraints(node: Node, annotation: str, path: str) -> str | None:
         del given["format"]
     if annotation == "ck.Quantity":
         del given["pattern"]
-    if annotation in ("Any", "dict[str, Any]"):
+    if annotation in ("Any", "dict[str, Any]") or node.type == "array":
         del given["preserve_unknown_fields"]
     return call("ck.Schema", **given) if any(each is not None for each in given.values()) else None
 

@@ -1,12 +1,15 @@
 """Reads kinds from CustomResourceDefinitions in YAML or JSON. Other objects are passed over."""
 
+import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
+from controllerkit.codegen._selection import Offer, Selection
 from controllerkit.codegen._source import KindSource, Source, checked
+from controllerkit.codegen._spelling import pascal_case
 from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Column, Scale, read_objects
 
@@ -73,13 +76,29 @@ def _crds(data: bytes, name: str) -> Iterator[_Spec]:
             yield checked(document, _Crd, f"{name}: not a valid CRD").spec
 
 
-def _chosen(spec: _Spec, wanted: str | None, name: str) -> _Version:
-    usable = [each for each in spec.versions if wanted in (None, each.name)]
-    if not usable:
-        has = ", ".join(each.name for each in spec.versions) or "none"
-        which = f"no version {wanted!r}" if wanted else "no version"
-        raise DecodeError(f"{name}: {spec.names.kind} has {which}; it has {has}")
-    return max(usable, key=lambda each: (each.served, each.storage))
+def _offer(spec: _Spec) -> Offer:
+    names = spec.names.kind, spec.names.plural, *(spec.names.short_names or ())
+    return Offer(spec.group, names, tuple(each.name for each in spec.versions))
+
+
+def _lacks(spec: _Spec, wanted: Sequence[str]) -> str:
+    has = ", ".join(each.name for each in spec.versions) or "none"
+    which = f"no version {' or '.join(map(repr, wanted))}" if wanted else "no version"
+    return f"{spec.names.kind} has {which}; it has {has}"
+
+
+def _chosen(
+    spec: _Spec, asked: list[str | None], versions: Sequence[str], notes: list[str]
+) -> list[_Version]:
+    """The versions to generate. Where `asked` leaves the choice open, `versions` makes it."""
+    by_name = {each.name: each for each in spec.versions}
+    open_choice = [each for each in versions if each in by_name]
+    if None in asked and not open_choice:
+        open_choice = [max(spec.versions, key=lambda each: (each.served, each.storage)).name]
+        if versions:
+            notes.append(f"{_lacks(spec, versions)}. Its class is of {open_choice[0]}.")
+    names = [name for each in asked for name in ([each] if each else open_choice)]
+    return [by_name[name] for name in dict.fromkeys(reversed(names))][::-1]
 
 
 def _kind(spec: _Spec, version: _Version, name: str) -> KindSource:
@@ -115,25 +134,40 @@ def _kind(spec: _Spec, version: _Version, name: str) -> KindSource:
     )
 
 
-def read_crds(files: Mapping[str, bytes], *, version: str | None = None) -> Source:
-    """The kinds in these files, given by name and content. Raises `DecodeError`.
+def read_crds(
+    files: Mapping[str, bytes], *, versions: Sequence[str] = (), selection: Selection | None = None
+) -> Source:
+    """The kinds in these files, given by name and content.
 
-    Each kind comes in `version`, or else in its storage version, if that is served.
+    Each kind comes in those of `versions` that it has, or else in its storage version, if that is
+    served. Raises `DecodeError`, and `ValueError` if `selection` names what the files lack.
     """
+    selection = selection or Selection()
+    crds = [(name, spec) for name, data in files.items() for spec in _crds(data, name)]
+    if not crds:
+        raise DecodeError(f"there is no CustomResourceDefinition in {', '.join(files)}")
+    selection.check([_offer(spec) for _, spec in crds])
+    crds = [(name, spec) for name, spec in crds if selection.versions_of(_offer(spec))]
+    for version in versions:
+        if not any(version in _offer(spec).versions for _, spec in crds):
+            raise DecodeError(f"{crds[0][0]}: {_lacks(crds[0][1], [version])}")
+
     source = Source()
     seen: dict[GVK, tuple[str, _Spec]] = {}
-    for name, data in files.items():
-        for spec in _crds(data, name):
-            chosen = _chosen(spec, version, name)
-            kind = _kind(spec, chosen, name)
+    for name, spec in crds:
+        if not spec.versions:
+            raise DecodeError(f"{name}: {_lacks(spec, ())}")
+        chosen = _chosen(spec, selection.versions_of(_offer(spec)), versions, source.notes)
+        for version_spec in chosen:
+            kind = _kind(spec, version_spec, name)
+            if version_spec is not chosen[-1]:
+                kind = dataclasses.replace(kind, name=kind.gvk.kind + pascal_case(kind.gvk.version))
             if kind.gvk not in seen:
                 seen[kind.gvk] = name, spec
                 source.kinds.append(kind)
-                source.definitions[kind.definition] = chosen.schema.root
+                source.definitions[kind.definition] = version_spec.schema.root
             elif seen[kind.gvk][1] != spec:
                 raise DecodeError(
                     f"{name}: {kind.gvk} is defined differently in {seen[kind.gvk][0]}"
                 )
-    if not source.kinds:
-        raise DecodeError(f"there is no CustomResourceDefinition in {', '.join(files)}")
     return source

@@ -8,6 +8,14 @@ from controllerkit.codegen._spelling import MARK
 from controllerkit.errors import ConfigError
 
 
+def earlier_text(path: Path) -> str:
+    """The text of the file that is about to be replaced; empty if there is none."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
 def write_generated(files: Mapping[Path, str]) -> None:
     """Write each text to its path, or raise `ConfigError`."""
     try:

@@ -1,14 +1,17 @@
 """What the generator reads: kinds and their schemas, wherever they came from."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
+from controllerkit.codegen._spelling import can_be_field
 from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Column, Scale
 
 T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
 
 _BUILT_IN = (
     "io.k8s.api.",
@@ -16,11 +19,16 @@ _BUILT_IN = (
     "io.k8s.apiextensions-apiserver.",
     "io.k8s.kube-aggregator.",
 )
+# A pattern that is made only of digits, signs and the suffixes of quantities.
+_QUANTITY_PATTERN = re.compile(r"\^(?:\\[d.+-]|[-0-9()\[\]{},|?*+.:numkKMGTPEie])*\$")
 
 
 @dataclass(frozen=True)
 class KindSource:
-    """One version of a kind. `definition` names its schema; a subresource's kind has no plural."""
+    """One version of a kind. `definition` names its schema; a subresource's kind has no plural.
+
+    `name` is its class's, where that is not the kind's.
+    """
 
     gvk: GVK
     definition: str
@@ -30,14 +38,33 @@ class KindSource:
     categories: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
     scale: Scale | None = None
+    name: str | None = None
+
+
+class SharedName(NamedTuple):
+    """A name of the shared form, and the place that it stands for: a kind, then properties.
+
+    It is an alias of the definition `same_as`, or else a class, which may extend a built-in `base`.
+    """
+
+    name: str
+    path: tuple[str, ...]
+    same_as: str | None
+    base: type | None
 
 
 @dataclass
 class Source:
-    """Kinds, and by name the schemas that they use."""
+    """Kinds, and by name the schemas that they use. `notes` are for the user.
+
+    `shared` and `provided` (the built-in classes in use) are by definition too.
+    """
 
     kinds: list[KindSource] = field(default_factory=list)
     definitions: dict[str, Any] = field(default_factory=dict)
+    shared: dict[str, SharedName] = field(default_factory=dict)
+    provided: dict[str, type] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def _extension(name: str) -> Any:
@@ -85,6 +112,35 @@ class Node(msgspec.Struct, rename="camel"):
         """The name of the definition that this node refers to, if it does."""
         ref = self.ref or (self.all_of[0].get("$ref") if self.all_of else None)
         return None if ref is None else str(ref).rpartition("/")[2]
+
+    @property
+    def is_spellable(self) -> bool:
+        return all(map(can_be_field, self.properties or ()))
+
+    @property
+    def is_struct(self) -> bool:
+        return bool(self.properties) and self.is_spellable and self.type in ("object", "", None)
+
+    @property
+    def is_int_or_string(self) -> bool:
+        return bool(self.int_or_string) or self.format == "int-or-string"
+
+    @property
+    def is_quantity(self) -> bool:
+        """Whether only quantities pass. A pattern that also takes `50%` or `auto` is not one."""
+        pattern = self.pattern or ""
+        has_suffixes = self.is_int_or_string and "[KMGTPE]i" in pattern
+        return has_suffixes and bool(_QUANTITY_PATTERN.fullmatch(pattern))
+
+    @property
+    def element(self) -> Any:
+        """The schema of a list's items or a map's values, if there is one."""
+        schema: Any = self.items if self.type == "array" else self.additional_properties
+        is_nested = isinstance(schema, dict) and schema.get("type") in ("object", "array")
+        if self.type == "array" and self.preserve_unknown_fields and is_nested:
+            # On a list, the server takes the keyword to mean its items.
+            return {**schema, "x-kubernetes-preserve-unknown-fields": True}
+        return None if isinstance(schema, bool) else schema
 
 
 def checked(data: Any, cls: type[T], where: str) -> T:

@@ -15,6 +15,7 @@ from controllerkit.errors import Invalid
 from controllerkit.kinds import lookup
 from controllerkit.kinds.apiextensions.v1 import CustomResourceDefinition
 from controllerkit.kinds.apps.v1 import Deployment, DeploymentSpec
+from controllerkit.kinds.core.v1 import PodTemplateSpec
 from controllerkit.testing import ControlPlane, install
 from tests.support import eventually
 
@@ -106,6 +107,23 @@ async def test_partial_object_can_be_applied(kube_client):
     part = Deployment(metadata=ck.ObjectMeta(name="a"), spec=DeploymentSpec(paused=True))
     stored = await kube_client.apply(part, field_manager="scaler")
     assert (stored.spec.paused, stored.spec.template.spec.containers[0].image) == (True, "a")
+
+
+def test_star_import_of_a_group_gives_only_its_classes():
+    names = {}
+    exec("from controllerkit.kinds.apps.v1 import *", names)
+    del names["__builtins__"]
+    assert "Deployment" in names
+    assert all(each.__module__ == Deployment.__module__ for each in names.values())
+
+
+async def test_shared_form_of_a_clusters_kinds_uses_built_in_classes(control_plane, load):
+    module = load((await types(control_plane, "--shared", "--kind=deploy", "--kind=crd")).stdout)
+    copy = ck.decoder(module.Deployment)(ck.encode(deployment()))
+    assert isinstance(copy.spec.template, PodTemplateSpec)
+    assert ck.to_dict(copy) == ck.to_dict(deployment())
+    crd = yaml.safe_load(WIDGET.read_bytes())
+    assert ck.to_dict(ck.decoder(module.CustomResourceDefinition)(ck.encode(crd))) == crd
 
 
 def test_recursive_schema_decodes():

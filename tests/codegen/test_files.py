@@ -69,6 +69,72 @@ def test_version_can_be_chosen_and_an_open_schema_keeps_its_content(load):
     assert "it has v1beta1, v1" in run(WIDGET, "--version", "v2").stderr
 
 
+BUNDLE = f"{TEXT}---\n{crd_with({'spec': {'type': 'string'}})}"
+
+
+def kinds_in(module):
+    classes = {name: getattr(module, name) for name in module.__all__}
+    return {name: cls.api_version for name, cls in classes.items() if issubclass(cls, ck.Resource)}
+
+
+def test_crd_without_the_chosen_version_gets_its_storage_version_and_a_note(load):
+    result = run("-", "--version", "v1beta1", input=BUNDLE)
+    assert result.stderr == "Note: Thing has no version 'v1beta1'; it has v1. Its class is of v1.\n"
+    expected = {"Widget": "types.example.com/v1beta1", "Thing": "a.example/v1"}
+    assert kinds_in(load(result.stdout)) == expected
+
+
+OLD, NEW = "types.example.com/v1beta1", "types.example.com/v1"
+
+
+@pytest.mark.parametrize("form", [[], ["--shared"]])
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--kind=Thing", {"Thing": "a.example/v1"}),
+        ("--kind=wdg", {"Widget": NEW}),
+        ("--kind=widgets.types --version=v1beta1", {"Widget": OLD}),
+        ("--kind=widgets.v1beta1.types.example.com", {"Widget": OLD}),
+        (f"--group={OLD} --kind=things", {"Widget": OLD, "Thing": "a.example/v1"}),
+        (f"--kind={NEW}/Widget --kind={OLD}/Widget", {"WidgetV1": NEW, "Widget": OLD}),
+        ("--kind=wdg --version=v1beta1 --version=v1", {"WidgetV1beta1": OLD, "Widget": NEW}),
+    ],
+)
+def test_kinds_and_versions_can_be_chosen_from_a_bundle(load, form, arguments, expected):
+    assert kinds_in(load(generated(BUNDLE, *form, *arguments.split()))) == expected
+
+
+def test_choice_that_the_bundle_lacks_is_named():
+    assert 'did you mean "Widget"' in run("-", "--kind=Widgte", input=BUNDLE).stderr
+    assert "they have a.example/v1, " in run("-", "--group=a.example/v2", input=BUNDLE).stderr
+
+
+def test_free_fields_beside_declared_ones_are_in_extra(load):
+    open_ = {"x-kubernetes-preserve-unknown-fields": True}
+    item = {"type": "object", "properties": {"extra": {"type": "string"}}}
+    properties = {
+        "spec": {**item, **open_},
+        "items": {"type": "array", "items": item, **open_},
+        "child": {**item, "x-kubernetes-embedded-resource": True},
+    }
+    cls = load(generated(crd_with(properties, **open_))).Thing
+    data = {
+        "spec": {"extra": "a", "b": 1},
+        "items": [{"c": 2}],
+        "child": {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}},
+        "top": 3,
+    }
+    thing = ck.decoder(cls)(ck.encode(data))
+    assert (thing.spec.extra, thing.spec.extra_, thing.extra) == ("a", {"b": 1}, {"top": 3})
+    assert ck.to_dict(thing).items() >= data.items()
+
+
+def test_pattern_that_takes_more_than_quantities_gives_no_quantity(load):
+    size = {"x-kubernetes-int-or-string": True, "pattern": "^([0-9]+([KMGTPE]i|%)|auto)$"}
+    cls = load(generated(crd_with({"size": size}))).Thing
+    assert ck.decoder(cls)(b'{"size": "auto"}').size == "auto"
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -115,14 +181,15 @@ def test_numbers_in_a_schema_are_read_as_by_kubectl(load):
     assert (a["minimum"], a["maximum"], a["default"], b["default"]) == (1e-5, 1e6, 1e-5, "12:30")
 
 
-def test_any_property_name_survives_a_round_trip(load):
+@pytest.mark.parametrize("form", [[], ["--shared"]])
+def test_any_property_name_survives_a_round_trip(load, form):
     names = [
         *("class", "None", "list", "str", "ck", "datetime", "Any", "self", "mro", "__init__"),
         *("_", "1st", "a-b", "a_b", "aB", "AB", "a.b", "é", "e", "ﬁ", "fi", "k8sIO", "a b"),
         *("api_version", "Kind", "x = __import__('os')", "ipv4IPs", "sha256sum", "x509", "A1B"),
     ]
     nested = {"type": "object", "properties": {"n": {"type": "array", "items": {"type": "string"}}}}
-    cls = load(generated(crd_with(dict.fromkeys(names, nested)))).Thing
+    cls = load(generated(crd_with(dict.fromkeys(names, nested)), *form)).Thing
     values = {name: {"n": [name]} for name in names}
     assert ck.to_dict(ck.decoder(cls)(ck.encode(values))).items() >= values.items()
 

@@ -177,3 +177,13 @@ class ValidatingWebhookConfiguration(
     categories=["api-extensions"],
 ):
     webhooks: list[ValidatingWebhook] | None = None
+
+
+__all__ = [
+    "AuditAnnotation", "ExpressionWarning", "MatchCondition", "MatchResources", "MutatingWebhook",
+    "MutatingWebhookConfiguration", "NamedRuleWithOperations", "ParamKind", "ParamRef",
+    "RuleWithOperations", "ServiceReference", "TypeChecking", "ValidatingAdmissionPolicy",
+    "ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicyBindingSpec",
+    "ValidatingAdmissionPolicySpec", "ValidatingAdmissionPolicyStatus", "ValidatingWebhook",
+    "ValidatingWebhookConfiguration", "Validation", "Variable", "WebhookClientConfig",
+]

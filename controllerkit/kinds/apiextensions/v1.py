@@ -174,3 +174,14 @@ class CustomResourceDefinition(
 ):
     spec: CustomResourceDefinitionSpec | None = None
     status: CustomResourceDefinitionStatus | None = None
+
+
+__all__ = [
+    "CustomResourceColumnDefinition", "CustomResourceConversion", "CustomResourceDefinition",
+    "CustomResourceDefinitionCondition", "CustomResourceDefinitionNames",
+    "CustomResourceDefinitionSpec", "CustomResourceDefinitionStatus",
+    "CustomResourceDefinitionVersion", "CustomResourceSubresourceScale",
+    "CustomResourceSubresources", "CustomResourceValidation", "ExternalDocumentation",
+    "JSONSchemaProps", "SelectableField", "ServiceReference", "ValidationRule",
+    "WebhookClientConfig", "WebhookConversion",
+]

@@ -44,3 +44,8 @@ class APIService(
 ):
     spec: APIServiceSpec | None = None
     status: APIServiceStatus | None = None
+
+
+__all__ = [
+    "APIService", "APIServiceCondition", "APIServiceSpec", "APIServiceStatus", "ServiceReference",
+]

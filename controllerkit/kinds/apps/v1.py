@@ -225,3 +225,14 @@ class StatefulSet(
 ):
     spec: StatefulSetSpec | None = None
     status: StatefulSetStatus | None = None
+
+
+__all__ = [
+    "ControllerRevision", "DaemonSet", "DaemonSetCondition", "DaemonSetSpec", "DaemonSetStatus",
+    "DaemonSetUpdateStrategy", "Deployment", "DeploymentCondition", "DeploymentSpec",
+    "DeploymentStatus", "DeploymentStrategy", "ReplicaSet", "ReplicaSetCondition", "ReplicaSetSpec",
+    "ReplicaSetStatus", "RollingUpdateDaemonSet", "RollingUpdateDeployment",
+    "RollingUpdateStatefulSetStrategy", "StatefulSet", "StatefulSetCondition",
+    "StatefulSetOrdinals", "StatefulSetPersistentVolumeClaimRetentionPolicy", "StatefulSetSpec",
+    "StatefulSetStatus", "StatefulSetUpdateStrategy",
+]

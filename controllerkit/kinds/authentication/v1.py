@@ -70,3 +70,10 @@ class TokenReview(
 ):
     spec: TokenReviewSpec | None = None
     status: TokenReviewStatus | None = None
+
+
+__all__ = [
+    "BoundObjectReference", "SelfSubjectReview", "SelfSubjectReviewStatus", "TokenRequest",
+    "TokenRequestSpec", "TokenRequestStatus", "TokenReview", "TokenReviewSpec", "TokenReviewStatus",
+    "UserInfo",
+]

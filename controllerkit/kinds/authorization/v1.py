@@ -120,3 +120,12 @@ class SubjectAccessReview(
 ):
     spec: SubjectAccessReviewSpec | None = None
     status: SubjectAccessReviewStatus | None = None
+
+
+__all__ = [
+    "FieldSelectorAttributes", "FieldSelectorRequirement", "LabelSelectorAttributes",
+    "LocalSubjectAccessReview", "NonResourceAttributes", "NonResourceRule", "ResourceAttributes",
+    "ResourceRule", "SelfSubjectAccessReview", "SelfSubjectAccessReviewSpec",
+    "SelfSubjectRulesReview", "SelfSubjectRulesReviewSpec", "SubjectAccessReview",
+    "SubjectAccessReviewSpec", "SubjectAccessReviewStatus", "SubjectRulesReviewStatus",
+]

@@ -52,3 +52,9 @@ class ScaleStatus(ck.Struct):
 class Scale(ck.Resource, api_version="autoscaling/v1", scope="Namespaced"):
     spec: ScaleSpec | None = None
     status: ScaleStatus | None = None
+
+
+__all__ = [
+    "CrossVersionObjectReference", "HorizontalPodAutoscaler", "HorizontalPodAutoscalerSpec",
+    "HorizontalPodAutoscalerStatus", "Scale", "ScaleSpec", "ScaleStatus",
+]

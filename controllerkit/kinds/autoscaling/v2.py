@@ -156,3 +156,14 @@ class HorizontalPodAutoscaler(
 ):
     spec: HorizontalPodAutoscalerSpec | None = None
     status: HorizontalPodAutoscalerStatus | None = None
+
+
+__all__ = [
+    "ContainerResourceMetricSource", "ContainerResourceMetricStatus", "CrossVersionObjectReference",
+    "ExternalMetricSource", "ExternalMetricStatus", "HPAScalingPolicy", "HPAScalingRules",
+    "HorizontalPodAutoscaler", "HorizontalPodAutoscalerBehavior",
+    "HorizontalPodAutoscalerCondition", "HorizontalPodAutoscalerSpec",
+    "HorizontalPodAutoscalerStatus", "MetricIdentifier", "MetricSpec", "MetricStatus",
+    "MetricTarget", "MetricValueStatus", "ObjectMetricSource", "ObjectMetricStatus",
+    "PodsMetricSource", "PodsMetricStatus", "ResourceMetricSource", "ResourceMetricStatus",
+]

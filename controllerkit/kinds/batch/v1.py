@@ -128,3 +128,11 @@ class Job(
 ):
     spec: JobSpec | None = None
     status: JobStatus | None = None
+
+
+__all__ = [
+    "CronJob", "CronJobSpec", "CronJobStatus", "Job", "JobCondition", "JobSpec", "JobStatus",
+    "JobTemplateSpec", "PodFailurePolicy", "PodFailurePolicyOnExitCodesRequirement",
+    "PodFailurePolicyOnPodConditionsPattern", "PodFailurePolicyRule", "SuccessPolicy",
+    "SuccessPolicyRule", "UncountedTerminatedPods",
+]

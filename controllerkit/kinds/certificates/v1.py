@@ -41,3 +41,9 @@ class CertificateSigningRequest(
 ):
     spec: CertificateSigningRequestSpec | None = None
     status: CertificateSigningRequestStatus | None = None
+
+
+__all__ = [
+    "CertificateSigningRequest", "CertificateSigningRequestCondition",
+    "CertificateSigningRequestSpec", "CertificateSigningRequestStatus",
+]

@@ -17,3 +17,8 @@ class LeaseSpec(ck.Struct):
 
 class Lease(ck.Resource, api_version="coordination.k8s.io/v1", plural="leases", scope="Namespaced"):
     spec: LeaseSpec | None = None
+
+
+__all__ = [
+    "Lease", "LeaseSpec",
+]

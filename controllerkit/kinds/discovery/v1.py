@@ -52,3 +52,9 @@ class EndpointSlice(
     address_type: str | None = None
     endpoints: list[Endpoint] | None = None
     ports: list[EndpointPort] | None = None
+
+
+__all__ = [
+    "Endpoint", "EndpointConditions", "EndpointHints", "EndpointPort", "EndpointSlice", "ForNode",
+    "ForZone",
+]

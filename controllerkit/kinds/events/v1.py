@@ -34,3 +34,8 @@ class Event(
     reporting_instance: str | None = None
     series: EventSeries | None = None
     type: str | None = None
+
+
+__all__ = [
+    "Event", "EventSeries",
+]

@@ -132,3 +132,14 @@ class PriorityLevelConfiguration(
 ):
     spec: PriorityLevelConfigurationSpec | None = None
     status: PriorityLevelConfigurationStatus | None = None
+
+
+__all__ = [
+    "ExemptPriorityLevelConfiguration", "FlowDistinguisherMethod", "FlowSchema",
+    "FlowSchemaCondition", "FlowSchemaSpec", "FlowSchemaStatus", "GroupSubject", "LimitResponse",
+    "LimitedPriorityLevelConfiguration", "NonResourcePolicyRule", "PolicyRulesWithSubjects",
+    "PriorityLevelConfiguration", "PriorityLevelConfigurationCondition",
+    "PriorityLevelConfigurationReference", "PriorityLevelConfigurationSpec",
+    "PriorityLevelConfigurationStatus", "QueuingConfiguration", "ResourcePolicyRule",
+    "ServiceAccountSubject", "Subject", "UserSubject",
+]

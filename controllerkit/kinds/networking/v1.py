@@ -182,3 +182,14 @@ class ServiceCIDR(
 ):
     spec: ServiceCIDRSpec | None = None
     status: ServiceCIDRStatus | None = None
+
+
+__all__ = [
+    "HTTPIngressPath", "HTTPIngressRuleValue", "IPAddress", "IPAddressSpec", "IPBlock", "Ingress",
+    "IngressBackend", "IngressClass", "IngressClassParametersReference", "IngressClassSpec",
+    "IngressLoadBalancerIngress", "IngressLoadBalancerStatus", "IngressPortStatus", "IngressRule",
+    "IngressServiceBackend", "IngressSpec", "IngressStatus", "IngressTLS", "NetworkPolicy",
+    "NetworkPolicyEgressRule", "NetworkPolicyIngressRule", "NetworkPolicyPeer", "NetworkPolicyPort",
+    "NetworkPolicySpec", "ParentReference", "ServiceBackendPort", "ServiceCIDR", "ServiceCIDRSpec",
+    "ServiceCIDRStatus",
+]

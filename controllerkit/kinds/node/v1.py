@@ -24,3 +24,8 @@ class RuntimeClass(
     handler: str | None = None
     overhead: Overhead | None = None
     scheduling: Scheduling | None = None
+
+
+__all__ = [
+    "Overhead", "RuntimeClass", "Scheduling",
+]

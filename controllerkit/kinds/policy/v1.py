@@ -53,3 +53,9 @@ class PodDisruptionBudget(
 ):
     spec: PodDisruptionBudgetSpec | None = None
     status: PodDisruptionBudgetStatus | None = None
+
+
+__all__ = [
+    "DeleteOptions", "Eviction", "PodDisruptionBudget", "PodDisruptionBudgetSpec",
+    "PodDisruptionBudgetStatus", "Preconditions",
+]

@@ -67,3 +67,9 @@ class RoleBinding(
 ):
     role_ref: RoleRef | None = None
     subjects: list[Subject] | None = None
+
+
+__all__ = [
+    "AggregationRule", "ClusterRole", "ClusterRoleBinding", "PolicyRule", "Role", "RoleBinding",
+    "RoleRef", "Subject",
+]

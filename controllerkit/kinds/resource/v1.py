@@ -267,3 +267,17 @@ class ResourceSlice(
     scope="Cluster",
 ):
     spec: ResourceSliceSpec | None = None
+
+
+__all__ = [
+    "AllocatedDeviceStatus", "AllocationResult", "CELDeviceSelector", "CapacityRequestPolicy",
+    "CapacityRequestPolicyRange", "CapacityRequirements", "Counter", "CounterSet", "Device",
+    "DeviceAllocationConfiguration", "DeviceAllocationResult", "DeviceAttribute", "DeviceCapacity",
+    "DeviceClaim", "DeviceClaimConfiguration", "DeviceClass", "DeviceClassConfiguration",
+    "DeviceClassSpec", "DeviceConstraint", "DeviceCounterConsumption", "DeviceRequest",
+    "DeviceRequestAllocationResult", "DeviceSelector", "DeviceSubRequest", "DeviceTaint",
+    "DeviceToleration", "ExactDeviceRequest", "NetworkDeviceData", "OpaqueDeviceConfiguration",
+    "ResourceClaim", "ResourceClaimConsumerReference", "ResourceClaimSpec", "ResourceClaimStatus",
+    "ResourceClaimTemplate", "ResourceClaimTemplateSpec", "ResourcePool", "ResourceSlice",
+    "ResourceSliceSpec",
+]

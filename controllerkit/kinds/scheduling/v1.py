@@ -16,3 +16,8 @@ class PriorityClass(
     global_default: bool | None = None
     preemption_policy: str | None = None
     value: int | None = None
+
+
+__all__ = [
+    "PriorityClass",
+]

@@ -119,3 +119,11 @@ class VolumeAttributesClass(
 ):
     driver_name: str | None = None
     parameters: dict[str, str] | None = None
+
+
+__all__ = [
+    "CSIDriver", "CSIDriverSpec", "CSINode", "CSINodeDriver", "CSINodeSpec", "CSIStorageCapacity",
+    "StorageClass", "TokenRequest", "VolumeAttachment", "VolumeAttachmentSource",
+    "VolumeAttachmentSpec", "VolumeAttachmentStatus", "VolumeAttributesClass", "VolumeError",
+    "VolumeNodeResources",
+]

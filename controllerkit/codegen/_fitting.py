@@ -1,0 +1,180 @@
+"""Recognizes the schemas that a CRD took from Kubernetes: a Pod template, its parts, a condition.
+
+A CRD holds copies of these schemas without their names, so they are known by their fields. A
+built-in class is used only if it reads whatever the schema lets the server store. Where the schema
+has more fields or requires fewer, the result is a subclass that holds just the difference.
+"""
+
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import msgspec.inspect as types
+
+from controllerkit.codegen._source import Json, Node, Source, checked
+from controllerkit.kinds.core import v1 as core
+from controllerkit.objects import Condition, ObjectMeta
+
+# In a fitted schema, the built-in class. Its `properties` are then only those that differ.
+BASE = "x-controllerkit-base"
+
+# The share of a class's fields that a schema must have: CRDs from older releases lack some.
+_ENOUGH = 0.6
+_ENOUGH_FOR_A_PART = 0.4
+# How many fields, at any depth, must agree where the property's name gives no hint.
+_EVIDENCE_IF_EXACT = 3
+_EVIDENCE = 8
+
+_SCALARS = {types.StrType: "string", types.IntType: "integer", types.BoolType: "boolean"}
+
+
+class _Misfit(Exception):
+    """The built-in class would not read all that the schema allows, or is another thing."""
+
+
+class _Fit(NamedTuple):
+    schema: Json
+    differs: bool
+    evidence: int
+
+
+class BuiltIns:
+    """Finds the built-in class of a schema."""
+
+    def __init__(self, source: Source) -> None:
+        self._definitions = source.definitions
+        self._structs: dict[type, types.StructType] = {}
+        self._held_as: dict[type, set[str]] = defaultdict(set)
+        self._collect(types.type_info(core.PodTemplateSpec), "template")
+        self._collect(types.type_info(Condition), "conditions")
+        # Outside a claim, `limits` and `requests` are those of a container.
+        del self._structs[core.VolumeResourceRequirements]
+        self._fields = {
+            cls: {field.encode_name for field in struct.fields}
+            for cls, struct in self._structs.items()
+        }
+
+    def _collect(self, expected: types.Type, wire: str) -> None:
+        for member in _members(expected):
+            if isinstance(member, types.ListType):
+                self._collect(member.item_type, wire)
+            elif isinstance(member, types.StructType) and not _is(member, ObjectMeta):
+                self._held_as[member.cls].add(wire)
+                if member.cls not in self._structs:
+                    self._structs[member.cls] = member
+                    for field in member.fields:
+                        self._collect(field.type, field.encode_name)
+
+    def fitted(self, schema: Json, wire: str, path: str) -> Json | None:
+        """The schema of the property `wire` in terms of a built-in class, if one clearly fits."""
+        names = set(self._resolved(schema, path).properties or ())
+        ranked = []
+        for cls, fields in self._fields.items():
+            common = len(names & fields)
+            if common < _ENOUGH * len(fields) or len(names - fields) > common / 2 or not common:
+                continue
+            try:
+                fit = self._fit(schema, self._structs[cls], path)
+            except _Misfit:
+                continue
+            # A common word such as `options` proves nothing about a small schema that has more.
+            hinted = wire in self._held_as[cls] and (names <= fields or common > _EVIDENCE_IF_EXACT)
+            if hinted or fit.evidence >= (_EVIDENCE_IF_EXACT if names == fields else _EVIDENCE):
+                rank = -len(names ^ fields), fit.evidence, hinted, _mentions(cls, wire, schema)
+                ranked.append((rank, fit.schema))
+        ranked.sort(key=lambda each: each[0], reverse=True)
+        if not ranked or (len(ranked) > 1 and ranked[0][0] == ranked[1][0]):
+            return None
+        return ranked[0][1]
+
+    def _resolved(self, schema: Any, path: str) -> Node:
+        node = checked(schema, Node, path)
+        if node.target in self._definitions:
+            return checked(self._definitions[node.target], Node, path)
+        return node
+
+    def _fit(self, schema: Any, expected: types.Type, path: str) -> _Fit:
+        node = self._resolved(schema, path)
+        wanted, *others = _members(expected)
+        if others:
+            fits = node.is_int_or_string or node.type in ("integer", "string")
+        elif isinstance(wanted, types.StructType):
+            return self._fit_struct(schema, node, wanted, path)
+        elif isinstance(wanted, types.ListType) and node.type == "array":
+            return self._fit_elements(schema, "items", wanted.item_type, path)
+        elif isinstance(wanted, types.DictType) and node.type == "object":
+            if not isinstance(wanted.value_type, types.AnyType):
+                return self._fit_elements(schema, "additionalProperties", wanted.value_type, path)
+            fits = True
+        elif isinstance(wanted, types.CustomType):
+            target = checked(schema, Node, path).target or ""
+            fits = node.is_quantity or target.endswith(".api.resource.Quantity")
+        elif isinstance(wanted, types.DateTimeType):
+            fits = (node.type, node.format) == ("string", "date-time")
+        else:
+            fits = node.type == _SCALARS.get(type(wanted), "none") and not node.is_int_or_string
+        if not fits:
+            raise _Misfit
+        return _Fit(schema, differs=False, evidence=0)
+
+    def _fit_elements(self, schema: Json, keyword: str, expected: types.Type, path: str) -> _Fit:
+        element = schema.get(keyword)
+        is_open = checked(schema, Node, path).preserve_unknown_fields
+        if not isinstance(element, dict) or element.get("nullable") or is_open:
+            raise _Misfit
+        fit = self._fit(element, expected, f"{path}[]")
+        return fit._replace(schema={**schema, keyword: fit.schema})
+
+    def _fit_struct(self, schema: Json, node: Node, struct: types.StructType, path: str) -> _Fit:
+        if node.type != "object" or node.preserve_unknown_fields or node.embedded_resource:
+            raise _Misfit
+        properties = node.properties or {}
+        fields = {field.encode_name: field for field in struct.fields}
+        added = {wire: each for wire, each in properties.items() if wire not in fields}
+        common = len(properties) - len(added)
+        # CRDs list few of a template's metadata fields, or none.
+        too_few = common < _ENOUGH_FOR_A_PART * len(fields) and not _is(struct, ObjectMeta)
+        if too_few or len(added) > common or node.additional_properties or not node.is_spellable:
+            raise _Misfit
+
+        changed, evidence = {}, common
+        for wire, field in fields.items():
+            always_written = field.required or (field.default == "" and _is(struct, Condition))
+            if wire not in properties:
+                if always_written:
+                    raise _Misfit
+                continue
+            fit = self._fit(properties[wire], field.type, f"{path}.{wire}")
+            evidence += fit.evidence
+            member = self._resolved(properties[wire], path)
+            may_lack = member.nullable or wire not in (node.required or ())
+            refuses_empty = member.min_length or member.pattern or member.enum
+            if fit.differs or (always_written and may_lack and (field.required or refuses_empty)):
+                changed[wire] = fit.schema
+        fitted = {
+            **{key: each for key, each in schema.items() if key not in ("$ref", "allOf")},
+            BASE: struct.cls,
+            "type": "object",
+            "properties": changed | added,
+            "required": [wire for wire in node.required or () if wire in added],
+        }
+        return _Fit(fitted, bool(changed or added), evidence)
+
+
+def _is(struct: types.StructType, cls: type) -> bool:
+    return struct.cls is cls
+
+
+def _mentions(cls: type, wire: str, schema: Json) -> tuple[bool, bool]:
+    """Whether the property's name, and its fields' descriptions, tell the class from its twins.
+
+    A `SecretKeySelector` and a `ConfigMapKeySelector` have the same fields.
+    """
+    subject = re.findall(r"ConfigMap|[A-Z][a-z]*", cls.__name__)[0].lower()
+    return subject in wire.lower(), subject in str(schema.get("properties")).lower()
+
+
+def _members(expected: types.Type) -> list[types.Type]:
+    """What a value of this type can be, other than `None`."""
+    members = expected.types if isinstance(expected, types.UnionType) else (expected,)
+    return [each for each in members if not isinstance(each, types.NoneType)]
