@@ -64,5 +64,5 @@ def command(kubernetes: str | None, controllers: bool, flags: tuple[str, ...]) -
         hint = "".join(f"\n  {line}" for line in lines)
         click.echo(f"Ready at {plane.server}. Ctrl-C ends it. In another terminal:{hint}", err=True)
         while True:
-            plane._servers.check()
+            plane.check_alive()
             time.sleep(0.5)

@@ -88,8 +88,8 @@ async def _watch(
         async with changes(client, resource.gvk, options) as stream:
             if not len(stream):
                 _say(f"No {resource} yet; watching")
-            _report_trouble(stream._cache)
-            _when_reader_leaves(stream._close)
+            _report_trouble(stream.cache)
+            _when_reader_leaves(stream.close)
             async for change in stream:
                 _write(render(change) + "\n")
 

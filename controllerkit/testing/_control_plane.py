@@ -128,7 +128,7 @@ class ControlPlane:
         `namespace` is where the manager would be deployed: by default its client's, else the first
         of its `namespaces`, else `default`. `kinds` are those that its builder will be given.
         """
-        return await grant(self, manager, namespace, kinds)
+        return await grant(self.client, manager, namespace, kinds)
 
     def client_for(
         self,
@@ -142,7 +142,7 @@ class ControlPlane:
 
         Enter this before the manager. `options` go to `Client`.
         """
-        return client_for(self, manager, namespace, kinds, partial(self.client, **options))
+        return client_for(self.client, manager, namespace, kinds, partial(self.client, **options))
 
     async def stop_api_server(self) -> None:
         """Kill the API server, as a crash would. etcd keeps its data."""
@@ -172,6 +172,10 @@ class ControlPlane:
     async def restore(self, snapshot: Path) -> None:
         """Take etcd back to a snapshot, resource versions included, and restart the programs."""
         await self._in_thread(lambda pause: self._servers.restore(snapshot, pause))
+
+    def check_alive(self) -> None:
+        # For `controllerkit cluster`. It raises if a program has ended by itself.
+        self._servers.check()
 
     @property
     def _servers(self) -> "Servers":

@@ -4,15 +4,14 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from controllerkit.client import Client
 from controllerkit.errors import WaitTimeout
 from controllerkit.manager import Manager, Rights, lacking
 from controllerkit.objects import Kind
 
-if TYPE_CHECKING:
-    from controllerkit.testing._control_plane import ControlPlane
+# `ControlPlane.client`, or the same through a proxy.
+Connect = Callable[..., Client]
 
 _TIMEOUT_SECONDS = 60
 
@@ -29,17 +28,17 @@ def home_of(manager: Manager, namespace: str | None) -> str:
 
 
 async def grant(
-    plane: "ControlPlane", manager: Manager, namespace: str | None, kinds: Iterable[Kind]
+    direct: Connect, manager: Manager, namespace: str | None, kinds: Iterable[Kind]
 ) -> str:
     home, account = home_of(manager, namespace), f"operator-{secrets.token_hex(4)}"
     rights = await Rights.of(manager, home, kinds)
     user = f"system:serviceaccount:{home}:{account}"
-    async with plane.client() as admin:
+    async with direct() as admin:
         for each in rights.objects(account):
             await admin.create(each)
     # The API server authorizes from a cache of the roles.
     deadline = asyncio.get_running_loop().time() + _TIMEOUT_SECONDS
-    async with plane.client(user=user) as client:
+    async with direct(user=user) as client:
         while missing := await lacking(client, list(rights.permissions)):
             if asyncio.get_running_loop().time() > deadline:
                 raise WaitTimeout(f"the roles of {user} did not take effect", missing)
@@ -49,16 +48,16 @@ async def grant(
 
 @asynccontextmanager
 async def client_for(
-    plane: "ControlPlane",
+    direct: Connect,
     manager: Manager,
     namespace: str | None,
     kinds: Iterable[Kind],
-    connect: Callable[..., Client],
+    connect: Connect,
 ) -> AsyncIterator[Client]:
     home = home_of(manager, namespace)
     if manager.started_at is not None:
         raise RuntimeError("the manager has started already; enter client_for(manager) first")
-    user = await grant(plane, manager, home, kinds)
+    user = await grant(direct, manager, home, kinds)
     async with connect(user=user, namespace=home) as client:
         manager._connect_with(client)
         yield client

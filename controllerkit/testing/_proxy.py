@@ -121,7 +121,7 @@ class FaultProxy:
     ) -> contextlib.AbstractAsyncContextManager[Client]:
         """As `ControlPlane.client_for`, but through the proxy."""
         connect = partial(self.client, **options)
-        return client_for(self._plane, manager, namespace or self._namespace, kinds, connect)
+        return client_for(self._plane.client, manager, namespace or self._namespace, kinds, connect)
 
     def sent(self, **match: Unpack[Match]) -> list[Request]:
         """The recorded requests that match."""

@@ -31,7 +31,8 @@ class ChangeStream(Generic[T]):
     """
 
     def __init__(self, cache: Cache, kind: Kind, rate: float | None) -> None:
-        self._cache = cache
+        # `cache` and `close` are for `controllerkit watch`, and are not public.
+        self.cache = cache
         self._kind = kind
         self._interval = 1 / rate if rate else 0.0
         self._next_at = 0.0
@@ -71,7 +72,7 @@ class ChangeStream(Generic[T]):
                 known, last, exists, initial = self._waiting.popitem(last=False)[1]
                 self._count_initial(initial)
                 old, new = (known, last) if exists else (last, None)
-                return Change(self._cache, self._kind, old, new, initial)
+                return Change(self.cache, self._kind, old, new, initial)
         raise StopAsyncIteration
 
     async def initial_done(self) -> None:
@@ -95,7 +96,7 @@ class ChangeStream(Generic[T]):
         if not self.initial_left:
             self._initial_done.set()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._waiting.clear()
         for event in (self._closed, self._arrived, self._initial_done):
             event.set()
@@ -134,7 +135,7 @@ async def _stream(
         try:
             yield stream
         finally:
-            stream._close()
+            stream.close()
 
 
 @asynccontextmanager

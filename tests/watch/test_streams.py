@@ -78,7 +78,7 @@ async def test_changes_that_wait_are_merged(kube_client):
         await kube_client.create(config_map("brief"))
         await kube_client.delete(MAPS, "brief")
         await kube_client.delete(MAPS, "d")
-        await eventually(lambda: (kube_client.namespace, "d") not in stream._cache.store.entries)
+        await eventually(lambda: (kube_client.namespace, "d") not in stream.cache.store.entries)
         assert await take_all(stream) == [
             ("UPDATE", "a", "3"),
             ("DELETE", "b", "2"),
@@ -102,7 +102,7 @@ async def test_a_stalled_consumer_holds_memory_for_the_objects_and_not_for_the_c
 
         await asyncio.gather(*map(update, range(25)))
         last = f'"n":"{rounds[-1]}"'.encode()
-        await eventually(lambda: all(last in e.data for e in stream._cache.store.entries.values()))
+        await eventually(lambda: all(last in e.data for e in stream.cache.store.entries.values()))
         gc.collect()
         return sys.getallocatedblocks()
 
