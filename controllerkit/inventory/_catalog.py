@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
 from controllerkit.errors import DecodeError, KindNotServed
-from controllerkit.inventory._file import KUBERNETES, Connection
+from controllerkit.inventory._file import KUBERNETES, UNLISTED, Connection
 from controllerkit.objects import GVK, Key, Kind, decoder, gvk_of
 
 
 class Stored(NamedTuple):
-    """`kind` as the file spells it, and the namespace in which a bare name is looked up."""
+    """`kind` as the file spells it, and the namespace in which a bare name is looked up.
+
+    `unlisted` says that a cluster's kind has never been listed. `no_records` says that another
+    source has never given any, which may also be because it has none.
+    """
 
     kind: str
     namespaced: bool = True
     namespace: str = ""
+    unlisted: bool = False
+    no_records: bool = False
 
 
 def spelling(kind: Kind) -> str:
@@ -45,11 +51,13 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
         await db.value(
             """
             SELECT json_array(
-                json((SELECT json_group_array(json_array(kind, json(names), namespaced))
+                json((SELECT json_group_array(json_array(kind, json(names), namespaced,
+                        version IS NOT NULL OR :unlisted || kind NOT IN (SELECT name FROM meta)))
                     FROM kinds)),
                 (SELECT value FROM meta WHERE name = 'source'),
                 (SELECT value FROM meta WHERE name = 'namespace'))
-            """
+            """,
+            unlisted=UNLISTED,
         )
     )
     found = (
@@ -60,13 +68,13 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
     if len(found) > 1:
         raise ValueError(f'"{wanted}" could be {" or ".join(each[0] for each in found)}; say which')
     if found:
-        [(name, _, namespaced)] = found
-        return Stored(name, bool(namespaced), (namespace or "") if namespaced else "")
+        [(name, _, namespaced, listed)] = found
+        return Stored(name, bool(namespaced), (namespace or "") if namespaced else "", not listed)
     held = [each[0] for each in kinds]
     known = {*held, *(name for each in kinds for name in each[1])}
     # Other sources declare no kinds, and "cm" may yet turn out to mean what is wanted.
     if source != KUBERNETES or not known.issuperset(expected):
-        return Stored(wanted)
+        return Stored(wanted, unlisted=source == KUBERNETES, no_records=not kinds)
     hint = suggestion(wanted, sorted(known))
     raise KindNotServed(
         f'this inventory does not hold "{wanted}", only {", ".join(held) or "nothing"}{hint}'

@@ -71,6 +71,7 @@ class Collector(ABC):
         self.owner = owner
         self.name = name or key
         self.db = Database(path)
+        self.db._unreached = True
         self.reason = "not started"
         """Why there is no parity; empty while there is."""
         self.error: BaseException | None = None
@@ -177,6 +178,17 @@ class Collector(ABC):
     async def _open_source(self, stack: AsyncExitStack) -> None:  # noqa: B027
         """The ready-made collectors' part of `start`."""
 
+    def _is_ours(self, meta: dict[str, str]) -> bool:
+        """Whether a file with this `meta` holds this collector's source."""
+        return meta.get("source", self._source) == self._source
+
+    async def _remove_files(self) -> None:
+        def check(meta: dict[str, str]) -> None:
+            if not self._is_ours(meta):
+                raise unusable(self.db.path, "it belongs to another source, so it was not removed")
+
+        await self.db._remove(check)
+
     def _refuse_unless_adopting(self, found: str, wanted: str) -> None:
         if not (self._adopt or self._afresh):
             raise unusable(
@@ -247,7 +259,7 @@ class Collector(ABC):
     def _report(self, reason: str, error: BaseException | None = None) -> None:
         self.error = error
         if not reason:
-            self._failures, self._afresh = 0, False
+            self._failures, self._afresh, self.db._unreached = 0, False, False
         if reason == self.reason:
             return
         self.reason = reason

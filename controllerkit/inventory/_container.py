@@ -4,11 +4,16 @@ import asyncio
 import builtins
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from controllerkit._tasks import Supervisor, finish
 from controllerkit.inventory._collector import Collector, OwnerId, identify
+from controllerkit.inventory._fleet import Found, query_all
+from controllerkit.inventory._where import Predicate
+from controllerkit.objects import GVK, Kind, ListOptions
+
+T = TypeVar("T")
 
 
 class Container:
@@ -58,10 +63,36 @@ class Container:
             await self._start(owner, collector)
             return previous
 
-    async def delete(self, owner: Any) -> Collector | None:
-        """Shut the owner's collector down and return it. Its file stays."""
+    async def delete(self, owner: Any, *, remove_files: bool = False) -> Collector | None:
+        """Shut the owner's collector down and return it. Its file stays, unless `remove_files`.
+
+        A file that holds another source's rows is not removed: that raises `InventoryError`.
+        """
         async with self._turn(owner) as identity:
-            return await self._stop(identity)
+            previous = await self._stop(identity)
+            if previous is not None and remove_files:
+                await previous._remove_files()
+            return previous
+
+    @overload
+    async def query(
+        self, kind: type[T], options: ListOptions | None = None, *, where: Predicate | None = None
+    ) -> builtins.list[Found[T]]: ...
+    @overload
+    async def query(
+        self, kind: GVK | str, options: ListOptions | None = None, *, where: Predicate | None = None
+    ) -> builtins.list[Found[dict[str, Any]]]: ...
+    async def query(
+        self, kind: Kind, options: ListOptions | None = None, *, where: Predicate | None = None
+    ) -> builtins.list[Found[Any]]:
+        """The matching objects of every collector, as rows with `owner`, `object` and `has_parity`.
+
+        Rows are ordered by collector and key, and `options.limit` counts all of them. A collector
+        that has never stored this kind adds none; if that is true of all, its error is raised.
+        """
+        if not self._open:
+            raise RuntimeError(f"{self.name} is not open; enter it, or give it to a Manager")
+        return await query_all(self.list(), kind, options, where)
 
     @asynccontextmanager
     async def _turn(self, owner: Any) -> AsyncIterator[OwnerId]:

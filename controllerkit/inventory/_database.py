@@ -11,13 +11,15 @@ from typing import Any, Self, TypeVar, overload
 from controllerkit._tasks import finish
 from controllerkit.client import Page
 from controllerkit.errors import DecodeError
-from controllerkit.inventory._catalog import decoder_for, find, unreadable
+from controllerkit.inventory._catalog import Stored, decoder_for, find, unreadable
 from controllerkit.inventory._changes import Changes
 from controllerkit.inventory._file import (
     Connection,
+    NotCollected,
     holds_inventory,
     open_reader,
     open_writer,
+    remove_files,
     unusable,
 )
 from controllerkit.inventory._query import Query
@@ -44,6 +46,7 @@ class Database:
         self._open = False
         self._store: Store | None = None
         self._expected: Collection[str] = ()
+        self._unreached = False  # Its collector has never had parity.
         self._idle: builtins.list[Connection] = []
         self._permits = asyncio.Semaphore(_READERS)
 
@@ -150,6 +153,18 @@ class Database:
         """
         return self._changes(kind, decoder_for(kind))
 
+    async def remove(self) -> None:
+        """Delete the file and those beside it. It must be closed; a missing one is no error.
+
+        Raises `InventoryError`, and deletes nothing, if it is no inventory or is being written.
+        """
+        await self._remove(lambda _: None)
+
+    async def _remove(self, check: Callable[[dict[str, str]], None]) -> None:
+        if self._open:
+            raise unusable(self.path, "it is open; close it, or shut its collector down, first")
+        await finish(remove_files(self.path, check))
+
     async def _open_for_writing(self, stack: AsyncExitStack) -> Store:
         if self._open:
             raise RuntimeError(f"{self.path} is already open")
@@ -196,11 +211,17 @@ class Database:
             raise unusable(self.path, "only the db of a running collector has changes")
         return Changes(self._store, kind, self._expected, decode)
 
+    async def _find(self, db: Connection, kind: Kind) -> Stored:
+        stored = await find(db, kind, self._expected)
+        if stored.unlisted or (stored.no_records and self._unreached):
+            raise NotCollected(f'the inventory {self.path} has not collected "{stored.kind}" yet')
+        return stored
+
     async def _get(self, kind: Kind, key: Key | str, decode: Callable[[bytes], T]) -> T | None:
         if not isinstance(key, Key | str):
             raise TypeError(f"a key is a Key or a name, not {type(key).__name__}")
         async with self._reading() as db:
-            stored = await find(db, kind, self._expected)
+            stored = await self._find(db, kind)
             namespace, name = (stored.namespace, key) if isinstance(key, str) else key
             key = Key(namespace if stored.namespaced else "", name)
             body: bytes | None = await db.value(
@@ -224,7 +245,7 @@ class Database:
     ) -> Query:
         if not isinstance(options, ListOptions | None):
             raise TypeError(f"options is a ListOptions, not {type(options).__name__}")
-        stored = await find(db, kind, self._expected)
+        stored = await self._find(db, kind)
         options = options or ListOptions()
         if not stored.namespaced:
             options = options.replace(namespace=None)

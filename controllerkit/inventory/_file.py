@@ -7,7 +7,7 @@ POSIX locks of every connection in this process.
 
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,9 @@ from controllerkit.errors import Error
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"ckiv")
 KUBERNETES = "kubernetes"  # The `source` of a cluster's mirror.
+UNLISTED = (
+    "unlisted "  # Before a kind, the `meta` name that stands until its first listing commits.
+)
 
 # Released files must open for ever. docs/inventory.md says what may change within a version.
 # `body` comes last, so that reading the other columns never follows a large object's pages.
@@ -72,6 +75,10 @@ _CAUSES = {
 
 class InventoryError(Error):
     """An inventory's file cannot be used. What it held is as it was."""
+
+
+class NotCollected(InventoryError):
+    """The source has never been listed, so an empty answer would pass for the truth."""
 
 
 def unusable(path: Path, cause: str) -> InventoryError:
@@ -216,6 +223,25 @@ async def open_writer(path: Path, stack: AsyncExitStack) -> Connection:
     return writer
 
 
+async def remove_files(path: Path, check: Callable[[dict[str, str]], None]) -> None:
+    """Delete an inventory that no one writes to. `check` is given its `meta`, and may refuse."""
+    lock = Path(f"{path}-lock")
+    if not await holds_inventory(path) and not (path.exists() or lock.exists()):
+        return
+    async with AsyncExitStack() as stack:
+        await _lock(path, stack)
+        if await holds_inventory(path):
+            reader = await open_reader(path)
+            try:
+                check(dict(await reader.run("SELECT name, value FROM meta")))
+            finally:
+                await reader.close()
+        # The file proves whose the others are, so it stays until they are gone.
+        with explained(path):
+            for each in (Path(f"{path}-wal"), Path(f"{path}-shm"), path, lock):
+                each.unlink(missing_ok=True)
+
+
 def _create(path: Path) -> None:
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -224,7 +250,8 @@ def _create(path: Path) -> None:
 async def _lock(path: Path, stack: AsyncExitStack) -> None:
     """An open transaction on an empty file: it ends with the process, and also holds within it.
 
-    The file stays afterwards. Removing it would let two writers lock two different files.
+    Only its holder may remove the file, and whoever locks it checks that it is still there.
+    Otherwise two writers could lock two different files.
     """
     name = Path(f"{path}-lock")
     with explained(path):
@@ -233,6 +260,7 @@ async def _lock(path: Path, stack: AsyncExitStack) -> None:
             _create(name)
         except PermissionError:
             raise unusable(path, "its folder is read-only") from None
+        before = name.stat()
         lock = sqlite3.connect(name, timeout=0, isolation_level=None, check_same_thread=False)
         stack.callback(lock.close)
         try:
@@ -241,3 +269,5 @@ async def _lock(path: Path, stack: AsyncExitStack) -> None:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise unusable(path, "another collector is writing to it") from None
             raise
+        if not os.path.samestat(before, name.stat()):
+            raise unusable(path, "it was removed while it was being opened")

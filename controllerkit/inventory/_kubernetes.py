@@ -121,6 +121,12 @@ class KubernetesCollector(Collector):
             return ""
         return header_of(split_members(found)).uid if found else ""
 
+    def _is_ours(self, meta: dict[str, str]) -> bool:
+        if self._cluster and "cluster" in meta:
+            return meta["cluster"] == self._cluster
+        known = "server" in meta
+        return super()._is_ours(meta) and (not known or meta["server"] == self._client.server)
+
     async def _claim(self, store: Store) -> None:
         self._cluster = await self._identity()
         meta = await store.meta()
@@ -132,7 +138,7 @@ class KubernetesCollector(Collector):
         if self._cluster:
             ours["cluster"] = self._cluster
         known_by = "cluster" if "cluster" in ours and "cluster" in meta else "server"
-        foreign = meta.get(known_by, ours[known_by]) != ours[known_by]
+        foreign = not self._is_ours(meta)
         if foreign:
             self._refuse_unless_adopting(*(_describe(each) for each in (meta, ours)))
         # An address alone does not prove that the versions are from this cluster.

@@ -9,14 +9,19 @@ from typing import Any
 
 from controllerkit.inventory._file import Connection
 from controllerkit.inventory._store import as_json
-from controllerkit.inventory._where import MAX_COMPARISONS, Predicate, Steps, parse_path
+from controllerkit.inventory._where import MAX_COMPARISONS, Predicate, Scalar, Steps, parse_path
 from controllerkit.objects import SELECTABLE, ListOptions
 
 MAX_ORDER = 8
 _MAX_ODD_KEYS = 2
 
 # SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
-_BODY = "CASE WHEN json_valid(o.body) THEN o.body END"
+# Older SQLite also cuts text short at a NUL, so the JSON is respelt as by `_without_nul`.
+_BODY = (
+    r"CASE WHEN NOT json_valid(o.body) THEN NULL WHEN o.body NOT GLOB '*\u000[01]*' THEN o.body"
+    r" ELSE replace(replace(replace(o.body, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
+    r" '\u0000', '\u0001\u0001') END"
+)
 _PLAIN_KEY = re.compile(r'[^"\\<>&\x00-\x1f\u2028\u2029]+')
 _NUMBER = "('integer', 'real')"
 
@@ -55,8 +60,8 @@ class Query:
             self._conditions.append(self._predicate(where))
         # A missing field counts as minus infinity, since NULL would compare with nothing.
         self._order = [
-            (f"coalesce(json_extract({self._at(path.removeprefix('-'))}), -9e999)", path[0] == "-")
-            for path in paths
+            (f"coalesce(json_extract({self._at(steps)}), -9e999)", down)
+            for steps, down in ((parse_path(p.removeprefix("-")), p[0] == "-") for p in paths)
         ] + [("o.namespace", False), ("o.name", False)]
         identity = repr((self._conditions, self._order, self._values))
         self._identity = hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -141,12 +146,14 @@ class Query:
         for path, equal, value in self._options.field_selector.requirements:
             if path in ("metadata.name", "metadata.namespace"):
                 text = "o.name" if path == "metadata.name" else "o.namespace"
+                wanted: Scalar = value
             else:
+                wanted = _without_nul(value)
                 owner, paths, zero = SELECTABLE.get(path, ("", (), ""))
                 if self.kind.split("/")[-1] != owner or "." in self.kind:
                     paths, zero = (path,), ""
                 text = f"coalesce({', '.join(map(self._text, paths))}, {self._bind(zero)})"
-            self._conditions.append(f"{text} {'=' if equal else '!='} {self._bind(value)}")
+            self._conditions.append(f"{text} {'=' if equal else '!='} {self._bind(wanted)}")
 
     def _text(self, path: str) -> str:
         at = self._at(tuple(path.split(".")))
@@ -155,10 +162,12 @@ class Query:
             f" ELSE nullif(json_extract({at}) || '', '') END"
         )
 
-    def _at(self, path: str | Steps) -> str:
+    def _at(self, steps: Steps, document: str = _BODY) -> str:
         """The two arguments that lead a JSON function to a field."""
-        document, route, odd = _BODY, "$", 0
-        for step in parse_path(path) if isinstance(path, str) else path:
+        route, odd = "$", 0
+        for step in steps:
+            if step is None:
+                raise ValueError("order_by needs one value for each object, so it takes no [*]")
             if isinstance(step, int):
                 route += f"[{step}]"
             elif _PLAIN_KEY.fullmatch(step):
@@ -170,26 +179,48 @@ class Query:
                 document = (
                     "(SELECT CASE WHEN type IN ('true', 'false') THEN type"
                     f" ELSE json_quote(value) END FROM json_each({document}, {self._bind(route)})"
-                    f" WHERE key = {self._bind(step)})"
+                    f" WHERE key = {self._bind(_without_nul(step))})"
                 )
                 route = "$"
         return f"{document}, {self._bind(route)}"
 
     def _predicate(self, predicate: Predicate) -> str:
-        op, values = predicate._op, predicate._values
+        op = predicate._op
         if op in ("and", "or"):
             glue = " AND " if op == "and" else " OR "
             return f"({glue.join(self._predicate(part) for part in predicate._parts)})"
-        at = self._at(predicate._path)
-        sort = f"coalesce(json_type({at}), 'null')"
+        # Each [*] joins the elements of a list or a map, and the path goes on from each of them.
+        steps, document, guards = predicate._path, _BODY, []
+        joins: list[str] = []
+        while None in steps:
+            split, name = steps.index(None), f"each{len(joins)}"
+            joins.append(f"json_each({self._at(steps[:split], document)}) AS {name}")
+            guards.append(f"{name}.key IS NOT NULL")  # Of a scalar, json_each gives the scalar.
+            steps = steps[split + 1 :]
+            document = f"CASE WHEN {name}.atom IS NULL THEN {name}.value END"
+        if steps:
+            at = self._at(steps, document)
+            test = self._comparison(
+                predicate, f"coalesce(json_type({at}), 'null')", f"json_extract({at})"
+            )
+        else:
+            test = self._comparison(predicate, f"{name}.type", f"{name}.value")
+        if joins:
+            test = (
+                f"EXISTS (SELECT 1 FROM {', '.join(joins)} WHERE {' AND '.join([*guards, test])})"
+            )
+        return f"NOT {test}" if op == "!=" else test
+
+    def _comparison(self, predicate: Predicate, sort: str, value: str) -> str:
+        """`sort` and `value` are the SQL for the field's JSON type and its value."""
+        op, values = predicate._op, [_without_nul(each) for each in predicate._values]
         if op in ("<", "<=", ">", ">="):
             sorts = "('text')" if isinstance(values[0], str) else _NUMBER
-            return f"({sort} IN {sorts} AND json_extract({at}) {op} {self._bind(values[0])})"
+            return f"({sort} IN {sorts} AND {value} {op} {self._bind(values[0])})"
         constants = [as_json(each) for each in values if isinstance(each, bool | None)]
         plain = [each for each in values if not isinstance(each, bool | None)]
         return (
-            f"{'NOT ' if op == '!=' else ''}CASE WHEN {sort} IN ('text', 'integer', 'real')"
-            f" THEN json_extract({at}) {self._among(plain)}"
+            f"CASE WHEN {sort} IN ('text', 'integer', 'real') THEN {value} {self._among(plain)}"
             f" ELSE {sort} {self._among(constants)} END"
         )
 
@@ -210,6 +241,13 @@ class Query:
             for (term, down), value in zip(self._order, fields, strict=False)
         )
         return f"CASE{decided} ELSE {tie} END" if decided else tie
+
+
+def _without_nul(value: Scalar) -> Scalar:
+    """Respell text so that it has no NUL. Distinct texts stay distinct, and keep their order."""
+    if isinstance(value, str):
+        return value.replace("\x01", "\x01\x02").replace("\0", "\x01\x01")
+    return value
 
 
 def _fits(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""A read-only HTTP API for a container. It serves no rows that lack parity."""
+"""A read-only HTTP API for a container. Rows that lack parity are served only on request."""
 
 import asyncio
 import hmac
@@ -159,7 +159,9 @@ class Server:
             raise _Refusal(404, f'there is no collector "{name}"')
         if len(found) > 1:
             raise _Refusal(409, f'several collectors are called "{name}"; use the owner\'s UID')
-        if parity and not found[0].has_parity:
+        if request.query.get("stale", "false") not in ("true", "false"):
+            raise ValueError("stale is true or false")
+        if parity and not found[0].has_parity and request.query.get("stale") != "true":
             raise _Refusal(503, f"{name} has no parity: {found[0].reason}")
         return found[0]
 
@@ -175,15 +177,18 @@ class Server:
         return _reply(_summary(self._find(request)))
 
     async def _get(self, request: web.Request) -> web.Response:
-        db = self._find(request, "namespace").db
+        collector = self._find(request, "namespace", "stale")
+        db, before = collector.db, collector.reason
         kind, name = request.match_info["kind"], request.match_info["name"]
         key = Key(request.query["namespace"], name) if "namespace" in request.query else name
         if (body := await db._get(kind, key, msgspec.Raw)) is None:
-            raise _Refusal(404, f"there is no {kind} {key}")
-        return _reply(body)
+            missing = {"error": f"there is no {kind} {key}"}
+            return _rows(request, before or collector.reason, missing, status=404)
+        return _rows(request, before or collector.reason, body)
 
     async def _list(self, request: web.Request) -> web.Response:
-        db = self._find(request, *_FILTERS, "orderBy", "limit", "continue").db
+        collector = self._find(request, *_FILTERS, "orderBy", "limit", "continue", "stale")
+        db, before = collector.db, collector.reason
         limit = request.query.get("limit", str(PAGE))
         if not re.fullmatch("[0-9]{1,9}", limit) or not 0 < int(limit) <= LARGEST_PAGE:
             raise ValueError(f"limit is a number from 1 to {LARGEST_PAGE}")
@@ -194,15 +199,17 @@ class Server:
             request.query.getall("orderBy", []),
             msgspec.Raw,
         )
-        return _reply({"items": items, "version": version, "continue": token})
+        page = {"items": items, "version": version, "continue": token}
+        return _rows(request, before or collector.reason, page)
 
     async def _count(self, request: web.Request) -> web.Response:
-        db = self._find(request, *_FILTERS).db
+        collector = self._find(request, *_FILTERS, "stale")
+        db, before = collector.db, collector.reason
         count = await db.count(request.match_info["kind"], _options(request), where=_where(request))
-        return _reply({"count": count})
+        return _rows(request, before or collector.reason, {"count": count})
 
     async def _changes(self, request: web.Request) -> web.StreamResponse:
-        collector = self._find(request)
+        collector = self._find(request, "stale")
         task = asyncio.current_task()
         assert task is not None
         self._streams.add(task)
@@ -231,6 +238,16 @@ def _is_loopback(host: str) -> bool:
 
 def _reply(body: object) -> web.Response:
     return web.Response(body=_encode(body), content_type="application/json")
+
+
+def _rows(request: web.Request, reason: str, body: object, status: int = 200) -> web.Response:
+    """A reply from stored rows. `reason` is why they lack parity, if they do."""
+    if request.query.get("stale") == "true" and isinstance(body, dict):
+        body = {**body, "parity": not reason, "reason": reason}
+    response = _reply(body)
+    response.set_status(status)
+    response.headers["Inventory-Parity"] = "false" if reason else "true"
+    return response
 
 
 def _summary(collector: Collector) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from controllerkit.errors import DecodeError
-from controllerkit.inventory._file import Connection, InventoryError, unusable
+from controllerkit.inventory._file import UNLISTED, Connection, InventoryError, unusable
 from controllerkit.objects import Key
 
 BATCH = 500
@@ -158,6 +158,8 @@ class Store:
         """Record a kind, and return the version to resume from if its selection is unchanged."""
         known = as_json(sorted(set(names)))
         async with self.writing() as db:
+            if not await db.value("SELECT 1 FROM kinds WHERE kind = :kind", kind=kind):
+                await _set_meta(db, UNLISTED + kind, "")
             await db.run(
                 """
                 INSERT INTO kinds (kind, names, namespaced, selection)
@@ -188,6 +190,8 @@ class Store:
         """Remove every other kind."""
         others = "SELECT kind FROM kinds EXCEPT SELECT value FROM json_each(:kinds)"
         async with self.writing() as db:
+            for (kind,) in await db.run(others, kinds=as_json(kinds)):
+                await _set_meta(db, UNLISTED + kind, None)
             for table in ("objects", "kinds"):
                 await db.run(f"DELETE FROM {table} WHERE kind IN ({others})", kinds=as_json(kinds))
 
@@ -288,6 +292,8 @@ class Listing:
                 )
             if kind is None:
                 await db.run(f"INSERT OR IGNORE INTO kinds (kind) SELECT DISTINCT kind FROM {name}")
+            else:
+                await _set_meta(db, UNLISTED + kind, None)
             await _set_version(db, kind, version)
 
     async def discard(self) -> None:

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 Scalar: TypeAlias = str | int | float | bool | None
-Steps: TypeAlias = tuple[str | int, ...]
+Steps: TypeAlias = tuple[str | int | None, ...]  # `None` stands for `[*]`.
 
-# Both are well inside what the parser and the expression tree of any SQLite can take.
+# These are well inside what the parser and the expression tree of any SQLite can take.
 MAX_COMPARISONS = 200
 MAX_NESTING = 8
 MAX_STEPS = 64
+MAX_WILDCARDS = 4
 
-_STEP = re.compile(r'\.([^.\[\]"\s]+)|\[([0-9]{1,9})\]|\[("(?:[^"\\]|\\.)*")\]')
+_STEP = re.compile(r'\.([^.\[\]"\s]+)|\[([0-9]{1,9})\]|\[("(?:[^"\\]|\\.)*")\]|\[\*\]')
 
 
 def parse_path(path: str) -> Steps:
@@ -23,7 +24,7 @@ def parse_path(path: str) -> Steps:
     if not isinstance(path, str):
         raise TypeError(f"a field's path is a str, not {type(path).__name__}")
     text, at = path if path.startswith("[") else f".{path}", 0
-    steps: list[str | int] = []
+    steps: list[str | int | None] = []
     while at < len(text):
         found = _STEP.match(text, at)
         if found is None or len(steps) == MAX_STEPS:
@@ -32,8 +33,10 @@ def parse_path(path: str) -> Steps:
                 ' or metadata.labels["example.com/name"]'
             )
         plain, index, quoted = found.groups()
-        steps.append(plain or (int(index) if index else json.loads(quoted)))
+        steps.append(plain or (int(index) if index else quoted and json.loads(quoted)))
         at = found.end()
+    if steps.count(None) > MAX_WILDCARDS:
+        raise ValueError(f"a path takes [*] at most {MAX_WILDCARDS} times")
     return tuple(steps)
 
 
@@ -75,6 +78,8 @@ class Field:
     """A field in wire names, such as `status.phase`. Comparing it gives a `Predicate`.
 
     A missing field equals `None`, differs from every other value, and is neither less nor greater.
+    With `[*]`, as in `spec.containers[*].image`, a comparison holds if it does for any element,
+    and `!=` holds if no element is equal.
     """
 
     def __init__(self, path: str) -> None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Annotated
 
 import controllerkit as ck
-from controllerkit.inventory import Collector, Container, KubernetesCollector, Server
+from controllerkit.inventory import Collector, Container, Database, KubernetesCollector, Server
 from controllerkit.kinds.core.v1 import Secret
 
 
@@ -62,8 +62,7 @@ class Fleet:
         known = self._owners.get(key)
         if known and (provider is None or provider.metadata.uid != known.metadata.uid):
             await self.container.delete(known)
-            for file in self.folder.glob(f"{known.metadata.uid}.db*"):
-                file.unlink()
+            await Database(self.folder / f"{known.metadata.uid}.db").remove()
             del self._owners[key]
             self._settings.pop(key, None)
         if provider is None:
@@ -88,9 +87,9 @@ class Fleet:
     async def sweep(self, manager: ck.Manager) -> None:
         """Remove the files of Providers that were deleted while this program was not running."""
         uids = {provider.metadata.uid for provider in await manager.list(Provider)}
-        for file in self.folder.glob("????????-????-????-????-????????????.db*"):
+        for file in self.folder.glob("????????-????-????-????-????????????.db"):
             if file.stem not in uids:
-                file.unlink()
+                await Database(file).remove()
 
     async def _collector(self, key: ck.Key, provider: Provider, ctx: ck.Context) -> Collector:
         """The running collector, or a new one if the spec or the credentials have changed."""

@@ -154,7 +154,9 @@ async def test_start_and_shutdown_do_not_wait_for_a_silent_cluster(proxy, path):
             KubernetesCollector("test", proxy.client(timeout=600), ["pods"], path) as collector,
         ):
             await eventually(lambda: proxy.requests)
-            assert (collector.has_parity, await collector.db.list("pods")) == (False, [])
+            assert not collector.has_parity
+            with pytest.raises(InventoryError, match="has not collected"):
+                await collector.db.list("pods")
 
 
 async def test_another_clusters_file_is_refused_until_it_is_adopted(

@@ -140,6 +140,55 @@ async def test_a_comparison_holds_only_within_one_json_type(source, where, expec
     assert await source.db.count("vm", where=where) == len(expected.split())
 
 
+LISTS = {
+    "both": [{"v": "a", "in": [1, 0.1 + 0.2]}, {"v": "b", "in": [True]}],
+    "empty": [],
+    "map": {"k": {"v": "a"}},
+    "mixed": ["a", None, 3, '{"v": "a"}', {"<": {"v": "c"}}],
+    "scalar": "a",
+}
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [
+        (Field("x[*].v") == "a", "both map"),
+        (Field("x[*].v") != "a", "empty missing mixed scalar"),
+        (Field("x[*].v") > "a", "both"),
+        (Field("x[*].v") == None, "mixed"),  # noqa: E711
+        (Field("x[*]") == "a", "mixed"),
+        (Field("x[*]").is_in([None, 4]), "mixed"),
+        (Field("x[*].in[*]") == 0.1 + 0.2, "both"),
+        (Field("x[*].in[*]") == True, "both"),  # noqa: E712
+        (Field("x[*].in[0]") >= 1, "both"),
+        (Field('x[*]["<"].v') == "c", "mixed"),
+        (Field('x["*"]') != None, ""),  # noqa: E711
+        ((Field("x[*].v") == "a") & (Field("x[*].v") == "b"), "both"),
+    ],
+)
+async def test_a_wildcard_holds_for_any_element(source, where, expected):
+    await source.writer.replace([*(vm(name, x=x) for name, x in LISTS.items()), vm("missing")])
+    assert await ids(source.db, where=where) == expected.split()
+
+
+async def test_a_wildcard_cannot_order(source):
+    with pytest.raises(ValueError, match=r"takes no \[\*\]"):
+        await source.db.list("vm", order_by="x[*]")
+
+
+async def test_text_is_compared_whole_past_a_nul(source):
+    texts = sorted(["a", "a\0", "a\0b", "a\0c", "a\1", "a\1\1", "a\2", "a\\u0000", "a\\\0", "b"])
+    names = [f"n{9 - n}" for n in range(len(texts))]
+    pairs = list(zip(names, texts, strict=True))
+    await source.writer.replace(vm(name, k=text, ks=[text], by={text: 1}) for name, text in pairs)
+    for at, (name, text) in enumerate(pairs):
+        keyed = Field(f"by[{json.dumps(text)}]") == 1
+        for where in (Field("k") == text, Field("ks[*]").is_in([text]), keyed):
+            assert await ids(source.db, where=where) == [name]
+        assert await ids(source.db, ListOptions(fields={"k": text})) == [name]
+        assert await ids(source.db, where=Field("k") < text, order_by="k") == names[:at]
+
+
 async def test_users_text_is_only_ever_text(source):
     texts = [
         "'; DROP TABLE objects; --",
@@ -164,9 +213,10 @@ async def test_users_text_is_only_ever_text(source):
     assert_sound(source.db.path)
 
 
-async def test_the_largest_predicates_run_and_larger_ones_are_refused(source):
+@pytest.mark.parametrize("field", ['["<"]["&"].x', '["<"]["&"][*]' * 4 + '["<"]["&"].x'])
+async def test_the_largest_predicates_run_and_larger_ones_are_refused(source, field):
     await source.writer.replace([vm("a", n=1), vm("b", n=2)])
-    odd = Field('["<"]["&"].x') != 0
+    odd = Field(field) != 0
     wide = deep = odd
     for _ in range(199):
         wide &= odd
@@ -192,6 +242,7 @@ async def test_an_object_too_deep_for_sqlite_fails_no_query(source):
     [
         (lambda: Field(""), ValueError),
         (lambda: Field("a..b"), ValueError),
+        (lambda: Field("a" + "[*]" * 5), ValueError),
         (lambda: Field("a[-1]"), ValueError),
         (lambda: Field("x") == [1], TypeError),
         (lambda: Field("x") < float("nan"), ValueError),

@@ -173,3 +173,23 @@ async def test_an_address_that_cannot_be_served_is_refused(container):
     async with Server(container, ":0") as server:
         with pytest.raises(ConfigError, match="in use"):
             await Server(container, server.url.removeprefix("http://")).__aenter__()
+
+
+async def test_stored_rows_are_served_without_parity_only_on_request_and_marked(http, cloud):
+    async def ask(path, **query):
+        async with http.get(EU + path, params={"namespace": "eu", **query}) as reply:
+            return reply.status, reply.headers.get("Inventory-Parity"), await reply.json()
+
+    current = {"count": 5, "parity": True, "reason": ""}
+    assert await ask("/count/vm", stale="true") == (200, "true", current)
+    cloud.set_parity(False, "down")
+    mark = {"parity": False, "reason": "down"}
+    assert (await ask("/count/vm"))[0] == (await ask("/count/vm", stale="false"))[0] == 503
+    assert (await ask("/count/vm", stale="yes"))[0] == 400
+    assert await ask("/count/vm", stale="true") == (200, "false", {"count": 5, **mark})
+    page = {"items": [{"id": "c", "size": 2}], "version": "7", "continue": None, **mark}
+    assert await ask("/objects/vm", stale="true", where='["=","size",2]') == (200, "false", page)
+    assert await ask("/objects/vm/a", stale="true") == (200, "false", {"id": "a", "size": 0})
+    assert (await ask("/objects/vm/z", stale="true"))[:2] == (404, "false")
+    async with http.get(f"{EU}/changes/vm?stale=true") as reply:
+        assert (await lines(reply, 6))[-2:] == [("ADD", "e"), ("PARITY", False)]
