@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from controllerkit.variants import Plan, Provisioner, Readiness
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-_STATE_STYLES = {"ready": "green", "progressing": "yellow", "failed": "red"}
+_STATE_STYLES = {"stopped": "dim", "ready": "green", "progressing": "yellow", "failed": "red"}
 _NOT_APPLIED = "the variant has no Deployments; apply it first"
 
 
@@ -83,7 +83,7 @@ _allow = click.option(
     "--allow",
     metavar="CHANGES",
     multiple=True,
-    help="Allow only these of replicas,image,env,resources,command,args.",
+    help="Allow only these of replicas,image,env,resources,command,args,labels.",
 )
 _timeout = click.option(
     "--timeout",

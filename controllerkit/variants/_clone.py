@@ -10,6 +10,7 @@ from controllerkit.objects import Selector
 from controllerkit.variants._file import ContainerChanges, VariantFile
 from controllerkit.variants._marks import (
     ID_LABEL,
+    LABELS_ANNOTATION,
     SOURCE_ANNOTATION,
     TARGET_ANNOTATION,
     Identity,
@@ -17,7 +18,7 @@ from controllerkit.variants._marks import (
     is_claim,
     labels_of,
 )
-from controllerkit.variants._traffic import Survey, route
+from controllerkit.variants._traffic import Survey, relabelled, route
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
     name = source["metadata"]["name"]
     identity = Identity(file.experiment, file.variant)
     marks = {**identity.labels, ID_LABEL: identity.id(name)}
-    routing = route(source, marks, survey, shared=file.shared)
+    routing = route(source, marks, file.label_changes, survey, shared=file.shared)
 
     spec = copy.deepcopy(source["spec"])
     spec.pop("paused", None)
@@ -55,15 +56,17 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
         _change(containers[container], changes)
 
     labels = {k: v for k, v in _unclaimed(labels_of(source)).items() if k not in routing.withheld}
+    notes = {SOURCE_ANNOTATION: name, TARGET_ANNOTATION: file.target}
+    if file.label_changes:
+        notes[LABELS_ANNOTATION] = ",".join(sorted(file.label_changes))
     body = {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
         "metadata": {
             "name": identity.name(name),
             "namespace": source["metadata"]["namespace"],
-            "labels": labels | marks,
-            "annotations": _unclaimed(annotations_of(source))
-            | {SOURCE_ANNOTATION: name, TARGET_ANNOTATION: file.target},
+            "labels": relabelled(labels, file.label_changes) | marks,
+            "annotations": _unclaimed(annotations_of(source)) | notes,
         },
         "spec": spec,
     }

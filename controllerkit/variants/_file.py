@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from controllerkit._text import suggestion
 from controllerkit.objects import ListOptions, Quantity, Selector, as_key
+from controllerkit.variants._marks import PREFIX, is_claim
 from controllerkit.variants._yaml import Node, load, quoted
 
-CHANGES = ("replicas", "image", "env", "resources", "command", "args")
+_OF_CONTAINERS = ("image", "env", "resources", "command", "args")
+CHANGES = ("replicas", *_OF_CONTAINERS, "labels")
 _TOP_LEVEL = ("experiment", "variant", "target", "allow", "traffic", "changes")
 _TRAFFIC = ("isolated", "shared")
 _RESOURCES = ("cpu", "memory", "ephemeral-storage")
@@ -29,7 +31,10 @@ class ContainerChanges:
 
 @dataclass(frozen=True)
 class VariantFile:
-    """One variant of one experiment. Its target is a `name` or, failing that, `labels`."""
+    """One variant of one experiment. Its target is a `name` or, failing that, `labels`.
+
+    In `label_changes`, `None` removes the label.
+    """
 
     experiment: str
     variant: str
@@ -39,6 +44,7 @@ class VariantFile:
     shared: bool
     replicas: int
     containers: dict[str, ContainerChanges]
+    label_changes: dict[str, str | None]
 
     @property
     def target(self) -> str:
@@ -61,14 +67,20 @@ def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) ->
                 has = f"only {rest}" if rest else "nothing"
                 raise node.error(f"changing {change} is not allowed; {whose} {has}")
 
-    changes = top["changes"].fields(("replicas", "containers")) if "changes" in top else {}
+    changes = (
+        top["changes"].fields(("replicas", "labels", "containers")) if "changes" in top else {}
+    )
     replicas = 1
     if "replicas" in changes:
         permit("replicas", changes["replicas"])
         replicas = _count(changes["replicas"])
+    labels = {}
+    if "labels" in changes:
+        permit("labels", changes["labels"])
+        labels = {key: _label(key, node) for key, node in changes["labels"].fields().items()}
     containers = {}
     for name, node in (changes["containers"].fields() if "containers" in changes else {}).items():
-        fields = node.fields(CHANGES[1:])
+        fields = node.fields(_OF_CONTAINERS)
         for change, value in fields.items():
             permit(change, value)
         containers[name] = _container(node, fields)
@@ -79,6 +91,7 @@ def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) ->
         shared="traffic" in top and _one_of(top["traffic"], _TRAFFIC) == "shared",
         replicas=replicas,
         containers=containers,
+        label_changes=labels,
     )
 
 
@@ -159,6 +172,19 @@ def _container(node: Node, fields: dict[str, Node]) -> ContainerChanges:
         words("command"),
         words("args"),
     )
+
+
+def _label(key: str, node: Node) -> str | None:
+    if node.is_blank:
+        raise node.error('has no value; write "" for an empty one, or null to remove the label')
+    value = None if node.is_null else node.text()
+    try:
+        Selector.parse({key: value or ""})
+    except ValueError as error:
+        raise node.error(str(error)[:400]) from None
+    if key.startswith(PREFIX) or (value is not None and is_claim(key)):
+        raise node.error("cannot be changed: it says which tool owns the variant")
+    return value
 
 
 def _variable(name: str, node: Node) -> str | None:

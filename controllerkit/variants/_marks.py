@@ -21,6 +21,7 @@ ID_LABEL = PREFIX + "variant-id"
 SOURCE_ANNOTATION = PREFIX + "variant-source"
 TARGET_ANNOTATION = PREFIX + "variant-target"
 ATTEMPT_ANNOTATION = PREFIX + "variant-attempt"
+LABELS_ANNOTATION = PREFIX + "variant-labels"
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
@@ -41,13 +42,17 @@ _CLAIMING_KEYS = {
 _CLAIMING_DOMAINS = (
     "applyset.kubernetes.io",
     "argocd.argoproj.io",
+    "cattle.io",
     "config.k8s.io",
+    "configmanagement.gke.io",
+    "configsync.gke.io",
     "controllerkit.dev",
     "deployment.kubernetes.io",
     "flux.weave.works",
     "fluxcd.io",
     "helm.sh",
     "kapp.k14s.io",
+    "tanka.dev",
 )
 
 

@@ -40,7 +40,7 @@ class Observer:
         return self._assess(*[await self._list(kind) for kind in _KINDS])
 
     async def until_ready(self, on_progress: Callable[[Readiness], object] | None) -> Readiness:
-        """Watch until the variant is ready, or raise `RolloutFailed`."""
+        """Watch until the variant is ready or has stopped, or raise `RolloutFailed`."""
         changed = asyncio.Event()
         async with AsyncExitStack() as stack:
             caches = []
@@ -57,7 +57,8 @@ class Observer:
                 previous, self.last = self.last, readiness
                 if on_progress is not None and readiness != previous:
                     await call(on_progress, readiness)
-                if readiness.ready:
+                states = {each.state for each in readiness.rollouts}
+                if states and states <= {"ready", "stopped"}:
                     return readiness
                 if readiness.failed or not readiness.rollouts:
                     raise RolloutFailed(str(readiness), readiness)

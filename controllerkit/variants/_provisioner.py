@@ -167,6 +167,7 @@ class Provisioner:
         """Watch until the variant is ready, calling `on_progress` at each change.
 
         It raises `RolloutFailed` once waiting is of no use, and `WaitTimeout` after `timeout`.
+        For a variant with no replicas it returns once that has stopped, and the result is false.
         """
         return await self._abortable(self._await_readiness(timeout, on_progress))
 

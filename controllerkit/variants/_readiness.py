@@ -8,6 +8,7 @@ from controllerkit.apply import readiness
 from controllerkit.variants._marks import annotations_of
 
 Object = Mapping[str, Any]
+State = Literal["ready", "progressing", "failed", "stopped"]
 
 _REVISION = "deployment.kubernetes.io/revision"
 _UNPULLABLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -19,7 +20,7 @@ class Rollout:
     """The state of one of a variant's Deployments. `message` includes the cause, if known."""
 
     name: str
-    state: Literal["ready", "progressing", "failed"]
+    state: State
     message: str
     desired: int = 0
     updated: int = 0
@@ -34,7 +35,7 @@ class Readiness:
 
     @property
     def ready(self) -> bool:
-        """Whether the variant exists and each of its Deployments has rolled out."""
+        """Whether the variant exists and each of its Deployments has rolled out, with Pods."""
         return bool(self.rollouts) and all(each.state == "ready" for each in self.rollouts)
 
     @property
@@ -64,7 +65,7 @@ class Judge:
         desired = deployment["spec"].get("replicas", 1)
         updated, available = status.get("updatedReplicas", 0), status.get("availableReplicas", 0)
 
-        def verdict(state: Literal["ready", "progressing", "failed"], message: str) -> Rollout:
+        def verdict(state: State, message: str) -> Rollout:
             return Rollout(metadata["name"], state, message, desired, updated, available)
 
         if metadata.get("deletionTimestamp"):
@@ -75,7 +76,7 @@ class Judge:
         fatal, cause = problems[0] if problems else (False, "")
         because = f": {cause}" if cause else ""
         if found := readiness({"apiVersion": "apps/v1", "kind": "Deployment", **deployment}):
-            return verdict("ready", "rolled out" if desired else "stopped")
+            return verdict("ready", "rolled out") if desired else verdict("stopped", "stopped")
         if fatal and not found.failed:
             return verdict("failed", cause)
         return verdict("failed" if found.failed else "progressing", found.message + because)

@@ -68,18 +68,27 @@ class Routing:
 
 
 def route(
-    source: Mapping[str, Any], marks: Mapping[str, str], survey: Survey, *, shared: bool
+    source: Mapping[str, Any],
+    marks: Mapping[str, str],
+    changes: Mapping[str, str | None],
+    survey: Survey,
+    *,
+    shared: bool,
 ) -> Routing:
-    """Choose the labels of the variant's Pods, or raise `VariantError` if none can isolate them."""
+    """Choose the labels of the variant's Pods, or raise `VariantError` if none can isolate them.
+
+    `changes` are the file's. A label that it sets is never withheld.
+    """
     original = labels_of(source["spec"]["template"])
     used = {key for claimant in survey.everything for key in claimant.keys}
-    labels = {k: v for k, v in original.items() if k in used or not is_claim(k)} | dict(marks)
+    copied = {k: v for k, v in original.items() if k in used or not is_claim(k)}
+    labels = relabelled(copied, changes) | dict(marks)
     # The variant's own Deployment, and what someone aimed at it by its marks, are meant to pick it.
     others = [c for c in survey.claimants if not any(key in marks for key in c.needs)]
     withheld: set[str] = set()
     if not shared:
         own = Claimant("Deployment", "", Selector.parse(source["spec"]["selector"]))
-        withheld = _isolate(labels, own.needs, others)
+        withheld = _isolate(labels, own.needs, others, kept=set(changes))
         labels = {key: value for key, value in labels.items() if key not in withheld}
     selecting = _selecting(survey.claimants, labels)
     services = sorted(c.name for c in selecting if c.kind == SERVICE)
@@ -94,22 +103,33 @@ def route(
     return Routing(labels, withheld, services, warnings + survey.gaps)
 
 
-def _isolate(labels: Mapping[str, str], start: set[str], others: list[Claimant]) -> set[str]:
-    withheld = {key for key in start if not key.startswith(PREFIX)}
+def relabelled(labels: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    """`labels` with a file's changes, in which `None` removes one."""
+    return {key: value for key, value in {**labels, **changes}.items() if value is not None}
+
+
+def _isolate(
+    labels: Mapping[str, str], start: set[str], others: list[Claimant], kept: set[str]
+) -> set[str]:
+    withheld = {key for key in start - kept if not key.startswith(PREFIX)}
     # Losing a label can satisfy a "notin" or "!" selector, so look again after each loss.
     while True:
         left = {key: value for key, value in labels.items() if key not in withheld}
         selecting = _selecting(others, left)
-        if not (more := {key for claimant in selecting for key in claimant.needs}):
+        if not (more := {key for claimant in selecting for key in claimant.needs} - kept):
             break
         withheld |= more
     for claimant in selecting:
         # A budget for a whole namespace is common, and sends no traffic: it earns a warning.
-        if claimant.kind != BUDGET:
-            raise VariantError(
-                f"cannot isolate the variant: {claimant} selects Pods by the labels that they lack "
-                f'("{claimant.selector}"); narrow its selector, or accept it with "traffic: shared"'
-            )
+        if claimant.kind == BUDGET:
+            continue
+        how, fix = "Pods by the labels that they lack", "narrow its selector"
+        if claimant.needs:
+            how, fix = "the labels that the file sets", "set other labels"
+        raise VariantError(
+            f'cannot isolate the variant: {claimant} selects {how} ("{claimant.selector}"); '
+            f'{fix}, or accept it with "traffic: shared"'
+        )
     return withheld
 
 

@@ -19,6 +19,7 @@ from controllerkit.variants._marks import (
     ATTEMPT_ANNOTATION,
     FIELD_MANAGER,
     ID_LABEL,
+    LABELS_ANNOTATION,
     TARGET_ANNOTATION,
     Identity,
     annotations_of,
@@ -40,17 +41,22 @@ async def rehearse(client: Client, identity: Identity, body: Object) -> tuple[Ac
             return "create", await client.create(body, dry_run=True, field_manager=FIELD_MANAGER)
         except AlreadyExists:
             return await rehearse(client, identity, body)
-    stored = await patch(client, live, _become(body), dry_run=True)
+    stored = await patch(client, live, _become(live, body), dry_run=True)
     return "unchanged" if _settings(stored) == _settings(live) else "update", stored
 
 
 async def patch(
     client: Client, deployment: Object, changes: Changes, dry_run: bool = False
 ) -> Object:
-    """Set fields, given by their paths, of this very Deployment and not of a successor."""
+    """Set fields, given by their paths, of this very Deployment and not of a successor.
+
+    `None` removes a label or an annotation.
+    """
     operations = [{"op": "test", "path": "/metadata/uid", "value": deployment["metadata"]["uid"]}]
     for steps, value in changes.items():
         operations.append({"op": "add", "path": json_pointer(steps), "value": value})
+        if value is None:  # "remove" alone would fail if it is gone already.
+            operations.append({"op": "remove", "path": json_pointer(steps)})
     key = Key.of(deployment)
     return await client.patch(
         DEPLOYMENTS, key, operations, type="json", dry_run=dry_run, field_manager=FIELD_MANAGER
@@ -87,7 +93,7 @@ class Attempt:
         if live is not None:
             if not self._stamped(live):
                 self._before[key] = live
-            return await finish(patch(self._client, live, _become(body, self._token)))
+            return await finish(patch(self._client, live, _become(live, body, self._token)))
         self._before[key] = None
         annotations = annotations_of(body) | {ATTEMPT_ANNOTATION: self._token}
         stamped = body | {"metadata": body["metadata"] | {"annotations": annotations}}
@@ -134,7 +140,8 @@ class Attempt:
                         propagation="Foreground",
                     )
                 else:
-                    changes = _become(before, annotations_of(before).get(ATTEMPT_ANNOTATION, ""))
+                    token = annotations_of(before).get(ATTEMPT_ANNOTATION, "")
+                    changes = _become(live, before, token)
                     changes["metadata", "resourceVersion"] = version
                     await patch_if_there(client, live, changes)
                 return live
@@ -169,16 +176,27 @@ async def _own(client: Client, identity: Identity, body: Object) -> Object | Non
     return live
 
 
-def _settings(deployment: Object) -> tuple[Object, str]:
-    return deployment["spec"], annotations_of(deployment).get(TARGET_ANNOTATION, "")
+def _file_labels(deployment: Object) -> list[str]:
+    """The keys of the labels that the file sets or removes."""
+    return [key for key in annotations_of(deployment).get(LABELS_ANNOTATION, "").split(",") if key]
 
 
-def _become(wanted: Object, token: str | None = None) -> Changes:
-    spec, target = _settings(wanted)
+def _settings(deployment: Object) -> tuple[Object, str, dict[str, str | None]]:
+    labels = {key: labels_of(deployment).get(key) for key in _file_labels(deployment)}
+    return deployment["spec"], annotations_of(deployment).get(TARGET_ANNOTATION, ""), labels
+
+
+def _become(live: Object, wanted: Object, token: str | None = None) -> Changes:
+    """Of the Deployment's own labels, only those that either version's file names are changed."""
+    spec, target, _ = _settings(wanted)
     changes: Changes = {
         ("spec",): spec,
         ("metadata", "annotations", TARGET_ANNOTATION): target,
     }
+    if keys := [*_file_labels(live), *_file_labels(wanted)]:
+        changes |= {("metadata", "labels", key): labels_of(wanted).get(key) for key in keys}
+        record = annotations_of(wanted).get(LABELS_ANNOTATION)
+        changes["metadata", "annotations", LABELS_ANNOTATION] = record
     if token is not None:
         changes["metadata", "annotations", ATTEMPT_ANNOTATION] = token
     return changes

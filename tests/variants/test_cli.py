@@ -47,6 +47,7 @@ async def test_a_variant_lives_its_whole_life_from_the_command_line(
     assert " unchanged\n" in await cli("apply")
     assert " ready 1/1: rolled out" in await cli("status")
     assert " stopped" in await cli("stop")
+    assert " ready " not in await cli("status", code=1)
     assert " deleted" in await cli("teardown")
     assert await names(kube_client) == ["checkout"]
 

@@ -25,6 +25,14 @@ CLAIMS = dict.fromkeys(
         "argocd.argoproj.io/tracking-id",
         "kustomize.toolkit.fluxcd.io/name",
         "helm.toolkit.fluxcd.io/name",
+        "configmanagement.gke.io/managed",
+        "configsync.gke.io/resource-id",
+        "config.k8s.io/owning-inventory",
+        "objectset.rio.cattle.io/hash",
+        "workload.user.cattle.io/workloadselector",
+        "field.cattle.io/publicEndpoints",
+        "cattle.io/creator",
+        "tanka.dev/environment",
     ],
     "x",
 )
@@ -137,6 +145,23 @@ def test_isolation_escapes_a_selector_that_matches_only_once_a_label_is_withheld
 def test_a_variant_that_cannot_be_isolated_is_refused():
     with pytest.raises(VariantError, match="cannot isolate the variant: Deployment c"):
         cloned(claimants=[("Deployment", "app notin (checkout)")])
+
+
+def test_isolation_keeps_a_label_that_the_file_sets_and_withholds_others():
+    source = deployment(selector={"app": "checkout", "version": "v1"})
+    text = file(changes={"labels": {"version": "canary", "team": None}})
+    result = cloned(source, text, [("Service", "tier=web,version")])
+    assert pod_labels(result) == {"version"}
+    for holder in (result.body, result.body["spec"]["template"]):
+        assert holder["metadata"]["labels"]["version"] == "canary"
+        assert "team" not in holder["metadata"]["labels"]
+
+
+def test_a_label_cannot_bring_traffic_to_an_isolated_variant():
+    changes, claimants = {"labels": {"app": "cart"}}, [("Service", "app=cart")]
+    with pytest.raises(VariantError, match="Service c selects the labels that the file sets"):
+        cloned(text=file(changes=changes), claimants=claimants)
+    assert cloned(None, file(changes=changes, traffic="shared"), claimants).services == ["c"]
 
 
 def test_a_budget_for_the_whole_namespace_earns_a_warning():

@@ -126,6 +126,9 @@ async def test_stop_scales_to_zero_and_apply_starts_again(source, variant, kube_
     await variant().await_readiness(60)
     [stopped] = await variant().stop()
     assert str(await variant().await_readiness(60)) == f"{stopped.metadata.name}: stopped"
+    readiness = await variant().probe_readiness()
+    assert (readiness.ready, readiness.failed) == (False, False)
+    assert readiness.rollouts[0].state == "stopped"
 
     async def no_pods():
         return not await names(kube_client, "v1/Pod")

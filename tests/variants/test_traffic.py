@@ -97,6 +97,37 @@ async def test_a_shared_plan_names_the_services_and_warns_of_overlaps(shop, prox
     assert real_writes(proxy) == []
 
 
+async def test_labels_follow_the_file_through_updates_and_cancel(source, variant, kube_client):
+    def labelled(**labels):
+        return variant(changes={"replicas": 0, "labels": labels}, traffic="shared")
+
+    async def stored():
+        [name] = await names(kube_client, labels="controllerkit.dev/variant")
+        live = await kube_client.get("apps/v1/Deployment", name)
+        own, pods = (
+            {k: v for k, v in each["metadata"]["labels"].items() if "/" not in k and k != "app"}
+            for each in (live, live["spec"]["template"])
+        )
+        assert own == {**pods, "run": "7"}
+        return pods
+
+    first = labelled(version="canary", team=None)
+    await first.apply()
+    await first.annotate("checkout", {"run": "7"})
+    assert await stored() == {"version": "canary", "tier": "web"}
+    assert [plan.action for plan in await first.plan()] == ["unchanged"]
+
+    second = labelled(tier="edge", absent=None)
+    await second.apply()
+    assert await stored() == {"team": "payments", "tier": "edge"}
+    await second.cancel()
+    assert await stored() == {"version": "canary", "tier": "web"}
+
+    [made] = await labelled().apply()
+    assert await stored() == {"team": "payments", "tier": "web"}
+    assert "controllerkit.dev/variant-labels" not in made.metadata.annotations
+
+
 async def test_isolation_escapes_the_autoscaler_of_a_custom_kind(source, variant, kube_client):
     await install(kube_client, Fleet)
     await kube_client.create(resource("traffic.variants.example.com/v1/Fleet", "all", replicas=1))
