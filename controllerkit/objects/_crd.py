@@ -1,13 +1,19 @@
-"""From a `Resource` class to its CustomResourceDefinition, with a structural schema."""
+"""From a kind's `Resource` classes to its CustomResourceDefinition, with structural schemas."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from controllerkit._text import suggestion
+from controllerkit.objects._encode import to_json
 from controllerkit.objects._openapi import Json, SchemaBuilder, Unfit
 from controllerkit.objects._resource import Declaration, Resource, declaration_of
 from controllerkit.objects._schema import Column, Scale
 
+CONVERSION_PATH = "/convert"
+
+_MAX_SELECTABLE = 8
+_MAX_WARNING = 256
 _DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _SIMPLE_PATH = re.compile(r"(\.[\w-]+)+")
 _METADATA_TYPES = {
@@ -17,22 +23,37 @@ _METADATA_TYPES = {
 }
 
 
-def crd(cls: type[Resource]) -> dict[str, Any]:
-    """The CustomResourceDefinition for a class, as a dict that `Client.apply` takes.
+def crd(
+    cls: type[Resource], *others: type[Resource], conversion: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The CustomResourceDefinition for a kind's classes, as a dict that `Client.apply` takes.
 
-    A `status` field turns on the status subresource. Raises `TypeError`, naming the field and the
-    reason, for a class that cannot become a valid CRD.
+    Each class is a version, and the first is the one that is stored. Versions whose schemas differ
+    need `conversion`: the `url` or `service`, and the `caBundle`, of a `Webhooks` that has their
+    converters. A `status` field turns on the status subresource. Raises `TypeError`, naming the
+    field and the reason, for classes that cannot become a valid CRD.
     """
-    if not (isinstance(cls, type) and issubclass(cls, Resource)):
-        what = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
-        raise TypeError(f"crd() takes a Resource class, not {what}")
+    classes = list(dict.fromkeys(map(_checked, (cls, *others))))
+    check_versions(classes)
     declared = declaration_of(cls)
-    try:
-        names = _names(declared)
-        version = _version(declared, SchemaBuilder().root(cls, declared.schema))
-    except Unfit as error:
-        raise TypeError(f"{cls.__name__} cannot become a CRD: {error}") from None
+    names: Json = {}
+    versions = []
+    for each in classes:
+        try:
+            names = _merged_names(names, _names(declaration_of(each)))
+            versions.append(_version(each, storage=each is cls))
+        except Unfit as error:
+            raise TypeError(f"{each.__name__} cannot become a CRD: {error}") from None
     group = declared.gvk.group
+    spec: Json = {"group": group, "scope": declared.scope, "names": names, "versions": versions}
+    if conversion is not None:
+        webhook = {
+            "conversionReviewVersions": ["v1"],
+            "clientConfig": webhook_address(conversion, CONVERSION_PATH),
+        }
+        spec["conversion"] = {"strategy": "Webhook", "webhook": webhook}
+    else:
+        _check_same_schemas(classes, versions)
     metadata: Json = {"name": f"{declared.plural}.{group}"}
     if f".{group}".endswith((".k8s.io", ".kubernetes.io")):
         # The server refuses a CRD in these groups unless it says whether it passed API review.
@@ -41,7 +62,74 @@ def crd(cls: type[Resource]) -> dict[str, Any]:
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": metadata,
-        "spec": {"group": group, "scope": declared.scope, "names": names, "versions": [version]},
+        "spec": spec,
+    }
+
+
+def check_versions(classes: Sequence[type[Resource]]) -> None:
+    """Raise `TypeError` unless these classes are different versions of one kind."""
+    first, by_version = declaration_of(classes[0]), dict[str, type[Resource]]()
+    for cls in classes:
+        declared, both = declaration_of(cls), f"{classes[0].__name__} and {cls.__name__}"
+        if (declared.gvk.group, declared.gvk.kind) != (first.gvk.group, first.gvk.kind):
+            raise TypeError(
+                f"{both} are different kinds, {first.gvk} and {declared.gvk}; versions of one kind "
+                "share their group, and a class of another name needs kind="
+            )
+        for keyword in ("plural", "scope"):
+            if getattr(declared, keyword) != getattr(first, keyword):
+                raise TypeError(f"{both} are versions of one kind, and need the same {keyword}=")
+        if (twin := by_version.setdefault(declared.gvk.version, cls)) is not cls:
+            raise TypeError(f"{twin.__name__} and {cls.__name__} are both {declared.gvk}")
+
+
+def webhook_address(client_config: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """A copy of a webhook's client configuration, with `path` after its `url` or `service`."""
+    config: Json = to_json(client_config)
+    if not isinstance(config, dict) or ("url" in config) == ("service" in config):
+        raise ValueError('a webhook\'s client configuration needs either "url" or "service"')
+    holder, key = (config, "url") if "url" in config else (config["service"], "path")
+    base = holder.get(key, "").rstrip("/")
+    holder[key] = base if base.endswith(path) else base + path
+    return config
+
+
+def _checked(cls: type[Resource]) -> type[Resource]:
+    if not (isinstance(cls, type) and issubclass(cls, Resource)):
+        what = cls.__name__ if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
+        raise TypeError(f"crd() takes a Resource class, not {what}")
+    return cls
+
+
+def _check_same_schemas(classes: list[type[Resource]], versions: list[Json]) -> None:
+    """Without a webhook the server only relabels an object, and prunes what the schema lacks."""
+    shapes = [_undescribed(version["schema"]["openAPIV3Schema"]) for version in versions]
+    for cls, shape in zip(classes, shapes, strict=True):
+        if shape != shapes[0]:
+            raise TypeError(
+                f"the schemas of {classes[0].__name__} and {cls.__name__} differ, so their CRD "
+                "needs a conversion webhook: serve a Converter for them in Webhooks, and pass "
+                "conversion=, as `controllerkit manifests` and testing.register_webhooks do"
+            )
+
+
+def _undescribed(schema: Json) -> Json:
+    result = {key: value for key, value in schema.items() if key != "description"}
+    for key in result.keys() & {"items", "additionalProperties"}:
+        result[key] = _undescribed(result[key])
+    if "properties" in result:
+        result["properties"] = {k: _undescribed(v) for k, v in result["properties"].items()}
+    if "required" in result:
+        result["required"] = sorted(result["required"])
+    return result
+
+
+def _merged_names(names: Json, more: Json) -> Json:
+    """Short names and categories belong to the kind, whichever version declares them."""
+    return more | {
+        key: list(dict.fromkeys([*value, *more.get(key, ())]))
+        for key, value in names.items()
+        if isinstance(value, list)
     }
 
 
@@ -73,11 +161,13 @@ def _names(declared: Declaration) -> Json:
     return names
 
 
-def _version(declared: Declaration, schema: Json) -> Json:
+def _version(cls: type[Resource], *, storage: bool) -> Json:
+    declared = declaration_of(cls)
+    schema = SchemaBuilder().root(cls, declared.schema)
     version: Json = {
         "name": declared.gvk.version,
-        "served": True,
-        "storage": True,
+        "served": declared.served,
+        "storage": storage,
         "schema": {"openAPIV3Schema": schema},
     }
     subresources: Json = {"status": {}} if "status" in schema["properties"] else {}
@@ -87,7 +177,27 @@ def _version(declared: Declaration, schema: Json) -> Json:
         version["subresources"] = subresources
     if declared.columns:
         version["additionalPrinterColumns"] = [_column(each, schema) for each in declared.columns]
+    if declared.selectable_fields:
+        version["selectableFields"] = _selectable(declared.selectable_fields, schema)
+    if (warning := declared.deprecated) is not None:
+        if not (warning.isprintable() and 0 < len(warning.encode()) <= _MAX_WARNING):
+            raise Unfit(f"the text of deprecated= must be one line of 1 to {_MAX_WARNING} bytes")
+        version |= {"deprecated": True, "deprecationWarning": warning}
     return version
+
+
+def _selectable(fields: Sequence[str], schema: Json) -> list[Json]:
+    """A path may be written as in a field selector, without its first dot."""
+    paths = list(dict.fromkeys(f".{field.removeprefix('.')}" for field in fields))
+    if len(paths) > _MAX_SELECTABLE:
+        raise Unfit(f"selectable_fields takes at most {_MAX_SELECTABLE} paths")
+    for path in paths:
+        if not _SIMPLE_PATH.fullmatch(path) or path.startswith(".metadata."):
+            raise Unfit(f"selectable field {path} must be a plain path outside metadata")
+        found = _schema_at(schema, path, "selectable_fields").get("type")
+        if found not in ("string", "integer", "boolean"):
+            raise Unfit(f"selectable field {path} must be a string, an integer or a boolean")
+    return [{"jsonPath": path} for path in paths]
 
 
 def _schema_at(schema: Json, path: str, user: str) -> Json:

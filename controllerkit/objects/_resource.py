@@ -23,6 +23,9 @@ class Declaration(NamedTuple):
     columns: Sequence[Column] = ()
     scale: Scale | None = None
     schema: Schema | None = None
+    selectable_fields: Sequence[str] = ()
+    deprecated: str | None = None
+    served: bool = True
 
 
 def guess_plural(kind: str) -> str:
@@ -40,8 +43,9 @@ class Resource(Struct):
     """The base of a typed kind: `class WebApp(Resource, api_version="example.com/v1")`.
 
     Class keywords: `api_version`; `kind` (the class's name); `plural` (the English one); `scope`
-    (`"Namespaced"` or `"Cluster"`); and for the CRD `short_names`, `categories`, `columns`, `scale`
-    and `schema`. A subclass that gives neither `api_version` nor `kind` is the same kind as its
+    (`"Namespaced"` or `"Cluster"`); and for the CRD `short_names`, `categories`, `columns`, `scale`,
+    `schema`, `selectable_fields`, `deprecated` (a warning's text) and `served`. The last two are
+    not inherited. A subclass that gives neither `api_version` nor `kind` is the same kind as its
     base. `api_version` and `kind` are attributes of the class, not fields.
     """
 
@@ -66,6 +70,9 @@ class Resource(Struct):
             columns: Sequence[Column] = ...,
             scale: Scale | None = ...,
             schema: Schema | None = ...,
+            selectable_fields: Sequence[str] = ...,
+            deprecated: str | None = ...,
+            served: bool = ...,
         ) -> None: ...
 
     @classmethod
@@ -92,12 +99,17 @@ class Resource(Struct):
                 declared = declared._replace(gvk=gvk)
             else:
                 declared = Declaration(gvk, guess_plural(gvk.kind))
-        declared = declared._replace(**keywords)
+        # A new version that is derived from a retired one must not be born retired.
+        declared = declared._replace(deprecated=None, served=True)._replace(**keywords)
+        if not isinstance(declared.deprecated, str | None):
+            raise TypeError(f'class {name}: deprecated takes a warning\'s text, such as "use v2"')
+        if not isinstance(declared.served, bool):
+            raise TypeError(f"class {name}: served is True or False")
         if declared.scope not in ("Namespaced", "Cluster"):
             raise ValueError(
                 f'class {name}: scope is "Namespaced" or "Cluster", not {declared.scope!r}'
             )
-        for keyword in ("short_names", "categories", "columns"):
+        for keyword in ("short_names", "categories", "columns", "selectable_fields"):
             if isinstance(getattr(declared, keyword), str | Column):
                 raise TypeError(f"class {name}: {keyword} takes a list")
         cls.__declaration__ = declared
