@@ -32,6 +32,7 @@ from controllerkit.errors import (
     WaitTimeout,
 )
 from controllerkit.manager import Health, Lease, Manager, Shards, per_kind, run
+from controllerkit.migration import migrate_storage
 from controllerkit.objects import (
     GVK,
     Column,
@@ -128,6 +129,7 @@ __all__ = [
     "generation_changed",
     "labels_changed",
     "load_yaml",
+    "migrate_storage",
     "per_kind",
     "readiness",
     "run",

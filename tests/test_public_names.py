@@ -15,7 +15,8 @@ PUBLIC = {
         Lease ListOptions ListWatch Manager NotFound ObjectMeta OwnerReference PermanentError
         Quantity Reconciler Requeue Resource Scale Schema Shards Struct Unreachable WaitTimeout
         Watch annotations_changed any_of changes crd delete_and_wait field generation_changed
-        labels_changed per_kind run set_condition to_dict until until_deleted
+        labels_changed per_kind migrate_storage
+        run set_condition to_dict until until_deleted
         from_dict load_yaml
         Readiness readiness
     """,
@@ -25,7 +26,7 @@ PUBLIC = {
         ExponentialBackoff MaxOf QueueShutDown RateLimiter TokenBucket WorkQueue
     """,
     "controllerkit.admission": """
-        Deny Mutator Request User Validator Webhooks
+        Converter Deny Mutator Request User Validator Webhooks
     """,
     "controllerkit.inventory": """
         Changes
@@ -36,7 +37,7 @@ PUBLIC = {
         Plan Provisioner Readiness Rollout RolloutFailed VariantError
     """,
     "controllerkit.testing": """
-        ControlPlane Fault FaultProxy Kubelet Request install settle skip_ahead
+        ControlPlane Fault FaultProxy Kubelet Request install register_webhooks settle skip_ahead
     """,
 }
 

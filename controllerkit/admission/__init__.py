@@ -1,6 +1,7 @@
-"""Validating and mutating admission webhooks, served over TLS."""
+"""Validating, mutating and conversion webhooks, served over TLS."""
 
+from controllerkit.admission._converter import Converter
 from controllerkit.admission._hooks import Deny, Mutator, Request, User, Validator
 from controllerkit.admission._server import Webhooks
 
-__all__ = ["Deny", "Mutator", "Request", "User", "Validator", "Webhooks"]
+__all__ = ["Converter", "Deny", "Mutator", "Request", "User", "Validator", "Webhooks"]

@@ -1,11 +1,10 @@
 """The objects that tell the API server which hooks to call, and where."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from controllerkit.admission._hooks import Hook
-from controllerkit.objects import GVK
+from controllerkit.objects import GVK, webhook_address
 
 _OPERATORS = {"in": "In", "notin": "NotIn", "exists": "Exists", "!": "DoesNotExist"}
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
@@ -33,7 +32,7 @@ def webhook(
     entry: dict[str, Any] = {
         "name": f"{hook.name}.{owner}.controllerkit.dev",
         "admissionReviewVersions": ["v1"],
-        "clientConfig": _with_path(client_config, hook.path),
+        "clientConfig": webhook_address(client_config, hook.path),
         "failurePolicy": hook.failure_policy,
         "matchPolicy": "Equivalent",
         "sideEffects": "NoneOnDryRun",
@@ -50,6 +49,13 @@ def webhook(
     }
     if hook.labels:
         entry["objectSelector"] = _selector(hook.labels.requirements)
+    if hook.match_conditions:
+        entry["matchConditions"] = [
+            {"name": name, "expression": expression}
+            for name, expression in hook.match_conditions.items()
+        ]
+    if hook.reinvocation_policy != "Never":
+        entry["reinvocationPolicy"] = hook.reinvocation_policy
     home = client_config.get("service", {}).get("namespace")
     if namespaces is not None:
         if kind.namespaced:
@@ -68,12 +74,3 @@ def _selector(requirements: Iterable[tuple[str, str, Iterable[str]]]) -> dict[st
             for key, op, values in requirements
         ]
     }
-
-
-def _with_path(client_config: Mapping[str, Any], path: str) -> dict[str, Any]:
-    config = copy.deepcopy(dict(client_config))
-    if ("url" in config) == ("service" in config):
-        raise ValueError('client_config needs either "url" or "service"')
-    holder, key = (config, "url") if "url" in config else (config["service"], "path")
-    holder[key] = holder.get(key, "").rstrip("/") + path
-    return config

@@ -12,7 +12,9 @@ from controllerkit.objects import GVK, Key, Kind, LabelSelector, Selector, gvk_o
 T = TypeVar("T")
 
 _DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_CONDITION_NAME = re.compile(r"([-a-z0-9.]+/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _MAX_NAME = 150
+_MAX_CONDITIONS = 64
 # Their reviews hold a Scale, an Eviction and so on, which a hook for the parent cannot read.
 _OF_ANOTHER_KIND = ("binding", "eviction", "scale", "token")
 
@@ -67,7 +69,9 @@ class HookOptions(TypedDict, total=False):
     operations: Iterable[Literal["CREATE", "UPDATE", "DELETE"]]
     subresources: Iterable[str]
     labels: str | Mapping[str, str] | LabelSelector
+    match_conditions: Mapping[str, str] | Iterable[str | Mapping[str, str]]
     failure_policy: Literal["Fail", "Ignore"]
+    reinvocation_policy: Literal["Never", "IfNeeded"]
     timeout: int
 
 
@@ -108,6 +112,8 @@ class Hook:
         self.subresources = _words(options.get("subresources", ()))
         self.labels = Selector.parse(options.get("labels"))
         self.failure_policy = options.get("failure_policy", "Fail")
+        self.match_conditions = _conditions(options.get("match_conditions", ()))
+        self.reinvocation_policy = options.get("reinvocation_policy", "Never")
         self.timeout = options.get("timeout", 10)
         self._check(what)
 
@@ -138,6 +144,10 @@ class Hook:
                 )
         if self.failure_policy not in ("Fail", "Ignore"):
             raise ValueError(f"failure_policy must be Fail or Ignore, not {self.failure_policy!r}")
+        if (policy := self.reinvocation_policy) not in ("Never", "IfNeeded"):
+            raise ValueError(f"reinvocation_policy must be Never or IfNeeded, not {policy!r}")
+        if policy != "Never" and self.verb != "mutate":
+            raise ValueError("only a Mutator has a reinvocation_policy: validators run last")
         if type(self.timeout) is not int or not 1 <= self.timeout <= 30:
             raise ValueError(f"timeout must be from 1 to 30 whole seconds, not {self.timeout!r}")
         if any(requirement.op in "<>" for requirement in self.labels.requirements):
@@ -170,6 +180,25 @@ def check_name(name: str, what: str, limit: int) -> None:
         raise ValueError(
             f'{what} must be at most {limit} lower-case letters, digits, "-" and ".", not {name!r}'
         )
+
+
+def _conditions(given: Mapping[str, str] | Iterable[str | Mapping[str, str]]) -> dict[str, str]:
+    """CEL by name. A list holds bare expressions, or entries as Kubernetes writes them."""
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(given, Mapping):
+        pairs += given.items()
+    else:
+        for number, each in enumerate([given] if isinstance(given, str) else given, 1):
+            entry = each if isinstance(each, Mapping) else {"expression": each}
+            pairs.append((entry.get("name", f"condition-{number}"), entry.get("expression")))
+    for name, expression in pairs:
+        if not (isinstance(name, str) and _CONDITION_NAME.fullmatch(name)):
+            raise ValueError(f'a match condition is named like "not-from-nodes", not {name!r}')
+        if not (isinstance(expression, str) and expression.strip()):
+            raise ValueError(f'the match condition "{name}" needs a CEL expression as text')
+    if len(dict(pairs)) < len(pairs) or len(pairs) > _MAX_CONDITIONS:
+        raise ValueError(f"a hook has up to {_MAX_CONDITIONS} match conditions, of different names")
+    return dict(pairs)
 
 
 def _words(words: Iterable[str]) -> tuple[str, ...]:

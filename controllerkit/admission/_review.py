@@ -13,6 +13,8 @@ from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
 from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict
 
+THREADS = 40
+
 _NULL = msgspec.Raw(b"null")
 
 
@@ -50,8 +52,98 @@ class _Review(msgspec.Struct, rename="camel"):
     request: Question
 
 
-def parse(hook: Hook, body: bytes) -> Question:
-    """Read a review that is meant for this hook, or raise `DecodeError`."""
+class _Names(msgspec.Struct):
+    name: str = ""
+    namespace: str = ""
+
+
+class _Named(msgspec.Struct):
+    metadata: _Names = msgspec.field(default_factory=_Names)
+
+
+class Admission:
+    """The endpoint of one hook. It has threads of its own, so a slow hook holds up no other."""
+
+    def __init__(self, hook: Hook) -> None:
+        self.path = hook.path
+        self.timeout = hook.timeout
+        self._hook = hook
+        self._threads = anyio.CapacityLimiter(THREADS)
+
+    def parse(self, body: bytes) -> Question:
+        """Read a review that is meant for this hook, or raise `DecodeError`."""
+        return _parse(self._hook, body)
+
+    async def answer(self, question: Question) -> bytes:
+        """Run the hook and return the AdmissionReview that holds its verdict."""
+        user = question.user_info
+        request = Request(
+            operation=question.operation,
+            key=_key(question),
+            user=User(user.username, tuple(user.groups or ()), user.uid, user.extra or {}),
+            dry_run=bool(question.dry_run),
+            subresource=question.sub_resource or None,
+            uid=question.uid,
+        )
+        verdict: dict[str, Any]
+        try:
+            patch = await self._run(question, request)
+            verdict = {"allowed": True}
+            if patch:
+                # msgspec writes bytes as base64, which is how the server wants the patch.
+                verdict |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
+        except Deny as denial:
+            verdict = _denied(denial.code, str(denial))
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            log.failure(
+                "webhook failed", error, path=self.path, key=str(request.key), uid=request.uid
+            )
+            verdict = _denied(500, f"the webhook failed; its log has the cause under {request.uid}")
+        response = {"uid": question.uid, "warnings": request.warnings, **verdict}
+        review = {
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        }
+        return msgspec.json.encode(review)
+
+    async def _run(self, question: Question, request: Request) -> list[dict[str, Any]]:
+        hook, old, new = self._hook, None, None
+        if question.operation != "CREATE":
+            old = _decode(hook, question.old_object, "the stored object")
+        if question.operation != "DELETE":
+            new = _decode(hook, question.object, "the object")
+        if not isinstance(hook, Mutator):
+            await self._call(old, new, request)
+            return []
+        before = to_dict(new)
+        await self._call(old, new, request)
+        sent = msgspec.json.decode(bytes(question.object))
+        after = to_dict(new)
+        if isinstance(hook.kind, type):
+            before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
+        return list(json_patch(sent, before, after))
+
+    async def _call(self, old: Any, new: Any, request: Request) -> None:
+        if inspect.iscoroutinefunction(self._hook.fn):
+            result = await self._hook.fn(old, new, request)
+        else:
+            made = await anyio.to_thread.run_sync(
+                self._hook.fn, old, new, request, limiter=self._threads, abandon_on_cancel=True
+            )
+            result = await call(lambda: made)  # A lambda or a wrapper may hand back a coroutine.
+        # `return False`, or a returned copy, would otherwise let the request through unchanged.
+        if result is not None and result is not new:
+            raise TypeError(
+                f"the hook returned a {type(result).__name__}; "
+                "return nothing, raise Deny to refuse, and edit the object in place to change it"
+            )
+
+
+def _parse(hook: Hook, body: bytes) -> Question:
     try:
         question = msgspec.json.decode(body, type=_Review).request
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -70,67 +162,20 @@ def parse(hook: Hook, body: bytes) -> Question:
     return question
 
 
-async def answer(hook: Hook, question: Question) -> bytes:
-    """Run the hook and return the AdmissionReview that holds its verdict."""
-    user = question.user_info
-    request = Request(
-        operation=question.operation,
-        key=Key(question.namespace, question.name),
-        user=User(user.username, tuple(user.groups or ()), user.uid, user.extra or {}),
-        dry_run=bool(question.dry_run),
-        subresource=question.sub_resource or None,
-        uid=question.uid,
-    )
-    verdict: dict[str, Any]
+def _key(question: Question) -> Key:
+    """The object's own key, which the review's is not always.
+
+    For each object of a deleted collection the review has no name, and for a Namespace it gives
+    the name as the namespace too.
+    """
+    carrier = question.object if question.operation == "CREATE" else question.old_object
     try:
-        patch = await _run(hook, question, request)
-        verdict = {"allowed": True}
-        if patch:
-            # msgspec writes bytes as base64, which is how the server wants the patch.
-            verdict |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(patch)}
-    except Deny as denial:
-        verdict = _denied(denial.code, str(denial))
-    except (Exception, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-            raise
-        log.failure("webhook failed", error, path=hook.path, key=str(request.key), uid=request.uid)
-        verdict = _denied(500, f"the webhook failed; its log has the cause under {request.uid}")
-    response = {"uid": question.uid, "warnings": request.warnings, **verdict}
-    review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
-    return msgspec.json.encode(review)
-
-
-async def _run(hook: Hook, question: Question, request: Request) -> list[dict[str, Any]]:
-    old = new = None
-    if question.operation != "CREATE":
-        old = _decode(hook, question.old_object, "the stored object")
-    if question.operation != "DELETE":
-        new = _decode(hook, question.object, "the object")
-    if not isinstance(hook, Mutator):
-        await _call(hook, old, new, request)
-        return []
-    before = to_dict(new)
-    await _call(hook, old, new, request)
-    sent = msgspec.json.decode(bytes(question.object))
-    after = to_dict(new)
-    if isinstance(hook.kind, type):
-        before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
-    return list(json_patch(sent, before, after))
-
-
-async def _call(hook: Hook, old: Any, new: Any, request: Request) -> None:
-    if inspect.iscoroutinefunction(hook.fn):
-        result = await hook.fn(old, new, request)
-    else:
-        made = await anyio.to_thread.run_sync(hook.fn, old, new, request, abandon_on_cancel=True)
-        result = await call(lambda: made)  # A lambda or a wrapper may hand back a coroutine.
-    # `return False`, or a returned copy, would otherwise let the request through unchanged.
-    if result is not None and result is not new:
-        raise TypeError(
-            f"the hook returned a {type(result).__name__}; "
-            "return nothing, raise Deny to refuse, and edit the object in place to change it"
-        )
+        names = msgspec.json.decode(carrier, type=_Named).metadata
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        names = _Names()
+    is_namespace = (question.kind.group, question.kind.kind) == ("", "Namespace")
+    namespace = "" if is_namespace else question.namespace or names.namespace
+    return Key(namespace, question.name or names.name)
 
 
 def _decode(hook: Hook, raw: msgspec.Raw, what: str) -> Any:

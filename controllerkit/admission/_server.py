@@ -11,19 +11,21 @@ from aiohttp import web
 
 from controllerkit._http import HttpServer
 from controllerkit._log import log
-from controllerkit.admission import _review
 from controllerkit.admission._configurations import Resolved, webhook
-from controllerkit.admission._hooks import Hook, Mutator, Validator, check_name
+from controllerkit.admission._conversion import Conversion
+from controllerkit.admission._converter import Converter
+from controllerkit.admission._hooks import Mutator, Validator, check_name
+from controllerkit.admission._review import Admission
 from controllerkit.admission._tls import Certificate
 from controllerkit.errors import DecodeError
-from controllerkit.objects import Kind
+from controllerkit.objects import Kind, Resource, crd
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
 MAX_BODY = 20 * 2**20
 
 
 class Webhooks:
-    """Serves hooks while it is entered. As a Manager's runnable it runs on every replica.
+    """Serves hooks and converters while it is entered. In a Manager it runs on every replica.
 
     `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. It listens on
     every interface unless `host` names one. With `port=0`, `.port` is the chosen port once entered.
@@ -34,15 +36,16 @@ class Webhooks:
 
     def __init__(
         self,
-        *hooks: Validator | Mutator,
+        *hooks: Validator | Mutator | Converter,
         port: int = 9443,
         cert_dir: str | os.PathLike[str] = "/var/run/controllerkit/tls",
         host: str | None = None,
         name: str = "webhooks",
     ) -> None:
-        if not hooks or not all(isinstance(hook, Validator | Mutator) for hook in hooks):
-            raise TypeError("Webhooks takes one or more Validators and Mutators")
-        paths = [hook.path for hook in hooks]
+        if not hooks or not all(isinstance(x, Validator | Mutator | Converter) for x in hooks):
+            raise TypeError("Webhooks takes one or more Validators, Mutators and Converters")
+        self.hooks = [hook for hook in hooks if not isinstance(hook, Converter)]
+        paths = [hook.path for hook in self.hooks]
         for path in paths:
             if paths.count(path) > 1:
                 raise ValueError(f"two hooks would answer at {path}; give one of them a name=")
@@ -51,9 +54,22 @@ class Webhooks:
         self.name = name
         self.port = port
         self.cert_dir = Path(cert_dir)
-        self._hooks = hooks
-        self._host = host
+        self.host = host
+        self._conversion = Conversion(hook for hook in hooks if isinstance(hook, Converter))
         self._server: HttpServer | None = None
+
+    @property
+    def serving(self) -> bool:
+        return self._server is not None
+
+    @property
+    def versions(self) -> list[list[type[Resource]]]:
+        """The classes of each converted kind, with its hub first."""
+        return [list(each.classes) for each in self._conversion.kinds.values()]
+
+    def definitions(self, client_config: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The CRD of each converted kind, which calls the `url` or `service` of `client_config`."""
+        return [crd(*classes, conversion=client_config) for classes in self.versions]
 
     def configurations(
         self,
@@ -84,7 +100,7 @@ class Webhooks:
                 ],
             }
             for prefix, sort in (("Mutating", Mutator), ("Validating", Validator))
-            if (hooks := [hook for hook in self._hooks if isinstance(hook, sort)])
+            if (hooks := [hook for hook in self.hooks if isinstance(hook, sort)])
         ]
 
     async def __aenter__(self) -> Self:
@@ -92,17 +108,20 @@ class Webhooks:
             raise RuntimeError(f"{self.name} is already serving")
         certificate = Certificate(self.cert_dir)
         app = web.Application(client_max_size=MAX_BODY)
-        for hook in self._hooks:
-            app.router.add_post(hook.path, functools.partial(_handle, hook))
+        endpoints: list[Admission | Conversion] = [Admission(hook) for hook in self.hooks]
+        if self._conversion.kinds:
+            endpoints.append(self._conversion)
+        for endpoint in endpoints:
+            app.router.add_post(endpoint.path, functools.partial(_handle, endpoint))
         server = self._server = HttpServer(
             app,
             "webhooks",
             auto_decompress=False,
             handler_cancellation=True,
-            shutdown_timeout=max(hook.timeout for hook in self._hooks),
+            shutdown_timeout=max(endpoint.timeout for endpoint in endpoints),
         )
         try:
-            _, self.port = await server.open(self._host, self.port, certificate.context)
+            _, self.port = await server.open(self.host, self.port, certificate.context)
         except BaseException:
             self._server = None
             raise
@@ -114,7 +133,7 @@ class Webhooks:
             await server.close()
 
 
-async def _handle(hook: Hook, request: web.Request) -> web.Response:
+async def _handle(hook: Admission | Conversion, request: web.Request) -> web.Response:
     if request.content_type != "application/json":
         return web.Response(status=415, text="the body must be application/json")
     if (request.content_length or 0) > MAX_BODY:
@@ -122,14 +141,14 @@ async def _handle(hook: Hook, request: web.Request) -> web.Response:
     deadline = asyncio.get_running_loop().time() + hook.timeout
     try:
         async with asyncio.timeout_at(deadline):
-            question = _review.parse(hook, await request.read())
+            question: Any = hook.parse(await request.read())
     except TimeoutError:
         return web.Response(status=408, text="the body did not arrive in time")
     except (DecodeError, web.RequestPayloadError) as error:
         return web.Response(status=400, text=str(error)[:500])
     try:
         async with asyncio.timeout_at(deadline):
-            body = await _review.answer(hook, question)
+            body = await hook.answer(question)
     except TimeoutError:
         # Not a denial: as with any call that fails, the hook's failure policy decides.
         log.warning("webhook timed out", path=hook.path, uid=question.uid, timeout=hook.timeout)

@@ -13,6 +13,7 @@ _COMMANDS = (
     "watch",
     "types",
     "manifests",
+    "migrate",
     "explain",
     "mirror",
     "variant",

@@ -1,5 +1,7 @@
 """`controllerkit manifests`."""
 
+import functools
+import shlex
 import sys
 from contextlib import redirect_stdout
 
@@ -7,6 +9,21 @@ import click
 
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError
+
+
+def _pairs(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    """A variable's value may hold commas. Amounts may be joined by them, as for kubectl."""
+    words = given if option.name == "env" else [word for each in given for word in each.split(",")]
+    pairs = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise click.BadParameter(printable(f'expected NAME=VALUE, but "{word}" has no "="'))
+        pairs[name.strip()] = value if option.name == "env" else value.strip()
+    return pairs
+
+
+_pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 
 
 @click.command("manifests")
@@ -19,6 +36,11 @@ from controllerkit.errors import ConfigError
 @click.option("--kind", "kinds", multiple=True, metavar="KIND", help="A kind for the builder.")
 @click.option("--crd", "crds", multiple=True, metavar="KIND", help="Print only these CRDs.")
 @click.option("--no-crds", is_flag=True, help="Print no CRDs.")
+@_pairs_option("-e", "--env", metavar="NAME=VALUE", help="An environment variable.")
+@click.option("--env-from", multiple=True, metavar="SOURCE", help="secret/NAME or configmap/NAME.")
+@_pairs_option("--requests", metavar="AMOUNTS", help="By default cpu=100m,memory=128Mi.")
+@_pairs_option("--limits", metavar="AMOUNTS", help="Such as memory=1Gi. By default none.")
+@click.option("-o", "--output", metavar="FOLDER", help="Write files and a kustomization there.")
 def command(
     target: str,
     words: tuple[str, ...],
@@ -29,15 +51,22 @@ def command(
     kinds: tuple[str, ...],
     crds: tuple[str, ...],
     no_crds: bool,
+    env: dict[str, str],
+    env_from: tuple[str, ...],
+    requests: dict[str, str],
+    limits: dict[str, str],
+    output: str | None,
 ) -> None:
     """Print an operator's CRDs, RBAC, Deployment and webhook configurations.
 
     It needs no cluster. The operator is named as for `controllerkit run`. The container runs the
-    image's own command, unless one follows `--`. --kind and --crd may be repeated.
+    image's own command, unless one follows `--`. --kind, --crd, --env and --env-from may be
+    repeated.
 
     \b
     Example:
       controllerkit manifests main.py --image example.com/operator:1 -n operators > all.yaml
+      controllerkit manifests main.py --image example.com/operator:1 -n operators -o deploy
     """
     import asyncio
 
@@ -47,6 +76,8 @@ def command(
 
     if crds and no_crds:
         raise click.UsageError("give either --crd or --no-crds")
+    if output in ("", "-", "yaml", "json"):
+        raise click.UsageError("-o takes a folder, such as ./deploy; without it YAML is printed")
     # What the operator's code prints must not end up in the YAML.
     with redirect_stdout(sys.stderr):
         manager = load_target(target)
@@ -64,6 +95,10 @@ def command(
             command=words,
             kinds=kinds,
             crds=crds if crds or no_crds else None,
+            env=env,
+            env_from=env_from,
+            requests=requests,
+            limits=limits,
         )
         try:
             manifests = asyncio.run(work)
@@ -71,4 +106,8 @@ def command(
             raise click.UsageError(printable(str(error))) from None
     for note in manifests.notes:
         click.echo(f"note: {printable(note)}", err=True)
-    click.echo(manifests.to_yaml(), nl=False)
+    if output is None:
+        click.echo(manifests.to_yaml(), nl=False)
+    else:
+        manifests.write(output)
+        click.echo(printable(f"apply it with: kubectl apply -k {shlex.quote(output)}"), err=True)

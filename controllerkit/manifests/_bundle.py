@@ -1,12 +1,16 @@
 """The objects that install an operator, in the order in which to apply them."""
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from controllerkit.manager import Manager, Rights
 from controllerkit.manifests._definitions import definitions
+from controllerkit.manifests._folder import write_folder
+from controllerkit.manifests._settings import container_settings
 from controllerkit.manifests._webhooks import Servers
 from controllerkit.manifests._workload import Install, workload
 from controllerkit.manifests._yaml import to_yaml
@@ -27,6 +31,10 @@ class Manifests:
         """The objects as one YAML stream, for `kubectl apply`."""
         return to_yaml(self.objects)
 
+    def write(self, folder: str | os.PathLike[str]) -> None:
+        """Write the objects and a kustomization into a folder, over nothing but earlier output."""
+        write_folder(self.objects, Path(folder))
+
 
 async def generate(
     manager: Manager,
@@ -38,17 +46,23 @@ async def generate(
     command: Sequence[str] = (),
     kinds: Iterable[Kind] = (),
     crds: Iterable[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    env_from: Iterable[str] = (),
+    requests: Mapping[str, str] | None = None,
+    limits: Mapping[str, str] | None = None,
 ) -> Manifests:
     """Make the CRDs, RBAC, Deployment and webhook configurations of a manager that is not running.
 
     `name` names the objects, by default after the manager. `command` replaces the image's own.
     `kinds` are those that the manager's builder may be given. `crds` names the classes that get a
-    CRD; by default those that are reconciled, and the others of their API groups.
+    CRD; by default those that are reconciled or converted, and the others of their API groups.
+    `env`, `requests` and `limits` are the container's, and `env_from` takes more variables from
+    each `"secret/NAME"` or `"configmap/NAME"`.
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
-    if isinstance(command, str) or isinstance(crds, str):
-        raise TypeError("command and crds are lists of strings")
+    if isinstance(command, str) or isinstance(crds, str) or isinstance(env_from, str):
+        raise TypeError("command, crds and env_from are lists of strings")
     if name is None:
         name = re.sub("[_.]", "-", manager.name.lower())
     if not _NAME.fullmatch(name):
@@ -63,12 +77,13 @@ async def generate(
         raise ValueError(f'an image is named like "example.com/operator:1.0", got {image!r}')
     if type(replicas) is not int or not 0 <= replicas < 2**31:
         raise ValueError(f"replicas must be a number, 0 or more, got {replicas!r}")
-    install = Install(name, namespace, image, replicas, tuple(command))
+    settings = container_settings(env or {}, env_from, requests or {}, limits or {})
+    install = Install(name, namespace, image, replicas, tuple(command), settings)
     rights = await Rights.of(manager, namespace, kinds)
     servers = Servers(install, rights, manager.namespaces)
     notes: list[str] = []
     objects = [
-        *definitions(rights, servers.kinds, crds, notes),
+        *definitions(rights, servers, crds, notes),
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": install.metadata()},
         *rights.objects(name),
         *servers.supports(),

@@ -1,26 +1,38 @@
 """What lets the API server call a manager's webhooks: a Service, a certificate, configurations."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from controllerkit.admission import Webhooks
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Rights
 from controllerkit.manifests._workload import Install, Json, Listener
-from controllerkit.objects import Kind, KindInfo
+from controllerkit.objects import Kind, KindInfo, Resource, crd_name
+
+
+class Converted(NamedTuple):
+    """A kind's classes with its hub first, and what its CRD needs to reach their converters."""
+
+    classes: list[type[Resource]]
+    address: Json
+    annotations: dict[str, str]
 
 
 class Servers:
     """The runnables that have `port`, `cert_dir` and `configurations`, and the `kinds` they judge.
 
-    cert-manager issues their one certificate, and puts its authority into the configurations.
+    cert-manager issues their one certificate, and puts its authority into the configurations and
+    into the CRDs of the `converted` kinds.
     """
 
     def __init__(self, install: Install, rights: Rights, namespaces: Sequence[str] | None) -> None:
         self.kinds: list[Kind] = []
         self.listeners: list[Listener] = []
         self.configurations: list[Json] = []
+        self.converted: list[Converted] = []
         self._install = install
         self._catalogue = rights.catalogue
+        self._admitting: list[Listener] = []
         for each in rights.runnables:
             if all(hasattr(each, name) for name in ("port", "cert_dir", "configurations")):
                 self._add(each, namespaces)
@@ -29,16 +41,27 @@ class Servers:
         if not self.listeners:
             return []
         install, name = self._install, self._install.webhooks_name
-        host = f"{name}.{install.namespace}.svc"
-        ports = [{"name": x.name, "port": x.port, "targetPort": x.name} for x in self.listeners]
-        service = {"selector": install.labels(), "ports": ports}
-        certificate = {"secretName": name, "dnsNames": [host], "issuerRef": {"name": name}}
+        services: dict[str, Json] = {}
+        if self._admitting:
+            services[name] = {"selector": install.labels(), "ports": _ports(self._admitting)}
+        if converting := [each for each in self.listeners if each.converts]:
+            # A Pod is ready once its caches are, and they need conversion: so this Service includes
+            # unready Pods. Admission must not share it, since it also keeps terminating ones.
+            # Its selector passes over the Pods of an earlier release that lack a version.
+            versions = {key: value for each in converting for key, value in each.converts.items()}
+            services[install.conversion_name] = {
+                "selector": install.labels() | versions,
+                "ports": _ports(converting),
+                "publishNotReadyAddresses": True,
+            }
+        hosts = [f"{service}.{install.namespace}.svc" for service in services]
+        certificate = {"secretName": name, "dnsNames": hosts, "issuerRef": {"name": name}}
         return [
-            {"apiVersion": version, "kind": kind, "metadata": install.metadata(name), "spec": spec}
-            for version, kind, spec in (
-                ("v1", "Service", service),
-                ("cert-manager.io/v1", "Issuer", {"selfSigned": {}}),
-                ("cert-manager.io/v1", "Certificate", certificate),
+            {"apiVersion": version, "kind": kind, "metadata": install.metadata(title), "spec": spec}
+            for version, kind, title, spec in (
+                *(("v1", "Service", *service) for service in services.items()),
+                ("cert-manager.io/v1", "Issuer", name, {"selfSigned": {}}),
+                ("cert-manager.io/v1", "Certificate", name, certificate),
             )
         ]
 
@@ -49,14 +72,29 @@ class Servers:
         if not folder.startswith("/"):
             raise ConfigError(f"cert_dir must be absolute to be mounted in a Pod, got {folder!r}")
         suffix = f"-{len(self.listeners) + 1}" if self.listeners else ""
-        self.listeners.append(Listener(f"webhooks{suffix}", server.port, folder))
-        home, name = install.namespace, install.webhooks_name
-        address = {"service": {"namespace": home, "name": name, "port": server.port}}
-        for each in server.configurations(
-            f"{install.name}{suffix}.{home}", address, resolve=self._resolve, namespaces=namespaces
-        ):
-            each["metadata"]["annotations"] = {"cert-manager.io/inject-ca-from": f"{home}/{name}"}
-            self.configurations.append(each)
+        kinds = server.versions if isinstance(server, Webhooks) else []
+        converts = {_label(cls): "converted" for classes in kinds for cls in classes}
+        listener = Listener(f"webhooks{suffix}", server.port, folder, converts)
+        self.listeners.append(listener)
+        home = install.namespace
+        inject = {"cert-manager.io/inject-ca-from": f"{home}/{install.webhooks_name}"}
+
+        def address(service: str) -> Json:
+            return {"service": {"namespace": home, "name": service, "port": server.port}}
+
+        for classes in kinds:
+            self.converted.append(Converted(classes, address(install.conversion_name), inject))
+        configurations = server.configurations(
+            f"{install.name}{suffix}.{home}",
+            address(install.webhooks_name),
+            resolve=self._resolve,
+            namespaces=namespaces,
+        )
+        for each in configurations:
+            each["metadata"]["annotations"] = dict(inject)
+        self.configurations += configurations
+        if configurations:
+            self._admitting.append(listener)
 
     def _resolve(self, kind: Kind) -> KindInfo:
         # A wrong guess here would make a hook that is never called, and nothing would say so.
@@ -67,3 +105,11 @@ class Servers:
             )
         self.kinds.append(kind)
         return info
+
+
+def _ports(listeners: Sequence[Listener]) -> list[Json]:
+    return [{"name": each.name, "port": each.port, "targetPort": each.name} for each in listeners]
+
+
+def _label(cls: type[Resource]) -> str:
+    return f"{crd_name(cls)}/{cls.api_version.rpartition('/')[2]}"

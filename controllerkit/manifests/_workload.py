@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager, parse_address
+from controllerkit.manifests._settings import literal
 
 Json = dict[str, Any]
 
 _USER = 65532
 # After the drain: cancelling what is left, sending Events, and releasing Leases.
 _SECONDS_AFTER_DRAIN = 10
+# A terminating Pod is called until its endpoint is withdrawn, so SIGTERM waits this long.
+_SECONDS_TO_WITHDRAW = 5
 _LONGEST_DRAIN = 86400
 
 
@@ -23,10 +26,15 @@ class Install(NamedTuple):
     image: str
     replicas: int
     command: tuple[str, ...]
+    settings: Json  # The container's environment and resources.
 
     @property
     def webhooks_name(self) -> str:
         return f"{self.name}-webhooks"
+
+    @property
+    def conversion_name(self) -> str:
+        return f"{self.name}-conversion"
 
     def labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": self.name, "app.kubernetes.io/component": "operator"}
@@ -36,11 +44,15 @@ class Install(NamedTuple):
 
 
 class Listener(NamedTuple):
-    """A webhook server's named port, and where it looks for its certificate."""
+    """A webhook server's named port, and where it looks for its certificate.
+
+    `converts` are Pod labels, one for each version that it can convert.
+    """
 
     name: str
     port: int
     cert_dir: str
+    converts: dict[str, str]
 
 
 def workload(
@@ -55,10 +67,12 @@ def workload(
         )
     selector = {"matchLabels": install.labels()}
     drain = math.ceil(min(manager._drain_timeout, _LONGEST_DRAIN))
+    withdraw = _SECONDS_TO_WITHDRAW if listeners else 0
+    labels = install.labels() | {k: v for each in listeners for k, v in each.converts.items()}
     pod: Json = {
         "serviceAccountName": install.name,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": drain + _SECONDS_AFTER_DRAIN,
+        "terminationGracePeriodSeconds": withdraw + drain + _SECONDS_AFTER_DRAIN,
         "securityContext": {
             "runAsNonRoot": True,
             "runAsUser": _USER,
@@ -74,7 +88,7 @@ def workload(
         "replicas": install.replicas,
         "strategy": {"type": "Recreate" if alone else "RollingUpdate"},
         "selector": selector,
-        "template": {"metadata": {"labels": install.labels()}, "spec": pod},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
     }
     objects = [("apps/v1", "Deployment", spec)]
     if install.replicas > 1:
@@ -113,8 +127,7 @@ def _probe_port(manager: Manager, notes: list[str]) -> int | None:
 def _container(install: Install, http: int | None, listeners: Sequence[Listener]) -> Json:
     container: Json = {"name": "manager", "image": install.image}
     if install.command:
-        # The kubelet expands `$(NAME)`, and reads `$$` as one `$`.
-        container["command"] = [word.replace("$", "$$") for word in install.command]
+        container["command"] = [literal(word) for word in install.command]
     ports = ({} if http is None else {"http": http}) | {x.name: x.port for x in listeners}
     if len(set(ports.values())) < len(ports):
         raise ConfigError(f"each server of the manager needs a port of its own, got {ports}")
@@ -126,13 +139,14 @@ def _container(install: Install, http: int | None, listeners: Sequence[Listener]
             "livenessProbe": _probe("/healthz", every=10, failures=6),
             "readinessProbe": _probe("/readyz", every=5, failures=3),
         }
+    if listeners:
+        container["lifecycle"] = {"preStop": {"sleep": {"seconds": _SECONDS_TO_WITHDRAW}}}
     mounts = [{"name": "tmp", "mountPath": "/tmp"}] + [
         {"name": "tls", "mountPath": folder, "readOnly": True}
         for folder in dict.fromkeys(listener.cert_dir for listener in listeners)
     ]
     return container | {
-        # No limits: the memory that caches need depends on the cluster.
-        "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}},
+        **install.settings,
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,

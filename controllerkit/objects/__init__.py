@@ -2,11 +2,18 @@
 
 from controllerkit.objects._apply_body import apply_body
 from controllerkit.objects._conditions import Condition, set_condition
-from controllerkit.objects._crd import crd
+from controllerkit.objects._crd import (
+    CONVERSION_PATH,
+    check_versions,
+    crd,
+    crd_name,
+    webhook_address,
+)
 from controllerkit.objects._decode import decoder, from_dict, metadata_of
 from controllerkit.objects._diff import (
     FieldPath,
     changed_paths,
+    item_key,
     json_patch,
     json_pointer,
     merge_patch,
@@ -30,11 +37,12 @@ from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
-from controllerkit.objects._unknown import keep_unknown
+from controllerkit.objects._unknown import item_origins, keep_unknown
 from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import first_document
 
 __all__ = [
+    "CONVERSION_PATH",
     "GVK",
     "SELECTABLE",
     "Column",
@@ -62,7 +70,9 @@ __all__ = [
     "as_key",
     "as_text",
     "changed_paths",
+    "check_versions",
     "crd",
+    "crd_name",
     "decoder",
     "encode",
     "field",
@@ -70,6 +80,8 @@ __all__ = [
     "from_dict",
     "guess_plural",
     "gvk_of",
+    "item_key",
+    "item_origins",
     "json_patch",
     "json_pointer",
     "keep_unknown",
@@ -85,6 +97,7 @@ __all__ = [
     "status_class",
     "to_dict",
     "to_json",
+    "webhook_address",
     "within_body",
     "within_json_patch",
     "yaml_nodes",

@@ -54,7 +54,7 @@ def crd(
         spec["conversion"] = {"strategy": "Webhook", "webhook": webhook}
     else:
         _check_same_schemas(classes, versions)
-    metadata: Json = {"name": f"{declared.plural}.{group}"}
+    metadata: Json = {"name": crd_name(cls)}
     if f".{group}".endswith((".k8s.io", ".kubernetes.io")):
         # The server refuses a CRD in these groups unless it says whether it passed API review.
         metadata["annotations"] = {"api-approved.kubernetes.io": "unapproved"}
@@ -64,6 +64,11 @@ def crd(
         "metadata": metadata,
         "spec": spec,
     }
+
+
+def crd_name(cls: type[Resource]) -> str:
+    declared = declaration_of(cls)
+    return f"{declared.plural}.{declared.gvk.group}"
 
 
 def check_versions(classes: Sequence[type[Resource]]) -> None:

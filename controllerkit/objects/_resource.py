@@ -43,10 +43,10 @@ class Resource(Struct):
     """The base of a typed kind: `class WebApp(Resource, api_version="example.com/v1")`.
 
     Class keywords: `api_version`; `kind` (the class's name); `plural` (the English one); `scope`
-    (`"Namespaced"` or `"Cluster"`); and for the CRD `short_names`, `categories`, `columns`, `scale`,
-    `schema`, `selectable_fields`, `deprecated` (a warning's text) and `served`. The last two are
-    not inherited. A subclass that gives neither `api_version` nor `kind` is the same kind as its
-    base. `api_version` and `kind` are attributes of the class, not fields.
+    (`"Namespaced"` or `"Cluster"`); and for the CRD `short_names`, `categories`, `columns`,
+    `scale`, `schema`, `selectable_fields`, `deprecated` (a warning's text) and `served`. The last
+    two are not inherited. A subclass that gives neither `api_version` nor `kind` is the same kind
+    as its base. `api_version` and `kind` are attributes of the class, not fields.
     """
 
     api_version: ClassVar[str]

@@ -76,7 +76,7 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
                 result[name] = _restore(value, known[name], new[name])
         return result
     if isinstance(new, list) and len(stored) == len(known):
-        origins = _origins(known, new)
+        origins = item_origins(known, new)
         return [
             _restore(stored[origins[at]], known[origins[at]], item) if at in origins else item
             for at, item in enumerate(new)
@@ -92,12 +92,12 @@ def _same(one: Any, other: Any) -> bool:
 def _restore_set(stored: list[Any], known: list[Any], new: Any) -> Any:
     if not any(isinstance(item, dict) for item in known):
         return new
-    sources = _origins(stored, known)
+    sources = item_origins(stored, known)
     in_order = [stored[sources[at]] if at in sources else item for at, item in enumerate(known)]
     return _restore(in_order, list(known), new)
 
 
-def _origins(old: list[Any], new: list[Any]) -> dict[int, int]:
+def item_origins(old: list[Any], new: list[Any]) -> dict[int, int]:
     """For each position in `new`, the position in `old` that its item came from, if any."""
     unchanged: dict[bytes, deque[int]] = defaultdict(deque)
     for at, item in enumerate(old):

@@ -7,6 +7,7 @@ from controllerkit.testing._kubelet import Kubelet
 from controllerkit.testing._proxy import FaultProxy
 from controllerkit.testing._requests import Request
 from controllerkit.testing._settle import settle, skip_ahead
+from controllerkit.testing._webhooks import register_webhooks
 
 __all__ = [
     "ControlPlane",
@@ -15,6 +16,7 @@ __all__ = [
     "Kubelet",
     "Request",
     "install",
+    "register_webhooks",
     "settle",
     "skip_ahead",
 ]

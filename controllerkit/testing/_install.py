@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from controllerkit._checks import check_positive
@@ -21,13 +22,14 @@ async def install(
 ) -> None:
     """Create or update the CRDs of these `Resource` classes, and wait until they are served.
 
-    A CustomResourceDefinition may stand in for a class, and so may the `Path` of a file or folder,
-    whose other objects are passed over. Raises `Invalid` if the server refuses a definition or its
-    names, and `WaitTimeout` after `timeout` seconds.
+    Versions of one kind go into one CRD, and the first is stored. If their schemas differ, use
+    `register_webhooks`. A CustomResourceDefinition may stand in for a class, and so may the `Path`
+    of a file or folder, whose other objects are passed over. Raises `Invalid` if the server refuses
+    a definition or its names, and `WaitTimeout` after `timeout` seconds.
     """
     check_positive("timeout", timeout)
     definitions: dict[str, dict[str, Any]] = {}
-    for definition in (each for kind in kinds for each in _definitions(kind)):
+    for definition in _all_definitions(kinds):
         name = definition["metadata"]["name"]
         if definitions.setdefault(name, definition) != definition:
             raise ValueError(f"two different definitions of {name}; pass one CRD with all versions")
@@ -42,6 +44,21 @@ async def install(
             pause = min(pause * 2, 0.25)
 
 
+def _all_definitions(kinds: Iterable[object]) -> Iterator[dict[str, Any]]:
+    """The classes of a kind give one CRD. Two that claim one version differently give two."""
+    classes: dict[str, dict[str, type[Resource]]] = {}
+    for kind in kinds:
+        if isinstance(kind, type) and issubclass(kind, Resource):
+            alone = crd(kind)
+            versions = classes.setdefault(alone["metadata"]["name"], {})
+            if crd(versions.setdefault(kind.api_version, kind)) != alone:
+                yield alone
+        else:
+            yield from _definitions(kind)
+    for versions in classes.values():
+        yield crd(*versions.values())
+
+
 def _definitions(kind: object) -> list[dict[str, Any]]:
     if not isinstance(kind, os.PathLike):
         return [_definition(kind)]
@@ -51,8 +68,6 @@ def _definitions(kind: object) -> list[dict[str, Any]]:
 
 
 def _definition(kind: object) -> dict[str, Any]:
-    if isinstance(kind, type) and issubclass(kind, Resource):
-        return crd(kind)
     found = to_dict(kind) if isinstance(kind, dict | Resource) else {}
     if found.get("kind") != _CRD.kind or not (found.get("metadata") or {}).get("name"):
         what = kind.__name__ if isinstance(kind, type) else f"this {type(kind).__name__}"
@@ -86,9 +101,13 @@ async def _served(client: Client, stored: dict[str, Any]) -> bool:
         for served in (version for version in spec["versions"] if version["served"]):
             gvk = GVK(spec["group"], served["name"], spec["names"]["kind"])
             await client.resolve(gvk, refresh=True)
-            # The first request makes the server set up the kind's storage.
+            # The first request makes the server set up the kind's storage. A list would need the
+            # conversion webhook, which may not run yet.
             with contextlib.suppress(Forbidden):
-                await client.list_page(gvk, ListOptions(limit=1))
+                if spec.get("conversion", {}).get("strategy") == "Webhook":
+                    await client.get(gvk, "no-such-object.controllerkit.dev")
+                else:
+                    await client.list_page(gvk, ListOptions(limit=1))
     except (Conflict, KindNotServed, NotFound):
         return False
     return True

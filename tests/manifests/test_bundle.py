@@ -98,11 +98,17 @@ async def test_probes_and_the_grace_period_follow_the_manager():
     found = await by_kind(operator(http="0.0.0.0:81", drain_timeout=100), command=["run", "$(A)"])
     pod = found["Deployment"]["spec"]["template"]["spec"]
     [container] = pod["containers"]
-    assert pod["terminationGracePeriodSeconds"] == 110
+    # The webhooks answer for five more seconds, while the Pod's endpoint is withdrawn.
+    assert container["lifecycle"] == {"preStop": {"sleep": {"seconds": 5}}}
+    assert pod["terminationGracePeriodSeconds"] == 115
     assert container["ports"][0] == {"name": "http", "containerPort": 81}
     assert container["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": "http"}
     assert container["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": "http"}
     assert container["command"] == ["run", "$$(A)"]
+    plain = await by_kind(ck.Manager(ck.Controller(Point, reconcile), drain_timeout=100))
+    pod = plain["Deployment"]["spec"]["template"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] == 110
+    assert "lifecycle" not in pod["containers"][0]
 
 
 @pytest.mark.parametrize("http", [None, "127.0.0.1:8080", ":0"])
@@ -140,8 +146,19 @@ async def test_two_versions_of_a_kind_do_not_overwrite_each_other():
     class Next(ck.Resource, api_version="manifests.example.com/v2", kind="Plane"):
         pass
 
+    class Wider(ck.Resource, api_version="manifests.example.com/v3", kind="Plane"):
+        width: int = 1
+
+    class Rival(Plane):
+        width: int = 1
+
+    found = await by_kind(ck.Manager(ck.Controller(Next, print, reads=[Plane])))
+    versions = found["CustomResourceDefinition"]["spec"]["versions"]
+    assert [(each["name"], each["storage"]) for each in versions] == [("v2", True), ("v1", False)]
+    with pytest.raises(ck.ConfigError, match="schemas of Plane and Wider differ"):
+        await by_kind(ck.Manager(ck.Controller(Plane, print, reads=[Wider])))
     with pytest.raises(ck.ConfigError, match=r"two classes define planes\.manifests"):
-        await by_kind(ck.Manager(ck.Controller(Plane, print, reads=[Next])))
+        await by_kind(ck.Manager(ck.Controller(Plane, print, reads=[Rival])))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import asyncio
+import subprocess
 import sys
 
 import pytest
@@ -63,6 +65,15 @@ def test_a_class_that_was_generated_from_a_crd_gets_none(manifests):
         (["--name", "9lives"], 2, "cannot name the objects"),
         (["--kind", "pods"], 1, "builder, and it has none"),
         (["--crd", "Widget", "--no-crds"], 2, "either --crd or --no-crds"),
+        (["--env", "MODE"], 2, "expected NAME=VALUE"),
+        (["--env", "1 A=b"], 2, "cannot name an environment variable"),
+        (["--env-from", "keys"], 2, '"secret/NAME" or "configmap/NAME"'),
+        (["--limits", "memroy=1Gi"], 2, 'did you mean "memory"'),
+        (["--limits", "memory=1GB"], 2, "1GB"),
+        (["--requests", "cpu=-1"], 2, "cannot be negative"),
+        (["--requests", "cpu=2", "--limits", "cpu=1"], 2, "above its limit"),
+        (["-o", "yaml"], 2, "-o takes a folder"),
+        (["-o", __file__], 1, "cannot write"),
     ],
 )
 def test_a_wrong_argument_is_named_and_nothing_is_printed(manifests, arguments, code, message):
@@ -75,3 +86,60 @@ def test_a_context_manager_is_not_entered(manifests):
     result = manifests(name=":entered")
     assert result.exit_code == 1
     assert "entering it would start the operator" in result.stderr
+
+
+def container_of(text):
+    [deployment] = [each for each in yaml.safe_load_all(text) if each["kind"] == "Deployment"]
+    return deployment["spec"]["template"]["spec"]["containers"][0]
+
+
+async def test_variables_and_resources_reach_the_container(manifests, kube_client):
+    result = await asyncio.to_thread(
+        manifests,
+        *("-e", "MODE=a=b,c", "--env", "ON=yes", "--env", "PRICE=$(X)", "--env", "EMPTY="),
+        *("--env-from", "secret/keys", "--env-from", "configmap/settings"),
+        *("--requests", "cpu=1", "--limits", "memory=64Mi, cpu=2"),
+    )
+    container = container_of(result.stdout)
+    values = {each["name"]: each["value"] for each in container["env"]}
+    assert values == {"MODE": "a=b,c", "ON": "yes", "PRICE": "$$(X)", "EMPTY": ""}
+    sources = [{"secretRef": {"name": "keys"}}, {"configMapRef": {"name": "settings"}}]
+    assert container["envFrom"] == sources
+    # The default request would be above this limit, which the server refuses.
+    assert container["resources"] == {
+        "requests": {"cpu": "1", "memory": "64Mi"},
+        "limits": {"cpu": "2", "memory": "64Mi"},
+    }
+    *_, deployment = yaml.safe_load_all(result.stdout)
+    deployment["metadata"]["namespace"] = kube_client.namespace
+    await kube_client.create(deployment, dry_run=True)
+
+
+def test_a_folder_is_a_kustomization_of_the_same_objects(manifests, tmp_path, control_plane):
+    folder = tmp_path / "deploy" / "base"
+
+    def built():
+        text = subprocess.check_output([control_plane.kubectl, "kustomize", folder], text=True)
+        return sorted(yaml.safe_load_all(text), key=lambda each: each["kind"])
+
+    def printed(*arguments):
+        return sorted(yaml.safe_load_all(manifests(*arguments).stdout), key=lambda x: x["kind"])
+
+    result = manifests("-o", str(folder), "-e", "ON=yes")
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert built() == printed("-e", "ON=yes")
+    (folder / "webhooks.yaml").write_text("# mine")
+    manifests("-o", str(folder), "--no-crds")
+    assert built() == printed("--no-crds")
+    assert not (folder / "crds.yaml").exists()
+    assert (folder / "webhooks.yaml").read_text() == "# mine"
+
+
+@pytest.mark.parametrize("name", ["kustomization.yaml", "kustomization.yml", "deployment.yaml"])
+def test_a_file_that_someone_else_wrote_is_not_overwritten(manifests, tmp_path, name):
+    (folder := tmp_path / "deploy").mkdir()
+    (folder / name).write_text("resources: []")
+    result = manifests("-o", str(folder))
+    assert result.exit_code == 1
+    assert f"{name} was not written by this command" in result.stderr
+    assert [(file.name, file.read_text()) for file in folder.iterdir()] == [(name, "resources: []")]

@@ -84,11 +84,16 @@ async def test_name_that_is_taken_is_reported(kube_client, widget, group):
 
 async def test_wrong_input_installs_nothing(proxy, widget, group):
     class Second(Resource, api_version=f"{group}/v2", kind="Widget"):
-        spec: Spec
+        pass
+
+    class Rival(Resource, api_version=f"{group}/v1", kind="Widget"):
+        pass
 
     async with proxy.client() as client:
         with pytest.raises(TypeError, match="not this str"):
             await install(client, widget, "pods")
         with pytest.raises(ValueError, match="two different definitions"):
+            await install(client, widget, Rival)
+        with pytest.raises(TypeError, match=r"schemas of Widget and Second differ.*register_web"):
             await install(client, widget, Second)
     assert proxy.requests == []

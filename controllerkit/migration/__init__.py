@@ -1,0 +1,5 @@
+"""Rewriting a kind's objects in its storage version. It needs only a client."""
+
+from controllerkit.migration._storage import migrate_storage
+
+__all__ = ["migrate_storage"]

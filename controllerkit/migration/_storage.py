@@ -1,0 +1,183 @@
+"""Rewrites every object of a kind in its storage version, so that an old version can be dropped.
+
+It keeps no state: a rewrite of what is already migrated stores nothing, so a run that was killed
+is simply run again. The server does not check `storedVersions`, and dropping a version with one
+object left in it breaks every list. So that field is trimmed last, and only if nothing failed.
+"""
+
+import asyncio
+import base64
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from controllerkit._tasks import deadline
+from controllerkit._text import printable
+from controllerkit.client import ApiResource, Client
+from controllerkit.errors import (
+    ApiError,
+    ConfigError,
+    Conflict,
+    Error,
+    KindNotServed,
+    NotFound,
+    WaitTimeout,
+)
+from controllerkit.migration._owners import moved_entries
+from controllerkit.objects import GVK, Key, Kind, ListOptions, kind_info
+
+Json = dict[str, Any]
+
+_CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
+_WORKERS = 8
+_ATTEMPTS = 20
+_PAGE_SIZE = 500
+_MOST_FAILURES = 20
+_PATIENCE_SECONDS = 60
+
+
+class _Names(msgspec.Struct):
+    name: str
+    namespace: str = ""
+
+
+async def migrate_storage(
+    client: Client, kind: Kind, *, progress: Callable[[int, int], object] | None = None
+) -> int:
+    """Store every object of a custom kind in its CRD's storage version, and return their number.
+
+    Only then are the other versions taken out of the CRD's `storedVersions`, after which they can
+    be dropped. `progress(done, total)` is called at the start and after each object. If objects
+    cannot be rewritten, this raises an `Error` that names them. It is safe to run again.
+    """
+    definition = await _definition(client, kind)
+    name, spec = definition["metadata"]["name"], definition["spec"]
+    [storage] = [version for version in spec["versions"] if version["storage"]]
+    if not storage["served"]:
+        raise ConfigError(f"{name} does not serve {storage['name']}, its storage version")
+    resource = await _once_stored_as(
+        client, GVK(spec["group"], storage["name"], spec["names"]["kind"])
+    )
+    keys = await _keys(client, resource)
+    await _rewrite_all(client, resource, keys, progress or (lambda done, total: None))
+    await _trim(client, definition, storage["name"])
+    return len(keys)
+
+
+async def _definition(client: Client, kind: Kind) -> Json:
+    # A class tells its CRD's name by itself, also if its own version is no longer served.
+    found = kind_info(kind) or await client.resolve(kind)
+    name = f"{found.plural}.{found.gvk.group}".rstrip(".")
+    if (definition := await client.get(_CRD, name)) is None:
+        raise ConfigError(f"the cluster has no CRD {name}; only custom kinds can be migrated")
+    return definition
+
+
+async def _once_stored_as(client: Client, gvk: GVK) -> ApiResource:
+    """Wait until the server has taken in the CRD's storage version. Discovery has a hash of it."""
+    wanted = base64.b64encode(hashlib.sha256(str(gvk).encode()).digest()[:8]).decode()
+    overdue = WaitTimeout(f"the API server does not yet store {gvk.kind} as {gvk.version}")
+    async with deadline(_PATIENCE_SECONDS, lambda: overdue):
+        while True:
+            try:
+                resource = await client.resolve(gvk, refresh=True)
+                listing = await client.raw.request("GET", f"/apis/{gvk.api_version}")
+            except (KindNotServed, NotFound):
+                pass
+            else:
+                for each in msgspec.json.decode(listing)["resources"]:
+                    stored_as = each.get("storageVersionHash", wanted)
+                    if each["name"] == resource.plural and stored_as == wanted:
+                        return resource
+            await asyncio.sleep(0.1)
+
+
+async def _keys(client: Client, resource: ApiResource) -> list[Key]:
+    """All keys first, since a list's continue token would expire during a long migration."""
+    keys: list[Key] = []
+    options = ListOptions(limit=_PAGE_SIZE)
+    while True:
+        items, _, token = await client.raw.list(resource, options, metadata_only=True)
+        for item in items:
+            names = msgspec.json.decode(item["metadata"], type=_Names)
+            keys.append(Key(names.namespace, names.name))
+        if not token:
+            return keys
+        options = options.replace(continue_token=token)
+
+
+async def _rewrite_all(
+    client: Client, resource: ApiResource, keys: list[Key], progress: Callable[[int, int], object]
+) -> None:
+    failures: list[str] = []
+    done = 0
+
+    async def work(waiting: Iterator[Key]) -> None:
+        nonlocal done
+        for key in waiting:
+            if len(failures) >= _MOST_FAILURES:
+                return
+            try:
+                await _rewrite(client, resource.gvk, key)
+            except ApiError as error:
+                failures.append(printable(f"{key}: {error}"))
+            else:
+                done += 1
+                progress(done, len(keys))
+
+    progress(0, len(keys))
+    waiting = iter(keys)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_WORKERS):
+                group.create_task(work(waiting))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    if failures:
+        raise Error(
+            f"{len(keys) - done} of {len(keys)} {resource} are not migrated, so the old versions "
+            "must stay; mend these and migrate again:\n  " + "\n  ".join(sorted(failures))
+        )
+
+
+async def _rewrite(client: Client, gvk: GVK, key: Key) -> None:
+    """A patch that changes nothing is still stored, if the object was in another version."""
+    for attempt in range(1, _ATTEMPTS + 1):
+        if (obj := await client.get(gvk, key)) is None:
+            return
+        metadata = {"resourceVersion": obj["metadata"]["resourceVersion"]}
+        if (entries := moved_entries(obj)) is not None:
+            metadata["managedFields"] = entries
+        try:
+            await client.patch(gvk, key, {"metadata": metadata})
+        except NotFound:
+            return
+        except Conflict:
+            if attempt == _ATTEMPTS:
+                raise
+        else:
+            return
+
+
+async def _trim(client: Client, began: Json, version: str) -> None:
+    name = began["metadata"]["name"]
+    for attempt in range(1, _ATTEMPTS + 1):
+        now = await client.get(_CRD, name)
+        # The storage version may have been changed and changed back, which only this would show.
+        if now is None or any(
+            now["metadata"][field] != began["metadata"][field] for field in ("uid", "generation")
+        ):
+            raise Conflict(f"the CRD {name} changed meanwhile; migrate again", 409, "Conflict")
+        if now["status"]["storedVersions"] == [version]:
+            return
+        guard = {"resourceVersion": now["metadata"]["resourceVersion"]}
+        patch = {"metadata": guard, "status": {"storedVersions": [version]}}
+        try:
+            await client.patch(_CRD, name, patch, subresource="status")
+        except Conflict:
+            if attempt == _ATTEMPTS:
+                raise
+        else:
+            return
