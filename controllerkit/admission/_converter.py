@@ -15,7 +15,7 @@ from controllerkit._log import log
 from controllerkit.admission import _drafts
 from controllerkit.admission._preserved import ANNOTATION, difference, parse, render, restore
 from controllerkit.errors import DecodeError, Error
-from controllerkit.objects import Key, Resource, check_versions, decoder, keep_unknown, to_dict
+from controllerkit.objects import Key, Resource, check_versions, decoder, to_dict
 
 Json = dict[str, Any]
 Other = TypeVar("Other", bound=Resource)
@@ -145,8 +145,7 @@ class _Direction:
     def normal(self, obj: Json, draft: bool) -> Json:
         """The object with its class's defaults, and all else as it came."""
         whole = _drafts.filled(obj, self.shape) if draft else obj
-        normal = keep_unknown(self.source, whole, to_dict(self._read(whole)))
-        result: Json = _drafts.unfilled(normal, whole, obj)
+        result: Json = _with_defaults(obj, whole, to_dict(self._read(whole)))
         return result
 
     def _read(self, obj: Json) -> Any:
@@ -220,6 +219,20 @@ def _step(obj: Json, forth: _Direction, back: _Direction, draft: bool) -> Json:
 
 def _body(obj: Json) -> Json:
     return {name: value for name, value in obj.items() if name not in _HEAD}
+
+
+def _with_defaults(value: Any, read: Any, written: Any) -> Any:
+    """`value`, plus the fields that the class added when it had `read` it and `written` it back."""
+    sides = (value, read, written)
+    if all(isinstance(side, dict) for side in sides):
+        added = {name: each for name, each in written.items() if name not in read}
+        return added | {
+            name: _with_defaults(each, read[name], written.get(name))
+            for name, each in value.items()
+        }
+    if all(isinstance(side, list) and len(side) == len(value) for side in sides):
+        return list(map(_with_defaults, value, read, written))
+    return value
 
 
 def _is_either(value: Any, one: Any, other: Any) -> bool:

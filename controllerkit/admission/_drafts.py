@@ -63,21 +63,6 @@ def filled(value: Any, shape: types.Type, model: Any = None) -> Any:
     return value
 
 
-def unfilled(value: Any, whole: Any, draft: Any) -> Any:
-    """`value` without the fields that `filled` added to `draft` to make it `whole`."""
-    if whole == draft:
-        return value
-    if all(isinstance(each, dict) for each in (value, whole, draft)):
-        return {
-            name: unfilled(item, whole.get(name), draft.get(name))
-            for name, item in value.items()
-            if name in draft or name not in whole
-        }
-    if all(isinstance(each, list) for each in (value, whole, draft)) and len(value) == len(draft):
-        return list(map(unfilled, value, whole, draft))
-    return value
-
-
 def without_defaults(value: Any, shape: types.Type, source: Any) -> Any:
     """`value` without the fields that hold their default, unless `source` has them too."""
     shape = _plain(shape)
