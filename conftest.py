@@ -38,10 +38,17 @@ def own_control_plane():
         yield plane
 
 
+@pytest.fixture(params=[True, False], ids=["http2", "http1"])
+def each_protocol(request):
+    """Runs a test twice: its `proxy` offers HTTP/2, and then only HTTP/1.1. True for the first."""
+    return request.param
+
+
 @pytest.fixture
-async def proxy(control_plane, kube_namespace):
+async def proxy(control_plane, kube_namespace, request):
     """An entered FaultProxy whose clients default to `kube_namespace`."""
     from controllerkit.testing import FaultProxy
 
-    async with FaultProxy(control_plane, namespace=kube_namespace) as entered:
+    http2 = "each_protocol" not in request.fixturenames or request.getfixturevalue("each_protocol")
+    async with FaultProxy(control_plane, namespace=kube_namespace, http2=http2) as entered:
         yield entered

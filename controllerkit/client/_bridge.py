@@ -68,11 +68,14 @@ class Bridge(ApiClient):
         query = dict(query_params or ())
         headers = {"Content-Type": "application/json", **(headers or {})}
         content_type = headers["Content-Type"]
+        total, connect, read = _timeouts(_request_timeout)
         request = Request(
             method,
             f"{url}?{urlencode(query_params, doseq=True)}" if query_params else url,
             tuple(headers.items()),
-            timeout=_seconds(_request_timeout),
+            timeout=total or (connect or 0) + (read or 0) or None,
+            lifetime=total,
+            silence=read,
             repeatable=method == "GET",
             stream=not _preload_content,
             long_running=not _preload_content,
@@ -92,7 +95,8 @@ class Bridge(ApiClient):
             write = await self._describe(found, method, content_type, query, body)
             request.before = partial(hooks.before_write, write)
         if upgraded:
-            request.headers = (("Sec-WebSocket-Protocol", "v4.channel.k8s.io"),)
+            if "sec-websocket-protocol" not in map(str.lower, headers):
+                request.headers += (("Sec-WebSocket-Protocol", "v4.channel.k8s.io"),)
             if _preload_content:
                 return await _output(await self._upgrade(request))
             return self._native_websocket(request)
@@ -171,11 +175,13 @@ def _one_for_each_object(write: Write, reply: bytes) -> list[Write]:
     return [msgspec.structs.replace(write, key=Key(*name)) for name in names]
 
 
-def _seconds(timeout: Any) -> float | None:
-    """`_request_timeout` is a number, a pair for connecting and reading, or a `ClientTimeout`."""
-    if isinstance(timeout, tuple):
-        return float(sum(filter(None, timeout)))
-    return cast(float | None, getattr(timeout, "total", timeout))
+def _timeouts(given: Any) -> tuple[float | None, float | None, float | None]:
+    """The seconds in all, to connect and between reads, from any form of `_request_timeout`."""
+    if isinstance(given, tuple):
+        return None, given[0], given[1]
+    if hasattr(given, "sock_read"):
+        return given.total, given.connect, given.sock_read
+    return given or None, None, None
 
 
 async def _output(socket: WebSocket) -> WsResponse:

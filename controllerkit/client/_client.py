@@ -248,7 +248,9 @@ class Client:
             options = options.replace(resource_version=version)
         resource = await self.resolve(kind)
         read = _reader(kind, resource)
-        async with self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS) as batches:
+        # The server promises no bookmarks, and sends none for Events.
+        watch = self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS, may_be_quiet=True)
+        async with watch as batches:
             async for batch in batches:
                 for event in batch:
                     if event.type != "BOOKMARK":

@@ -71,7 +71,9 @@ class Link:
     def _connect(self) -> tuple[Connection, Discovery]:
         if self._closed:
             raise RuntimeError("the client is closed; use it inside `async with client:`")
-        connection = Connection(self.config, self.metrics, self.timeout, self._rate)
+        connection = Connection(
+            self.config, self.metrics, self.timeout, self._rate, self.watch_silence
+        )
         self._open = connection, Discovery(connection)
         return self._open
 

@@ -130,8 +130,13 @@ class RawClient:
         *,
         metadata_only: bool = False,
         timeout_seconds: int,
+        may_be_quiet: bool = False,
     ) -> AsyncIterator[Batches]:
-        """Open one watch, without retries, and give its events as they are read."""
+        """Open one watch, without retries, and give its events as they are read.
+
+        It counts as cut after `watch_silence` without a byte. One that `may_be_quiet` does so only
+        when its connection is dead, or when the server should long have ended it.
+        """
         query = {
             "timeoutSeconds": str(timeout_seconds),
             **options.to_query(),
@@ -149,7 +154,7 @@ class RawClient:
                 retry=False,
                 stream=True,
                 long_running=True,
-                silence=self.link.watch_silence,
+                silence=self.link.watch_silence + (timeout_seconds if may_be_quiet else 0),
             )
         )
         if reply.status >= 300:

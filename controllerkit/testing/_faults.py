@@ -32,13 +32,13 @@ FATES = (Action.ANSWER, Action.LOSE_REPLY, *REACH_OPEN_WATCHES)
 
 @dataclass(eq=False)
 class Rule:
-    """An action, with the seconds or bytes in `amount` and what it sends in `payload`."""
+    """An action, with its seconds or bytes in `amount`. It sends `head` and `payload`."""
 
     action: Action
     matches: Callable[[Request], bool]
     times: int | None = None
     amount: float = 0
-    status: int = 0
+    head: Head | None = None
     payload: bytes = b""
     hits: int = 0
     cleared: bool = False
@@ -108,8 +108,8 @@ def status_object(code: int, message: str | None = None) -> dict[str, Any]:
 
 def canned_reply(
     status: int, body: str | bytes | Mapping[str, Any] | None, headers: Mapping[str, str]
-) -> bytes:
-    """A whole HTTP reply."""
+) -> tuple[Head, bytes]:
+    """The head and the body of a reply."""
     default = status_object(status)
     content_type = "text/plain; charset=utf-8" if isinstance(body, str) else "application/json"
     if isinstance(body, str):
@@ -125,4 +125,4 @@ def canned_reply(
     head = Head(f"HTTP/1.1 {status} {responses.get(status, 'Unknown')}", fields)
     if not head.get("content-type"):
         head.fields.append(("Content-Type", content_type))
-    return head.sized(len(body)).encode() + body
+    return head.sized(len(body)), body

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 LAST_CHUNK = b"0\r\n\r\n"
+BROKEN = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
 _READ_SIZE = 1 << 18
 
 
@@ -24,6 +25,10 @@ class Head:
 
     def without(self, *names: str) -> "Head":
         return Head(self.line, [field for field in self.fields if field[0].lower() not in names])
+
+    @property
+    def status(self) -> int:
+        return int(self.line.split(" ")[1])
 
     @property
     def chunked(self) -> bool:

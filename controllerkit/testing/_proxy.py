@@ -13,6 +13,7 @@ from controllerkit._tasks import Supervisor, finish
 from controllerkit.client import Client
 from controllerkit.manager import Manager
 from controllerkit.objects import Kind
+from controllerkit.testing._accepted import Accepted
 from controllerkit.testing._control_plane import ControlPlane
 from controllerkit.testing._faults import (
     REACH_OPEN_WATCHES,
@@ -35,7 +36,8 @@ class FaultProxy:
     """Stands between clients and a running `ControlPlane`, inside an `async with` block.
 
     Its clients are the administrator or `user`, and default to `namespace`. `requests` lists what
-    they sent, oldest first, and may be cleared.
+    they sent, oldest first, and may be cleared. It speaks HTTP/2 and HTTP/1.1, or with
+    `http2=False` only the latter. In HTTP/2, a fault meets a request's stream, not its connection.
 
     A fault is in force from the call that makes it until its `with` block ends, or for `times`
     requests. It meets the requests that match all of `verb`, `group`, `resource`, `subresource`,
@@ -43,12 +45,18 @@ class FaultProxy:
     """
 
     def __init__(
-        self, control_plane: ControlPlane, *, user: str | None = None, namespace: str | None = None
+        self,
+        control_plane: ControlPlane,
+        *,
+        user: str | None = None,
+        namespace: str | None = None,
+        http2: bool = True,
     ) -> None:
         if not isinstance(control_plane, ControlPlane):
             raise TypeError(f"FaultProxy takes a ControlPlane, not {type(control_plane).__name__}")
         self.requests: list[Request] = []
         self._plane, self._user, self._namespace = control_plane, user, namespace
+        self._protocols = ["h2", "http/1.1"] if http2 else ["http/1.1"]
         self._logs = [self.requests]
         self._failures: list[BaseException] = []
         self._entered: Hub | None = None
@@ -59,10 +67,12 @@ class FaultProxy:
             raise RuntimeError("this FaultProxy is already running")
         servers = self._plane._servers
         self._loop = asyncio.get_running_loop()
+        tls = servers.credentials.server_tls()
+        tls.set_alpn_protocols(self._protocols)
         self._port = Port()
         self._entered = Hub(
             servers.port,
-            servers.credentials.server_tls(),
+            tls,
             cache(servers.credentials.client_tls),
             self._record,
             Supervisor(lambda _, error: self._failures.append(error)),
@@ -129,7 +139,7 @@ class FaultProxy:
 
     def open_watches(self, **match: Unpack[Match]) -> list[Request]:
         """The matching watches that the server has accepted and that are still open."""
-        requests = (relay.request for relay in self._relays() if relay.request)
+        requests = (relay.request for relay in self._relays())
         return [r for r in filter(matcher(match, _WATCH), requests) if r.status == 200]
 
     @contextlib.contextmanager
@@ -161,8 +171,8 @@ class FaultProxy:
         **match: Unpack[Match],
     ) -> Fault:
         """Answer in the server's place: with text, with JSON, or by default with a `Status`."""
-        reply = canned_reply(status, body, headers or {})
-        return self._add(Rule(Action.ANSWER, matcher(match), times, status=status, payload=reply))
+        head, payload = canned_reply(status, body, headers or {})
+        return self._add(Rule(Action.ANSWER, matcher(match), times, head=head, payload=payload))
 
     def lose_reply(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
         """Let the server act, then cut the connection. Without `verb`, this meets only writes."""
@@ -185,11 +195,15 @@ class FaultProxy:
         return self._add(Rule(Action.CUT, matcher(match), times, after_bytes))
 
     def cut_connections(self, **match: Unpack[Match]) -> int:
-        """Cut, once and now, every connection or those with a matching request. Say how many."""
+        """Cut, once and now, every connection or else the matching requests. Say how many."""
         matches = matcher(match)
-        doomed = [r for r in self._relays() if not match or (r.request and matches(r.request))]
-        for relay in doomed:
-            relay.cut()
+        doomed: Sequence[Relay | Accepted]
+        if match:
+            doomed = [relay for relay in self._relays() if matches(relay.request)]
+        else:
+            doomed = [key for key in self._hub.tasks if isinstance(key, Accepted)]
+        for each in doomed:
+            each.cut()
         return len(doomed)
 
     def refuse_connections(self) -> Fault:
@@ -247,7 +261,7 @@ class FaultProxy:
         return self._entered
 
     def _relays(self) -> list[Relay]:
-        return [key for key in self._hub.tasks if isinstance(key, Relay)]
+        return self._hub.relays()
 
     def _record(self, request: Request) -> None:
         for log in self._logs:
@@ -258,7 +272,7 @@ class FaultProxy:
         if rule.action in REACH_OPEN_WATCHES:
             for relay in self._relays():
                 request = relay.request
-                if request and request.verb == "watch" and not relay.fate and rule.applies(request):
+                if request.verb == "watch" and not relay.fate and rule.applies(request):
                     relay.doom(rule)
         return Fault(rule, self._remove)
 
@@ -288,4 +302,4 @@ class FaultProxy:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-            Relay(self._hub, listener.accept()[0])
+            Accepted(self._hub, listener.accept()[0])

@@ -1,4 +1,4 @@
-"""One client's connection through the proxy, and what each fault does to a request on it.
+"""One request's way through the proxy, and what each fault does to it.
 
 Events keep their order whatever their delays. A write that was received whole goes to the server
 even if its client has left meanwhile, as it can on a real network.
@@ -7,19 +7,20 @@ even if its client has left meanwhile, as it can on a real network.
 import asyncio
 import contextlib
 import math
-import socket
 import ssl
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
+
+from h2.exceptions import ProtocolError
 
 from controllerkit._tasks import Supervisor
 from controllerkit.testing._faults import FATES, Action, Rule
-from controllerkit.testing._http import LAST_CHUNK, Head, chunk, read_body, read_head
+from controllerkit.testing._http import BROKEN, Head, read_body, read_head
 from controllerkit.testing._requests import WRITES, Request, read_request
 
-_BROKEN = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Hub:
     record: Callable[[Request], None]
     tasks: Supervisor[object]
     rules: list[Rule] = field(default_factory=list)
+
+    def relays(self) -> list["Relay"]:
+        """The requests that are under way."""
+        return [key for key in self.tasks if isinstance(key, Relay) and not key.ended]
 
     def hit(self, request: Request, *actions: Action, count: bool = True) -> Rule | None:
         """The oldest rule with one of these actions that applies."""
@@ -52,35 +57,75 @@ class _Held:
 
 
 class _Cut(ConnectionError):
-    """Ends a connection, once the bytes written so far have gone out."""
+    """Cuts a request, once the bytes written so far have gone out."""
 
 
-class _Protocol(asyncio.StreamReaderProtocol):
-    def __init__(self, reader: asyncio.StreamReader, on_lost: Callable[[], None]) -> None:
-        super().__init__(reader)
-        self._on_lost = on_lost
+class Downstream(Protocol):
+    """The way back to the client of one request."""
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._on_lost()
+    async def send_head(self, head: Head) -> None: ...
+
+    async def send_body(self, data: bytes) -> None: ...
+
+    def end(self) -> None: ...
+
+    def cut(self, *, now: bool) -> None:
+        """Break the request off, `now` or after what was sent."""
+
+
+class Upstream:
+    """HTTP/1.1 connections to the API server, as the user of one client's connection."""
+
+    def __init__(self, hub: Hub, owner: object, certificate: dict[str, Any] | None) -> None:
+        self.owner = owner
+        self._hub = hub
+        self._serial = int(certificate["serialNumber"], 16) if certificate else None
+        self._idle: list[_Streams] = []
+        self._closed = False
+
+    async def take(self) -> _Streams:
+        while self._idle:
+            reader, writer = self._idle.pop()
+            if not (writer.is_closing() or reader.at_eof()):
+                return reader, writer
+            writer.transport.abort()
+        tls = self._hub.client_tls(self._serial)
+        return await asyncio.open_connection("127.0.0.1", self._hub.port, ssl=tls, limit=1 << 20)
+
+    def put_back(self, streams: _Streams) -> None:
+        self._idle.append(streams)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop()[1].transport.abort()
 
 
 class Relay:
-    """Passes requests to the API server over a connection of its own, as the same user."""
+    """Records a request and passes it on, in a task of the hub, whose key it is."""
 
-    _client: asyncio.StreamWriter
-
-    def __init__(self, hub: Hub, accepted: socket.socket) -> None:
-        self.request: Request | None = None
-        self.fate: Rule | None = None
-        self.wake = asyncio.Event()
-        self._hub = hub
+    def __init__(
+        self, hub: Hub, upstream: Upstream, client: Downstream, head: Head, body: bytes
+    ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._unclaimed: socket.socket | None = accepted
-        self._server: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._must_deliver = False
+        self.request = read_request(head, body, self._loop.time())
+        hub.record(self.request)
+        self.fate = hub.hit(self.request, *FATES)
+        self.upstream = upstream
+        self.wake = asyncio.Event()
+        self.ended = False
+        self._hub, self._client = hub, client
+        self._server: _Streams | None = None
+        self._must_deliver = self.request.verb in WRITES
+        self._client_left = False
         self._sent = 0
-        hub.tasks.spawn(self, self._serve(accepted)).add_done_callback(self._release)
+        hub.tasks.spawn(self, self._run(head, body))
+
+    @property
+    def silent(self) -> bool:
+        return self._fated(Action.SILENCE) is not None
 
     def doom(self, rule: Rule) -> None:
         """Give the open watch its fate. Bytes count from now."""
@@ -89,111 +134,83 @@ class Relay:
         self.wake.set()
 
     def cut(self) -> None:
-        """Drop the connection now."""
-        self.request = None
+        """Break the request off now."""
+        self.stop()
+        self._client.cut(now=True)
+
+    def stop(self) -> None:
+        self.ended = True
         self._hub.tasks.cancel(self)
-        if hasattr(self, "_client"):
-            self._client.transport.abort()
 
-    def _release(self, _: object) -> None:
-        # A task that is cancelled before its first step never hands its socket to a transport.
-        if self._unclaimed is not None:
-            self._unclaimed.close()
-
-    def _client_left(self) -> None:
+    def client_left(self) -> None:
+        self._client_left = True
         if not self._must_deliver:
-            self._hub.tasks.cancel(self)
+            self.stop()
 
-    async def _serve(self, accepted: socket.socket) -> None:
-        self._unclaimed = None
-        reader = asyncio.StreamReader(1 << 20)
-        protocol = _Protocol(reader, self._client_left)
+    async def _run(self, head: Head, body: bytes) -> None:
         try:
-            transport, _ = await self._loop.connect_accepted_socket(
-                lambda: protocol, accepted, ssl=self._hub.server_tls
-            )
-        except OSError:
-            return
-        self._client = asyncio.StreamWriter(transport, protocol, reader, self._loop)
-        try:
-            with contextlib.suppress(*_BROKEN):
-                while True:
-                    await self._exchange(reader)
-            self.request = None
-            self._client.close()
-            with contextlib.suppress(OSError):
-                await self._client.wait_closed()
+            await self._exchange(self.request, head, body)
+        except Exception as error:
+            self._client.cut(now=False)
+            if not isinstance(error, (*BROKEN, ProtocolError)):
+                raise
+        else:
+            self._client.end()
+            if self._server is not None:
+                self.upstream.put_back(self._server)
+                self._server = None
         finally:
-            self.request = None
-            transport.abort()
+            self.ended = True
             self._hang_up()
 
-    async def _exchange(self, reader: asyncio.StreamReader) -> None:
-        head = await read_head(reader)
-        body = b"".join([piece async for piece in read_body(reader, head)])
-        request = self.request = read_request(head, body, self._loop.time())
-        self._hub.record(request)
-        self.fate, self._sent = self._hub.hit(request, *FATES), 0
-
-        self._must_deliver = request.verb in WRITES
-        try:
-            await self._delay(request, Action.DELAY_REQUEST)
-            reply = None
-            if not self._fated(Action.ANSWER, Action.SILENCE):
-                reply = await self._forward(request, head, body)
-        finally:
-            self._must_deliver = False
-        if self._client.is_closing():
+    async def _exchange(self, request: Request, head: Head, body: bytes) -> None:
+        await self._delay(request, Action.DELAY_REQUEST)
+        reply = None
+        if not self._fated(Action.ANSWER, Action.SILENCE):
+            reply = await self._forward(request, head, body)
+        self._must_deliver = False
+        if self._client_left:
             raise _Cut
         await self._delay(request, Action.DELAY_REPLY)
 
-        if answer := self._fated(Action.ANSWER):
-            request.status = answer.status
-            await self._write(answer.payload)
+        if (answer := self._fated(Action.ANSWER)) and answer.head:
+            request.status = answer.head.status
+            await self._client.send_head(answer.head)
+            if request.method != "HEAD":
+                await self._client.send_body(answer.payload)
         elif reply is None:
             await self._fall_silent()
         elif self._fated(Action.LOSE_REPLY):
             raise _Cut
         else:
             await self._reply(request, *reply)
-        self.request = None
-        if head.get("connection").lower() == "close":
-            raise _Cut
 
     async def _forward(
         self, request: Request, head: Head, body: bytes
     ) -> tuple[Head, asyncio.StreamReader]:
-        if self._server is None or self._server[1].is_closing() or self._server[0].at_eof():
-            self._hang_up()
-            certificate = self._client.get_extra_info("peercert")
-            serial = int(certificate["serialNumber"], 16) if certificate else None
-            self._server = await asyncio.open_connection(
-                "127.0.0.1", self._hub.port, ssl=self._hub.client_tls(serial), limit=1 << 20
-            )
-        reader, writer = self._server
+        reader, writer = self._server = await self.upstream.take()
         head = head.without("connection", "expect")
         if request.verb == "watch":
             # Events can be told apart only in plain text.
             head = head.without("accept-encoding")
-        writer.write((head.sized(len(body)) if head.chunked else head).encode() + body)
+        writer.write((head.sized(len(body)) if body or head.chunked else head).encode() + body)
         reply = await read_head(reader)
-        request.status = int(reply.line.split(" ")[1])
+        request.status = reply.status
         return reply, reader
 
     async def _reply(self, request: Request, head: Head, reader: asyncio.StreamReader) -> None:
-        await self._write(head.encode())
         if request.method == "HEAD":
+            await self._client.send_head(head.without("transfer-encoding"))
             return
+        await self._client.send_head(head)
         async with contextlib.aclosing(read_body(reader, head)) as pieces:
             if request.verb == "watch" and request.status == 200 and head.chunked:
                 await self._watch(request, pieces, "json" in head.get("content-type"))
             else:
                 async for piece in pieces:
-                    await self._send(piece, head.chunked)
+                    await self._send(piece)
         if self._fated(Action.CUT):
             raise _Cut
-        if head.chunked:
-            await self._write(LAST_CHUNK)
 
     async def _watch(self, request: Request, pieces: AsyncIterator[bytes], lines: bool) -> None:
         events: deque[_Held] = deque()
@@ -233,7 +250,7 @@ class Relay:
                     self._queue(request, bytes(partial) + end + (b"\n" if lines else b""), events)
                     partial.clear()
                 partial += rest
-        except _BROKEN:
+        except BROKEN:
             return False
         return True
 
@@ -274,16 +291,12 @@ class Relay:
         cut = self._fated(Action.CUT)
         return int(cut.amount) - self._sent if cut else None
 
-    async def _send(self, data: bytes, chunked: bool = True) -> None:
+    async def _send(self, data: bytes) -> None:
         allowed = data[: self._allowance()]
         self._sent += len(allowed)
-        await self._write(chunk(allowed) if chunked else allowed)
+        await self._client.send_body(allowed)
         if len(allowed) < len(data):
             raise _Cut
-
-    async def _write(self, data: bytes) -> None:
-        self._client.write(data)
-        await self._client.drain()
 
     def _hang_up(self) -> None:
         if self._server is not None:

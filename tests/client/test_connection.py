@@ -52,7 +52,7 @@ async def test_closed_port_is_reported_within_seconds(server):
 
 
 async def test_server_that_never_shakes_hands_times_out(server, monkeypatch):
-    monkeypatch.setattr(_sockets, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(_sockets, "HANDSHAKE_SECONDS", 0.05)
     async with (
         tcp_server(lambda reader, _: reader.read()) as port,
         server.client(cluster={"server": f"https://127.0.0.1:{port}"}) as client,

@@ -12,6 +12,8 @@ from controllerkit.objects import Key, ListOptions
 from tests.client.servers import Hooks, config_map
 from tests.support import eventually
 
+pytestmark = pytest.mark.usefixtures("each_protocol")
+
 MAPS = "v1/ConfigMap"
 NOW = {"Retry-After": "0"}
 

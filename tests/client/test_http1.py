@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import pytest
 
@@ -22,15 +23,16 @@ class Script:
         self.replies, self.requests, self.connections = list(replies), [], 0
 
     async def __call__(self, reader, writer):
-        self.connections += 1
-        while True:
+        for count in itertools.count():
             first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            self.connections += count == 0  # The one that only asked for HTTP/2 does not count.
             size = dict(line.split(": ", 1) for line in lines).get("Content-Length", 0)
             self.requests.append((first, sorted(lines), await reader.readexactly(int(size))))
             for part in self.replies.pop(0):
                 if part is None:
                     writer.close()
-                    return await writer.wait_closed()
+                    await writer.wait_closed()
+                    return
                 writer.write(part)
                 await asyncio.sleep(0)
 

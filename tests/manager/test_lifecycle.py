@@ -311,6 +311,7 @@ async def test_stop_during_a_start_leaves_nothing_behind(running):
         await manager.stop(controller)
         await asyncio.gather(start, return_exceptions=True)
     left = [t for t in asyncio.all_tasks() if t.get_name().startswith("controllerkit")]
+    left = [t for t in left if "controllerkit.testing" not in t.get_name()]  # Not the proxy's.
     names = [t.get_name() for t in left]
     for task in left:
         task.cancel()

@@ -22,10 +22,16 @@ class TooLarge(DecodeError):
 class Stream:
     """The decompressed body of a response, piece by piece. Its reader must `close` it.
 
-    With `silence`, a body counts as cut if `read` waits that many seconds for a byte.
+    With `silence`, a body counts as cut if `read` waits that many seconds for a byte, and
+    `on_silence` is called.
     """
 
-    def __init__(self, response: Response, silence: float | None = None) -> None:
+    def __init__(
+        self,
+        response: Response,
+        silence: float | None = None,
+        on_silence: Callable[[], None] = lambda: None,
+    ) -> None:
         self.on_close: Callable[[], None] | None = None
         self.received = 0
         self._response = response
@@ -36,6 +42,7 @@ class Stream:
         self._since_turn = 0
         self._loop = asyncio.get_running_loop()
         self._silence = silence or 0
+        self._on_silence = on_silence
         self._timed_out = False
         self._waiting_since: float | None = None
         self._timer = self._loop.call_later(silence, self._check_silence) if silence else None
@@ -132,6 +139,7 @@ class Stream:
         else:
             self._timed_out = True
             self._response.close()
+            self._on_silence()
 
 
 class Reply(Opaque):

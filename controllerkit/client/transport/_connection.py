@@ -5,9 +5,12 @@ the request's headers, so none of its exceptions leaves this module, not even as
 """
 
 import asyncio
+import contextlib
+import os
 import re
 import ssl
 import time
+from typing import TYPE_CHECKING
 
 from yarl import URL
 
@@ -18,14 +21,26 @@ from controllerkit._text import printable
 from controllerkit.client import _limits
 from controllerkit.client.config import Config, Headers, Identity, header_text
 from controllerkit.client.transport._body import Reply, Stream
-from controllerkit.client.transport._http1 import Http1
-from controllerkit.client.transport._interface import Attempt, Fenced, WebSocket
+from controllerkit.client.transport._interface import (
+    Attempt,
+    Fenced,
+    NotOffered,
+    Response,
+    Transport,
+    WebSocket,
+)
+from controllerkit.client.transport._pool import Http2
 from controllerkit.client.transport._request import Metrics, Request
 from controllerkit.client.transport._sockets import explain
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
 
+if TYPE_CHECKING:
+    from controllerkit.client.transport._http1 import Http1
+
 SLOTS = 64
+# A request that is cancelled after this long may have met its caller's own timeout.
+_SUSPICIOUS_SECONDS = 0.2
 _REMEMBERED_WARNINGS = 1024
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
 
@@ -38,7 +53,12 @@ class Connection:
     """Sends requests as `config` says, and counts them in `metrics`."""
 
     def __init__(
-        self, config: Config, metrics: Metrics, timeout: float, rate: float | None
+        self,
+        config: Config,
+        metrics: Metrics,
+        timeout: float,
+        rate: float | None,
+        watch_silence: float,
     ) -> None:
         self.config = config
         self.timeout = timeout
@@ -49,7 +69,10 @@ class Connection:
         self._slots = asyncio.Semaphore(SLOTS)
         self._timeouts = Timeouts()
         self._warned: BoundedDict[str, None] = BoundedDict(_REMEMBERED_WARNINGS)
-        self._http1 = Http1(config)
+        # As for client-go, any value turns it off.
+        wanted = config.server.startswith("https:") and not os.environ.get("DISABLE_HTTP2")
+        self._http2 = Http2(config, watch_silence) if wanted else None
+        self._http1: Http1 | None = None
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
@@ -59,8 +82,9 @@ class Connection:
     async def close(self) -> None:
         self.closed = True
         self._timeouts.hand_out()
+        for transport in self._transports():
+            await transport.close()
         await self.config.credentials.close()
-        await self._http1.close()
         # An aborted transport closes its socket on the loop's next turn.
         await asyncio.sleep(0)
 
@@ -117,13 +141,11 @@ class Connection:
         try:
             async with scope:
                 self._timeouts.start(scope, timeout)
-                response = await self._http1.open(
-                    request, self._headers_for(request, identity), identity, attempt
-                )
+                response = await self._open(request, identity, attempt)
                 status, body = response.status, b""
                 if status < 300 and request.stream:
                     silence = request.silence or (None if request.long_running else timeout)
-                    stream = Stream(response, None if request.bridged else silence)
+                    stream = Stream(response, None if request.bridged else silence, self._suspect)
                 elif status < 300:
                     stream = Stream(response)
                     body = await stream.read_all(_limits.MAX_PAGE_BYTES)
@@ -135,9 +157,12 @@ class Connection:
         except BaseException as error:
             if response is not None:
                 response.close()
+            seconds = time.monotonic() - started
+            cancelled = isinstance(error, asyncio.CancelledError)
+            if isinstance(error, TimeoutError) or (cancelled and seconds >= _SUSPICIOUS_SECONDS):
+                self._suspect()
             if not isinstance(error, OSError | Unreachable | Fenced):
                 raise
-            seconds = time.monotonic() - started
             failure = self._failure(error, attempt, seconds)
             if not isinstance(error, Fenced):
                 self._metrics.record("<error>", request.method, self._host, seconds)
@@ -151,11 +176,38 @@ class Connection:
             self._timeouts.stop(scope)
         raise failure
 
+    async def _open(self, request: Request, identity: Identity, attempt: Attempt) -> Response:
+        if self._http2 is not None and self._http2.offered and not request.bridged:
+            with contextlib.suppress(NotOffered):
+                return await self._http2.open(
+                    request, self._headers_for(request, identity), identity, attempt
+                )
+        return await self._fallback().open(
+            request, self._headers_for(request, identity), identity, attempt
+        )
+
+    def _fallback(self) -> "Http1":
+        """Most processes never need HTTP/1.1, and aiohttp takes 10 MB."""
+        if self.closed:
+            raise OSError("the client was closed")
+        if self._http1 is None:
+            from controllerkit.client.transport._http1 import Http1
+
+            self._http1 = Http1(self.config)
+        return self._http1
+
+    def _transports(self) -> list[Transport]:
+        return [transport for transport in (self._http2, self._http1) if transport is not None]
+
+    def _suspect(self) -> None:
+        for transport in self._transports():
+            transport.suspect()
+
     async def _upgrade(self, request: Request, identity: Identity) -> WebSocket | int:
         attempt, started = Attempt(request.before), time.monotonic()
         try:
             async with asyncio.timeout(request.timeout or self.timeout):
-                return await self._http1.upgrade(
+                return await self._fallback().upgrade(
                     request, self._headers_for(request, identity), identity, attempt
                 )
         except (OSError, Fenced) as error:

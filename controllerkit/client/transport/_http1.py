@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -95,9 +96,10 @@ class Http1:
 
     def __init__(self, config: Config) -> None:
         self._server = config.server
-        self._sessions = (_new_session(config.proxy), _new_session(config.proxy))
+        self._connectors = (_new_connector(config.proxy), _new_connector(config.proxy))
+        self._sessions = [_new_session(connector) for connector in self._connectors]
         self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
-        if config.proxy and not _is_socks(config.proxy):
+        if config.proxy and not _sockets.is_socks(config.proxy):
             self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
 
     async def open(
@@ -110,6 +112,10 @@ class Http1:
     ) -> _WebSocket | int:
         """Open a WebSocket, or return the status with which the server refused."""
         return await _secured(identity, partial(self._upgrade, request, headers, attempt))
+
+    def suspect(self) -> None:
+        for connector in self._connectors:
+            connector.suspect |= connector.used
 
     async def close(self) -> None:
         for session in self._sessions:
@@ -128,7 +134,7 @@ class Http1:
                 # aiohttp warns about plain bytes above 1 MiB.
                 data=io.BytesIO(body) if body is not None and len(body) > 2**20 else body,
                 ssl=tls,
-                timeout=aiohttp.ClientTimeout(total=None, connect=_sockets.CONNECT_SECONDS),
+                timeout=_timeouts(request, secure=tls is not True),
                 allow_redirects=False,
                 **self._route,
             )
@@ -139,7 +145,7 @@ class Http1:
             failure = _plain(error)
         else:
             exchange.status = native.status
-            exchange.headers = join_headers(tuple(native.headers.items()))
+            exchange.headers = join_headers(native.headers.items())
             return exchange
         finally:
             _current.reset(marker)
@@ -182,31 +188,47 @@ _current: ContextVar[_Exchange] = ContextVar("exchange")
 
 
 class _Connector(aiohttp.TCPConnector):
+    """Fences each request, repeats none, and closes a suspect connection in place of reusing it."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(limit=0, **options)
+        self.used: WeakSet[asyncio.BaseProtocol] = WeakSet()
+        self.suspect: WeakSet[asyncio.BaseProtocol] = WeakSet()
+
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         exchange = _current.get()
         if exchange.transport is not None:
             # aiohttp would repeat a PUT or a DELETE whose connection was lost.
             raise aiohttp.ServerDisconnectedError
-        connection = await super().connect(*args, **kwargs)
+        while True:
+            connection = await super().connect(*args, **kwargs)
+            if (transport := connection.transport) is None:
+                connection.close()
+                raise aiohttp.ServerDisconnectedError
+            if transport.get_protocol() not in self.suspect:
+                break
+            connection.close()
+            _sockets.abort(transport)
+        self.used.add(transport.get_protocol())
         try:
             exchange.attempt.begin()
         except Fenced:
             connection.release()
             raise
-        exchange.transport = connection.transport
+        exchange.transport = transport
         return connection
 
 
-def _is_socks(proxy: URL) -> bool:
-    return proxy.scheme.startswith("socks")
+def _timeouts(request: Request, *, secure: bool) -> aiohttp.ClientTimeout:
+    connect = _sockets.CONNECT_SECONDS + (_sockets.HANDSHAKE_SECONDS if secure else 0)
+    if request.bridged and request.stream:
+        # Its caller reads the body from aiohttp itself.
+        return aiohttp.ClientTimeout(request.lifetime, connect, sock_read=request.silence)
+    return aiohttp.ClientTimeout(None, connect)
 
 
-def _new_session(proxy: URL | None) -> aiohttp.ClientSession:
-    """Make a session without a connection limit, cookies, netrc or decompression."""
-    if proxy is not None and _is_socks(proxy):
-        connector = _socks_connector(proxy)
-    else:
-        connector = _Connector(limit=0, socket_factory=_sockets.socket_with_keepalive)
+def _new_session(connector: _Connector) -> aiohttp.ClientSession:
+    """Make a session without cookies, netrc or decompression."""
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -218,11 +240,13 @@ def _new_session(proxy: URL | None) -> aiohttp.ClientSession:
     )
 
 
-def _socks_connector(proxy: URL) -> aiohttp.TCPConnector:
+def _new_connector(proxy: URL | None) -> _Connector:
+    if proxy is None or not _sockets.is_socks(proxy):
+        return _Connector(socket_factory=_sockets.socket_with_keepalive)
     try:
         import aiohttp_socks
     except ImportError:
-        raise ConfigError('a socks5 proxy needs: pip install "controllerkit[socks]"') from None
+        raise ConfigError(_sockets.NEEDS_SOCKS) from None
 
     class Connector(_Connector, aiohttp_socks.ProxyConnector):
         async def connect(self, *args: Any, **kwargs: Any) -> Connection:
@@ -242,7 +266,6 @@ def _socks_connector(proxy: URL) -> aiohttp.TCPConnector:
         username=proxy.user,
         password=proxy.password,
         rdns=True,
-        limit=0,
     )
 
 

@@ -4,7 +4,7 @@ A transport reports a failure of the network as an `OSError`, and never sends a 
 the server may have acted on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from controllerkit.client.config import Headers, Identity
@@ -16,6 +16,10 @@ class Fenced(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+class NotOffered(Exception):
+    """The server does not speak this transport's protocol. Nothing was sent."""
 
 
 class Attempt:
@@ -68,6 +72,12 @@ class Transport(Protocol):
     ) -> Response:
         """Send the request with exactly these headers, and wait for the head of its response."""
 
+    def suspect(self) -> None:
+        """A request went unanswered. Send no other on a connection that may be just as dead.
+
+        A balancer that has lost a backend leaves its connections silent, while new ones work.
+        """
+
     async def close(self) -> None:
         """Drop every connection, without waiting for the server."""
 
@@ -91,7 +101,7 @@ class WebSocket(Protocol):
     async def aclose(self) -> None: ...
 
 
-def join_headers(fields: Headers) -> dict[str, str]:
+def join_headers(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Index a response's headers by name. The values of a repeated one are joined by commas."""
     headers: dict[str, str] = {}
     for name, value in fields:

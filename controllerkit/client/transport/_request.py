@@ -32,6 +32,8 @@ class Request(Opaque):
     silence: float | None = None
     # Its caller needs `Reply.native`.
     bridged: bool = False
+    # Seconds after which a bridged stream fails, however lively it is.
+    lifetime: float | None = None
     # Called with a connection in hand, before the first byte.
     before: Callable[[], None] | None = None
 

@@ -7,12 +7,21 @@ import socket
 import ssl
 from typing import Any
 
+from yarl import URL
+
 from controllerkit._text import printable
 
 CONNECT_SECONDS = 5
+# As in client-go. A server that all its clients dial at once, as after a restart, needs seconds.
+HANDSHAKE_SECONDS = 10
+NEEDS_SOCKS = 'a socks5 proxy needs: pip install "controllerkit[socks]"'
 CUT = "the connection was cut"
 _GATHER_SECONDS = 0.005
 _GATHERED_BYTES = 2**16
+
+
+def is_socks(proxy: URL) -> bool:
+    return proxy.scheme.startswith("socks")
 
 
 def socket_with_keepalive(address: tuple[Any, ...]) -> socket.socket:
