@@ -1,6 +1,6 @@
 """An asyncio framework for Kubernetes controllers."""
 
-from controllerkit.apply import Readiness, readiness
+from controllerkit.apply import Readiness, apply_set, delete_set, readiness
 from controllerkit.client import ApiResource, Client, Page, WatchEvent
 from controllerkit.controller import (
     Context,
@@ -121,9 +121,11 @@ __all__ = [
     "WatchEvent",
     "annotations_changed",
     "any_of",
+    "apply_set",
     "changes",
     "crd",
     "delete_and_wait",
+    "delete_set",
     "field",
     "from_dict",
     "generation_changed",

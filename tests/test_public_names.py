@@ -18,6 +18,7 @@ PUBLIC = {
         labels_changed per_kind migrate_storage
         run set_condition to_dict until until_deleted
         from_dict load_yaml
+        apply_set delete_set
         Readiness readiness
     """,
     "controllerkit.kinds": "lookup",

@@ -1,20 +1,36 @@
-"""Server-side applies that converge, and readiness. All of it needs only a client."""
+"""Server-side applies that converge, sets, and readiness. All of it needs only a client."""
 
 from controllerkit.apply._desired import HOLDS_DATA, Desired, Recreate
 from controllerkit.apply._engine import Applied, Check, Postponed, apply, entry_of, fetch
 from controllerkit.apply._memory import Memory
 from controllerkit.apply._readiness import Readiness, readiness
+from controllerkit.apply.sets import (
+    RECORD_LABEL,
+    SET_LABEL,
+    ObjectSet,
+    SetName,
+    SetResult,
+    apply_set,
+    delete_set,
+)
 
 __all__ = [
     "HOLDS_DATA",
+    "RECORD_LABEL",
+    "SET_LABEL",
     "Applied",
     "Check",
     "Desired",
     "Memory",
+    "ObjectSet",
     "Postponed",
     "Readiness",
     "Recreate",
+    "SetName",
+    "SetResult",
     "apply",
+    "apply_set",
+    "delete_set",
     "entry_of",
     "fetch",
     "readiness",

@@ -57,8 +57,8 @@ class Desired:
         self.key = key
         self.owner = owner
         self.recreate = recreate
-        self.take_over = () if take_over == () else _names("take_over", take_over)
-        self._initial = () if initial == () else _names("initial", initial)
+        self.take_over = () if take_over == () else checked_names("take_over", take_over)
+        self._initial = () if initial == () else checked_names("initial", initial)
         if recreate is None:
             return
         if recreate not in get_args(Recreate):
@@ -123,7 +123,7 @@ class Desired:
         return _built_in_class(self.resource.gvk)
 
 
-def _names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:
+def checked_names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:
     if isinstance(given, Iterable) and not isinstance(given, str):
         names = tuple(given)
         if all(isinstance(name, str) and name for name in names):

@@ -1,0 +1,16 @@
+"""Named sets of objects: applied in order, recorded ahead, and pruned by proof of membership."""
+
+from controllerkit.apply.sets._direct import apply_set, delete_set
+from controllerkit.apply.sets._marks import RECORD_LABEL, SET_LABEL, SetName
+from controllerkit.apply.sets._result import SetResult
+from controllerkit.apply.sets._set import ObjectSet
+
+__all__ = [
+    "RECORD_LABEL",
+    "SET_LABEL",
+    "ObjectSet",
+    "SetName",
+    "SetResult",
+    "apply_set",
+    "delete_set",
+]

@@ -1,0 +1,84 @@
+"""Sets without a manager: every read asks the server."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+from controllerkit._checks import check_positive
+from controllerkit._tasks import deadline
+from controllerkit.apply._desired import Desired
+from controllerkit.apply._engine import Applied, Check, apply
+from controllerkit.apply.sets._access import read
+from controllerkit.apply.sets._marks import SetName
+from controllerkit.apply.sets._result import SetResult
+from controllerkit.apply.sets._set import ObjectSet
+from controllerkit.client import ApiResource, Client
+from controllerkit.errors import WaitTimeout
+from controllerkit.objects import Key
+from controllerkit.watch import Entry
+
+_LONGEST_PAUSE = 2.0
+
+
+class _Direct:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
+        return await read(self._client, resource, key) if expected else None
+
+    async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
+        return None
+
+    async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
+        return await read(self._client, resource, key)
+
+    async def apply(
+        self, desired: Desired, live: Entry | None, check: Check, dry_run: bool
+    ) -> Applied:
+        return await apply(self._client, desired, live, check=check, dry_run=dry_run)
+
+
+def _open(client: Client, name: str, record_namespace: str | None) -> ObjectSet:
+    home = client.namespace if record_namespace is None else record_namespace
+    return ObjectSet(client, _Direct(client), SetName(client.raw.field_manager, home, name), home)
+
+
+async def apply_set(
+    client: Client,
+    name: str,
+    objects: Iterable[Any],
+    namespace: str | None = None,
+    adopt: bool = False,
+    take_over: Iterable[str] = (),
+    dry_run: bool = False,
+    *,
+    record_namespace: str | None = None,
+) -> SetResult:
+    """Make the named set equal to `objects`: apply them in order, and prune those that left it.
+
+    `namespace` is for objects that name none, and the record is kept in `record_namespace`; both
+    default to the client's. An existing object needs `adopt`, and another set's is refused. If
+    any is refused, the others are still applied, nothing is pruned, and one error names them all.
+    """
+    return await _open(client, name, record_namespace).apply(
+        objects, namespace or client.namespace, adopt=adopt, take_over=take_over, dry_run=dry_run
+    )
+
+
+async def delete_set(
+    client: Client, name: str, *, record_namespace: str | None = None, timeout: float | None = None
+) -> SetResult:
+    """Delete the set's objects, phase by phase, and return when they and the record are gone.
+
+    A set that does not exist is no error. After `timeout` seconds this raises `WaitTimeout`, and a
+    later call goes on from there.
+    """
+    check_positive("timeout", timeout, optional=True)
+    doomed, pause = _open(client, name, record_namespace), 0.05
+    waiting: str | None = "the server has not answered"
+    async with deadline(timeout, lambda: WaitTimeout(f"timed out after {timeout:g} s: {waiting}")):
+        while (waiting := await doomed.delete()) is not None:
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+    return doomed.result

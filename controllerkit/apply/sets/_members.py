@@ -1,0 +1,169 @@
+"""Turns the objects that a caller gives into a set's members. All is checked before any write."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from controllerkit._text import printable
+from controllerkit.apply._desired import Desired
+from controllerkit.apply.sets._marks import INITIAL, PRUNE, RECREATE, SET_LABEL, SetName
+from controllerkit.apply.sets._result import Identity, Reference
+from controllerkit.client import ApiResource, Client
+from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed
+from controllerkit.objects import GVK, Key, Kind, as_key, kind_of, origins_of, to_dict
+
+MAX_OBJECTS = 10_000
+CRD = ("apiextensions.k8s.io", "CustomResourceDefinition")
+NAMESPACE = ("", "Namespace")
+
+_YIELD_EVERY = 100
+
+
+class BadObjects(DecodeError, ValueError):
+    """The objects cannot be a set. They often come from files, so a later try may go better."""
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """One object of a set. `served` is false if `resource` is only what a CRD in the set says."""
+
+    reference: Reference
+    kind: Kind
+    body: dict[str, Any] = field(repr=False)
+    resource: ApiResource
+    served: bool
+    take_over: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return str(self.reference)
+
+    @property
+    def gvk(self) -> GVK:
+        return self.reference.gvk
+
+    def desired(self, resource: ApiResource) -> Desired:
+        annotations = self.body["metadata"].get("annotations") or {}
+        paths = [path.strip() for path in annotations.get(INITIAL, "").split(",")]
+        return Desired(
+            self.body,
+            resource,
+            self.reference.key,
+            initial=tuple(filter(None, paths)),
+            recreate=annotations.get(RECREATE),
+            take_over=self.take_over,
+        )
+
+
+@dataclass
+class Members:
+    """`unserved` has the objects whose kinds neither the server nor a CRD of the set knows."""
+
+    known: list[Member] = field(default_factory=list)
+    unserved: list[tuple[Reference, Error]] = field(default_factory=list)
+    # The CRDs among the members, by the group and kind that they define.
+    definitions: dict[tuple[str, str], Member] = field(default_factory=dict)
+
+
+async def members_of(
+    client: Client, name: SetName, objects: Iterable[Any], namespace: str, take_over: Any
+) -> Members:
+    given = await _marked(name, objects)
+    declared = dict(each for *_, body in given for each in _declared_by(body))
+    resources: dict[GVK, ApiResource | Error] = {}
+    members = Members()
+    seen: dict[Identity, str] = {}
+    for origin, kind, body in given:
+        gvk = GVK.parse(f"{body['apiVersion']}/{body['kind']}")
+        if gvk not in resources:
+            try:
+                resources[gvk] = await client.resolve(gvk)
+            except (KindNotServed, ApiError) as error:
+                resources[gvk] = error
+        served = isinstance(found := resources[gvk], ApiResource)
+        resource = found if served else declared.get(gvk, found)
+        metadata = body["metadata"]
+        with _blaming(origin):
+            namespaced = isinstance(resource, Error) or resource.namespaced
+            home = (metadata.get("namespace") or namespace) if namespaced else ""
+            reference = Reference(gvk, as_key(Key(home, metadata["name"]), ""))
+            if reference.identity in seen:
+                first = seen[reference.identity]
+                raise ValueError(f"{reference} is given twice; the first is at {first}")
+            seen[reference.identity] = origin
+            if isinstance(resource, Error):
+                members.unserved.append((reference, resource))
+                continue
+            member = Member(reference, kind, body, resource, served, take_over)
+            _ = member.desired(resource).initial  # This raises for a wrong annotation.
+        members.known.append(member)
+        members.definitions |= {defined[::2]: member for defined, _ in _declared_by(body)}
+        if len(seen) % _YIELD_EVERY == 0:
+            await asyncio.sleep(0)
+    return members
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise BadObjects(printable(f"{origin}: {error}")) from None
+
+
+async def _marked(name: SetName, objects: Iterable[Any]) -> list[tuple[str, Kind, dict[str, Any]]]:
+    """Each object's origin and kind, and a copy of it that has the set's mark."""
+    if not isinstance(objects, Iterable) or isinstance(
+        objects, Mapping | str | bytes | os.PathLike
+    ):
+        what = type(objects).__name__
+        raise TypeError(f"expected a list of objects, such as load_yaml returns, not {what}")
+    origins, listed = origins_of(objects), list(itertools.islice(objects, MAX_OBJECTS + 1))
+    if not listed:
+        raise BadObjects(f"{name} has no objects; to remove a set, call delete_set")
+    if len(listed) > MAX_OBJECTS:
+        raise BadObjects(f"{name} has more than {MAX_OBJECTS:,} objects; split it into several")
+    marked = []
+    for number, obj in enumerate(listed, 1):
+        origin = origins.get(id(obj)) or f"object {number}"
+        with _blaming(origin):
+            marked.append((origin, kind_of(obj), _with_mark(to_dict(obj), name)))
+        if number % _YIELD_EVERY == 0:
+            await asyncio.sleep(0)
+    return marked
+
+
+def _with_mark(body: dict[str, Any], name: SetName) -> dict[str, Any]:
+    metadata = body.get("metadata")
+    if not isinstance(metadata, dict) or not metadata.get("name"):
+        raise ValueError(f'this {body["kind"]} has no "metadata.name"')
+    for part in ("labels", "annotations"):
+        if not isinstance(metadata.get(part) or {}, dict):
+            raise ValueError(f"metadata.{part} must be a mapping")
+    annotations = metadata.get("annotations") or {}
+    if annotations.get(PRUNE, "enabled") not in ("enabled", "disabled"):
+        raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
+    if not isinstance(annotations.get(INITIAL, ""), str):
+        raise ValueError(f"the annotation {INITIAL} must be text: paths with commas between them")
+    metadata["labels"] = {**(metadata.get("labels") or {}), SET_LABEL: name.id}
+    if body["kind"] == "ClusterRole" and body.get("aggregationRule") and not body.get("rules"):
+        # Many manifests say `rules: []` here, which would undo the aggregation at each apply.
+        body.pop("rules", None)
+    return body
+
+
+def _declared_by(body: dict[str, Any]) -> list[tuple[GVK, ApiResource]]:
+    """What the server will serve, if this is a CRD. A malformed one is the server's to refuse."""
+    if (body["apiVersion"].rpartition("/")[0], body["kind"]) != CRD:
+        return []
+    try:
+        spec = body["spec"]
+        group, names, namespaced = spec["group"], spec["names"], spec["scope"] == "Namespaced"
+        served = [each["name"] for each in spec["versions"] if each["served"]]
+        gvks = [GVK.parse(f"{group}/{version}/{names['kind']}") for version in served]
+        return [(gvk, ApiResource(gvk, names["plural"], namespaced)) for gvk in gvks]
+    except (KeyError, TypeError, ValueError):
+        return []

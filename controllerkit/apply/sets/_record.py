@@ -1,0 +1,190 @@
+"""A set's record: the objects that it may have made, listed in ConfigMaps. It is a stored format.
+
+An object is recorded before it is applied and stays recorded until it is gone, so a crash at any
+point leaks nothing. The record only says where to look; it proves nothing about an object.
+
+A long record continues in further ConfigMaps. An object never moves between them, and each says
+that another follows before that one is made, so they need not be written at once.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from controllerkit._text import printable
+from controllerkit.apply._engine import entry_of
+from controllerkit.apply.sets._access import Access, read
+from controllerkit.apply.sets._marks import RECORD_LABEL, SetName
+from controllerkit.apply.sets._result import Identity, Reference
+from controllerkit.client import ApiResource, Client, Write
+from controllerkit.errors import Conflict, DecodeError
+from controllerkit.objects import GVK, Key, as_key
+from controllerkit.watch import Entry
+
+_CONFIG_MAP = GVK("", "v1", "ConfigMap")
+_FORMAT = "1"
+# Half of what a ConfigMap holds, so that lines have room to grow by a longer version.
+_PART_BYTES = 512 * 1024
+_UID_BYTES = 36
+_ATTEMPTS = 8
+
+
+class Recorded(NamedTuple):
+    """`uid` is empty until the object has been applied."""
+
+    reference: Reference
+    uid: str = ""
+
+    def __str__(self) -> str:
+        return str(self.reference)
+
+    @property
+    def gvk(self) -> GVK:
+        return self.reference.gvk
+
+
+Entries = dict[Identity, Recorded]
+
+
+@dataclass
+class _Part:
+    """One ConfigMap. `version` is `None` if it does not exist."""
+
+    version: str | None = None
+    entries: Entries = field(default_factory=dict)
+    continued: bool = False
+    labelled: bool = True
+
+
+class _Stored(msgspec.Struct):
+    data: dict[str, str] = {}
+
+
+class Record:
+    """Call `load` first."""
+
+    def __init__(self, client: Client, access: Access, name: SetName, namespace: str) -> None:
+        self.entries: Entries = {}
+        self._client = client
+        self._access = access
+        self._name = name
+        self._namespace = namespace
+        self._parts: list[_Part] = []
+        self._resource: ApiResource
+
+    async def load(self, *, live: bool = False) -> None:
+        self._resource = await self._client.resolve(_CONFIG_MAP)
+        get = partial(read, self._client) if live else self._access.get_record
+        parts: list[_Part] = []
+        while not parts or parts[-1].continued:
+            if (entry := await get(self._resource, self._key(len(parts)))) is None:
+                break
+            parts.append(self._parse(entry))
+        self._parts = parts
+        self.entries = {at: each for part in parts for at, each in part.entries.items()}
+
+    async def add(self, references: Iterable[Reference]) -> None:
+        """Record objects that are about to be applied."""
+        new = {each.identity: Recorded(each) for each in references}
+        await self._change(lambda entries: new | entries)
+
+    async def settle(self, applied: Iterable[Recorded], gone: Iterable[Recorded]) -> None:
+        """Note the UIDs of the applied objects, and forget others. An empty record is deleted."""
+        new, old = {each.reference.identity: each for each in applied}, set(gone)
+        # An entry that has changed since we read it was applied again by another process.
+        await self._change(lambda entries: {k: v for k, v in entries.items() if v not in old} | new)
+
+    async def _change(self, change: Callable[[Entries], Entries]) -> None:
+        for attempt in range(1, _ATTEMPTS + 1):
+            entries = change(self.entries)
+            try:
+                await self._store(self._divided(entries))
+            except Conflict:
+                if attempt == _ATTEMPTS:
+                    raise
+                await self.load(live=True)
+            else:
+                self.entries = entries
+                return
+
+    def _divided(self, entries: Entries) -> list[Entries]:
+        shares = [{at: entries[at] for at in p.entries if at in entries} for p in self._parts]
+        new = [each for at, each in entries.items() if at not in self.entries]
+        for number in itertools.count():
+            if not new:
+                break
+            if number == len(shares):
+                shares.append({})
+            size = sum(map(_size, shares[number].values()))
+            while new and size < _PART_BYTES:
+                size += _size(each := new.pop())
+                shares[number][each.reference.identity] = each
+        while shares and not shares[-1]:
+            shares.pop()
+        return shares
+
+    async def _store(self, shares: list[Entries]) -> None:
+        parts = self._parts
+        while len(parts) > len(shares):
+            key = self._key(len(parts) - 1)
+            await self._client.delete(_CONFIG_MAP, key, resource_version=parts[-1].version)
+            parts.pop()
+        parts += [_Part() for _ in shares[len(parts) :]]
+        for number, (old, entries) in enumerate(zip(parts, shares, strict=True)):
+            new = _Part(old.version, entries, continued=number + 1 < len(shares))
+            if new != old or old.version is None:
+                new.version = await self._write(self._key(number), new)
+                parts[number] = new
+
+    async def _write(self, key: Key, part: _Part) -> str:
+        name = self._name
+        lines = b",\n".join(sorted(map(_line, part.entries.values())))
+        data = {"format": _FORMAT, "set": name.name, "owner": name.owner}
+        data |= {"fieldManager": name.field_manager, "objects": f"[\n{lines.decode()}\n]\n"}
+        # It is always sent, so that it is ours to change even after someone's edit.
+        data["continued"] = "true" if part.continued else "false"
+        metadata = {
+            "name": key.name,
+            "namespace": key.namespace,
+            "labels": {RECORD_LABEL: name.id},
+            # No object has the version 1, so that one can only create.
+            "resourceVersion": part.version or "1",
+        }
+        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+        reply = await self._client.raw.write(Write("apply", self._resource, key, body, force=True))
+        return entry_of(reply, name.field_manager).version
+
+    def _key(self, number: int) -> Key:
+        suffix = f"-{number + 1}" if number else ""
+        return Key(self._namespace, f"controllerkit-set-{self._name.id}{suffix}")
+
+    def _parse(self, entry: Entry) -> _Part:
+        data = msgspec.json.decode(entry.data, type=_Stored).data
+        what = f'the record of {self._name}, the ConfigMap "{entry.key}",'
+        if (found := data.get("format", _FORMAT)) != _FORMAT:
+            raise DecodeError(printable(f'{what} has the format "{found}" of a newer release'))
+        try:
+            rows = msgspec.json.decode(data["objects"], type=list[tuple[str, str, str, str]])
+            kinds = {kind: GVK.parse(kind) for kind in {row[0] for row in rows}}
+            listed = [
+                Recorded(Reference(kinds[kind], as_key(Key(namespace, name), "")), uid)
+                for kind, namespace, name, uid in rows
+            ]
+        except (KeyError, ValueError, msgspec.DecodeError) as error:
+            advice = "mend it, or delete it and remove by hand the objects that have left the set"
+            raise DecodeError(printable(f"{what} is damaged ({error}); {advice}")) from None
+        entries = {each.reference.identity: each for each in listed}
+        labelled = entry.labels.get(RECORD_LABEL) == self._name.id
+        return _Part(entry.version, entries, data.get("continued") == "true", labelled)
+
+
+def _line(each: Recorded) -> bytes:
+    return msgspec.json.encode((str(each.gvk), *each.reference.key, each.uid))
+
+
+def _size(each: Recorded) -> int:
+    return len(_line(each)) + (0 if each.uid else _UID_BYTES)

@@ -1,0 +1,116 @@
+"""The steps of a set's apply: check, record ahead, send, prune, and record what is left."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from controllerkit._text import printable
+from controllerkit.apply._desired import BadArgument, checked_names
+from controllerkit.apply.sets._access import Access
+from controllerkit.apply.sets._marks import SetName
+from controllerkit.apply.sets._members import NAMESPACE, Members, members_of
+from controllerkit.apply.sets._phases import Failures
+from controllerkit.apply.sets._pruning import Pruner
+from controllerkit.apply.sets._record import Record, Recorded
+from controllerkit.apply.sets._result import SetResult
+from controllerkit.apply.sets._sending import Sender
+from controllerkit.client import Client
+from controllerkit.errors import NotFound
+from controllerkit.objects import Key, as_key
+
+_MOST_NAMED = 5
+
+
+class ObjectSet:
+    """One named set in one cluster, for one call."""
+
+    def __init__(
+        self, client: Client, access: Access, name: SetName, record_namespace: str
+    ) -> None:
+        self.result = SetResult()
+        self._client = client
+        self._access = access
+        self._name = name
+        self._record_namespace = _checked("record_namespace", record_namespace)
+        self._record = Record(client, access, name, record_namespace)
+
+    async def apply(
+        self,
+        objects: Iterable[Any],
+        namespace: str,
+        *,
+        adopt: bool,
+        take_over: Iterable[str],
+        dry_run: bool,
+    ) -> SetResult:
+        """Raises one error for all failures, or else `Postponed` if an object has to wait."""
+        client, access, name, record = self._client, self._access, self._name, self._record
+        namespace, take_over = (
+            _checked("namespace", namespace),
+            checked_names("take_over", take_over),
+        )
+        members = await members_of(client, name, objects, namespace, take_over)
+        await record.load()
+        sender = Sender(client, access, name, members, record, adopt=adopt, dry_run=dry_run)
+        if not dry_run:
+            await self._record_ahead(members, sender)
+
+        failures = Failures(f"apply {name}")
+        for reference, error in members.unserved:
+            failures.add(reference, error)
+        await sender.send_all(failures)
+        staying = []
+        for member in members.known:
+            if (applied := sender.applied.get(member.reference.identity)) is not None:
+                self.result.add(member.reference, applied.action, member.kind, applied.entry)
+                staying.append(Recorded(member.reference, applied.entry.uid))
+
+        pruner = Pruner(client, access, name, self.result, staying, dry_run=dry_run)
+        if not failures and not sender.postponed:
+            leaving = [each for at, each in record.entries.items() if at not in sender.applied]
+            await pruner.prune(leaving, failures, in_turn=False)
+        if not dry_run:
+            await record.settle(staying, pruner.gone)
+        failures.check()
+        if sender.postponed:
+            raise min(sender.postponed, key=lambda each: each.after)
+        return self.result
+
+    async def delete(self) -> str | None:
+        """Remove as much as can go now. Returns what is still waited for, or `None` when done."""
+        record, failures = self._record, Failures(f"delete {self._name}")
+        await record.load()
+        pruner = Pruner(self._client, self._access, self._name, self.result)
+        await pruner.prune(list(record.entries.values()), failures, in_turn=True)
+        await record.settle((), pruner.gone)
+        failures.check()
+        if not record.entries:
+            return None
+        going = sorted(
+            f"{reference} (finalizers: {', '.join(live.finalizers) or 'none'})"
+            for reference, live in pruner.going.items()
+        )
+        more = f" and {len(going) - _MOST_NAMED} more" if len(going) > _MOST_NAMED else ""
+        named = ", ".join(going[:_MOST_NAMED]) or "its objects"
+        return printable(f"{self._name} waits for the deletion of {named}{more}")
+
+    async def _record_ahead(self, members: Members, sender: Sender) -> None:
+        references = [member.reference for member in members.known]
+        try:
+            await self._record.add(references)
+        except NotFound:
+            # The record's namespace may be one that the set itself brings.
+            home = (*NAMESPACE, Key("", self._record_namespace))
+            own = [member for member in members.known if member.reference.identity == home]
+            if not own:
+                raise
+            await sender.send(own[0])
+            await self._record.add(references)
+
+
+def _checked(keyword: str, namespace: str) -> str:
+    try:
+        if as_key("name", namespace).namespace:
+            return namespace
+        raise ValueError("it is empty")
+    except (TypeError, ValueError) as error:
+        raise BadArgument(f"{keyword} is wrong: {error}") from None
