@@ -7,7 +7,7 @@ They are native asyncio tasks, so they may be started and stopped from different
 import asyncio
 import contextvars
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 
@@ -124,3 +124,32 @@ async def finish(work: Coroutine[Any, Any, T]) -> T:
     if cancelled is not None:
         raise cancelled
     return result
+
+
+async def together(works: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """Run all at once. The first error ends the rest, and is raised."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await finish(_collect(tasks))
+        raise
+
+
+async def for_each(
+    items: Iterable[T], work: Callable[[T], Coroutine[Any, Any, None]], at_once: int = 8
+) -> None:
+    """As `together`, with only so many under way."""
+    todo = list(items)
+
+    async def worker() -> None:
+        while todo:
+            await work(todo.pop())
+
+    await together(worker() for _ in range(min(at_once, len(todo))))
+
+
+async def _collect(tasks: list[asyncio.Task[object]]) -> None:
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -6,7 +6,7 @@ from rich.pretty import pretty_repr
 
 from controllerkit.client import ApiResource, Write, split_members
 from controllerkit.client.transport import Reply, Request
-from controllerkit.controller._view import View
+from controllerkit.controller.context._view import RunView
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import EntryMaker
 
@@ -31,6 +31,6 @@ def test_what_carries_a_secret_does_not_show_it_among_a_tracebacks_locals():
         Request("POST", "/", (("Authorization", "hunter2"),), data),
         Reply(200, None, data, print),
         EntryMaker().make(split_members(data)),
-        View(None, None, {"uid": body}),
+        RunView(None, None, {"uid": body}),
     ]
     assert "hunter2" not in repr(carriers) + pretty_repr(carriers)

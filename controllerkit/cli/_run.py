@@ -22,12 +22,12 @@ def command(target: str, kubeconfig: str | None, context: str | None) -> None:
     """
     from controllerkit.cli._target import load_target
     from controllerkit.client import Client
-    from controllerkit.manager import Manager, run
+    from controllerkit.manager import Manager, given_client, run
 
     if kubeconfig is not None:
         os.environ["KUBECONFIG"] = kubeconfig  # For clients that the operator makes itself.
     found = load_target(target)
-    if isinstance(found, Manager) and found._owns_client:
+    if isinstance(found, Manager) and given_client(found) is None:
         # The operator's code may hold on to `manager.client`, so that must stay the same client.
         found.client.raw.link.redirect(Client(kubeconfig, context).raw.link.load)
     elif context is not None:

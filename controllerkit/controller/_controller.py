@@ -5,12 +5,9 @@ from typing import Any
 
 from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_filter
-from controllerkit.controller._finalizers import Finalizer
-from controllerkit.controller._finalizing import FinalizingRunner
-from controllerkit.controller._host import Host
+from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._predicates import Watch, When
 from controllerkit.controller._reconciler import Reconcile, Reconciler
-from controllerkit.controller._watching import ControllerRunner
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.queue import RateLimiter
 from controllerkit.watch import Informer
@@ -74,8 +71,7 @@ class Controller(Reconciler[Key]):
         self.resync = resync
         self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
         self.rbac = tuple(map(policy_rule, rbac))
-        self._named = name is not None
-        self._wants_all = False
+        self.has_default_name = name is None
 
     def enqueue(self, key: Key | str) -> None:
         """Queue a key, or its text `namespace/name`. Safe from any thread.
@@ -90,16 +86,7 @@ class Controller(Reconciler[Key]):
 
     def enqueue_all(self) -> None:
         """Queue every cached object at low priority, whatever `when` says. Safe from any thread."""
-        with self._lock:
-            runner = self._runner
-            self._wants_all = runner is None
-        if isinstance(runner, ControllerRunner):
-            runner.call(runner.enqueue_all, "enqueue_all")
-
-    def _make_runner(self, host: Host) -> ControllerRunner:
-        if self.finalizer is not None:
-            return FinalizingRunner(self, host, self.finalizer)
-        return ControllerRunner(self, host)
+        self.inbox.put_all()
 
 
 def _key(key: Key | str) -> Key:

@@ -1,14 +1,22 @@
-"""What controllers need of a manager."""
+"""What controllers and a manager know of each other."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from enum import Enum, auto
+from typing import Any, Protocol
 
 from controllerkit.client import Client
-from controllerkit.controller._events import EventRecorder
 from controllerkit.objects import GVK, Kind
-from controllerkit.watch import Pool, State
+from controllerkit.watch import State
+
+
+class Phase(Enum):
+    """The life of a runnable. It never goes back."""
+
+    NEW = auto()
+    WORKING = auto()
+    HALTED = auto()
 
 
 @dataclass(frozen=True)
@@ -56,12 +64,3 @@ class ManagerView(Protocol):
     def request_stop(self) -> None: ...
 
     def health(self) -> Health: ...
-
-
-class Host(NamedTuple):
-    """The manager, and the services that it shares among its controllers."""
-
-    manager: ManagerView
-    pool: Pool
-    events: EventRecorder
-    sync_timeout: float

@@ -1,16 +1,14 @@
 """A reconciler: a queue of keys and the workers that drain it into a callback."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
-from threading import Lock, get_ident
+from collections.abc import Awaitable, Callable, Hashable
+from threading import get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_arguments, is_async, takes_context
-from controllerkit.controller._context import Context
-from controllerkit.controller._host import Host
+from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._run import Requeue
-from controllerkit.controller._runner import Runner
-from controllerkit.controller._tracking import TrackingRunner
+from controllerkit.controller.context._context import Context
 from controllerkit.queue import Pending, RateLimiter
 
 K = TypeVar("K", bound=Hashable)
@@ -53,8 +51,8 @@ class Reconciler(Generic[K]):
         check_positive("timeout", timeout, optional=True)
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
-        self._takes_context = takes_context(reconcile)
-        if self._takes_context and not is_async(reconcile) and not _is_lambda(reconcile):
+        self.takes_context = takes_context(reconcile)
+        if self.takes_context and not is_async(reconcile) and not _is_lambda(reconcile):
             raise TypeError("reconcile(key, ctx) must be `async def`, since ctx is awaited")
         self.name = name
         self.reconcile: Callable[..., Any] = reconcile
@@ -64,63 +62,22 @@ class Reconciler(Generic[K]):
         self.max_retries = max_retries
         self.on_give_up = on_give_up
         self.needs_lease = needs_lease
-        self._lock = Lock()
-        self._runner: Runner | None = None
-        self._heir: Reconciler[Any] | None = None
-        self._backlog: dict[K, Pending[K]] = {}
+        self.inbox = Inbox()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
     def enqueue(self, key: K) -> None:
         """Queue `key`. Safe from any thread, and before the start or after a stop."""
-        runner = self._runner
-        if runner is not None and runner.thread == get_ident():
-            runner.enqueue(key)
+        receiver = self.inbox.receiver
+        if receiver is not None and receiver.thread == get_ident():
+            receiver.enqueue(key)
         else:
-            self._restore(Pending(key, 0, 0, False))
+            self.inbox.put(Pending(key, 0, 0, False))
 
     def enqueue_after(self, key: K, seconds: float) -> None:
         """Queue `key` in `seconds`, counted from the start if it is not running yet."""
-        self._restore(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
-
-    def _make_runner(self, host: Host) -> Runner:
-        return TrackingRunner(self, host) if self._takes_context else Runner(self, host)
-
-    def _launch(self, host: Host) -> Runner:
-        runner = self._make_runner(host)
-        with self._lock:
-            if self._runner is not None:
-                raise ValueError(f'"{self.name}" is already running')
-            self._runner, self._heir = runner, None
-            backlog, self._backlog = self._backlog, {}
-        for pending in backlog.values():
-            runner.restore(pending)
-        return runner
-
-    def _retire(self, runner: Runner, left: Iterable[Pending[K]]) -> None:
-        with self._lock:
-            if self._runner is runner:
-                self._runner = None
-        for pending in left:
-            self._restore(pending)
-
-    def _restore(self, pending: Pending[K]) -> None:
-        hash(pending.key)  # Fail in the caller's thread.
-        with self._lock:
-            runner, heir = self._runner, self._heir
-            if runner is None and heir is None:
-                known = self._backlog.get(pending.key)
-                if known is None or pending.delay <= known.delay:
-                    self._backlog[pending.key] = pending
-                return
-        if runner is None:
-            assert heir is not None
-            heir._restore(pending)
-        elif runner.thread == get_ident():
-            runner.restore(pending)
-        else:
-            runner.loop.call_soon_threadsafe(self._restore, pending)
+        self.inbox.put(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
 
 
 def _is_lambda(callback: object) -> bool:

@@ -1,15 +1,23 @@
-"""One run of one key."""
+"""The schedule of one reconciler, which all of its parts share, and one run of one key."""
 
 import asyncio
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from enum import StrEnum
+from time import monotonic
+from typing import Any
 
 import msgspec
 
-if TYPE_CHECKING:
-    from controllerkit.controller._runner import Runner
-    from controllerkit.controller._trace import Trace
+from controllerkit._log import Logger
+from controllerkit.controller.dependencies._activity import Activity
+from controllerkit.objects import Key
+from controllerkit.queue import Pending, RateLimiter, WorkersQueue
+
+KeyFilter = Callable[[Any], bool]
+
+_SECONDS_BETWEEN_YIELDS = 0.0003
 
 
 @dataclass(frozen=True)
@@ -23,34 +31,138 @@ class Requeue:
             raise ValueError(f"after must be a number of seconds, 0 or more, got {self.after}")
 
 
+class Trigger(StrEnum):
+    """What queued a key, other than a change to an object."""
+
+    START = "start"
+    ENQUEUE = "enqueue"
+    ENQUEUE_ALL = "enqueue_all"
+    RESYNC = "resync"
+    RETRY = "retry"
+    REQUEUE = "requeue"
+    UNWATCHED = "a read that no watch covers"
+    OWN_WRITE = "its own write"
+
+
+class ObjectChange(msgspec.Struct, gc=False):
+    """The add, update or delete that queued a key."""
+
+    verb: str
+    kind: str
+    key: Key
+
+    def __str__(self) -> str:
+        return f"{self.verb} of {self.kind} {self.key}"
+
+
+class Schedule:
+    """Which keys wait, which run, and what woke each.
+
+    Only a reconciler whose runs have a context or a cache is `tracked`, and keeps causes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rate_limiter: RateLimiter | None,
+        *,
+        needs_lease: bool,
+        shardable: bool,
+        tracked: bool,
+    ) -> None:
+        self.name = name
+        self.needs_lease = needs_lease
+        self.shardable = shardable
+        self.tracked = tracked
+        self.log = Logger(controller=name)
+        self.queue: WorkersQueue[Any] = WorkersQueue(rate_limiter)
+        self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
+        self.causes: dict[Hashable, Trigger | ObjectChange] = {}
+        self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
+        self.waiters: list[asyncio.Event] = []
+        self.yield_at = 0.0
+
+    def add(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
+        self.causes[key] = cause
+        self.queue.add(key)
+
+    def add_low_priority(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
+        if self.queue.pending(key) is None:
+            self.causes[key] = cause
+        self.queue.add(key, True)
+
+    def restore(self, pending: Pending[Any]) -> None:
+        if self.tracked and not pending.low_priority:
+            self.causes[pending.key] = Trigger.RETRY if pending.retries else Trigger.ENQUEUE
+        self.queue.restore(pending)
+
+    def cause(self, key: Hashable) -> Trigger | ObjectChange:
+        """What woke `key` last."""
+        if self.tracked:
+            return self.causes.get(key, Trigger.START)
+        return Trigger.RETRY if self.queue.retries(key) else Trigger.ENQUEUE
+
+    def runs(self, among: KeyFilter | None = None) -> "list[Run]":
+        mine = (run for run in self.running.values() if run.schedule is self)
+        return [run for run in mine if among is None or among(run.key)]
+
+    def note_turn(self) -> None:
+        """The event loop has just had a turn, so the workers need not give it another yet."""
+        self.yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
+
+    def notify(self) -> None:
+        """Tell `wait_until_none` to look at the runs again."""
+        for event in self.waiters:
+            event.set()
+
+    async def wait_until_none(self, runs: "Callable[[], list[Run]]", timeout: float | None) -> bool:
+        event = asyncio.Event()
+        self.waiters.append(event)
+        try:
+            async with asyncio.timeout(timeout):
+                while runs():
+                    await event.wait()
+                    event.clear()
+        except TimeoutError:
+            return not runs()
+        finally:
+            self.waiters.remove(event)
+        return True
+
+
 class Run(msgspec.Struct, eq=False):
     """A key while a worker holds it. It is a struct because one is made for every run."""
 
-    runner: "Runner"
+    schedule: Schedule
     key: Any
     task: asyncio.Task[None]
     started: float
-    # What it read, wrote and heard, once it does any of that.
-    trace: "Trace | None" = None
+    # What it read and wrote, and what changed meanwhile, once there is any of that.
+    activity: Activity | None = None
     # How many of its calls wait for the manager, which therefore must not wait for it.
     manager_calls: int = 0
-    # A successor of its controller that wants this key, and takes it afterwards.
-    wanted_by: "Runner | None" = None
+    # Gives the key to a successor of its controller that asked for it during this run.
+    pass_on: Callable[[], None] | None = None
     cancelled: bool = False
     reported_stuck: bool = False
 
     @property
     def active(self) -> bool:
         """False once it has ended, as seen by a task that it left behind."""
-        return self.runner.running.get(self.key) is self
+        return self.schedule.running.get(self.key) is self
+
+    def record(self) -> Activity:
+        if self.activity is None:
+            self.activity = Activity()
+        return self.activity
 
     def log_fields(self) -> dict[str, Any]:
-        runner = self.runner
+        schedule = self.schedule
         return {
-            "controller": runner.name,
+            "controller": schedule.name,
             "key": str(self.key),
-            "attempt": runner.queue.retries(self.key) + 1,
-            "woken_by": runner.cause(self.key),
+            "attempt": schedule.queue.retries(self.key) + 1,
+            "woken_by": str(schedule.cause(self.key)),
         }
 
     def cancel(self) -> None:

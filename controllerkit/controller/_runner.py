@@ -1,349 +1,189 @@
-"""The workers of one reconciler, from its start to its stop.
+"""A reconciler while it runs: its parts, put together.
 
-No key is held twice, not even by a reconciler and its successor, and no key is lost: what is
-cancelled or left in the queue goes back to the reconciler, or on to its successor.
+Sources and the inbox add keys to the schedule. Workers take them and call the callback, inside
+its wrappers. The tracker notes what each run read and wrote, and the outcomes decide what follows.
 """
 
 import asyncio
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable
-from time import monotonic
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable
+from typing import Any
 
-from controllerkit._log import Logger
-from controllerkit._metrics import Histogram
-from controllerkit._tasks import Supervisor, call
-from controllerkit._text import describe
+from controllerkit._bounded import BoundedDict
+from controllerkit.cluster import Cluster
 from controllerkit.controller._callbacks import in_threads, is_async
-from controllerkit.controller._host import Host
-from controllerkit.controller._run import Requeue, Run, current_run
-from controllerkit.controller._spans import traced
-from controllerkit.errors import Conflict, Error, PermanentError
-from controllerkit.queue import NO_KEY, ExponentialBackoff, Pending, WorkersQueue
+from controllerkit.controller._controller import Controller
+from controllerkit.controller._finalizing import Finalizing
+from controllerkit.controller._host import ManagerView, Phase, Status
+from controllerkit.controller._inbox import Receiver
+from controllerkit.controller._outcomes import Outcomes
+from controllerkit.controller._reconciler import Reconciler
+from controllerkit.controller._run import KeyFilter, Run, Schedule, Trigger
+from controllerkit.controller._sources import Sources
+from controllerkit.controller._tracing import traced
+from controllerkit.controller._workers import Callback, Workers
+from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.dependencies._tracker import Tracker
+from controllerkit.queue import Pending
 from controllerkit.watch import State
 
-if TYPE_CHECKING:
-    from controllerkit.controller._reconciler import Reconciler
-
-STUCK_SECONDS = 60.0
-CANCEL_GRACE_SECONDS = 2.0
-_SECONDS_BETWEEN_YIELDS = 0.0003
-_REMEMBERED_FAILURES = 20_000
-_FAILURES_WITH_TRACEBACKS = 32
-
-KeyFilter = Callable[[Any], bool]
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """A traceback pins all that its run had read."""
-    while error is not None and error.__traceback__ is not None:
-        error.__traceback__ = None
-        error = error.__cause__ or error.__context__
+_REMEMBERED_UNCLAIMED = 10_000
 
 
 class Runner:
-    """`results` counts the runs that were no plain success; `durations` counts them all."""
+    """`sources` is `None` for a plain reconciler, which only its inbox feeds."""
 
-    def __init__(self, reconciler: "Reconciler[Any]", host: Host) -> None:
+    def __init__(self, reconciler: Reconciler[Any], manager: ManagerView, cluster: Cluster) -> None:
+        controller = reconciler if isinstance(reconciler, Controller) else None
         self.reconciler = reconciler
         self.name = reconciler.name
         self.needs_lease = reconciler.needs_lease
-        self.host = host
-        self.log = Logger(controller=self.name)
-        self.thread = threading.get_ident()
-        self.loop = asyncio.get_running_loop()
-        self.durations = Histogram()
-        self.results: Counter[str] = Counter()
-        self.queue: WorkersQueue[Any] = WorkersQueue(reconciler.rate_limiter)
-        self.waits = self.queue.time_waits()
-        self.enqueue: Callable[[Any], None] = self.queue.add
-        self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
-        self.failures: dict[Hashable, BaseException] = {}
-        self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
-        self.working = False
-        self.stopped = False
-        reconcile = reconciler.reconcile
-        self._reconcile: Callable[..., Any] = (
-            reconcile if is_async(reconcile) else in_threads(reconcile, reconciler.workers)
+        self.shardable = controller is not None
+        self.inbox = reconciler.inbox
+        self.schedule = schedule = Schedule(
+            self.name,
+            reconciler.rate_limiter,
+            needs_lease=self.needs_lease,
+            shardable=self.shardable,
+            tracked=controller is not None or reconciler.takes_context,
         )
-        self._call: Callable[[Any], Any] = self._reconcile
-        self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
-        self._progress: list[asyncio.Event] = []
-        self._yield_at = 0.0
-        self._tasks: Supervisor[str] = Supervisor(self._replace_task)
+        self.queue = schedule.queue
+        self.waits = self.queue.time_waits()
+        self.tracker = Tracker(schedule)
+        self.outcomes = Outcomes(reconciler, schedule, self.tracker)
+        self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
+        self.view = ClusterView(cluster, manager, schedule, self.tracker)
+        self.sources: Sources | None = None
+        if controller is not None:
+            self.sources = Sources(controller, self.inbox, self.view, self.workers, self.outcomes)
+        self._call = self._callback()
+        # Keys fed by hand that were another replica's. No cache would bring them back.
+        self._unclaimed: BoundedDict[Hashable, None] = BoundedDict(_REMEMBERED_UNCLAIMED)
+        self._receiver = Receiver(
+            threading.get_ident(),
+            asyncio.get_running_loop(),
+            self._enqueue if schedule.tracked else self.queue.add,
+            self._restore,
+            self._enqueue_all,
+        )
+        self.inbox.attach(self._receiver, self.name)
+
+    @property
+    def phase(self) -> Phase:
+        return self.workers.phase
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.runs())
 
     @property
     def lineage(self) -> Hashable:
-        """Keys pass to a successor for which this is equal."""
-        return self.name
+        """Keys pass to a successor for which this is equal.
 
-    async def prepare(self, *, patient: bool) -> None:
-        """Get ready to work. If `patient`, a kind that cannot be read yet is no error."""
+        To a controller of the same name and another kind, they would look like deleted objects.
+        """
+        return self.name, self.sources and self.sources.group_kind
 
-    def follow(self, predecessor: "Runner") -> None:
-        """Take no key while `predecessor` holds it. Call this before `begin`."""
-        self.running = predecessor.running
-
-    def begin(self) -> None:
-        if self.stopped or self.working:
-            return
-        self.working = True
-        self._call = traced(self.name, self._call)
-        for number in range(self.reconciler.workers):
-            self._tasks.spawn(f"{self.name} worker {number}", self._work())
-        self._tasks.spawn(f"{self.name} watchdog", self._report_stuck_runs())
+    def runners(self) -> list["Runner"]:
+        return [self]
 
     def runs(self, among: KeyFilter | None = None) -> list[Run]:
-        mine = (run for run in self.running.values() if run.runner is self)
-        return [run for run in mine if among is None or among(run.key)]
+        return self.schedule.runs(among)
 
-    def status(self) -> tuple[State, str]:
-        return (State.RUNNING if self.working else State.STARTING), ""
+    def status(self) -> Status:
+        trouble = self.sources and self.sources.trouble()
+        return trouble or Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
-    def cause(self, key: Hashable) -> str:
-        """What woke `key` last."""
-        return "retry" if self.queue.retries(key) else "enqueue"
+    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+        self.schedule.accepts = accepts
+        if self.sources is not None:
+            await self.sources.start(patient=patient)
 
-    def restore(self, pending: Pending[Any]) -> None:
-        self.queue.restore(pending)
+    async def open(self) -> None:
+        pass
+
+    def begin(self, leaving: Iterable["Runner"]) -> None:
+        if self.phase is Phase.NEW:
+            for other in leaving:
+                if other.name == self.name and other.schedule.running:
+                    self.follow(other)
+            call = traced(self.name, self._call)
+            self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
+
+    def follow(self, predecessor: "Runner") -> None:
+        """Take no key while `predecessor` holds it."""
+        self.schedule.running = predecessor.schedule.running
+
+    async def gain(self, among: KeyFilter) -> None:
+        """Queue these keys, which have become this replica's."""
+        for key in [key for key in self._unclaimed if among(key)]:
+            del self._unclaimed[key]
+            self._enqueue(key)
+        if self.sources is not None:
+            await self.sources.replay(among)
 
     def halt(self) -> None:
-        """Start no more runs."""
-        self.stopped, self.working = True, False
-        self._tasks.cancel(*self._idle_tasks())
+        self.workers.halt()
+
+    def abort(self) -> None:
+        self.workers.halt()
+        for run in self.runs():
+            run.cancel()
 
     async def drain(
-        self, timeout: float | None, among: KeyFilter | None = None, *, spare: bool = False
+        self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
     ) -> None:
-        """Let runs finish for `timeout`, then cancel them, and wait a little for that.
+        await self.workers.drain(timeout, among, spare)
 
-        With `spare`, runs that wait for the manager are neither awaited nor cancelled.
-        """
-
-        def left() -> list[Run]:
-            return [run for run in self.runs(among) if not (spare and run.manager_calls)]
-
-        def uncancelled() -> list[Run]:
-            return [run for run in left() if not run.cancelled]
-
-        await self._wait_until_none(uncancelled, timeout)
-        for run in uncancelled():
-            self.log.warning("cancelling a reconcile", key=str(run.key), at=run.waits_at()[0])
-            run.cancel()
-        if not await self._wait_until_none(left, CANCEL_GRACE_SECONDS):
-            for run in left():
-                where = run.waits_at()[0]
-                self.log.error("reconcile ignores cancellation", key=str(run.key), at=where)
+    async def stop(self, timeout: float) -> None:
+        self._hand_over()
 
     async def wait_idle(self) -> None:
-        await self._wait_until_none(self.runs, None)
-
-    def notify(self) -> None:
-        """Tell `drain` to look at the runs again."""
-        for event in self._progress:
-            event.set()
-
-    def note_turn(self) -> None:
-        """The event loop has just had a turn, so the workers need not give it another yet."""
-        self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
-
-    def hand_over(self) -> None:
-        """Give waiting keys back to the reconciler, which keeps them or passes them on."""
-        self.reconciler._retire(self, self.queue.take_pending())
+        await self.schedule.wait_until_none(self.runs, None)
 
     async def close(self) -> None:
-        """Release everything. A run that ignored its cancellation is left behind."""
-        self.halt()
-        await self._tasks.stop(*self._idle_tasks())
-        self.hand_over()
+        if self.sources is not None:
+            await self.sources.close()
+        await self.workers.close()
+        await self.view.close()
+        self._hand_over()
 
-    def _replace_task(self, name: str, error: BaseException) -> None:
-        """A callback can end its worker, by cancelling the task that it runs in."""
-        if self.working:
-            self.log.failure("a worker ended; starting another", error)
-            is_worker = not name.endswith("watchdog")
-            self._tasks.spawn(name, self._work() if is_worker else self._report_stuck_runs())
+    def _callback(self) -> Callback:
+        reconciler, view, begin = self.reconciler, self.view, self.tracker.begin
+        reconcile = reconciler.reconcile
+        if not is_async(reconcile):
+            reconcile = in_threads(reconcile, reconciler.workers)
 
-    def _idle_tasks(self) -> list[str]:
-        busy = {run.task for run in self.runs()}
-        return [name for name in self._tasks if self._tasks[name] not in busy]
+        def with_context(key: Hashable) -> Any:
+            return reconcile(key, Context(RunView(view, begin(key))))
 
-    def _pause(self, paused: bool) -> None:
-        if paused:
-            self._resumed = self._resumed or asyncio.Event()
-        elif self._resumed is not None:
-            self._resumed.set()
-            self._resumed = None
+        def with_key(key: Hashable) -> Any:
+            begin(key)
+            return reconcile(key)
 
-    async def _work(self) -> None:
-        queue, running, durations = self.queue, self.running, self.durations
-        call = self._call if self.reconciler.timeout is None else self._timed
-        take, done, set_run = queue.take, queue.done, current_run.set
-        task = asyncio.current_task()
-        assert task is not None
-        now = monotonic()
-        while not self.stopped:
-            if (key := take()) is NO_KEY:
-                set_run(None)
-                key = await queue.get()
-                now = monotonic()
-            if self._resumed or key in running or (self.accepts and not self.accepts(key)):
-                await self._set_aside(key)
-                now = monotonic()
-                continue
-            run = running[key] = Run(self, key, task, now)
-            set_run(run)
-            try:
-                result = await call(key)
-            except (Exception, asyncio.CancelledError) as error:
-                await self._failed(run, error)
-            else:
-                if result is not None or run.trace or self.failures or queue.retried:
-                    await self._returned(run, result)
-            finally:
-                del running[key]
-                done(key)
-                if run.wanted_by or self._progress or self.stopped or task.cancelling():
-                    self._released(run)
-            now = monotonic()
-            durations.observe(now - run.started)
-            # Callbacks that never wait must not starve timers and sockets.
-            if now > self._yield_at:
-                await asyncio.sleep(0)
-                now = monotonic()
-                self._yield_at = now + _SECONDS_BETWEEN_YIELDS
+        if not self.schedule.tracked:
+            return reconcile
+        call = with_context if reconciler.takes_context else with_key
+        if self.sources is None or (finalizer := self.sources.controller.finalizer) is None:
+            return call
+        return Finalizing(call, finalizer, self.sources, view).call
 
-    async def _timed(self, key: Hashable) -> Any:
-        deadline = asyncio.timeout(self.reconciler.timeout)
-        try:
-            async with deadline:
-                return await self._call(key)
-        except TimeoutError as error:
-            if not deadline.expired():
-                raise
-            self.results["timeout"] += 1
-            limit = self.reconciler.timeout
-            raise TimeoutError(f"the reconcile ran longer than {limit:g} s") from error.__cause__
+    def _enqueue(self, key: Any) -> None:
+        self.schedule.add(self.sources.scoped(key) if self.sources else key, Trigger.ENQUEUE)
 
-    async def _set_aside(self, key: Hashable) -> None:
-        self.queue.done(key)
-        if key in self.running:
-            self.running[key].wanted_by = self
-        elif self._resumed is not None:
-            self.queue.add(key)
-            await self._resumed.wait()
-        else:
-            self._disown(key)
+    def _restore(self, pending: Pending[Any]) -> None:
+        key = self.sources.scoped(pending.key) if self.sources else pending.key
+        self.schedule.restore(pending._replace(key=key))
 
-    def _disown(self, key: Hashable) -> None:
-        self.queue.forget(key)
-        self.failures.pop(key, None)
+    def _enqueue_all(self) -> None:
+        if self.sources is not None:
+            self.sources.enqueue_all(Trigger.ENQUEUE_ALL)
 
-    def _released(self, run: Run) -> None:
-        # Only the run was cancelled, by us or by a task group of its own. Its worker goes on.
-        while run.task.cancelling():
-            run.task.uncancel()
-        if (successor := run.wanted_by) is not None:
-            successor.queue.add(run.key)
-            if successor.stopped:
-                successor.hand_over()
-        if self.stopped:
-            self.hand_over()
-        self.notify()
+    def _refused(self, key: Hashable) -> None:
+        if self.schedule.causes.get(key) is Trigger.ENQUEUE:
+            self._unclaimed[key] = None
+        self.outcomes.forget(key)
 
-    async def _returned(self, run: Run, result: object) -> None:
-        if result is not None and not isinstance(result, Requeue):
-            wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
-            await self._failed(run, PermanentError(wrong))
-            return
-        self.queue.forget(run.key)
-        self.failures.pop(run.key, None)
-        self._after_success(run, result)
-        if result is not None:
-            self.results["requeue_after" if result.after else "requeue"] += 1
-            self.queue.add_after(run.key, result.after)
-
-    async def _failed(self, run: Run, error: BaseException) -> None:
-        key, limit = run.key, self.reconciler.max_retries
-        if run.cancelled:
-            self.results["cancelled"] += 1
-            self.queue.add(key)
-            return
-        if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
-            self.queue.add(key)
-            raise error  # The worker itself was cancelled, as when the event loop closes.
-        retries = self.queue.retries(key)
-        give_up = isinstance(error, PermanentError) or (limit is not None and retries >= limit)
-        self.results["error"] += 1
-        self._remember(run, error, give_up)
-        if give_up:
-            self.results["terminal"] += 1
-            self.queue.forget(key)
-            await self._tell_given_up(key, error)
-        self._after_failure(run, error)
-        if not give_up:
-            self._retry(key, retries)
-
-    def _retry(self, key: Hashable, retries: int) -> None:
-        try:
-            self.queue.add_rate_limited(key)
-        except Exception as error:
-            self.log.failure("the rate limiter failed; using the default", error, key=str(key))
-            self.queue.add_after(key, ExponentialBackoff().delay(key, retries))
-
-    def _remember(self, run: Run, error: BaseException, give_up: bool) -> None:
-        before = self.failures.pop(run.key, None)
-        self.failures[run.key] = error
-        if len(self.failures) > _REMEMBERED_FAILURES:
-            del self.failures[next(iter(self.failures))]
-        log = Logger(**run.log_fields(), error=describe(error))
-        event = "reconcile failed; giving up" if give_up else "reconcile failed; will retry"
-        if isinstance(error, Conflict) and not give_up:
-            log.info(event)
-        elif isinstance(error, Error) or (before and describe(before) == describe(error)):
-            log.error(event)
-        else:
-            log.failure(event, error)
-        if len(self.failures) > _FAILURES_WITH_TRACEBACKS:
-            _drop_tracebacks(error)
-
-    async def _tell_given_up(self, key: Hashable, error: BaseException) -> None:
-        if self.reconciler.on_give_up is not None:
-            try:
-                await call(self.reconciler.on_give_up, key, error)
-            except (Exception, asyncio.CancelledError) as failure:
-                self.log.failure("on_give_up failed", failure, key=str(key))
-
-    def _after_success(self, run: Run, result: Requeue | None) -> None:
-        pass
-
-    def _after_failure(self, run: Run, error: BaseException) -> None:
-        pass
-
-    async def _wait_until_none(self, runs: Callable[[], list[Run]], timeout: float | None) -> bool:
-        event = asyncio.Event()
-        self._progress.append(event)
-        try:
-            async with asyncio.timeout(timeout):
-                while runs():
-                    await event.wait()
-                    event.clear()
-        except TimeoutError:
-            return not runs()
-        finally:
-            self._progress.remove(event)
-        return True
-
-    async def _report_stuck_runs(self) -> None:
-        while True:
-            await asyncio.sleep(STUCK_SECONDS / 4)
-            for run in self.runs():
-                if not run.reported_stuck and (age := monotonic() - run.started) > STUCK_SECONDS:
-                    run.reported_stuck = True
-                    self.log.warning(
-                        "reconcile is still running",
-                        key=str(run.key),
-                        seconds=round(age),
-                        at=run.waits_at(),
-                    )
+    def _hand_over(self) -> None:
+        self.inbox.detach(self._receiver, self.queue.take_pending())

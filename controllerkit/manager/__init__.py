@@ -4,22 +4,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
-from controllerkit.manager._kinds import per_kind
-from controllerkit.manager._lease_settings import Lease, Shards
-from controllerkit.manager._main import run
-from controllerkit.manager._manager import Manager
+from controllerkit.manager._dynamic_kinds import per_kind
+from controllerkit.manager._manager import Manager, connect, given_client, snapshot_of
+from controllerkit.manager._run import run
+from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
 
 if TYPE_CHECKING:
-    from controllerkit.manager._address import parse_address
-    from controllerkit.manager._permissions import lacking
-    from controllerkit.manager._roles import Catalogue, Rights
+    from controllerkit.manager.observability._address import parse_address
+    from controllerkit.manager.rbac._check import lacking
+    from controllerkit.manager.rbac._roles import Catalogue, Roles
 else:
     # The layers above use these. An operator's start should not pay for importing them.
     _LAZY = {
-        "Catalogue": "_roles",
-        "Rights": "_roles",
-        "lacking": "_permissions",
-        "parse_address": "_address",
+        "Catalogue": "rbac._roles",
+        "Roles": "rbac._roles",
+        "lacking": "rbac._check",
+        "parse_address": "observability._address",
     }
 
     def __getattr__(name: str) -> object:
@@ -33,10 +34,15 @@ __all__ = [
     "Health",
     "Lease",
     "Manager",
-    "Rights",
+    "ManagerPhase",
+    "Roles",
     "Shards",
+    "Snapshot",
+    "connect",
+    "given_client",
     "lacking",
     "parse_address",
     "per_kind",
     "run",
+    "snapshot_of",
 ]

@@ -7,10 +7,9 @@ the errors of the block's own code pass through it unchanged.
 import asyncio
 import builtins
 import itertools
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
-from enum import Enum
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from controllerkit._checks import check_positive
@@ -18,14 +17,8 @@ from controllerkit._log import log
 from controllerkit._tasks import Supervisor, finish
 from controllerkit._text import describe
 from controllerkit.client import Client
-from controllerkit.controller import (
-    EventRecorder,
-    Health,
-    Host,
-    Reconciler,
-    check_arguments,
-    current_run,
-)
+from controllerkit.cluster import Cluster
+from controllerkit.controller import Health, Reconciler, Runner, check_arguments, current_run
 from controllerkit.errors import Error
 from controllerkit.manager._arguments import (
     check_name,
@@ -33,29 +26,24 @@ from controllerkit.manager._arguments import (
     checked_caches,
     checked_namespaces,
 )
-from controllerkit.manager._crew import Crew, InitialSync
-from controllerkit.manager._health import health_of
-from controllerkit.manager._hooks import Hooks
-from controllerkit.manager._kinds import Builder, Kinds, refuse_inside_builder
-from controllerkit.manager._lease_settings import Lease, Shards
-from controllerkit.manager._reader import Reader
-from controllerkit.manager._runnables import check_names, name_of
-from controllerkit.manager._service import GRACE_SECONDS
+from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
+from controllerkit.manager._fence import Fence
+from controllerkit.manager._group import InitialSync, RunnableGroup
+from controllerkit.manager._runnable import Runnable, check_names, name_of
+from controllerkit.manager._service import GRACE_SECONDS, Service
+from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
-from controllerkit.watch import CacheOptions, IndexValue, Pool
+from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
-    from controllerkit.manager._explain import Explanation
+    from controllerkit.manager._replicas import Replicas
+    from controllerkit.manager.observability._explain import Explanation
 
 T = TypeVar("T")
 
 
-class _Phase(Enum):
-    NEW = "not started"
-    STARTING = "starting"
-    RUNNING = "running"
-    STOPPING = "stopping"
-    STOPPED = "stopped"
+Builder = Callable[["Manager", frozenset[GVK]], Built | Awaitable[Built]]
 
 
 class Manager:
@@ -99,7 +87,7 @@ class Manager:
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
         if http is not None:
-            from controllerkit.manager._address import parse_address
+            from controllerkit.manager.observability._address import parse_address
 
             parse_address(http)
         self.name = name
@@ -112,9 +100,9 @@ class Manager:
         self.http = http
         self.started_at: datetime | None = None
         self._initial_sync = initial_sync
-        self._sync_timeout = sync_timeout
-        self._drain_timeout = drain_timeout
-        self._phase = _Phase.NEW
+        self.sync_timeout = sync_timeout
+        self.drain_timeout = drain_timeout
+        self._phase = ManagerPhase.NEW
         self._error: BaseException | None = None
         self._error_seen = False
         self._stop_requested = asyncio.Event()
@@ -127,21 +115,29 @@ class Manager:
     def _connect_with(self, client: Client | None) -> None:
         self._owns_client = client is None
         self._base_client = client or Client()
-        hooks = Hooks()
-        self.client = self._base_client.view(hooks=hooks, field_manager=self.name)
-        plain = self._base_client.view(field_manager=self.name)
-        hooks.pool = Pool(plain, self.caches, self.namespaces, self.name)
-        host = Host(self, hooks.pool, EventRecorder(plain, self.name), self._sync_timeout)
-        self._crew = Crew(
-            host, self._fail, leading=self.lease is None, drain_timeout=self._drain_timeout
+        self._group = RunnableGroup(self, self._launch, self.drain_timeout)
+        self._hub = hub = Cluster(
+            self._base_client,
+            Fence(self._group),
+            manager=self.name,
+            caches=self.caches,
+            namespaces=self.namespaces,
+            sync_timeout=self.sync_timeout,
         )
-        self._kinds = self.builder and Kinds(self.builder, self._crew)
-        self._reader = Reader(host)
+        self.client = hub.client
+        self._kinds = self.builder and DynamicKinds(self.builder, self, hub, self._group)
+        self._replicas: Replicas | None = None
         if self.lease is not None or self.shards is not None:
-            from controllerkit.manager._replicas import Replicas
+            from controllerkit.manager import _replicas
 
-            hooks.replicas = Replicas(plain, self._crew, self.lease, self.shards, self._fail)
-        self._replicas = hooks.replicas
+            self._replicas = _replicas.Replicas(
+                hub, self._group, self.lease, self.shards, self._fail
+            )
+
+    def _launch(self, given: Any, name: str) -> Runnable:
+        if isinstance(given, Reconciler):
+            return Runner(given, self, self._hub)
+        return Service(given, name, self, self._fail)
 
     @property
     def kinds(self) -> frozenset[GVK]:
@@ -151,20 +147,21 @@ class Manager:
     @property
     def is_leader(self) -> bool:
         """Whether it runs and holds its lease. Without a lease, whether it runs."""
-        alive = self._phase not in (_Phase.NEW, _Phase.STOPPED)
-        return alive and (self._replicas is None or self._replicas.is_leader)
+        alive = self._phase not in (ManagerPhase.NEW, ManagerPhase.STOPPED)
+        election = self._replicas.election if self._replicas else None
+        return alive and (election is None or election.holder.sure)
 
     async def __aenter__(self) -> Self:
-        if self._phase is not _Phase.NEW:
+        if self._phase is not ManagerPhase.NEW:
             raise RuntimeError("a manager runs once; make a new one, with the same controllers")
-        self._phase, self.started_at = _Phase.STARTING, datetime.now(UTC)
+        self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
         try:
             await self._operate(self._boot(), cancellable=True)
         except BaseException:
             await self._shut_down()
             raise
-        if self._phase is _Phase.STARTING:
-            self._phase = _Phase.RUNNING
+        if self._phase is ManagerPhase.STARTING:
+            self._phase = ManagerPhase.RUNNING
         return self
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
@@ -174,7 +171,7 @@ class Manager:
 
     async def wait(self) -> None:
         """Return after `request_stop`, or raise what killed the manager."""
-        if self._phase is _Phase.NEW:
+        if self._phase is ManagerPhase.NEW:
             raise RuntimeError("the manager is not running; use it inside `async with`")
         await self._stop_requested.wait()
         if self._error is not None:
@@ -190,14 +187,14 @@ class Manager:
         refuse_inside_builder("start")
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
-        await self._operate(self._crew.start(runnables, initial_sync), cancellable=True)
+        await self._operate(self._group.start(runnables, initial_sync), cancellable=True)
 
     async def stop(self, *runnables: Any) -> None:
         """Drain and stop these runnables. Keys that wait are kept for their next start."""
         refuse_inside_builder("stop")
         for runnable in runnables:
             name_of(runnable)
-        await self._operate(self._crew.stop(runnables))
+        await self._operate(self._group.stop(runnables))
 
     async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool:
         """Run the builder's controllers for `kinds`. Return `False` if that set already runs.
@@ -224,8 +221,8 @@ class Manager:
 
     async def get(self, kind: Kind, key: Key | str) -> Any:
         """Read one object from the cache, which starts on first use."""
-        self._check_running(_Phase.STOPPING)
-        return await self._reader.get(kind, key)
+        self._check_running(ManagerPhase.STOPPING)
+        return await self._hub.get(kind, key)
 
     @overload
     async def list(
@@ -241,24 +238,21 @@ class Manager:
         self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
     ) -> builtins.list[Any]:
         """Read the matching objects from the cache, which starts on first use."""
-        self._check_running(_Phase.STOPPING)
-        return await self._reader.list(kind, options, index)
+        self._check_running(ManagerPhase.STOPPING)
+        return await self._hub.list(kind, options, index)
 
     def health(self) -> Health:
         """The state of each controller and kind, and whether all of them are ready."""
-        problem = None if self._phase is _Phase.RUNNING else self._phase.value
-        if self._error is not None:
-            problem = f"failed: {describe(self._error)}"
-        return health_of(self._crew, problem)
+        return snapshot_of(self).health()
 
     def explain(self, controller: Reconciler[Any] | str, key: Any) -> "Explanation":
         """Tell where a key is, what woke it, its last error, and what it is subscribed to."""
-        from controllerkit.manager._explain import explain
+        from controllerkit.manager.observability._explain import explain
 
-        return explain(self._crew, controller, key)
+        return explain(snapshot_of(self), controller, key)
 
     async def _boot(self) -> None:
-        from controllerkit.manager._permissions import check_permissions
+        from controllerkit.manager.rbac._check import check_permissions
 
         if self._owns_client:
             self._base_client.raw.link.hold()
@@ -266,18 +260,19 @@ class Manager:
         else:
             await self._resources.enter_async_context(self._base_client)
         if self.http is not None:
-            from controllerkit.manager._http import serving
+            from controllerkit.manager.observability._probes import serving
 
-            await self._resources.enter_async_context(serving(self, self.http))
+            server = serving(lambda: snapshot_of(self), self.http)
+            self.http = await self._resources.enter_async_context(server)
         await check_permissions(self)
         if self._replicas is not None:
             await self._replicas.prepare()
-        await self._crew.start(self.runnables, self._initial_sync)
+        await self._group.start(self.runnables, self._initial_sync)
         if self._replicas is not None:
             self._background.spawn("replicas", self._replicas.run())
 
-    def _check_running(self, *also: _Phase) -> None:
-        if self._phase not in (_Phase.STARTING, _Phase.RUNNING, *also):
+    def _check_running(self, *also: ManagerPhase) -> None:
+        if self._phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING, *also):
             raise RuntimeError(f"the manager is {self._phase.value}")
 
     async def _operate(self, work: Coroutine[Any, Any, T], *, cancellable: bool = False) -> T:
@@ -291,13 +286,13 @@ class Manager:
         task = self._operations.spawn(number, work)
         if (run := current_run.get()) is not None:
             run.manager_calls += 1
-            run.runner.notify()
+            run.schedule.notify()
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             task.add_done_callback(_log_unheard)
             if cancellable:
-                await finish(self._cancel_operations([number], self._drain_timeout))
+                await finish(self._cancel_operations([number], self.drain_timeout))
             raise
         finally:
             if run is not None:
@@ -321,18 +316,18 @@ class Manager:
             log.failure("something else failed while the manager stopped", error)
 
     def _begin_shutdown(self) -> None:
-        if self._phase in (_Phase.STARTING, _Phase.RUNNING):
-            self._phase = _Phase.STOPPING
+        if self._phase in (ManagerPhase.STARTING, ManagerPhase.RUNNING):
+            self._phase = ManagerPhase.STOPPING
             self._stop_requested.set()
-            self._crew.halt()
+            self._group.halt()
             self._background.spawn("shutdown", self._stop_runnables())
 
     async def _stop_runnables(self) -> None:
         await self._cancel_operations(self._operations, 0)
         if self._replicas is not None:
             await self._replicas.halt()
-        await self._crew.close()
-        await self._crew.host.events.close()
+        await self._group.close()
+        await self._hub.events.close()
         # Renewals go on through the drain, and only then is the lease given up.
         await self._background.stop("replicas")
         if self._replicas is not None:
@@ -343,13 +338,41 @@ class Manager:
             try:
                 await self._background.wait("shutdown")
                 await self._background.close()
-                await self._reader.close()
+                await self._hub.close()
             finally:
-                self._phase = _Phase.STOPPED
+                self._phase = ManagerPhase.STOPPED
                 await self._resources.aclose()
 
         self._begin_shutdown()
         await finish(release_everything())
+
+
+def snapshot_of(manager: Manager) -> Snapshot:
+    group, replicas = manager._group, manager._replicas
+    runnables, controllers = survey(group)
+    sharding = replicas and replicas.sharding
+    return Snapshot(
+        phase=manager._phase,
+        error=manager._error,
+        changing=bool(manager._operations),
+        in_transition=any(each.in_transition for each in group.coordinators),
+        runnables=runnables,
+        controllers=controllers,
+        clusters=[manager._hub],
+        leases={manager.lease.name: manager.is_leader} if manager.lease else {},
+        shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
+        abandoned=group.abandoned,
+    )
+
+
+def given_client(manager: Manager) -> Client | None:
+    """The client that the user passed, if any."""
+    return None if manager._owns_client else manager.client
+
+
+def connect(manager: Manager, client: Client) -> None:
+    """Give another client to a manager that has not started, as the test kit does."""
+    manager._connect_with(client)
 
 
 def _log_unheard(task: asyncio.Task[Any]) -> None:

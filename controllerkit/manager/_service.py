@@ -1,43 +1,55 @@
 """The user's own runnables, each in a task of its own from its start to its end."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from contextvars import ContextVar
 from typing import Any
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, call
+from controllerkit.controller import KeyFilter, Phase, Runner, Status
 from controllerkit.errors import Error
+from controllerkit.manager._runnable import OtherWork, Work
 from controllerkit.watch import State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
-# False inside a service that runs on every replica, whose writes need no lease.
-service_needs_lease: ContextVar[bool] = ContextVar("controllerkit_needs_lease", default=True)
+# What code outside any run counts as. A service that runs on every replica needs no lease.
+current_work: ContextVar[Work] = ContextVar("controllerkit_work", default=OtherWork())  # noqa: B039
 
 
 class Service:
-    """A context manager is entered by `open`. A function, or a `run` method, waits for `begin`."""
+    """A context manager is entered by `open`. A function, or a `run` method, waits for `begin`.
+
+    It has no caches and no runs, so several steps of a `Runnable` do nothing here.
+    """
+
+    shardable = False
 
     def __init__(
         self, runnable: Any, name: str, manager: object, fail: Callable[[BaseException], None]
     ) -> None:
         self.name = name
         self.needs_lease: bool = getattr(runnable, "needs_lease", True)
-        self.working = False
+        self.phase = Phase.NEW
         self._runnable = runnable
         self._manager = manager
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: fail(error))
         self._begun = asyncio.Event()
 
     @property
-    def alive(self) -> bool:
-        """Whether its task has yet to end."""
+    def busy(self) -> bool:
         return bool(self._tasks)
 
-    def status(self) -> tuple[State, str]:
-        return (State.RUNNING if self.working else State.STARTING), ""
+    def status(self) -> Status:
+        return Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
+
+    def runners(self) -> list[Runner]:
+        return []
+
+    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+        pass
 
     async def open(self) -> None:
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -47,21 +59,35 @@ class Service:
             raise Error(f'"{self.name}" was stopped while it started')
         opened.result()
 
-    def begin(self) -> None:
-        self.working = True
+    def begin(self, leaving: Iterable[Runner]) -> None:
+        self.phase = Phase.WORKING
         self._begun.set()
 
+    async def gain(self, among: KeyFilter) -> None:
+        pass
+
     def halt(self) -> None:
-        self.working = False
+        pass
+
+    def abort(self) -> None:
+        self.phase = Phase.HALTED
         self._tasks.cancel(self.name)
 
-    async def close(self, timeout: float) -> None:
-        self.halt()
+    async def drain(
+        self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
+    ) -> None:
+        pass
+
+    async def stop(self, timeout: float) -> None:
+        self.abort()
         if await self._tasks.wait(self.name, timeout=timeout + GRACE_SECONDS):
             log.error("service ignores cancellation", service=self.name)
 
+    async def close(self) -> None:
+        pass
+
     async def _live(self, opened: asyncio.Future[None]) -> None:
-        service_needs_lease.set(self.needs_lease)
+        current_work.set(self)
         runnable = self._runnable
         is_context = isinstance(runnable, AbstractAsyncContextManager)
         async with AsyncExitStack() as stack:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from controllerkit.manager import Manager, Rights
+from controllerkit.manager import Manager, Roles
 from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._folder import write_folder
 from controllerkit.manifests._settings import container_settings
@@ -79,7 +79,7 @@ async def generate(
         raise ValueError(f"replicas must be a number, 0 or more, got {replicas!r}")
     settings = container_settings(env or {}, env_from, requests or {}, limits or {})
     install = Install(name, namespace, image, replicas, tuple(command), settings)
-    rights = await Rights.of(manager, namespace, kinds)
+    rights = await Roles.of(manager, namespace, kinds)
     servers = Servers(install, rights, manager.namespaces)
     notes: list[str] = []
     objects = [

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from controllerkit.admission import Webhooks
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Rights
+from controllerkit.manager import Roles
 from controllerkit.manifests._workload import Install, Json, Listener
 from controllerkit.objects import Kind, KindInfo, Resource, crd_name
 
@@ -25,7 +25,7 @@ class Servers:
     into the CRDs of the `converted` kinds.
     """
 
-    def __init__(self, install: Install, rights: Rights, namespaces: Sequence[str] | None) -> None:
+    def __init__(self, install: Install, rights: Roles, namespaces: Sequence[str] | None) -> None:
         self.kinds: list[Kind] = []
         self.listeners: list[Listener] = []
         self.configurations: list[Json] = []

@@ -66,7 +66,7 @@ def workload(
             "give the manager `lease=ck.Lease(name)` or `shards=ck.Shards(name)`"
         )
     selector = {"matchLabels": install.labels()}
-    drain = math.ceil(min(manager._drain_timeout, _LONGEST_DRAIN))
+    drain = math.ceil(min(manager.drain_timeout, _LONGEST_DRAIN))
     withdraw = _SECONDS_TO_WITHDRAW if listeners else 0
     labels = install.labels() | {k: v for each in listeners for k, v in each.converts.items()}
     pod: Json = {

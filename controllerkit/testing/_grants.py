@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from controllerkit.client import Client
 from controllerkit.errors import WaitTimeout
-from controllerkit.manager import Manager, Rights, lacking
+from controllerkit.manager import Manager, Roles, connect, given_client, lacking
 from controllerkit.objects import Kind
 
 # `ControlPlane.client`, or the same through a proxy.
@@ -22,7 +22,7 @@ def home_of(manager: Manager, namespace: str | None) -> str:
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
     if namespace is not None:
         return namespace
-    if not manager._owns_client:
+    if given_client(manager) is not None:
         return manager.client.namespace
     return manager.namespaces[0] if manager.namespaces else "default"
 
@@ -31,7 +31,7 @@ async def grant(
     direct: Connect, manager: Manager, namespace: str | None, kinds: Iterable[Kind]
 ) -> str:
     home, account = home_of(manager, namespace), f"operator-{secrets.token_hex(4)}"
-    rights = await Rights.of(manager, home, kinds)
+    rights = await Roles.of(manager, home, kinds)
     user = f"system:serviceaccount:{home}:{account}"
     async with direct() as admin:
         for each in rights.objects(account):
@@ -52,12 +52,12 @@ async def client_for(
     manager: Manager,
     namespace: str | None,
     kinds: Iterable[Kind],
-    connect: Connect,
+    make_client: Connect,
 ) -> AsyncIterator[Client]:
     home = home_of(manager, namespace)
     if manager.started_at is not None:
         raise RuntimeError("the manager has started already; enter client_for(manager) first")
     user = await grant(direct, manager, home, kinds)
-    async with connect(user=user, namespace=home) as client:
-        manager._connect_with(client)
+    async with make_client(user=user, namespace=home) as client:
+        connect(manager, client)
         yield client

@@ -8,9 +8,10 @@ from typing import Any
 
 from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline
-from controllerkit.controller import Runner
+from controllerkit.controller import Phase, Runner
 from controllerkit.errors import KindNotServed, WaitTimeout
-from controllerkit.manager import Manager
+from controllerkit.manager import Manager, ManagerPhase, snapshot_of
+from controllerkit.watch import UNREADABLE, State
 
 _POLL_SECONDS = 0.002
 # A failure may pass, so `settle` sits out short backoffs, this many times for a key.
@@ -49,7 +50,7 @@ async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> N
     async with watcher.within(timeout):
         await watcher.until_quiet()
         while seconds > 0:
-            waiting = [(r.queue, r.queue.take_pending()) for r in manager._crew.runners()]
+            waiting = [(r.queue, r.queue.take_pending()) for r in watcher.runners()]
             step = min([seconds, *(p.delay for _, keys in waiting for p in keys if p.delay)])
             for queue, keys in waiting:
                 for pending in keys:
@@ -64,10 +65,13 @@ class _Watcher:
         if not isinstance(manager, Manager):
             raise TypeError(f"expected a Manager, not {type(manager).__name__}")
         self._manager = manager
-        self._crew = manager._crew
+        self._hub = snapshot_of(manager).clusters[0]
         self._sits_out_backoff = sits_out_backoff
         self._first_retries: dict[tuple[Runner, Hashable], int] = {}
         self._doing = "objects keep changing"
+
+    def runners(self) -> list[Runner]:
+        return [each.runner for each in snapshot_of(self._manager).controllers]
 
     def within(self, timeout: float) -> AbstractAsyncContextManager[object]:
         def overdue() -> WaitTimeout:
@@ -86,32 +90,34 @@ class _Watcher:
             changes: list[None] = []
             runs = self._count_runs()
             with ExitStack() as stack:
-                for cache in self._crew.host.pool:
+                for cache in self._hub.caches:
                     stack.callback(cache.subscribe(_counter(changes)))
                 self._doing = "Events are being sent"
-                await self._crew.host.events.flush()
+                await self._hub.events.flush()
                 self._doing = "the caches are being listed again"
                 await self._await_new_kinds()
-                await self._crew.catch_up(patience=None)
+                await self._hub.catch_up(patience=None)
                 self._doing = "objects keep changing"
                 await self.until_idle()
             if not changes or runs == self._count_runs():
-                await self._crew.host.events.flush()
+                await self._hub.events.flush()
                 return
 
     async def until_idle(self) -> None:
         pause = 0.0
         while True:
             await asyncio.sleep(pause)
-            if self._manager._error is not None:
+            snapshot = snapshot_of(self._manager)
+            if snapshot.error is not None:
                 await self._manager.wait()
-            self._manager._check_running()
+            if snapshot.phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING):
+                raise RuntimeError(f"the manager is {snapshot.phase.value}")
             if next(self._work(), None) is None:
                 return
             pause = _POLL_SECONDS
 
     def failure(self) -> BaseException | None:
-        failures = [(r, *item) for r in self._crew.runners() for item in r.failures.items()]
+        failures = [(r, *item) for r in self.runners() for item in r.outcomes.failures.items()]
         if not failures:
             return None
         runner, key, error = failures[0]
@@ -122,18 +128,18 @@ class _Watcher:
         return error
 
     def _work(self) -> Iterator[str]:
-        if self._manager._operations:
+        snapshot = snapshot_of(self._manager)
+        if snapshot.changing:
             yield "a start, stop or restart is under way"
-        if (replicas := self._manager._replicas) is not None and replicas.in_transition:
+        if snapshot.in_transition:
             yield "it is taking its lease or its shards"
-        for runner in self._crew.runners():
-            for run in runner.runs():
+        for runner, status, runs in snapshot.controllers:
+            for run in runs:
                 if not self._is_hopeless(runner, run.key):
                     yield f"{runner.name} runs {run.key} at {run.waits_at()[0]}"
-            state, _ = runner.status()
-            if state == "starting" and not (runner.stopped or self._crew.on_standby(runner)):
+            if status.state is State.STARTING and runner.phase is not Phase.HALTED:
                 yield f"{runner.name} is starting"
-            if not runner.working or state in ("waiting-for-kind", "forbidden"):
+            if runner.phase is not Phase.WORKING or status.state in UNREADABLE:
                 continue
             for key, delay, retries, _ in runner.queue.all_pending():
                 soon = retries and self._sits_out_backoff and delay <= _SHORT_BACKOFF_SECONDS
@@ -147,14 +153,14 @@ class _Watcher:
         return retries - self._first_retries.setdefault((runner, key), retries) >= _RETRIES
 
     def _count_runs(self) -> int:
-        return sum(sum(runner.durations.counts) for runner in self._crew.runners())
+        return sum(sum(runner.workers.durations.counts) for runner in self.runners())
 
     async def _await_new_kinds(self) -> None:
         """A cache looks for a missing kind only every few seconds, and it may have just come."""
-        pool = self._crew.host.pool
+        pool = self._hub.caches
         for cache in pool:
             with suppress(KindNotServed):
-                while cache.state == "waiting-for-kind" and cache in pool:
+                while cache.state is State.WAITING_FOR_KIND and cache in pool:
                     await self._manager.client.resolve(cache.spec.kind, refresh=True)
                     await asyncio.sleep(0.05)
 

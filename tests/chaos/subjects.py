@@ -26,6 +26,7 @@ from tests.chaos.world import (
     comparable,
     state_of,
 )
+from tests.support.operators import caches_of
 
 _RECONCILE_TIMEOUT = 5
 
@@ -137,7 +138,7 @@ class Subjects:
 
     def caches(self) -> list[Any]:
         """Every cache, also the narrowed ones that `manager.list` does not read."""
-        return list(self.manager._crew.host.pool)
+        return caches_of(self.manager)
 
     def _observer(self, kind: ck.GVK) -> ck.Controller:
         """A controller that writes only Events, so that no echo makes up for a lost run."""

@@ -5,11 +5,11 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller import _tracking, _watching
-from controllerkit.controller._readers import Readers
+from controllerkit.controller import _outcomes, _sources
+from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.watch import Cache, Entry
 from tests.support import eventually
-from tests.support.operators import Gadget, Runs, config_map, gadget, quiet
+from tests.support.operators import Gadget, Runs, config_map, gadget, quiet, runner_of
 
 pytestmark = pytest.mark.usefixtures("gadgets")
 
@@ -106,11 +106,13 @@ async def test_deleted_key_leaves_nothing_behind(kube_client, running):
     controller = reading(read, Runs())
     async with running(controller) as manager:
         await quiet(manager)
-        runner = controller._runner
-        assert len(runner._reads) == 1
+        runner = runner_of(manager, controller)
+        assert len(runner.tracker.reads) == 1
         await kube_client.delete(Gadget, "a")
         await quiet(manager)
-        assert not (runner._reads or runner._causes or any(runner._readers.values()))
+        assert not (
+            runner.tracker.reads or runner.schedule.causes or any(runner.view.readers.values())
+        )
 
 
 async def test_events_2_s_late_make_no_duplicate_children(
@@ -150,7 +152,7 @@ async def test_object_that_loses_the_selected_label_is_not_created_again_in_a_lo
 
 
 async def test_read_that_no_watch_covers_goes_to_the_server_and_is_repeated(running, monkeypatch):
-    monkeypatch.setattr(_tracking, "UNWATCHED_SECONDS", 0.05)
+    monkeypatch.setattr(_outcomes, "UNWATCHED_SECONDS", 0.05)
     seen = []
 
     async def reconcile(key, ctx):
@@ -186,7 +188,9 @@ async def test_undeclared_kind_gets_one_informer_and_one_log_line(kube_client, r
     controller = ck.Controller(Gadget, reconcile)
     with capture_logs() as logs:
         async with running(controller) as manager:
-            await eventually(lambda: sum(controller._runner.durations.counts) == 4)
+            await eventually(
+                lambda: sum(runner_of(manager, controller).workers.durations.counts) == 4
+            )
             assert len(proxy.sent(resource="secrets", verb="list")) == 1
             await manager.stop(controller)
             await eventually(lambda: not proxy.open_watches())
@@ -274,24 +278,24 @@ async def test_given_up_key_whose_read_no_watch_covers_runs_again(kube_client, r
     async with running(controller) as manager:
         await eventually(lambda: runs["a"])
         await quiet(manager)
-        assert controller._runner.queue.pending(ck.Key.of(obj)) is not None
+        assert runner_of(manager, controller).queue.pending(ck.Key.of(obj)) is not None
 
 
 @pytest.mark.parametrize("working", [True, False])
 async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, working):
-    monkeypatch.setattr(_watching, "_REMEMBERED_DELETES", 3)
+    monkeypatch.setattr(_sources, "_REMEMBERED_DELETES", 3)
     controller = reading(lambda key, ctx: ctx.get(MAP, "settings"), Runs())
 
     async def churn(manager):
         for number in range(20):
             await manager.client.create(gadget(f"g{number}"))
             await manager.client.delete(Gadget, f"g{number}")
-        sizes.append(len(controller._runner.queue))
+        sizes.append(len(runner_of(manager, controller).queue))
 
     sizes = []
     async with running(controller, initial_sync=None if working else churn) as manager:
         if working:
             await churn(manager)
         await quiet(manager)
-        assert 3 <= len(controller._runner._reads) < 6
+        assert 3 <= len(runner_of(manager, controller).tracker.reads) < 6
     assert sizes[0] < 6

@@ -8,7 +8,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller import _runner
+from controllerkit.controller import _workers
 from controllerkit.queue import ExponentialBackoff
 from tests.support import eventually, virtual_time
 
@@ -93,7 +93,7 @@ async def test_timeout_cancels_a_reconcile_that_never_returns():
 
 
 async def test_reconcile_that_never_returns_is_reported_with_where_it_waits(monkeypatch):
-    monkeypatch.setattr(_runner, "STUCK_SECONDS", 0.02)
+    monkeypatch.setattr(_workers, "STUCK_SECONDS", 0.02)
 
     async def waits_for_ever(key):
         await asyncio.Event().wait()

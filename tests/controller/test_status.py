@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 import controllerkit as ck
 from controllerkit.queue import ExponentialBackoff
 from tests.support import eventually
-from tests.support.operators import Gadget, gadget, quiet
+from tests.support.operators import Gadget, gadget, quiet, runner_of
 
 NEVER_SOON = ExponentialBackoff(1000, 1000)
 
@@ -83,9 +83,9 @@ async def test_status_never_reaches_a_successor(kube_client, running, proxy):
         status.note = "of the first"
 
     controller = editing(edit)
-    async with running(controller):
-        await eventually(lambda: sum(controller._runner.durations.counts))
-        assert not controller._runner.failures
+    async with running(controller) as manager:
+        await eventually(lambda: sum(runner_of(manager, controller).workers.durations.counts))
+        assert not runner_of(manager, controller).outcomes.failures
     assert await stored(kube_client) is None
 
 
@@ -154,9 +154,11 @@ async def test_reconcile_that_writes_the_time_is_slowed_with_one_warning_naming_
 
     controller = editing(edit, runs)
     with capture_logs() as logs:
-        async with running(controller):
+        async with running(controller) as manager:
             await eventually(lambda: len(runs) >= 34)
-            pending = await eventually(lambda: controller._runner.queue.pending(runs[0]))
+            pending = await eventually(
+                lambda: runner_of(manager, controller).queue.pending(runs[0])
+            )
             assert pending.delay > 0
             assert [line["fields"] for line in logs if "fields" in line] == [["status.note"]]
             await kube_client.patch(Gadget, "a", {"spec": {"size": 1}})

@@ -307,7 +307,7 @@ async def test_stop_during_a_start_leaves_nothing_behind(running):
     controller = ck.Controller("configmaps", Runs(), resync=60)
     async with running() as manager:
         start = asyncio.create_task(manager.start(controller))
-        await eventually(lambda: controller in manager._crew)
+        await eventually(lambda: controller.name in manager.health().controllers)
         await manager.stop(controller)
         await asyncio.gather(start, return_exceptions=True)
     left = [t for t in asyncio.all_tasks() if t.get_name().startswith("controllerkit")]

@@ -1,6 +1,7 @@
 """Which runnable is which, what is refused, and what becomes of errors on the way out."""
 
 import asyncio
+import importlib.util
 import subprocess
 import sys
 
@@ -119,15 +120,19 @@ def test_a_plain_manager_loads_nothing_for_replicas_http_or_manifests():
         "asyncio.run(main())"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    unused = [
-        "address",
-        "election",
-        "explain",
-        "http",
-        "leases",
-        "logging",
-        "replicas",
-        "roles",
-        "sharding",
-    ]
-    assert not {f"controllerkit.manager._{name}" for name in unused} & set(loaded)
+    unused = {
+        f"controllerkit.manager.{name}"
+        for name in (
+            "_replicas",
+            "election._election",
+            "election._leases",
+            "observability._address",
+            "observability._explain",
+            "observability._logging",
+            "observability._probes",
+            "rbac._roles",
+            "sharding._sharding",
+        )
+    }
+    assert all(map(importlib.util.find_spec, unused))
+    assert not unused & set(loaded)

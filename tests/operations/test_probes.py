@@ -6,7 +6,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.manager import _http
+from controllerkit.manager.observability import _probes
 from tests.support import eventually
 
 ANY_PORT = "127.0.0.1:0"
@@ -57,7 +57,7 @@ async def test_readyz_names_a_kind_that_cannot_be_watched_and_healthz_stays_well
 
 
 async def test_healthz_fails_once_every_worker_is_past_saving(visitor, monkeypatch):
-    monkeypatch.setattr(_http, "WEDGED_SECONDS", 0)
+    monkeypatch.setattr(_probes, "WEDGED_SECONDS", 0)
     release = threading.Event()
 
     def block(key):

@@ -8,10 +8,15 @@ from pathlib import Path
 import controllerkit as ck
 from controllerkit.kinds.coordination.v1 import Lease
 from controllerkit.kinds.core.v1 import ConfigMap
+from controllerkit.manager import snapshot_of
 
 # The first never runs out by accident, and the second is for a replica that is meant to lose.
 STEADY = {"duration": 60, "renew_deadline": 50, "retry_period": 0.25}
 BRIEF = {"duration": 3, "renew_deadline": 2.75, "retry_period": 0.25}
+
+
+def held_shards(manager):
+    return snapshot_of(manager).shards[manager.shards.name]
 
 
 class Operator:
@@ -39,7 +44,7 @@ class Operator:
 
     @property
     def held(self):
-        return self.manager._replicas.held_shards
+        return held_shards(self.manager)
 
     async def __aenter__(self):
         await self.manager.__aenter__()

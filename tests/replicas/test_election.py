@@ -10,6 +10,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.coordination.v1 import Lease, LeaseSpec
 from controllerkit.kinds.core.v1 import ConfigMap
+from controllerkit.manager import snapshot_of
 from tests.replicas.support import BRIEF, STEADY, Gate, Operator, config_map, holder, put, renewals
 from tests.support import eventually
 
@@ -43,7 +44,7 @@ async def test_a_standby_is_ready_and_warm_and_does_only_what_needs_no_lease(kub
         assert health.ready
         assert health.controllers["configmap"].state == "standby"
         assert not standby.manager.is_leader
-        assert not standby.manager._replicas.in_transition
+        assert not snapshot_of(standby.manager).in_transition
         await eventually(lambda: kube_client.get(ConfigMap, "b"))
         with pytest.raises(ck.LeadershipLost, match=r'does not hold the Lease ".*/op"'):
             await standby.manager.client.create(config_map("c"))

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import controllerkit as ck
-from controllerkit.manager._lease_settings import member_lease_name
-from controllerkit.manager._shard_plan import plan
+from controllerkit.manager.election._settings import member_lease_name
+from controllerkit.manager.sharding._plan import plan
 
 
 @pytest.mark.parametrize("kind", [ck.Lease, ck.Shards])

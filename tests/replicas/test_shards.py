@@ -9,8 +9,19 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.coordination.v1 import Lease, LeaseSpec
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
-from tests.replicas.support import STEADY, Gate, Operator, holder, leases, put, renewals
+from controllerkit.manager import snapshot_of
+from tests.replicas.support import (
+    STEADY,
+    Gate,
+    Operator,
+    held_shards,
+    holder,
+    leases,
+    put,
+    renewals,
+)
 from tests.support import eventually
+from tests.support.operators import runner_of
 
 TWO = ck.Shards("op", 2, **STEADY)
 MEMBERS = "controllerkit.dev/shard-count"
@@ -92,9 +103,9 @@ async def test_keys_are_filtered_after_watches_have_mapped_them(kube_client):
         return ck.Manager(controller, client=kube_client, namespaces=spaces, shards=TWO)
 
     async with replica(0) as first:
-        await eventually(lambda: first._replicas.held_shards == {0, 1})
+        await eventually(lambda: held_shards(first) == {0, 1})
         async with replica(1) as second:
-            await eventually(lambda: second._replicas.held_shards == {1})
+            await eventually(lambda: held_shards(second) == {1})
             await kube_client.create(Secret(metadata=ck.ObjectMeta(name="shared")))
             await eventually(lambda: len(set(runs)) >= 2)
             assert set(runs) == {(0, names[0]), (1, names[1])}
@@ -262,10 +273,10 @@ async def test_a_transition_ends_when_every_key_is_queued(kube_client):
     await put(kube_client, "a")
     for options in ({"shards": ck.Shards("op", 1, **STEADY)}, {"lease": ck.Lease("op", **STEADY)}):
         async with Operator(kube_client, **options) as only:
-            while only.manager._replicas.in_transition:
+            while snapshot_of(only.manager).in_transition:
                 await asyncio.sleep(0)
-            (runner,) = only.manager._crew.runners()
-            assert runner.working
+            runner = runner_of(only.manager)
+            assert runner.status().state == "running"
             assert only.seen or runner.runs() or len(runner.queue)
             assert len(only.held) == (1 if "shards" in options else 0)
 

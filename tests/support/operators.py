@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import controllerkit as ck
+from controllerkit.manager import snapshot_of
 from controllerkit.testing import install
 from tests.support import eventually
 
@@ -68,15 +69,27 @@ class Runs(Counter):
         self[key.name] += 1
 
 
+def runner_of(manager, controller=None):
+    """The running parts of this controller, or of the manager's only one."""
+    runners = [each.runner for each in snapshot_of(manager).controllers]
+    (runner,) = [each for each in runners if controller in (None, each.reconciler)]
+    return runner
+
+
+def caches_of(manager):
+    return list(snapshot_of(manager).clusters[0].caches)
+
+
 async def quiet(manager):
     """Wait until the caches are current and no key is queued or running. Failures may remain."""
-    crew = manager._crew
 
     def idle():
-        return not any(runner.running or len(runner.queue) for runner in crew.runners())
+        runners = (each.runner for each in snapshot_of(manager).controllers)
+        return not any(runner.schedule.running or len(runner.queue) for runner in runners)
 
     await eventually(idle)
-    await crew.catch_up(patience=None)
+    for cluster in snapshot_of(manager).clusters:
+        await cluster.catch_up(patience=None)
     await asyncio.sleep(0)
     await eventually(idle)
 

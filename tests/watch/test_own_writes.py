@@ -8,6 +8,7 @@ import pytest
 
 import controllerkit as ck
 from tests.support import eventually
+from tests.support.operators import caches_of
 from tests.watch.support import (
     HOLD,
     MAPS,
@@ -63,7 +64,7 @@ async def test_no_read_is_stale_after_random_writes_with_lag_and_relists(
     scope = CACHES[shape].get("options", ck.ListOptions())
     async with manager_for(client, **CACHES[shape]) as manager:
         assert await manager.list(MAPS, ours(client)) == []
-        (cache,) = manager._crew.host.pool
+        (cache,) = caches_of(manager)
         with ExitStack() as faults:
             for step in range(120):
                 if step % 10 == 0:

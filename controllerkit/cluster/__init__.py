@@ -1,0 +1,6 @@
+"""One cluster as controllers see it: a client, caches, cached reads and Events."""
+
+from controllerkit.cluster._cluster import RELIST_PATIENCE, Cluster, WriteObserver, scoped_key
+from controllerkit.cluster._events import EventRecorder
+
+__all__ = ["RELIST_PATIENCE", "Cluster", "EventRecorder", "WriteObserver", "scoped_key"]

@@ -1,0 +1,73 @@
+"""Finalizers. Each edit of the list is guarded, so nobody else's is lost or brought back."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from controllerkit.client import ApiResource, Client
+from controllerkit.controller._callbacks import check_arguments
+from controllerkit.controller._run import Requeue
+from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._guarded import Stored, patch_guarded
+from controllerkit.watch import Entry
+
+_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+
+
+class Finalizer:
+    """Holds each object of a controller until `await cleanup(obj, ctx)` has returned `None`.
+
+    `replaces` names the finalizers of an earlier operator, which are swapped for this one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        cleanup: Callable[[Any, Context], Awaitable[Requeue | None]],
+        replaces: Iterable[str] = (),
+    ) -> None:
+        if not _NAME.fullmatch(name):
+            raise ValueError(f'a finalizer is named like "example.com/cleanup", got {name!r}')
+        check_arguments(cleanup, "cleanup", "obj", "ctx")
+        self.name = name
+        self.cleanup = cleanup
+        self.replaces = frozenset([replaces] if isinstance(replaces, str) else replaces) - {name}
+
+
+def holds(finalizer: Finalizer, entry: Entry, selected: bool) -> bool:
+    """Whether the object waits for this finalizer or, if `selected`, for one that it replaces.
+
+    An object outside the selector that never had ours may still be the earlier operator's.
+    """
+    present = entry.finalizers
+    return finalizer.name in present or (selected and not finalizer.replaces.isdisjoint(present))
+
+
+async def set_finalizer(
+    client: Client, resource: ApiResource, finalizer: Finalizer, entry: Entry, *, present: bool
+) -> bool:
+    """Add or remove the finalizer. Return whether the object now is as wanted."""
+    current = entry.finalizers
+    if present and finalizer.name in current and finalizer.replaces.isdisjoint(current):
+        return True
+    too_late = False
+
+    def compute(stored: Stored) -> Stored | None:
+        nonlocal too_late
+        too_late = present and "deletionTimestamp" in stored["metadata"]
+        old = stored["metadata"].get("finalizers") or []
+        new = [n for n in old if n not in finalizer.replaces and (present or n != finalizer.name)]
+        if present and finalizer.name not in new:
+            new.append(finalizer.name)
+        return None if new == old or too_late else {"metadata": {"finalizers": new}}
+
+    stored = {
+        "metadata": {
+            "namespace": entry.key.namespace,
+            "name": entry.key.name,
+            "uid": entry.uid,
+            "resourceVersion": entry.version,
+            "finalizers": list(current),
+        }
+    }
+    return await patch_guarded(client, resource, stored, compute) and not too_late

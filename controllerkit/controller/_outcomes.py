@@ -1,0 +1,164 @@
+"""What follows a run: nothing, a requeue, a retry, giving up, or a run for what changed meanwhile.
+
+This is the only place that decides it.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Hashable
+from itertools import filterfalse
+from typing import Any
+
+from controllerkit._bounded import BoundedDict
+from controllerkit._log import Logger
+from controllerkit._tasks import call
+from controllerkit._text import describe
+from controllerkit.controller._reconciler import Reconciler
+from controllerkit.controller._run import Requeue, Run, Schedule, Trigger
+from controllerkit.controller.dependencies._own_writes import paths_of
+from controllerkit.controller.dependencies._tracker import Tracker
+from controllerkit.errors import Conflict, Error, PermanentError
+from controllerkit.queue import ExponentialBackoff
+
+SELF_WAKES = 32
+UNWATCHED_SECONDS = 60.0
+_SLOWEST_SELF_WAKE = 60.0
+_REMEMBERED_FAILURES = 20_000
+_FAILURES_WITH_TRACEBACKS = 32
+
+
+class Outcomes:
+    """`results` counts the runs that were no plain success. `failures` has each key's last error.
+
+    A controller sets `exists` and `on_failure`, which need its cache.
+    """
+
+    def __init__(self, reconciler: Reconciler[Any], schedule: Schedule, tracker: Tracker) -> None:
+        self.results: Counter[str] = Counter()
+        self.failures: BoundedDict[Hashable, BaseException] = BoundedDict(_REMEMBERED_FAILURES)
+        self.exists: Callable[[Any], object] = lambda key: False
+        self.on_failure: Callable[[Run, BaseException], None] = lambda run, error: None
+        self._reconciler = reconciler
+        self._schedule = schedule
+        self._queue = schedule.queue
+        self._tracker = tracker
+
+    async def returned(self, run: Run, result: object) -> None:
+        if result is not None and not isinstance(result, Requeue):
+            wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
+            await self.raised(run, PermanentError(wrong))
+            return
+        self._queue.forget(run.key)
+        self.failures.pop(run.key, None)
+        if self._schedule.tracked:
+            self._tracker.commit(run)
+            self._follow_success(run, result)
+        if result is not None:
+            self.results["requeue_after" if result.after else "requeue"] += 1
+            self._queue.add_after(run.key, result.after)
+
+    async def raised(self, run: Run, error: BaseException) -> None:
+        key, limit = run.key, self._reconciler.max_retries
+        if run.cancelled:
+            self.results["cancelled"] += 1
+            self._queue.add(key)
+            return
+        if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
+            self._queue.add(key)
+            raise error  # The worker itself was cancelled, as when the event loop closes.
+        retries = self._queue.retries(key)
+        give_up = isinstance(error, PermanentError) or (limit is not None and retries >= limit)
+        self.results["error"] += 1
+        self._report(run, error, give_up)
+        if give_up:
+            self.results["terminal"] += 1
+            self._queue.forget(key)
+            await self._tell_given_up(key, error)
+        if self._schedule.tracked:
+            self._follow_failure(run)
+        self.on_failure(run, error)
+        if not give_up:
+            self._retry(key, retries)
+
+    def forget(self, key: Hashable) -> None:
+        """Drop all that is known of a key that will not run here."""
+        self._queue.forget(key)
+        self.failures.pop(key, None)
+        self._tracker.forget(key)
+
+    def _follow_success(self, run: Run, result: Requeue | None) -> None:
+        key, activity, causes = run.key, run.record(), self._schedule.causes
+        wakes = self._tracker.self_wakes.pop(key, 0) + 1
+        if result is not None or activity.read_unwatched:
+            if self._queue.pending(key) is None:
+                causes[key] = Trigger.REQUEUE if result else Trigger.UNWATCHED
+        elif not self.exists(key) and self._queue.pending(key) is None:
+            causes.pop(key, None)
+        if activity.read_unwatched:
+            self._queue.add_after(key, UNWATCHED_SECONDS)
+        if not (changes := activity.changes):
+            return
+        # The exact test decodes objects, so it waits until its answer matters.
+        is_own = activity.writes.caused if wakes > SELF_WAKES else activity.writes.candidates
+        foreign = next(filterfalse(is_own, changes), None)
+        if foreign is not None or (result is not None and result.after == 0):
+            self._tracker.wake_now(key, *(foreign or changes[-1]))
+            return
+        self._tracker.self_wakes[key] = wakes
+        if wakes <= SELF_WAKES:
+            self._tracker.wake_now(key, *changes[-1])
+            return
+        if wakes == SELF_WAKES + 1:
+            fields = sorted({".".join(path) for change in changes for path in paths_of(change)})
+            log = self._schedule.log
+            log.warning("key keeps waking itself; slowing it", key=str(key), fields=fields)
+        causes[key] = Trigger.OWN_WRITE
+        self._queue.add_after(key, min(2.0 ** min(wakes - SELF_WAKES - 1, 10), _SLOWEST_SELF_WAKE))
+
+    def _follow_failure(self, run: Run) -> None:
+        """Somebody else's change cuts the backoff short. The run's own writes do not."""
+        key, activity = run.key, run.record()
+        self._tracker.self_wakes.pop(key, None)
+        if activity.read_unwatched:
+            self._queue.add_after(key, UNWATCHED_SECONDS)
+        foreign = next(filterfalse(activity.writes.caused, activity.changes), None)
+        if foreign is not None:
+            self._tracker.wake_now(key, *foreign)
+        elif self._queue.pending(key) is None or activity.read_unwatched:
+            self._schedule.causes[key] = Trigger.RETRY
+
+    def _retry(self, key: Hashable, retries: int) -> None:
+        try:
+            self._queue.add_rate_limited(key)
+        except Exception as error:
+            log = self._schedule.log
+            log.failure("the rate limiter failed; using the default", error, key=str(key))
+            self._queue.add_after(key, ExponentialBackoff().delay(key, retries))
+
+    def _report(self, run: Run, error: BaseException, give_up: bool) -> None:
+        before = self.failures.get(run.key)
+        self.failures[run.key] = error
+        log = Logger(**run.log_fields(), error=describe(error))
+        event = "reconcile failed; giving up" if give_up else "reconcile failed; will retry"
+        if isinstance(error, Conflict) and not give_up:
+            log.info(event)
+        elif isinstance(error, Error) or (before and describe(before) == describe(error)):
+            log.error(event)
+        else:
+            log.failure(event, error)
+        if len(self.failures) > _FAILURES_WITH_TRACEBACKS:
+            _drop_tracebacks(error)
+
+    async def _tell_given_up(self, key: Hashable, error: BaseException) -> None:
+        if self._reconciler.on_give_up is not None:
+            try:
+                await call(self._reconciler.on_give_up, key, error)
+            except (Exception, asyncio.CancelledError) as failure:
+                self._schedule.log.failure("on_give_up failed", failure, key=str(key))
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback keeps alive all that its run had read."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,293 @@
+"""The sources of a controller, which turn changes in its caches into keys.
+
+A controller works only while every kind that it declared can be read. It subscribes to a cache and
+goes through what it holds in one step, so no change falls between the two.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from controllerkit._tasks import Supervisor
+from controllerkit._text import describe
+from controllerkit.controller._controller import Controller
+from controllerkit.controller._finalizer import holds
+from controllerkit.controller._host import Phase, Status
+from controllerkit.controller._inbox import Inbox
+from controllerkit.controller._outcomes import Outcomes
+from controllerkit.controller._predicates import Watch, on_entries
+from controllerkit.controller._run import KeyFilter, Run, Trigger
+from controllerkit.controller._workers import Workers
+from controllerkit.controller.context._view import ClusterView
+from controllerkit.errors import DecodeError, Error
+from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.watch import UNREADABLE, Cache, Entry, State
+
+_ENTRIES_BETWEEN_YIELDS = 256
+_REMEMBERED_DELETES = 1000
+
+
+class Source(NamedTuple):
+    """A cache, and the keys that each of its objects wakes."""
+
+    cache: Cache
+    keys_of: Callable[[Entry], Iterable[Key]]
+
+
+class Sources:
+    """`own` is the cache of the controller's kind. It exists once `start` has acquired it.
+
+    `strays` has the metadata of all objects, selected or not. A controller with a finalizer and a
+    selector needs it for objects that have left the selector and still hold the finalizer.
+    """
+
+    own: Cache
+
+    def __init__(
+        self,
+        controller: Controller,
+        inbox: Inbox,
+        view: ClusterView,
+        workers: Workers,
+        outcomes: Outcomes,
+    ) -> None:
+        self.controller = controller
+        self.strays: Cache | None = None
+        self._inbox = inbox
+        self._view = view
+        self._schedule = view.schedule
+        self._wake = view.tracker.wake
+        self._workers = workers
+        self._outcomes = outcomes
+        self._declared: dict[Cache, None] = {}
+        self._others: list[Source] = []
+        self._deleted: dict[Key, None] = {}
+        self._feeding = False
+        self._changed = asyncio.Event()
+        self._subscriptions: list[Callable[[], None]] = []
+        self._tasks: Supervisor[str] = Supervisor()
+        self._when = controller.when and on_entries(controller.when, self.decode)
+        workers.pause(True)
+
+    @property
+    def group_kind(self) -> tuple[str, str] | None:
+        own = self._view.own
+        gvk = (own and own.gvk) or gvk_of(self.controller.kind)
+        return (gvk.group, gvk.kind) if gvk else None
+
+    async def start(self, *, patient: bool) -> None:
+        """Sync the caches and queue what they hold. If `patient`, that may happen later."""
+        await self._acquire_all()
+        self._subscriptions += [cache.observe(self._state_changed) for cache in self._declared]
+        timeout = self._view.cluster.sync_timeout
+        try:
+            async with asyncio.timeout(timeout if patient else None):
+                for cache in self._declared:
+                    await cache.wait_synced(None if patient else timeout)
+        except (Error, TimeoutError):
+            if not patient:
+                raise
+            self._tasks.spawn(f"{self._schedule.name} waiting", self._feed_when_synced())
+        else:
+            await self._feed()
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        while self._subscriptions:
+            self._subscriptions.pop()()
+
+    def trouble(self) -> Status | None:
+        """Why the controller takes no keys, or works from a cache that may be behind."""
+        failing = [cache for cache in self._declared if cache.state is not State.RUNNING]
+        if failing:
+            cache = min(failing, key=lambda cache: cache.state not in UNREADABLE)
+            return Status(cache.state, f"{cache.name}: {cache.error or 'not synced yet'}")
+        return None if self._feeding else Status(State.STARTING)
+
+    def scoped(self, key: Key) -> Key:
+        """Give a key that was fed by hand its kind's scope, or it would read as deleted."""
+        resource = self.own.resource if self._feeding else None
+        if resource is None or resource.namespaced == bool(key.namespace):
+            return key
+        return Key(self._view.client.namespace if resource.namespaced else "", key.name)
+
+    def enqueue_all(self, cause: Trigger) -> None:
+        if not self._feeding:
+            self._inbox.wants_all = True
+            return
+        for entry in self.own.entries():
+            self._schedule.add_low_priority(entry.key, cause)
+
+    async def replay(self, among: KeyFilter | None = None) -> None:
+        """Queue what the caches hold, as if each object had just been added."""
+        if not self._feeding:
+            return
+        everything, self._inbox.wants_all = self._inbox.wants_all, False
+
+        def own_key(entry: Entry) -> Iterable[Key]:
+            return (entry.key,) if everything or self._is_wanted(None, entry) else ()
+
+        add = self._schedule.queue.add
+        for cache, keys_of in [Source(self.own, own_key), *self._others]:
+            for count, entry in enumerate(list(cache.entries()), 1):
+                for key in keys_of(entry):
+                    if among is None or among(key):
+                        add(key, True)
+                if count % _ENTRIES_BETWEEN_YIELDS == 0:
+                    await asyncio.sleep(0)
+
+    def decode(self, entry: Entry) -> Any:
+        return self.own.decode(self.controller.kind, entry)
+
+    def is_stray(self, entry: Entry) -> bool:
+        finalizer = self.controller.finalizer
+        return entry.terminating and finalizer is not None and holds(finalizer, entry, False)
+
+    async def _acquire_all(self) -> None:
+        controller, view, pool = self.controller, self._view, self._view.cluster.caches
+        if controller.informer is not None:
+            own = self._declare(pool.adopt(controller.informer.shared_cache(view.manager.name)))
+        else:
+            own = await self._acquire(controller.kind, controller.options)
+        self.own = view.own = own
+        self._outcomes.exists, self._outcomes.on_failure = own.get, self._report_misfit
+        # A kind that is also declared elsewhere is read beyond the controller's own options.
+        by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
+        for kind in (*controller.owns, *controller.reads):
+            by_identity[await pool.identify(kind)] = await self._acquire(kind)
+        for watch in controller.watches:
+            cache = await self._acquire(watch.kind, watch.options)
+            self._others.append(Source(cache, partial(self._mapped, cache, watch)))
+            if watch.options is None:
+                by_identity[await pool.identify(watch.kind)] = cache
+        for kind in (controller.kind, *controller.owns, *controller.reads):
+            view.caches[kind] = by_identity.get(await pool.identify(kind)) or own
+        view.caches.update(by_identity)
+        view.owned = list(dict.fromkeys(view.caches[kind] for kind in controller.owns))
+        self._others[:0] = [Source(cache, self._owner_of) for cache in view.owned]
+        if controller.finalizer is not None and own.narrowed:
+            options = ListOptions(namespace=own.options.namespace)
+            self.strays = self._declare(await pool.acquire(controller.kind, options, headers=True))
+            self._others.append(Source(self.strays, self._key_if_stray))
+
+    async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
+        return self._declare(await self._view.cluster.caches.acquire(kind, options))
+
+    def _declare(self, cache: Cache) -> Cache:
+        self._view.held.append(cache)
+        self._declared[cache] = None
+        return cache
+
+    async def _feed_when_synced(self) -> None:
+        while not all(cache.synced for cache in self._declared):
+            self._changed.clear()
+            await self._changed.wait()
+        await self._feed()
+
+    async def _feed(self) -> None:
+        for cache in self._declared:
+            self._view.listen(cache)
+        self._subscriptions.append(self.own.subscribe(self._own_changed))
+        for source in self._others:
+            self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
+        self._feeding = True
+        for pending in self._schedule.queue.take_pending():  # Only now is their scope known.
+            self._schedule.restore(pending._replace(key=self.scoped(pending.key)))
+        await self.replay()
+        if self.controller.resync is not None:
+            self._tasks.spawn(f"{self._schedule.name} resync", self._resync(self.controller.resync))
+        self._state_changed()
+
+    async def _resync(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            self.enqueue_all(Trigger.RESYNC)
+
+    def _state_changed(self) -> None:
+        self._changed.set()
+        unreadable = any(cache.stale or cache.state in UNREADABLE for cache in self._declared)
+        self._workers.pause(unreadable or not self._feeding)
+
+    def _is_wanted(self, old: Entry | None, new: Entry) -> bool:
+        if self._when is None or (new.terminating and self.controller.finalizer is not None):
+            return True
+        try:
+            return bool(self._when(old, new))
+        except Exception as error:
+            # The reconcile reports an object that does not fit; a run too many is harmless.
+            if not isinstance(error, DecodeError):
+                self._schedule.log.failure("`when` failed", error, key=str(new.key))
+            return True
+
+    def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
+        if new is None:
+            assert old is not None
+            self._wake(old.key, self.own, old, None)
+            self._deleted[old.key] = None
+            if len(self._deleted) >= 2 * _REMEMBERED_DELETES:
+                self._forget_oldest_deleted()
+        elif old is new:
+            self._schedule.add_low_priority(new.key, Trigger.RESYNC)
+        else:
+            if old is None:
+                self._deleted.pop(new.key, None)
+            if self._is_wanted(old, new):
+                self._wake(new.key, self.own, old, new)
+
+    def _forget_oldest_deleted(self) -> None:
+        """A deleted key keeps its subscriptions, but under churn those must not pile up."""
+        queue, oldest = self._schedule.queue, list(self._deleted)[:_REMEMBERED_DELETES]
+        if self._workers.phase is Phase.NEW:  # A standby's queue is never drained.
+            dropped = set(oldest)
+            for pending in queue.take_pending():
+                if pending.key not in dropped:
+                    queue.restore(pending)
+        for key in oldest:
+            del self._deleted[key]
+            if key not in self._schedule.running and queue.pending(key) is None:
+                self._outcomes.forget(key)
+
+    def _other_changed(self, source: Source, old: Entry | None, new: Entry | None) -> None:
+        if old is not new:
+            for key in {key for entry in (old, new) if entry for key in source.keys_of(entry)}:
+                self._wake(key, source.cache, old, new)
+
+    def _owner_of(self, child: Entry) -> Iterable[Key]:
+        owner, own = child.owner, self.own
+        if owner is None:
+            return ()
+        found = own.get(Key(child.key.namespace, owner.name)) or own.get(Key("", owner.name))
+        if found is None:
+            return ()
+        # A child of an earlier object of this name matters too: it may stand in the way.
+        same_kind = self.group_kind == (owner.api_version.rpartition("/")[0], owner.kind)
+        return (found.key,) if same_kind or found.uid == owner.uid else ()
+
+    def _mapped(self, cache: Cache, watch: Watch, entry: Entry) -> Iterable[Key]:
+        namespaced = self.own.resource is None or self.own.resource.namespaced
+        try:
+            keys = watch.to_keys(cache.decode(watch.kind, entry))
+            keys = [keys] if isinstance(keys, Key | str) else keys or ()
+            return [as_key(key, entry.key.namespace if namespaced else "") for key in keys]
+        except Exception as error:
+            where = {"kind": cache.name, "object": str(entry.key)}
+            self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
+            return ()
+
+    def _key_if_stray(self, entry: Entry) -> Iterable[Key]:
+        assert self.strays is not None
+        unselected = self.own.get(entry.key) is None and self.strays.get(entry.key) is entry
+        return (entry.key,) if unselected and self.is_stray(entry) else ()
+
+    def _report_misfit(self, run: Run, error: BaseException) -> None:
+        """Record an Event if the run failed because its own object does not fit its class."""
+        entry, resource = self.own.get(run.key), self.own.resource
+        if not isinstance(error, DecodeError) or entry is None or resource is None:
+            return
+        try:
+            self.decode(entry)
+        except DecodeError as misfit:
+            gvk, metadata = resource.gvk, {**entry.key._asdict(), "uid": entry.uid}
+            obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
+            self._view.event(obj, "DecodeFailed", str(misfit), True)

@@ -1,0 +1,193 @@
+"""The pool of workers that takes keys from a schedule and calls one callback with each.
+
+No key is held twice, not even by a reconciler and its successor, and no key is lost: one whose run
+is cancelled goes back into the queue.
+"""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from controllerkit._metrics import Histogram
+from controllerkit._tasks import Supervisor
+from controllerkit.controller._host import Phase
+from controllerkit.controller._outcomes import Outcomes
+from controllerkit.controller._run import KeyFilter, Run, Schedule, current_run
+from controllerkit.queue import NO_KEY
+
+STUCK_SECONDS = 60.0
+CANCEL_GRACE_SECONDS = 2.0
+
+Callback = Callable[[Any], Any]
+
+
+class Workers:
+    """`on_refused` hears of another replica's keys; `hand_over` empties the queue after `halt`."""
+
+    _call: Callback
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        outcomes: Outcomes,
+        on_refused: Callable[[Any], None],
+        hand_over: Callable[[], None],
+    ) -> None:
+        self.phase = Phase.NEW
+        self.durations = Histogram()
+        self._schedule = schedule
+        self._outcomes = outcomes
+        self._on_refused = on_refused
+        self._hand_over = hand_over
+        self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
+        self._tasks: Supervisor[str] = Supervisor(self._replace_task)
+
+    def begin(self, call: Callback, count: int, timeout: float | None) -> None:
+        self.phase = Phase.WORKING
+        self._call = call if timeout is None else partial(self._timed, call, timeout)
+        for number in range(count):
+            self._tasks.spawn(f"{self._schedule.name} worker {number}", self._work())
+        self._tasks.spawn(self._watchdog_name(), self._report_stuck_runs())
+
+    def pause(self, paused: bool) -> None:
+        if paused:
+            self._resumed = self._resumed or asyncio.Event()
+        elif self._resumed is not None:
+            self._resumed.set()
+            self._resumed = None
+
+    def halt(self) -> None:
+        """Start no more runs."""
+        self.phase = Phase.HALTED
+        self._tasks.cancel(*self._idle_tasks())
+
+    async def drain(self, timeout: float | None, among: KeyFilter | None, spare: bool) -> None:
+        """Let runs finish for `timeout`, then cancel them, and wait a little for that.
+
+        With `spare`, runs that wait for the manager are neither awaited nor cancelled.
+        """
+        schedule, log = self._schedule, self._schedule.log
+
+        def left() -> list[Run]:
+            return [run for run in schedule.runs(among) if not (spare and run.manager_calls)]
+
+        def uncancelled() -> list[Run]:
+            return [run for run in left() if not run.cancelled]
+
+        await schedule.wait_until_none(uncancelled, timeout)
+        for run in uncancelled():
+            log.warning("cancelling a reconcile", key=str(run.key), at=run.waits_at()[0])
+            run.cancel()
+        if not await schedule.wait_until_none(left, CANCEL_GRACE_SECONDS):
+            for run in left():
+                log.error("reconcile ignores cancellation", key=str(run.key), at=run.waits_at()[0])
+
+    async def close(self) -> None:
+        """A worker whose run ignored its cancellation is left behind."""
+        self.halt()
+        await self._tasks.stop(*self._idle_tasks())
+
+    async def _work(self) -> None:
+        schedule, outcomes, call = self._schedule, self._outcomes, self._call
+        queue, running, waiters = schedule.queue, schedule.running, schedule.waiters
+        take, done, set_run = queue.take, queue.done, current_run.set
+        failures, observe, halted = outcomes.failures, self.durations.observe, Phase.HALTED
+        task = asyncio.current_task()
+        assert task is not None
+        now = monotonic()
+        while self.phase is not halted:
+            if (key := take()) is NO_KEY:
+                set_run(None)
+                key = await queue.get()
+                now = monotonic()
+            if self._resumed or key in running or (schedule.accepts and not schedule.accepts(key)):
+                await self._set_aside(key)
+                now = monotonic()
+                continue
+            run = running[key] = Run(schedule, key, task, now)
+            set_run(run)
+            try:
+                result = await call(key)
+            except (Exception, asyncio.CancelledError) as error:
+                await outcomes.raised(run, error)
+            else:
+                if result is not None or run.activity or failures or queue.retried:
+                    await outcomes.returned(run, result)
+            finally:
+                del running[key]
+                done(key)
+                if run.pass_on or waiters or self.phase is halted or task.cancelling():
+                    self._released(run)
+            now = monotonic()
+            observe(now - run.started)
+            # Callbacks that never wait must not starve timers and sockets.
+            if now > schedule.yield_at:
+                await asyncio.sleep(0)
+                schedule.note_turn()
+                now = monotonic()
+
+    async def _timed(self, call: Callback, limit: float, key: Hashable) -> Any:
+        deadline = asyncio.timeout(limit)
+        try:
+            async with deadline:
+                return await call(key)
+        except TimeoutError as error:
+            if not deadline.expired():
+                raise
+            self._outcomes.results["timeout"] += 1
+            raise TimeoutError(f"the reconcile ran longer than {limit:g} s") from error.__cause__
+
+    async def _set_aside(self, key: Hashable) -> None:
+        queue = self._schedule.queue
+        queue.done(key)
+        if (run := self._schedule.running.get(key)) is not None:
+            run.pass_on = partial(self._take_from_predecessor, key)
+        elif self._resumed is not None:
+            queue.add(key)
+            await self._resumed.wait()
+        else:
+            self._on_refused(key)
+
+    def _take_from_predecessor(self, key: Hashable) -> None:
+        self._schedule.queue.add(key)
+        if self.phase is Phase.HALTED:
+            self._hand_over()
+
+    def _released(self, run: Run) -> None:
+        # Only the run was cancelled, by us or by a task group of its own. Its worker goes on.
+        while run.task.cancelling():
+            run.task.uncancel()
+        if run.pass_on is not None:
+            run.pass_on()
+        if self.phase is Phase.HALTED:
+            self._hand_over()
+        self._schedule.notify()
+
+    def _replace_task(self, name: str, error: BaseException) -> None:
+        """A callback can end its worker, by cancelling the task that it runs in."""
+        if self.phase is Phase.WORKING:
+            self._schedule.log.failure("a worker ended; starting another", error)
+            is_worker = name != self._watchdog_name()
+            self._tasks.spawn(name, self._work() if is_worker else self._report_stuck_runs())
+
+    def _watchdog_name(self) -> str:
+        return f"{self._schedule.name} watchdog"
+
+    def _idle_tasks(self) -> list[str]:
+        busy = {run.task for run in self._schedule.runs()}
+        return [name for name in self._tasks if self._tasks[name] not in busy]
+
+    async def _report_stuck_runs(self) -> None:
+        while True:
+            await asyncio.sleep(STUCK_SECONDS / 4)
+            for run in self._schedule.runs():
+                if not run.reported_stuck and (age := monotonic() - run.started) > STUCK_SECONDS:
+                    run.reported_stuck = True
+                    self._schedule.log.warning(
+                        "reconcile is still running",
+                        key=str(run.key),
+                        seconds=round(age),
+                        at=run.waits_at(),
+                    )

@@ -1,0 +1,160 @@
+"""What a reconcile can do: tracked reads, children, status and Events."""
+
+import builtins
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+
+from controllerkit._log import Logger
+from controllerkit.client import Client
+from controllerkit.controller._host import ManagerView
+from controllerkit.controller.context._children import Children
+from controllerkit.controller.context._status import StatusEdit
+from controllerkit.controller.context._view import RunView
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
+from controllerkit.watch import IndexValue
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+T = TypeVar("T")
+S_co = TypeVar("S_co", covariant=True)
+
+
+class _HasStatus(Protocol[S_co]):
+    @property
+    def status(self) -> S_co | None: ...
+
+
+class Context:
+    """The second argument of a reconcile, good for that one run.
+
+    Reads come from the cache, include this manager's earlier writes, and wake the key when what
+    was read changes.
+    """
+
+    _made: Children | None = None
+
+    def __init__(self, view: RunView) -> None:
+        self._view = view
+
+    @property
+    def client(self) -> Client:
+        """The manager's client, writing under this controller's field manager."""
+        return self._view.shared.client
+
+    @property
+    def manager(self) -> ManagerView:
+        """The manager that runs this controller."""
+        return self._view.shared.manager
+
+    @property
+    def log(self) -> "FilteringBoundLogger":
+        """A structlog logger that adds the controller, the key, the attempt and what woke it."""
+        logger: FilteringBoundLogger = Logger(**self._view.run.log_fields()).bind()
+        return logger
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str, *, live: bool = False) -> T | None: ...
+
+    @overload
+    async def get(
+        self, kind: GVK | str, key: Key | str, *, live: bool = False
+    ) -> dict[str, Any] | None: ...
+
+    async def get(self, kind: Kind, key: Key | str, *, live: bool = False) -> Any:
+        """A copy of the object, or `None`. A string is a name in the reconciled key's namespace.
+
+        `live=True` asks the server, needs no informer, and subscribes to nothing.
+        """
+        view = self._view
+        if live:
+            return await self.client.get(kind, as_key(key, view.namespace))
+        cache, entry = await view.get(kind, key)
+        return entry and cache.decode(kind, entry)
+
+    @overload
+    async def list(
+        self,
+        kind: type[T],
+        options: ListOptions | None = None,
+        index: IndexValue | None = None,
+        *,
+        live: bool = False,
+    ) -> builtins.list[T]: ...
+
+    @overload
+    async def list(
+        self,
+        kind: GVK | str,
+        options: ListOptions | None = None,
+        index: IndexValue | None = None,
+        *,
+        live: bool = False,
+    ) -> builtins.list[dict[str, Any]]: ...
+
+    async def list(
+        self,
+        kind: Kind,
+        options: ListOptions | None = None,
+        index: IndexValue | None = None,
+        *,
+        live: bool = False,
+    ) -> builtins.list[Any]:
+        """The matching objects, from all namespaces unless `options` names one, sorted by key.
+
+        `index` is a `(name, value)` pair, for an index declared in the manager's `caches`.
+        """
+        if live:
+            if index is not None:
+                raise ValueError("an index exists only in the cache, so it cannot be read live")
+            return await self.client.list(kind, options)
+        cache, entries = await self._view.list(kind, options, index)
+        return [cache.decode(kind, entry) for entry in entries]
+
+    async def apply(self, obj: T, owner: Any = None, adopt: bool = False) -> T:
+        """Make the fields of `obj` true by a forced server-side apply; return the stored object.
+
+        Nothing is sent if they already are. With `owner`, the object becomes its child, in its
+        namespace unless it names one. An existing object of another owner is refused, and one
+        with no owner needs `adopt`.
+        """
+        stored: T = await self._children.apply(obj, owner, adopt)
+        return stored
+
+    async def create_if_missing(self, obj: T, owner: Any = None) -> T:
+        """Create `obj` unless it exists, and return the stored object. It never updates.
+
+        So one that exists without an owner is returned as it is. One of another owner is refused.
+        """
+        stored: T = await self._children.create_if_missing(obj, owner)
+        return stored
+
+    async def prune(self, owner: Any) -> None:
+        """Delete the children of `owner` that this controller made and this run has not named.
+
+        It looks among the `owns` kinds, so call it after the last `apply`.
+        """
+        await self._children.prune(owner)
+
+    @overload
+    def status(self, obj: dict[str, Any]) -> AbstractAsyncContextManager[dict[str, Any]]: ...
+
+    @overload
+    def status(self, obj: _HasStatus[T]) -> AbstractAsyncContextManager[T]: ...
+
+    def status(self, obj: Any) -> AbstractAsyncContextManager[Any]:
+        """Edit the object's status in a block. It is written at the end, if it changed.
+
+        That includes a block that raises, but not one that is cancelled.
+        """
+        return StatusEdit(self._view, obj)
+
+    def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
+        """Record a Kubernetes Event on `obj` in the background. Repeats are folded."""
+        self._view.shared.event(obj, reason, message, warning)
+
+    @property
+    def _children(self) -> Children:
+        if self._made is None:
+            self._made = Children(self._view)
+        return self._made

@@ -1,0 +1,1 @@
+"""Which key read what, and which changes were its own writes."""

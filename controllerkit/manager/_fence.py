@@ -1,0 +1,24 @@
+"""What a manager does around each write: check that the writer may, and tell its run."""
+
+from controllerkit.controller import current_run, record_write
+from controllerkit.manager._group import RunnableGroup
+from controllerkit.manager._service import current_work
+from controllerkit.watch import Reply
+
+
+class Fence:
+    """A replica that cannot be sure of what it holds starts no write."""
+
+    def __init__(self, group: RunnableGroup) -> None:
+        self._group = group
+
+    def check_write(self) -> None:
+        if self._group.coordinators:
+            run = current_run.get()
+            coordinator = self._group.coordinator_of(run.schedule if run else current_work.get())
+            if coordinator is not None:
+                coordinator.check_write(run and run.key)
+
+    def record_write(self, reply: Reply) -> None:
+        if (run := current_run.get()) is not None:
+            record_write(run, reply)

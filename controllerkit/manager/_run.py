@@ -1,0 +1,108 @@
+"""A program's entry point: signals, logging, the event loop and the exit code.
+
+This is the only place that changes process-wide settings.
+"""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn
+
+import anyio
+
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor
+from controllerkit.errors import Error
+from controllerkit.manager._manager import Manager, snapshot_of
+
+_YOUNG_OBJECTS = 20_000
+
+
+def run(target: AbstractAsyncContextManager[Manager]) -> None:
+    """Run a manager, or a context manager that yields one, until SIGTERM or Ctrl-C.
+
+    The first signal drains it, and this returns. A second one ends the process at once. If the
+    manager fails, the cause is logged and the process exits with code 1.
+    """
+    from controllerkit.manager.observability._logging import configure_logging
+
+    if not isinstance(target, AbstractAsyncContextManager):
+        raise TypeError(f"run takes a Manager, not {type(target).__name__}")
+    try:
+        configure_logging()
+    except Error as error:
+        sys.exit(str(error))
+    # What is imported by now lives for ever, and decoded objects die young with no cycles.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        succeeded = runner.run(_main(target))
+    if not succeeded:
+        sys.exit(1)
+
+
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
+    try:
+        import uvloop
+    except ImportError:
+        return None
+    factory: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
+    return factory
+
+
+async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
+    managers: list[Manager] = []
+    tasks: Supervisor[str] = Supervisor(lambda name, error: None)
+
+    async def serve() -> None:
+        async with target as manager:
+            if not isinstance(manager, Manager):
+                raise TypeError(f"run needs a Manager, and was given {type(manager).__name__}")
+            managers.append(manager)
+            log.info("started", manager=manager.name)
+            await manager.wait()
+
+    async def listen(signals: AsyncIterator[signal.Signals]) -> None:
+        log.info("stopping", signal=(await anext(signals)).name)
+        if managers:
+            managers[0].request_stop()
+        else:
+            tasks.cancel("main")
+        _exit_now(128 + await anext(signals))
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        main = tasks.spawn("main", serve())
+        tasks.spawn("signals", listen(signals))
+        await tasks.wait("main")
+        await tasks.close()
+    error = None if main.cancelled() else main.exception()
+    if isinstance(error, Error):
+        log.error("stopped", error=str(error))
+    elif error is not None:
+        log.failure("stopped", error)
+    if managers and snapshot_of(managers[0]).abandoned:
+        _exit_now(1)  # The interpreter would wait for a callback's thread.
+    await _end_other_tasks()
+    return error is None
+
+
+async def _end_other_tasks() -> None:
+    """Closing the loop would wait for ever for a callback that ignores cancellation."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        if left := (await asyncio.wait(others, timeout=1))[1]:
+            log.error("exiting with tasks that will not end", tasks=[t.get_name() for t in left])
+            _exit_now(1)
+
+
+def _exit_now(code: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)

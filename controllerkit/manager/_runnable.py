@@ -1,0 +1,145 @@
+"""What a manager runs, and who may work on what."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from types import MethodType
+from typing import Any, NamedTuple, Protocol
+
+from controllerkit.controller import KeyFilter, Reconciler, Runner, Status, check_arguments
+
+
+class Work(Protocol):
+    """What decides which replica does a piece of work."""
+
+    @property
+    def needs_lease(self) -> bool: ...
+
+    @property
+    def shardable(self) -> bool: ...
+
+
+class OtherWork(NamedTuple):
+    """Code that is no reconcile, such as a service or an `initial_sync`."""
+
+    needs_lease: bool = True
+    shardable: bool = False
+
+
+class Runnable(Work, Protocol):
+    """A controller or a service while a manager has it. The calls come in the order given here."""
+
+    name: str
+
+    @property
+    def busy(self) -> bool:
+        """Whether any of the user's code is running in it."""
+
+    def status(self) -> Status: ...
+
+    def runners(self) -> list[Runner]: ...
+
+    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+        """Sync its caches. If `patient`, a kind that cannot be read yet is no error.
+
+        Keys that `accepts` refuses are another replica's.
+        """
+
+    async def open(self) -> None:
+        """Set up what needs the lease, before `initial_sync`."""
+
+    def begin(self, leaving: Iterable[Runner]) -> None:
+        """Start work, but on no key that a predecessor among `leaving` still holds."""
+
+    async def gain(self, among: KeyFilter) -> None:
+        """Start work on keys that have become this replica's."""
+
+    def halt(self) -> None:
+        """Start no more runs."""
+
+    def abort(self) -> None:
+        """Cancel all of its work at once."""
+
+    async def drain(
+        self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
+    ) -> None:
+        """Let its runs finish. With `spare`, those that wait for the manager go on."""
+
+    async def stop(self, timeout: float) -> None:
+        """End what other runnables' last runs could still use, and give up its keys."""
+
+    async def close(self) -> None:
+        """Release its caches and its tasks."""
+
+
+class Coordinator(Protocol):
+    """Says who may work on what: an election, or shards.
+
+    The calls come in the order `prepare`, `run`, `release`. The last one always does.
+    """
+
+    @property
+    def admits(self) -> bool:
+        """Whether the runnables that it governs may begin."""
+
+    @property
+    def accepts(self) -> KeyFilter | None:
+        """Tells which of their keys are this replica's, unless all are."""
+
+    @property
+    def in_transition(self) -> bool:
+        """Whether this replica is taking or giving up something."""
+
+    def governs(self, work: Work) -> bool: ...
+
+    def check_write(self, key: Any) -> None:
+        """Raise `LeadershipLost` unless work on `key` may write now."""
+
+    async def prepare(self) -> None:
+        """Start watching the Leases, and take nothing. Raises if they cannot be used."""
+
+    async def run(self) -> None: ...
+
+    async def release(self, runnables: Sequence[Runnable]) -> None:
+        """Give up what none of these still works under. A failure is logged, not raised."""
+
+
+def identity(runnable: object) -> Hashable:
+    """A runnable need not be hashable, and each mention of a method makes a new object."""
+    if isinstance(runnable, MethodType):
+        return id(runnable.__self__), id(runnable.__func__)
+    return id(runnable)
+
+
+def name_of(runnable: Any) -> str:
+    """Raise `TypeError` for what is no runnable."""
+    if isinstance(runnable, Reconciler):
+        return runnable.name
+    is_context = isinstance(runnable, AbstractAsyncContextManager)
+    function = getattr(runnable, "run", runnable)
+    if isinstance(runnable, type) or not (is_context or callable(function)):
+        raise TypeError(
+            "a runnable is a Controller, a Reconciler, an async context manager or an "
+            f"`async def service(manager)`, not {type(runnable).__name__}"
+        )
+    if not is_context:
+        check_arguments(function, "service", "manager")
+    name = getattr(runnable, "name", None) or getattr(runnable, "__name__", None)
+    return str(name or type(runnable).__name__.lower())
+
+
+def check_names(runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str]:
+    """Name each runnable. Only services that have no `name` of their own may be numbered."""
+    used, names = set(taken), dict[Hashable, str]()
+    for runnable in runnables:
+        name = stem = name_of(runnable)
+        if identity(runnable) in names:
+            raise ValueError(f'"{name}" is given twice')
+        number = 1
+        while name in used:
+            if hasattr(runnable, "name"):
+                raise ValueError(f'two runnables are named "{name}"; give one of them `name=`')
+            number += 1
+            name = f"{stem}-{number}"
+        used.add(name)
+        names[identity(runnable)] = name
+    return list(names.values())

@@ -1,0 +1,1 @@
+"""Leases, and the election of one leader among replicas."""

@@ -1,0 +1,158 @@
+"""Holding one Lease, from winning it to giving it up or losing it. Neither end is ever undone.
+
+The holder is sure for `renew_deadline` from the moment when it *sent* its last good renewal. Others
+wait the longer `duration` from the moment when they *saw* that renewal, so the two never overlap.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from controllerkit._tasks import Supervisor
+from controllerkit.errors import Conflict, Error, LeadershipLost, NotFound
+from controllerkit.manager.election._leases import Leases, Record, clock
+
+_ATTEMPTS_AFTER_CONFLICTS = 3
+
+
+class LeaseHolder:
+    """`on_lost` is called at most once, straight from the event loop."""
+
+    def __init__(
+        self,
+        leases: Leases,
+        name: str,
+        labels: Mapping[str, str],
+        on_lost: Callable[[BaseException], None],
+    ) -> None:
+        self.name = name
+        self._leases = leases
+        self._settings = leases.settings
+        self._labels = labels
+        self._on_lost = on_lost
+        self._record: Record | None = None
+        self._may_hold = False  # Also after a claim whose answer never came.
+        self._sure_until = float("-inf")
+        self._last_error: Error | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._lose(error))
+
+    def __str__(self) -> str:
+        return f'the Lease "{self._leases.namespace}/{self.name}"'
+
+    @property
+    def sure(self) -> bool:
+        return clock() < self._sure_until
+
+    def rival(self) -> Record | None:
+        """The Lease, while another holds it and it has not run out."""
+        seen = self._leases.get(self.name)
+        held = seen and seen.holder not in ("", self._leases.identity) and clock() < seen.expires
+        return seen if held else None
+
+    async def win(self) -> None:
+        """Return once the Lease is ours. It is then renewed until `stop`."""
+        leases = self._leases
+        while True:
+            while rival := self.rival():
+                await leases.wait(rival.expires)
+            seen = leases.get(self.name)
+            sent, self._may_hold = clock(), True
+            try:
+                self._record = await leases.claim(self.name, seen, self._labels)
+            except Error as error:
+                leases.warn("cannot take the lease; still trying", error)
+            else:
+                if clock() < sent + self._settings.renew_deadline:
+                    break
+            await leases.wait_past(self.name, seen)
+        self._extend(sent)
+        self._tasks.spawn("renewals", self._renew(sent + self._settings.retry_period))
+
+    async def stop(self) -> None:
+        """Renew no more. Unless `vacate` follows, the Lease runs out by itself."""
+        self._end()
+        await self._tasks.close()
+
+    async def vacate(self) -> Record | None:
+        """After `stop`, free the Lease for the next holder. Return it, if it was ours."""
+        return await self._last_write(self._leases.vacate)
+
+    async def label(self, labels: Mapping[str, str]) -> None:
+        """After `stop`, renew one last time, with these labels."""
+        await self._last_write(lambda over: self._leases.claim(self.name, over, labels))
+
+    async def _last_write(self, write: Callable[[Record], Awaitable[Record]]) -> Record | None:
+        try:
+            return await self._rewrite(write) if self._may_hold else None
+        except LeadershipLost:
+            return None
+
+    async def _renew(self, due: float) -> None:
+        leases, period = self._leases, self._settings.retry_period
+        while True:
+            seen = leases.get(self.name)
+            # News of another holder may be old, so it only brings the next renewal forward.
+            while clock() < due and ((now := leases.get(self.name)) is seen or leases.is_mine(now)):
+                await leases.wait(due)
+            sent = clock()
+            if not self.sure:
+                raise self._lapse()
+            try:
+                await self._rewrite(lambda over: leases.claim(self.name, over, self._labels))
+            except LeadershipLost as error:
+                self._lose(error)
+                return
+            except Error as error:
+                self._last_error, due = error, sent + period / 4
+                leases.warn("cannot renew the lease; still trying", error)
+                continue
+            if not self.sure:
+                raise self._lapse()
+            self._extend(sent)
+            due = sent + period
+
+    async def _rewrite(self, write: Callable[[Record], Awaitable[Record]]) -> Record:
+        """A conflict may be no more than a new label, or a write of ours that landed late."""
+        record = self._record
+        for _ in range(_ATTEMPTS_AFTER_CONFLICTS):
+            if record is None:
+                record = await self._leases.read(self.name)
+                if record is None:
+                    raise LeadershipLost(f"{self} was deleted")
+                if not self._leases.is_mine(record):
+                    holder = repr(record.holder) if record.holder else "nobody"
+                    raise LeadershipLost(f"{self} is now held by {holder}")
+                self._record = record
+            try:
+                self._record = await write(record)
+            except (Conflict, NotFound):
+                record = self._record = None
+            else:
+                return self._record
+        raise Error(f"something else keeps changing {self}")
+
+    def _extend(self, sent: float) -> None:
+        self._end()
+        self._sure_until, self._last_error = sent + self._settings.renew_deadline, None
+        # A timer, not a task: after a freeze it fires before any run that slept can go on.
+        self._alarm = asyncio.get_running_loop().call_later(
+            self._sure_until - clock(), lambda: self._lose(self._lapse())
+        )
+
+    def _lapse(self) -> LeadershipLost:
+        cause = self._last_error or "the process was frozen, or its event loop was blocked"
+        seconds = self._settings.renew_deadline
+        return LeadershipLost(f"{self} was not renewed for {seconds:g} s: {cause}")
+
+    def _lose(self, error: BaseException) -> None:
+        if self._alarm is not None:
+            self._end()
+            self._may_hold = False
+            self._tasks.cancel("renewals")
+            self._on_lost(error)
+
+    def _end(self) -> None:
+        self._sure_until = float("-inf")
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None

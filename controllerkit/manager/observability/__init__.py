@@ -1,0 +1,1 @@
+"""What a manager tells about itself: health, probes, metrics, explanations and logs."""

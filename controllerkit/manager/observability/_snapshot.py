@@ -1,0 +1,90 @@
+"""A manager's state at one moment. Health, probes, metrics, `explain` and `settle` read it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from controllerkit._text import describe
+from controllerkit.cluster import Cluster
+from controllerkit.controller import Health, Run, Runner, Status
+from controllerkit.manager._group import Member, RunnableGroup, Stage
+from controllerkit.watch import State
+
+
+class ManagerPhase(Enum):
+    NEW = "not started"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+
+
+class ControllerSnapshot(NamedTuple):
+    """`runner` has its counters and its keys, which are too many to copy."""
+
+    runner: Runner
+    status: Status
+    runs: list[Run]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """It is good until the event loop's next turn."""
+
+    phase: ManagerPhase
+    #: What killed the manager.
+    error: BaseException | None
+    #: Whether a start, a stop or a restart is under way.
+    changing: bool
+    #: Whether it is taking its lease, or taking or giving up a shard.
+    in_transition: bool
+    #: The status of each runnable that is not leaving, by name.
+    runnables: dict[str, Status]
+    #: All that may have runs. Of two with one name, the first is the one at work.
+    controllers: list[ControllerSnapshot]
+    clusters: Sequence[Cluster]
+    #: By the name of the Lease, whether this replica holds it.
+    leases: dict[str, bool]
+    #: By the name of the shards, those that this replica holds.
+    shards: dict[str, frozenset[int]]
+    #: Runs that ignored their cancellation at the stop.
+    abandoned: list[Run]
+
+    def health(self) -> Health:
+        kinds: dict[str, Status] = {}
+        for cache in self.clusters[0].caches:
+            if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
+                kinds[cache.name] = Status(cache.state, str(cache.error or ""))
+        problems = []
+        if self.error is not None:
+            problems.append(f"manager: failed: {describe(self.error)}")
+        elif self.phase is not ManagerPhase.RUNNING:
+            problems.append(f"manager: {self.phase.value}")
+        for what, statuses in (("kind", kinds), ("controller", self.runnables)):
+            problems += [
+                f"{what} {name}: {status.state}{status.reason and f' ({status.reason})'}"
+                for name, status in statuses.items()
+                if status.state not in (State.RUNNING, State.STANDBY)
+            ]
+        return Health(not problems, self.runnables, kinds, tuple(problems))
+
+
+def survey(group: RunnableGroup) -> tuple[dict[str, Status], list[ControllerSnapshot]]:
+    """The `runnables` and the `controllers` of a snapshot."""
+
+    def shown(member: Member, status: Status) -> Status:
+        waits = member.stage is not Stage.JOINING and not group.may_begin(member.runnable)
+        if waits and status == Status(State.STARTING):
+            return Status(State.STANDBY, "another replica may hold the lease")
+        return status
+
+    runnables: dict[str, Status] = {}
+    controllers = []
+    for member in group.members():
+        if member.stage is not Stage.LEAVING:
+            runnables.setdefault(member.runnable.name, shown(member, member.runnable.status()))
+        for runner in member.runnable.runners():
+            status = shown(member, runner.status())
+            controllers.append(ControllerSnapshot(runner, status, runner.runs()))
+    return runnables, controllers

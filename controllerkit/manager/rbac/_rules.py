@@ -1,0 +1,205 @@
+"""What a manager asks of the API server, derived from what its runnables declare.
+
+This is the one source of the generated RBAC, of the test kit's and of the check at the start.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
+from itertools import product
+from typing import Any, NamedTuple, Protocol
+
+from controllerkit.client import Client
+from controllerkit.controller import Controller, Reconciler, policy_rule
+from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.objects import Kind, ListOptions
+from controllerkit.watch import CacheOptions
+
+Scope = Sequence[str | None]  # Namespaces, where `None` is the whole cluster.
+
+
+class Settings(Protocol):
+    """What a manager was given, as far as its permissions depend on it."""
+
+    name: str
+    client: Client
+    runnables: tuple[Any, ...]
+    namespaces: tuple[str, ...] | None
+    caches: tuple[CacheOptions, ...]
+    lease: Lease | None
+    shards: Shards | None
+    sync_timeout: float
+
+    @property
+    def builder(self) -> Callable[..., Any] | None: ...
+
+
+class Necessity(IntEnum):
+    """What follows at the start if a permission is missing."""
+
+    UNCHECKED = 0
+    POSSIBLE = 1  # A warning.
+    CERTAIN = 2  # An error.
+
+
+class Permission(NamedTuple):
+    """One verb on one resource or subresource. With `group` None, `resource` is a URL."""
+
+    namespace: str | None
+    group: str | None
+    resource: str
+    name: str
+    verb: str
+
+
+class Served(NamedTuple):
+    """Where a kind is served."""
+
+    group: str
+    plural: str
+    namespaced: bool
+    has_status: bool
+
+
+def declared_kinds(runnables: Iterable[Any]) -> Iterator[Kind]:
+    """The kinds that these runnables reach through an API server."""
+    for each in runnables:
+        if isinstance(each, Controller):
+            if _is_fed_by_server(each) or each.finalizer is not None or each.owns:
+                yield each.kind
+            yield from (*each.owns, *each.reads, *(watch.kind for watch in each.watches))
+
+
+def _is_fed_by_server(controller: Controller) -> bool:
+    return controller.informer is None or isinstance(controller.informer.source, Client)
+
+
+class Rules:
+    """`permissions` holds all that `manager` needs to run `runnables`, in a stable order.
+
+    `places` has every declared kind, and those of the manager's `caches` that are known. `home()`
+    is the default namespace, and is asked for only if it matters.
+    """
+
+    def __init__(
+        self,
+        manager: Settings,
+        runnables: Iterable[Any],
+        places: Mapping[Kind, Served],
+        home: Callable[[], str],
+    ) -> None:
+        self.permissions: dict[Permission, Necessity] = {}
+        self._manager = manager
+        self._places = places
+        self._everywhere: Scope = manager.namespaces or [None]
+        configured = [(places[c.kind], c.options) for c in manager.caches if c.kind in places]
+        self._narrowed = {place[:2]: options for place, options in configured}
+        for each in runnables:
+            if isinstance(each, Controller):
+                self._controller(each)
+            elif isinstance(each, Reconciler) and each.takes_context:
+                self._events(self._everywhere)
+            for rule in getattr(each, "rbac", ()):
+                self._add_rule(policy_rule(rule))
+        for place, _ in configured:
+            # Such a cache starts at its first use, which may never come.
+            self._grant(place, self._scope(place), "list watch get", Necessity.POSSIBLE)
+        leases = Served("coordination.k8s.io", "leases", True, False)
+        for setting, more in ((manager.lease, ""), (manager.shards, "delete")):
+            if setting is not None:
+                scope = [setting.namespace or home()]
+                self._grant(
+                    leases, scope, f"list watch get create update {more}", Necessity.CERTAIN
+                )
+
+    def _controller(self, controller: Controller) -> None:
+        places = self._places
+        scope = self._everywhere
+        if (own := places.get(controller.kind)) is not None:
+            scope = self._own_kind(controller, own)
+        for kind in controller.owns:
+            self._read(places[kind], self._scope(places[kind]))
+            self._grant(places[kind], self._scope(places[kind]), "create patch delete")
+        for kind in controller.reads:
+            self._read(places[kind], self._scope(places[kind]))
+        for watch in controller.watches:
+            self._read(places[watch.kind], self._scope(places[watch.kind], watch.options))
+        if _has_context(controller):
+            if own is not None and not own.namespaced and self._manager.namespaces:
+                # Events about a cluster-scoped object are kept in `default`.
+                scope = ["default", *self._everywhere]
+            self._events(scope)
+
+    def _own_kind(self, controller: Controller, own: Served) -> Scope:
+        if (informer := controller.informer) is None:
+            scope = self._scope(own, controller.options)
+            self._read(own, scope)
+        else:
+            # The user's own informer ignores the manager's `namespaces`, and may have other rights.
+            options, source = informer.spec.options, informer.source
+            scope = [options.namespace if options and own.namespaced else None]
+            if isinstance(source, Client):
+                shared = source.raw.link is self._manager.client.raw.link
+                self._read(own, scope, Necessity.CERTAIN if shared else Necessity.UNCHECKED)
+        if controller.finalizer is not None:
+            self._grant(own, scope, "get patch")
+        if own.has_status and _has_context(controller):
+            self._grant(own, scope, "patch", Necessity.POSSIBLE, "/status")
+        if controller.owns:
+            # Some clusters, OpenShift among them, ask for this to set `blockOwnerDeletion`.
+            self._grant(own, scope, "update", Necessity.UNCHECKED, "/finalizers")
+        return scope
+
+    def _scope(self, place: Served, options: ListOptions | None = None) -> Scope:
+        if not place.namespaced:
+            return [None]
+        for narrowing in (options, self._narrowed.get(place[:2])):
+            if narrowing is not None and narrowing.namespace:
+                return [narrowing.namespace]
+        return self._everywhere
+
+    def _read(self, place: Served, scope: Scope, need: Necessity = Necessity.CERTAIN) -> None:
+        self._grant(place, scope, "list watch", need)
+        self._grant(place, scope, "get", min(need, Necessity.POSSIBLE))
+
+    def _events(self, scope: Scope) -> None:
+        events = Served("events.k8s.io", "events", True, False)
+        self._grant(events, scope, "create patch", Necessity.POSSIBLE)
+
+    def _add_rule(self, rule: Mapping[str, list[str]]) -> None:
+        verbs, names = rule["verbs"], rule.get("resourceNames") or [""]
+        for url, verb in product(rule.get("nonResourceURLs", ()), verbs):
+            self._add(Permission(None, None, url, "", verb), Necessity.CERTAIN)
+        for group, resource in product(rule.get("apiGroups", [""]), rule.get("resources", ())):
+            wide = self._manager.namespaces and self._is_cluster_scoped(group, resource)
+            for namespace, name, verb in product(
+                [None] if wide else self._everywhere, names, verbs
+            ):
+                self._add(Permission(namespace, group, resource, name, verb), Necessity.CERTAIN)
+
+    def _is_cluster_scoped(self, group: str, resource: str) -> bool:
+        from controllerkit.kinds import lookup
+
+        plural = resource.partition("/")[0]
+        for place in self._places.values():
+            if place[:2] == (group, plural):
+                return not place.namespaced
+        info = lookup(f"{plural}.{group}") if "/" not in group else None
+        return info is not None and info.gvk.group == group and not info.namespaced
+
+    def _grant(
+        self,
+        place: Served,
+        scope: Scope,
+        verbs: str,
+        need: Necessity = Necessity.CERTAIN,
+        suffix: str = "",
+    ) -> None:
+        for namespace, verb in product(scope, verbs.split()):
+            self._add(Permission(namespace, place.group, place.plural + suffix, "", verb), need)
+
+    def _add(self, permission: Permission, need: Necessity) -> None:
+        self.permissions[permission] = max(need, self.permissions.get(permission, need))
+
+
+def _has_context(controller: Controller) -> bool:
+    return controller.takes_context or controller.finalizer is not None

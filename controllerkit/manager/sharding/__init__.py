@@ -1,0 +1,1 @@
+"""Sharing the keys of controllers out among replicas."""

@@ -1,0 +1,122 @@
+"""Which replicas share the shards. Each holds a Lease of its own, which vouches for its shards.
+
+So a replica renews one Lease however many shards it has. A member counts until its Lease has been
+vacated, by itself or by a peer that saw it run out. No identity that held a shard ever returns.
+"""
+
+from collections.abc import Callable
+
+from controllerkit._log import log
+from controllerkit.errors import ConfigError, Error
+from controllerkit.manager.election._holder import LeaseHolder
+from controllerkit.manager.election._leases import Leases, Record, clock
+from controllerkit.manager.election._settings import (
+    COUNT_LABEL,
+    GROUP_LABEL,
+    LEAVING_LABEL,
+    Shards,
+    member_lease_name,
+)
+
+
+class Membership:
+    def __init__(
+        self, leases: Leases, shards: Shards, on_lost: Callable[[BaseException], None]
+    ) -> None:
+        self._leases = leases
+        self._shards = shards
+        self._last_gone = ""  # Its shards are taken one after another, and one answer serves all.
+        labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
+        self.holder = LeaseHolder(
+            leases, member_lease_name(shards, leases.identity), labels, on_lost
+        )
+
+    def records(self) -> list[Record]:
+        return [record for record in self._leases.all() if COUNT_LABEL in record.labels]
+
+    def takers(self) -> set[str]:
+        """The members among which the shards are shared out."""
+        return {
+            record.holder
+            for record in self.records()
+            if record.holder
+            and self._agrees(record)
+            and not (record.deleted or LEAVING_LABEL in record.labels)
+        }
+
+    def is_over(self, record: Record) -> bool:
+        """Whether a peer's Lease should be given to `evict`."""
+        ended = not record.holder or record.expires <= clock()
+        return ended and not record.deleted and record.name != self.holder.name
+
+    async def has_left(self, identity: str) -> bool:
+        """Ask the server: the watch may know of a shard's holder, and not yet of its membership."""
+        if identity != self._last_gone:
+            record = await self._leases.read(member_lease_name(self._shards, identity))
+            if record is not None and record.holder:
+                return False
+            self._last_gone = identity
+        return True
+
+    async def evict(self, record: Record) -> None:
+        """Vacating comes first, for it tells the others that they need not wait any longer."""
+        try:
+            if record.holder:
+                vacated = await self._leases.vacate(record)
+                log.info("a replica is gone", shards=self._shards.name, identity=record.holder)
+                await self._leases.delete(vacated)
+            else:
+                await self._leases.delete(record)
+        except Error as error:
+            self._leases.warn("cannot remove the lease of a replica that is gone", error)
+        await self._leases.wait_past(record.name, record)
+
+    async def check_count(self) -> None:
+        """Raise if a replica with another count lives. Only its next renewal can prove that."""
+        renewed_at: dict[str, object] = {}
+        while others := [r for r in self.records() if r.holder and not self._agrees(r)]:
+            for record in others:
+                renewed = record.spec.get("renewTime")
+                first = renewed_at.setdefault(record.name, renewed)
+                if renewed != first and LEAVING_LABEL not in record.labels:
+                    raise ConfigError(
+                        f'the replicas of the shards "{self._leases.namespace}/{self._shards.name}"'
+                        f" disagree: this one has count={self._shards.count}, and "
+                        f"{record.holder!r} has count={record.labels[COUNT_LABEL]}; "
+                        "to change the count, stop every replica first"
+                    )
+            oldest = min(others, key=lambda record: record.expires)
+            if self.is_over(oldest):
+                await self.evict(oldest)
+            else:
+                await self._leases.wait(oldest.expires)
+
+    async def join(self) -> None:
+        await self.holder.win()
+        # Of two replicas that join at once, at least the later one now sees the other.
+        while not self._leases.is_mine(seen := self._leases.get(self.holder.name)):
+            await self._leases.wait_past(self.holder.name, seen)
+        await self.check_count()
+
+    async def check_watch(self) -> None:
+        """Until cancelled, list again whenever the watch misses this replica's own renewals.
+
+        Renewals succeed without the watch, but only the watch tells of a newcomer, or of a shard's
+        Lease that was deleted and that a peer may take after `duration`.
+        """
+        leases, name = self._leases, self.holder.name
+        extra = (self._shards.renew_deadline - self._shards.retry_period) / 2
+        while True:
+            await leases.wait_past(name, leases.get(name), extra)
+
+    async def leave(self) -> None:
+        """Free all of this replica's shards, in one write."""
+        if record := await self.holder.vacate():
+            await self._leases.delete(record)
+
+    async def stand_aside(self) -> None:
+        """Ask for no shards, but keep those still held until the membership runs out."""
+        await self.holder.label({LEAVING_LABEL: "true"})
+
+    def _agrees(self, record: Record) -> bool:
+        return record.labels[COUNT_LABEL] == str(self._shards.count)
