@@ -27,7 +27,7 @@ class Shape:
         """The schema of the class in a property, inside any lists and maps, and its shape."""
         schema = self.schema["properties"].get(wire)
         while isinstance(schema, dict):
-            if _SHAPE in schema:
+            if isinstance(schema.get(_SHAPE), Shape):
                 return schema, schema[_SHAPE]
             schema = schema.get("items") or schema.get("additionalProperties")
         return None

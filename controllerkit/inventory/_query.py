@@ -16,11 +16,15 @@ MAX_ORDER = 8
 _MAX_ODD_KEYS = 2
 
 # SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
-# Older SQLite also cuts text short at a NUL, so the JSON is respelt as by `_without_nul`.
-_BODY = (
+_BODY = "CASE WHEN json_valid(o.body) THEN o.body END"
+# Older SQLite cuts text short at a NUL, so JSON is first respelt as by `_without_nul`.
+_RESPELT = (
+    r"replace(replace(replace({}, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
+    r" '\u0000', '\u0001\u0001')"
+)
+_RESPELT_BODY = (
     r"CASE WHEN NOT json_valid(o.body) THEN NULL WHEN o.body NOT GLOB '*\u000[01]*' THEN o.body"
-    r" ELSE replace(replace(replace(o.body, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
-    r" '\u0000', '\u0001\u0001') END"
+    f" ELSE {_RESPELT.format('o.body')} END"
 )
 _PLAIN_KEY = re.compile(r'[^"\\<>&\x00-\x1f\u2028\u2029]+')
 _NUMBER = "('integer', 'real')"
@@ -60,7 +64,7 @@ class Query:
             self._conditions.append(self._predicate(where))
         # A missing field counts as minus infinity, since NULL would compare with nothing.
         self._order = [
-            (f"coalesce(json_extract({self._at(steps)}), -9e999)", down)
+            (f"coalesce({self._field(steps)[1]}, -9e999)", down)
             for steps, down in ((parse_path(p.removeprefix("-")), p[0] == "-") for p in paths)
         ] + [("o.namespace", False), ("o.name", False)]
         identity = repr((self._conditions, self._order, self._values))
@@ -156,13 +160,26 @@ class Query:
             self._conditions.append(f"{text} {'=' if equal else '!='} {self._bind(wanted)}")
 
     def _text(self, path: str) -> str:
-        at = self._at(tuple(path.split(".")))
+        sort, value = self._field(tuple(path.split(".")))
         return (
-            f"CASE json_type({at}) WHEN 'true' THEN 'true' WHEN 'false' THEN 'false'"
-            f" ELSE nullif(json_extract({at}) || '', '') END"
+            f"CASE {sort} WHEN 'true' THEN 'true' WHEN 'false' THEN 'false'"
+            f" ELSE nullif({value} || '', '') END"
         )
 
-    def _at(self, steps: Steps, document: str = _BODY) -> str:
+    def _field(self, steps: Steps, document: str | None = None) -> tuple[str, str]:
+        """The SQL for a field's JSON type, and for its value with text respelt.
+
+        The path starts at `document`, which is respelt already, or else at the body.
+        """
+        if document or any(isinstance(s, str) and not _PLAIN_KEY.fullmatch(s) for s in steps):
+            at = ", ".join(self._at(steps, document or _RESPELT_BODY))
+            return f"json_type({at})", f"json_extract({at})"
+        # Respelling only the field is faster. Given two paths, json_extract leaves it as JSON.
+        body, route = self._at(steps, _BODY)
+        field = _RESPELT.format(f"json_extract({body}, {route}, {route})")
+        return f"json_type({body}, {route})", f"json_extract({field}, '$[0]')"
+
+    def _at(self, steps: Steps, document: str) -> tuple[str, str]:
         """The two arguments that lead a JSON function to a field."""
         route, odd = "$", 0
         for step in steps:
@@ -182,7 +199,7 @@ class Query:
                     f" WHERE key = {self._bind(_without_nul(step))})"
                 )
                 route = "$"
-        return f"{document}, {self._bind(route)}"
+        return document, self._bind(route)
 
     def _predicate(self, predicate: Predicate) -> str:
         op = predicate._op
@@ -190,21 +207,17 @@ class Query:
             glue = " AND " if op == "and" else " OR "
             return f"({glue.join(self._predicate(part) for part in predicate._parts)})"
         # Each [*] joins the elements of a list or a map, and the path goes on from each of them.
-        steps, document, guards = predicate._path, _BODY, []
+        steps, document, guards = predicate._path, None, []
         joins: list[str] = []
         while None in steps:
             split, name = steps.index(None), f"each{len(joins)}"
-            joins.append(f"json_each({self._at(steps[:split], document)}) AS {name}")
+            at = ", ".join(self._at(steps[:split], document or _RESPELT_BODY))
+            joins.append(f"json_each({at}) AS {name}")
             guards.append(f"{name}.key IS NOT NULL")  # Of a scalar, json_each gives the scalar.
             steps = steps[split + 1 :]
             document = f"CASE WHEN {name}.atom IS NULL THEN {name}.value END"
-        if steps:
-            at = self._at(steps, document)
-            test = self._comparison(
-                predicate, f"coalesce(json_type({at}), 'null')", f"json_extract({at})"
-            )
-        else:
-            test = self._comparison(predicate, f"{name}.type", f"{name}.value")
+        sort, value = self._field(steps, document) if steps else (f"{name}.type", f"{name}.value")
+        test = self._comparison(predicate, f"coalesce({sort}, 'null')", value)
         if joins:
             test = (
                 f"EXISTS (SELECT 1 FROM {', '.join(joins)} WHERE {' AND '.join([*guards, test])})"
