@@ -1,7 +1,7 @@
 """An asyncio framework for Kubernetes controllers."""
 
 from controllerkit.apply import Readiness, apply_set, delete_set, readiness
-from controllerkit.client import ApiResource, Client, Page, WatchEvent
+from controllerkit.client import ApiResource, Client, ExecResult, Page, WatchEvent
 from controllerkit.controller import (
     Context,
     Controller,
@@ -86,6 +86,7 @@ __all__ = [
     "Controller",
     "DecodeError",
     "Error",
+    "ExecResult",
     "FieldConflict",
     "Finalizer",
     "Forbidden",

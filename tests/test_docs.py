@@ -10,7 +10,13 @@ from pathlib import Path
 import pytest
 
 import controllerkit as ck
-from controllerkit.client import MAX_DEPTH, MAX_EVENT_BYTES, MAX_PAGE_BYTES
+from controllerkit.client import (
+    MAX_DEPTH,
+    MAX_EVENT_BYTES,
+    MAX_LINE_BYTES,
+    MAX_OUTPUT_BYTES,
+    MAX_PAGE_BYTES,
+)
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")}
@@ -78,6 +84,8 @@ def test_every_public_name_has_a_docstring():
     [
         f"| One watch event | {MAX_EVENT_BYTES // 2**20} MiB",
         f"| One page of a list | {MAX_PAGE_BYTES // 2**20} MiB",
+        f"| The output of `client.exec` | {MAX_OUTPUT_BYTES // 2**20} MiB",
+        f"| A line of `client.logs` | {MAX_LINE_BYTES // 2**20} MiB",
         f"| Nesting of an object | {MAX_DEPTH} levels",
     ],
 )

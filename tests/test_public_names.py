@@ -8,7 +8,7 @@ import pytest
 
 PUBLIC = {
     "controllerkit": """
-        ApiResource ChangeStream Page WatchEvent
+        ApiResource ChangeStream ExecResult Page WatchEvent
         AlreadyExists ApiError CacheOptions Change ChangeType Client Column Condition ConfigError
         Conflict Context Controller DecodeError Error FieldConflict Finalizer Forbidden GVK Health
         Informer Invalid Key KindNotServed LabelSelector LabelSelectorRequirement LeadershipLost

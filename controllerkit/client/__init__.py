@@ -1,16 +1,27 @@
 """Talking to the API server: kubeconfig, credentials, transport, discovery and `Client`."""
 
-from controllerkit.client._client import Client, Page, WatchEvent
+from controllerkit.client._client import Client
 from controllerkit.client._json import Members, RawEvent, RawPage, split_members
-from controllerkit.client._limits import MAX_DEPTH, MAX_EVENT_BYTES, MAX_PAGE_BYTES
+from controllerkit.client._limits import (
+    MAX_DEPTH,
+    MAX_EVENT_BYTES,
+    MAX_LINE_BYTES,
+    MAX_OUTPUT_BYTES,
+    MAX_PAGE_BYTES,
+)
+from controllerkit.client._pods import ExecResult
 from controllerkit.client._resource import ApiResource, Write, WriteHooks
+from controllerkit.client._results import Page, WatchEvent
 
 __all__ = [
     "MAX_DEPTH",
     "MAX_EVENT_BYTES",
+    "MAX_LINE_BYTES",
+    "MAX_OUTPUT_BYTES",
     "MAX_PAGE_BYTES",
     "ApiResource",
     "Client",
+    "ExecResult",
     "Members",
     "Page",
     "RawEvent",

@@ -134,9 +134,10 @@ class Bridge(ApiClient):
         )
 
     async def _upgrade(self, request: Request) -> WebSocket:
-        socket = await self._raw.link.connection.websocket(request)
-        if isinstance(socket, int):
-            error = ApiException(status=socket, reason="the server refused the WebSocket")
+        request.upgrade, request.repeatable, request.stream = True, False, False
+        reply = await self._raw.send(request)
+        if (socket := reply.socket) is None:
+            error = ApiException(status=reply.status, reason="the server refused the WebSocket")
             cast(Any, error).body = b""  # The base class decodes it.
             raise error
         return socket

@@ -2,21 +2,20 @@
 
 import builtins
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
-
-import msgspec
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
-from controllerkit.client._json import Members, split_members
 from controllerkit.client._link import Link
+from controllerkit.client._pods import ExecResult, read_log, run_command
 from controllerkit.client._raw import PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
+from controllerkit.client._results import Page, WatchEvent, decode_object, item_decoder
 from controllerkit.client.config import config_from, config_loader, load_config, parse_kubeconfig
 from controllerkit.client.transport import Metrics
-from controllerkit.errors import ApiError, DecodeError, KindNotServed, NotFound
+from controllerkit.errors import ApiError, KindNotServed, NotFound
 from controllerkit.objects import (
     GVK,
     Key,
@@ -24,7 +23,6 @@ from controllerkit.objects import (
     ListOptions,
     apply_body,
     as_key,
-    decoder,
     gvk_of,
     keep_unknown,
     kind_of,
@@ -40,21 +38,6 @@ Propagation = Literal["Foreground", "Background", "Orphan"]
 
 _PAGE_SIZE = 500
 _WATCH_SECONDS = 1800
-
-
-class Page(NamedTuple, Generic[T]):
-    """One page of a list. `continue_token` is `None` on the last."""
-
-    items: list[T]
-    resource_version: str
-    continue_token: str | None
-
-
-class WatchEvent(NamedTuple, Generic[T]):
-    """One change: `type` is `"ADDED"`, `"MODIFIED"` or `"DELETED"`."""
-
-    type: str
-    object: T
 
 
 class Client:
@@ -197,7 +180,7 @@ class Client:
         """Return the object, or `None` if it does not exist."""
         resource, key = await self._locate(kind, key)
         data = await self.raw.get(resource, key)
-        return None if data is None else _decode(kind, resource, data)
+        return None if data is None else decode_object(kind, resource, data)
 
     @overload
     async def list(self, kind: type[T], options: ListOptions | None = None) -> builtins.list[T]: ...
@@ -220,7 +203,7 @@ class Client:
         options = _check_options(options)
         resource = await self.resolve(kind)
         items, version, token = await self.raw.list(resource, options)
-        read = _reader(kind, resource)
+        read = item_decoder(kind, resource)
         return Page([read(item) for item in items], version, token)
 
     @overload
@@ -247,7 +230,7 @@ class Client:
             items.clear()
             options = options.replace(resource_version=version)
         resource = await self.resolve(kind)
-        read = _reader(kind, resource)
+        read = item_decoder(kind, resource)
         # The server promises no bookmarks, and sends none for Events.
         watch = self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS, may_be_quiet=True)
         async with watch as batches:
@@ -326,7 +309,7 @@ class Client:
         if subresource == "scale" and not isinstance(kind, GVK | str):
             # The reply is a Scale, which is not what the caller's class describes.
             data = await self.raw.get(resource, key) or data
-        return _decode(kind, resource, data)
+        return decode_object(kind, resource, data)
 
     async def delete(
         self,
@@ -358,6 +341,35 @@ class Client:
         except NotFound:
             return False
         return True
+
+    async def exec(
+        self,
+        pod: Any,
+        argv: Sequence[str],
+        *,
+        container: str | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = 60,
+    ) -> ExecResult:
+        """Run a program, without a shell, in a Pod given as an object, a `Key` or a name.
+
+        An exit code other than 0 is no error. After `timeout` seconds this raises `WaitTimeout`.
+        """
+        return await run_command(self.raw, pod, argv, container, stdin, timeout)
+
+    def logs(
+        self,
+        pod: Any,
+        *,
+        container: str | None = None,
+        follow: bool = False,
+        tail: int | None = None,
+    ) -> AsyncGenerator[str, None]:
+        """Yield the lines of a container's log, or its last `tail`, without their line ends.
+
+        With `follow` it goes on until the container ends. It does not reconnect.
+        """
+        return read_log(self.raw, pod, container, follow, tail)
 
     def _manager(self, field_manager: str | None) -> str:
         return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
@@ -417,9 +429,9 @@ class Client:
         if verb == "update" and not isinstance(obj, dict):
             stored = await self.raw.get(resource, key)
             if stored is not None:
-                body = keep_unknown(kind, _decode(resource.gvk, resource, stored), body)
+                body = keep_unknown(kind, decode_object(resource.gvk, resource, stored), body)
         write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager)
-        written: T = _decode(kind, resource, await self.raw.write(write))
+        written: T = decode_object(kind, resource, await self.raw.write(write))
         return written
 
 
@@ -454,23 +466,3 @@ def _patch_body(body: Any, patch_type: str) -> Any:
         shape = "a list of operations" if patch_type == "json" else "a mapping"
         raise TypeError(f"a {patch_type} patch is {shape}, not {type(body).__name__}")
     return [to_dict(step) for step in body] if patch_type == "json" else to_dict(body)
-
-
-def _reader(kind: Kind, resource: ApiResource) -> Callable[[Members], Any]:
-    """Decode list items, which for built-in kinds do not say what they are."""
-    gvk = resource.gvk
-    header = {"apiVersion": gvk.api_version, "kind": gvk.kind}
-    return lambda members: _decode(kind, resource, msgspec.json.encode({**header, **members}))
-
-
-def _decode(kind: Kind, resource: ApiResource, data: bytes) -> Any:
-    try:
-        return decoder(kind)(data)
-    except DecodeError as error:
-        try:
-            metadata = split_members(split_members(data)["metadata"])
-            parts = (metadata.get(part, b'""') for part in ("namespace", "name"))
-            key = Key(*(msgspec.json.decode(part, type=str) for part in parts))
-        except (DecodeError, KeyError, ValueError, msgspec.DecodeError):
-            raise error from None
-        raise DecodeError(printable(f'cannot read {resource} "{key}": {error}')) from None

@@ -10,5 +10,11 @@ MAX_PAGE_BYTES = 256 * 2**20
 # allows, and past it fail alone with a DecodeError. Counting levels would slow every read.
 MAX_DEPTH = 256
 
+# A command's standard output and error together, which are held in memory.
+MAX_OUTPUT_BYTES = 16 * 2**20
+
+# One line of a container's log.
+MAX_LINE_BYTES = 2**20
+
 # Only the start of a refusal is worth reading; some quote the whole object.
 MAX_ERROR_BYTES = 8 * 2**20

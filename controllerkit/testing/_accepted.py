@@ -99,7 +99,10 @@ class _Http1:
         while not self._writer.is_closing():
             head = await read_head(reader)
             body = b"".join([piece async for piece in read_body(reader, head)])
-            await self._hub.tasks.wait(Relay(self._hub, self._upstream, self, head, body))
+            upgrading = reader if head.get("upgrade") else None
+            await self._hub.tasks.wait(
+                Relay(self._hub, self._upstream, self, head, body, upgrading)
+            )
             if head.get("connection").lower() == "close":
                 return
 

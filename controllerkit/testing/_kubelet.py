@@ -1,8 +1,9 @@
-"""A stand-in for the kubelet. It only writes the status of Pods: no container runs."""
+"""A stand-in for the kubelet. It writes the status of Pods, but no container runs."""
 
 import ipaddress
 import itertools
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -12,6 +13,7 @@ from controllerkit.controller import Context, Controller
 from controllerkit.errors import Conflict, NotFound
 from controllerkit.manager import Manager
 from controllerkit.objects import Key, ListOptions, Selector
+from controllerkit.testing._node_api import ExecHandler, LogHandler, serving
 
 _POD = "v1/Pod"
 # Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
@@ -42,11 +44,27 @@ class Kubelet:
 
     With `node`, it creates that Node and binds Pods to it. A DaemonSet needs a Node, and only
     a bound Pod appears among a Service's endpoints. Its deletion ends only while a stand-in runs.
+
+    On a node, `on_exec(pod, container, argv, stdin)` answers `client.exec` with an `ExecResult`,
+    and `on_logs(pod, container, follow)` gives the lines of `client.logs`. Both may be async.
     """
 
     def __init__(
-        self, client: Client, namespace: str | None = None, *, node: str | None = None
+        self,
+        client: Client,
+        namespace: str | None = None,
+        *,
+        node: str | None = None,
+        on_exec: ExecHandler | None = None,
+        on_logs: LogHandler | None = None,
     ) -> None:
+        for handler in filter(None, (on_exec, on_logs)):
+            if not callable(handler):
+                raise TypeError(f"on_exec and on_logs are functions, not {type(handler).__name__}")
+            if node is None:
+                raise ValueError('on_exec and on_logs need a node, such as node="node-1"')
+        self._handlers = on_exec, on_logs
+        self._entered = AsyncExitStack()
         self._client = client
         self._node = node
         self._failures: list[_Failure] = []
@@ -63,11 +81,15 @@ class Kubelet:
             taints = (await self._client.apply(node)).get("spec", {}).get("taints", ())
             rest = [each for each in taints if each["key"] != "node.kubernetes.io/not-ready"]
             await self._client.patch("v1/Node", self._node, {"spec": {"taints": rest}})
-        await self._manager.__aenter__()
+        async with AsyncExitStack() as stack:
+            if self._node is not None and any(self._handlers):
+                await stack.enter_async_context(serving(self._client, self._node, *self._handlers))
+            await stack.enter_async_context(self._manager)
+            self._entered = stack.pop_all()
         return self
 
     async def __aexit__(self, *exc_info: Any) -> None:
-        await self._manager.__aexit__(*exc_info)
+        await self._entered.__aexit__(*exc_info)
 
     def fail(
         self,

@@ -104,11 +104,21 @@ class Upstream:
 
 
 class Relay:
-    """Records a request and passes it on, in a task of the hub, whose key it is."""
+    """Records a request and passes it on, in a task of the hub, whose key it is.
+
+    `upgrading` is the client's side of the connection, if the request asks for another protocol.
+    """
 
     def __init__(
-        self, hub: Hub, upstream: Upstream, client: Downstream, head: Head, body: bytes
+        self,
+        hub: Hub,
+        upstream: Upstream,
+        client: Downstream,
+        head: Head,
+        body: bytes,
+        upgrading: asyncio.StreamReader | None = None,
     ) -> None:
+        self._upgrading = upgrading
         self._loop = asyncio.get_running_loop()
         self.request = read_request(head, body, self._loop.time())
         hub.record(self.request)
@@ -189,7 +199,7 @@ class Relay:
         self, request: Request, head: Head, body: bytes
     ) -> tuple[Head, asyncio.StreamReader]:
         reader, writer = self._server = await self.upstream.take()
-        head = head.without("connection", "expect")
+        head = head.without("expect") if self._upgrading else head.without("connection", "expect")
         if request.verb == "watch":
             # Events can be told apart only in plain text.
             head = head.without("accept-encoding")
@@ -203,6 +213,8 @@ class Relay:
             await self._client.send_head(head.without("transfer-encoding"))
             return
         await self._client.send_head(head)
+        if head.status == 101:
+            await self._tunnel(reader)
         async with contextlib.aclosing(read_body(reader, head)) as pieces:
             if request.verb == "watch" and request.status == 200 and head.chunked:
                 await self._watch(request, pieces, "json" in head.get("content-type"))
@@ -211,6 +223,27 @@ class Relay:
                     await self._send(piece)
         if self._fated(Action.CUT):
             raise _Cut
+
+    async def _tunnel(self, from_server: asyncio.StreamReader) -> NoReturn:
+        """Pass bytes both ways, as for `exec`, until either side hangs up."""
+        assert self._upgrading is not None and self._server is not None
+        from_client, to_server = self._upgrading, self._server[1]
+
+        async def forward() -> None:
+            with contextlib.suppress(*BROKEN):
+                while data := await from_client.read(1 << 16):
+                    to_server.write(data)
+                    await to_server.drain()
+                to_server.transport.abort()
+
+        key = (self, "tunnel")
+        self._hub.tasks.spawn(key, forward())
+        try:
+            while data := await from_server.read(1 << 16):
+                await self._send(data)
+        finally:
+            await self._hub.tasks.stop(key)
+        raise _Cut
 
     async def _watch(self, request: Request, pieces: AsyncIterator[bytes], lines: bool) -> None:
         events: deque[_Held] = deque()

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from controllerkit._opaque import Opaque
-from controllerkit.client.transport._interface import Response
+from controllerkit.client.transport._interface import Response, WebSocket
 from controllerkit.client.transport._sockets import CUT, explain
 from controllerkit.errors import DecodeError, Unreachable
 
@@ -157,6 +157,11 @@ class Reply(Opaque):
 
     def close(self) -> None:
         self.stream.close()
+
+    @property
+    def socket(self) -> WebSocket | None:
+        """The open WebSocket, if the server agreed to an upgrade."""
+        return cast(WebSocket | None, self.native) if self.status == 101 else None
 
     @property
     def retry_after(self) -> float | None:

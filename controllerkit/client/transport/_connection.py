@@ -27,7 +27,6 @@ from controllerkit.client.transport._interface import (
     NotOffered,
     Response,
     Transport,
-    WebSocket,
 )
 from controllerkit.client.transport._pool import Http2
 from controllerkit.client.transport._request import Metrics, Request
@@ -108,17 +107,6 @@ class Connection:
             if holds_slot:
                 self._slots.release()
 
-    async def websocket(self, request: Request) -> WebSocket | int:
-        """Upgrade to a WebSocket, or return the status with which the server refused."""
-        _check(request)
-        if self._rate is not None:
-            await self._rate.wait()
-        identity = await self._identity()
-        opened = await self._upgrade(request, identity)
-        if opened == 401 and await self.config.credentials.renew(identity):
-            opened = await self._upgrade(request, await self._identity())
-        return opened
-
     async def _identity(self) -> Identity:
         if not self.closed:
             identity = await self.config.credentials.current()
@@ -177,6 +165,9 @@ class Connection:
         raise failure
 
     async def _open(self, request: Request, identity: Identity, attempt: Attempt) -> Response:
+        if request.upgrade:
+            headers = self._headers_for(request, identity)
+            return await self._fallback().upgrade(request, headers, identity, attempt)
         if self._http2 is not None and self._http2.offered and not request.bridged:
             with contextlib.suppress(NotOffered):
                 return await self._http2.open(
@@ -202,17 +193,6 @@ class Connection:
     def _suspect(self) -> None:
         for transport in self._transports():
             transport.suspect()
-
-    async def _upgrade(self, request: Request, identity: Identity) -> WebSocket | int:
-        attempt, started = Attempt(request.before), time.monotonic()
-        try:
-            async with asyncio.timeout(request.timeout or self.timeout):
-                return await self._fallback().upgrade(
-                    request, self._headers_for(request, identity), identity, attempt
-                )
-        except (OSError, Fenced) as error:
-            failure = self._failure(error, attempt, time.monotonic() - started)
-        raise failure
 
     def _failure(self, error: BaseException, attempt: Attempt, seconds: float) -> Exception:
         if isinstance(error, Fenced):

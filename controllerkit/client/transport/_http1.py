@@ -8,6 +8,7 @@ import io
 import ssl
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -91,6 +92,24 @@ class _WebSocket:
             self._exchange.close()
 
 
+@dataclass
+class _Handshake:
+    """The response to a request for a WebSocket. aiohttp does not keep the body of a refusal."""
+
+    status: int
+    headers: dict[str, str]
+    native: _WebSocket | None
+
+    async def read(self) -> bytes:
+        return b""
+
+    def gather(self) -> None:
+        """There is no body to wait for."""
+
+    def close(self) -> None:
+        """The WebSocket belongs to the caller, and a refusal's connection is closed already."""
+
+
 class Http1:
     """Priority requests have a pool of their own, so they find a connection open."""
 
@@ -109,8 +128,8 @@ class Http1:
 
     async def upgrade(
         self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
-    ) -> _WebSocket | int:
-        """Open a WebSocket, or return the status with which the server refused."""
+    ) -> _Handshake:
+        """Open a WebSocket, which is the `native` of the response unless the server refused."""
         return await _secured(identity, partial(self._upgrade, request, headers, attempt))
 
     def suspect(self) -> None:
@@ -153,7 +172,7 @@ class Http1:
 
     async def _upgrade(
         self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
-    ) -> _WebSocket | int:
+    ) -> _Handshake:
         exchange = _Exchange(attempt)
         offered = join_headers(headers).get(_SUBPROTOCOL, "")
         marker = _current.set(exchange)
@@ -166,9 +185,11 @@ class Http1:
                 heartbeat=30,
                 **self._route,
             )
-            return _WebSocket(native, exchange)
+            return _Handshake(101, {}, _WebSocket(native, exchange))
         except aiohttp.WSServerHandshakeError as error:
-            return error.status
+            return _Handshake(
+                error.status, join_headers(tuple((error.headers or {}).items())), None
+            )
         except _FAILURES as error:
             failure = _plain(error)
         finally:

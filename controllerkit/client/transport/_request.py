@@ -34,6 +34,8 @@ class Request(Opaque):
     bridged: bool = False
     # Seconds after which a bridged stream fails, however lively it is.
     lifetime: float | None = None
+    # Asks for a WebSocket, which comes in `Reply.socket`. Despite its GET, it counts as a write.
+    upgrade: bool = False
     # Called with a connection in hand, before the first byte.
     before: Callable[[], None] | None = None
 

@@ -33,7 +33,7 @@ async def send(connection: Connection, request: Request) -> Reply:
         outcome = await _retry(connection, request, outcome, started)
     if isinstance(outcome, Reply):
         return outcome
-    if request.method == "GET" or isinstance(outcome, NotSent):
+    if (request.method == "GET" and not request.upgrade) or isinstance(outcome, NotSent):
         raise Unreachable(str(outcome))
     raise Unreachable(f"{outcome}; the write may or may not have happened")
 
