@@ -83,3 +83,24 @@ class WaitTimeout(Error, TimeoutError):
 
 class PermanentError(Error):
     """Raise this from a reconcile to skip retries until the next change."""
+
+
+class NotReady(Exception):
+    """Raise this from a reconcile that must wait. It is neither a failure nor a success.
+
+    The key runs again when something that it read changes, or in `after` seconds. It is no `Error`,
+    so code that handles errors lets it pass.
+    """
+
+    def __init__(self, reason: str, message: str = "", after: float | None = None) -> None:
+        if not (isinstance(reason, str) and reason):
+            raise ValueError(f'a reason is text such as "WaitingForDatabase", got {reason!r}')
+        if after is not None and not 0 <= after < float("inf"):
+            raise ValueError(f"after must be a number of seconds, 0 or more, got {after}")
+        super().__init__(reason, message, after)
+        self.reason = reason
+        self.message = message
+        self.after = after
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}" if self.message else self.reason

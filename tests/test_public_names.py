@@ -19,7 +19,7 @@ PUBLIC = {
         run set_condition to_dict until until_deleted
         from_dict load_yaml
         apply_set delete_set
-        Readiness readiness
+        NotReady Readiness readiness
     """,
     "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",

@@ -1,4 +1,4 @@
-"""What follows a run: nothing, a requeue, a retry, giving up, or a run for what changed meanwhile.
+"""What follows a run: nothing, a wait, a requeue, a retry, giving up, or a run for new changes.
 
 This is the only place that decides it.
 """
@@ -14,14 +14,15 @@ from controllerkit._log import Logger
 from controllerkit._tasks import call
 from controllerkit._text import describe
 from controllerkit.controller._reconciler import Reconciler
-from controllerkit.controller._run import Requeue, Run, Schedule, Trigger
+from controllerkit.controller._run import Requeue, Run, Schedule, Trigger, not_ready
 from controllerkit.controller.dependencies._own_writes import paths_of
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.errors import Conflict, Error, PermanentError
+from controllerkit.errors import Conflict, Error, NotReady, PermanentError
 from controllerkit.queue import ExponentialBackoff
 
 SELF_WAKES = 32
 UNWATCHED_SECONDS = 60.0
+REMEMBERED_ABSENT = 1000
 _SLOWEST_SELF_WAKE = 60.0
 _REMEMBERED_FAILURES = 20_000
 _FAILURES_WITH_TRACEBACKS = 32
@@ -30,29 +31,32 @@ _FAILURES_WITH_TRACEBACKS = 32
 class Outcomes:
     """`results` counts the runs that were no plain success. `failures` has each key's last error.
 
-    A controller sets `exists` and `on_failure`, which need its cache.
+    `waiting` has the keys whose last run raised `NotReady`. A controller sets `exists` and
+    `on_failure`, which need its cache.
     """
 
     def __init__(self, reconciler: Reconciler[Any], schedule: Schedule, tracker: Tracker) -> None:
         self.results: Counter[str] = Counter()
         self.failures: BoundedDict[Hashable, BaseException] = BoundedDict(_REMEMBERED_FAILURES)
-        self.exists: Callable[[Any], object] = lambda key: False
+        self.waiting: BoundedDict[Hashable, NotReady] = BoundedDict(_REMEMBERED_FAILURES)
+        self.exists: Callable[[Any], object] | None = None
         self.on_failure: Callable[[Run, BaseException], None] = lambda run, error: None
         self._reconciler = reconciler
         self._schedule = schedule
         self._queue = schedule.queue
         self._tracker = tracker
+        # A key whose object does not exist keeps its subscriptions, but those must not pile up.
+        self._absent: BoundedDict[Hashable, None] = BoundedDict(REMEMBERED_ABSENT, self._expire)
 
     async def returned(self, run: Run, result: object) -> None:
         if result is not None and not isinstance(result, Requeue):
             wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
             await self.raised(run, PermanentError(wrong))
             return
-        self._queue.forget(run.key)
-        self.failures.pop(run.key, None)
+        self._clear(run.key)
         if self._schedule.tracked:
             self._tracker.commit(run)
-            self._follow_success(run, result)
+            self._follow_success(run, None if result is None else result.after)
         if result is not None:
             self.results["requeue_after" if result.after else "requeue"] += 1
             self._queue.add_after(run.key, result.after)
@@ -66,6 +70,10 @@ class Outcomes:
         if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
             self._queue.add(key)
             raise error  # The worker itself was cancelled, as when the event loop closes.
+        if (wait := not_ready(error)) is not None:
+            self._wait(run, wait)
+            return
+        self.waiting.pop(key, None)
         retries = self._queue.retries(key)
         give_up = isinstance(error, PermanentError) or (limit is not None and retries >= limit)
         self.results["error"] += 1
@@ -82,17 +90,48 @@ class Outcomes:
 
     def forget(self, key: Hashable) -> None:
         """Drop all that is known of a key that will not run here."""
-        self._queue.forget(key)
-        self.failures.pop(key, None)
+        self._clear(key)
         self._tracker.forget(key)
 
-    def _follow_success(self, run: Run, result: Requeue | None) -> None:
+    def _clear(self, key: Hashable) -> None:
+        self._queue.forget(key)
+        self.failures.pop(key, None)
+        self.waiting.pop(key, None)
+
+    def _wait(self, run: Run, wait: NotReady) -> None:
+        """The run did not get to its end, so the key keeps what its earlier runs read as well."""
+        before = self.waiting.get(run.key)
+        if before is None or before.reason != wait.reason:
+            Logger(**run.log_fields()).info("not ready; waiting", reason=str(wait))
+        self._clear(run.key)
+        self.waiting[run.key] = NotReady(wait.reason, wait.message, wait.after)  # No traceback.
+        self.results["waiting"] += 1
+        if self._schedule.tracked:
+            self._follow_success(run, wait.after)
+        if wait.after is not None:
+            self._queue.add_after(run.key, wait.after)
+
+    def _note_if_absent(self, key: Hashable) -> bool:
+        if self.exists is None or self.exists(key):
+            return self.exists is None
+        if key in self._tracker.reads or key in self.failures or key in self.waiting:
+            self._absent[key] = None
+        return True
+
+    def _expire(self, key: Hashable) -> None:
+        """A key that is yet to run is left alone. That run notes it again."""
+        idle = key not in self._schedule.running and self._queue.pending(key) is None
+        if idle and self.exists is not None and not self.exists(key):
+            self.forget(key)
+
+    def _follow_success(self, run: Run, after: float | None) -> None:
         key, activity, causes = run.key, run.record(), self._schedule.causes
         wakes = self._tracker.self_wakes.pop(key, 0) + 1
-        if result is not None or activity.read_unwatched:
+        absent = self._note_if_absent(key)
+        if after is not None or activity.read_unwatched:
             if self._queue.pending(key) is None:
-                causes[key] = Trigger.REQUEUE if result else Trigger.UNWATCHED
-        elif not self.exists(key) and self._queue.pending(key) is None:
+                causes[key] = Trigger.UNWATCHED if after is None else Trigger.REQUEUE
+        elif absent and self._queue.pending(key) is None:
             causes.pop(key, None)
         if activity.read_unwatched:
             self._queue.add_after(key, UNWATCHED_SECONDS)
@@ -101,7 +140,7 @@ class Outcomes:
         # The exact test decodes objects, so it waits until its answer matters.
         is_own = activity.writes.caused if wakes > SELF_WAKES else activity.writes.candidates
         foreign = next(filterfalse(is_own, changes), None)
-        if foreign is not None or (result is not None and result.after == 0):
+        if foreign is not None or after == 0:
             self._tracker.wake_now(key, *(foreign or changes[-1]))
             return
         self._tracker.self_wakes[key] = wakes
@@ -119,6 +158,7 @@ class Outcomes:
         """Somebody else's change cuts the backoff short. The run's own writes do not."""
         key, activity = run.key, run.record()
         self._tracker.self_wakes.pop(key, None)
+        self._note_if_absent(key)
         if activity.read_unwatched:
             self._queue.add_after(key, UNWATCHED_SECONDS)
         foreign = next(filterfalse(activity.writes.caused, activity.changes), None)

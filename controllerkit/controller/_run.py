@@ -12,6 +12,7 @@ import msgspec
 
 from controllerkit._log import Logger
 from controllerkit.controller.dependencies._activity import Activity
+from controllerkit.errors import NotReady
 from controllerkit.objects import Key
 from controllerkit.queue import Pending, RateLimiter, WorkersQueue
 
@@ -31,6 +32,13 @@ class Requeue:
             raise ValueError(f"after must be a number of seconds, 0 or more, got {self.after}")
 
 
+def not_ready(error: BaseException) -> NotReady | None:
+    """The `NotReady` that this is, also if a task group has wrapped nothing else."""
+    if isinstance(error, BaseExceptionGroup) and error.split(NotReady)[1] is None:
+        return not_ready(error.exceptions[0])
+    return error if isinstance(error, NotReady) else None
+
+
 class Trigger(StrEnum):
     """What queued a key, other than a change to an object."""
 
@@ -41,6 +49,7 @@ class Trigger(StrEnum):
     RETRY = "retry"
     REQUEUE = "requeue"
     UNWATCHED = "a read that no watch covers"
+    KIND_GONE = "a kind that it read is no longer served"
     OWN_WRITE = "its own write"
 
 
@@ -114,6 +123,10 @@ class Schedule:
         """Tell `wait_until_none` to look at the runs again."""
         for event in self.waiters:
             event.set()
+
+    async def wait_for_present_runs(self) -> None:
+        present = self.runs()
+        await self.wait_until_none(lambda: [run for run in present if run.active], None)
 
     async def wait_until_none(self, runs: "Callable[[], list[Run]]", timeout: float | None) -> bool:
         event = asyncio.Event()

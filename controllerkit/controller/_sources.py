@@ -25,7 +25,7 @@ from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import UNREADABLE, Cache, Entry, State
 
 _ENTRIES_BETWEEN_YIELDS = 256
-_REMEMBERED_DELETES = 1000
+_QUEUED_DELETES = 1000
 
 
 class Source(NamedTuple):
@@ -62,7 +62,7 @@ class Sources:
         self._outcomes = outcomes
         self._declared: dict[Cache, None] = {}
         self._others: list[Source] = []
-        self._deleted: dict[Key, None] = {}
+        self._deleted: dict[Key, None] = {}  # Before the workers began, oldest first.
         self._feeding = False
         self._changed = asyncio.Event()
         self._subscriptions: list[Callable[[], None]] = []
@@ -224,9 +224,8 @@ class Sources:
         if new is None:
             assert old is not None
             self._wake(old.key, self.own, old, None)
-            self._deleted[old.key] = None
-            if len(self._deleted) >= 2 * _REMEMBERED_DELETES:
-                self._forget_oldest_deleted()
+            if self._workers.phase is Phase.NEW:
+                self._note_deleted_on_standby(old.key)
         elif old is new:
             self._schedule.add_low_priority(new.key, Trigger.RESYNC)
         else:
@@ -235,18 +234,17 @@ class Sources:
             if self._is_wanted(old, new):
                 self._wake(new.key, self.own, old, new)
 
-    def _forget_oldest_deleted(self) -> None:
-        """A deleted key keeps its subscriptions, but under churn those must not pile up."""
-        queue, oldest = self._schedule.queue, list(self._deleted)[:_REMEMBERED_DELETES]
-        if self._workers.phase is Phase.NEW:  # A standby's queue is never drained.
-            dropped = set(oldest)
+    def _note_deleted_on_standby(self, key: Key) -> None:
+        """A standby's queue is never drained, so under churn it drops the oldest deleted keys."""
+        self._deleted[key] = None
+        if len(self._deleted) >= 2 * _QUEUED_DELETES:
+            queue, oldest = self._schedule.queue, set(list(self._deleted)[:_QUEUED_DELETES])
             for pending in queue.take_pending():
-                if pending.key not in dropped:
+                if pending.key not in oldest:
                     queue.restore(pending)
-        for key in oldest:
-            del self._deleted[key]
-            if key not in self._schedule.running and queue.pending(key) is None:
-                self._outcomes.forget(key)
+            for each in oldest:
+                del self._deleted[each]
+                self._outcomes.forget(each)
 
     def _other_changed(self, source: Source, old: Entry | None, new: Entry | None) -> None:
         if old is not new:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from controllerkit.controller._run import Requeue, current_run
+from controllerkit.controller._run import Requeue, current_run, not_ready
 
 
 def traced(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -30,8 +30,14 @@ def traced(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 # The SDK takes only an `Exception` for a failure, and a timeout arrives as this.
                 span.set_status(trace.StatusCode.ERROR, "cancelled")
                 raise
-            if isinstance(result, Requeue):
-                span.set_attribute("controllerkit.requeue_after", float(result.after))
-            return result
+            except Exception as error:
+                if (wait := not_ready(error)) is None:
+                    raise
+                span.set_attribute("controllerkit.waiting_for", wait.reason)
+            else:
+                if isinstance(result, Requeue):
+                    span.set_attribute("controllerkit.requeue_after", float(result.after))
+                return result
+        raise wait  # Outside the span, which would record it as a failure.
 
     return in_span

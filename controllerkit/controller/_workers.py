@@ -93,7 +93,8 @@ class Workers:
         schedule, outcomes, call = self._schedule, self._outcomes, self._call
         queue, running, waiters = schedule.queue, schedule.running, schedule.waiters
         take, done, set_run = queue.take, queue.done, current_run.set
-        failures, observe, halted = outcomes.failures, self.durations.observe, Phase.HALTED
+        failures, waiting = outcomes.failures, outcomes.waiting
+        observe, halted = self.durations.observe, Phase.HALTED
         task = asyncio.current_task()
         assert task is not None
         now = monotonic()
@@ -113,7 +114,7 @@ class Workers:
             except (Exception, asyncio.CancelledError) as error:
                 await outcomes.raised(run, error)
             else:
-                if result is not None or run.activity or failures or queue.retried:
+                if result is not None or run.activity or failures or waiting or queue.retried:
                     await outcomes.returned(run, result)
             finally:
                 del running[key]

@@ -7,9 +7,10 @@ from structlog.testing import capture_logs
 import controllerkit as ck
 from controllerkit.controller import _outcomes, _sources
 from controllerkit.controller.dependencies._readers import Readers
+from controllerkit.testing import install
 from controllerkit.watch import Cache, Entry
 from tests.support import eventually
-from tests.support.operators import Gadget, Runs, config_map, gadget, quiet, runner_of
+from tests.support.operators import Gadget, Runs, config_map, gadget, new_kinds, quiet, runner_of
 
 pytestmark = pytest.mark.usefixtures("gadgets")
 
@@ -283,7 +284,8 @@ async def test_given_up_key_whose_read_no_watch_covers_runs_again(kube_client, r
 
 @pytest.mark.parametrize("working", [True, False])
 async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, working):
-    monkeypatch.setattr(_sources, "_REMEMBERED_DELETES", 3)
+    monkeypatch.setattr(_sources, "_QUEUED_DELETES", 3)
+    monkeypatch.setattr(_outcomes, "REMEMBERED_ABSENT", 3)
     controller = reading(lambda key, ctx: ctx.get(MAP, "settings"), Runs())
 
     async def churn(manager):
@@ -299,3 +301,40 @@ async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, wo
         await quiet(manager)
         assert 3 <= len(runner_of(manager, controller).tracker.reads) < 6
     assert sizes[0] < 6
+
+
+async def test_names_that_never_exist_do_not_pile_up_as_readers(kube_client, running, monkeypatch):
+    monkeypatch.setattr(_outcomes, "REMEMBERED_ABSENT", 5)
+    runs = Runs()
+    to_nowhere = ck.Watch(
+        "v1/Secret", lambda s: [f"{s['metadata']['name']}-{n}" for n in range(40)]
+    )
+    controller = reading(lambda key, ctx: ctx.get(MAP, "settings"), runs, watches=[to_nowhere])
+    async with running(controller) as manager:
+        for name in "abc":
+            await kube_client.create({**config_map(name), "kind": "Secret"})
+        await eventually(lambda: len(runs) == 120)
+        await quiet(manager)
+        runs.clear()
+        await kube_client.create(config_map("settings"))
+        await quiet(manager)
+        assert len(runs) == 5
+
+
+async def test_an_undeclared_kind_that_nobody_reads_is_released_with_its_crd(kube_client, running):
+    ((gvk, crd),) = new_kinds(1).items()
+    await install(kube_client, crd)
+    runs = Runs()
+
+    async def read_once(key, ctx):
+        if runs[key.name] == 1:
+            await ctx.get(gvk, "missing")
+
+    await kube_client.create(gadget("a"))
+    async with running(reading(read_once, runs)) as manager:
+        await eventually(lambda: runs)
+        await quiet(manager)
+        assert manager.health().kinds[str(gvk)].state == "running"
+        await kube_client.delete("customresourcedefinitions", crd["metadata"]["name"])
+        await eventually(lambda: str(gvk) not in manager.health().kinds)
+        assert manager.health().ready

@@ -2,16 +2,18 @@
 
 import builtins
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from controllerkit._opaque import Opaque
+from controllerkit._tasks import Supervisor
 from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
-from controllerkit.controller._run import Run, Schedule
+from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.objects import Key, Kind, ListOptions
-from controllerkit.watch import Cache, Entry, IndexValue
+from controllerkit.objects import GVK, Key, Kind, ListOptions
+from controllerkit.watch import Cache, Entry, IndexValue, State
 
 _FIELD_MANAGER_LENGTH = 128
 
@@ -37,31 +39,25 @@ class ClusterView:
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
         self.applied: dict[Cache, dict[Key, tuple[bytes, bytes]]] = {}
-        self._subscriptions: list[Callable[[], None]] = []
+        self._subscriptions: dict[Cache, list[Callable[[], None]]] = {}
+        self._undeclared: dict[Cache, bool] = {}  # With whether it is kept while no key reads it.
+        self._gone: set[Cache] = set()  # Those of them whose kind is no longer served.
+        self._releases: Supervisor[Cache] = Supervisor()
         self._closed = False
 
-    async def cache_for(self, kind: Kind) -> Cache:
-        """The synced cache of `kind`. One that was not declared is started now, and kept."""
+    async def cache_for(self, kind: Kind, *, keep: bool = True) -> Cache:
+        """The synced cache of `kind`, good until the calling run ends.
+
+        One that was not declared is started now. It is released once no key reads it, if its kind
+        is no longer served or nobody asked to `keep` it.
+        """
         if (cache := self.caches.get(kind)) is not None:
             return cache
-        pool = self.cluster.caches
         gvk = (await self.client.resolve(kind)).gvk
-        if gvk not in self.caches:
-            cache = await pool.acquire(gvk)
-            try:
-                await cache.wait_synced(self.cluster.sync_timeout)
-                if self._closed:
-                    name = self.schedule.name
-                    raise RuntimeError(f'"{name}" has stopped, and its context with it')
-            except BaseException:
-                await pool.release(cache)
-                raise
-            self.held.append(cache)
-            if self.caches.setdefault(gvk, cache) is cache and cache not in self.readers:
-                self.listen(cache)
-                log = self.schedule.log
-                log.info("caching a kind that `owns` and `reads` do not name", kind=str(gvk))
-        return self.caches.setdefault(kind, self.caches[gvk])
+        if (cache := self.caches.get(gvk)) is None:
+            cache = await self._acquire(gvk, keep)
+        self.caches[kind] = self.caches[gvk] = cache
+        return cache
 
     def listen(self, cache: Cache) -> None:
         """From now on, a change in `cache` wakes the keys that read what changed."""
@@ -78,17 +74,77 @@ class ClusterView:
             if new is None and old is not None:
                 applied.pop(old.key, None)
 
-        self._subscriptions.append(cache.subscribe(on_change))
+        self._subscriptions[cache] = [cache.subscribe(on_change)]
 
     def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
         self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
 
     async def close(self) -> None:
         self._closed = True
-        while self._subscriptions:
-            self._subscriptions.pop()()
+        await self._releases.close()
         while self.held:
-            await self.cluster.caches.release(self.held.pop())
+            await self._release(self.held[-1])
+
+    async def _acquire(self, gvk: GVK, keep: bool) -> Cache:
+        pool = self.cluster.caches
+        cache = await pool.acquire(gvk)
+        try:
+            await cache.wait_synced(self.cluster.sync_timeout)
+            if self._closed:
+                raise RuntimeError(f'"{self.schedule.name}" has stopped, and its context with it')
+        except BaseException:
+            await pool.release(cache)
+            raise
+        if cache in self.readers:
+            await pool.release(cache)  # It was acquired meanwhile, or is about to be released.
+            return cache
+        self.held.append(cache)
+        self._undeclared[cache] = keep
+        self.listen(cache)
+        self.readers[cache].on_empty = partial(self._release_if_unread, cache)
+        self._subscriptions[cache].append(cache.observe(partial(self._state_changed, cache)))
+        self._release_if_unread(cache)
+        if keep:
+            log = self.schedule.log
+            log.info("caching a kind that `owns` and `reads` do not name", kind=str(gvk))
+        return cache
+
+    def _state_changed(self, cache: Cache) -> None:
+        """The readers of a kind that has gone run once more, to show whether they still need it."""
+        if cache.state is not State.WAITING_FOR_KIND:
+            self._gone.discard(cache)
+        elif cache not in self._gone:
+            self._gone.add(cache)
+            for key in self.readers[cache].everyone():
+                self.schedule.add(key, Trigger.KIND_GONE)
+            self._release_if_unread(cache)
+
+    def _is_unread(self, cache: Cache) -> bool:
+        kept = self._undeclared.get(cache, True) and cache not in self._gone
+        return not (kept or self.readers[cache])
+
+    def _release_if_unread(self, cache: Cache) -> None:
+        if not self._closed and cache not in self._releases and self._is_unread(cache):
+            self._releases.spawn(cache, self._release_after_runs(cache))
+
+    async def _release_after_runs(self, cache: Cache) -> None:
+        """A run may hold the cache and have yet to read it, so those under way end first."""
+        await self.schedule.wait_for_present_runs()
+        while self._is_unread(cache):
+            self.caches = {kind: each for kind, each in self.caches.items() if each is not cache}
+            await self.schedule.wait_for_present_runs()
+            if self._is_unread(cache) and cache not in self.caches.values():
+                await self._release(cache)
+                return
+
+    async def _release(self, cache: Cache) -> None:
+        for unsubscribe in self._subscriptions.pop(cache, ()):
+            unsubscribe()
+        for by_cache in (self.readers, self.applied, self._undeclared):
+            by_cache.pop(cache, None)
+        self._gone.discard(cache)
+        self.held.remove(cache)
+        await self.cluster.caches.release(cache)
 
 
 class RunView(Opaque, eq=False):

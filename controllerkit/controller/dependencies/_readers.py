@@ -1,6 +1,6 @@
 """Who read what from one cache. An event costs the same however many keys are subscribed."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from controllerkit.objects import Key
 from controllerkit.watch import Cache, Entry, Facet, Query
@@ -14,6 +14,7 @@ class Readers:
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
+        self.on_empty: Callable[[], None] = lambda: None
         self._readers: dict[Key | Query, set[Hashable] | tuple[Hashable]] = {}
         self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
         self._places: dict[Query, tuple[Facet, list[_Slot]]] = {}
@@ -40,6 +41,11 @@ class Readers:
             del self._readers[what]
             if isinstance(what, Query):
                 self._unfile(what)
+            if not self._readers:
+                self.on_empty()
+
+    def everyone(self) -> set[Hashable]:
+        return {reader for readers in self._readers.values() for reader in readers}
 
     def affected(self, old: Entry | None, new: Entry | None) -> set[Hashable]:
         """The readers whose answer this change may alter."""

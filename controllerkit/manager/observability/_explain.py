@@ -14,7 +14,7 @@ from controllerkit.objects import Key, as_key
 from controllerkit.watch import State
 
 KeyState = Literal[
-    "running", "queued", "backing-off", "delayed", "given-up", "idle", "other-replica"
+    "running", "queued", "backing-off", "delayed", "waiting", "given-up", "idle", "other-replica"
 ]
 
 
@@ -42,6 +42,8 @@ class Explanation:
     last_error: str | None = None
     woken_by: str | None = None
     subscriptions: tuple[str, ...] = ()
+    #: The reason and the message of the `NotReady` that ended its last run.
+    waiting_for: str | None = None
 
     def __str__(self) -> str:
         state: str = self.state
@@ -56,6 +58,7 @@ class Explanation:
             "blocked by": [self.blocked_by],
             "object": [missing if self.cached is False else ""],
             "waits at": self.waits_at,
+            "waits for": (self.waiting_for or "").splitlines(),
             "retries": [str(self.retries or "")],
             "last error": (self.last_error or "").splitlines(),
             "woken by": [self.woken_by or ""],
@@ -80,19 +83,23 @@ def explain_busy(snapshot: Snapshot, controller: str, limit: int) -> list[Explan
 
 def _busy_keys(runner: Runner) -> dict[Hashable, None]:
     """The keys that run, longest first, then those that fail, then those that wait."""
-    waiting = (pending.key for pending in runner.queue.all_pending())
-    return dict.fromkeys(chain(runner.schedule.running, runner.outcomes.failures, waiting))
+    outcomes, queued = runner.outcomes, (pending.key for pending in runner.queue.all_pending())
+    return dict.fromkeys(
+        chain(runner.schedule.running, outcomes.failures, outcomes.waiting, queued)
+    )
 
 
 def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
     runner, schedule = controller.runner, controller.runner.schedule
     run, pending = schedule.running.get(key), runner.queue.pending(key)
-    error = runner.outcomes.failures.get(key)
+    error, wait = runner.outcomes.failures.get(key), runner.outcomes.waiting.get(key)
     state: KeyState = "idle"
     if run is not None:
         state = "running"
     elif schedule.accepts is not None and not schedule.accepts(key):
         state, pending = "other-replica", None
+    elif wait is not None and (pending is None or pending.delay):
+        state = "waiting"
     elif pending is not None:
         state = "queued" if not pending.delay else "backing-off" if pending.retries else "delayed"
     elif error is not None:
@@ -110,7 +117,8 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
         next_run=None if pending is None else _in(pending.delay),
         retries=runner.queue.retries(key),
         last_error=None if error is None else describe(error),
-        woken_by=str(schedule.cause(key)) if run or pending or error or cached else None,
+        woken_by=str(schedule.cause(key)) if run or pending or error or wait or cached else None,
+        waiting_for=None if wait is None else str(wait),
         subscriptions=tuple(runner.tracker.subscriptions(key)),
     )
 

@@ -19,7 +19,7 @@ from controllerkit.controller import STUCK_SECONDS, Runner
 from controllerkit.manager.observability._snapshot import Snapshot
 
 _BOUNDS = (*(str(float(bound)) for bound in SECONDS), "+Inf")
-_RESULTS = ("error", "requeue", "requeue_after")
+_RESULTS = ("error", "requeue", "requeue_after", "waiting")
 _STUCK_SHOWN = 10
 _FAMILIES = {
     "controller_runtime_reconcile_total": ("counter", "Reconciles, by their result."),
@@ -41,6 +41,7 @@ _FAMILIES = {
     "leader_election_master_status": ("gauge", "1 if this replica holds the lease."),
     "controllerkit_shards_held": ("gauge", "Shards that this replica holds."),
     "controllerkit_failing_keys": ("gauge", "Keys whose last reconcile failed."),
+    "controllerkit_waiting_keys": ("gauge", "Keys whose last reconcile raised NotReady."),
     "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of a very long reconcile."),
     "controllerkit_cache_objects": ("gauge", "Objects in the caches of a kind."),
     "controllerkit_watch_up": ("gauge", "1 if every watch of a kind is open and current."),
@@ -129,6 +130,7 @@ class Exposition:
             samples.add(f"controller_runtime_{name}", labels, value)
         samples.add("controller_runtime_reconcile_time_seconds", labels, runner.workers.durations)
         samples.add("controllerkit_failing_keys", labels, len(runner.outcomes.failures))
+        samples.add("controllerkit_waiting_keys", labels, len(runner.outcomes.waiting))
 
 
 def _add_work(samples: Samples, runner: Runner) -> None:
