@@ -1,11 +1,12 @@
 """An asyncio framework for Kubernetes controllers."""
 
-from controllerkit.apply import Readiness, apply_set, delete_set, readiness
+from controllerkit.apply import Readiness, SetResult, apply_set, delete_set, readiness
 from controllerkit.client import ApiResource, Client, ExecResult, Page, WatchEvent
 from controllerkit.controller import (
     Context,
     Controller,
     Finalizer,
+    ManagerView,
     Reconciler,
     Requeue,
     Watch,
@@ -14,6 +15,7 @@ from controllerkit.controller import (
     generation_changed,
     labels_changed,
 )
+from controllerkit.controller import Status as HealthStatus
 from controllerkit.errors import (
     AlreadyExists,
     ApiError,
@@ -32,7 +34,7 @@ from controllerkit.errors import (
     Unreachable,
     WaitTimeout,
 )
-from controllerkit.manager import Health, Lease, Manager, Shards, per_kind, run
+from controllerkit.manager import Explanation, Health, Lease, Manager, Shards, per_kind, run
 from controllerkit.migration import migrate_storage
 from controllerkit.objects import (
     GVK,
@@ -88,10 +90,12 @@ __all__ = [
     "DecodeError",
     "Error",
     "ExecResult",
+    "Explanation",
     "FieldConflict",
     "Finalizer",
     "Forbidden",
     "Health",
+    "HealthStatus",
     "Informer",
     "Invalid",
     "Key",
@@ -103,6 +107,7 @@ __all__ = [
     "ListOptions",
     "ListWatch",
     "Manager",
+    "ManagerView",
     "NotFound",
     "NotReady",
     "ObjectMeta",
@@ -116,6 +121,7 @@ __all__ = [
     "Resource",
     "Scale",
     "Schema",
+    "SetResult",
     "Shards",
     "Struct",
     "Unreachable",

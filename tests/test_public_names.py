@@ -8,7 +8,8 @@ import pytest
 
 PUBLIC = {
     "controllerkit": """
-        ApiResource ChangeStream ExecResult Page WatchEvent
+        ApiResource ChangeStream ExecResult Explanation HealthStatus ManagerView
+        Page SetResult WatchEvent
         AlreadyExists ApiError CacheOptions Change ChangeType Client Column Condition ConfigError
         Conflict Context Controller DecodeError Error FieldConflict Finalizer Forbidden GVK Health
         Informer Invalid Key KindNotServed LabelSelector LabelSelectorRequirement LeadershipLost
@@ -30,7 +31,7 @@ PUBLIC = {
         Converter Deny Mutator Request User Validator Webhooks
     """,
     "controllerkit.inventory": """
-        Changes
+        Changes Found
         Collector Container Database Field InventoryError KubernetesCollector PollingCollector
         Predicate Record Server Writer
     """,

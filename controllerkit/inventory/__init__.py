@@ -5,6 +5,7 @@ from controllerkit.inventory._collector import Collector
 from controllerkit.inventory._container import Container
 from controllerkit.inventory._database import Database
 from controllerkit.inventory._file import InventoryError
+from controllerkit.inventory._fleet import Found
 from controllerkit.inventory._kubernetes import KubernetesCollector
 from controllerkit.inventory._polling import PollingCollector
 from controllerkit.inventory._records import Record, Writer
@@ -17,6 +18,7 @@ __all__ = [
     "Container",
     "Database",
     "Field",
+    "Found",
     "InventoryError",
     "KubernetesCollector",
     "PollingCollector",

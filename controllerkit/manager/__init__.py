@@ -8,6 +8,7 @@ from controllerkit.manager._dynamic_kinds import per_kind
 from controllerkit.manager._manager import Manager, connect, given_client, snapshot_of
 from controllerkit.manager._run import run
 from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.observability._explain import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ else:
 
 __all__ = [
     "Catalogue",
+    "Explanation",
     "Health",
     "Lease",
     "Manager",

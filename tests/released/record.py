@@ -28,6 +28,9 @@ ROOT = HERE.parents[1]
 RETURNED = {
     "controllerkit.ApiResource": "controllerkit.client.ApiResource",
     "controllerkit.ChangeStream": "controllerkit.watch.ChangeStream",
+    "controllerkit.Explanation": "controllerkit.manager._explain.Explanation",
+    "controllerkit.HealthStatus": "controllerkit.controller._host.Status",
+    "controllerkit.ManagerView": "controllerkit.controller._host.ManagerView",
     "controllerkit.Page": "controllerkit.client.Page",
     "controllerkit.WatchEvent": "controllerkit.client.WatchEvent",
     "controllerkit.inventory.Changes": "controllerkit.inventory._changes.Changes",
@@ -38,6 +41,7 @@ INTERNAL = re.compile(
     r"""controllerkit\.(
         Client\.(raw|view|metrics) | ListOptions\.(field|label)_selector | Manager\.runnables
         | (ApiResource|Change|ChangeStream|ChangeType|Context|Health|Page|WatchEvent)\(\)
+        | (Explanation|HealthStatus|ManagerView)\(\)
         | inventory\.(Changes|Predicate|Writer)\(\) | testing\.(Fault|Request)\(\)
         | variants\.(Plan|Provisioner|Readiness|Rollout)\(\) | manifests\.Manifests\(\)
     )""",
