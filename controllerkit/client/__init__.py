@@ -1,6 +1,7 @@
 """Talking to the API server: kubeconfig, credentials, transport, discovery and `Client`."""
 
 from controllerkit.client._client import Client
+from controllerkit.client._history import History, version_number
 from controllerkit.client._json import Members, RawEvent, RawPage, split_members
 from controllerkit.client._limits import (
     MAX_DEPTH,
@@ -9,6 +10,7 @@ from controllerkit.client._limits import (
     MAX_OUTPUT_BYTES,
     MAX_PAGE_BYTES,
 )
+from controllerkit.client._lists import ListReply
 from controllerkit.client._pods import ExecResult
 from controllerkit.client._resource import ApiResource, Write, WriteHooks
 from controllerkit.client._results import Page, WatchEvent
@@ -22,6 +24,8 @@ __all__ = [
     "ApiResource",
     "Client",
     "ExecResult",
+    "History",
+    "ListReply",
     "Members",
     "Page",
     "RawEvent",
@@ -30,4 +34,5 @@ __all__ = [
     "Write",
     "WriteHooks",
     "split_members",
+    "version_number",
 ]

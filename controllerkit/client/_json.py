@@ -35,6 +35,7 @@ class RawEvent(msgspec.Struct, gc=False):
 class _ListMeta(msgspec.Struct):
     version: str | None = msgspec.field(default=None, name="resourceVersion")
     token: str | None = msgspec.field(default=None, name="continue")
+    remaining: int | None = msgspec.field(default=None, name="remainingItemCount")
 
 
 class _List(msgspec.Struct):
@@ -45,6 +46,7 @@ class _List(msgspec.Struct):
 
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_list = msgspec.json.Decoder(_List).decode
+_decode_items = msgspec.json.Decoder(list[Members]).decode
 _events = msgspec.json.Decoder(RawEvent)
 _MALFORMED = (msgspec.DecodeError, ValueError, KeyError)
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[{]++|[\]}]++|[,:"]', re.S)
@@ -75,8 +77,24 @@ def split_members(data: bytes | Raw) -> Members:
         raise _malformed("object", error) from None
 
 
+def split_items(array: bytearray) -> list[Members]:
+    """Return the objects of a JSON array, which are views of it."""
+    try:
+        try:
+            return _decode_items(array)
+        except RecursionError:
+            return [split_members(item) for _, item in _scan(array, b"[]")]
+    except _MALFORMED as error:
+        raise _malformed("list", error) from None
+
+
 def split_page(data: bytes) -> RawPage:
     """Return a list's items, which are views of `data`."""
+    return split_list(data)[0]
+
+
+def split_list(data: bytes) -> tuple[RawPage, int | None]:
+    """Return a page, and how many items remain after it, if the server says."""
     try:
         try:
             page = _decode_list(data)
@@ -92,7 +110,8 @@ def split_page(data: bytes) -> RawPage:
     # Some empty lists have no items, but a gateway's `{}` must not mean that everything is gone.
     if page.items is None and not page.kind.endswith("List"):
         raise _malformed("list", ValueError("it has no items"))
-    return RawPage(page.items or [], metadata.version or "", metadata.token or None)
+    items = page.items or []
+    return RawPage(items, metadata.version or "", metadata.token or None), metadata.remaining
 
 
 class Framer:
@@ -170,7 +189,7 @@ def _scan_members(data: bytes | Raw) -> Members:
     return {msgspec.json.decode(name, type=str): value for name, value in _scan(data, b"{}")}
 
 
-def _scan(source: bytes | Raw, brackets: bytes) -> Iterator[tuple[bytes, Raw]]:
+def _scan(source: bytes | bytearray | Raw, brackets: bytes) -> Iterator[tuple[bytes, Raw]]:
     """Yield the name (empty in an array) and the value of each child of one container."""
     data = bytes(source).strip()
     if data[:1] + data[-1:] != brackets:

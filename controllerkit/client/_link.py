@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from controllerkit._tasks import finish
 from controllerkit.client._discovery import Discovery
+from controllerkit.client._history import History, history_of
 from controllerkit.client.config import Config
 from controllerkit.client.transport import Connection, Metrics
 
@@ -20,7 +21,7 @@ class Link:
         self.metrics = Metrics()
         self._rate = rate
         self._config: Config | None = None
-        self._open: tuple[Connection, Discovery] | None = None
+        self._open: tuple[Connection, Discovery, History] | None = None
         self._users = 0
         self._closed = False
 
@@ -37,6 +38,10 @@ class Link:
     @property
     def discovery(self) -> Discovery:
         return (self._open or self._connect())[1]
+
+    @property
+    def history(self) -> History:
+        return (self._open or self._connect())[2]
 
     def redirect(self, load: Callable[[], Config], *, now: bool = False) -> None:
         """Take the settings from `load`, `now` or at the next connection."""
@@ -62,19 +67,19 @@ class Link:
         opened, self._open, self._closed = self._open, None, True
         if opened is not None:
             opened[0].closed = True
-            await finish(self._disconnect(*opened))
+            await finish(self._disconnect(*opened[:2]))
 
     def _reopen(self) -> None:
         if self._closed:
             self._config, self._closed = None, False
 
-    def _connect(self) -> tuple[Connection, Discovery]:
+    def _connect(self) -> tuple[Connection, Discovery, History]:
         if self._closed:
             raise RuntimeError("the client is closed; use it inside `async with client:`")
         connection = Connection(
             self.config, self.metrics, self.timeout, self._rate, self.watch_silence
         )
-        self._open = connection, Discovery(connection)
+        self._open = connection, Discovery(connection), history_of(self.config.server)
         return self._open
 
     @staticmethod

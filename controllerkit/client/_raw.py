@@ -1,5 +1,6 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,6 +10,7 @@ from urllib.parse import urlencode
 from controllerkit.client._batches import Batches
 from controllerkit.client._json import RawPage, encode_body, split_page
 from controllerkit.client._link import Link
+from controllerkit.client._lists import ListReply
 from controllerkit.client._resource import (
     ApiResource,
     Write,
@@ -122,6 +124,18 @@ class RawClient:
                 raise self._refused(resource, doing, reply)
             return split_page(reply.body)
 
+    async def open_list(
+        self, resource: ApiResource, options: ListOptions, *, metadata_only: bool = False
+    ) -> ListReply:
+        """Ask for one page of any size, to be read piece by piece."""
+        target = _target(path_of(resource, options.namespace), options.to_query())
+        accept = (("Accept", _METADATA % "List"),) if metadata_only else _ACCEPT
+        doing = phrase("list", resource, options.namespace)
+        reply = await self.send(Request("GET", target, accept, repeatable=True, stream=True))
+        if reply.status >= 300:
+            raise self._refused(resource, doing, reply)
+        return ListReply(reply.stream, doing)
+
     @asynccontextmanager
     async def watch(
         self,
@@ -131,6 +145,7 @@ class RawClient:
         metadata_only: bool = False,
         timeout_seconds: int,
         may_be_quiet: bool = False,
+        silence: float = math.inf,
     ) -> AsyncIterator[Batches]:
         """Open one watch, without retries, and give its events as they are read.
 
@@ -154,7 +169,8 @@ class RawClient:
                 retry=False,
                 stream=True,
                 long_running=True,
-                silence=self.link.watch_silence + (timeout_seconds if may_be_quiet else 0),
+                silence=min(silence, self.link.watch_silence)
+                + (timeout_seconds if may_be_quiet else 0),
             )
         )
         if reply.status >= 300:
@@ -175,8 +191,12 @@ class RawClient:
             repeatable=_is_repeatable(write),
             before=partial(hooks.before_write, write) if hooks is not None else None,
         )
+        may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
+        reached = self.link.history.reached(resource) if may_create else 0
         reply = await self.send(request)
         if reply.status < 300:
+            if reached and reply.status == 201:
+                self.link.history.check_created(resource, reply.body, reached)
             if hooks is not None and not write.dry_run:
                 await hooks.after_write(write, reply.body)
             return reply.body

@@ -109,7 +109,7 @@ class Cluster:
 
         After `patience` seconds, a kind that is failing holds back only its own controllers.
         """
-        await together(cache.relist(patience) for cache in self.caches)
+        await together(cache.catch_up(patience) for cache in self.caches)
 
     async def close(self) -> None:
         kept, self._kept = self._kept or set(), None

@@ -1,7 +1,7 @@
 """A collector for any kinds of one cluster, on the one list-and-watch loop.
 
-Objects go to the file as bytes, a page or a read of events at a time, so memory does not grow
-with the number of rows. There is parity only while every kind is stored and being watched.
+Objects go to the file as bytes, a piece of a list or a read of events at a time, so memory does
+not grow with the number of rows. There is parity only while every kind is stored and watched.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from controllerkit.watch import Reflector, ServerSource, State, cut_managed_fiel
 _NAMESPACES = ApiResource(GVK("", "v1", "Namespace"), "namespaces", namespaced=False)
 _SECRET = "v1/Secret"
 _COPIES_OF_SECRETS = ("objectset.rio.cattle.io/applied", "openshift.io/token-secret.value")
+_BYTES_TO_A_STATEMENT = 2**19  # A list may arrive in pieces too small for a statement each.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -84,8 +85,7 @@ class KubernetesCollector(Collector):
             for kind in self._kinds:
                 source = ServerSource(self._client, kind, self._options, metadata_only=True)
                 await source.resolve(refresh=True)
-                page = await source.page(ListOptions(limit=1))
-                async with source.watch(page.resource_version, 1):
+                async with source.watch(await source.probe(), 1):
                     pass
 
     async def collect(self, writer: Writer) -> None:
@@ -179,6 +179,8 @@ class _Mirror(ServerSource):
         self._store = store
         self._names = {self.spelled}
         self._reconnecting = False
+        self._rows: list[Row] = []
+        self._bytes = 0
         self._row: Callable[[Members], Row]
 
     async def run(self) -> None:
@@ -217,7 +219,7 @@ class _Mirror(ServerSource):
         if twin is not None:
             raise _AlreadyMirrored
         # A kind that was missing has been installed anew, and its old version means nothing.
-        self.reflector.version = None if refresh else version
+        self.reflector.version = None if refresh else version or None
         self._row = _row_maker(resource.gvk, collector._secret_values)
         return resource
 
@@ -242,15 +244,29 @@ class _Mirror(ServerSource):
         if self.listing is not None:
             await self.listing.discard()
         self.listing = Listing(self._store, self.kind)
+        await self.restart_list()
+
+    async def restart_list(self) -> None:
+        assert self.listing is not None
+        self._rows, self._bytes = [], 0
         await self.listing.begin()
 
     async def add_page(self, items: list[Members]) -> None:
+        rows = [self._row(item) for item in items]
+        self._rows += rows
+        self._bytes += sum(len(row.body or b"") for row in rows)
+        if self._bytes >= _BYTES_TO_A_STATEMENT:
+            await self._flush()
+
+    async def _flush(self) -> None:
         assert self.listing is not None
-        await self.listing.add([self._row(item) for item in items])
+        rows, self._rows, self._bytes = self._rows, [], 0
+        await self.listing.add(rows)
 
     async def end_list(self, version: str) -> None:
         assert self.listing is not None
-        await self.listing.commit(version)
+        await self._flush()
+        await self.listing.commit(version or None)
         await self.listing.discard()
 
     async def add_events(self, events: list[RawEvent], version: str) -> None:
@@ -260,10 +276,13 @@ class _Mirror(ServerSource):
             else self._row(event.object)
             for event in events
         ]
-        await self._store.apply(self.kind, rows, version)
+        await self._store.apply(self.kind, rows, version or None)
 
     def state_changed(self, state: State, error: Error | None) -> None:
         self._collector._judge()
+
+    def went_back(self) -> None:
+        """A listing compares whole rows, so it needs no warning."""
 
 
 def _row_maker(gvk: GVK, secret_values: bool) -> Callable[[Members], Row]:

@@ -29,6 +29,7 @@ Handler = Callable[[Entry | None, Entry | None], None]
 UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND)
 _WORST_FIRST = (*UNREADABLE, State.DISCONNECTED, State.STARTING)
 _SECONDS_BETWEEN_YIELDS = 0.005
+_WORTH_A_PROBE = 500  # For fewer objects, a list of their metadata is as quick.
 
 
 def kind_name(kind: Kind) -> str:
@@ -177,14 +178,28 @@ class Cache:
             cause = f": {self.error}" if self.error else ""
             raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
 
+    async def catch_up(self, patience: float | None = None) -> None:
+        """As `relist`, but fetch only what the cache cannot prove that it has."""
+        informers = list(self.informers.values())
+        if len(self.store.entries) >= _WORTH_A_PROBE * len(informers):
+            proofs = await asyncio.gather(*(each.proves_current() for each in informers))
+            informers = [each for each, proof in zip(informers, proofs, strict=True) if not proof]
+        compare = bool(self.store.entries) and not self.spec.metadata_only
+        await self._await_lists(
+            {each: each.relist(compare=compare) for each in informers}, patience
+        )
+
     async def relist(self, patience: float | None = None) -> None:
         """Return once the cache holds everything that the server did at the time of the call.
 
         A cache that cannot be read, or has stopped, holds nobody back: it serves no reads. Nor
         does one that is failing after `patience` seconds: it is `stale` until its list arrives.
         """
-        wanted = {informer: informer.relist() for informer in self.informers.values()}
+        await self._await_lists({each: each.relist() for each in self.informers.values()}, patience)
 
+    async def _await_lists(
+        self, wanted: dict[NamespaceInformer, int], patience: float | None
+    ) -> None:
         def behind() -> list[NamespaceInformer]:
             if self.closed or self.state in UNREADABLE:
                 return []

@@ -7,18 +7,23 @@ it says about the key is old news and is dropped.
 
 import asyncio
 import heapq
+import math
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
 
-from controllerkit.client import ApiResource, Members, RawEvent
+from controllerkit.client import ApiResource, Members, RawEvent, version_number
 from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
-from controllerkit.watch._entry import Entry, EntryMaker, header_of
-from controllerkit.watch._reflector import Reflector, State, version_number
-from controllerkit.watch._source import Source
+from controllerkit.watch._comparison import Comparison
+from controllerkit.watch._entry import Entry, EntryMaker, Header, header_of
+from controllerkit.watch._listing import Receiver
+from controllerkit.watch._reflector import Reflector, State
+from controllerkit.watch._source import ServerSource, Source
 from controllerkit.watch._store import Store
 
 _ITEMS_BETWEEN_YIELDS = 128
+_BUSY_CHANGES, _BUSY_SECONDS = 3, 1  # A kind is busy if it changed so often in that time.
 
 
 class Contents(Enum):
@@ -59,8 +64,10 @@ class NamespaceInformer:
         self._wanted_list = 0
         self._cache = cache
         self._position = 0
+        self._changed_at = (-math.inf,) * _BUSY_CHANGES
         self._ahead: dict[Key, int] = {}
         self._ahead_order: list[tuple[int, Key]] = []
+        self._ahead_at_list: dict[Key, int] = {}
         self._listing: dict[Key, Entry] = {}
         self._rewound = False
 
@@ -77,11 +84,29 @@ class NamespaceInformer:
         lost = isinstance(error, Unreachable) and self.last_list > 0
         return None if busy or lost or self.contents is Contents.SYNCED else error
 
-    def relist(self) -> int:
-        """Ask for a new list. Return the value of `last_list` at which it is complete."""
+    def relist(self, *, compare: bool = False) -> int:
+        """Ask for a new list. Return the value of `last_list` at which it is complete.
+
+        With `compare` only metadata is listed, and then the objects that differ are fetched.
+        """
         self._wanted_list = self.lists_begun + 1
-        self.reflector.relist()
+        self.reflector.relist(self._compare if compare else None)
         return self._wanted_list
+
+    async def proves_current(self) -> bool:
+        """Whether the watch passes the server's present version soon, as a busy kind's does."""
+        # The next change is awaited for as long as the last few took.
+        patience = asyncio.get_running_loop().time() - self._changed_at[0]
+        if patience > _BUSY_SECONDS or self.contents is not Contents.SYNCED:
+            return False
+        with suppress(Error, TimeoutError):
+            async with asyncio.timeout(_BUSY_SECONDS) as scope:
+                before, target = self._position, version_number(await self.source.probe())
+                scope.reschedule(asyncio.get_running_loop().time() + patience)
+                while 0 < before <= self._position < target:
+                    await asyncio.sleep(0.005)
+                return 0 < before <= target <= self._position
+        return False
 
     def gets_ahead(self, key: Key, version: int) -> bool:
         """Whether the state of `key` at `version` is news. If so, the caller must `put` it now."""
@@ -104,9 +129,8 @@ class NamespaceInformer:
         self.needs_writes = True
         self.lists_begun += 1
         if rewound:
-            self._position = 0
-            self._ahead.clear()
-            self._ahead_order.clear()
+            self.went_back()
+        self._ahead_at_list = dict(self._ahead)
         if resource is not None:
             self._cache.set_resource(resource)
 
@@ -118,9 +142,17 @@ class NamespaceInformer:
             if count % _ITEMS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
 
+    async def restart_list(self) -> None:
+        self._listing = {}
+
     async def end_list(self, version: str) -> None:
         listing, self._listing = self._listing, {}
         self._advance(version)
+        if not self._position:
+            # A list without a version still holds every write that was answered before it began.
+            self._ahead = dict(self._ahead.items() - self._ahead_at_list.items())
+            self._ahead_order = sorted((at, key) for key, at in self._ahead.items())
+        self._ahead_at_list = {}
         stored, ahead = self._cache.store.entries, self._ahead
         changes: list[tuple[Key, Entry | None]] = [
             (key, None)
@@ -140,7 +172,7 @@ class NamespaceInformer:
         self._cache.state_changed(self)
 
     async def add_events(self, events: list[RawEvent], version: str) -> None:
-        put, ahead = self._cache.put, self._ahead
+        put, ahead, stored = self._cache.put, self._ahead, self._cache.store.entries
         for event in events:
             members, header = event.object, None
             if ahead or event.type == "DELETED":
@@ -152,8 +184,12 @@ class NamespaceInformer:
                     put(key, None)
                     continue
             entry = self._cache.maker.make(members, header)
-            put(entry.key, entry)
+            # A watch from no version begins by adding all that exists.
+            if version or (old := stored.get(entry.key)) is None or old.data != entry.data:
+                put(entry.key, entry)
         self._advance(version)
+        if events:
+            self._changed_at = (*self._changed_at[1:], asyncio.get_running_loop().time())
         if len(events) > _ITEMS_BETWEEN_YIELDS:
             await asyncio.sleep(0)
 
@@ -164,6 +200,25 @@ class NamespaceInformer:
             self._listing = {}
             self.needs_writes = self.last_list > 0
         self._cache.state_changed(self)
+
+    def went_back(self) -> None:
+        self._position = 0
+        self._ahead.clear()
+        self._ahead_order.clear()
+
+    async def _compare(self, receiver: Receiver) -> str | None:
+        if not isinstance(self.source, ServerSource):
+            return None
+        return await Comparison(self.source, receiver, self._keep).run()
+
+    def _keep(self, header: Header) -> bool:
+        """Put the stored entry into the listing, if it is this very state of the object."""
+        old = self._cache.store.entries.get(Key(header.namespace, header.name))
+        if old is None or not old.version:
+            return False
+        if unchanged := (old.uid, old.version) == (header.uid, header.resource_version):
+            self._listing[old.key] = old
+        return unchanged
 
     def _relisted(self, members: Members) -> Entry:
         """The stored entry itself, if the object has not changed."""

@@ -1,19 +1,20 @@
 """The reflector: the one list-and-watch loop, which feeds caches, streams, waits and the inventory.
 
-It never gives up and never spins. Lists are consistent reads, so a sink never goes back in time
-unless the server itself did, and then the sink is told. `running` means that the sink holds the
-whole kind and that a watch is open.
+It never gives up and never spins. No list is older than the moment at which it began, so a sink
+never goes back in time unless the server itself did, and then every sink of that server is told.
+`running` means that the sink holds the whole kind and that a watch is open.
 """
 
 import asyncio
+import math
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
 from controllerkit._log import Logger
-from controllerkit.client import ApiResource, Members, RawEvent
+from controllerkit.client import ApiResource, History, Members, RawEvent, version_number
 from controllerkit.errors import (
     ApiError,
     ConfigError,
@@ -24,14 +25,15 @@ from controllerkit.errors import (
     NotFound,
     Unreachable,
 )
-from controllerkit.objects import ListOptions
 from controllerkit.watch._entry import version_of
+from controllerkit.watch._listing import Receiver
 from controllerkit.watch._source import Source
 
-PAGE_SIZE = 500
 _STABLE_SECONDS = 5
 _SUSPICIOUS_SILENCE = 10
 _Step: TypeAlias = "Callable[[], Awaitable[_Step]]"
+# Fills a listing more cheaply than a full list does, and returns its version, or None if it cannot.
+Shortcut = Callable[[Receiver], Awaitable[str | None]]
 
 
 class State(StrEnum):
@@ -59,6 +61,9 @@ class Sink(Protocol):
 
     async def add_page(self, items: list[Members]) -> None: ...
 
+    async def restart_list(self) -> None:
+        """Forget the items of the listing so far."""
+
     async def end_list(self, version: str) -> None:
         """The listing is complete: what it did not hold is gone."""
 
@@ -66,6 +71,9 @@ class Sink(Protocol):
         """Changes up to `version`. A bookmark comes as no events and a new version."""
 
     def state_changed(self, state: State, error: Error | None) -> None: ...
+
+    def went_back(self) -> None:
+        """The server went back in time, so no version seen so far counts. A listing follows."""
 
 
 class _Superseded(Exception):
@@ -76,16 +84,32 @@ def _now() -> float:
     return asyncio.get_running_loop().time()
 
 
-def version_number(version: str | None) -> int:
-    """A resourceVersion as a number, or 0 where an aggregated API uses other text."""
-    return int(version) if version and version.isdecimal() else 0
-
-
 def state_after(error: Error) -> State:
     """The state in which this error leaves a kind."""
     if isinstance(error, KindNotServed | NotFound):
         return State.WAITING_FOR_KIND
     return State.FORBIDDEN if isinstance(error, Forbidden) else State.DISCONNECTED
+
+
+class _Receiver:
+    """Passes the items of one list to the sink, and checks that the server has not gone back."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        check: Callable[[str], None],
+        uninterrupted: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._sink, self._check, self._uninterrupted = sink, check, uninterrupted
+
+    async def add(self, items: list[Members], version: str) -> None:
+        self._check(version)
+        with self._uninterrupted():
+            await self._sink.add_page(items)
+
+    async def restart(self) -> None:
+        with self._uninterrupted():
+            await self._sink.restart_list()
 
 
 class Reflector:
@@ -100,12 +124,16 @@ class Reflector:
         self._sink = sink
         self._log = Logger(kind=name)
         self._resource: ApiResource | None = None
+        self._history = History()
         self._rewound = False
+        self._rewinds = 0
+        self._resumable = True  # Some aggregated APIs give their lists no version.
         self._reached = 0  # The latest version that the server is known to have had.
         self._target = 0
         self._failures = 0
         self._trusted_at = 0.0  # When the server last showed that it knows our version.
         self._relist = False
+        self._shortcut: Shortcut | None = None
         self._grace = 0.0
         self._interrupt: tuple[asyncio.Timeout, float] | None = None
 
@@ -118,19 +146,27 @@ class Reflector:
             self.version = None
             await self._recover(after)
         step: _Step = self._resolve
-        while True:
-            if self._relist:
-                self._relist, self.version, step = False, None, self._resolve
-            try:
-                step = await step()
-            except _Superseded:
-                pass
-            except (ApiError, ConfigError, DecodeError, KindNotServed, Unreachable) as error:
-                await self._recover(error)
-                step = self._resolve
+        try:
+            while True:
+                if self._relist:
+                    self._relist, self.version, step = False, None, self._resolve
+                try:
+                    step = await step()
+                except _Superseded:
+                    pass
+                except (ApiError, ConfigError, DecodeError, KindNotServed, Unreachable) as error:
+                    await self._recover(error)
+                    step = self._resolve
+        finally:
+            self._history.forget(self._rewind)
 
-    def relist(self) -> None:
-        """Begin a new list. A watch, a request or a pause is cut short, but no `Retry-After`."""
+    def relist(self, shortcut: Shortcut | None = None) -> None:
+        """Begin a new list. A watch, a request or a pause is cut short, but no `Retry-After`.
+
+        `shortcut` is tried first, unless a full list is due anyway.
+        """
+        if shortcut is None or not (self._relist or self.version is None):
+            self._shortcut = shortcut
         self._relist = True
         if self._interrupt is not None:
             scope, not_before = self._interrupt
@@ -139,52 +175,98 @@ class Reflector:
 
     def witness(self, version: int) -> None:
         """Note a version that the server has had. If it is later found behind, it went back."""
-        self._reached = max(self._reached, version)
+        if version > self._reached and not self._rewound:
+            self._reached = version
+            self._history.witness(self._resource, version)
+
+    def _rewind(self) -> None:
+        self._rewound, self._reached, self._grace = True, 0, 0.0
+        self._rewinds += 1
+        self._sink.went_back()
+        self.relist()
+        if self.state is State.RUNNING:
+            self._enter(State.DISCONNECTED, Unreachable("the server went back in time"))
+
+    def _clock_check(self) -> Callable[[str], None]:
+        """A check for the version of a consistent read that is about to be sent.
+
+        That is at least as new as all that was seen before. If not, the server went back.
+        """
+        reached, rewinds = max(self._reached, version_number(self.version)), self._rewinds
+
+        def check(version: str) -> None:
+            if rewinds == self._rewinds and 0 < version_number(version) < reached:
+                self._history.went_back(self._resource)
+            if rewinds != self._rewinds:
+                raise _Superseded
+
+        return check
 
     async def _resolve(self) -> _Step:
         async with self._unless_relisting():
             refresh = self.state is State.WAITING_FOR_KIND
             self._resource = await self._source.resolve(refresh=refresh)
+        if (history := self._source.history) is not self._history:
+            self._history.forget(self._rewind)
+            self._history = history
+        history.listen(self._resource, self._rewind)
+        if self._rewound or not self._resumable:
+            self.version = None
         return self._list if self.version is None else self._verify
 
     async def _list(self) -> _Step:
-        options, reached = ListOptions(limit=PAGE_SIZE), self._reached
+        check = self._clock_check()
+        receiver = _Receiver(self._sink, check, self._uninterrupted)
         # Each list that is cut short gives the next more time, or frequent relists would end none.
         safe_until = _now() + self._grace
         await self._sink.begin_list(self._resource, rewound=self._rewound)
-        while True:
-            try:
-                async with self._unless_relisting(safe_until):
-                    items, version, token = await self._source.page(options)
-            except _Superseded:
-                self._grace = max(1.0, self._grace * 2)
-                raise
-            if self._went_back(version, reached):
-                return self._list
-            await self._sink.add_page(items)
-            del items  # They pin the page's bytes, which would overlap with the next page's.
-            if not token:
-                break
-            options = options.replace(continue_token=token)
-        await self._sink.end_list(version)
-        self.version, self._rewound, self._grace, self._trusted_at = version, False, 0.0, _now()
+        try:
+            async with self._unless_relisting(safe_until):
+                version = None
+                if self._shortcut and (version := await self._shortcut(receiver)) is None:
+                    self._shortcut = None
+                    await receiver.restart()
+                if version is None:
+                    version = await self._source.list(receiver)
+        except _Superseded:
+            self._grace = max(1.0, self._grace * 2)
+            raise
+        check(version)
+        self._rewound, self._grace, self._resumable = False, 0.0, version not in ("", "0")
+        version = version if self._resumable else ""
+        self.version, self._trusted_at = version, _now()
+        self._shortcut = self._shortcut if self._relist else None
         self.witness(version_number(version))
+        await self._sink.end_list(version)
         return self._watch
 
     async def _watch(self) -> _Step:
-        longest = self._source.watch_seconds
-        await self._follow(longest and max(1, round(longest * random.uniform(0.8, 1))), until=0)
-        # A healthy watch gets a bookmark before its end. One from the future gets nothing.
-        silent = longest and _now() - self._trusted_at > _SUSPICIOUS_SILENCE
-        return self._verify if silent else self._watch
+        longest, opened = self._source.watch_seconds, _now()
+        seconds = longest and max(1, round(longest * random.uniform(0.8, 1)))
+        await self._follow(seconds, until=0)
+        if not self._resumable:
+            return self._resolve  # Only a list shows what went between two watches.
+        # After a restore our version may be ahead of the server's. Such a watch stays open and
+        # receives nothing, not even bookmarks, and neither does that of a kind which is quiet.
+        if not seconds or _now() - self._trusted_at <= _SUSPICIOUS_SILENCE:
+            return self._watch
+        asked_at, version = self._history.last_probe
+        ran_its_time = _now() - opened >= seconds * 0.9
+        if ran_its_time and asked_at > opened and version >= version_number(self.version):
+            return self._watch  # One probe serves all the quiet watches of a server.
+        return self._verify
 
     async def _verify(self) -> _Step:
-        """After etcd is restored, a watch from our version would stay silent for ever."""
-        reached = max(self._reached, version_number(self.version))
-        async with self._unless_relisting():
-            version = (await self._source.page(ListOptions(limit=1))).resource_version
-        if self._went_back(version, reached):
-            return self._list
+        """Ask for the server's version, which tells of a restore and how far we are behind."""
+        check, history, asked_at = self._clock_check(), self._history, _now()
+        history.last_probe, version = (asked_at, math.inf), ""
+        try:
+            async with self._unless_relisting():
+                version = await self._source.probe()
+        finally:
+            if history.last_probe[0] == asked_at:
+                history.last_probe = (asked_at, version_number(version))
+        check(version)
         self._target, self._trusted_at = version_number(version), _now()
         return self._watch if self.state is State.RUNNING else self._catch_up
 
@@ -229,7 +311,7 @@ class Reflector:
     async def _deliver(self, batch: list[RawEvent]) -> bool:
         changed = False
         if batch and not self._relist:
-            version = version_of(batch[-1].object) or self.version
+            version = (self._resumable and version_of(batch[-1].object)) or self.version
             assert version is not None
             events = [event for event in batch if event.type != "BOOKMARK"]
             interrupt, self._interrupt = self._interrupt, None
@@ -276,16 +358,21 @@ class Reflector:
         finally:
             self._interrupt = None
 
-    def _went_back(self, listed: str, reached: int) -> bool:
-        """A consistent list is at least as new as all that was `reached` before it was sent."""
-        if not 0 < version_number(listed) < reached:
-            return False
-        self._log.warning("the server went back in time; listing again")
-        self.version, self._rewound, self._reached = None, True, 0
-        return True
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        """Within `_unless_relisting`, a block that runs to its end all the same."""
+        assert self._interrupt is not None
+        (scope, not_before), self._interrupt = self._interrupt, None
+        scope.reschedule(None)
+        try:
+            yield
+        finally:
+            self._interrupt = (scope, not_before)
+            if self._relist:
+                scope.reschedule(not_before)
 
     def _enter(self, state: State, error: Error | None = None) -> None:
-        if state is self.state and error is None:
+        if error is None and (state is self.state or self._rewound):
             return
         self.state, self.error = state, error
         self._sink.state_changed(state, error)

@@ -1,4 +1,4 @@
-"""Where the loop gets its pages and events: a `ListWatch`, or any object with its two methods."""
+"""Where a reflector gets its lists and events: a server, or an object with `list` and `watch`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, contextmanager
@@ -8,6 +8,7 @@ from controllerkit._text import describe
 from controllerkit.client import (
     ApiResource,
     Client,
+    History,
     Page,
     RawEvent,
     RawPage,
@@ -16,8 +17,10 @@ from controllerkit.client import (
 )
 from controllerkit.errors import Error, Unreachable
 from controllerkit.objects import Key, Kind, ListOptions, encode
+from controllerkit.watch._listing import Listing, Receiver, page_after
 
-Batches = AsyncIterator[list[RawEvent]]
+Batch = list[RawEvent]
+Batches = AsyncIterator[Batch]
 
 
 class ListsAndWatches(Protocol):
@@ -46,15 +49,23 @@ class ListWatch:
 
 
 class Source(Protocol):
-    """The loop's view of a kind, in undecoded pages and batches of events."""
+    """A reflector's view of a kind, in undecoded items and batches of events."""
 
     @property
     def watch_seconds(self) -> int | None:
         """How long a watch may be asked to last; `None` if the source decides."""
 
+    @property
+    def history(self) -> History:
+        """What the source shares with all others of its server."""
+
     async def resolve(self, *, refresh: bool) -> ApiResource | None: ...
 
-    async def page(self, options: ListOptions) -> RawPage: ...
+    async def list(self, receiver: Receiver) -> str:
+        """Give `receiver` the whole kind, as it is now or later, and return that version."""
+
+    async def probe(self) -> str:
+        """Return the server's present version."""
 
     def watch(self, version: str, seconds: int | None) -> AbstractAsyncContextManager[Batches]: ...
 
@@ -77,6 +88,11 @@ class ServerSource:
         self._options = _scope_of(options or ListOptions())
         self._namespace = self._options.namespace
         self._metadata_only = metadata_only
+        self._failed_shortcuts: set[str] = set()
+
+    @property
+    def history(self) -> History:
+        return self._client.raw.link.history
 
     @property
     def watch_seconds(self) -> int:
@@ -89,14 +105,30 @@ class ServerSource:
         self._options = self._options.replace(namespace=namespace)
         return self._resource
 
-    async def page(self, options: ListOptions) -> RawPage:
-        return await self._client.raw.list(
-            self._resource, self._options.merge(options), metadata_only=self._metadata_only
-        )
+    async def list(self, receiver: Receiver, *, metadata_only: bool = False) -> str:
+        return await Listing(
+            self._client,
+            self._resource,
+            self._options,
+            receiver,
+            metadata_only=metadata_only or self._metadata_only,
+            failed=self._failed_shortcuts,
+        ).run()
 
-    async def page_of(self, key: Key) -> RawPage:
-        """The one object, if it is in scope. Unlike a get, this dates its absence too."""
-        return await self.page(ListOptions.single(key))
+    async def probe(self) -> str:
+        options = self._options.replace(limit=1)
+        page = await self._client.raw.list(self._resource, options, metadata_only=True)
+        return page.resource_version
+
+    async def page_of(self, key: Key, at: str | None = None) -> RawPage:
+        """The one object, now or `at` a version. Unlike a get, this dates its absence too."""
+        options = self._options.merge(ListOptions.single(key))
+        if at is not None:
+            exact = options.raw | {"resourceVersionMatch": "Exact"}
+            options = options.replace(resource_version=at, raw=exact)
+        return await self._client.raw.list(
+            self._resource, options, metadata_only=self._metadata_only
+        )
 
     def watch(self, version: str, seconds: int | None) -> AbstractAsyncContextManager[Batches]:
         return self._client.raw.watch(
@@ -115,11 +147,23 @@ class CustomSource:
     def __init__(self, source: ListsAndWatches, options: ListOptions) -> None:
         self._source = source
         self._options = _scope_of(options)
+        self.history = History()
 
     async def resolve(self, *, refresh: bool) -> None:
         return None
 
-    async def page(self, options: ListOptions) -> RawPage:
+    async def list(self, receiver: Receiver) -> str:
+        token = None
+        while True:
+            items, version, token = await self._page(page_after(token))
+            await receiver.add(items, version)
+            if not token:
+                return version
+
+    async def probe(self) -> str:
+        return (await self._page(ListOptions(limit=1))).resource_version
+
+    async def _page(self, options: ListOptions) -> RawPage:
         with _as_unreachable():
             items, version, token = await self._source.list(self._options.merge(options))
             return RawPage([split_members(encode(item)) for item in items], version, token)
@@ -129,7 +173,7 @@ class CustomSource:
         async with aclosing(self._batches(version)) as batches:
             yield batches
 
-    async def _batches(self, version: str) -> AsyncGenerator[list[RawEvent], None]:
+    async def _batches(self, version: str) -> AsyncGenerator[Batch, None]:
         options = self._options.replace(resource_version=version)
         with _as_unreachable():
             async with aclosing(self._source.watch(options)) as events:

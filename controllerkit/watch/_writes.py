@@ -7,12 +7,11 @@ tell whether the object is in its scope, a list by name gives the true state and
 import itertools
 from contextlib import suppress
 
-from controllerkit.client import Members, Write, split_members
+from controllerkit.client import Members, Write, split_members, version_number
 from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._entry import Header, header_of
-from controllerkit.watch._reflector import version_number
 from controllerkit.watch._source import ServerSource
 
 

@@ -14,7 +14,7 @@ from controllerkit.inventory import Database, KubernetesCollector
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.objects import Resource
 from controllerkit.testing import install
-from controllerkit.watch import _reflector
+from controllerkit.watch import _listing
 from tests.inventory.support import (
     assert_sound,
     config_map,
@@ -93,7 +93,8 @@ async def test_an_open_watch_is_not_parity_until_it_has_caught_up(kube_client, p
 
 
 async def test_a_listing_that_breaks_off_changes_nothing(kube_client, proxy, path, monkeypatch):
-    monkeypatch.setattr(_reflector, "PAGE_SIZE", 2)
+    monkeypatch.setattr(_listing, "PAGE_SIZE", 2)
+    monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
     for name in "bcd":
         await kube_client.create(config_map(name))
     collector = KubernetesCollector("test", proxy.client(), ["cm"], path, ours(kube_client))
@@ -173,10 +174,10 @@ import asyncio, os, signal, sys
 from controllerkit.client import Client
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.objects import ListOptions
-from controllerkit.watch import _reflector
+from controllerkit.watch import _listing
 
 async def mirror(relist):
-    _reflector.PAGE_SIZE = 10
+    _listing.PAGE_SIZE = 10
     options = ListOptions(sys.argv[3], labels="mirrored")
     client = Client(sys.argv[1])
     collector = KubernetesCollector("test", client, ["v1/ConfigMap"], sys.argv[2], options)

@@ -2,7 +2,7 @@ import pytest
 import structlog.testing
 
 from controllerkit.testing import install
-from controllerkit.watch import _reflector
+from controllerkit.watch import _listing
 from tests.watch.support import Widgets
 
 
@@ -22,7 +22,9 @@ async def widgets(kube_client):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(_reflector, "PAGE_SIZE", 3)
+    """Lists come in pages of three, and in no other way."""
+    monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
+    monkeypatch.setattr(_listing, "PAGE_SIZE", 3)
 
 
 @pytest.fixture

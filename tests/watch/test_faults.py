@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import State, _reflector
+from controllerkit.watch import State, _listing, _reflector
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -289,7 +289,7 @@ async def test_readers_see_a_relist_whole_or_not_at_all(client, kube_client, pro
 async def test_a_relist_peaks_below_one_and_a_half_times_the_steady_memory(
     kube_client, monkeypatch
 ):
-    monkeypatch.setattr(_reflector, "PAGE_SIZE", 4)
+    monkeypatch.setattr(_listing, "PAGE_SIZE", 4)
     objects = [config_map(f"o{n}", n=os.urandom(25_000).hex()) for n in range(120)]
     await create_all(kube_client, objects)
     tracemalloc.start()

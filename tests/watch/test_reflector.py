@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import random
+from contextlib import AsyncExitStack
 
 import pytest
 
 import controllerkit as ck
-from controllerkit.client import split_members
+from controllerkit.client import ApiResource, History, split_members
 from controllerkit.objects import encode
-from controllerkit.watch import State
+from controllerkit.watch import Cache, State
 from tests.support import eventually, virtual_time
 from tests.watch.support import MAPS, Script, cache_of, listen, names
 
@@ -280,3 +281,74 @@ async def test_resync_repeats_every_object_without_a_request():
         await asyncio.sleep(35)
     assert heard == [("UPDATE", "a", "1")] * 3
     assert [verb for _, verb in script.calls] == ["list", "watch"]
+
+
+@pytest.mark.parametrize("version", ["", "0"])
+@pytest.mark.parametrize("gap", ["cut", "normal end"])
+@virtual_time
+async def test_a_source_whose_lists_have_no_version_is_listed_after_each_gap(version, gap):
+    class Unversioned(Script):
+        async def list(self, options):
+            return (await super().list(options))._replace(resource_version=version)
+
+        async def watch(self, options):
+            assert options.resource_version is None
+            for obj in list(self.objects.values()):
+                yield "ADDED", obj
+            await asyncio.sleep(30)
+            if gap == "cut":
+                raise ConnectionResetError
+
+    script = Unversioned()
+    script.put("kept", n="1")
+    script.put("gone", n="1")
+    async with ck.Informer(script, MAPS) as informer:
+        heard = listen(informer)
+        acknowledge(informer._cache, "ours", 9, script.put("ours", n="1"))
+        await asyncio.sleep(1)
+        del script.objects["gone"], script.objects["ours"]
+        await asyncio.sleep(35)
+        assert heard == [("ADD", "ours", "1"), ("DELETE", "gone", "1"), ("DELETE", "ours", "1")]
+        assert len(script.times_of("list")) == 2
+
+
+@virtual_time
+async def test_quiet_watches_of_one_server_share_one_probe_and_all_learn_of_a_restore():
+    class Quiet(Script):
+        async def watch(self, options):
+            self._called("watch")
+            await asyncio.sleep(72)
+            for event in ():
+                yield event
+
+    script, history = Quiet(), History()
+    script.put("undone")
+    script.list_seconds = 0.1
+    async with AsyncExitStack() as stack:
+        caches = [Cache(script, ck.CacheOptions(MAPS)) for _ in range(30)]
+        for cache in caches:
+            stack.push_async_callback(cache.close)
+            cache.start()
+            source = cache.informers[None].source
+            source.history, source.watch_seconds = history, 72
+        await asyncio.sleep(10 * 72 + 5)
+        counts = [len(script.times_of(verb)) for verb in ("list", "watch")]
+        assert counts == [30, 30 * 11]
+        assert 5 <= len(script.times_of("probe")) <= 20
+        script.objects, script.version = {}, 1
+        await asyncio.sleep(2 * 72)
+        assert not any(held(cache) for cache in caches)
+
+
+@virtual_time
+async def test_a_resource_whose_versions_keep_falling_stops_alarming_the_others():
+    history, heard = History(), []
+    odd, sound = (ApiResource(ck.GVK("g", "v1", name), name, True) for name in ("Odd", "Sound"))
+    history.listen(odd, lambda: heard.append("odd"))
+    history.listen(sound, lambda: heard.append("sound"))
+    for _ in range(10):
+        history.went_back(odd)
+    assert (heard.count("odd"), heard.count("sound")) == (10, 3)
+    await asyncio.sleep(601)
+    history.went_back(odd)
+    assert heard.count("sound") == 4

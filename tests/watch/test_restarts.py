@@ -21,6 +21,7 @@ from tests.watch.support import (
     summary,
 )
 
+SECRET = ck.GVK.parse("v1/Secret")
 CHANGES = [("ADD", "new", "1"), ("DELETE", "gone", "1"), ("UPDATE", "changed", "2")]
 
 
@@ -110,3 +111,60 @@ async def test_a_restore_that_cuts_no_connection_is_noticed_by_its_silence():
         informer._cache.informers[None].source.watch_seconds = 72
         script.objects, script.version = {}, 1
         await eventually(lambda: informer.list() == [], timeout=90)
+
+
+async def test_a_create_that_is_answered_below_the_caches_version_proves_a_restore(
+    own_control_plane, admin
+):
+    """No watch is cut, so nothing else could tell, and the cache of Secrets learns it too."""
+    child = {"apiVersion": "v1", "kind": "ConfigMap"}
+    child["metadata"] = {"generateName": "child-", "labels": {"child": "yes"}}
+    children, made = ck.ListOptions(admin.namespace, labels="child"), []
+
+    async def keep_five(key, ctx):
+        while len(await ctx.list(MAPS, children)) < 5 and len(made) < 20:
+            made.append(await ctx.client.create(child))
+
+    snapshot = await own_control_plane.snapshot()
+    await admin.create({"apiVersion": "v1", "kind": SECRET.kind, "metadata": {"name": "undone"}})
+    await create_all(admin, [config_map(f"filler-{n}", {}) for n in range(150)])
+    controller = ck.Controller("v1/Service", keep_five, reads=[MAPS, SECRET])
+    async with (
+        FaultProxy(own_control_plane, namespace=admin.namespace) as proxy,
+        ck.Manager(controller, client=proxy.client(), namespaces=[admin.namespace]) as manager,
+    ):
+        watches = proxy.open_watches()
+        proxy.go_silent(where=watches.__contains__)
+        await own_control_plane.restore(snapshot)
+        assert await manager.get(SECRET, "undone") and len(proxy.sent(verb="watch")) == 3
+        controller.enqueue(ck.Key(admin.namespace, "owner"))
+
+        async def has_converged():
+            ready = manager.health().ready and len(made) >= 5
+            return ready and await manager.get(SECRET, "undone") is None
+
+        await eventually(has_converged)
+        assert len(await manager.list(MAPS)) == len(await admin.list(MAPS, children)) == 5
+
+
+async def test_a_cache_that_notices_a_restore_tells_one_whose_version_was_overtaken(
+    own_control_plane, admin
+):
+    snapshot = await own_control_plane.snapshot()
+    await admin.create({"apiVersion": "v1", "kind": SECRET.kind, "metadata": {"name": "undone"}})
+    async with (
+        FaultProxy(own_control_plane, namespace=admin.namespace) as proxy,
+        proxy.client() as one,
+        proxy.client() as another,
+        ck.Informer(one, SECRET, ck.ListOptions(admin.namespace)) as overtaken,
+        ck.Informer(another, MAPS, ours(admin)) as ahead,
+    ):
+        await create_all(admin, [config_map(f"filler-{n}") for n in range(150)])
+        await eventually(lambda: len(ahead.list()) == 150)
+        with proxy.answer(503, resource="configmaps"):
+            with proxy.refuse_connections():
+                await own_control_plane.restore(snapshot)
+                await create_all(admin, [config_map(f"later-{n}") for n in range(20)])
+            await eventually(lambda: overtaken._cache.state is _reflector.State.RUNNING)
+            assert overtaken.get("undone")
+        await eventually(lambda: overtaken.list() == [] and len(ahead.list()) == 20)

@@ -1,0 +1,178 @@
+"""Reads the reply to a list as it arrives, a few items at a time.
+
+Memory holds one piece of the reply, or one object if that is larger, however long the list is.
+A piece is cut where an item seems to start, and msgspec's decoding of it proves the cut. Where
+that fails, a scan of the brackets finds the true place.
+"""
+
+import re
+
+import msgspec
+
+from controllerkit.client import _limits
+from controllerkit.client._json import Members, split_items, split_list
+from controllerkit.client.transport import Stream
+from controllerkit.errors import DecodeError, Unreachable
+
+PIECE_BYTES = 2**18
+_GUESSES = 3
+_PIECES_BEFORE_A_SCAN = 8
+_STRING_BODY = rb'(?:[^"\\]++|\\.)*+'
+_UP_TO_A_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY, re.S)
+_REST_OF_A_STRING = re.compile(_STRING_BODY, re.S)
+_ITEMS_OPEN = re.compile(rb'"items"\s*:\s*\[\Z')
+# All items begin alike: with one member's name or, if its value is text, with the next name too.
+_OPENING = re.compile(rb'\[\s*(\{\s*"\w+"\s*:(?:\s*"[^"\\]{0,300}"\s*,\s*"\w+"\s*:)?)')
+_AFTER_AN_ITEM = re.compile(rb"\}\s*,\s*\Z")
+_LOOK_BACK = 64
+_QUOTE, _OPEN_ARRAY, _OPEN_OBJECT = b'"[{'
+_decode_items = msgspec.json.Decoder(list[Members]).decode
+
+
+class ListSplitter:
+    """Turns the reads of a list into items, wherever they were cut.
+
+    The list's `version`, `token` and count of `remaining` items are sure after `finish`. Built-in
+    kinds send them before their items, and then they are set with the first piece.
+    """
+
+    def __init__(self) -> None:
+        self.version = ""
+        self.token: str | None = None
+        self.remaining: int | None = None
+        self._head = b""  # All before the `[` of the items, once that was found.
+        self._held = bytearray()  # From then on, that `[` and the items that were not cut off yet.
+        self._due = PIECE_BYTES
+        self._past_items = False
+        self._scanned = 0
+        self._depth = 0
+        self._in_string = False
+
+    def feed(self, chunk: bytes) -> list[Members]:
+        self._held += chunk
+        items: list[Members] = []
+        if len(self._held) >= self._due and not self._past_items:
+            if not self._head:
+                self._find_items()
+            if self._head:
+                items = self._cut()
+        if len(self._head) + len(self._held) > (limit := _limits.MAX_PAGE_BYTES):
+            self._held = bytearray()
+            raise DecodeError(f"an object is larger than the limit of {limit:,} bytes")
+        return items
+
+    def finish(self) -> list[Members]:
+        """Return the last items, once the whole reply has proved to be a list."""
+        data, self._held = self._head + self._held, bytearray()
+        return self._read(data)
+
+    def _read(self, data: bytes) -> list[Members]:
+        (items, self.version, self.token), self.remaining = split_list(data)
+        return items
+
+    def _find_items(self) -> None:
+        held = self._held
+        while (at := self._next_bracket()) is not None:
+            is_member = self._depth == 2 and held[at] == _OPEN_ARRAY
+            if is_member and _ITEMS_OPEN.search(held, max(0, at - _LOOK_BACK), at + 1):
+                self._head = bytes(held[:at])
+                self._read(self._head + b"[]}")
+                self._held, self._scanned, self._depth = held[at:], 0, 0
+                return
+
+    def _cut(self) -> list[Members]:
+        if not self._scanned:
+            if items := self._cut_by_guess():
+                return items
+            # Most likely one large object has yet to end, and a scan is slow.
+            if len(self._held) < _PIECES_BEFORE_A_SCAN * PIECE_BYTES:
+                self._due = len(self._held) + PIECE_BYTES
+                return []
+        return self._cut_by_scan()
+
+    def _cut_by_guess(self) -> list[Members]:
+        held = self._held
+        if (opening := _OPENING.match(held)) is None:
+            return []
+        at, guesses = len(held), _GUESSES
+        while guesses and (at := held.rfind(opening[1], opening.end(), at)) > 0:
+            if (comma := _AFTER_AN_ITEM.search(held, max(0, at - _LOOK_BACK), at)) is None:
+                continue
+            piece = held[: comma.start() + 2]
+            piece[-1:] = b"]"
+            try:
+                items = _decode_items(piece)
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                guesses -= 1
+            else:
+                self._drop_before(at)
+                return items
+        return []
+
+    def _cut_by_scan(self) -> list[Members]:
+        held, last_start = self._held, 0
+        while (at := self._next_bracket()) is not None:
+            if self._depth == 2 and held[at] == _OPEN_OBJECT:
+                last_start = at
+            elif self._depth <= 0:
+                self._past_items = True
+                return []
+        piece = held[:last_start].rstrip()
+        if not piece.endswith(b","):
+            return []
+        piece[-1:] = b"]"
+        self._drop_before(last_start)
+        return split_items(piece)
+
+    def _drop_before(self, item: int) -> None:
+        self._held = self._held[item - 1 :]
+        self._held[0] = _OPEN_ARRAY
+        self._due, self._scanned, self._depth, self._in_string = PIECE_BYTES, 0, 0, False
+
+    def _next_bracket(self) -> int | None:
+        """Move the scan past the next bracket outside a string, and return its place."""
+        held = self._held
+        while True:
+            skipped = (_REST_OF_A_STRING if self._in_string else _UP_TO_A_BRACKET).match(
+                held, self._scanned
+            )
+            assert skipped is not None
+            at = self._scanned = skipped.end()
+            # A read may end between a backslash and the character that it escapes.
+            if at == len(held) or (self._in_string and held[at] != _QUOTE):
+                return None
+            self._scanned += 1
+            if held[at] != _QUOTE:
+                self._depth += 1 if held[at] in (_OPEN_ARRAY, _OPEN_OBJECT) else -1
+                return at
+            self._in_string = not self._in_string
+
+
+class ListReply:
+    """The open reply to one list request. Its reader must `close` it."""
+
+    def __init__(self, stream: Stream, doing: str) -> None:
+        self.page = ListSplitter()
+        self._stream, self._doing = stream, doing
+        self._ended = False
+
+    def __aiter__(self) -> "ListReply":
+        return self
+
+    async def __anext__(self) -> list[Members]:
+        """Return the next items. The last piece, which may be empty, comes after `close`."""
+        if self._ended:
+            raise StopAsyncIteration
+        try:
+            while chunk := await self._stream.read():
+                if items := self.page.feed(chunk):
+                    return items
+            self._ended = True
+            self.close()
+            return self.page.finish()
+        except (Unreachable, DecodeError) as error:
+            kind = Unreachable if isinstance(error, Unreachable) else DecodeError
+            raise kind(f"cannot {self._doing}: {error}") from None
+
+    def close(self) -> None:
+        self._stream.close()

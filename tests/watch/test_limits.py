@@ -1,0 +1,98 @@
+"""Replies past the limits, at their real sizes, read by a process whose memory is capped."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+import zlib
+
+import pytest
+from aiohttp import web
+
+from tests.client.servers import Authority, Recorder, kubeconfig, save
+
+PROGRAM = """
+import asyncio, resource, sys
+import psutil
+import controllerkit as ck
+from controllerkit.client import ApiResource
+from controllerkit.watch import ServerSource
+
+class Count:
+    items = 0
+    async def add(self, items, version): self.items += len(items)
+    async def restart(self): self.items = 0
+
+async def main():
+    async with ck.Client(sys.argv[1]) as client:
+        source, count = ServerSource(client, "v1/ConfigMap"), Count()
+        source._resource = ApiResource(ck.GVK.parse("v1/ConfigMap"), "configmaps", True)
+        cap = psutil.Process().memory_info().vms + int(sys.argv[2]) * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        try:
+            await source.list(count)
+            print(count.items, "items")
+        except ck.DecodeError as error:
+            print(error)
+
+asyncio.run(main())
+"""
+MEGABYTE = b"x" * 2**20
+HEAD = b'{"kind":"ConfigMapList","metadata":{"resourceVersion":"5"%s},"items":['
+ITEM = b'{"metadata":{"name":"a"},"data":{"a":"'
+
+
+def long_list():
+    yield HEAD % b""
+    yield from itertools.repeat(ITEM + MEGABYTE + b'"}},', 149)
+    yield ITEM + b'"}}]}'
+
+
+def endless(start):
+    return itertools.chain([start], itertools.repeat(MEGABYTE))
+
+
+def endless_object(query):
+    return endless(HEAD % b"" + ITEM)
+
+
+def endless_streamed_event(query):
+    if "watch" in query:
+        return endless(b'{"type":"ADDED","object":' + ITEM)
+    more = b"" if "continue" in query or "resourceVersion" in query else b',"continue":"on"'
+    return [HEAD % more + ITEM + b'"}}]}']
+
+
+@pytest.mark.parametrize(
+    ("reply", "megabytes", "result"),
+    [
+        (lambda query: long_list(), 48, "150 items"),
+        (endless_object, 400, "an object is larger than the limit of 268,435,456 bytes"),
+        (endless_streamed_event, 100, "1 items"),
+    ],
+    ids=["a list of 150 MB", "an endless object", "an endless event in a streaming list"],
+)
+async def test_memory_stays_under_a_cap(tmp_path, reply, megabytes, result):
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Encoding": "gzip"})
+        await response.prepare(request)
+        # A gzip stream may have many members, so each distinct chunk is compressed only once.
+        members = {}
+        with contextlib.suppress(ConnectionError):
+            for chunk in reply(request.query):
+                if chunk not in members:
+                    members[chunk] = zlib.compress(chunk, wbits=31)
+                await response.write(members[chunk])
+                await asyncio.sleep(0)
+        return response
+
+    async with Recorder(Authority(), tmp_path) as server:
+        server.handler = answer
+        config = save(tmp_path / "kubeconfig", kubeconfig(server.cluster))
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", PROGRAM, config, str(megabytes)),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+        )
+        output, _ = await process.communicate()
+    assert output.decode().strip().endswith(result), output.decode()
