@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import aiohttp
 import pytest
 from aiohttp import web
 from kubernetes_asyncio import client as k8s
@@ -127,6 +128,47 @@ async def test_exec_runs_over_a_websocket(server):
         with pytest.raises(Unreachable):
             await run("cut", "shop", command=["ls"])
     assert {seen.authorization for seen in server.seen} == {f"Bearer {TOKEN}"}
+
+
+async def test_exec_offers_the_subprotocol_that_was_asked_for(server):
+    async def shell(request):
+        offered.append(request.headers["Sec-WebSocket-Protocol"])
+        socket = web.WebSocketResponse(protocols=offered[-1:])
+        await socket.prepare(request)
+        await socket.close()
+        return socket
+
+    server.handler, offered = shell, []
+    async with server.client() as client:
+        run = client.api(k8s.CoreV1Api).connect_get_namespaced_pod_exec
+        await run("p", "shop")
+        await run("p", "shop", _headers={"sec-websocket-protocol": "v5.channel.k8s.io"})
+        core = client.api(k8s.CoreV1Api)
+        core.api_client.set_default_header("Sec-WebSocket-Protocol", "v5.channel.k8s.io")
+        await core.connect_get_namespaced_pod_exec("p", "shop")
+    assert offered == ["v4.channel.k8s.io", "v5.channel.k8s.io", "v5.channel.k8s.io"]
+
+
+@pytest.mark.parametrize(
+    "timeout", [1, (30, 1), aiohttp.ClientTimeout(sock_read=1)], ids=["total", "pair", "object"]
+)
+async def test_stalled_log_follow_ends_at_its_request_timeout(server, timeout):
+    async def stall(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b"first\n")
+        await asyncio.Event().wait()
+
+    server.handler = stall
+    async with server.client() as client:
+        response = await client.api(k8s.CoreV1Api).read_namespaced_pod_log(
+            "p", "shop", follow=True, _preload_content=False, _request_timeout=timeout
+        )
+        assert await response.content.readline() == b"first\n"
+        reading = asyncio.create_task(response.content.readline())
+        assert (await asyncio.wait([reading], timeout=30))[0]
+        assert isinstance(reading.exception(), TimeoutError)
+        response.close()
 
 
 async def test_client_from_the_librarys_own_loader_reaches_the_cluster(control_plane):

@@ -26,6 +26,7 @@ def watching(client, options, **settings):
     return client.raw.watch(CONFIG_MAPS, options, **{"timeout_seconds": 60} | settings)
 
 
+@pytest.mark.usefixtures("each_protocol")
 async def test_watch_yields_changes_until_the_server_ends_it(client, proxy):
     events = client.watch(MAPS, (await from_now(client)).replace(limit=1))
     await client.create(config_map("a"))
@@ -48,6 +49,7 @@ async def test_watch_without_a_version_starts_with_what_exists(kube_client, vers
         assert (await anext(events)).type == "DELETED"
 
 
+@pytest.mark.usefixtures("each_protocol")
 async def test_leaving_a_watch_closes_it(client, proxy):
     async with watching(client, await from_now(client)):
         [request] = proxy.open_watches()
@@ -98,6 +100,7 @@ async def test_stream_that_ends_in_mid_event_is_not_a_clean_end(server):
 
 
 @pytest.mark.parametrize("after_bytes", [0, 50])
+@pytest.mark.usefixtures("each_protocol")
 async def test_cut_watch_is_unreachable(client, proxy, after_bytes):
     async with watching(client, await from_now(client)) as batches:
         with proxy.cut_replies(after_bytes, verb="watch"):
@@ -106,6 +109,7 @@ async def test_cut_watch_is_unreachable(client, proxy, after_bytes):
                 await anext(batches)
 
 
+@pytest.mark.usefixtures("each_protocol")
 async def test_silent_watch_is_noticed(proxy):
     async with (
         proxy.client(watch_silence=1) as client,

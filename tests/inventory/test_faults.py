@@ -43,6 +43,7 @@ def names_at_parity(collector):
 
 
 @pytest.mark.parametrize("fault", ["410", "429", "503", "cut", "silent", "down"])
+@pytest.mark.usefixtures("each_protocol")
 async def test_what_changes_during_a_fault_is_stored_before_parity(kube_client, proxy, path, fault):
     for name in ("doomed", "reborn", "same"):
         await kube_client.create(config_map(name))
@@ -76,6 +77,7 @@ async def test_what_changes_during_a_fault_is_stored_before_parity(kube_client, 
         await converges(collector, kube_client)
 
 
+@pytest.mark.usefixtures("each_protocol")
 async def test_an_open_watch_is_not_parity_until_it_has_caught_up(kube_client, proxy, path):
     collector = KubernetesCollector("test", proxy.client(), ["cm"], path, ours(kube_client))
     async with collector:
@@ -92,6 +94,7 @@ async def test_an_open_watch_is_not_parity_until_it_has_caught_up(kube_client, p
     assert seen == [["meanwhile"]]
 
 
+@pytest.mark.usefixtures("each_protocol")
 async def test_a_listing_that_breaks_off_changes_nothing(kube_client, proxy, path, monkeypatch):
     monkeypatch.setattr(_listing, "PAGE_SIZE", 2)
     monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)

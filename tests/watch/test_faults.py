@@ -29,6 +29,8 @@ from tests.watch.support import (
     versions,
 )
 
+pytestmark = pytest.mark.usefixtures("each_protocol")
+
 
 @asynccontextmanager
 async def watched(client, kube_client):

@@ -80,7 +80,7 @@ class Connection:
 
     async def close(self) -> None:
         self.closed = True
-        self._timeouts.hand_out()
+        self._timeouts.expire_all()
         for transport in self._transports():
             await transport.close()
         await self.config.credentials.close()

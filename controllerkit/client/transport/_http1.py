@@ -117,6 +117,7 @@ class Http1:
         self._server = config.server
         self._connectors = (_new_connector(config.proxy), _new_connector(config.proxy))
         self._sessions = [_new_session(connector) for connector in self._connectors]
+        self._streams: WeakSet[_Exchange] = WeakSet()
         self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
         if config.proxy and not _sockets.is_socks(config.proxy):
             self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
@@ -137,6 +138,9 @@ class Http1:
             connector.suspect |= connector.used
 
     async def close(self) -> None:
+        # Closing a session does not wake a reader that waits for a body.
+        for exchange in list(self._streams):
+            exchange.close()
         for session in self._sessions:
             await session.close()
 
@@ -165,6 +169,8 @@ class Http1:
         else:
             exchange.status = native.status
             exchange.headers = join_headers(native.headers.items())
+            if request.stream:
+                self._streams.add(exchange)
             return exchange
         finally:
             _current.reset(marker)
@@ -187,9 +193,7 @@ class Http1:
             )
             return _Handshake(101, {}, _WebSocket(native, exchange))
         except aiohttp.WSServerHandshakeError as error:
-            return _Handshake(
-                error.status, join_headers(tuple((error.headers or {}).items())), None
-            )
+            return _Handshake(error.status, join_headers((error.headers or {}).items()), None)
         except _FAILURES as error:
             failure = _plain(error)
         finally:

@@ -33,8 +33,6 @@ STREAMS_IN_A_LIFETIME = 10_000
 _MOST_STREAMS = 250
 _CONNECTION_WINDOW = 2**30
 _LONGEST_READ = 2**18
-_GOAWAY = 0x07
-_DISGUISED_GOAWAY = 0xF7
 
 # At DEBUG, which it would inherit from the root logger, hpack logs every header, tokens included.
 logging.getLogger("hpack").setLevel(logging.INFO)
@@ -49,6 +47,34 @@ class Pings(NamedTuple):
 
 class Unprocessed(OSError):
     """The server says that it did not act on the request, which may therefore be sent again."""
+
+
+class GoawayDisguise:
+    """Gives each GOAWAY frame a type that h2 does not know, so that it only reports the frame.
+
+    h2 would refuse every frame after a GOAWAY, but a server that is shutting down or shedding load
+    still completes the streams that it has accepted.
+    """
+
+    TYPE = 0xF7
+    _GOAWAY = 0x07
+
+    def __init__(self) -> None:
+        self._next_frame, self._held = 0, b""
+
+    def feed(self, data: bytes) -> bytes:
+        if self._held:
+            data, self._held = self._held + data, b""
+        at, size = self._next_frame, len(data)
+        # A frame starts with nine bytes: three of length, one of type, and five more.
+        while at + 4 <= size:
+            if data[at + 3] == self._GOAWAY:
+                data = b"%b%c%b" % (data[: at + 3], self.TYPE, data[at + 4 :])
+            at += 9 + int.from_bytes(data[at : at + 3])
+        if at < size:
+            data, self._held = data[:at], data[at:]
+        self._next_frame = at - len(data)
+        return data
 
 
 class _State(enum.Enum):
@@ -146,7 +172,7 @@ class Http2Connection(asyncio.Protocol):
         self._streams: dict[int, Http2Stream] = {}
         self._uploads: dict[int, memoryview] = {}
         self._most_streams = self._unacknowledged = 0
-        self._next_header, self._held = 0, b""
+        self._disguise = GoawayDisguise()
         self._heard_at = self._idle_since = self._loop.time()
         self._waits_for_life: list[float] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -259,7 +285,7 @@ class Http2Connection(asyncio.Protocol):
         if self._state is _State.SUSPECT:
             self._state = _State.READY
         try:
-            for event in self._h2.receive_data(self._disguise_goaway(data)):
+            for event in self._h2.receive_data(self._disguise.feed(data)):
                 self._handle(event)
             for number in list(self._uploads):
                 self._upload(number)
@@ -267,25 +293,6 @@ class Http2Connection(asyncio.Protocol):
             self.abort("its reply is not valid HTTP/2")
         else:
             self._settle()
-
-    def _disguise_goaway(self, data: bytes) -> bytes:
-        """Give each GOAWAY frame a type that h2 does not know, so that it only reports the frame.
-
-        h2 would refuse every frame after a GOAWAY, but a server that is shutting down or shedding
-        load still completes the streams that it has accepted.
-        """
-        if self._held:
-            data, self._held = self._held + data, b""
-        at, size = self._next_header, len(data)
-        # A frame starts with nine bytes: three of length, one of type, and five more.
-        while at + 4 <= size:
-            if data[at + 3] == _GOAWAY:
-                data = b"%b%c%b" % (data[: at + 3], _DISGUISED_GOAWAY, data[at + 4 :])
-            at += 9 + int.from_bytes(data[at : at + 3])
-        if at < size:
-            data, self._held = data[:at], data[at:]
-        self._next_header = at - len(data)
-        return data
 
     def _handle(self, event: Any) -> None:
         kind = type(event)
@@ -314,7 +321,7 @@ class Http2Connection(asyncio.Protocol):
             if self._state is _State.OPENING:
                 self._state = _State.READY
                 self._opened.set()
-        elif kind is events.UnknownFrameReceived and event.frame.type == _DISGUISED_GOAWAY:
+        elif kind is events.UnknownFrameReceived and event.frame.type == GoawayDisguise.TYPE:
             self._state = _State.DRAINING
             last_accepted = int.from_bytes(event.frame.body[:4]) & 0x7FFFFFFF
             for number in [number for number in self._streams if number > last_accepted]:
