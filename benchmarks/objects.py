@@ -12,6 +12,7 @@ from benchmarks.template import Template
 from controllerkit.testing import install
 
 GROUP = "benchmarks.example.com"
+TENANT_RESOURCES = ("configmaps", "secrets", "serviceaccounts")
 
 _NAME, _NEXT, _SIZE = "item-9999999", "item-8888888", 987_654_321
 _BATCH = 100
@@ -79,6 +80,25 @@ async def kinds(cluster: Cluster, count: int) -> list[str]:
         await asyncio.gather(*(create(number, gvk) for number, gvk in enumerate(gvks)))
         cluster.memory["kinds"] = count
     return list(map(str, gvks))
+
+
+async def tenants(cluster: Cluster, count: int) -> list[str]:
+    """Return `count` namespaces. Each has one labelled object of each of `TENANT_RESOURCES`."""
+    namespaces = [f"tenant-{number}" for number in range(count)]
+    waiting = iter(namespaces)
+
+    async def work() -> None:
+        for namespace in waiting:
+            await cluster.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
+            body = {"metadata": {"name": "one", "labels": {"tenant": namespace}}}
+            for resource in TENANT_RESOURCES:
+                await cluster.create(f"/api/v1/namespaces/{namespace}/{resource}", body)
+
+    if cluster.memory.get("tenants") != count:
+        print(f"Storing {count} namespaces", file=sys.stderr)
+        await asyncio.gather(*(work() for _ in range(8)))
+        cluster.memory["tenants"] = count
+    return namespaces
 
 
 async def _copy(

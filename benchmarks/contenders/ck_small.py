@@ -1,4 +1,4 @@
-"""Controllers of small objects: latency, growth, shards and many kinds."""
+"""Controllers of small objects: latency, growth, shards, many kinds and many namespaces."""
 
 import asyncio
 import time
@@ -80,6 +80,34 @@ def many_kinds(kinds):
         probe.report("done", running=states.count("running") / len(kinds))
 
     manager = ck.Manager(builder=ck.per_kind(controller))
+    play(manager, scenario)
+
+
+def many_namespaces(resources, namespaces, cluster_wide):
+    tally, complete = probe.Tally(len(resources) * len(namespaces), "reconciled"), asyncio.Event()
+
+    def controller(kind):
+        async def reconcile(key, ctx):
+            labels = (await ctx.get(kind, key))["metadata"]["labels"]
+            if tally.add(f"{kind}/{key.namespace}", labels["tenant"]):
+                complete.set()
+
+        return ck.Controller(kind, reconcile)
+
+    async def scenario():
+        await complete.wait()
+        while not manager.health().ready:
+            await asyncio.sleep(0.05)
+        probe.report("done")
+
+    manager = ck.Manager(
+        *map(controller, resources),
+        namespaces=None if cluster_wide else namespaces,
+        caches=[
+            ck.CacheOptions(kind, options=ck.ListOptions(labels="tenant")) for kind in resources
+        ],
+        sync_timeout=600,
+    )
     play(manager, scenario)
 
 

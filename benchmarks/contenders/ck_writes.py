@@ -1,5 +1,7 @@
 """A controller that sets each Widget's status."""
 
+import os
+
 import controllerkit as ck
 from benchmarks.contenders import probe
 
@@ -22,6 +24,8 @@ async def reconcile(key, ctx):
 
 if __name__ == "__main__":
     given = probe.settings()
+    if given.get("http1"):
+        os.environ["DISABLE_HTTP2"] = "1"
     if given.get("uvloop"):
         import uvloop  # noqa: F401  # Fail if it is missing: `ck.run` would go on without it.
     ck.run(ck.Manager(ck.Controller(Widget, reconcile), namespaces=[given["namespace"]]))

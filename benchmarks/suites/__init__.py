@@ -17,6 +17,7 @@ BENCHMARKS = {
         scaling.SHARDS,
         watching.CHURN,
         scaling.GROWTH,
+        scaling.MANY_NAMESPACES,
         scaling.MANY_KINDS,
     )
 }

@@ -1,12 +1,15 @@
-"""The benchmarks of more: more objects, more replicas and more kinds."""
+"""The benchmarks of more: more objects, more replicas, more kinds and more namespaces."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections import Counter
 from functools import partial
 
-from benchmarks import objects
+import psutil
+
+from benchmarks import objects, released
 from benchmarks.contenders import probe
 from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
 from benchmarks.processes import Process
@@ -14,6 +17,8 @@ from benchmarks.rig import Rig
 from benchmarks.suites.caching import OURS
 
 RATE, RUNNING = "reconciles a second", "share of kinds running"
+FILES = "open sockets and files"
+RELEASED = released.twin(OURS)
 _SHARDS = 32
 
 
@@ -110,7 +115,53 @@ async def run_many_kinds(rig: Rig) -> Figures:
 MANY_KINDS = Benchmark(
     "many-kinds",
     "One manager with {kinds:,} kinds",
-    {OURS: Contender(run_many_kinds)},
-    (Target("kinds running / kinds asked for", (OURS, RUNNING), limit=1, bound="at least"),),
+    {OURS: Contender(run_many_kinds), RELEASED: released.on_release(Contender(run_many_kinds))},
+    (
+        Target("kinds running / kinds asked for", (OURS, RUNNING), limit=1, bound="at least"),
+        Target(f"peak memory / {released.VERSION}'s", (OURS, MEMORY), (RELEASED, MEMORY), 1 / 2),
+        Target(f"CPU / {released.VERSION}'s", (OURS, CPU), (RELEASED, CPU)),
+    ),
     {"kinds": 300},
+)
+
+
+async def run_many_namespaces(rig: Rig, cluster_wide: bool = False) -> Figures:
+    namespaces = await objects.tenants(rig.cluster, rig.settings["namespaces"])
+    resources = objects.TENANT_RESOURCES
+    settings = {"resources": resources, "namespaces": namespaces, "cluster_wide": cluster_wide}
+    process = rig.start("ck_small", workload="many_namespaces", **settings)
+    observed, most_files = psutil.Process(process.popen.pid), 0
+
+    def is_done() -> bool:
+        nonlocal most_files
+        with contextlib.suppress(psutil.Error):
+            most_files = max(most_files, observed.num_fds())
+        return bool(process.reports("done"))
+
+    await process.until(is_done, "every object was reconciled")
+    expected = sum(probe.checksum(f"{kind}/{one}", one) for kind in resources for one in namespaces)
+    reconciled = await process.report("reconciled")
+    require(reconciled["checksum"] == expected, "it did not read the objects of every namespace")
+    return {FILES: most_files, **process.figures(await process.report("done"))}
+
+
+MANY_NAMESPACES = Benchmark(
+    "namespaces",
+    "Three kinds in each of {namespaces:,} namespaces, until each object was reconciled",
+    {
+        "cluster-wide": Contender(partial(run_many_namespaces, cluster_wide=True), ours=False),
+        OURS: Contender(run_many_namespaces),
+        RELEASED: released.on_release(Contender(run_many_namespaces)),
+    },
+    (
+        Target("open sockets and files at the peak", (OURS, FILES), limit=40, bound="under"),
+        Target(f"CPU / {released.VERSION}'s", (OURS, CPU), (RELEASED, CPU), 1 / 4),
+        Target(
+            "peak memory / that of cluster-wide watches",
+            (OURS, MEMORY),
+            ("cluster-wide", MEMORY),
+            1.5,
+        ),
+    ),
+    {"namespaces": 500},
 )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import objects, peers, pods
+from benchmarks import objects, peers, pods, released
 from benchmarks.cluster import Cluster
 from benchmarks.contenders import probe, rest
 from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
@@ -19,6 +19,7 @@ from benchmarks.suites.caching import OURS, PODS, kopf, module
 UPDATES_A_SECOND = 1000
 RECONCILE_MS = 5
 P99 = "p99 (ms)"
+RELEASED = released.twin(OURS)
 
 
 async def churn(start: Callable[..., Process], rig: Rig) -> Figures:
@@ -46,9 +47,15 @@ CHURN = Benchmark(
     "{updates:,} updates of Pods through a watch",
     {
         OURS: Contender(partial(churn, module("ck_pods", workload="churn"))),
+        RELEASED: released.on_release(
+            Contender(partial(churn, module("ck_pods", workload="churn")))
+        ),
         "aiohttp": Contender(partial(churn, module("bare", workload="churn")), peers.AIOHTTP),
     },
-    (Target("CPU / a bare watch's", (OURS, CPU), ("aiohttp", CPU), 1.5),),
+    (
+        Target("CPU / a bare watch's", (OURS, CPU), ("aiohttp", CPU), 1.5),
+        Target(f"CPU / {released.VERSION}'s", (OURS, CPU), (RELEASED, CPU), 1.1),
+    ),
     {**PODS, "updates": 20_000},
 )
 
@@ -86,6 +93,7 @@ WRITES = Benchmark(
     "Setting the status of {objects:,} custom objects",
     {
         OURS: Contender(partial(write_statuses, module("ck_writes"))),
+        "controllerkit-http1": Contender(partial(write_statuses, module("ck_writes", http1=True))),
         "controllerkit-uvloop": Contender(
             partial(write_statuses, module("ck_writes", uvloop=True))
         ),
@@ -101,7 +109,8 @@ WRITES = Benchmark(
         ),
     },
     (
-        Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU), 1.3),
+        Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU)),
+        Target("CPU on HTTP/2 / on HTTP/1.1", (OURS, CPU), ("controllerkit-http1", CPU)),
         Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 4),
         Target("CPU / cloudcoil's", (OURS, CPU), ("cloudcoil", CPU)),
         Target("CPU / that of bare aiohttp with a watch", (OURS, CPU), ("aiohttp-watching", CPU)),
