@@ -55,6 +55,7 @@ nav:
   - Run:
       - production.md
       - replicas.md
+      - upgrading.md
   - Tools:
       - inventory.md
       - variants.md

@@ -165,7 +165,7 @@ class _Direction:
             detail = f": {error}" if isinstance(error, Error) else ""
             raise Unconvertible(f"{self._name} raised {type(error).__name__}{detail}") from error
         if (result.get("apiVersion"), result.get("kind")) != (self.target.api_version, obj["kind"]):
-            raise Unconvertible(f"{self._name} returned a {type(made).__name__}")
+            raise Unconvertible(f"{self._name} returned an instance of {type(made).__name__}")
         # The server lets a conversion change only labels and annotations. A function that passes
         # the metadata on decides what they are, and any other can only add some.
         metadata = dict(obj["metadata"])

@@ -1,5 +1,6 @@
 """What a user declares: hooks, and what their functions are given and may raise."""
 
+import builtins
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
 
 from controllerkit._text import suggestion
 from controllerkit.errors import Error
-from controllerkit.objects import GVK, Key, Kind, LabelSelector, Selector, gvk_of
+from controllerkit.manager import Manager
+from controllerkit.objects import GVK, Key, Kind, LabelSelector, ListOptions, Selector, gvk_of
+from controllerkit.watch import IndexValue
 
 T = TypeVar("T")
 
@@ -53,13 +56,47 @@ class Request:
     dry_run: bool = False
     subresource: str | None = None
     uid: str = ""
-    warnings: list[str] = field(default_factory=list)
+    warnings: builtins.list[str] = field(default_factory=builtins.list)
+    _manager: Manager | None = field(default=None, repr=False, compare=False)
 
     def warn(self, message: str) -> None:
         """Show the requester a warning, whether the request is allowed or denied."""
         # A warning travels in an HTTP header: the server drops one that holds a control character.
         line = "".join(char if char.isprintable() else " " for char in message)
         self.warnings.append(" ".join(line.split()))
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str) -> T | None: ...
+
+    @overload
+    async def get(self, kind: GVK | str, key: Key | str) -> dict[str, Any] | None: ...
+
+    async def get(self, kind: Kind, key: Key | str) -> Any:
+        """Read from the manager's cache. A bare name is one in the request's namespace."""
+        if isinstance(key, str) and self.key.namespace:
+            key = Key(self.key.namespace, key)
+        return await self._reader().get(kind, key)
+
+    @overload
+    async def list(
+        self, kind: type[T], options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[T]: ...
+
+    @overload
+    async def list(
+        self, kind: GVK | str, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[dict[str, Any]]: ...
+
+    async def list(
+        self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[Any]:
+        """Read the matching objects from the manager's cache."""
+        return await self._reader().list(kind, options, index)
+
+    def _reader(self) -> Manager:
+        if self._manager is None:
+            raise RuntimeError("cached reads need a Manager that has the Webhooks as a runnable")
+        return self._manager
 
 
 class HookOptions(TypedDict, total=False):
@@ -73,6 +110,7 @@ class HookOptions(TypedDict, total=False):
     failure_policy: Literal["Fail", "Ignore"]
     reinvocation_policy: Literal["Never", "IfNeeded"]
     timeout: int
+    reads: Iterable[Kind]
 
 
 class Hook:
@@ -115,6 +153,11 @@ class Hook:
         self.match_conditions = _conditions(options.get("match_conditions", ()))
         self.reinvocation_policy = options.get("reinvocation_policy", "Never")
         self.timeout = options.get("timeout", 10)
+        if isinstance(reads := options.get("reads", ()), str | GVK | type):
+            raise TypeError("reads is a list of kinds: write reads=[...]")
+        self.reads = tuple(reads)
+        for each in self.reads:
+            gvk_of(each)
         self._check(what)
 
     @property

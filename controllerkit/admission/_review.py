@@ -9,8 +9,10 @@ import msgspec
 
 from controllerkit._log import log
 from controllerkit._tasks import call
+from controllerkit.admission._finalizers import OwnRemovals
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
 from controllerkit.errors import DecodeError
+from controllerkit.manager import Manager
 from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict
 
 THREADS = 40
@@ -31,6 +33,10 @@ class _User(msgspec.Struct):
     extra: dict[str, list[str]] | None = None
 
 
+class _Options(msgspec.Struct, rename="camel"):
+    field_manager: str = ""
+
+
 class Question(msgspec.Struct, rename="camel"):
     """The `request` of an AdmissionReview, with its objects still undecoded."""
 
@@ -42,6 +48,7 @@ class Question(msgspec.Struct, rename="camel"):
     sub_resource: str = ""
     user_info: _User = msgspec.field(default_factory=_User)
     dry_run: bool | None = None
+    options: _Options | None = None
     object: msgspec.Raw = _NULL
     old_object: msgspec.Raw = _NULL
 
@@ -64,10 +71,12 @@ class _Named(msgspec.Struct):
 class Admission:
     """The endpoint of one hook. It has threads of its own, so a slow hook holds up no other."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: Hook, manager: Manager | None) -> None:
         self.path = hook.path
         self.timeout = hook.timeout
         self._hook = hook
+        self._manager = manager
+        self._own_removals = manager and OwnRemovals(manager)
         self._threads = anyio.CapacityLimiter(THREADS)
 
     def parse(self, body: bytes) -> Question:
@@ -84,6 +93,7 @@ class Admission:
             dry_run=bool(question.dry_run),
             subresource=question.sub_resource or None,
             uid=question.uid,
+            _manager=self._manager,
         )
         verdict: dict[str, Any]
         try:
@@ -112,6 +122,8 @@ class Admission:
 
     async def _run(self, question: Question, request: Request) -> list[dict[str, Any]]:
         hook, old, new = self._hook, None, None
+        if await self._is_own_removal(question):
+            return []
         if question.operation != "CREATE":
             old = _decode(hook, question.old_object, "the stored object")
         if question.operation != "DELETE":
@@ -126,6 +138,16 @@ class Admission:
         if isinstance(hook.kind, type):
             before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
         return list(json_patch(sent, before, after))
+
+    async def _is_own_removal(self, question: Question) -> bool:
+        if not (self._own_removals and question.operation == "UPDATE" and question.options):
+            return False
+        return await self._own_removals.include(
+            question.user_info.username,
+            question.options.field_manager,
+            bytes(question.old_object),
+            bytes(question.object),
+        )
 
     async def _call(self, old: Any, new: Any, request: Request) -> None:
         if inspect.iscoroutinefunction(self._hook.fn):

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +17,17 @@ from controllerkit.admission._converter import Converter
 from controllerkit.admission._hooks import Mutator, Validator, check_name
 from controllerkit.admission._review import Admission
 from controllerkit.admission._tls import Certificate
+from controllerkit.admission._traffic import Traffic
 from controllerkit.errors import DecodeError
+from controllerkit.manager import Manager, Sample, WebhookServer
 from controllerkit.objects import Kind, Resource, crd
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
 MAX_BODY = 20 * 2**20
+_SHOWN = 10
 
 
-class Webhooks:
+class Webhooks(WebhookServer):
     """Serves hooks and converters while it is entered. In a Manager it runs on every replica.
 
     `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. It listens on
@@ -56,7 +59,10 @@ class Webhooks:
         self.cert_dir = Path(cert_dir)
         self.host = host
         self._conversion = Conversion(hook for hook in hooks if isinstance(hook, Converter))
+        self.reads = tuple(dict.fromkeys(kind for hook in self.hooks for kind in hook.reads))
         self._server: HttpServer | None = None
+        self._manager: Manager | None = None
+        self._traffic: list[Traffic] = []
 
     @property
     def serving(self) -> bool:
@@ -103,16 +109,36 @@ class Webhooks:
             if (hooks := [hook for hook in self.hooks if isinstance(hook, sort)])
         ]
 
+    def join(self, manager: Manager) -> None:
+        self._manager = manager
+
+    def trouble(self) -> str:
+        messages = [each.message for each in self._conversion.failures()]
+        more = [f"and {len(messages) - _SHOWN} more"] if len(messages) > _SHOWN else []
+        return "; ".join(messages[:_SHOWN] + more)
+
+    def samples(self) -> Iterator[Sample]:
+        for traffic in self._traffic:
+            yield from traffic.samples()
+        for kind, count in self._conversion.failed.items():
+            yield "controllerkit_conversion_failures_total", {"kind": kind}, count
+        for each in self._conversion.failures()[:_SHOWN]:
+            yield "controllerkit_unconvertible_object", {"kind": each.kind, "key": str(each.key)}, 1
+
     async def __aenter__(self) -> Self:
         if self._server is not None:
             raise RuntimeError(f"{self.name} is already serving")
         certificate = Certificate(self.cert_dir)
         app = web.Application(client_max_size=MAX_BODY)
-        endpoints: list[Admission | Conversion] = [Admission(hook) for hook in self.hooks]
+        endpoints: list[Admission | Conversion] = [
+            Admission(hook, self._manager) for hook in self.hooks
+        ]
         if self._conversion.kinds:
             endpoints.append(self._conversion)
-        for endpoint in endpoints:
-            app.router.add_post(endpoint.path, functools.partial(_handle, endpoint))
+        self._traffic = [Traffic(endpoint.path) for endpoint in endpoints]
+        for endpoint, traffic in zip(endpoints, self._traffic, strict=True):
+            handle = functools.partial(_handle, endpoint)
+            app.router.add_post(endpoint.path, functools.partial(traffic.measure, handle))
         server = self._server = HttpServer(
             app,
             "webhooks",
@@ -131,6 +157,7 @@ class Webhooks:
         server, self._server = self._server, None
         if server is not None:
             await server.close()
+        self._manager = None
 
 
 async def _handle(hook: Admission | Conversion, request: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ from controllerkit.controller import Health
 from controllerkit.manager._dynamic_kinds import per_kind
 from controllerkit.manager._manager import Manager, connect, given_client, snapshot_of
 from controllerkit.manager._run import run
+from controllerkit.manager._webhook_server import Sample, WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.observability._explain import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
@@ -38,8 +39,10 @@ __all__ = [
     "Manager",
     "ManagerPhase",
     "Roles",
+    "Sample",
     "Shards",
     "Snapshot",
+    "WebhookServer",
     "connect",
     "given_client",
     "lacking",

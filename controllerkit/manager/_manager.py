@@ -30,7 +30,8 @@ from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_ins
 from controllerkit.manager._fence import Fence
 from controllerkit.manager._group import InitialSync, RunnableGroup
 from controllerkit.manager._runnable import Runnable, check_names, name_of
-from controllerkit.manager._service import GRACE_SECONDS, Service
+from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
+from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
@@ -137,6 +138,8 @@ class Manager:
     def _launch(self, given: Any, name: str) -> Runnable:
         if isinstance(given, Reconciler):
             return Runner(given, self, self._hub)
+        if isinstance(given, WebhookServer):
+            return WebhookService(given, name, self, self._fail, self._hub)
         return Service(given, name, self, self._fail)
 
     @property
@@ -362,6 +365,7 @@ def snapshot_of(manager: Manager) -> Snapshot:
         leases={manager.lease.name: manager.is_leader} if manager.lease else {},
         shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
         abandoned=group.abandoned,
+        webhooks=[m.given for m in group.members() if isinstance(m.given, WebhookServer)],
     )
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, call
+from controllerkit.cluster import Cluster
 from controllerkit.controller import KeyFilter, Phase, Runner, Status
 from controllerkit.errors import Error
 from controllerkit.manager._runnable import OtherWork, Work
-from controllerkit.watch import State
+from controllerkit.manager._webhook_server import WebhookServer
+from controllerkit.watch import Cache, State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
@@ -109,3 +111,38 @@ class Service:
                 task = asyncio.current_task()
                 assert task is not None
                 task.uncancel()
+
+
+class WebhookService(Service):
+    """Opens already in `prepare`, while the controllers' caches sync, and holds its own caches."""
+
+    def __init__(
+        self,
+        server: WebhookServer,
+        name: str,
+        manager: object,
+        fail: Callable[[BaseException], None],
+        cluster: Cluster,
+    ) -> None:
+        super().__init__(server, name, manager, fail)
+        self._server = server
+        self._cluster = cluster
+        self._caches: list[Cache] = []
+
+    def status(self) -> Status:
+        return Status(super().status().state, self._server.trouble())
+
+    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+        self._server.join(self._manager)
+        await super().open()
+        for kind in self._server.reads:
+            self._caches.append(await self._cluster.caches.acquire(kind))
+        for cache in self._caches:
+            await cache.wait_synced(self._cluster.sync_timeout)
+
+    async def open(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        while self._caches:
+            await self._cluster.caches.release(self._caches.pop())

@@ -7,6 +7,7 @@ import pytest
 import trustme
 
 from controllerkit.admission import Webhooks
+from tests.operations.conftest import visitor  # noqa: F401
 
 
 class Authority:

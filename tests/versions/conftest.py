@@ -4,6 +4,7 @@ import controllerkit as ck
 from controllerkit.admission import Webhooks
 from controllerkit.kinds.apiextensions.v1 import CustomResourceDefinition
 from controllerkit.testing import register_webhooks
+from tests.operations.conftest import visitor  # noqa: F401
 from tests.versions.kinds import backup_kind
 
 

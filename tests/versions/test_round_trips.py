@@ -228,9 +228,9 @@ def wrong_type(old):
 @pytest.mark.parametrize(
     ("up", "cause"),
     [
-        (lambda old: old, "up, from Old to Backup, returned a Old"),
-        (lambda old: None, "returned a NoneType"),
-        (lambda old: ck.to_dict(KIND.up(old)), "returned a dict"),
+        (lambda old: old, "up, from Old to Backup, returned an instance of Old"),
+        (lambda old: None, "instance of NoneType"),
+        (lambda old: ck.to_dict(KIND.up(old)), "instance of dict"),
         (lambda old: int("secret"), "up, from Old to Backup, raised ValueError$"),
         (wrong_type, r"does not fit Backup.*spec\.replicas"),
     ],

@@ -29,6 +29,9 @@ _FAMILIES = {
     "controller_runtime_reconcile_time_seconds": ("histogram", "How long a reconcile takes."),
     "controller_runtime_max_concurrent_reconciles": ("gauge", "Workers."),
     "controller_runtime_active_workers": ("gauge", "Workers that hold a key."),
+    "controller_runtime_webhook_requests_total": ("counter", "Webhook calls, by HTTP status."),
+    "controller_runtime_webhook_requests_in_flight": ("gauge", "Webhook calls being served."),
+    "controller_runtime_webhook_latency_seconds": ("histogram", "How long a webhook call takes."),
     "workqueue_depth": ("gauge", "Keys that wait for a worker."),
     "workqueue_adds_total": ("counter", "Keys that were queued."),
     "workqueue_retries_total": ("counter", "Keys that were queued for a retry."),
@@ -43,6 +46,8 @@ _FAMILIES = {
     "controllerkit_failing_keys": ("gauge", "Keys whose last reconcile failed."),
     "controllerkit_waiting_keys": ("gauge", "Keys whose last reconcile raised NotReady."),
     "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of a very long reconcile."),
+    "controllerkit_conversion_failures_total": ("counter", "Conversions that failed."),
+    "controllerkit_unconvertible_object": ("gauge", "1 for an object that fails to convert."),
     "controllerkit_cache_objects": ("gauge", "Objects in the caches of a kind."),
     "controllerkit_watch_up": ("gauge", "1 if every watch of a kind is open and current."),
     "controllerkit_watch_silence_seconds": ("gauge", "Time since a watch heard from the server."),
@@ -103,6 +108,10 @@ class Exposition:
         for (verb, host), times in requests.durations.items():
             labels = {"verb": verb, "host": host}
             samples.add("rest_client_request_duration_seconds", labels, times)
+        # Two servers may both answer at one path. A series must not appear twice.
+        served = (sample for server in snapshot.webhooks[::-1] for sample in server.samples())
+        for sample in {(each[0], *each[1].values()): each for each in served}.values():
+            samples.add(*sample)
         for name, leading in snapshot.leases.items():
             samples.add("leader_election_master_status", {"name": name}, leading)
         for name, held in snapshot.shards.items():

@@ -9,6 +9,7 @@ from controllerkit._text import describe
 from controllerkit.cluster import Cluster
 from controllerkit.controller import Health, Run, Runner, Status
 from controllerkit.manager._group import Member, RunnableGroup, Stage
+from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.watch import State
 
 
@@ -50,6 +51,7 @@ class Snapshot:
     shards: dict[str, frozenset[int]]
     #: Runs that ignored their cancellation at the stop.
     abandoned: list[Run]
+    webhooks: list[WebhookServer]
 
     def health(self) -> Health:
         kinds: dict[str, Status] = {}

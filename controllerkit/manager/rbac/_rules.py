@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
 from controllerkit.controller import Controller, Reconciler, policy_rule
+from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.objects import Kind, ListOptions
 from controllerkit.watch import CacheOptions
@@ -67,6 +68,8 @@ def declared_kinds(runnables: Iterable[Any]) -> Iterator[Kind]:
             if _is_fed_by_server(each) or each.finalizer is not None or each.owns:
                 yield each.kind
             yield from (*each.owns, *each.reads, *(watch.kind for watch in each.watches))
+        elif isinstance(each, WebhookServer):
+            yield from each.reads
 
 
 def _is_fed_by_server(controller: Controller) -> bool:
@@ -98,6 +101,9 @@ class Rules:
                 self._controller(each)
             elif isinstance(each, Reconciler) and each.takes_context:
                 self._events(self._everywhere)
+            elif isinstance(each, WebhookServer):
+                for kind in each.reads:
+                    self._read(places[kind], self._scope(places[kind]))
             for rule in getattr(each, "rbac", ()):
                 self._add_rule(policy_rule(rule))
         for place, _ in configured:
