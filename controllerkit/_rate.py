@@ -18,6 +18,13 @@ class RateLimit:
         self._full_at = max(self._full_at, now) + self._interval
         return max(0.0, self._full_at - self._burst * self._interval - now)
 
+    def take(self) -> bool:
+        """Take a token if there is one now."""
+        if self.reserve() > 1e-6:
+            self._full_at -= self._interval
+            return False
+        return True
+
     async def wait(self) -> None:
         """Wait for a token, first come first served. A cancelled caller uses none."""
         async with self._turn:

@@ -48,8 +48,9 @@ class Applied(Opaque):
 class Postponed(WaitTimeout):
     """The apply cannot be finished now. Repeat it when the object changes, or in `after` seconds.
 
-    `reason` is `"Recreating"` or `"Contested"`. `live` is the object, if it exists. `is_news` is
-    true the first time that a fight is reported.
+    `reason` is `"Recreating"` or `"Contested"`. `live` is the object, if it can serve meanwhile:
+    it has had this very apply, and only a correction waits. `is_news` is true the first time that
+    a fight is reported.
     """
 
     def __init__(
@@ -127,9 +128,9 @@ class _Apply:
     async def converge(self, live: Entry | None) -> Applied:
         attempts = 0
         while live is None or not self._is_current(live):
-            await self._avoid_fight(live)
             if self._check is not None:
                 await self._check(live)
+            await self._avoid_fight(live)
             try:
                 return self._note(live, await self._attempt(live))
             except (Conflict, Invalid, NotFound) as error:
@@ -207,7 +208,8 @@ class _Apply:
                     body = self._body(whole, None) if whole else desired.body
                     cause = describe_fight(body, whole, self._manager)
             message = f"applies of {desired} are slowed down: {cause}"
-            raise Postponed("Contested", message, pause, live, is_news)
+            is_repeat = fights.has_sent(desired.key, self._writer, self._fingerprint)
+            raise Postponed("Contested", message, pause, live if is_repeat else None, is_news)
 
     async def _attempt(self, live: Entry | None) -> Applied:
         desired = self._desired
@@ -332,7 +334,7 @@ class _Apply:
             if now() >= end:
                 held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
                 message = f"{self._desired} is being deleted, to be created again{held}"
-                raise Postponed("Recreating", message, 30, live)
+                raise Postponed("Recreating", message, 30, None)
             await asyncio.sleep(min(pause, end - now()))
             pause = min(pause * 2, 1)
         return live

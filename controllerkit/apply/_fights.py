@@ -59,9 +59,13 @@ class Fights:
         if record is None or (beyond := record.corrections - _FREE_CORRECTIONS) < 0:
             return 0
         # A new wish is not held back for long by a fight over an old one.
-        is_new = record.sent.get(hash(writer)) != fingerprint
+        is_new = not self.has_sent(key, writer, fingerprint)
         pause = min(_FIRST_PAUSE * 2.0 ** min(0 if is_new else beyond, 16), _LONGEST_PAUSE)
         return max(0.0, record.at + pause - asyncio.get_running_loop().time())
+
+    def has_sent(self, key: Key, writer: Hashable, fingerprint: bytes) -> bool:
+        record = self._records.get(key)
+        return record is not None and record.sent.get(hash(writer)) == fingerprint
 
     def first_report(self, key: Key) -> bool:
         """True once for each fight."""
@@ -107,7 +111,7 @@ def describe_fight(body: Json, live: Json | None, manager: str) -> str:
 
 def _differences(wanted: Any, live: Any, known: FieldSet, at: Steps) -> Iterator[Steps]:
     """The paths of `wanted` whose live values are others, as finely as fields are owned."""
-    if isinstance(wanted, dict) and isinstance(live, dict) and known:
+    if isinstance(wanted, dict) and isinstance(live, dict) and (known or len(at) < 2):
         for name, value in wanted.items():
             step = f"f:{name}"
             yield from _differences(value, live.get(name), known.get(step, {}), (*at, step))

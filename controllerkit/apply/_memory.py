@@ -32,3 +32,8 @@ class Memory:
 
     def forget(self, key: Key) -> None:
         self.settled.pop(key, None)
+
+    def forget_version(self, key: Key) -> None:
+        """Drop what only saves time, and keep what saves a request."""
+        if (settled := self.settled.get(key)) is not None and settled.digest is None:
+            del self.settled[key]

@@ -1,6 +1,8 @@
 """Kubernetes Events, written in the background. They never block or fail a reconcile.
 
 A repeat raises the count of the first Event, at intervals that double up to five minutes.
+Floods are held back as client-go does it: many messages with one reason become repeats of one
+Event, and an object gets only so many new Events.
 """
 
 import asyncio
@@ -15,10 +17,11 @@ import msgspec
 
 from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
+from controllerkit._rate import RateLimit
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
-from controllerkit.errors import AlreadyExists, Error, NotFound
-from controllerkit.objects import GVK, Key, Kind, kind_of, metadata_of
+from controllerkit.errors import AlreadyExists, ApiError, NotFound
+from controllerkit.objects import GVK, Key, Kind, gvk_of, kind_of, metadata_of
 from controllerkit.queue import WorkQueue
 
 _EVENT = GVK("events.k8s.io", "v1", "Event")
@@ -26,6 +29,11 @@ _REMEMBERED = 4096
 _NOTE_BYTES = 1024
 _REASON_BYTES = 128
 _FLUSH_SECONDS = 2
+_SIMILAR = 10
+_SIMILAR_SECONDS = 600
+_COMBINED = "(combined from similar events): "
+_BURST = 25
+_REFILL_SECONDS = 300
 
 
 class _Subject(NamedTuple):
@@ -42,9 +50,17 @@ class _Series(msgspec.Struct):
     name: str
     first: datetime
     last: datetime
+    note: str = ""
     count: int = 0
     count_sent: int = 0
     writes: int = 0
+
+
+class _Similar(msgspec.Struct):
+    """The different messages that one object has lately had with one reason."""
+
+    notes: set[int] = set()
+    last: float = 0
 
 
 def _clip(text: str, size: int) -> str:
@@ -53,6 +69,13 @@ def _clip(text: str, size: int) -> str:
 
 def _time(moment: datetime) -> str:
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def _has_no_namespace(error: ApiError) -> bool:
+    """Whether the Event's namespace is being deleted, or is gone."""
+    return "because it is being terminated" in str(error) or (
+        isinstance(error, NotFound) and error.details.get("kind") == "namespaces"
+    )
 
 
 class EventRecorder:
@@ -64,6 +87,8 @@ class EventRecorder:
         self._series: BoundedDict[_Subject, _Series] = BoundedDict(
             _REMEMBERED, lambda subject: self._due.pop(subject, None)
         )
+        self._similar: BoundedDict[_Subject, _Similar] = BoundedDict(_REMEMBERED)
+        self._allowances: BoundedDict[_Subject, RateLimit] = BoundedDict(_REMEMBERED)
         self._queue: WorkQueue[None] = WorkQueue()
         self._due: dict[_Subject, float] = {}
         self._tasks: Supervisor[str] = Supervisor()
@@ -71,9 +96,11 @@ class EventRecorder:
         self._failing = False
 
     def record(self, controller: str, obj: Any, reason: str, message: str, warning: bool) -> None:
+        """Raises `TypeError` if `obj` is not an object of a kind."""
+        kind = kind_of(obj)
         subject = _Subject(
             controller,
-            kind_of(obj),
+            gvk_of(kind) or kind,
             Key.of(obj),
             metadata_of(obj).uid,
             _clip(str(reason), _REASON_BYTES) or "Unknown",
@@ -82,13 +109,17 @@ class EventRecorder:
         )
         if self._closed:
             return
-        now = datetime.now(UTC)
+        now, note = datetime.now(UTC), subject.note
+        if subject not in self._series and self._is_one_of_many(subject):
+            subject, note = subject._replace(note=_COMBINED), _clip(_COMBINED + note, _NOTE_BYTES)
         if (series := self._series.get(subject)) is None:
+            if not self._is_allowed(subject):
+                return
             stem = re.sub("[^a-z0-9]+", "-", subject.key.name.lower())[:200].strip("-") or "event"
             series = _Series(f"{stem}.{secrets.token_hex(8)}", now, now)
         self._series[subject] = series
         series.count += 1
-        series.last = now
+        series.last, series.note = now, note
         self._schedule(subject, series)
         if not self._tasks:
             self._tasks.spawn("events", self._send_when_due())
@@ -106,6 +137,23 @@ class EventRecorder:
             await asyncio.wait_for(self.flush(), _FLUSH_SECONDS)
         await self._tasks.close()
         self._queue.shutdown()
+
+    def _is_one_of_many(self, subject: _Subject) -> bool:
+        group, now = subject._replace(note=""), asyncio.get_running_loop().time()
+        similar = self._similar.get(group)
+        if similar is None or now - similar.last > _SIMILAR_SECONDS:
+            similar = _Similar()
+        self._similar[group], similar.last = similar, now
+        if len(similar.notes) < _SIMILAR:
+            similar.notes.add(hash(subject.note))
+        return len(similar.notes) == _SIMILAR
+
+    def _is_allowed(self, subject: _Subject) -> bool:
+        """Warnings have an allowance of their own, so that chatter cannot crowd them out."""
+        group = subject._replace(reason="", note="")
+        allowance = self._allowances.get(group) or RateLimit(1 / _REFILL_SECONDS, _BURST)
+        self._allowances[group] = allowance
+        return allowance.take()
 
     def _schedule(self, subject: _Subject, series: _Series) -> None:
         if subject not in self._due:
@@ -128,7 +176,9 @@ class EventRecorder:
         series.writes += 1
         try:
             await self._send(subject, series)
-        except (Error, ValueError) as error:
+        except Exception as error:  # Whatever is wrong with one Event, later ones are sent.
+            if isinstance(error, ApiError) and _has_no_namespace(error):
+                return
             if not self._failing:
                 log.warning("cannot record Events", error=str(error))
             self._failing = True
@@ -154,7 +204,7 @@ class EventRecorder:
             "reportingInstance": socket.gethostname()[:128],
             "action": "Reconcile",
             "reason": subject.reason,
-            "note": subject.note,
+            "note": series.note,
             "type": "Warning" if subject.warning else "Normal",
             "regarding": {
                 "apiVersion": gvk.api_version,

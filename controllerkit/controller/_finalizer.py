@@ -70,4 +70,4 @@ async def set_finalizer(
             "finalizers": list(current),
         }
     }
-    return await patch_guarded(client, resource, stored, compute) and not too_late
+    return await patch_guarded(client, resource, stored, compute) is not None and not too_late

@@ -42,7 +42,9 @@ class Finalizing:
             if await set_finalizer(view.client, resource, finalizer, entry, present=True):
                 return await self._reconcile(key)
             return None  # It is being deleted, and the watch will say so.
-        ctx = Context(RunView(view, view.tracker.begin(key)))
+        run = view.tracker.begin(key)
+        run.cleaning = True
+        ctx = Context(RunView(view, run))
         if holds(finalizer, entry, selected) and not (selected and own.whole):
             entry = await cluster.fetch(own, key)
         if entry is None or not entry.terminating or not holds(finalizer, entry, selected):

@@ -70,7 +70,7 @@ class Outcomes:
         if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
             self._queue.add(key)
             raise error  # The worker itself was cancelled, as when the event loop closes.
-        if (wait := not_ready(error)) is not None:
+        if (wait := not_ready(error, cleaning=run.cleaning)) is not None:
             self._wait(run, wait)
             return
         self.waiting.pop(key, None)

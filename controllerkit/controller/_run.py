@@ -12,13 +12,18 @@ import msgspec
 
 from controllerkit._log import Logger
 from controllerkit.controller.dependencies._activity import Activity
-from controllerkit.errors import NotReady
+from controllerkit.errors import ApiError, NotReady
 from controllerkit.objects import Key
 from controllerkit.queue import Pending, RateLimiter, WorkersQueue
 
 KeyFilter = Callable[[Any], bool]
 
+# The cause in an `AlreadyExists` for an object whose name is about to be free.
+LEAVING = "Terminating"
+
 _SECONDS_BETWEEN_YIELDS = 0.0003
+# No watch of the run's may report that a namespace or a CRD is back.
+_DELETION_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,25 @@ class Requeue:
             raise ValueError(f"after must be a number of seconds, 0 or more, got {self.after}")
 
 
-def not_ready(error: BaseException) -> NotReady | None:
-    """The `NotReady` that this is, also if a task group has wrapped nothing else."""
-    if isinstance(error, BaseExceptionGroup) and error.split(NotReady)[1] is None:
-        return not_ready(error.exceptions[0])
+def not_ready(error: BaseException, *, cleaning: bool = False) -> NotReady | None:
+    """The wait that this error means, also if a task group has wrapped nothing but such errors.
+
+    A refusal that only says that something is being deleted is a wait too. A clean-up that cannot
+    write holds up the very deletion that refuses it, so there it stays an error.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        waits = [not_ready(each, cleaning=cleaning) for each in error.exceptions]
+        return waits[0] if all(waits) else None
+    if isinstance(error, ApiError) and not cleaning and _is_about_deletion(error):
+        return NotReady("Terminating", str(error), after=_DELETION_SECONDS)
     return error if isinstance(error, NotReady) else None
+
+
+def _is_about_deletion(error: ApiError) -> bool:
+    causes = [each for each in error.details.get("causes") or () if isinstance(each, dict)]
+    return any(each.get("reason") in ("NamespaceTerminating", LEAVING) for each in causes) or (
+        error.status in (403, 405) and "custom resource definition is terminating" in str(error)
+    )
 
 
 class Trigger(StrEnum):
@@ -157,6 +176,8 @@ class Run(msgspec.Struct, eq=False):
     # Gives the key to a successor of its controller that asked for it during this run.
     pass_on: Callable[[], None] | None = None
     cancelled: bool = False
+    # Whether it calls a finalizer's `cleanup`, which may still create children.
+    cleaning: bool = False
     reported_stuck: bool = False
 
     @property

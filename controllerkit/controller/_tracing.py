@@ -31,7 +31,7 @@ def traced(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 span.set_status(trace.StatusCode.ERROR, "cancelled")
                 raise
             except Exception as error:
-                if (wait := not_ready(error)) is None:
+                if (wait := not_ready(error, cleaning=run.cleaning)) is None:
                     raise
                 span.set_attribute("controllerkit.waiting_for", wait.reason)
             else:

@@ -1,7 +1,12 @@
 """Objects and their names: keys, typed kinds, selectors, CRDs and YAML. None needs a cluster."""
 
 from controllerkit.objects._apply_body import apply_body
-from controllerkit.objects._conditions import Condition, set_condition
+from controllerkit.objects._conditions import (
+    Condition,
+    ConditionEdits,
+    check_conditions,
+    set_condition,
+)
 from controllerkit.objects._crd import (
     CONVERSION_PATH,
     check_versions,
@@ -47,6 +52,7 @@ __all__ = [
     "SELECTABLE",
     "Column",
     "Condition",
+    "ConditionEdits",
     "FieldPath",
     "FieldSelector",
     "Key",
@@ -70,6 +76,7 @@ __all__ = [
     "as_key",
     "as_text",
     "changed_paths",
+    "check_conditions",
     "check_versions",
     "crd",
     "crd_name",

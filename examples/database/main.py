@@ -1,4 +1,7 @@
-"""Gives each `Database` a SQLite file in `DATABASE_DIR` and a generated password in a Secret.
+"""Gives each `Database` a SQLite file in `DATABASE_DIR`, a password, and servers for that file.
+
+The servers are a StatefulSet, whose volume templates cannot be changed. So when `cacheSize` is
+edited, the StatefulSet is made again around its running Pods, at the scale that it had.
 
 The process may be killed at any line, because the next run can always tell what was done:
 
@@ -18,6 +21,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import controllerkit as ck
+from controllerkit.kinds.apps.v1 import StatefulSet
 from controllerkit.kinds.core.v1 import Secret
 
 POLL_SECONDS = 30
@@ -26,6 +30,8 @@ POLL_SECONDS = 30
 class DatabaseSpec(ck.Struct):
     user: Annotated[str, ck.Schema(min_length=1, max_length=63)] = "app"
     quota_bytes: Annotated[int, ck.Schema(minimum=0)] = 100_000_000
+    image: str = "registry.example.com/sqlite-server:1"
+    cache_size: ck.Quantity = ck.Quantity("1Gi")  # Claims that exist keep their size.
 
 
 class DatabaseStatus(ck.Struct):
@@ -80,6 +86,39 @@ def new_password_for(database: Database) -> Secret:
     )
 
 
+def servers_for(database: Database, file: str, password: Secret) -> dict[str, Any]:
+    name, labels = database.metadata.name, {"databases.example.com/name": database.metadata.name}
+    container = {
+        "name": "server",
+        "image": database.spec.image,
+        "args": [f"/databases/{file}"],
+        "envFrom": [{"secretRef": {"name": password.metadata.name}}],
+        "volumeMounts": [
+            {"name": each, "mountPath": f"/{each}"} for each in ("databases", "cache")
+        ],
+    }
+    shared = {"name": "databases", "persistentVolumeClaim": {"claimName": "databases"}}
+    cache = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": database.spec.cache_size}},
+    }
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet",
+        "metadata": {"name": name},
+        "spec": {
+            "replicas": 1,
+            "serviceName": name,
+            "selector": {"matchLabels": labels},
+            "template": {
+                "metadata": {"labels": labels},
+                "spec": {"containers": [container], "volumes": [shared]},
+            },
+            "volumeClaimTemplates": [{"metadata": {"name": "cache"}, "spec": cache}],
+        },
+    }
+
+
 @dataclass(frozen=True)
 class Operator:
     folder: Folder
@@ -88,19 +127,22 @@ class Operator:
         database = await ctx.get(Database, key)
         if database is None:
             return None
-        async with ctx.status(database) as status:
-            try:
-                # The new password is thrown away if the Secret exists.
-                secret = await ctx.create_if_missing(new_password_for(database), owner=database)
-                if not (password := (secret.data or {}).get("password")):
-                    raise ck.PermanentError(f'Secret "{secret.metadata.name}" has no "password"')
-                size = await asyncio.to_thread(self.folder.ensure, database, password)
-            except (ck.Error, OSError, sqlite3.Error) as error:
-                ck.set_condition(status, "Ready", False, "Failed", str(error))
-                raise
-            status.path, status.size_bytes = str(self.folder.path(database)), size
-            ck.set_condition(status, "Ready", True, "Provisioned")
+        async with ctx.status(database, condition="Ready") as status:
+            # The new password is thrown away if the Secret exists.
+            secret = await ctx.create_if_missing(new_password_for(database), owner=database)
+            if not (password := (secret.data or {}).get("password")):
+                raise ck.PermanentError(f'Secret "{secret.metadata.name}" has no "password"')
+            size = await asyncio.to_thread(self.folder.ensure, database, password)
+            path = self.folder.path(database)
+            status.path, status.size_bytes = str(path), size
             ck.set_condition(status, "WithinQuota", size <= database.spec.quota_bytes, "Measured")
+            servers = await ctx.apply(
+                servers_for(database, path.name, secret),
+                owner=database,
+                initial=["spec.replicas"],  # Whoever scales the StatefulSet decides.
+                recreate="Orphan",
+            )
+            ctx.require_ready(servers)
         return ck.Requeue(after=POLL_SECONDS)  # No watch tells us when the file grows.
 
     async def cleanup(self, database: Database, ctx: ck.Context) -> None:
@@ -115,7 +157,7 @@ def manager(**overrides: Any) -> ck.Manager:
         Database,
         operator.reconcile,
         when=ck.generation_changed,
-        owns=[Secret],
+        owns=[Secret, StatefulSet],
         finalizer=ck.Finalizer("databases.example.com/remove-file", operator.cleanup),
     )
     settings: dict[str, Any] = {

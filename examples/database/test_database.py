@@ -6,8 +6,9 @@ from contextlib import closing
 import pytest
 
 import controllerkit as ck
-from controllerkit.kinds.core.v1 import Secret
-from controllerkit.testing import FaultProxy, install, settle, skip_ahead
+from controllerkit.kinds.apps.v1 import StatefulSet
+from controllerkit.kinds.core.v1 import Pod, Secret
+from controllerkit.testing import FaultProxy, Kubelet, install, settle, skip_ahead
 from examples.database.main import POLL_SECONDS, Database, DatabaseSpec, manager
 from tests.support import eventually
 
@@ -42,9 +43,45 @@ async def working_password(client, folder):
     return password
 
 
-async def test_a_database_comes_and_goes_with_its_object(running, folder, orders, kube_client):
+@pytest.fixture
+async def kubelet(kube_client, kube_namespace):
+    async with Kubelet(kube_client, kube_namespace):
+        yield
+
+
+async def ready(client):
+    return await ck.until(client, Database, "orders", ck.readiness, timeout=60)
+
+
+async def test_a_new_cache_size_replaces_the_stateful_set_and_no_pod(
+    running, folder, orders, kube_client, kubelet
+):
+    async def pods():
+        listed = await kube_client.list(Pod, ck.ListOptions(namespace=kube_client.namespace))
+        return {pod.metadata.uid: pod.metadata.owner_references[0].uid for pod in listed}
+
+    async with running(manager, lease=None):
+        await ready(kube_client)
+        scale = {"spec": {"replicas": 2}}
+        old = await kube_client.patch(StatefulSet, "orders", scale, subresource="scale")
+        await ck.until(kube_client, StatefulSet, "orders", ck.readiness, timeout=60)
+        before = await pods()
+        await kube_client.patch(Database, "orders", {"spec": {"cacheSize": "2Gi"}})
+        await ready(kube_client)
+    new = await kube_client.get(StatefulSet, "orders")
+    assert new.metadata.uid != old.metadata.uid
+    assert new.spec.volume_claim_templates[0].spec.resources.requests == {
+        "storage": ck.Quantity("2Gi")
+    }
+    assert (new.spec.replicas, len(before)) == (2, 2)
+    assert await pods() == dict.fromkeys(before, new.metadata.uid)
+
+
+async def test_a_database_comes_and_goes_with_its_object(
+    running, folder, orders, kube_client, kubelet
+):
     async with running(manager):
-        await ck.until(kube_client, Database, "orders", lambda db: db and db.status, timeout=30)
+        await ready(kube_client)
         assert await conditions(kube_client) == {"Ready": "True", "WithinQuota": "True"}
         assert len(await working_password(kube_client, folder)) > 40
         await kube_client.delete(Database, "orders")
@@ -66,8 +103,9 @@ async def test_the_password_changes_only_when_its_secret_is_deleted(
         assert await working_password(kube_client, folder) != first
 
 
-async def test_polling_notices_growth(running, folder, orders, kube_client):
+async def test_polling_notices_growth(running, folder, orders, kube_client, kubelet):
     async with running(manager, lease=None) as operator:
+        await ready(kube_client)
         await settle(operator)
         with closing(sqlite3.connect(next(folder.iterdir()))) as connection:
             connection.execute("CREATE TABLE orders AS SELECT zeroblob(100000)")

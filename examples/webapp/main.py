@@ -74,21 +74,16 @@ def service_for(app: WebApp) -> Service:
 
 
 async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
-    app = await ctx.get(WebApp, key)
-    if app is None:
+    if (app := await ctx.get(WebApp, key)) is None:
         return  # Kubernetes deletes the children of a deleted owner.
-    async with ctx.status(app) as status:
-        secret = await ctx.get(Secret, app.spec.secret_name)  # A change to it wakes this key.
-        if secret is None:
-            ck.set_condition(status, "Ready", False, "SecretMissing", app.spec.secret_name)
-            return
+    async with ctx.status(app, condition="Ready") as status:
+        secret = await ctx.require(Secret, app.spec.secret_name)  # A change to it wakes this key.
         deployment = await ctx.apply(deployment_for(app, secret), owner=app)
         if app.spec.port is not None:
             await ctx.apply(service_for(app), owner=app)
         await ctx.prune(app)
         status.ready_replicas = (deployment.status and deployment.status.ready_replicas) or 0
-        ready = status.ready_replicas >= app.spec.replicas
-        ck.set_condition(status, "Ready", ready, "Available" if ready else "WaitingForPods")
+        ctx.require_ready(deployment)  # Until it has rolled out, `Ready` is false and says why.
 
 
 def manager(**overrides: Any) -> ck.Manager:

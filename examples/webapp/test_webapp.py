@@ -69,10 +69,25 @@ async def test_an_app_waits_for_its_secret_then_becomes_ready(running, kube_clie
         assert await kube_client.get(Deployment, "shop") is None
 
         await kube_client.create(secret())
-        app = await ck.until(kube_client, WebApp, "shop", reason_is("Available"), timeout=30)
+        app = await ck.until(kube_client, WebApp, "shop", ck.readiness, timeout=30)
     assert (app.status.ready_replicas, app.status.observed_generation) == (2, 1)
     deployment = await kube_client.get(Deployment, "shop")
     assert [owner.uid for owner in deployment.metadata.owner_references] == [app.metadata.uid]
+
+
+async def test_an_app_is_not_ready_while_only_its_old_pods_are(
+    running, kube_client, kube_namespace
+):
+    await kube_client.create(secret())
+    await kube_client.create(web_app())
+    async with running(manager, lease=None), Kubelet(kube_client, kube_namespace) as kubelet:
+        await ck.until(kube_client, WebApp, "shop", ck.readiness, timeout=30)
+        kubelet.fail(image="shop:2")
+        await kube_client.patch(WebApp, "shop", {"spec": {"image": "shop:2"}})
+        app = await ck.until(kube_client, WebApp, "shop", reason_is("RollingOut"), timeout=30)
+        assert (app.status.ready_replicas, app.status.conditions[0].status) == (1, "False")
+        kubelet.recover()
+        await ck.until(kube_client, WebApp, "shop", ck.readiness, timeout=30)
 
 
 async def test_a_changed_secret_replaces_the_pods(running, shop, kube_client):
@@ -154,3 +169,4 @@ async def test_restarting_the_operator_changes_no_object(
 async def test_the_operator_is_under_30_lines():
     source = inspect.getsource(main.reconcile) + inspect.getsource(main.manager)
     assert len(source.splitlines()) < 30
+    assert len(inspect.getsource(main.reconcile).splitlines()) <= 12

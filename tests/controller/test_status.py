@@ -48,6 +48,8 @@ async def test_status_is_written_once_and_only_when_it_changes(kube_client, runn
     second = await stored(kube_client)
     assert (first.count, first.note, first.observed_generation) == (0, "small", 1)
     assert (second.count, second.note, second.observed_generation) == (5, None, 2)
+    assert first.conditions[0].observed_generation == 1
+    first.conditions[0].observed_generation = 2
     assert second.conditions == first.conditions
     assert [r.subresource for r in proxy.sent(verb="patch")] == ["status", "status"]
 

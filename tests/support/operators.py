@@ -110,3 +110,15 @@ def running(proxy, kube_namespace):
             yield manager
 
     return run
+
+
+async def collector_has_seen(client, *objects):
+    """Wait until the garbage collector knows all that exists of these objects' kinds.
+
+    It ignores a deletion's policy for children that it has yet to see. So each object is created
+    with an owner that does not exist, and is awaited to go.
+    """
+    nobody = {"apiVersion": "v1", "kind": "ConfigMap", "name": "nobody", "uid": "0"}
+    for obj in objects:
+        canary = obj | {"metadata": {"generateName": "canary-", "ownerReferences": [nobody]}}
+        await ck.until_deleted(client, await client.create(canary), timeout=30)

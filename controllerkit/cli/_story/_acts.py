@@ -65,7 +65,7 @@ async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> 
 
         await narrator.step("Create the Secret. The reconcile tried to read it, so that wakes it")
         await you.create(Secret(metadata=ObjectMeta(name="keys"), data={"TOKEN": b"demo"}))
-        await narrator.expect("1 Pod is ready", lambda: reports("Available", 1))
+        await narrator.expect("1 Pod is ready", lambda: reports("Reconciled", 1))
 
         await narrator.step("Delete its Service by hand")
         await you.delete(Service, "shop")
@@ -74,7 +74,7 @@ async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> 
         await narrator.step("Ask for 2 replicas while the API server fails twice")
         proxy.answer(500, verb="patch", resource="deployments", times=2)
         await you.patch(WebApp, "shop", {"spec": {"replicas": 2}})
-        await narrator.expect("2 Pods are ready", lambda: reports("Available", 2))
+        await narrator.expect("2 Pods are ready", lambda: reports("Reconciled", 2))
 
         await narrator.step("Take the port out of the spec")
         await you.patch(WebApp, "shop", {"spec": {"port": None}})

@@ -1,60 +1,27 @@
 """Applying, creating and pruning objects, without ever taking one that is another's."""
 
-import base64
 from typing import Any
 
 import msgspec
 
-from controllerkit.client import ApiResource, Write
+from controllerkit._log import Logger
+from controllerkit.apply import Applied, Check, Desired, Postponed, apply
+from controllerkit.client import Write
 from controllerkit.cluster import scoped_key
-from controllerkit.controller.context._applied import already_applied, digest, live_digest
+from controllerkit.controller._run import LEAVING
+from controllerkit.controller.context._owners import Owner, Owners
 from controllerkit.controller.context._view import RunView
-from controllerkit.errors import AlreadyExists, Conflict, Invalid, PermanentError
-from controllerkit.objects import GVK, Key, Kind, kind_of, metadata_of, to_dict
+from controllerkit.errors import AlreadyExists, Conflict, NotReady, PermanentError
+from controllerkit.objects import GVK, Key, Kind, kind_of
 from controllerkit.watch import Cache, Entry
 
-_SERVER_SET = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
-_SECRET = GVK("", "v1", "Secret")
 _ATTEMPTS = 4
+# How long a run holds its worker for an object to go, in order to create it again.
+_RECREATE_PATIENCE = 2.0
 
 
-class _Child:
-    """An object as it should be, and the cache of its kind."""
-
-    def __init__(
-        self, kind: Kind, cache: Cache, key: Key, body: dict[str, Any], owner_uid: str | None
-    ) -> None:
-        assert cache.resource is not None
-        self.kind = kind
-        self.cache = cache
-        self.resource: ApiResource = cache.resource
-        self.key = key
-        self.body = body
-        self.owner_uid = owner_uid
-
-    def check_owner(self, entry: Entry, *, adopt: bool) -> None:
-        if self.owner_uid is None or (entry.owner and entry.owner.uid == self.owner_uid):
-            return
-        if entry.owner is not None:
-            cause = f'belongs to {entry.owner.kind} "{entry.owner.name}" (UID {entry.owner.uid})'
-        elif not adopt:
-            cause = "has no owner; pass adopt=True to take it over"
-        else:
-            return
-        message = f'{self.cache.name} "{self.key}" already exists and {cause}'
-        raise AlreadyExists(message, 409, "AlreadyExists")
-
-    def guarded(self, entry: Entry | None) -> dict[str, Any]:
-        """The body, with preconditions that fail if the cache was wrong about the owner."""
-        if self.owner_uid is None:
-            return self.body
-        if entry is None:
-            guard = {"resourceVersion": "1"}  # No object has it, so this can only create.
-        elif entry.owner is None:
-            guard = {"uid": entry.uid, "resourceVersion": entry.version}
-        else:
-            guard = {"uid": entry.uid}
-        return {**self.body, "metadata": {**self.body["metadata"], **guard}}
+class _StaysOrphan(Exception):
+    """A clean-up applies to a child that its owner has let go."""
 
 
 class Children:
@@ -63,62 +30,130 @@ class Children:
     def __init__(self, view: RunView) -> None:
         self._view = view
         self._shared = view.shared
+        self._owners = Owners(view)
         self._named: set[tuple[str, str, Key]] = set()
 
-    async def apply(self, obj: Any, owner: Any, adopt: bool) -> Any:
-        child, entry = await self._prepare(obj, owner)
-        attempts = 0
-        while True:
-            if entry is not None:
-                child.check_owner(entry, adopt=adopt)
-                if self._is_current(child, entry):
-                    return child.cache.decode(child.kind, entry)
-            try:
-                stored = await self._write("apply", child, child.guarded(entry))
-            except (Conflict, Invalid):
-                attempts += 1
-                seen, entry = entry, await self._shared.cluster.fetch(child.cache, child.key)
-                unmoved = (seen and seen.version) == (entry and entry.version)
-                if unmoved or attempts == _ATTEMPTS:
-                    raise
-            else:
-                self._remember(child, stored)
-                return child.cache.decode(child.kind, stored)
+    async def apply(self, obj: Any, owned_by: Any, adopt: bool, **terms: Any) -> Any:
+        kind = kind_of(obj)
+        owner = None if owned_by is None else await self._owners.of(owned_by)
+        cache, desired, cached = await self._prepare(kind, obj, owner, terms)
+        if owner is None:
+            return cache.decode(kind, (await self.put(cache, desired, cached)).entry)
 
-    async def create_if_missing(self, obj: Any, owner: Any) -> Any:
-        child, entry = await self._prepare(obj, owner)
+        async def check(live: Entry | None) -> None:
+            if live is None:
+                await self._owners.check(owner, again=cached is not None)
+            elif live.owner is None:
+                # It may have just been orphaned, so an earlier answer does not count.
+                terminating = await self._owners.check(owner, again=True, adopting=True)
+                was_ours = (self._shared.field_manager, "Apply") in live.managed
+                if terminating and (adopt or was_ours):
+                    raise _StaysOrphan
+                if not adopt:
+                    raise _taken(cache, live, "has no owner; pass adopt=True to take it over")
+            elif live.owner.uid != owner.uid:
+                await self._refuse(cache, live, owner)
+            elif desired.recreate:
+                await self._owners.check(owner)
+
+        try:
+            result = await self.put(cache, desired, cached, check=check, about=owned_by)
+        except _StaysOrphan:
+            orphan = Desired(obj, desired.resource, desired.key, **terms)
+            live = await self._shared.cluster.fetch(cache, desired.key)
+            result = await self.put(cache, orphan, live, about=owned_by)
+        return cache.decode(kind, result.entry)
+
+    async def put(
+        self,
+        cache: Cache,
+        desired: Desired,
+        live: Entry | None,
+        *,
+        check: Check | None = None,
+        about: Any = None,
+        dry_run: bool = False,
+    ) -> Applied:
+        """Apply with this controller's memory of `cache`, and report what was out of the ordinary.
+
+        Events go on `about`, or else on the reconciled object. A wait raises `NotReady`.
+        """
+        shared, run = self._shared, self._view.run
+        memory = shared.applied[cache]
+        try:
+            result = await apply(
+                shared.client,
+                desired,
+                live,
+                check=check,
+                memory=memory,
+                writer=run.key,
+                dry_run=dry_run,
+                patience=_RECREATE_PATIENCE,
+            )
+        except Postponed as wait:
+            if wait.is_news:
+                self._log().warning("another writer undoes an apply", cause=str(wait))
+                self._event(about, desired, wait.reason, str(wait), warning=True)
+            if wait.live is None:
+                raise NotReady(wait.reason, str(wait), after=wait.after) from None
+            if run.active:
+                shared.schedule.queue.add_after(run.key, wait.after)
+            return Applied("unchanged", wait.live)
+        if cache.get(desired.key) is None:
+            memory.forget_version(desired.key)  # No watch will say when the object is gone.
+        if result.removed and not dry_run:
+            removed = list(result.removed)
+            self._log().warning("removed left-over fields", object=str(desired), removed=removed)
+            note = f"removed {', '.join(removed)} from {desired}, as that made its apply invalid"
+            self._event(about, desired, "Repaired", note, warning=True)
+        if result.action == "recreated" and not dry_run:
+            self._log().info("recreated an object", object=str(desired), policy=desired.recreate)
+            note = f"deleted {desired} and created it again, as it refused a change"
+            self._event(about, desired, "Recreated", note, warning=False)
+        return result
+
+    async def create_if_missing(self, obj: Any, owned_by: Any) -> Any:
+        kind, shared = kind_of(obj), self._shared
+        owner = None if owned_by is None else await self._owners.of(owned_by)
+        cache, desired, entry = await self._prepare(kind, obj, owner, {})
         if entry is None:
+            write = Write("create", desired.resource, desired.key, desired.body)
+            if owner is not None:
+                await self._owners.check(owner)
             try:
-                entry = await self._write("create", child, child.body)
+                entry = shared.cluster.uncached_entry(await shared.client.raw.write(write))
             except AlreadyExists:
-                if (entry := await self._shared.cluster.fetch(child.cache, child.key)) is None:
+                if (entry := await shared.cluster.fetch(cache, desired.key)) is None:
                     raise
-        child.check_owner(entry, adopt=True)
-        return child.cache.decode(child.kind, entry)
+        if owner is not None and entry.owner is not None and entry.owner.uid != owner.uid:
+            await self._refuse(cache, entry, owner)
+        return cache.decode(kind, entry)
 
-    async def prune(self, owner: Any) -> None:
-        shared, uid = self._shared, _uid_of(owner)
+    async def prune(self, owned_by: Any) -> None:
+        shared, owner = self._shared, await self._owners.of(owned_by)
         if not shared.owned:
             raise PermanentError("prune looks among the controller's `owns`, which is empty")
         for cache in shared.owned:
             await shared.cluster.make_current(cache)
             assert cache.resource is not None
             gvk = cache.resource.gvk
-            for entry in cache.owned_by(uid):
+            for entry in cache.owned_by(owner.uid):
                 if (gvk.group, gvk.kind, entry.key) not in self._named:
-                    await self._delete_if_ours(cache, gvk, entry, uid)
+                    await self._delete_if_ours(cache, gvk, entry, owner)
 
-    async def _delete_if_ours(self, cache: Cache, gvk: GVK, entry: Entry, owner_uid: str) -> None:
+    async def _delete_if_ours(self, cache: Cache, gvk: GVK, entry: Entry, owner: Owner) -> None:
         """The version guards against a child that was orphaned while the cache lagged."""
         shared, uid = self._shared, entry.uid
         for attempt in range(1, _ATTEMPTS + 1):
             made_here = any(
-                manager == shared.field_manager and owner_uid.encode() in fields
+                manager == shared.field_manager and owner.uid.encode() in fields
                 for (manager, _), fields in entry.managed.items()
             )
-            owned = entry.owner is not None and entry.owner.uid == owner_uid
+            owned = entry.owner is not None and entry.owner.uid == owner.uid
             if entry.uid != uid or entry.terminating or not (made_here and owned):
                 return
+            await self._owners.check(owner)
             try:
                 await shared.client.delete(
                     gvk,
@@ -130,93 +165,61 @@ class Children:
             except Conflict:
                 if attempt == _ATTEMPTS:
                     raise
-                if (live := await self._shared.cluster.fetch(cache, entry.key)) is not None:
+                if (live := await shared.cluster.fetch(cache, entry.key)) is not None:
                     entry = live
                     continue
             return
 
-    async def _prepare(self, obj: Any, owner: Any) -> tuple[_Child, Entry | None]:
-        kind, body = kind_of(obj), to_dict(obj)
-        cache = await self._shared.cache_for(kind)
+    async def _prepare(
+        self, kind: Kind, obj: Any, owner: Owner | None, terms: dict[str, Any]
+    ) -> tuple[Cache, Desired, Entry | None]:
+        shared = self._shared
+        cache = shared.caches.get(kind) or await shared.cache_for(kind)
         if (resource := cache.resource) is None:
             raise PermanentError(f"{cache.name} is fed by a custom source; use ctx.client")
-        metadata = body.setdefault("metadata", {})
-        if not metadata.get("name"):
+        namespace, name = Key.of(obj)
+        if not name:
             raise PermanentError(f"the {cache.name} has no name; for generateName use ctx.client")
-        for name in _SERVER_SET:
-            metadata.pop(name, None)
-        if "status" in resource.subresources:
-            body.pop("status", None)
-        if resource.gvk == _SECRET:
-            _fold_string_data(body)
-        home = (owner is not None and Key.of(owner).namespace) or self._view.namespace
-        key = scoped_key(cache, metadata["name"], metadata.pop("namespace", None) or home)
-        if key.namespace:
-            metadata["namespace"] = key.namespace
-        child = _Child(kind, cache, key, body, None if owner is None else _uid_of(owner))
-        if owner is not None:
-            await self._set_owner(child, owner)
+        home = (owner is not None and owner.key.namespace) or self._view.namespace
+        key = scoped_key(cache, name, namespace or home)
+        reference = None if owner is None else owner.reference
+        desired = Desired(obj, resource, key, owner=reference, **terms)
+        if owner is not None and owner.key.namespace not in ("", key.namespace):
+            where = "in another namespace" if key.namespace else "that is cluster-scoped"
+            raise PermanentError(
+                f"{owner} cannot own {desired}: Kubernetes does not honour a namespaced owner of "
+                f"an object {where}; use a finalizer instead"
+            )
         self._named.add((resource.gvk.group, resource.gvk.kind, key))
         source, entry = await self._view.get(kind, key)
         if entry is not None and not source.whole:
-            entry = await self._shared.cluster.fetch(cache, key)
-        return child, entry
+            entry = await shared.cluster.fetch(cache, key)
+        return cache, desired, entry
 
-    async def _set_owner(self, child: _Child, owner: Any) -> None:
-        gvk = (await self._shared.client.resolve(kind_of(owner))).gvk
-        key = Key.of(owner)
-        if key.namespace and key.namespace != child.key.namespace:
-            where = "in another namespace" if child.key.namespace else "that is cluster-scoped"
-            raise PermanentError(
-                f'{gvk.kind} "{key}" cannot own {child.resource.gvk.kind} "{child.key}": '
-                f"Kubernetes does not honour a namespaced owner of an object {where}; "
-                "use a finalizer instead"
-            )
-        metadata = child.body["metadata"]
-        others = [r for r in metadata.get("ownerReferences", ()) if r.get("uid") != child.owner_uid]
-        reference = {
-            "apiVersion": gvk.api_version,
-            "kind": gvk.kind,
-            "name": key.name,
-            "uid": child.owner_uid,
-            "controller": True,
-            "blockOwnerDeletion": True,
-        }
-        metadata["ownerReferences"] = [*others, reference]
+    async def _refuse(self, cache: Cache, live: Entry, owner: Owner) -> None:
+        """Raise for an object that has another owner."""
+        assert live.owner is not None
+        other, name = live.owner, (owner.resource.gvk.kind, owner.key.name)
+        if same_name := (other.kind, other.name) == name:
+            # One of the two owners is gone. If ours is, that is the news.
+            await self._owners.check(owner, again=True, adopting=True)
+            same_name = other.api_version.rpartition("/")[0] == owner.resource.gvk.group
+        error = _taken(cache, live, f'belongs to {other.kind} "{other.name}" (UID {other.uid})')
+        if same_name or live.terminating:
+            error.details = {"causes": [{"reason": LEAVING}]}
+        raise error
 
-    def _is_current(self, child: _Child, entry: Entry) -> bool:
-        live = msgspec.json.decode(entry.data)
-        if already_applied(
-            entry.managed.get((self._shared.field_manager, "Apply")), child.body, live
-        ):
-            return True
-        # The server may store our fields in a form of its own. One apply shows which.
-        remembered = self._shared.applied[child.cache].get(child.key)
-        return remembered is not None and remembered == self._digests(child, entry, live)
+    def _log(self) -> Logger:
+        return Logger(**self._view.run.log_fields())
 
-    def _remember(self, child: _Child, stored: Entry) -> None:
-        applied = self._shared.applied[child.cache]
-        applied.pop(child.key, None)
-        if not self._is_current(child, stored):
-            applied[child.key] = self._digests(child, stored, msgspec.json.decode(stored.data))
-
-    @staticmethod
-    def _digests(child: _Child, entry: Entry, live: dict[str, Any]) -> tuple[bytes, bytes]:
-        return digest(child.body), live_digest(entry, live, child.body)
-
-    async def _write(self, verb: Any, child: _Child, body: dict[str, Any]) -> Entry:
-        write = Write(verb, child.resource, child.key, body, force=verb == "apply")
-        reply = await self._shared.client.raw.write(write)
-        return self._shared.cluster.uncached_entry(reply)
+    def _event(self, about: Any, desired: Desired, reason: str, note: str, warning: bool) -> None:
+        own = self._shared.own
+        if about is None and own is not None and own.resource is not None:
+            entry = own.get(self._view.run.key)
+            about = entry and msgspec.json.decode(entry.data)
+        self._shared.event(about or desired.body, reason, note, warning)
 
 
-def _uid_of(owner: Any) -> str:
-    if not (uid := metadata_of(owner).uid):
-        raise PermanentError(f'the owner "{Key.of(owner)}" has no UID; pass one that was read')
-    return uid
-
-
-def _fold_string_data(secret: dict[str, Any]) -> None:
-    """The server stores `stringData` as `data` that nobody owns, so a dropped key would stay."""
-    for name, text in (secret.pop("stringData", None) or {}).items():
-        secret.setdefault("data", {})[name] = base64.b64encode(text.encode()).decode()
+def _taken(cache: Cache, live: Entry, cause: str) -> AlreadyExists:
+    message = f'{cache.name} "{live.key}" already exists and {cause}'
+    return AlreadyExists(message, 409, "AlreadyExists")

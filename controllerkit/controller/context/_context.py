@@ -1,16 +1,20 @@
 """What a reconcile can do: tracked reads, children, status and Events."""
 
 import builtins
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from controllerkit._log import Logger
+from controllerkit.apply import Recreate
 from controllerkit.client import Client
+from controllerkit.cluster import scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller.context._children import Children
 from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.context._view import RunView
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
+from controllerkit.controller.context._waiting import missing, require_ready
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import IndexValue
 
 if TYPE_CHECKING:
@@ -111,14 +115,53 @@ class Context:
         cache, entries = await self._view.list(kind, options, index)
         return [cache.decode(kind, entry) for entry in entries]
 
-    async def apply(self, obj: T, owner: Any = None, adopt: bool = False) -> T:
+    @overload
+    async def require(self, kind: type[T], key: Key | str) -> T: ...
+
+    @overload
+    async def require(self, kind: GVK | str, key: Key | str) -> dict[str, Any]: ...
+
+    async def require(self, kind: Kind, key: Key | str) -> Any:
+        """Like `get`, but a missing object raises `NotReady`. Its arrival wakes the key."""
+        view = self._view
+        cache, entry = await view.get(kind, key)
+        if entry is None:
+            gvk = cache.resource.gvk if cache.resource else gvk_of(kind)
+            raise missing(gvk, scoped_key(cache, key, view.namespace))
+        return cache.decode(kind, entry)
+
+    def require_ready(self, *objects: Any) -> None:
+        """Raise `NotReady` for the first object that is not ready, as `readiness` judges.
+
+        If one has failed, this raises `PermanentError`. A change to an object that came from this
+        context wakes the key.
+        """
+        require_ready(objects)
+
+    async def apply(
+        self,
+        obj: T,
+        owner: Any = None,
+        adopt: bool = False,
+        *,
+        initial: Sequence[str] = (),
+        recreate: Recreate | None = None,
+        take_over: Sequence[str] = (),
+    ) -> T:
         """Make the fields of `obj` true by a forced server-side apply; return the stored object.
 
         Nothing is sent if they already are. With `owner`, the object becomes its child, in its
         namespace unless it names one. An existing object of another owner is refused, and one
-        with no owner needs `adopt`.
+        with no owner needs `adopt`. If the owner is being deleted, no child is made or adopted,
+        and the run ends as with `NotReady`.
+
+        The paths in `initial` are set at creation and then left to others. With `recreate`, an
+        object that refuses the change is deleted in that way and created again. The fields of the
+        managers in `take_over` become ours, so those that `obj` lacks go.
         """
-        stored: T = await self._children.apply(obj, owner, adopt)
+        stored: T = await self._children.apply(
+            obj, owner, adopt, initial=initial, recreate=recreate, take_over=take_over
+        )
         return stored
 
     async def create_if_missing(self, obj: T, owner: Any = None) -> T:
@@ -137,20 +180,25 @@ class Context:
         await self._children.prune(owner)
 
     @overload
-    def status(self, obj: dict[str, Any]) -> AbstractAsyncContextManager[dict[str, Any]]: ...
+    def status(
+        self, obj: dict[str, Any], *, condition: str | None = None
+    ) -> AbstractAsyncContextManager[dict[str, Any]]: ...
 
     @overload
-    def status(self, obj: _HasStatus[T]) -> AbstractAsyncContextManager[T]: ...
+    def status(
+        self, obj: _HasStatus[T], *, condition: str | None = None
+    ) -> AbstractAsyncContextManager[T]: ...
 
-    def status(self, obj: Any) -> AbstractAsyncContextManager[Any]:
+    def status(self, obj: Any, *, condition: str | None = None) -> AbstractAsyncContextManager[Any]:
         """Edit the object's status in a block. It is written at the end, if it changed.
 
-        That includes a block that raises, but not one that is cancelled.
+        That includes a block that raises, but not one that is cancelled. `condition` names a
+        condition to keep: true if the block ends normally, and otherwise false with the reason.
         """
-        return StatusEdit(self._view, obj)
+        return StatusEdit(self._view, obj, condition)
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
-        """Record a Kubernetes Event on `obj` in the background. Repeats are folded."""
+        """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited."""
         self._view.shared.event(obj, reason, message, warning)
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import Supervisor
+from controllerkit.apply import Memory
 from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
@@ -38,7 +39,10 @@ class ClusterView:
         self.owned: list[Cache] = []
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
-        self.applied: dict[Cache, dict[Key, tuple[bytes, bytes]]] = {}
+        self.applied: dict[Cache, Memory] = {}
+        # Kinds whose schema does not store the generation of a condition.
+        self.without_generations: set[Kind] = set()
+        self._warned: set[tuple[str, str]] = set()
         self._subscriptions: dict[Cache, list[Callable[[], None]]] = {}
         self._undeclared: dict[Cache, bool] = {}  # With whether it is kept while no key reads it.
         self._gone: set[Cache] = set()  # Those of them whose kind is no longer served.
@@ -62,7 +66,7 @@ class ClusterView:
     def listen(self, cache: Cache) -> None:
         """From now on, a change in `cache` wakes the keys that read what changed."""
         readers = self.readers[cache] = Readers(cache)
-        applied = self.applied[cache] = {}
+        applied = self.applied[cache] = Memory(self.field_manager)
 
         def on_change(old: Entry | None, new: Entry | None) -> None:
             if readers and old is not new:
@@ -72,12 +76,17 @@ class ClusterView:
                 for key in keys:
                     self.tracker.wake(key, cache, old, new)
             if new is None and old is not None:
-                applied.pop(old.key, None)
+                applied.forget(old.key)
 
         self._subscriptions[cache] = [cache.subscribe(on_change)]
 
     def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
         self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
+
+    def warn_once(self, event: str, resource: str, error: Exception) -> None:
+        if (event, resource) not in self._warned:
+            self._warned.add((event, resource))
+            self.schedule.log.warning(event, resource=resource, error=str(error))
 
     async def close(self) -> None:
         self._closed = True

@@ -1,0 +1,145 @@
+"""An object's status in the object's own form, and the patch that stores a block's edits to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import msgspec.inspect as types
+
+from controllerkit.controller.context._guarded import Stored
+from controllerkit.errors import Conflict, DecodeError, PermanentError
+from controllerkit.objects import (
+    FieldPath,
+    Key,
+    Resource,
+    decoder,
+    keep_unknown,
+    kind_of,
+    merge_patch,
+    status_class,
+    to_dict,
+)
+
+
+class StatusForm:
+    """Converts between a status as JSON and as a struct, a model or a dict, as `obj` holds it.
+
+    `read` has the object's metadata and status, as JSON.
+    """
+
+    __slots__ = ("_cls", "kind", "read")
+
+    def __init__(self, obj: Any) -> None:
+        self.kind = kind_of(obj)
+        if not isinstance(obj, dict) and not hasattr(obj, "status"):
+            raise PermanentError(f"{type(obj).__name__} has no `status` field")
+        self._cls = status_class(type(obj)) if isinstance(obj, Resource) else None
+        if self._cls is None:
+            self.read: Stored = to_dict(obj)
+            return
+        # Most runs change nothing, and should not pay for converting the rest of the object.
+        meta, status = obj.metadata, obj.status
+        metadata = {
+            "namespace": meta.namespace,
+            "name": meta.name,
+            "uid": meta.uid,
+            "resourceVersion": meta.resource_version,
+            "generation": meta.generation,
+        }
+        self.read = {"metadata": metadata, "status": status and to_dict(status)}
+
+    def make(self, fields: Stored) -> Any:
+        """A status of its own for a block to edit."""
+        if self._cls is None:
+            copy = decoder(self.kind)(msgspec.json.encode({**self.read, "status": fields}))
+            return copy["status"] if isinstance(copy, dict) else copy.status
+        try:
+            return decoder(self._cls)(msgspec.json.encode(fields))
+        except DecodeError:
+            if fields:
+                raise
+        return _empty(types.type_info(self._cls))
+
+    def patch(self, stored: Stored, before: Stored, after: Stored) -> Stored:
+        """The merge patch that makes in the object `stored` the edits from `before` to `after`.
+
+        A merge patch replaces whole lists. Conditions are merged by type, but nothing tells the
+        items of other lists apart, so this raises `Conflict` if such a list has changed meanwhile.
+        """
+        current = stored.get("status") or {}
+        patch = merge_patch(current, before, after)
+        lists = list(_lists(patch, current, before, after))
+        if not lists or not current:
+            return patch
+        known = to_dict(self.make(current))
+        # Other writers' items keep the fields that our class does not know.
+        whole = after
+        if self._cls is not None:
+            whole = keep_unknown(self._cls, current, after)
+        elif isinstance(self.kind, type):
+            whole = keep_unknown(self.kind, stored, {**stored, "status": after})["status"]
+        for path in lists:
+            if (_at(known, path) or []) not in (_at(before, path) or [], _at(after, path) or []):
+                where = f'status.{".".join(path)} of "{Key.of(stored)}"'
+                raise Conflict(f"{where} was changed by another writer meanwhile", 409, "Conflict")
+            if (parent := _at(patch, path[:-1])) is not None:
+                parent[path[-1]] = _at(whole, path)
+        return patch
+
+    @staticmethod
+    def replaces_list(before: Stored, after: Stored) -> bool:
+        return any(_lists(merge_patch(before, before, after), before, before, after))
+
+
+def _lists(patch: Any, current: Any, before: Any, after: Any) -> Iterator[FieldPath]:
+    """The paths of the stored lists that a patch replaces or removes, bar merged conditions."""
+    for name, value in patch.items():
+        sides = [_at(side, (name,)) for side in (current, before, after)]
+        if isinstance(sides[0], dict):
+            inner = value if isinstance(value, dict) else dict.fromkeys(sides[0])
+            yield from ((name, *path) for path in _lists(inner, *sides))
+        elif any(isinstance(side, list) for side in sides[:2]) and not (
+            name == "conditions" and _are_conditions(value) and _are_conditions(sides[0])
+        ):
+            yield (name,)
+
+
+def _are_conditions(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(c, dict) and "type" in c for c in value)
+
+
+def _at(value: Any, path: FieldPath) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def count_generations(status: Any) -> int:
+    """How many of the conditions in a status, as JSON, say which generation they are of."""
+    if isinstance(status, list):
+        return sum(map(count_generations, status))
+    if not isinstance(status, dict):
+        return 0
+    own = "observedGeneration" in status and "type" in status and "status" in status
+    return own + sum(map(count_generations, status.values()))
+
+
+_EMPTY: dict[type, Any] = {
+    types.ListType: list,
+    types.SetType: set,
+    types.VarTupleType: tuple,
+    types.DictType: dict,
+    types.StrType: str,
+    types.IntType: int,
+    types.FloatType: float,
+    types.BoolType: bool,
+}
+
+
+def _empty(shape: types.Type) -> Any:
+    """A first value for a required field, as Go has. It is `None` where there is no such value."""
+    if isinstance(shape, types.Metadata):
+        return _empty(shape.type)
+    if isinstance(shape, types.StructType):
+        return shape.cls(**{each.name: _empty(each.type) for each in shape.fields if each.required})
+    return _EMPTY.get(type(shape), lambda: None)()

@@ -1,0 +1,210 @@
+"""An owner that is going. It is a Secret, as the garbage collector is slow to learn new kinds."""
+
+import math
+
+import pytest
+from structlog.testing import capture_logs
+
+import controllerkit as ck
+from controllerkit.testing import settle
+from tests.support import eventually
+from tests.support.operators import collector_has_seen, config_map
+
+SECRET, MAP = "v1/Secret", "v1/ConfigMap"
+NAMES = {f"child-{number}" for number in range(5)}
+
+
+def secret(**metadata):
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "owner", **metadata}}
+
+
+def parent(runs=None, verb="apply", **options):
+    async def reconcile(key, ctx):
+        try:
+            if (owner := await ctx.get(SECRET, key)) is None:
+                return
+            for name in sorted(NAMES):
+                if verb == "apply":
+                    await ctx.apply(config_map(name, owner.get("data")), owner, adopt=True)
+                else:
+                    await ctx.create_if_missing(config_map(name), owner)
+            await ctx.prune(owner)
+        finally:
+            if runs is not None:
+                runs.append(key)
+
+    return ck.Controller(SECRET, reconcile, owns=[MAP], **options)
+
+
+async def children(client):
+    listed = await client.list(MAP, ck.ListOptions(namespace=client.namespace))
+    return {obj["metadata"]["name"]: obj["metadata"] for obj in listed}
+
+
+def complaints(logs):
+    return [line for line in logs if line["log_level"] in ("warning", "error")]
+
+
+@pytest.mark.parametrize("late", [None, "secrets", "configmaps"])
+@pytest.mark.parametrize("policy", ["Orphan", "Foreground", "Background"])
+@pytest.mark.parametrize("verb", ["apply", "create"])
+async def test_no_child_is_adopted_or_made_again_for_an_owner_that_is_going(
+    kube_client, running, proxy, verb, policy, late
+):
+    owner = await kube_client.create(secret())
+    controller = parent(runs := [], verb)
+    with capture_logs() as logs:
+        async with running(controller) as manager:
+            await settle(manager)
+            before = await children(kube_client)
+            lag = late and proxy.delay_events(math.inf, resource=late)
+            with proxy.no_writes():
+                await collector_has_seen(kube_client, config_map(None))
+                await kube_client.delete(SECRET, "owner", propagation=policy)
+                await ck.until_deleted(kube_client, owner, timeout=30)
+
+                async def collected():
+                    return policy == "Orphan" or not await children(kube_client)
+
+                await eventually(collected)
+                runs.clear()
+                controller.enqueue("owner")
+                await eventually(lambda: runs)
+                if lag:
+                    lag.clear()
+                await settle(manager)
+    after = await children(kube_client)
+    assert before.keys() == NAMES
+    assert {name: (each["uid"], each.get("ownerReferences")) for name, each in after.items()} == {
+        name: (each["uid"], None) for name, each in before.items() if policy == "Orphan"
+    }
+    assert not complaints(logs)
+
+
+async def test_an_edit_from_a_stale_cache_does_not_give_an_orphan_its_owner_back(
+    kube_client, running, proxy
+):
+    owner = await kube_client.create(secret())
+    stale = []
+
+    async def reconcile(key, ctx):
+        await ctx.apply(config_map("x", {"run": str(len(stale))}), owner, adopt=True)
+
+    controller = ck.Controller(SECRET, reconcile, owns=[MAP])
+    async with running(controller) as manager:
+        await settle(manager)
+        stale.append(lag := proxy.delay_events(math.inf))
+        await collector_has_seen(kube_client, config_map(None))
+        await kube_client.delete(SECRET, "owner", propagation="Orphan")
+        await ck.until_deleted(kube_client, owner, timeout=30)
+        controller.enqueue("owner")
+        await eventually(lambda: proxy.sent(verb="get", resource="secrets")[1:])
+        lag.clear()
+        await settle(manager)
+    assert "ownerReferences" not in (await children(kube_client))["x"]
+
+
+async def test_the_owner_is_read_once_in_a_run_that_creates_and_never_otherwise(
+    kube_client, running, proxy
+):
+    await kube_client.create(secret())
+    controller = parent(runs := [])
+    async with running(controller) as manager:
+        await settle(manager)
+        await kube_client.patch(SECRET, "owner", {"data": {"a": "YQ=="}})
+        await settle(manager)
+        assert len(proxy.sent(verb="get", resource="secrets")) == 1
+        assert not proxy.sent(verb="get", resource="configmaps")
+        assert len(proxy.sent(verb="patch")) == 2 * len(NAMES)
+        runs.clear()
+        proxy.requests.clear()
+        controller.enqueue("owner")
+        await eventually(lambda: runs)
+        assert proxy.requests == []
+
+
+async def test_an_owner_that_someone_elses_finalizer_holds_gets_no_child_back(kube_client, running):
+    await kube_client.create(secret(finalizers=["example.com/other"]))
+    async with running(parent()) as manager:
+        await settle(manager)
+        await collector_has_seen(kube_client, config_map(None))
+        await kube_client.delete(SECRET, "owner", propagation="Foreground")
+        await ck.until(
+            kube_client, SECRET, "owner", lambda x: len(x["metadata"]["finalizers"]) == 1, 30
+        )
+        await settle(manager)
+        assert await children(kube_client) == {}
+
+
+@pytest.mark.parametrize("policy", ["Orphan", "Foreground", "Background"])
+@pytest.mark.parametrize("by_hand", [False, True])
+async def test_a_cleanup_creates_its_child_once(kube_client, running, policy, by_hand):
+    made = set()
+
+    async def cleanup(owner, ctx):
+        await ctx.apply(config_map("backup"), owner)
+        made.add((await ctx.get(MAP, "backup"))["metadata"]["uid"])
+        if policy == "Orphan":
+            await ctx.apply(config_map("data", {"frozen": "yes"}), owner)
+        if "done" not in owner["metadata"].get("labels", {}):
+            raise ck.NotReady("BackingUp")
+
+    async def reconcile(key, ctx):
+        if (owner := await ctx.get(SECRET, key)) is None:
+            return
+        if "deletionTimestamp" in owner["metadata"]:
+            await cleanup(owner, ctx)
+            await ctx.client.patch(SECRET, key, {"metadata": {"finalizers": None}})
+            return
+        if by_hand:
+            await ctx.client.patch(SECRET, key, {"metadata": {"finalizers": ["example.com/x"]}})
+        await ctx.apply(config_map("data"), owner)
+
+    finalizer = None if by_hand else ck.Finalizer("example.com/x", cleanup)
+    owner = await kube_client.create(secret())
+    async with running(
+        ck.Controller(SECRET, reconcile, owns=[MAP], finalizer=finalizer)
+    ) as manager:
+        await settle(manager)
+        await collector_has_seen(kube_client, config_map(None))
+        await kube_client.delete(SECRET, "owner", propagation=policy)
+        await eventually(lambda: made)
+        await kube_client.patch(SECRET, "owner", {"metadata": {"labels": {"done": "yes"}}})
+        await ck.until_deleted(kube_client, owner, timeout=30)
+
+    async def left():
+        return (await children(kube_client)).keys() == ({"data"} if policy == "Orphan" else set())
+
+    await eventually(left)
+    assert len(made) == 1
+
+
+async def test_a_namespace_that_is_going_ends_a_run_quietly(kube_client, kube_namespace, running):
+    await kube_client.create(secret(finalizers=["example.com/other"]))
+    await kube_client.delete("v1/Namespace", kube_namespace)
+    attempts = []
+
+    async def reconcile(key, ctx):
+        attempts.append(key)
+        ctx.event(await ctx.get(SECRET, key), "Tried", "in vain")
+        await ctx.apply(config_map("x"))
+
+    with capture_logs() as logs:
+        async with running(ck.Controller(SECRET, reconcile, reads=[MAP])) as manager:
+            await settle(manager)
+    assert attempts
+    assert not complaints(logs)
+
+
+async def test_without_the_right_to_get_the_owner_children_are_made_with_one_warning(
+    kube_client, running, proxy
+):
+    await kube_client.create(secret())
+    proxy.answer(403, verb="get", resource="secrets")
+    with capture_logs() as logs:
+        async with running(parent()) as manager:
+            await settle(manager)
+            await kube_client.delete(MAP, "child-0")
+            await settle(manager)
+    assert (await children(kube_client)).keys() == NAMES
+    assert ["owner" in line["event"] for line in complaints(logs)] == [True]
