@@ -59,6 +59,7 @@ class Webhooks(WebhookServer):
         self.cert_dir = Path(cert_dir)
         self.host = host
         self._conversion = Conversion(hook for hook in hooks if isinstance(hook, Converter))
+        self.converts = bool(self._conversion.kinds)
         self.reads = tuple(dict.fromkeys(kind for hook in self.hooks for kind in hook.reads))
         self._server: HttpServer | None = None
         self._manager: Manager | None = None
@@ -133,7 +134,7 @@ class Webhooks(WebhookServer):
         endpoints: list[Admission | Conversion] = [
             Admission(hook, self._manager) for hook in self.hooks
         ]
-        if self._conversion.kinds:
+        if self.converts:
             endpoints.append(self._conversion)
         self._traffic = [Traffic(endpoint.path) for endpoint in endpoints]
         for endpoint, traffic in zip(endpoints, self._traffic, strict=True):

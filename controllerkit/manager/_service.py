@@ -114,7 +114,7 @@ class Service:
 
 
 class WebhookService(Service):
-    """Opens already in `prepare`, while the controllers' caches sync, and holds its own caches."""
+    """Holds its hooks' caches. With converters, it opens while the controllers' caches sync."""
 
     def __init__(
         self,
@@ -134,14 +134,16 @@ class WebhookService(Service):
 
     async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
         self._server.join(self._manager)
-        await super().open()
+        if self._server.converts:
+            await super().open()
         for kind in self._server.reads:
             self._caches.append(await self._cluster.caches.acquire(kind))
         for cache in self._caches:
             await cache.wait_synced(self._cluster.sync_timeout)
 
     async def open(self) -> None:
-        pass
+        if not self._server.converts:
+            await super().open()
 
     async def close(self) -> None:
         while self._caches:

@@ -13,15 +13,16 @@ Sample = tuple[str, dict[str, str], float | Histogram]  # A metric's name, label
 class WebhookServer(ABC):
     """A service that the API server calls.
 
-    It opens without waiting for caches, since listing a kind may take its conversions. The kinds
-    in `reads` are cached before the manager is ready.
+    One that `converts` opens without waiting for caches, since listing its kinds takes conversions.
+    The kinds in `reads` are cached before the manager is ready.
     """
 
+    converts: bool
     reads: Sequence[Kind]
 
     @abstractmethod
     def join(self, manager: Any) -> None:
-        """Called right before it is entered."""
+        """Called before it is entered."""
 
     @abstractmethod
     def trouble(self) -> str:

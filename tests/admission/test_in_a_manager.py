@@ -1,6 +1,7 @@
 """What webhooks get from their manager: caches, metrics, and a way past its own rules."""
 
 import asyncio
+import contextlib
 
 import anyio.from_thread
 import pytest
@@ -129,3 +130,16 @@ async def test_hooks_answer_until_the_controllers_have_drained(kube_client):
         await running.wait()
         leaving = True
     assert [each.data for each in stored] == [{"by": "hook"}]
+
+
+async def test_admission_hooks_start_after_the_services_that_come_before_them(kube_client):
+    webhooks, seen = Webhooks(Validator(ConfigMap, needs_secret, labels="try")), []
+
+    @contextlib.asynccontextmanager
+    async def database():
+        seen.append(webhooks.serving)
+        yield
+
+    manager = ck.Manager(database(), webhooks, client=kube_client)
+    async with register_webhooks(kube_client, manager), manager:
+        assert (seen, webhooks.serving) == ([False], True)
