@@ -23,6 +23,7 @@ from controllerkit.testing import ControlPlane
 _LISTED_PODS = re.compile(
     r'^apiserver_(?:cache|storage)_list_returned_objects_total\{.*"/?pods".*\} (\S+)$', re.MULTILINE
 )
+_CPU_SECONDS = re.compile(r"^process_cpu_seconds_total (\S+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ class Cluster:
         """How many Pods the API server has given out in lists, by its own count."""
         async with self.api.get("/metrics") as reply:
             return sum(map(float, _LISTED_PODS.findall(await reply.text())))
+
+    async def cpu_seconds(self) -> float:
+        """The CPU time of the API server and etcd together, by their own count."""
+        seconds = 0.0
+        for session in (self._etcd, self.api):
+            async with session.get("/metrics", headers={"Accept-Encoding": "identity"}) as reply:
+                seconds += float(_CPU_SECONDS.findall(await reply.text())[0])
+        return seconds
 
     async def take(self, key: str) -> bytes:
         """Remove a key from etcd, and return what it held."""

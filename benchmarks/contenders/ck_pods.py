@@ -24,6 +24,21 @@ def cache(count, compress=True):
     ck.run(ck.Manager(ck.Controller(Pod, reconcile), caches=caches))
 
 
+def standby(count, lease):
+    tally, first, done = probe.Tally(count), probe.Tally(1, "leading"), asyncio.Event()
+
+    async def reconcile(key, ctx):
+        first.add("", "")
+        if tally.add(key.name, (await ctx.get(Pod, key)).status.pod_ip):
+            done.set()
+
+    async def scenario():
+        probe.report("standby")
+        await done.wait()
+
+    play(ck.Manager(ck.Controller(Pod, reconcile), lease=ck.Lease(lease, "default")), scenario)
+
+
 def churn(namespace, count, last):
     synced, tally = probe.Tally(count, "ready"), probe.Tally(count)
     last, ready = datetime.fromisoformat(last), False

@@ -1,6 +1,6 @@
 """Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
 
-from benchmarks.suites import caching, inventory, local, scaling, watching
+from benchmarks.suites import caching, inventory, listing, local, scaling, watching
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -9,6 +9,8 @@ BENCHMARKS = {
         local.IMPORT,
         inventory.QUERY,
         caching.CACHE,
+        listing.FIRST_LIST,
+        listing.TAKEOVER,
         caching.STALL,
         caching.KINDS,
         inventory.MIRROR,

@@ -1,0 +1,111 @@
+"""Lists beside the release: a first list of Pods, and a takeover with them cached.
+
+Each runs on quiet Pods and on busy ones, since a server can prove more about a kind that changes.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+
+from benchmarks import pods, released
+from benchmarks.cluster import Cluster
+from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
+from benchmarks.rig import Rig
+from benchmarks.suites.caching import OURS, PODS, read_every_pod
+
+SERVER, FIRST = "server's CPU (s)", "first reconcile (s)"
+BUSY = f"{OURS}-busy"
+
+_CHANGES_A_SECOND = 10
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+_LEASE = "takeover"
+
+
+@contextlib.asynccontextmanager
+async def _with_pods(rig: Rig, busy: bool) -> AsyncIterator[None]:
+    """As in any cluster, the latest write was not to a Pod. With `busy`, one Pod keeps changing."""
+    cluster = rig.cluster
+    await pods.fill(cluster, rig.settings["pods"])
+    template = await pods.template(cluster)
+    await _give_lease_to(cluster, f"predecessor-{time.time_ns()}")
+
+    async def change() -> None:
+        for second in itertools.count(pods.EPOCH + 1):
+            await cluster.put([[pods.stored(template, 0, second)]])
+            await asyncio.sleep(1 / _CHANGES_A_SECOND)
+
+    changing = asyncio.create_task(change() if busy else asyncio.sleep(0))
+    try:
+        yield
+        require(not (busy and changing.done()), "the Pod stopped changing")
+    finally:
+        changing.cancel()
+        await asyncio.wait([changing])
+
+
+async def _give_lease_to(cluster: Cluster, holder: str) -> None:
+    await cluster.create(_LEASES, {"metadata": {"name": _LEASE}})
+    spec = {"holderIdentity": holder, "leaseDurationSeconds": 3600}
+    await cluster.patch(f"{_LEASES}/{_LEASE}", {"spec": spec})
+
+
+async def first_list(rig: Rig, busy: bool) -> Figures:
+    count = rig.settings["pods"]
+    async with _with_pods(rig, busy):
+        before = await rig.cluster.cpu_seconds()
+        process = rig.start("ck_pods", workload="cache", count=count)
+        done = await read_every_pod(process, count)
+        return {**process.figures(done), SERVER: await rig.cluster.cpu_seconds() - before}
+
+
+async def take_over(rig: Rig, busy: bool) -> Figures:
+    count, cluster = rig.settings["pods"], rig.cluster
+    async with _with_pods(rig, busy):
+        process = rig.start("ck_pods", workload="standby", count=count, lease=_LEASE)
+        ready = await process.report("standby")
+        await asyncio.sleep(1)
+        require(not process.reports("leading"), "it worked without the Lease")
+        before, began = await cluster.cpu_seconds(), time.monotonic()
+        await _give_lease_to(cluster, "")
+        leading = await process.report("leading")
+        server = await cluster.cpu_seconds() - before
+        await read_every_pod(process, count)
+    return {FIRST: leading["at"] - began, CPU: leading["cpu"] - ready["cpu"], SERVER: server}
+
+
+def _beside_release(
+    name: str,
+    title: str,
+    run: Callable[[Rig, bool], Awaitable[Figures]],
+    limits: dict[str, tuple[str, float | None]],
+) -> Benchmark:
+    contenders, targets = {}, []
+    for ours, state in ((OURS, "quiet"), (BUSY, "busy")):
+        contender, twin = Contender(partial(run, busy=ours == BUSY)), released.twin(ours)
+        contenders |= {ours: contender, twin: released.on_release(contender)}
+        for figure, (label, limit) in limits.items():
+            label = f"{state} Pods: {label} / {released.VERSION}'s"
+            targets.append(Target(label, (ours, figure), (twin, figure), limit))
+    return Benchmark(name, title, contenders, tuple(targets), PODS)
+
+
+FIRST_LIST = _beside_release(
+    "list",
+    "The first list of {pods:,} Pods, until each was reconciled once",
+    first_list,
+    {
+        WALL: ("wall time", 0.65),
+        SERVER: ("the server's CPU", 0.6),
+        CPU: ("CPU", 1),
+        MEMORY: ("peak memory", 1),
+    },
+)
+TAKEOVER = _beside_release(
+    "takeover",
+    "A takeover with {pods:,} Pods cached, from the Lease's release",
+    take_over,
+    {FIRST: ("time to the first reconcile", 0.5), SERVER: ("the server's CPU", None)},
+)
