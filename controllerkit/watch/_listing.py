@@ -3,9 +3,10 @@
 It starts with a consistent page, which is all that a small kind needs. For a large kind the rest
 comes in the first of these ways that works:
 
-1. A streaming list (`sendInitialEvents`), which the server makes consistent itself.
-2. One reply from the server's watch cache, if that has reached the first page's version. A cache
+1. One reply from the server's watch cache, if that has reached the first page's version. A cache
    that has not may be up to date or may lag, and nothing cheap tells which.
+2. A streaming list (`sendInitialEvents`), which the server makes consistent itself. It is not
+   compressed and comes event by event, so it costs both sides about twice as much as that reply.
 3. More consistent pages, each asked for while the one before is still being read.
 """
 
@@ -76,8 +77,8 @@ class Listing:
                 return self._version
             # With a selector, the server does not count what remains.
             if version_number(self._version) and (remaining is None or remaining > PAGE_SIZE):
-                version = await self._try("stream", self._stream)
-                if version := version or await self._try("cache", self._from_watch_cache):
+                version = await self._try("cache", self._from_watch_cache)
+                if version := version or await self._try("stream", self._stream):
                     return version
         try:
             while True:
@@ -140,7 +141,7 @@ class Listing:
         self._version, self._token = self._fresh(reply.page.version), reply.page.token
         if self._token is None:
             return self._version
-        self._failed.add("cache")  # It came from etcd, and the pages go on from it.
+        self._failed.add("cache")  # It came from etcd, and pages can go on from it.
         return ""
 
     def _fresh(self, version: str) -> str:

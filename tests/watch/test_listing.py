@@ -156,7 +156,7 @@ async def streaming(streaming_plane):
 
 
 @pytest.mark.parametrize("metadata_only", [False, True])
-async def test_a_server_that_streams_lists_is_asked_for_no_second_page(streaming, metadata_only):
+async def test_a_kind_without_a_watch_cache_comes_as_a_streaming_list(streaming, metadata_only):
     proxy, admin = streaming
     made = await twenty(admin)
     async with (
@@ -167,7 +167,7 @@ async def test_a_server_that_streams_lists_is_asked_for_no_second_page(streaming
         assert ("data" in informer.get("o19")) != metadata_only
         await admin.delete(MAPS, "o00")
         await eventually(lambda: len(informer.list()) == 19)
-    assert (len(proxy.sent(verb="list")), len(proxy.sent(where=is_streaming))) == (1, 1)
+    assert (proxy.sent(where=is_later_page), len(proxy.sent(where=is_streaming))) == ([], 1)
 
 
 @pytest.mark.parametrize("fault", ["cut", "ended", "never marked as ended", "an event too large"])
