@@ -19,6 +19,7 @@ PUBLIC = {
         labels_changed per_kind migrate_storage
         run set_condition to_dict until until_deleted
         from_dict load_yaml
+        SyncClient SyncContext SyncManagerView SyncTaskContext Task TaskContext
         apply_set delete_set
         NotReady Readiness readiness
     """,

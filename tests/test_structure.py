@@ -14,7 +14,15 @@ import controllerkit
 
 ROOT = Path(controllerkit.__file__).parents[1]
 # The standard library documents these, despite their underscores.
-DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+DOCUMENTED = {
+    "_asdict",
+    "_exit",
+    "_current_frames",
+    "_field_defaults",
+    "_fields",
+    "_make",
+    "_replace",
+}
 
 
 def parse(sources):

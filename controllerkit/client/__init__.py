@@ -12,8 +12,9 @@ from controllerkit.client._limits import (
 )
 from controllerkit.client._lists import ListReply
 from controllerkit.client._pods import ExecResult
-from controllerkit.client._resource import ApiResource, Write, WriteHooks
+from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
 from controllerkit.client._results import Page, WatchEvent
+from controllerkit.client.transport import Metrics
 
 __all__ = [
     "MAX_DEPTH",
@@ -27,7 +28,9 @@ __all__ = [
     "History",
     "ListReply",
     "Members",
+    "Metrics",
     "Page",
+    "PatchType",
     "RawEvent",
     "RawPage",
     "WatchEvent",

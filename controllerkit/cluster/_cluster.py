@@ -4,6 +4,7 @@ A cached read includes every write made through `client`, and never calls an obj
 a watch covers it or the server has said so.
 """
 
+import asyncio
 import builtins
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 
 from controllerkit._tasks import together
 from controllerkit.client import Client, Write, split_members
+from controllerkit.cluster._decoding import decode_all
 from controllerkit.cluster._events import EventRecorder
 from controllerkit.objects import Key, Kind, ListOptions, as_key
 from controllerkit.watch import Cache, CacheOptions, Entry, EntryMaker, IndexValue, Pool, Reply
@@ -59,6 +61,7 @@ class Cluster:
         self.caches = Pool(self.unfenced, caches, namespaces, manager)
         self.events = EventRecorder(self.unfenced, manager)
         self._observer = observer
+        self._long_lists = asyncio.Lock()
         self._kept: set[Cache] | None = set()  # Started by `get` or `list`; `None` once closed.
 
     def before_write(self, write: Write) -> None:
@@ -102,7 +105,8 @@ class Cluster:
     ) -> builtins.list[Any]:
         async with self._cache_of(kind) as cache:
             await self.make_current(cache)
-            return [cache.decode(kind, e) for e in cache.select(cache.query(options, index))]
+            entries = cache.select(cache.query(options, index))
+            return await decode_all(cache, kind, entries, self._long_lists)
 
     async def catch_up(self, patience: float | None = RELIST_PATIENCE) -> None:
         """Return once the caches hold all that another replica may have written until now.

@@ -12,14 +12,19 @@ from controllerkit.controller._predicates import (
     labels_changed,
 )
 from controllerkit.controller._reconciler import Reconciler
-from controllerkit.controller._run import KeyFilter, Requeue, Run, current_run
+from controllerkit.controller._run import KeyFilter, Requeue, Revoked, Run, current_run
 from controllerkit.controller._runner import Runner
+from controllerkit.controller._runtime import Clock, Runtime
 from controllerkit.controller._workers import STUCK_SECONDS
 from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._sync import SyncContext, SyncManagerView
 from controllerkit.controller.dependencies._tracker import record_write
+from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
+from controllerkit.controller.threads._client import SyncClient
 
 __all__ = [
     "STUCK_SECONDS",
+    "Clock",
     "Context",
     "Controller",
     "Finalizer",
@@ -29,9 +34,17 @@ __all__ = [
     "Phase",
     "Reconciler",
     "Requeue",
+    "Revoked",
     "Run",
     "Runner",
+    "Runtime",
     "Status",
+    "SyncClient",
+    "SyncContext",
+    "SyncManagerView",
+    "SyncTaskContext",
+    "Task",
+    "TaskContext",
     "Watch",
     "annotations_changed",
     "any_of",

@@ -1,14 +1,7 @@
-"""Checking the user's callbacks when they are given, and calling the synchronous ones."""
+"""Checking the user's callbacks when they are given."""
 
-import asyncio
 import inspect
-from collections.abc import Callable
 from typing import Any
-
-import anyio
-import anyio.to_thread
-
-from controllerkit._tasks import finish
 
 
 def is_async(callback: object) -> bool:
@@ -53,12 +46,6 @@ def takes_context(reconcile: Any) -> bool:
     return False
 
 
-def in_threads(callback: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Make `callback` async. A thread cannot be cancelled, so its key stays held until it ends."""
-    limiter = anyio.CapacityLimiter(count)
-
-    async def call(*args: Any) -> Any:
-        result = await finish(anyio.to_thread.run_sync(callback, *args, limiter=limiter))
-        return await result if asyncio.iscoroutine(result) else result
-
-    return call
+def is_blocking(reconcile: object) -> bool:
+    """Whether `reconcile(key, ctx)` gets a `SyncContext`. A lambda passes its `Context` on."""
+    return not is_async(reconcile) and getattr(reconcile, "__name__", "") != "<lambda>"

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, Literal, overload
 
 from controllerkit.client import ApiResource, Client
-from controllerkit.controller._callbacks import check_arguments
+from controllerkit.controller._callbacks import check_arguments, is_async
 from controllerkit.controller._run import Requeue
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._guarded import Stored, patch_guarded
+from controllerkit.controller.context._sync import SyncContext
 from controllerkit.watch import Entry
 
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -17,19 +18,45 @@ _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[
 class Finalizer:
     """Holds each object of a controller until `await cleanup(obj, ctx)` has returned `None`.
 
-    `replaces` names the finalizers of an earlier operator, which are swapped for this one.
+    `replaces` names the finalizers of an earlier operator, which are swapped for this one. With
+    `blocking`, `cleanup` is a plain function that runs in a thread and gets a `SyncContext`.
     """
 
+    @overload
     def __init__(
         self,
         name: str,
         cleanup: Callable[[Any, Context], Awaitable[Requeue | None]],
         replaces: Iterable[str] = (),
+        *,
+        blocking: Literal[False] = False,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str,
+        cleanup: Callable[[Any, SyncContext], Requeue | None],
+        replaces: Iterable[str] = (),
+        *,
+        blocking: Literal[True],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        name: str,
+        cleanup: Callable[[Any, Any], Any],
+        replaces: Iterable[str] = (),
+        *,
+        blocking: bool = False,
     ) -> None:
         if not _NAME.fullmatch(name):
             raise ValueError(f'a finalizer is named like "example.com/cleanup", got {name!r}')
         check_arguments(cleanup, "cleanup", "obj", "ctx")
+        if blocking and is_async(cleanup):
+            raise TypeError("blocking=True is for a plain `def` cleanup, and this one is async")
         self.name = name
+        self.blocking = blocking
         self.cleanup = cleanup
         self.replaces = frozenset([replaces] if isinstance(replaces, str) else replaces) - {name}
 

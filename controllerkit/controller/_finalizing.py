@@ -11,6 +11,7 @@ from controllerkit.controller._finalizer import Finalizer, holds, set_finalizer
 from controllerkit.controller._sources import Sources
 from controllerkit.controller._workers import Callback
 from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._sync import with_sync_context
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.objects import Key
 
@@ -21,6 +22,8 @@ class Finalizing:
     ) -> None:
         self._reconcile = reconcile
         self._finalizer = finalizer
+        cleanup = finalizer.cleanup
+        self._cleanup = with_sync_context(cleanup) if finalizer.blocking else cleanup
         self._sources = sources
         self._view = view
 
@@ -49,9 +52,11 @@ class Finalizing:
             entry = await cluster.fetch(own, key)
         if entry is None or not entry.terminating or not holds(finalizer, entry, selected):
             return None
-        result = await call(finalizer.cleanup, sources.decode(entry), ctx)
-        if result is None:
+        tasks = view.tracker.tasks.begin_cleanup(run)
+        result = await call(self._cleanup, sources.decode(entry), ctx)
+        if result is None and not tasks.unfinished:
             latest = own.get(key)
             entry = latest if latest and latest.uid == entry.uid else entry
             await set_finalizer(view.client, resource, finalizer, entry, present=False)
+            view.tracker.tasks.forget(key)
         return result

@@ -54,12 +54,13 @@ class Outcomes:
             await self.raised(run, PermanentError(wrong))
             return
         self._clear(run.key)
+        after = None if result is None else self._schedule.delay_of(result)
         if self._schedule.tracked:
             self._tracker.commit(run)
-            self._follow_success(run, None if result is None else result.after)
-        if result is not None:
-            self.results["requeue_after" if result.after else "requeue"] += 1
-            self._queue.add_after(run.key, result.after)
+            self._follow_success(run, after)
+        if after is not None:
+            self.results["requeue_after" if after else "requeue"] += 1
+            self._queue.add_after(run.key, after)
 
     async def raised(self, run: Run, error: BaseException) -> None:
         key, limit = run.key, self._reconciler.max_retries
@@ -114,13 +115,14 @@ class Outcomes:
     def _note_if_absent(self, key: Hashable) -> bool:
         if self.exists is None or self.exists(key):
             return self.exists is None
-        if key in self._tracker.reads or key in self.failures or key in self.waiting:
+        if self._tracker.knows(key) or key in self.failures or key in self.waiting:
             self._absent[key] = None
         return True
 
     def _expire(self, key: Hashable) -> None:
         """A key that is yet to run is left alone. That run notes it again."""
         idle = key not in self._schedule.running and self._queue.pending(key) is None
+        idle = idle and not self._tracker.tasks.is_alive(key)
         if idle and self.exists is not None and not self.exists(key):
             self.forget(key)
 

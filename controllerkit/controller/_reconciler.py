@@ -5,10 +5,11 @@ from threading import get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from controllerkit._checks import check_positive
-from controllerkit.controller._callbacks import check_arguments, is_async, takes_context
+from controllerkit.controller._callbacks import check_arguments, takes_context
 from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._run import Requeue
 from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._sync import SyncContext
 from controllerkit.queue import Pending, RateLimiter
 
 K = TypeVar("K", bound=Hashable)
@@ -16,6 +17,7 @@ K = TypeVar("K", bound=Hashable)
 Reconcile: TypeAlias = (
     Callable[[K], Awaitable[Requeue | None] | Requeue | None]
     | Callable[[K, Context], Awaitable[Requeue | None]]
+    | Callable[[K, SyncContext], Requeue | None]
 )
 
 
@@ -25,7 +27,7 @@ class Reconciler(Generic[K]):
     The callback returns `None` or `Requeue`. An exception is retried as `rate_limiter` says, for
     ever unless `max_retries` is set; then, or on a `PermanentError`, `on_give_up(key, error)` is
     called. A run that lasts `timeout` seconds is cancelled and retried. A plain function runs in
-    a thread. With `needs_lease=False` it runs on every replica.
+    a thread, and its `ctx` is a `SyncContext`. With `needs_lease=False` it runs on every replica.
     """
 
     def __init__(
@@ -52,8 +54,6 @@ class Reconciler(Generic[K]):
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
         self.takes_context = takes_context(reconcile)
-        if self.takes_context and not is_async(reconcile) and not _is_lambda(reconcile):
-            raise TypeError("reconcile(key, ctx) must be `async def`, since ctx is awaited")
         self.name = name
         self.reconcile: Callable[..., Any] = reconcile
         self.workers = workers
@@ -78,7 +78,3 @@ class Reconciler(Generic[K]):
     def enqueue_after(self, key: K, seconds: float) -> None:
         """Queue `key` in `seconds`, counted from the start if it is not running yet."""
         self.inbox.put(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
-
-
-def _is_lambda(callback: object) -> bool:
-    return getattr(callback, "__name__", "") == "<lambda>"

@@ -1,9 +1,12 @@
 """The schedule of one reconciler, which all of its parts share, and one run of one key."""
 
 import asyncio
+import sys
+import traceback
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from time import monotonic
 from typing import Any
@@ -11,8 +14,9 @@ from typing import Any
 import msgspec
 
 from controllerkit._log import Logger
+from controllerkit.controller._runtime import Runtime, check_moment
 from controllerkit.controller.dependencies._activity import Activity
-from controllerkit.errors import ApiError, NotReady
+from controllerkit.errors import ApiError, Error, NotReady
 from controllerkit.objects import Key
 from controllerkit.queue import Pending, RateLimiter, WorkersQueue
 
@@ -21,6 +25,7 @@ KeyFilter = Callable[[Any], bool]
 # The cause in an `AlreadyExists` for an object whose name is about to be free.
 LEAVING = "Terminating"
 
+CANCEL_GRACE_SECONDS = 2.0
 _SECONDS_BETWEEN_YIELDS = 0.0003
 # No watch of the run's may report that a namespace or a CRD is back.
 _DELETION_SECONDS = 30
@@ -28,13 +33,34 @@ _DELETION_SECONDS = 30
 
 @dataclass(frozen=True)
 class Requeue:
-    """Return this from a reconcile to run the key again in `after` seconds, or at a change."""
+    """Return this from a reconcile to run the key again in `after` seconds, or `at` a moment.
+
+    A change runs it sooner. A moment that has passed means now.
+    """
 
     after: float = 0
+    at: datetime | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.after < float("inf"):
             raise ValueError(f"after must be a number of seconds, 0 or more, got {self.after}")
+        if self.at is not None:
+            check_moment("at", self.at)
+            if self.after:
+                raise ValueError("Requeue takes `after` or `at`, not both")
+
+
+class Revoked(Error):
+    """What a thread or a task is told when it goes on after its cancellation."""
+
+    def __str__(self) -> str:
+        return "this work timed out, was stopped or lost its lease, and may do nothing more"
+
+
+class OfOneRun:
+    """A context, or a part of one, that is good only for the run that was given it."""
+
+    __slots__ = ()
 
 
 def not_ready(error: BaseException, *, cleaning: bool = False) -> NotReady | None:
@@ -70,6 +96,7 @@ class Trigger(StrEnum):
     UNWATCHED = "a read that no watch covers"
     KIND_GONE = "a kind that it read is no longer served"
     OWN_WRITE = "its own write"
+    TASK = "the end of a task"
 
 
 class ObjectChange(msgspec.Struct, gc=False):
@@ -93,12 +120,14 @@ class Schedule:
         self,
         name: str,
         rate_limiter: RateLimiter | None,
+        runtime: Runtime,
         *,
         needs_lease: bool,
         shardable: bool,
         tracked: bool,
     ) -> None:
         self.name = name
+        self.runtime = runtime
         self.needs_lease = needs_lease
         self.shardable = shardable
         self.tracked = tracked
@@ -109,6 +138,7 @@ class Schedule:
         self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
         self.waiters: list[asyncio.Event] = []
         self.yield_at = 0.0
+        self.long_lists = asyncio.Lock()
 
     def add(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
         self.causes[key] = cause
@@ -129,6 +159,11 @@ class Schedule:
         if self.tracked:
             return self.causes.get(key, Trigger.START)
         return Trigger.RETRY if self.queue.retries(key) else Trigger.ENQUEUE
+
+    def delay_of(self, requeue: Requeue) -> float:
+        if requeue.at is None:
+            return requeue.after
+        return max(0.0, (requeue.at - self.runtime.clock.now()).total_seconds())
 
     def runs(self, among: KeyFilter | None = None) -> "list[Run]":
         mine = (run for run in self.running.values() if run.schedule is self)
@@ -179,6 +214,10 @@ class Run(msgspec.Struct, eq=False):
     # Whether it calls a finalizer's `cleanup`, which may still create children.
     cleaning: bool = False
     reported_stuck: bool = False
+    # The thread of a plain function, from the call until its return; 0 until that has begun.
+    thread: int | None = None
+    # Whether its code goes on although it was cancelled. The fence then refuses its writes.
+    revoked: bool = False
 
     @property
     def active(self) -> bool:
@@ -201,11 +240,13 @@ class Run(msgspec.Struct, eq=False):
 
     def cancel(self) -> None:
         if not self.cancelled:
-            self.cancelled = True
+            self.cancelled, self.revoked = True, self.thread is not None
             self.task.cancel()
 
     def waits_at(self) -> list[str]:
-        """The chain of awaits in which it is suspended, outermost first, from the user's code."""
+        """The awaits or calls in which it stands, outermost first, from the user's code."""
+        if self.thread is not None:
+            return _calls_in(self.thread) or ["a thread"]
         places = []
         step: Any = self.task.get_coro()
         while frame := getattr(step, "cr_frame", None) or getattr(step, "gi_frame", None):
@@ -214,6 +255,18 @@ class Run(msgspec.Struct, eq=False):
                 places.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_qualname}")
             step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
         return places or ["a thread"]
+
+
+def _calls_in(thread: int) -> list[str]:
+    places: list[str] = []
+    innermost = sys._current_frames().get(thread)
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if code.co_qualname == "in_thread.<locals>.enter":
+            return places[::-1]
+        if not module.startswith("controllerkit.controller."):
+            places.append(f"{code.co_filename}:{line} in {code.co_qualname}")
+    return []
 
 
 current_run: ContextVar[Run | None] = ContextVar("controllerkit_run", default=None)

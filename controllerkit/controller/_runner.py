@@ -7,11 +7,13 @@ its wrappers. The tracker notes what each run read and wrote, and the outcomes d
 import asyncio
 import threading
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._tasks import together
 from controllerkit.cluster import Cluster
-from controllerkit.controller._callbacks import in_threads, is_async
+from controllerkit.controller._callbacks import is_async, is_blocking
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._finalizing import Finalizing
 from controllerkit.controller._host import ManagerView, Phase, Status
@@ -19,12 +21,15 @@ from controllerkit.controller._inbox import Receiver
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import KeyFilter, Run, Schedule, Trigger
+from controllerkit.controller._runtime import Runtime
 from controllerkit.controller._sources import Sources
 from controllerkit.controller._tracing import traced
 from controllerkit.controller._workers import Callback, Workers
 from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._sync import with_sync_context
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.controller.dependencies._tracker import Tracker
+from controllerkit.controller.threads._portal import in_thread
 from controllerkit.queue import Pending
 from controllerkit.watch import State
 
@@ -34,7 +39,9 @@ _REMEMBERED_UNCLAIMED = 10_000
 class Runner:
     """`sources` is `None` for a plain reconciler, which only its inbox feeds."""
 
-    def __init__(self, reconciler: Reconciler[Any], manager: ManagerView, cluster: Cluster) -> None:
+    def __init__(
+        self, reconciler: Reconciler[Any], manager: ManagerView, cluster: Cluster, runtime: Runtime
+    ) -> None:
         controller = reconciler if isinstance(reconciler, Controller) else None
         self.reconciler = reconciler
         self.name = reconciler.name
@@ -44,6 +51,7 @@ class Runner:
         self.schedule = schedule = Schedule(
             self.name,
             reconciler.rate_limiter,
+            runtime,
             needs_lease=self.needs_lease,
             shardable=self.shardable,
             tracked=controller is not None or reconciler.takes_context,
@@ -51,6 +59,7 @@ class Runner:
         self.queue = schedule.queue
         self.waits = self.queue.time_waits()
         self.tracker = Tracker(schedule)
+        self.tasks = self.tracker.tasks
         self.outcomes = Outcomes(reconciler, schedule, self.tracker)
         self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
         self.view = ClusterView(cluster, manager, schedule, self.tracker)
@@ -75,7 +84,7 @@ class Runner:
 
     @property
     def busy(self) -> bool:
-        return bool(self.runs())
+        return bool(self.work())
 
     @property
     def lineage(self) -> Hashable:
@@ -90,6 +99,10 @@ class Runner:
 
     def runs(self, among: KeyFilter | None = None) -> list[Run]:
         return self.schedule.runs(among)
+
+    def work(self, among: KeyFilter | None = None) -> list[Run]:
+        """Its runs and its tasks: all of the user's code that may still act for these keys."""
+        return [*self.runs(among), *self.tasks.runs(among)]
 
     def status(self) -> Status:
         trouble = self.sources and self.sources.trouble()
@@ -106,14 +119,16 @@ class Runner:
     def begin(self, leaving: Iterable["Runner"]) -> None:
         if self.phase is Phase.NEW:
             for other in leaving:
-                if other.name == self.name and other.schedule.running:
+                if other.name == self.name and (other.schedule.running or other.tasks.any_alive):
                     self.follow(other)
+            self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.lineage, []))
             call = traced(self.name, self._call)
             self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
 
     def follow(self, predecessor: "Runner") -> None:
         """Take no key while `predecessor` holds it."""
         self.schedule.running = predecessor.schedule.running
+        self.tasks.follow(predecessor.tasks)
 
     async def gain(self, among: KeyFilter) -> None:
         """Queue these keys, which have become this replica's."""
@@ -125,22 +140,28 @@ class Runner:
 
     def halt(self) -> None:
         self.workers.halt()
+        self.tasks.halt()
 
     def abort(self) -> None:
-        self.workers.halt()
-        for run in self.runs():
+        self.halt()
+        for run in self.work():
             run.cancel()
 
     async def drain(
         self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
     ) -> None:
-        await self.workers.drain(timeout, among, spare)
+        await together(
+            [self.workers.drain(timeout, among, spare), self.tasks.drain(timeout, among)]
+        )
 
     async def stop(self, timeout: float) -> None:
+        if finished := self.tasks.finished():
+            self.schedule.runtime.finished_tasks[self.lineage] = finished
         self._hand_over()
 
     async def wait_idle(self) -> None:
         await self.schedule.wait_until_none(self.runs, None)
+        await self.tasks.wait_until_ended()
 
     async def close(self) -> None:
         if self.sources is not None:
@@ -152,8 +173,10 @@ class Runner:
     def _callback(self) -> Callback:
         reconciler, view, begin = self.reconciler, self.view, self.tracker.begin
         reconcile = reconciler.reconcile
-        if not is_async(reconcile):
-            reconcile = in_threads(reconcile, reconciler.workers)
+        if reconciler.takes_context and is_blocking(reconcile):
+            reconcile = with_sync_context(reconcile)
+        elif not is_async(reconcile):
+            reconcile = partial(in_thread, reconcile)
 
         def with_context(key: Hashable) -> Any:
             return reconcile(key, Context(RunView(view, begin(key))))

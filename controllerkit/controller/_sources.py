@@ -152,6 +152,7 @@ class Sources:
             own = await self._acquire(controller.kind, controller.options)
         self.own = view.own = own
         self._outcomes.exists, self._outcomes.on_failure = own.get, self._report_misfit
+        view.tracker.tasks.object_of = own.get
         # A kind that is also declared elsewhere is read beyond the controller's own options.
         by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
         for kind in (*controller.owns, *controller.reads):
@@ -223,6 +224,7 @@ class Sources:
     def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
         if new is None:
             assert old is not None
+            self._view.tracker.tasks.object_gone(old.key)
             self._wake(old.key, self.own, old, None)
             if self._workers.phase is Phase.NEW:
                 self._note_deleted_on_standby(old.key)
@@ -248,8 +250,8 @@ class Sources:
 
     def _other_changed(self, source: Source, old: Entry | None, new: Entry | None) -> None:
         if old is not new:
-            for key in {key for entry in (old, new) if entry for key in source.keys_of(entry)}:
-                self._wake(key, source.cache, old, new)
+            keys = {key for entry in (old, new) if entry for key in source.keys_of(entry)}
+            self._view.tracker.wake_all(keys, source.cache, old, new)
 
     def _owner_of(self, child: Entry) -> Iterable[Key]:
         owner, own = child.owner, self.own

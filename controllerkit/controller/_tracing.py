@@ -36,7 +36,8 @@ def traced(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 span.set_attribute("controllerkit.waiting_for", wait.reason)
             else:
                 if isinstance(result, Requeue):
-                    span.set_attribute("controllerkit.requeue_after", float(result.after))
+                    after = run.schedule.delay_of(result)
+                    span.set_attribute("controllerkit.requeue_after", float(after))
                 return result
         raise wait  # Outside the span, which would record it as a failure.
 

@@ -14,11 +14,16 @@ from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor
 from controllerkit.controller._host import Phase
 from controllerkit.controller._outcomes import Outcomes
-from controllerkit.controller._run import KeyFilter, Run, Schedule, current_run
+from controllerkit.controller._run import (
+    CANCEL_GRACE_SECONDS,
+    KeyFilter,
+    Run,
+    Schedule,
+    current_run,
+)
 from controllerkit.queue import NO_KEY
 
 STUCK_SECONDS = 60.0
-CANCEL_GRACE_SECONDS = 2.0
 
 Callback = Callable[[Any], Any]
 

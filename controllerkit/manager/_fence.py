@@ -1,6 +1,6 @@
 """What a manager does around each write: check that the writer may, and tell its run."""
 
-from controllerkit.controller import current_run, record_write
+from controllerkit.controller import Revoked, current_run, record_write
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._service import current_work
 from controllerkit.watch import Reply
@@ -13,11 +13,13 @@ class Fence:
         self._group = group
 
     def check_write(self) -> None:
+        run = current_run.get()
         if self._group.coordinators:
-            run = current_run.get()
             coordinator = self._group.coordinator_of(run.schedule if run else current_work.get())
             if coordinator is not None:
                 coordinator.check_write(run and run.key)
+        if run is not None and run.revoked:
+            raise Revoked
 
     def record_write(self, reply: Reply) -> None:
         if (run := current_run.get()) is not None:

@@ -156,7 +156,7 @@ class RunnableGroup:
         for each in reversed(everyone):
             await each.stop(self.drain_timeout)
         await together(each.close() for each in everyone)
-        self.abandoned = [run for runner in runners for run in runner.runs()]
+        self.abandoned = [run for runner in runners for run in runner.work()]
         self._members.clear()
 
     def _present(self, members: Iterable[Member]) -> list[Member]:

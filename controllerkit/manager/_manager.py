@@ -18,7 +18,14 @@ from controllerkit._tasks import Supervisor, finish
 from controllerkit._text import describe
 from controllerkit.client import Client
 from controllerkit.cluster import Cluster
-from controllerkit.controller import Health, Reconciler, Runner, check_arguments, current_run
+from controllerkit.controller import (
+    Health,
+    Reconciler,
+    Runner,
+    Runtime,
+    check_arguments,
+    current_run,
+)
 from controllerkit.errors import Error
 from controllerkit.manager._arguments import (
     check_name,
@@ -109,6 +116,7 @@ class Manager:
         self._stop_requested = asyncio.Event()
         self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
+        self._runtime = Runtime()
         self._numbers = itertools.count()
         self._resources = AsyncExitStack()
         self._connect_with(client)
@@ -137,7 +145,7 @@ class Manager:
 
     def _launch(self, given: Any, name: str) -> Runnable:
         if isinstance(given, Reconciler):
-            return Runner(given, self, self._hub)
+            return Runner(given, self, self._hub, self._runtime)
         if isinstance(given, WebhookServer):
             return WebhookService(given, name, self, self._fail, self._hub)
         return Service(given, name, self, self._fail)
@@ -365,6 +373,7 @@ def snapshot_of(manager: Manager) -> Snapshot:
         leases={manager.lease.name: manager.is_leader} if manager.lease else {},
         shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
         abandoned=group.abandoned,
+        clock=manager._runtime.clock,
         webhooks=[m.given for m in group.members() if isinstance(m.given, WebhookServer)],
     )
 

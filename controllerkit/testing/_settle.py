@@ -137,6 +137,8 @@ class _Watcher:
             for run in runs:
                 if not self._is_hopeless(runner, run.key):
                     yield f"{runner.name} runs {run.key} at {run.waits_at()[0]}"
+            for task in runner.tasks.stopping():
+                yield f"{runner.name} waits for a task of {task.key} at {task.waits_at()[0]}"
             if status.state is State.STARTING and runner.phase is not Phase.HALTED:
                 yield f"{runner.name} is starting"
             if runner.phase is not Phase.WORKING or status.state in UNREADABLE:

@@ -201,7 +201,6 @@ def sync_with_context(key, ctx): ...
         (lambda: ck.Reconciler("a", no_key), r"reconcile\(key\) or reconcile\(key, ctx\).*is \(\)"),
         (lambda: ck.Reconciler("a", three), r"is \(key, ctx, extra\)"),
         (lambda: ck.Reconciler("a", "good"), "it is a str"),
-        (lambda: ck.Reconciler("a", sync_with_context), "async def"),
         (lambda: ck.Controller("pods", good, when=good), r"when\(old, new\)"),
         (lambda: ck.Controller("pods", good, owns="services"), r"owns=\[...\]"),
         (lambda: ck.Controller("pods", good, options={"labels": "a"}), "must be a ListOptions"),

@@ -1,19 +1,22 @@
 """What a reconcile can do: tracked reads, children, status and Events."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, overload
 
 from controllerkit._log import Logger
 from controllerkit.apply import Recreate
 from controllerkit.client import Client
-from controllerkit.cluster import scoped_key
+from controllerkit.cluster import decode_all, scoped_key
 from controllerkit.controller._host import ManagerView
+from controllerkit.controller._run import OfOneRun
 from controllerkit.controller.context._children import Children
 from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.context._view import RunView
 from controllerkit.controller.context._waiting import missing, require_ready
+from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import IndexValue
 
@@ -21,15 +24,16 @@ if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 S_co = TypeVar("S_co", covariant=True)
 
 
-class _HasStatus(Protocol[S_co]):
+class HasStatus(Protocol[S_co]):
     @property
     def status(self) -> S_co | None: ...
 
 
-class Context:
+class Context(OfOneRun):
     """The second argument of a reconcile, good for that one run.
 
     Reads come from the cache, include this manager's earlier writes, and wake the key when what
@@ -56,6 +60,10 @@ class Context:
         """A structlog logger that adds the controller, the key, the attempt and what woke it."""
         logger: FilteringBoundLogger = Logger(**self._view.run.log_fields()).bind()
         return logger
+
+    def now(self) -> datetime:
+        """The time in UTC. Unlike `datetime.now`, tests can move it."""
+        return self._view.run.schedule.runtime.clock.now()
 
     @overload
     async def get(self, kind: type[T], key: Key | str, *, live: bool = False) -> T | None: ...
@@ -113,7 +121,14 @@ class Context:
                 raise ValueError("an index exists only in the cache, so it cannot be read live")
             return await self.client.list(kind, options)
         cache, entries = await self._view.list(kind, options, index)
-        return [cache.decode(kind, entry) for entry in entries]
+        return await decode_all(cache, kind, entries, self._view.run.schedule.long_lists)
+
+    async def keys(
+        self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[Key]:
+        """The keys of what `list` would return, tracked in the same way, and nothing decoded."""
+        _, entries = await self._view.list(kind, options, index)
+        return [entry.key for entry in entries]
 
     @overload
     async def require(self, kind: type[T], key: Key | str) -> T: ...
@@ -186,7 +201,7 @@ class Context:
 
     @overload
     def status(
-        self, obj: _HasStatus[T], *, condition: str | None = None
+        self, obj: HasStatus[T], *, condition: str | None = None
     ) -> AbstractAsyncContextManager[T]: ...
 
     def status(self, obj: Any, *, condition: str | None = None) -> AbstractAsyncContextManager[Any]:
@@ -200,6 +215,26 @@ class Context:
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
         """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited."""
         self._view.shared.event(obj, reason, message, warning)
+
+    @overload
+    def ensure_task(
+        self, name: str, fn: Callable[[TaskContext, *Args], Coroutine[Any, Any, T]], *args: *Args
+    ) -> Task[T]: ...
+
+    @overload
+    def ensure_task(
+        self, name: str, fn: Callable[[SyncTaskContext, *Args], T], *args: *Args
+    ) -> Task[T]: ...
+
+    def ensure_task(self, name: str, fn: Any, *args: *Args) -> Task[Any]:
+        """Say that `fn(task_ctx, *args)` should be running, or have run, for this key.
+
+        It holds no worker, and its end wakes the key. Equal arguments name the same task, and
+        others replace it. One that raises is started again with backoff. It is stopped when a
+        successful run does not name it, when the object goes, and when the key leaves this replica.
+        """
+        view = self._view
+        return view.shared.tracker.tasks.ensure(view.run, self.client, name, fn, args)
 
     @property
     def _children(self) -> Children:

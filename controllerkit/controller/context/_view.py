@@ -73,8 +73,7 @@ class ClusterView:
                 keys = readers.affected(old, new)
                 if self.own is not None and self.own.same_kind(cache) and (entry := new or old):
                     keys.discard(entry.key)  # A list may hold the key's object, but `when` decides.
-                for key in keys:
-                    self.tracker.wake(key, cache, old, new)
+                self.tracker.wake_all(keys, cache, old, new)
             if new is None and old is not None:
                 applied.forget(old.key)
 

@@ -10,6 +10,14 @@ from controllerkit.watch import Query
 Read = tuple[Readers, Key | Query]
 
 
+class NamedTasks(msgspec.Struct, eq=False):
+    """The tasks that a run has named. `unfinished` is whether any was not done at that moment."""
+
+    names: set[str] = set()
+    unfinished: bool = False
+    object_gone: bool = False
+
+
 class Activity(msgspec.Struct, eq=False):
     """`changes` are those that would have woken the key, had it not been running."""
 
@@ -17,3 +25,4 @@ class Activity(msgspec.Struct, eq=False):
     writes: OwnWrites = msgspec.field(default_factory=OwnWrites)
     changes: list[CacheChange] = []
     read_unwatched: bool = False
+    tasks: NamedTasks | None = None

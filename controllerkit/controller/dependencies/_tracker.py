@@ -4,14 +4,17 @@ A change that reaches a key while it runs is kept until the run has ended. The r
 reach the caches before they return, so by then they can be told from everybody else's.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from controllerkit.controller._run import ObjectChange, Run, Schedule
 from controllerkit.controller.dependencies._activity import Read
 from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.controller.dependencies._readers import Readers
+from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.objects import Key
 from controllerkit.watch import Cache, Entry, Query, Reply
+
+_WOKEN_AS_FRESH = 8
 
 
 def record_write(run: Run, reply: Reply) -> None:
@@ -21,7 +24,7 @@ def record_write(run: Run, reply: Reply) -> None:
 
 
 class Tracker:
-    """The subscriptions of one reconciler's keys.
+    """The subscriptions and the tasks of one reconciler's keys.
 
     `self_wakes` counts, for each key, the runs in a row that only its own writes followed.
     """
@@ -29,14 +32,18 @@ class Tracker:
     def __init__(self, schedule: Schedule) -> None:
         self.reads: dict[Hashable, set[Read] | tuple[Read, ...]] = {}
         self.self_wakes: dict[Hashable, int] = {}
+        self.tasks = Tasks(schedule)
         self._schedule = schedule
 
     def begin(self, key: Hashable) -> Run:
         """Return the run of `key`, which will replace what is kept of the key's last run."""
         run = self._schedule.running[key]
-        if key in self.reads or key in self._schedule.causes:
+        if key in self.reads or key in self._schedule.causes or key in self.tasks.wanted:
             run.record()
         return run
+
+    def knows(self, key: Hashable) -> bool:
+        return key in self.reads or key in self.tasks.wanted
 
     def subscribe(self, run: Run, readers: Readers, what: Key | Query) -> None:
         """Call this before the read, so that no change falls between the two."""
@@ -48,7 +55,9 @@ class Tracker:
             reads.add((readers, what))
 
     def commit(self, run: Run) -> None:
-        """Drop the key's subscriptions to whatever this run did not read."""
+        """Drop the key's subscriptions to whatever this run did not read, and its other tasks."""
+        if self.tasks.wanted:
+            self.tasks.commit(run)
         reads = run.record().reads
         if before := self.reads.pop(run.key, ()):
             self._unsubscribe(run.key, set(before) - reads)
@@ -56,6 +65,7 @@ class Tracker:
             self.reads[run.key] = tuple(reads)  # At rest, a tuple is far smaller than a set.
 
     def forget(self, key: Hashable) -> None:
+        self.tasks.forget(key)
         self._unsubscribe(key, self.reads.pop(key, ()))
         self._schedule.causes.pop(key, None)
         self.self_wakes.pop(key, None)
@@ -63,7 +73,16 @@ class Tracker:
     def subscriptions(self, key: Hashable) -> list[str]:
         return sorted(f"{readers.cache.name} {what}" for readers, what in self.reads.get(key, ()))
 
-    def wake(self, key: Hashable, cache: Cache, old: Entry | None, new: Entry | None) -> None:
+    def wake_all(
+        self, keys: Collection[Hashable], cache: Cache, old: Entry | None, new: Entry | None
+    ) -> None:
+        """Many keys that one change wakes yield to keys that have a change of their own."""
+        for key in keys:
+            self.wake(key, cache, old, new, len(keys) > _WOKEN_AS_FRESH)
+
+    def wake(
+        self, key: Hashable, cache: Cache, old: Entry | None, new: Entry | None, low: bool = False
+    ) -> None:
         """Queue `key` because of this change, or keep the change if the key is running."""
         run = self._schedule.running.get(key)
         if run is not None and run.schedule is self._schedule:
@@ -74,13 +93,16 @@ class Tracker:
                 return
         if self.self_wakes:
             self.self_wakes.pop(key, None)
-        self.wake_now(key, cache, old, new)
+        self.wake_now(key, cache, old, new, low)
 
-    def wake_now(self, key: Hashable, cache: Cache, old: Entry | None, new: Entry | None) -> None:
+    def wake_now(
+        self, key: Hashable, cache: Cache, old: Entry | None, new: Entry | None, low: bool = False
+    ) -> None:
         entry = new or old
         assert entry is not None
         verb = "update" if old and new else "add" if new else "delete"
-        self._schedule.add(key, ObjectChange(verb, cache.name, entry.key))
+        self._schedule.causes[key] = ObjectChange(verb, cache.name, entry.key)
+        self._schedule.queue.add(key, low)
 
     @staticmethod
     def _unsubscribe(key: Hashable, reads: Iterable[Read]) -> None:

@@ -44,6 +44,8 @@ class Explanation:
     subscriptions: tuple[str, ...] = ()
     #: The reason and the message of the `NotReady` that ended its last run.
     waiting_for: str | None = None
+    #: A line for each of its tasks, such as `backup: running for 3.0 s, at ...`.
+    tasks: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         state: str = self.state
@@ -62,6 +64,7 @@ class Explanation:
             "retries": [str(self.retries or "")],
             "last error": (self.last_error or "").splitlines(),
             "woken by": [self.woken_by or ""],
+            "tasks": [line for task in self.tasks for line in task.splitlines()],
             "subscribed": self.subscriptions,
         }
         lines = [f"{self.controller} {self.key}: {state}"]
@@ -82,10 +85,11 @@ def explain_busy(snapshot: Snapshot, controller: str, limit: int) -> list[Explan
 
 
 def _busy_keys(runner: Runner) -> dict[Hashable, None]:
-    """The keys that run, longest first, then those that fail, then those that wait."""
+    """The keys that run, longest first, then those that fail, wait or have tasks."""
     outcomes, queued = runner.outcomes, (pending.key for pending in runner.queue.all_pending())
+    with_tasks = (run.key for run in runner.tasks.runs())
     return dict.fromkeys(
-        chain(runner.schedule.running, outcomes.failures, outcomes.waiting, queued)
+        chain(runner.schedule.running, outcomes.failures, outcomes.waiting, queued, with_tasks)
     )
 
 
@@ -119,6 +123,7 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
         last_error=None if error is None else describe(error),
         woken_by=str(schedule.cause(key)) if run or pending or error or wait or cached else None,
         waiting_for=None if wait is None else str(wait),
+        tasks=tuple(runner.tasks.describe(key)),
         subscriptions=tuple(runner.tracker.subscriptions(key)),
     )
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from time import monotonic
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import Metric
@@ -45,6 +45,8 @@ _FAMILIES = {
     "controllerkit_shards_held": ("gauge", "Shards that this replica holds."),
     "controllerkit_failing_keys": ("gauge", "Keys whose last reconcile failed."),
     "controllerkit_waiting_keys": ("gauge", "Keys whose last reconcile raised NotReady."),
+    "controllerkit_tasks": ("gauge", "Tasks, by their state."),
+    "controllerkit_task_errors_total": ("counter", "Attempts of tasks that failed."),
     "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of a very long reconcile."),
     "controllerkit_conversion_failures_total": ("counter", "Conversions that failed."),
     "controllerkit_unconvertible_object": ("gauge", "1 for an object that fails to convert."),
@@ -93,6 +95,7 @@ class Exposition:
     def __init__(self, loop_lag: Histogram) -> None:
         self._lag = loop_lag
         self._successes: WeakKeyDictionary[Runner, int] = WeakKeyDictionary()
+        self._with_tasks: WeakSet[Runner] = WeakSet()  # The others have no series for tasks.
 
     async def render(self, snapshot: Snapshot) -> bytes:
         samples, hub = Samples(), snapshot.clusters[0]
@@ -140,6 +143,12 @@ class Exposition:
         samples.add("controller_runtime_reconcile_time_seconds", labels, runner.workers.durations)
         samples.add("controllerkit_failing_keys", labels, len(runner.outcomes.failures))
         samples.add("controllerkit_waiting_keys", labels, len(runner.outcomes.waiting))
+        states, errors = runner.tasks.counts()
+        if errors or any(states.values()) or runner in self._with_tasks:
+            self._with_tasks.add(runner)
+            for state, count in states.items():
+                samples.add("controllerkit_tasks", labels | {"state": str(state)}, count)
+            samples.add("controllerkit_task_errors_total", labels, errors)
 
 
 def _add_work(samples: Samples, runner: Runner) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from controllerkit._text import describe
 from controllerkit.cluster import Cluster
-from controllerkit.controller import Health, Run, Runner, Status
+from controllerkit.controller import Clock, Health, Run, Runner, Status
 from controllerkit.manager._group import Member, RunnableGroup, Stage
 from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.watch import State
@@ -49,8 +49,10 @@ class Snapshot:
     leases: dict[str, bool]
     #: By the name of the shards, those that this replica holds.
     shards: dict[str, frozenset[int]]
-    #: Runs that ignored their cancellation at the stop.
+    #: Runs and tasks that ignored their cancellation at the stop.
     abandoned: list[Run]
+    #: What `ctx.now()` reads, for tests to move.
+    clock: Clock
     webhooks: list[WebhookServer]
 
     def health(self) -> Health:

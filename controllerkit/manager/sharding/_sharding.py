@@ -261,4 +261,4 @@ class Sharding:
 
 
 def _runs_of(runnables: Sequence[Runnable]) -> list[Run]:
-    return [run for each in runnables for runner in each.runners() for run in runner.runs()]
+    return [run for each in runnables for runner in each.runners() for run in runner.work()]

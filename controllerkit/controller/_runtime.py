@@ -1,0 +1,43 @@
+"""What all the controllers of one manager share, and what outlasts each of them."""
+
+from collections.abc import Hashable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from controllerkit._bounded import BoundedDict
+
+_REMEMBERED_CONTROLLERS = 256
+
+
+class Clock:
+    """The time as `ctx.now()` and `Requeue(at=)` know it. Only tests move it."""
+
+    def __init__(self) -> None:
+        self._ahead = timedelta()
+        self._held_at: datetime | None = None
+
+    def now(self) -> datetime:
+        return (self._held_at or datetime.now(UTC)) + self._ahead
+
+    def advance(self, seconds: float) -> None:
+        self._ahead += timedelta(seconds=seconds)
+
+    def hold_at(self, moment: datetime) -> None:
+        """From now on it shows `moment`, and only `advance` moves it."""
+        self._held_at, self._ahead = check_moment("now", moment).astimezone(UTC), timedelta()
+
+
+class Runtime:
+    """`finished_tasks` has what stopped controllers leave to their successors, by lineage."""
+
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
+
+
+def check_moment(name: str, moment: datetime) -> datetime:
+    if not isinstance(moment, datetime):
+        raise TypeError(f"{name} must be a datetime, not {type(moment).__name__}")
+    if moment.utcoffset() is None:
+        raise ValueError(f"{name} needs a time zone: start from ctx.now(), or give tzinfo=UTC")
+    return moment

@@ -1,0 +1,1 @@
+"""Long tasks that a reconcile keeps running for its key."""

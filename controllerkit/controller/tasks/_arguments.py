@@ -1,0 +1,85 @@
+"""The arguments of a task, which decide whether a later run names the same task."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from controllerkit.controller._callbacks import check_arguments
+from controllerkit.controller._run import OfOneRun
+from controllerkit.objects import Resource
+
+_LONGEST_NAME = 253
+_DEEPEST = 32
+_COLLECTIONS = (list, tuple, set, frozenset)
+
+
+class Arguments:
+    """They are compared as they were given, so a task may change its own dict or list."""
+
+    __slots__ = ("_as_given", "values")
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
+        self._as_given = _snapshot(values, _DEEPEST)
+
+    def match(self, others: tuple[Any, ...]) -> bool:
+        return len(others) == len(self.values) and all(
+            other is value or other == given
+            for other, value, given in zip(others, self.values, self._as_given, strict=True)
+        )
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a task's name comes first, and is text, not {type(name).__name__}")
+    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        raise ValueError(f"a task's name is 1 to 253 printable characters, got {name[:300]!r}")
+
+
+def check_call(fn: Any, args: tuple[Any, ...]) -> None:
+    if inspect.iscoroutine(fn):
+        fn.close()
+        raise TypeError("give ensure_task the function and its arguments, not the result of a call")
+    check_arguments(fn, "task", "task_ctx", *(f"arg{n}" for n in range(1, len(args) + 1)))
+    _refuse_changing(args, _DEEPEST)
+
+
+def _refuse_changing(values: Iterable[Any], depth: int) -> None:
+    for value in values:
+        if isinstance(value, OfOneRun):
+            raise TypeError(
+                f"a {type(value).__name__} belongs to one run, so it cannot be a task's argument; "
+                "the task is given a context of its own"
+            )
+        if _is_object(value):
+            raise TypeError(
+                "a whole object cannot be a task's argument, as each change to it would restart "
+                "the task; give its key, its spec or the fields that the task needs"
+            )
+        if depth and isinstance(value, (dict, *_COLLECTIONS)):
+            _refuse_changing(value.values() if isinstance(value, dict) else value, depth - 1)
+
+
+def _is_object(value: Any) -> bool:
+    """Whether it is an object or its metadata: as our class, a dict, or another library's model."""
+    if isinstance(value, Mapping):
+        return {"kind", "metadata"} <= value.keys() or {"resourceVersion", "uid"} <= value.keys()
+    metadata = getattr(value, "metadata", value)
+    return isinstance(value, Resource) or isinstance(getattr(metadata, "resource_version", 0), str)
+
+
+def _snapshot(value: Any, depth: int) -> Any:
+    """Copy plain data. Anything else, such as a connection, is kept as it is."""
+    if not depth:
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_snapshot(each, depth - 1) for each in value)
+    if type(value) is dict:
+        return {key: _snapshot(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, msgspec.Struct) and value.__struct_config__.eq:
+        fields = {n: _snapshot(getattr(value, n), depth - 1) for n in value.__struct_fields__}
+        return msgspec.structs.replace(value, **fields)
+    return copy.copy(value) if type(value) in (set, bytearray) else value

@@ -1,0 +1,149 @@
+"""One task from its start to its end: attempts, with backoff between them, until one returns."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from enum import StrEnum
+from time import monotonic
+from typing import Any, NamedTuple
+
+import msgspec
+
+from controllerkit._log import Logger
+from controllerkit._text import describe
+from controllerkit.client import Client
+from controllerkit.controller._callbacks import is_async
+from controllerkit.controller._run import Run, Trigger, current_run
+from controllerkit.controller.tasks._arguments import Arguments
+from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
+from controllerkit.controller.threads._client import SyncClient
+from controllerkit.controller.threads._portal import Portal, in_thread
+from controllerkit.errors import Error, PermanentError
+from controllerkit.queue import ExponentialBackoff
+
+_BACKOFF = ExponentialBackoff(base=0.1)
+# An attempt that lasted this long was working, so its failure starts the backoff afresh.
+_HEALTHY_SECONDS = 600.0
+
+
+class TaskState(StrEnum):
+    PENDING = "pending"  # An earlier task of its name has yet to end.
+    RUNNING = "running"
+    BACKING_OFF = "backing-off"
+    STOPPING = "stopping"
+    DONE = "done"
+    GIVEN_UP = "given-up"
+
+
+class Job(msgspec.Struct, eq=False):
+    """A task that a key wants. `uid` is that of the key's object, if it has one."""
+
+    key: Hashable
+    task: Task[Any]
+    fn: Callable[..., Any]
+    arguments: Arguments
+    client: Client
+    uid: str | None
+    of_cleanup: bool
+    state: TaskState = TaskState.PENDING
+    retries: int = 0
+
+    @property
+    def over(self) -> bool:
+        return self.state in (TaskState.DONE, TaskState.GIVEN_UP)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.task.name}>"  # Its arguments may be credentials.
+
+
+class TaskRun(Run, eq=False, kw_only=True):
+    """A job while any of its code may run. To the fence it is a run of its key."""
+
+    job: Job
+    on_stop: Callable[[], None] | None = None
+
+    def log_fields(self) -> dict[str, Any]:
+        job, fields = self.job, {"controller": self.schedule.name, "key": str(self.key)}
+        return {**fields, "task": job.task.name, "attempt": job.retries + 1}
+
+    def when_stopping(self, tell: Callable[[], None]) -> None:
+        self.on_stop = tell
+        if self.job.state is TaskState.STOPPING:
+            tell()
+
+    def stop(self) -> None:
+        """Ask it to end. It may still write while it does."""
+        if self.job.state is not TaskState.STOPPING and not self.job.over:
+            self.job.state = TaskState.STOPPING
+            if self.on_stop is not None:
+                self.on_stop()
+            if self.thread is None:
+                self.task.cancel()
+
+    def cancel(self) -> None:
+        """Ask it to end, and let it write nothing more."""
+        if not self.cancelled:
+            self.cancelled = self.revoked = True
+            self.stop()
+            self.task.cancel()
+
+
+class Counts(NamedTuple):
+    """A controller's tasks: how many are in each state, and how many attempts have failed."""
+
+    states: dict[TaskState, int]
+    errors: int
+
+
+async def attempts(find_run: Callable[[], TaskRun], on_error: Callable[[], None]) -> None:
+    run = find_run()
+    job, task = run.job, run.job.task
+    current_run.set(run)
+    while True:
+        run.started = monotonic()
+        try:
+            if is_async(job.fn):
+                result = await job.fn(TaskContext(job.client, run), *job.arguments.values)
+            else:
+                result = await _call_in_thread(run)
+        except (Exception, asyncio.CancelledError) as error:
+            if job.state is TaskState.STOPPING:
+                if not isinstance(error, asyncio.CancelledError | Error):
+                    Logger(**run.log_fields()).failure("task failed while it stopped", error)
+                return
+            if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
+                raise  # As when the event loop closes.
+            on_error()
+            _note_failure(run, error)
+        else:
+            if job.state is not TaskState.STOPPING:
+                job.state, task.result, task.error, task.done = TaskState.DONE, result, None, True
+            return
+        if job.over:
+            return
+        run.schedule.add(job.key, Trigger.TASK)
+        await asyncio.sleep(_backoff(run))
+        job.state, job.retries = TaskState.RUNNING, job.retries + 1
+
+
+async def _call_in_thread(run: TaskRun) -> Any:
+    job, portal = run.job, Portal(run)
+    ctx = SyncTaskContext(SyncClient(job.client, portal), run)
+    return await in_thread(job.fn, ctx, *job.arguments.values, portal=portal)
+
+
+def _note_failure(run: TaskRun, error: BaseException) -> None:
+    job, give_up = run.job, isinstance(error, PermanentError)
+    log = Logger(**run.log_fields(), error=describe(error))
+    event = "task failed; giving up" if give_up else "task failed; will start it again"
+    before, job.task.error = job.task.error, error
+    if isinstance(error, Error) or (before is not None and describe(before) == describe(error)):
+        log.error(event)
+    else:
+        log.failure(event, error)
+    job.state = TaskState.GIVEN_UP if give_up else TaskState.BACKING_OFF
+
+
+def _backoff(run: TaskRun) -> float:
+    if monotonic() - run.started > _HEALTHY_SECONDS:
+        run.job.retries = 0
+    return _BACKOFF.delay(run.key, run.job.retries)

@@ -1,0 +1,1 @@
+"""Plain functions in threads, and their way back to the event loop."""

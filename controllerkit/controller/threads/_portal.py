@@ -1,0 +1,173 @@
+"""Calling a plain function in a thread, and letting it call back into the event loop.
+
+A thread cannot be cancelled, so its run stays until it ends. It is revoked instead: the calls that
+it waits for are cancelled, later ones raise, and the fence refuses its writes by any other way.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import inspect
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from functools import partial
+from threading import get_ident
+from typing import Any, ParamSpec, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from controllerkit._tasks import call, finish
+from controllerkit.controller._run import Revoked, Run, current_run
+from controllerkit.errors import PermanentError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_END: Any = object()
+
+
+class Portal:
+    """One run's way from any thread to its event loop. Each call is a task there."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = get_ident()
+        # The fence and the tracker find the run in here, even if the user's own pool calls.
+        self._context = contextvars.copy_context()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._generators: set[AsyncGenerator[Any, None]] = set()
+        self._closed = False
+
+    def wait(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` on the event loop, and block until its result has been awaited."""
+        result: T = self._submit(partial(function, *args, **kwargs))
+        return result
+
+    def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a plain function that touches the event loop's state."""
+        result: T = self._submit(partial(function, *args, **kwargs))
+        return result
+
+    @contextmanager
+    def enter(self, make: Callable[[], AbstractAsyncContextManager[T]]) -> Iterator[T]:
+        block = self.call(make)
+        value = self.wait(block.__aenter__)
+        try:
+            yield value
+        except BaseException as error:
+            if not self.wait(block.__aexit__, type(error), error, error.__traceback__):
+                raise
+        else:
+            self.wait(block.__aexit__, None, None, None)
+
+    def iterate(self, make: Callable[[], AsyncGenerator[T, None]]) -> Generator[T, None, None]:
+        """What the thread leaves open is closed with the portal."""
+
+        def begin() -> AsyncGenerator[T, None]:
+            self._generators.add(source := make())
+            return source
+
+        async def end() -> None:
+            await source.aclose()
+            self._generators.discard(source)
+
+        source = self.call(begin)
+        try:
+            while (item := self.wait(lambda: anext(source, _END))) is not _END:
+                yield item
+        finally:
+            with suppress(Revoked, RuntimeError):
+                self.wait(end)
+
+    def cancel_calls(self) -> None:
+        for task in self._calls:
+            task.cancel()
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._calls or self._generators:
+            await finish(self._end_leftovers())
+
+    async def _end_leftovers(self) -> None:
+        self.cancel_calls()
+        if self._calls:
+            await asyncio.wait(self._calls)
+        while self._generators:
+            await self._generators.pop().aclose()
+
+    def _refusal(self) -> Exception | None:
+        if self._closed:
+            return RuntimeError("this context's run has ended; long work belongs in ensure_task")
+        return Revoked() if self._run.revoked else None
+
+    def _submit(self, function: Callable[[], Any]) -> Any:
+        if (refusal := self._refusal()) is not None:
+            raise refusal
+        if get_ident() == self._loop_thread:
+            raise RuntimeError("this call blocks, so it cannot be made from async code")
+        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._loop.call_soon_threadsafe(self._start, function, outcome, context=self._context)
+        return outcome.result()
+
+    def _start(self, function: Callable[[], Any], outcome: concurrent.futures.Future[Any]) -> None:
+        if (refusal := self._refusal()) is not None:
+            outcome.set_exception(refusal)
+            return
+        task = self._loop.create_task(call(function))
+        self._calls.add(task)
+        task.add_done_callback(partial(self._answer, outcome))
+
+    def _answer(self, outcome: concurrent.futures.Future[Any], task: asyncio.Task[Any]) -> None:
+        self._calls.remove(task)
+        if task.cancelled():
+            outcome.set_exception(self._refusal() or Revoked())
+        elif (error := task.exception()) is not None:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(task.result())
+
+
+async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | None = None) -> Any:
+    """Call `function` for the current run. A cancellation is raised once the thread has ended."""
+    run = current_run.get()
+    assert run is not None
+
+    def enter() -> Any:
+        run.thread = get_ident()
+        return function(*args)
+
+    # The number of workers is the only limit, so no controller waits for another's threads.
+    limiter = anyio.CapacityLimiter(math.inf)
+    run.thread = 0
+    work = asyncio.create_task(anyio.to_thread.run_sync(enter, limiter=limiter))
+    try:
+        await asyncio.wait([work])
+    except asyncio.CancelledError:
+        run.revoked = True
+        if portal is not None:
+            portal.cancel_calls()
+        await finish(_outlast(work))
+        raise
+    finally:
+        run.thread, run.revoked = None, False
+        if portal is not None:
+            await portal.close()
+    result = work.result()
+    if not inspect.iscoroutine(result):
+        return result
+    if portal is None:
+        return await result
+    result.close()
+    raise PermanentError(
+        f"{getattr(function, '__name__', 'the function')} is a plain function, so its context "
+        "blocks, yet it returned a coroutine; make it `async def`"
+    )
+
+
+async def _outlast(work: asyncio.Task[Any]) -> None:
+    with suppress(Revoked):
+        if inspect.iscoroutine(result := await work):
+            result.close()
