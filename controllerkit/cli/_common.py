@@ -50,6 +50,15 @@ def console(*, stderr: bool = False) -> "Console":
     )
 
 
+def say(out: "Console", *parts: str | tuple[str, str]) -> None:
+    """Print a line of styled pieces. A closed pipe raises, where rich by itself would exit."""
+    from rich.text import Text
+
+    with out.capture() as captured:
+        out.print(Text.assemble(*parts))
+    click.echo(captured.get(), nl=False, color=True)
+
+
 @contextmanager
 def reported_errors() -> Iterator[None]:
     """Turn expected errors into a message and an exit code, with no traceback."""

@@ -10,7 +10,8 @@ from controllerkit.cli._common import connection_options
 @click.command("run")
 @click.argument("target", metavar="FILE_OR_MODULE[:NAME]")
 @connection_options
-def command(target: str, kubeconfig: str | None, context: str | None) -> None:
+@click.option("--trace", is_flag=True, help="Print each reconcile's key, cause and writes.")
+def command(target: str, kubeconfig: str | None, context: str | None, trace: bool) -> None:
     """Run an operator until SIGTERM or Ctrl-C.
 
     NAME is a Manager, a Controller, or a function that returns one. Without it, the file's one
@@ -21,6 +22,7 @@ def command(target: str, kubeconfig: str | None, context: str | None) -> None:
       controllerkit run operator/main.py:manager --context staging
     """
     from controllerkit.cli._target import load_target
+    from controllerkit.cli._trace import traced
     from controllerkit.client import Client
     from controllerkit.manager import Manager, given_client, run
 
@@ -32,4 +34,4 @@ def command(target: str, kubeconfig: str | None, context: str | None) -> None:
         found.client.raw.link.redirect(Client(kubeconfig, context).raw.link.load)
     elif context is not None:
         raise click.UsageError(f"{target} chooses its own client, so --context cannot apply")
-    run(found)
+    run(traced(found) if trace else found)

@@ -12,7 +12,15 @@ from controllerkit.controller._predicates import (
     labels_changed,
 )
 from controllerkit.controller._reconciler import Reconciler
-from controllerkit.controller._run import KeyFilter, Requeue, Revoked, Run, current_run
+from controllerkit.controller._reports import RunReport, current_wrapper, reporting, wrapping_runs
+from controllerkit.controller._run import (
+    KeyFilter,
+    ObjectChange,
+    Requeue,
+    Revoked,
+    Run,
+    current_run,
+)
 from controllerkit.controller._runner import Runner
 from controllerkit.controller._runtime import Clock, Runtime
 from controllerkit.controller._workers import STUCK_SECONDS
@@ -31,11 +39,13 @@ __all__ = [
     "Health",
     "KeyFilter",
     "ManagerView",
+    "ObjectChange",
     "Phase",
     "Reconciler",
     "Requeue",
     "Revoked",
     "Run",
+    "RunReport",
     "Runner",
     "Runtime",
     "Status",
@@ -50,8 +60,11 @@ __all__ = [
     "any_of",
     "check_arguments",
     "current_run",
+    "current_wrapper",
     "generation_changed",
     "labels_changed",
     "policy_rule",
     "record_write",
+    "reporting",
+    "wrapping_runs",
 ]

@@ -19,6 +19,7 @@ from controllerkit.controller.dependencies._activity import Activity
 from controllerkit.errors import ApiError, Error, NotReady
 from controllerkit.objects import Key
 from controllerkit.queue import Pending, RateLimiter, WorkersQueue
+from controllerkit.watch import Reply
 
 KeyFilter = Callable[[Any], bool]
 
@@ -218,6 +219,8 @@ class Run(msgspec.Struct, eq=False):
     thread: int | None = None
     # Whether its code goes on although it was cancelled. The fence then refuses its writes.
     revoked: bool = False
+    # Its writes in order, if somebody has asked for a report of it.
+    written: list[Reply] | None = None
 
     @property
     def active(self) -> bool:

@@ -122,7 +122,7 @@ class Runner:
                 if other.name == self.name and (other.schedule.running or other.tasks.any_alive):
                     self.follow(other)
             self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.lineage, []))
-            call = traced(self.name, self._call)
+            call = self.schedule.runtime.wrap(traced(self.name, self._call))
             self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
 
     def follow(self, predecessor: "Runner") -> None:

@@ -1,6 +1,6 @@
 """What all the controllers of one manager share, and what outlasts each of them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -28,10 +28,14 @@ class Clock:
 
 
 class Runtime:
-    """`finished_tasks` has what stopped controllers leave to their successors, by lineage."""
+    """`finished_tasks` has what stopped controllers leave to their successors, by lineage.
+
+    `wrap` is put around each controller's callback, by a tool that shows or tests its runs.
+    """
 
     def __init__(self) -> None:
         self.clock = Clock()
+        self.wrap: Callable[[Any], Any] = lambda call: call
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
 
 

@@ -25,6 +25,7 @@ from controllerkit.controller import (
     Runtime,
     check_arguments,
     current_run,
+    current_wrapper,
 )
 from controllerkit.errors import Error
 from controllerkit.manager._arguments import (
@@ -166,6 +167,7 @@ class Manager:
         if self._phase is not ManagerPhase.NEW:
             raise RuntimeError("a manager runs once; make a new one, with the same controllers")
         self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
+        self._runtime.wrap = current_wrapper()
         try:
             await self._operate(self._boot(), cancellable=True)
         except BaseException:

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import NoReturn
 
 import anyio
@@ -67,7 +67,9 @@ async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
             await manager.wait()
 
     async def listen(signals: AsyncIterator[signal.Signals]) -> None:
-        log.info("stopping", signal=(await anext(signals)).name)
+        first = await anext(signals)
+        with suppress(OSError):  # The reader of the log may have gone first.
+            log.info("stopping", signal=first.name)
         if managers:
             managers[0].request_stop()
         else:

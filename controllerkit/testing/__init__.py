@@ -1,6 +1,7 @@
 """Test controllers against a real API server, and through the faults of a real cluster."""
 
 from controllerkit.testing._control_plane import ControlPlane
+from controllerkit.testing._eventually import eventually
 from controllerkit.testing._faults import Fault
 from controllerkit.testing._install import install
 from controllerkit.testing._kubelet import Kubelet
@@ -15,6 +16,7 @@ __all__ = [
     "FaultProxy",
     "Kubelet",
     "Request",
+    "eventually",
     "install",
     "register_webhooks",
     "settle",

@@ -8,9 +8,8 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.apps.v1 import StatefulSet
 from controllerkit.kinds.core.v1 import Pod, Secret
-from controllerkit.testing import FaultProxy, Kubelet, install, settle, skip_ahead
+from controllerkit.testing import FaultProxy, Kubelet, eventually, install, settle, skip_ahead
 from examples.database.main import POLL_SECONDS, Database, DatabaseSpec, manager
-from tests.support import eventually
 
 
 @pytest.fixture

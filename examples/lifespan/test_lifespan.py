@@ -1,8 +1,7 @@
 from aiohttp.test_utils import TestClient, TestServer
 
-from controllerkit.testing import Kubelet
+from controllerkit.testing import Kubelet, eventually
 from examples.lifespan.main import application, manager
-from tests.support import eventually
 
 WEB = {
     "apiVersion": "apps/v1",

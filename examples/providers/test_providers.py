@@ -7,9 +7,8 @@ import aiohttp
 import controllerkit as ck
 from controllerkit.inventory import Server
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
-from controllerkit.testing import install
+from controllerkit.testing import eventually, install
 from examples.providers.main import Fleet, Provider, ProviderSpec
-from tests.support import eventually
 
 
 def credentials(kubeconfig):

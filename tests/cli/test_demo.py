@@ -53,8 +53,8 @@ def test_the_demo_tells_its_story_in_plain_text_when_piped(start):
     output, errors = demo.communicate()
     assert (demo.returncode, errors) == (0, ""), output
     assert "\x1b" not in output
-    assert output.count("apply deployments: HTTP 500") == 2
-    for text in ("add of Secret", "no request", "attempt 3", "list deployments, watch deployments"):
+    assert output.count("cannot apply deployments.apps") == 2
+    for text in ("add of Secret", "no write", "attempt 3", "apply Deployment", "write file"):
         assert text in output
     assert "All 10 checks passed." in output
 

@@ -45,7 +45,6 @@ async def _acts(narrator: Narrator, plane: ControlPlane) -> None:
 async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> None:
     narrator.act("An operator", "examples/webapp (a stand-in plays the kubelet: no container runs)")
     manager = _webapp.manager(client=proxy.client(), namespaces=[_NAMESPACE], lease=None, http=None)
-    narrator.follow(manager.runnables[0], proxy)
 
     async def reports(reason: str, ready: int) -> bool:
         app = await you.get(WebApp, "shop")
@@ -56,7 +55,7 @@ async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> 
     async def has_no_service() -> bool:
         return await you.get(Service, "shop") is None
 
-    async with manager:
+    async with narrator.following(manager):
         await narrator.step("Create a WebApp that names a Secret which does not exist yet")
         spec = WebAppSpec(image="shop:1", secret_name="keys", replicas=1, port=8000)
         await you.create(WebApp(metadata=ObjectMeta(name="shop"), spec=spec))
@@ -85,8 +84,8 @@ async def _change_kinds(narrator: Narrator, you: Client, proxy: FaultProxy, root
     narrator.act("Changing kinds", "examples/sync (copies the kinds that a Sync names to files)")
     engine = _sync.Engine(_sync.Files(root))
     manager = Manager(
-        narrator.follow(Controller(Sync, engine.reconcile, workers=1), proxy),
-        builder=per_kind(lambda gvk: narrator.follow(engine.controller_for(gvk), "write file")),
+        Controller(Sync, engine.reconcile, workers=1),
+        builder=per_kind(lambda gvk: narrator.label(engine.controller_for(gvk), "write file")),
         client=proxy.client(),
         namespaces=[_NAMESPACE],
     )
@@ -96,7 +95,7 @@ async def _change_kinds(narrator: Narrator, you: Client, proxy: FaultProxy, root
     async def has_files(*names: str) -> bool:
         return {path.name for path in root.glob("*/demo/*.json")} == set(names)
 
-    async with manager:
+    async with narrator.following(manager):
         await narrator.step("Create a Sync that names ConfigMaps")
         spec = SyncSpec(kinds=[config_maps])
         await you.create(Sync(metadata=ObjectMeta(name="backup"), spec=spec))

@@ -18,6 +18,8 @@ _WOKEN_AS_FRESH = 8
 
 
 def record_write(run: Run, reply: Reply) -> None:
+    if run.written is not None:
+        run.written.append(reply)
     if run.schedule.tracked and run.active:
         run.record().writes.add(reply)
         run.schedule.note_turn()

@@ -1,0 +1,84 @@
+"""A report of each run, for the tools that show or test reconciles. Unasked, it costs nothing."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from controllerkit.controller._run import ObjectChange, Trigger, current_run, not_ready
+from controllerkit.controller._workers import Callback
+from controllerkit.errors import NotReady
+from controllerkit.watch import Reply
+
+Wrapper = Callable[[Callback], Callback]
+
+_wrappers: ContextVar[tuple[Wrapper, ...]] = ContextVar("controllerkit_wrappers", default=())
+
+
+@dataclass(kw_only=True)
+class RunReport:
+    """One run that has ended. `writes` are those that the server accepted, in order."""
+
+    controller: str
+    key: Any
+    cause: Trigger | ObjectChange
+    attempt: int
+    writes: list[Reply]
+    result: object = None
+    waiting: NotReady | None = None
+    error: BaseException | None = None
+
+
+@contextmanager
+def wrapping_runs(wrapper: Wrapper) -> Iterator[None]:
+    """Put `wrapper` around the callbacks of every manager that is entered inside this block."""
+    token = _wrappers.set((*_wrappers.get(), wrapper))
+    try:
+        yield
+    finally:
+        _wrappers.reset(token)
+
+
+def current_wrapper() -> Wrapper:
+    """What the enclosing blocks ask for. A manager keeps it, since its tasks inherit no context."""
+    wrappers = _wrappers.get()
+
+    def wrap(call: Callback) -> Callback:
+        for wrapper in wrappers:
+            call = wrapper(call)
+        return call
+
+    return wrap
+
+
+def reporting(listener: Callable[[RunReport], None]) -> Wrapper:
+    """A wrapper that tells `listener` of each run as it ends. The listener must not raise."""
+
+    def wrap(call: Callback) -> Callback:
+        async def reported(key: Any) -> Any:
+            run = current_run.get()
+            assert run is not None
+            schedule, run.written = run.schedule, []
+            report = RunReport(
+                controller=schedule.name,
+                key=key,
+                cause=schedule.cause(key),
+                attempt=schedule.queue.retries(key) + 1,
+                writes=run.written,
+            )
+            try:
+                report.result = await call(key)
+            except (Exception, asyncio.CancelledError) as error:
+                report.waiting = not_ready(error)
+                report.error = None if report.waiting else error
+                raise
+            finally:
+                run.written = None
+                listener(report)
+            return report.result
+
+        return reported
+
+    return wrap
