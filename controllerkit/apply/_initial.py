@@ -151,9 +151,18 @@ def _echo(wanted: Any, path: Path, live: Any, owned: FieldSet | None) -> None:
     was_empty = wanted.get(step) == {}
     if isinstance(rest[0], str):
         wanted.setdefault(step, {})
+    if inner is None and _has_more(wanted.get(step), rest):
+        inner = {}  # It may be atomic, and what we send would then replace the live value.
     _echo(wanted.get(step), rest, value, inner)
     if wanted.get(step) == {} and not was_empty:
         del wanted[step]
+
+
+def _has_more(wanted: Any, path: Path) -> bool:
+    """Whether anything of `wanted` is sent, apart from `path`."""
+    if not path or not isinstance(wanted, dict):
+        return bool(path and wanted)
+    return any(name != path[0] or _has_more(each, path[1:]) for name, each in wanted.items())
 
 
 def _below(owned: FieldSet | None) -> FieldSet | None:

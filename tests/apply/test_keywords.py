@@ -254,3 +254,34 @@ async def test_update_with_what_was_read_changes_nothing(kube_client):
         assert updated["metadata"]["resourceVersion"] == first.metadata.resource_version
     first.metadata.labels = {"edited": "yes"}
     assert (await kube_client.update(first)).metadata.generation == 1
+
+
+class Pool(ck.Struct):
+    name: str
+    zone: str = "a"
+    count: int | None = None
+
+
+class PoolsSpec(ck.Struct):
+    pools: list[Pool]
+
+
+class Pooled(ck.Resource, api_version="apply.tests.example.com/v1"):
+    spec: PoolsSpec
+
+
+async def test_initial_value_inside_an_atomic_list_survives_another_writers_edit(kube_client):
+    await install(kube_client, Pooled)
+
+    async def apply_pools(*pools):
+        obj = Pooled(metadata=ck.ObjectMeta(name="x"), spec=PoolsSpec(pools=list(pools)))
+        await put(kube_client, obj, initial=["spec.pools[*].count"])
+        return (await kube_client.get(Pooled, "x")).spec.pools
+
+    await apply_pools(Pool(name="hot", count=1))
+    scaled = [{"op": "replace", "path": "/spec/pools/0/count", "value": 5}]
+    await kube_client.patch(Pooled, "x", scaled, "json", field_manager="autoscaler")
+    assert await apply_pools(Pool(name="new", count=2), Pool(name="hot", zone="b", count=1)) == [
+        Pool(name="new", count=2),
+        Pool(name="hot", zone="b", count=5),
+    ]

@@ -243,3 +243,16 @@ async def test_prune_behind_a_stale_cache_spares_only_a_child_that_was_orphaned(
     await kube_client.patch(MAP, "x", {"metadata": change})
     await in_run(lambda ctx: ctx.prune(owner))
     assert (await kube_client.get(MAP, "x") is not None) == orphaned
+
+
+async def test_create_if_missing_moves_the_owner_reference_to_the_owners_version(
+    kube_client, owner, in_run
+):
+    made = await in_run(lambda ctx: ctx.create_if_missing(config_map("x", {"a": "1"}), owner))
+    older = Gadget.api_version.replace("/v1", "/v1alpha1")
+    change = [{"op": "replace", "path": "/metadata/ownerReferences/0/apiVersion", "value": older}]
+    await kube_client.patch(MAP, "x", change, "json")
+    await quiet(in_run.manager)
+    again = await in_run(lambda ctx: ctx.create_if_missing(config_map("x", {"a": "2"}), owner))
+    assert again["metadata"]["ownerReferences"] == made["metadata"]["ownerReferences"]
+    assert again["data"] == {"a": "1"}

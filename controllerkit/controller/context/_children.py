@@ -9,9 +9,10 @@ from controllerkit.apply import Applied, Check, Desired, Postponed, apply
 from controllerkit.client import Write
 from controllerkit.cluster import scoped_key
 from controllerkit.controller._run import LEAVING
+from controllerkit.controller.context._guarded import Stored, patch_guarded
 from controllerkit.controller.context._owners import Owner, Owners
 from controllerkit.controller.context._view import RunView
-from controllerkit.errors import AlreadyExists, Conflict, NotReady, PermanentError
+from controllerkit.errors import AlreadyExists, Conflict, Forbidden, NotReady, PermanentError
 from controllerkit.objects import GVK, Key, Kind, kind_of
 from controllerkit.watch import Cache, Entry
 
@@ -128,7 +129,27 @@ class Children:
                     raise
         if owner is not None and entry.owner is not None and entry.owner.uid != owner.uid:
             await self._refuse(cache, entry, owner)
+        if owner and entry.owner and entry.owner.api_version != owner.resource.gvk.api_version:
+            entry = await self._follow_version(desired, entry, owner)
         return cache.decode(kind, entry)
+
+    async def _follow_version(self, desired: Desired, entry: Entry, owner: Owner) -> Entry:
+        """The garbage collector ignores a reference to a version that is no longer served."""
+
+        def compute(stored: Stored) -> Stored | None:
+            old = stored["metadata"].get("ownerReferences") or []
+            version = {"apiVersion": owner.reference["apiVersion"]}
+            new = [each | version if each["uid"] == owner.uid else each for each in old]
+            return None if new == old else {"metadata": {"ownerReferences": new}}
+
+        shared, stored = self._shared, msgspec.json.decode(entry.data)
+        try:
+            reply = await patch_guarded(shared.client, desired.resource, stored, compute)
+        except Forbidden as error:
+            event = "cannot update the version in an owner reference"
+            shared.warn_once(event, str(desired.resource), error)
+            return entry
+        return shared.cluster.uncached_entry(reply) if reply else entry
 
     async def prune(self, owned_by: Any) -> None:
         shared, owner = self._shared, await self._owners.of(owned_by)

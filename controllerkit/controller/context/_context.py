@@ -180,7 +180,7 @@ class Context(OfOneRun):
         return stored
 
     async def create_if_missing(self, obj: T, owner: Any = None) -> T:
-        """Create `obj` unless it exists, and return the stored object. It never updates.
+        """Create `obj` unless it exists, and return the stored object. It updates no field.
 
         So one that exists without an owner is returned as it is. One of another owner is refused.
         """
