@@ -51,10 +51,13 @@ class Owners:
     def __init__(self, view: RunView) -> None:
         self._view = view
         self._seen: dict[str, Entry] = {}
+        self._last: Owner | None = None
         self._turn: asyncio.Lock | None = None
 
     async def of(self, obj: Any) -> Owner:
-        return Owner(obj, await self._view.shared.client.resolve(kind_of(obj)))
+        if self._last is None or self._last.obj is not obj:
+            self._last = Owner(obj, await self._view.shared.client.resolve(kind_of(obj)))
+        return self._last
 
     async def check(self, owner: Owner, *, again: bool = False, adopting: bool = False) -> bool:
         """Raise `NotReady` unless the owner may get or lose a child. Say if it is terminating.

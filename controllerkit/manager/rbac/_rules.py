@@ -151,6 +151,8 @@ class Rules:
         if own.has_status and _has_context(controller):
             self._grant(own, scope, "patch", Necessity.POSSIBLE, "/status")
         if controller.owns:
+            # An owner is read before a child is made, even where no watch needs this.
+            self._grant(own, scope, "get", Necessity.UNCHECKED)
             # Some clusters, OpenShift among them, ask for this to set `blockOwnerDeletion`.
             self._grant(own, scope, "update", Necessity.UNCHECKED, "/finalizers")
         return scope
