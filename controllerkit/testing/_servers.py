@@ -11,7 +11,8 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Servers:
             stack.enter_context(contextlib.closing(Port())).number for _ in range(3)
         )
         self.group = stack.enter_context(contextlib.closing(ProcessGroup()))
+        self.api_ports = {API_SERVER: self.port}
         self.url = f"https://127.0.0.1:{self.port}"
         self.credentials = Credentials(self.group.folder)
         self.kubeconfig = self.credentials.kubeconfig(self.url)
@@ -53,7 +55,8 @@ class Servers:
 
     def start(self, pause: Pause) -> None:
         self._start_etcd(pause)
-        self.start_api_server(pause)
+        for name in self.api_ports:
+            self.start_api_server(pause, name)
         if self._controllers:
             self._start_controller_manager(pause)
 
@@ -81,15 +84,27 @@ class Servers:
 
         self._wait(ETCD, ready, pause)
 
-    def start_api_server(self, pause: Pause) -> None:
+    @contextlib.contextmanager
+    def another_api_server(self) -> Iterator[str]:
+        """Make room for one more API server on the same etcd. Start it by the name given."""
+        name = f"{API_SERVER}.{len(self.api_ports) + 1}"
+        with contextlib.closing(Port()) as port:
+            self.api_ports[name] = port.number
+            try:
+                yield name
+            finally:
+                del self.api_ports[name]
+                self.group.kill(name)
+
+    def start_api_server(self, pause: Pause, name: str = API_SERVER) -> None:
         files = self.credentials
-        if API_SERVER not in self.group:
+        if name not in self.group:
             self._spawn(
-                API_SERVER,
+                name,
                 f"--etcd-servers={self._etcd_url}",
                 "--bind-address=127.0.0.1",
                 "--advertise-address=127.0.0.1",
-                f"--secure-port={self.port}",
+                f"--secure-port={self.api_ports[name]}",
                 f"--cert-dir={self.group.folder}",
                 f"--tls-cert-file={files.serving_file}",
                 f"--tls-private-key-file={files.serving_file}",
@@ -107,7 +122,7 @@ class Servers:
                 "--allow-privileged",
                 *self._flags,
             )
-        self._wait_for_paths(API_SERVER, pause, "/readyz", "/api/v1/namespaces/default")
+        self._wait_for_paths(name, pause, "/readyz", "/api/v1/namespaces/default")
 
     def _start_controller_manager(self, pause: Pause) -> None:
         self._spawn(
@@ -150,8 +165,8 @@ class Servers:
             and (snapshot / "member").is_dir()
         ):
             raise ValueError(f"{snapshot!r} is not a snapshot of this control plane")
-        # The other two hold caches from what is about to become the future.
-        self.group.kill(CONTROLLER_MANAGER, API_SERVER, ETCD)
+        # The other programs hold caches from what is about to become the future.
+        self.group.kill(CONTROLLER_MANAGER, *self.api_ports, ETCD)
         shutil.rmtree(self._data)
         shutil.copytree(snapshot, self._data)
         self.start(pause)
@@ -166,10 +181,11 @@ class Servers:
         # The programs get none of our environment: etcd reads ETCD_*, and the others would find
         # the cluster that we run in. Fewer garbage collections make the start cheaper.
         env = {"PATH": os.defpath, "HOME": str(self.group.folder), "GOGC": "300"}
-        self.group.spawn(name, [self.assets / name, *flags], env)
+        self.group.spawn(name, [self.assets / name.partition(".")[0], *flags], env)
 
     def _wait_for_paths(self, name: str, pause: Pause, *paths: str) -> None:
-        self._wait(name, lambda: all(self._api("GET", path, timeout=5) for path in paths), pause)
+        get = partial(self._api, "GET", timeout=5, port=self.api_ports.get(name))
+        self._wait(name, lambda: all(map(get, paths)), pause)
 
     def _wait(self, name: str, ready: Callable[[], bool], pause: Pause) -> None:
         deadline = time.monotonic() + self._timeout
@@ -183,9 +199,11 @@ class Servers:
                 raise Unreachable(f"{name} was not ready after {self._timeout:g} s:\n{log}")
             pause()
 
-    def _api(self, method: str, path: str, body: Any = None, timeout: float = 60) -> bytes:
+    def _api(
+        self, method: str, path: str, body: Any = None, timeout: float = 60, port: int | None = None
+    ) -> bytes:
         connection = http.client.HTTPSConnection(
-            "127.0.0.1", self.port, timeout=timeout, context=self._tls
+            "127.0.0.1", port or self.port, timeout=timeout, context=self._tls
         )
         login = {"Authorization": f"Bearer {self.credentials.admin_token}"}
         return _request(API_SERVER, connection, method, path, body, login)

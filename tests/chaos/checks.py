@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 
 import controllerkit as ck
+from tests.chaos.replicas import Replicas
 from tests.chaos.subjects import Subjects, children_of, value_of
 from tests.chaos.world import (
     CONFIG_MAP,
@@ -27,10 +28,17 @@ Truth = dict[ck.GVK, Objects]
 
 class Checks:
     def __init__(
-        self, world: World, client: ck.Client, subjects: Subjects, report: Report, patience: float
+        self,
+        world: World,
+        client: ck.Client,
+        subjects: Subjects,
+        replicas: Replicas | None,
+        report: Report,
+        patience: float,
     ) -> None:
         self._world, self._client, self._subjects = world, client, subjects
         self._report, self._patience = report, patience
+        self._replicas = replicas
         self._reported: set[tuple[str, str]] = set()
 
     async def converge(self, *, copies_only: bool = False) -> bool:
@@ -63,6 +71,7 @@ class Checks:
         if not copies_only:
             problems += [*self._last_states(truth), *self._widgets(truth)]
             problems += [Finding("idle", f"{k.kind} {key}", "runs") for k, key in subjects.held]
+            problems += await self._replicas.problems() if self._replicas else []
         for kind, objects in truth.items():
             rows = {ck.Key.of(o): comparable(o) for o in await subjects.collector.db.list(kind)}
             wanted = _within(subjects.inventory_options, objects)

@@ -83,7 +83,9 @@ def _tasks() -> Counter[str]:
 def _is_the_proxys(task: asyncio.Task[Any]) -> bool:
     step: Any = task.get_coro()
     while frame := getattr(step, "cr_frame", None):
-        if frame.f_globals["__name__"].startswith("controllerkit.testing."):
+        if frame.f_globals["__name__"].startswith(
+            ("controllerkit.testing.", "tests.chaos.balancer")
+        ):
             return True
         step = step.cr_await
     return False

@@ -13,31 +13,36 @@ import tempfile
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import controllerkit as ck
 from controllerkit.testing import ControlPlane, FaultProxy, install
+from tests.chaos.balancer import ApiServers
 from tests.chaos.checks import Checks
 from tests.chaos.faults import FAULTS, inflict
 from tests.chaos.gauges import Gauges, listening
+from tests.chaos.replicas import MISHAPS, Replicas
 from tests.chaos.subjects import Subjects
 from tests.chaos.world import CONFIG_MAP, CRD, NAMESPACE, SECRET, Report, World, deck, state_of
 from tests.chaos.writer import Writer
 from tests.support import eventually
 
-UPHEAVALS = ("none", "none", "restart", "compact", "restore", "reinstall", "reinstall")
+UPHEAVALS = ("none", "restart", "restart", "compact", "restore", "reinstall", "reinstall")
 
 _STEP_SECONDS = 120  # Whatever takes longer has hung.
 _CONFIG_MAP_WATCHES = 4  # In the home namespace: two caches, a stream and the inventory.
-_BALLAST = 80
+_BALLAST = 120
 _WRITES_AFTER_RESTORE = 10
 
 
 @dataclass(frozen=True)
 class Plan:
-    """No round begins after `seconds` or `rounds`. `patience` is how long a calm may take."""
+    """No round begins after `seconds` or `rounds`. `patience` is how long a calm may take.
+
+    With `mishaps`, replicas run beside the rest, and suffer two of those in each storm.
+    """
 
     seed: int
     seconds: float = math.inf
@@ -48,6 +53,9 @@ class Plan:
     fault_pause: float = 2
     upheavals: tuple[str, ...] = UPHEAVALS
     patience: float = 60
+    http2: bool = True
+    api_servers: int = 2
+    mishaps: tuple[str, ...] = MISHAPS
 
 
 async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = print) -> Report:
@@ -62,12 +70,19 @@ async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = prin
             namespace = {"apiVersion": "v1", "kind": NAMESPACE.kind, "metadata": {"name": name}}
             await admin.create(namespace)
         await install(admin, *world.classes.values())
-        proxy = await stack.enter_async_context(FaultProxy(plane, namespace=world.home))
+        servers = await stack.enter_async_context(ApiServers(plane).running(plan.api_servers))
+        proxy = FaultProxy(plane, namespace=world.home, http2=plan.http2)
+        await stack.enter_async_context(proxy)
+        proxy._hub.port = servers.steady.port
+        replicas = None
+        if plan.mishaps:
+            replicas = Replicas(plane, servers.unsteady, admin, world, report)
+            await stack.enter_async_context(replicas.running())
         client = await stack.enter_async_context(proxy.client(timeout=4, watch_silence=5))
         subjects = Subjects(world, client, folder, report)
         await stack.enter_async_context(subjects.running())
         await subjects.restart(world.changing_kinds)
-        rounds = _Rounds(plan, plane, proxy, admin, world, subjects, report)
+        rounds = _Rounds(plan, plane, servers, proxy, admin, world, subjects, replicas, report)
         while report.rounds < plan.rounds and time.monotonic() - began < plan.seconds:
             report.rounds += 1
             found = len(report.findings)
@@ -86,16 +101,20 @@ class _Rounds:
         self,
         plan: Plan,
         plane: ControlPlane,
+        servers: ApiServers,
         proxy: FaultProxy,
         admin: ck.Client,
         world: World,
         subjects: Subjects,
+        replicas: Replicas | None,
         report: Report,
     ) -> None:
         self._plan, self._plane, self._proxy, self._admin = plan, plane, proxy, admin
         self._world, self._subjects, self._report = world, subjects, report
+        self._servers, self._replicas = servers, replicas
+        self._mishaps = deck(self._rng("mishaps"), plan.mishaps)
         self._writer = Writer(world, admin, report)
-        self._checks = Checks(world, admin, subjects, report, plan.patience)
+        self._checks = Checks(world, admin, subjects, replicas, report, plan.patience)
         self._gauges = Gauges(proxy, report, plan.patience)
         self._upheavals = deck(self._rng("upheavals"), plan.upheavals)
 
@@ -156,6 +175,10 @@ class _Rounds:
                 tasks.create_task(repeat("own writes", 1, self._read_own_write))
                 for name in ("faults", "overlapping faults") if plan.faults else ():
                     tasks.create_task(repeat(name, plan.fault_pause, fault))
+                if self._replicas:
+                    write = self._replicas.write_something
+                    tasks.create_task(repeat("flocks", 2 / plan.writes_per_second, write))
+                    tasks.create_task(self._trouble_replicas())
                 before = self._rng("moment").uniform(0.2, 0.9) * plan.storm_seconds
                 await asyncio.sleep(before)
                 await self._upheave(upheaval)
@@ -165,6 +188,12 @@ class _Rounds:
                 over.set()
         finally:
             self._subjects.stormy = False
+
+    async def _trouble_replicas(self) -> None:
+        rng = self._rng("mishap")
+        for _ in range(2):
+            await asyncio.sleep(rng.uniform(0.2, 0.5) * self._plan.storm_seconds)
+            await self._replicas.suffer(next(self._mishaps), rng)
 
     async def _restart_kinds(self, rng: random.Random) -> None:
         kinds = [kind for kind in self._world.changing_kinds if rng.random() < 0.7]
@@ -184,13 +213,13 @@ class _Rounds:
 
     async def _upheave(self, upheaval: str) -> None:
         if upheaval == "restart":
-            await self._plane.restart_api_server()
+            await self._servers.restart_in_turn(self._rng("restart"))
         elif upheaval == "compact":
             # Writes go on unseen, and the versions from which the watches would resume expire.
             with self._proxy.refuse_connections():
                 await asyncio.sleep(1)
                 await self._plane.compact()
-                await self._plane.restart_api_server()
+                await self._servers.restart_in_turn(self._rng("restart"))
         elif upheaval == "reinstall":
             await self._reinstall(self._rng("reinstall"))
 
@@ -219,13 +248,15 @@ class _Rounds:
             await self._writer.put(kind, key, rng)
         await self._checks.converge()
         writes = itertools.count()
-        with self._proxy.answer(
-            503, verb=("patch", "delete"), where=lambda _: next(writes) >= _WRITES_AFTER_RESTORE
-        ):
-            await self._plane.restore(snapshot)
-            shutil.rmtree(snapshot)
-            await self._checks.converge(copies_only=True)
-            self._subjects.awaiting_cleanup.clear()  # Those made since have never existed.
+        async with self._replicas.through_a_restore() if self._replicas else nullcontext():
+            with self._proxy.answer(
+                503, verb=("patch", "delete"), where=lambda _: next(writes) >= _WRITES_AFTER_RESTORE
+            ):
+                await self._plane.restore(snapshot)
+                shutil.rmtree(snapshot)
+                await self._checks.converge(copies_only=True)
+                self._subjects.awaiting_cleanup.clear()  # Those made since have never existed.
+            await self._checks.converge()
 
     async def _delete_in_a_gap(self) -> None:
         """Delete an object while no watch is open, so that only a new list can tell."""

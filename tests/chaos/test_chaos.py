@@ -13,6 +13,7 @@ from controllerkit.watch._namespace import NamespaceInformer
 from tests.chaos.__main__ import main
 from tests.chaos.faults import FAULTS
 from tests.chaos.gauges import SLACK, Gauges
+from tests.chaos.replicas import Ledger
 from tests.chaos.run import Plan, run
 from tests.chaos.world import Report
 
@@ -23,6 +24,8 @@ SHORT = Plan(
     writes_per_second=20,
     fault_pause=0.2,
     upheavals=("reinstall", "restore"),
+    api_servers=1,
+    mishaps=(),
 )
 # What is broken stays broken, so waiting longer would show nothing more.
 DRILLS_ONLY = replace(SHORT, rounds=1, storm_seconds=0, faults=(), upheavals=("none",), patience=1)
@@ -39,6 +42,33 @@ async def test_everything_converges_and_stays_level_through_a_short_run(own_cont
     assert report.faults.keys() == set(FAULTS)
     assert report.writes["create"] and report.reconciles["succeeded"]
     assert len(report.levels) == 2
+
+
+async def test_replicas_outlast_a_silent_balancer_and_servers_that_restart(own_control_plane):
+    """The rest of this run speaks HTTP/1.1."""
+    plan = replace(SHORT, rounds=1, upheavals=("restart",), http2=False, api_servers=2)
+    report = await run(own_control_plane, replace(plan, mishaps=("silence", "terminate")))
+    assert not report.findings, str(report)
+    assert report.upheavals["silent connections"] >= 4
+    assert report.upheavals["terminate of a replica"] == 2
+    assert report.writes["for replicas"] and report.reconciles["in replicas"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "checks"),
+    [
+        ([(1, "start", 0), (2, "start", 0)], ["held twice"]),
+        ([(1, "start", 0), (1, "gone", 0), (2, "start", 0), (2, "end", 0), (1, "start", 0)], []),
+        ([(1, "wrote", 7), (2, "read", 7), (2, "read", 6)], ["stale read"]),
+        ([(1, "wrote", 7), (0, "restoring", 0), (0, "restored", 0), (2, "read", 6)], []),
+    ],
+)
+def test_replicas_that_overlap_or_read_the_past_are_reported(lines, checks):
+    report = Report(0, print)
+    ledger = Ledger(report)
+    for pid, what, version in lines:
+        ledger.take(pid, what, "key", version)
+    assert [finding.check for finding in report.findings] == checks
 
 
 async def test_a_relist_that_keeps_deleted_objects_is_reported(own_control_plane, monkeypatch):
