@@ -31,6 +31,7 @@ _LEVEL = -1  # Against level 1, this reads twice as fast and packs about a tenth
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
 _SHARED_VALUES = 4096
+_SHARED_BY_AN_ENTRY, _SPARE_VALUES = 2, 32
 _SHARED_BYTES = 2048
 
 
@@ -196,6 +197,11 @@ class EntryMaker:
             header.finalizers and self._share(header.finalizers, header.finalizers),
             managers,
         )
+
+    def trim(self, entries: int) -> None:
+        """Forget the shared values if they are so many that most belong to entries that are gone."""
+        if len(self._shared) > _SHARED_BY_AN_ENTRY * entries + _SPARE_VALUES:
+            self._shared.clear()
 
     @staticmethod
     def _transformed(transform: Callable[[bytes], Any], data: bytes, header: Header) -> bytes:

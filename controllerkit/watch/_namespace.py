@@ -189,6 +189,7 @@ class NamespaceInformer:
                 put(entry.key, entry)
         self._advance(version)
         if events:
+            self._cache.maker.trim(len(stored))
             self._changed_at = (*self._changed_at[1:], asyncio.get_running_loop().time())
         if len(events) > _ITEMS_BETWEEN_YIELDS:
             await asyncio.sleep(0)

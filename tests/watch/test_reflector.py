@@ -352,3 +352,13 @@ async def test_a_resource_whose_versions_keep_falling_stops_alarming_the_others(
     await asyncio.sleep(601)
     history.went_back(odd)
     assert heard.count("sound") == 4
+
+
+@virtual_time
+async def test_objects_that_come_and_go_leave_no_shared_values_behind():
+    script = Script()
+    async with cache_of(script) as cache:
+        for n in range(500):
+            script.put("a", labels={"round": str(n)})
+        await eventually(lambda: held(cache) == truth(script))
+        assert len(cache.maker._shared) < 50
