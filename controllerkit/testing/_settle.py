@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from typing import Any
 
 from controllerkit._checks import check_positive
-from controllerkit._tasks import deadline
+from controllerkit._tasks import deadline, together
 from controllerkit.controller import Phase, Runner
 from controllerkit.errors import KindNotServed, WaitTimeout
 from controllerkit.manager import Manager, ManagerPhase, snapshot_of
@@ -96,7 +96,7 @@ class _Watcher:
                 await self._hub.events.flush()
                 self._doing = "the caches are being listed again"
                 await self._await_new_kinds()
-                await self._hub.catch_up(patience=None)
+                await together(cache.relist() for cache in self._hub.caches)
                 self._doing = "objects keep changing"
                 await self.until_idle()
             if not changes or runs == self._count_runs():

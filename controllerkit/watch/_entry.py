@@ -199,7 +199,7 @@ class EntryMaker:
         )
 
     def trim(self, entries: int) -> None:
-        """Forget the shared values if they are so many that most belong to entries that are gone."""
+        """Forget the shared values once they far outnumber the entries that could use them."""
         if len(self._shared) > _SHARED_BY_AN_ENTRY * entries + _SPARE_VALUES:
             self._shared.clear()
 
