@@ -184,7 +184,9 @@ class _Rounds:
                 await self._upheave(upheaval)
                 await asyncio.sleep(plan.storm_seconds - before)
                 # The first storm goes on until every sort of fault has had a turn.
-                await eventually(lambda: self._report.faults.keys() >= set(plan.faults), math.inf)
+                await eventually(
+                    lambda: self._report.faults.keys() >= set(plan.faults), _STEP_SECONDS
+                )
                 over.set()
         finally:
             self._subjects.stormy = False
