@@ -24,7 +24,9 @@ def manifests_of(example, namespace):
     return list(yaml.safe_load_all(result.stdout))
 
 
-@pytest.mark.parametrize("example", ["labeler", "database", "replicator", "sync", "lifespan"])
+@pytest.mark.parametrize(
+    "example", ["labeler", "database", "replicator", "gitops", "sync", "lifespan"]
+)
 async def test_the_server_accepts_the_manifests(example, kube_client, kube_namespace):
     manifests = manifests_of(example, kube_namespace)
     stored = [await kube_client.apply(each, force=True, dry_run=True) for each in manifests]

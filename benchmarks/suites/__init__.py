@@ -1,6 +1,6 @@
 """Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
 
-from benchmarks.suites import caching, inventory, listing, local, scaling, watching
+from benchmarks.suites import caching, inventory, listing, local, scaling, sets, watching
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -18,6 +18,8 @@ BENCHMARKS = {
         watching.LATENCY,
         scaling.SHARDS,
         watching.CHURN,
+        sets.APPLY_SET,
+        sets.SET_GROWTH,
         scaling.GROWTH,
         scaling.MANY_NAMESPACES,
         scaling.MANY_KINDS,

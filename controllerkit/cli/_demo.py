@@ -7,7 +7,7 @@ from controllerkit.cli._common import console
 
 @click.command("demo")
 def command() -> None:
-    """Watch two operators at work on a local control plane.
+    """Watch three operators at work on a local control plane.
 
     Starts etcd and a real API server on loopback, shows the reconciles as they happen, checks each
     outcome, and removes everything. Your own cluster and kubeconfig are not used. The first run

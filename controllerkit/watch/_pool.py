@@ -23,7 +23,7 @@ class Pool:
     ) -> None:
         self._client = client
         self._configured = configured
-        self._namespaces = namespaces
+        self.namespaces = namespaces
         self._manager = manager
         self._gvks: dict[Kind, GVK] = {}
         self._shared: dict[Hashable, Cache] = {}
@@ -57,9 +57,16 @@ class Pool:
         identity, spec = await self._describe(kind, options, headers)
         cache = self._shared.get(identity)
         if cache is None:
-            cache = Cache(self._client, spec, namespaces=self._namespaces, manager=self._manager)
+            cache = Cache(self._client, spec, namespaces=self.namespaces, manager=self._manager)
             self._shared[identity] = cache
             self._identities[cache] = identity
+        return self.adopt(cache)
+
+    def acquire_exactly(self, gvk: GVK, options: ListOptions) -> Cache:
+        """Return a started cache of whole objects, whatever the scope and the user's choices."""
+        if (cache := self._shared.get(identity := (gvk, options))) is None:
+            cache = Cache(self._client, CacheOptions(gvk, options=options), manager=self._manager)
+            self._shared[identity], self._identities[cache] = cache, identity
         return self.adopt(cache)
 
     def adopt(self, cache: Cache) -> Cache:

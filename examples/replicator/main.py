@@ -4,8 +4,10 @@
     kubectl -n platform annotate secret registry replicator.example.com/to=shop,blog
     kubectl label namespace shop from.replicator.example.com/platform=accept
 
-A copy goes as soon as its source, the offer or the consent does. A Secret that is not a copy of
-this source is never written to, and Secrets without the role label are never even cached.
+An owner reference cannot cross namespaces, so the copies of a source are a set, which a finalizer
+deletes. A copy goes as soon as its source, the offer or the consent does. A Secret that is not a
+copy of this source is never written to, and the data of Secrets without the role label is never
+even cached.
 """
 
 import os
@@ -32,6 +34,17 @@ def source_of(secret: Secret) -> ck.Key | None:
     return ck.Key(origin, secret.metadata.name) if origin else None
 
 
+def copy_of(source: Secret, namespace: str) -> Secret:
+    meta = ck.ObjectMeta(
+        name=source.metadata.name,
+        namespace=namespace,
+        labels=copy_labels(source.metadata.namespace),
+        # A copy that cannot be updated, as when the type has changed, is made anew.
+        annotations={"controllerkit.dev/recreate": "Background"},
+    )
+    return Secret(metadata=meta, type=source.type, data=source.data)
+
+
 async def targets_of(source: Secret, ctx: ck.Context) -> set[str]:
     if source.type == "kubernetes.io/service-account-token":
         ctx.event(source, "Refused", "a service account's token is never copied", warning=True)
@@ -43,46 +56,47 @@ async def targets_of(source: Secret, ctx: ck.Context) -> set[str]:
     return offered & alive - {home}
 
 
-async def reconcile(key: ck.Key, ctx: ck.Context) -> ck.Requeue | None:
-    source = await ctx.get(Secret, key)
-    missing = await targets_of(source, ctx) if source else set()
+async def keep_copies(source: Secret | None, namespaces: set[str], ctx: ck.Context) -> None:
+    if source and namespaces:
+        await ctx.apply_set("copies", [copy_of(source, each) for each in sorted(namespaces)])
+    else:
+        await ctx.delete_set("copies")
+
+
+async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
+    source = await ctx.get(Secret, key)  # Also `None` once it has lost its label.
+    targets = await targets_of(source, ctx) if source else set()
     copies = ck.ListOptions(labels=copy_labels(key.namespace), fields={"metadata.name": key.name})
-    for copy in await ctx.list(Secret, copies):
-        meta = copy.metadata
-        # Both writes carry the version that was read, so they fail if it is no longer our copy.
-        # A copy that cannot be updated is deleted, and made anew below.
-        if source and meta.namespace in missing and copy.type == source.type and not copy.immutable:
-            missing.remove(meta.namespace)
-            if copy.data != source.data:
-                copy.data = source.data
-                await ctx.client.update(copy)
-        else:
-            version = meta.resource_version
-            await ctx.client.delete(Secret, ck.Key.of(copy), resource_version=version)
-    if source is None:
-        return None
-    refused = False
-    for namespace in sorted(missing):
-        meta = ck.ObjectMeta(name=key.name, namespace=namespace, labels=copy_labels(key.namespace))
-        try:
-            await ctx.client.create(Secret(metadata=meta, type=source.type, data=source.data))
-        except (ck.AlreadyExists, ck.Forbidden) as error:  # Such as a full quota.
-            ctx.event(source, "NotCopied", f"to {namespace}: {error}", warning=True)
-            refused = True
-    return ck.Requeue(after=60) if refused else None  # What is in the way is not watched.
+    holders = {copy.metadata.namespace for copy in await ctx.list(Secret, copies)}
+    try:
+        # A set prunes nothing while one of its objects is refused. So copies are withdrawn first:
+        # a namespace that refuses a new copy must not keep an old one alive elsewhere.
+        if holders - targets:
+            await keep_copies(source, holders & targets, ctx)
+        await keep_copies(source, targets, ctx)
+    except (ck.AlreadyExists, ck.Forbidden) as error:  # Such as a full quota.
+        if source is None:
+            raise
+        ctx.event(source, "NotCopied", str(error), warning=True)
+        raise ck.NotReady("NotCopied", after=60) from None  # What is in the way is not watched.
+
+
+async def remove_copies(source: Secret, ctx: ck.Context) -> None:
+    await ctx.delete_set("copies")
 
 
 def manager(**overrides: Any) -> ck.Manager:
-    writes = {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create", "update", "delete"]}
+    verbs = ["get", "list", "watch", "create", "patch", "delete"]
     sources = ck.Controller(
         Secret,
         reconcile,
         options=ck.ListOptions(labels={ROLE: "source"}),
         reads=[Namespace],
-        # An owner reference cannot cross namespaces. This needs no finalizer either: at the start,
-        # each copy wakes its source's key, even if the source went while no operator ran.
+        # At the start each copy wakes its source, which may have lost its label meanwhile.
         watches=[ck.Watch(Secret, source_of)],
-        rbac=[writes],
+        finalizer=ck.Finalizer("replicator.example.com/copies", remove_copies),
+        # A set's record is a ConfigMap.
+        rbac=[{"apiGroups": [""], "resources": ["secrets", "configmaps"], "verbs": verbs}],
     )
     settings: dict[str, Any] = {
         "name": "secret-replicator",

@@ -70,6 +70,18 @@ async def test_copies_follow_their_source(replicator, spaces, tokens, kube_clien
     async with replicator(lease=None) as operator:
         await settle(operator)
     assert await tokens() == {}
+    assert await kube_client.get(Secret, "registry") is None
+
+
+async def test_copies_go_when_their_source_loses_its_label(replicator, spaces, tokens, kube_client):
+    await kube_client.create(source(spaces["shop"]))
+    async with replicator(lease=None) as operator:
+        await settle(operator)
+        assert await tokens() == {"shop": b"one"}
+    await kube_client.patch(Secret, "registry", {"metadata": {"labels": None}})
+    async with replicator(lease=None) as operator:
+        await settle(operator)
+    assert await tokens() == {}
 
 
 async def test_someone_elses_secret_is_left_alone(replicator, spaces, tokens, kube_client):
@@ -80,10 +92,15 @@ async def test_someone_elses_secret_is_left_alone(replicator, spaces, tokens, ku
         await settle(operator)
         assert await tokens() == {"shop": b"one", "blog": b"theirs"}
 
+        # The refusal in one namespace does not keep a copy alive in another.
+        await kube_client.patch(Namespace, spaces["shop"], {"metadata": {"labels": None}})
+        await settle(operator)
+        assert await tokens() == {"blog": b"theirs"}
+
         await kube_client.delete(Secret, ck.Key.of(theirs))
         await skip_ahead(operator, 60)
         await settle(operator)
-        assert await tokens() == {"shop": b"one", "blog": b"one"}
+        assert await tokens() == {"blog": b"one"}
 
 
 async def test_a_service_accounts_token_is_never_copied(replicator, spaces, tokens, kube_client):

@@ -56,7 +56,7 @@ def test_the_demo_tells_its_story_in_plain_text_when_piped(start):
     assert output.count("cannot apply deployments.apps") == 2
     for text in ("add of Secret", "no write", "attempt 3", "apply Deployment", "write file"):
         assert text in output
-    assert "All 10 checks passed." in output
+    assert "All 15 checks passed." in output
 
 
 def test_a_wrong_outcome_fails_the_demo(start):
@@ -82,7 +82,7 @@ def test_ctrl_c_ends_the_demo_quietly_and_leaves_no_process(start):
     assert psutil.wait_procs(programs, timeout=10)[1] == []
 
 
-@pytest.mark.parametrize("name", ["webapp", "sync"])
+@pytest.mark.parametrize("name", ["webapp", "sync", "gitops"])
 def test_the_demo_runs_the_examples_themselves(name):
     inside = ROOT / "controllerkit" / "cli" / "_story" / f"_{name}.py"
     assert inside.read_text() == (ROOT / "examples" / name / "main.py").read_text()

@@ -125,6 +125,12 @@ class Failures:
             if cls.__module__ == Error.__module__ and all(isinstance(e, cls) for e in errors)
         )
         if isinstance(first, ApiError) and issubclass(shared, ApiError):
-            details = first.details if len(errors) == 1 else None
+            details = first.details if len(set(map(_cause_types, errors))) == 1 else None
             raise shared(message, first.status, first.reason, details, first.retry_after)
         raise shared(message)
+
+
+def _cause_types(error: Error) -> frozenset[str]:
+    """A controller tells by these whether an error only means that a namespace is being deleted."""
+    causes = error.details.get("causes") if isinstance(error, ApiError) else None
+    return frozenset(str(cause.get("reason")) for cause in causes or ())

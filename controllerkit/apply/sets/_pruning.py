@@ -121,16 +121,9 @@ class Pruner:
         if self._holds_members(reference, stored):
             return False
         if not live.terminating:
-            await self._client.delete(
-                resource.gvk,
-                live.key,
-                uid=live.uid,
-                resource_version=live.version,
-                propagation="Background",
-                dry_run=self._dry_run,
-            )
+            is_gone = await self._delete(resource, live)
             self._result.pruned.append(reference)
-            if self._dry_run or not _is(live, await read(self._client, resource, live.key)):
+            if is_gone:
                 return True
         # Through a controller this read subscribes, so that the object's end wakes the key.
         seen = await self._access.get(resource, live.key, expected=False)
@@ -138,6 +131,22 @@ class Pruner:
             return True
         self.going[reference] = live
         return False
+
+    async def _delete(self, resource: ApiResource, live: Entry) -> bool:
+        """Start the deletion, and return whether it is already over."""
+        guard = {"uid": live.uid, "resourceVersion": live.version}
+        options: dict[str, Any] = {"preconditions": guard, "propagationPolicy": "Background"}
+        if self._dry_run:
+            options["dryRun"] = ["All"]  # With a body, the server ignores the query's options.
+        write = Write("delete", resource, live.key, options, dry_run=self._dry_run)
+        try:
+            reply = await self._client.raw.write(write)
+        except NotFound:
+            return True
+        # A Status says that the object is gone. Some kinds answer with the object even then.
+        if self._dry_run or msgspec.json.decode(reply).get("status") == "Success":
+            return True
+        return not _is(live, await read(self._client, resource, live.key))
 
     async def _release(self, resource: ApiResource, live: Entry) -> None:
         patch = {"metadata": {"resourceVersion": live.version, "labels": {SET_LABEL: None}}}

@@ -1,6 +1,6 @@
 """The demo's story.
 
-`_webapp.py` and `_sync.py` are symbolic links to two of the examples, and a wheel holds their
+`_webapp.py`, `_sync.py` and `_gitops.py` are symbolic links to examples, and a wheel holds their
 contents. So the demo runs the very code that users read, installed or not.
 """
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import structlog
 from rich.console import Console
 
-from controllerkit.cli._story import _sync, _webapp
+from controllerkit.cli._story import _gitops, _sync, _webapp
+from controllerkit.cli._story._gitops import Bundle, BundleSpec
 from controllerkit.cli._story._narrator import Narrator
 from controllerkit.cli._story._sync import Sync, SyncSpec
 from controllerkit.cli._story._webapp import WebApp, WebAppSpec
@@ -18,6 +19,10 @@ from controllerkit.objects import ObjectMeta
 from controllerkit.testing import ControlPlane, FaultProxy, Kubelet, install
 
 _NAMESPACE = "demo"
+_MANIFESTS = {
+    "menu.yaml": "{apiVersion: v1, kind: ConfigMap, metadata: {name: menu}, data: {soup: pea}}",
+    "key.yaml": "{apiVersion: v1, kind: Secret, metadata: {name: key}, stringData: {pin: demo}}",
+}
 
 
 def play(console: Console) -> None:
@@ -35,11 +40,12 @@ def play(console: Console) -> None:
 async def _acts(narrator: Narrator, plane: ControlPlane) -> None:
     async with plane.client(namespace=_NAMESPACE) as you, FaultProxy(plane) as proxy:
         await you.create(Namespace(metadata=ObjectMeta(name=_NAMESPACE)))
-        await install(you, WebApp, Sync)
+        await install(you, WebApp, Sync, Bundle)
         async with Kubelet(you, _NAMESPACE):
             await _run_a_web_app(narrator, you, proxy)
         # The control plane's folder is removed even if this process is killed.
         await _change_kinds(narrator, you, proxy, plane.kubeconfig.parent / "synced")
+        await _keep_a_folder_applied(narrator, you, proxy, plane.kubeconfig.parent / "bundles")
 
 
 async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> None:
@@ -113,3 +119,44 @@ async def _change_kinds(narrator: Narrator, you: Client, proxy: FaultProxy, root
         await you.delete(Sync, "backup")
         await narrator.expect("the files are gone", has_files)
         narrator.check("both controllers have stopped", [*manager.health().controllers] == ["sync"])
+
+
+async def _keep_a_folder_applied(
+    narrator: Narrator, you: Client, proxy: FaultProxy, root: Path
+) -> None:
+    narrator.act("A set of manifests", "examples/gitops (keeps a Bundle's folder applied)")
+    (root / "cafe").mkdir(parents=True)
+    for name, text in _MANIFESTS.items():
+        (root / "cafe" / name).write_text(text)
+    client = proxy.client(namespace=_NAMESPACE)
+    manager = _gitops.manager(root, client=client, namespaces=[_NAMESPACE], lease=None, http=None)
+    bundles = manager.runnables[0]
+
+    async def state_is(soup: str | None, *, has_key: bool) -> bool:
+        menu, key = await you.get(ConfigMap, "menu"), await you.get(Secret, "key")
+        return (menu and (menu.data or {}).get("soup"), key is not None) == (soup, has_key)
+
+    async def watches_no_secrets() -> bool:
+        return not proxy.open_watches(resource="secrets")
+
+    async def has_no_bundle() -> bool:
+        return await you.get(Bundle, "cafe") is None and await state_is(None, has_key=False)
+
+    async with narrator.following(manager):
+        await narrator.step("Create a Bundle whose folder holds a ConfigMap and a Secret")
+        await you.create(Bundle(metadata=ObjectMeta(name="cafe"), spec=BundleSpec(folder="cafe")))
+        await narrator.expect("both exist", lambda: state_is("pea", has_key=True))
+
+        await narrator.step("Edit the ConfigMap by hand")
+        await you.patch(ConfigMap, "menu", {"data": {"soup": "stone"}})
+        await narrator.expect("the edit is undone", lambda: state_is("pea", has_key=True))
+
+        await narrator.step("Delete the Secret's file")
+        (root / "cafe" / "key.yaml").unlink()
+        bundles.enqueue_all()  # Its resync would take up to 30 s.
+        await narrator.expect("the Secret is pruned", lambda: state_is("pea", has_key=False))
+        await narrator.expect("Secrets are no longer watched", watches_no_secrets)
+
+        await narrator.step("Delete the Bundle")
+        await you.delete(Bundle, "cafe")
+        await narrator.expect("it is gone, with all its objects", has_no_bundle)

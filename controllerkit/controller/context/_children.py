@@ -73,11 +73,33 @@ class Children:
         *,
         check: Check | None = None,
         about: Any = None,
+    ) -> Applied:
+        """As `send`, but an object that has to wait is returned as it is, and tried again later.
+
+        If there is none to return, this raises `NotReady`.
+        """
+        try:
+            return await self.send(cache, desired, live, check=check, about=about)
+        except Postponed as wait:
+            if wait.live is None:
+                raise NotReady(wait.reason, str(wait), after=wait.after) from None
+            if (run := self._view.run).active:
+                self._shared.schedule.queue.add_after(run.key, wait.after)
+            return Applied("unchanged", wait.live)
+
+    async def send(
+        self,
+        cache: Cache,
+        desired: Desired,
+        live: Entry | None,
+        *,
+        check: Check | None = None,
+        about: Any = None,
         dry_run: bool = False,
     ) -> Applied:
         """Apply with this controller's memory of `cache`, and report what was out of the ordinary.
 
-        Events go on `about`, or else on the reconciled object. A wait raises `NotReady`.
+        Events go on `about`, or else on the reconciled object.
         """
         shared, run = self._shared, self._view.run
         memory = shared.applied[cache]
@@ -96,11 +118,7 @@ class Children:
             if wait.is_news:
                 self._log().warning("another writer undoes an apply", cause=str(wait))
                 self._event(about, desired, wait.reason, str(wait), warning=True)
-            if wait.live is None:
-                raise NotReady(wait.reason, str(wait), after=wait.after) from None
-            if run.active:
-                shared.schedule.queue.add_after(run.key, wait.after)
-            return Applied("unchanged", wait.live)
+            raise
         if cache.get(desired.key) is None:
             memory.forget_version(desired.key)  # No watch will say when the object is gone.
         if result.removed and not dry_run:

@@ -1,18 +1,19 @@
 """What a reconcile can do: tracked reads, children, status and Events."""
 
 import builtins
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, overload
 
 from controllerkit._log import Logger
-from controllerkit.apply import Recreate
+from controllerkit.apply import Recreate, SetResult
 from controllerkit.client import Client
 from controllerkit.cluster import decode_all, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import OfOneRun
 from controllerkit.controller.context._children import Children
+from controllerkit.controller.context._sets import TrackedSet
 from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.context._view import RunView
 from controllerkit.controller.context._waiting import missing, require_ready
@@ -193,6 +194,31 @@ class Context(OfOneRun):
         It looks among the `owns` kinds, so call it after the last `apply`.
         """
         await self._children.prune(owner)
+
+    async def apply_set(
+        self,
+        name: str,
+        objects: Iterable[Any],
+        namespace: str | None = None,
+        adopt: bool = False,
+        take_over: Sequence[str] = (),
+        dry_run: bool = False,
+        *,
+        record_namespace: str | None = None,
+    ) -> SetResult:
+        """Make this key's named set equal to `objects`, as `controllerkit.apply_set` does.
+
+        `namespace` defaults to the key's. The objects count as read, so drift wakes the key, and
+        nothing is sent if there is nothing to do.
+        """
+        tracked = TrackedSet(self._view, self._children, name, record_namespace)
+        return await tracked.apply_set(
+            objects, namespace, adopt=adopt, take_over=take_over, dry_run=dry_run
+        )
+
+    async def delete_set(self, name: str, *, record_namespace: str | None = None) -> SetResult:
+        """Delete this key's named set, phase by phase. Until all is gone it raises `NotReady`."""
+        return await TrackedSet(self._view, self._children, name, record_namespace).delete_set()
 
     @overload
     def status(

@@ -1,12 +1,12 @@
 """The context of a plain function. It decides nothing: each method waits for that of `Context`."""
 
 import builtins
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
-from controllerkit.apply import Recreate
+from controllerkit.apply import Recreate, SetResult
 from controllerkit.controller._host import Health, ManagerView
 from controllerkit.controller._run import OfOneRun, current_run
 from controllerkit.controller.context._context import Context, HasStatus
@@ -176,6 +176,30 @@ class SyncContext(OfOneRun):
 
     def prune(self, owner: Any) -> None:
         self._portal.wait(self._ctx.prune, owner)
+
+    def apply_set(
+        self,
+        name: str,
+        objects: Iterable[Any],
+        namespace: str | None = None,
+        adopt: bool = False,
+        take_over: Sequence[str] = (),
+        dry_run: bool = False,
+        *,
+        record_namespace: str | None = None,
+    ) -> SetResult:
+        # A generator is the caller's code, and may block.
+        given = builtins.list(objects) if isinstance(objects, Iterator) else objects
+        return self._portal.wait(
+            lambda: self._ctx.apply_set(
+                name, given, namespace, adopt, take_over, dry_run, record_namespace=record_namespace
+            )
+        )
+
+    def delete_set(self, name: str, *, record_namespace: str | None = None) -> SetResult:
+        return self._portal.wait(
+            lambda: self._ctx.delete_set(name, record_namespace=record_namespace)
+        )
 
     @overload
     def status(

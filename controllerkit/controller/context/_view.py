@@ -13,7 +13,7 @@ from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.objects import GVK, Key, Kind, ListOptions
+from controllerkit.objects import Key, Kind, ListOptions
 from controllerkit.watch import Cache, Entry, IndexValue, State
 
 _FIELD_MANAGER_LENGTH = 128
@@ -59,7 +59,7 @@ class ClusterView:
             return cache
         gvk = (await self.client.resolve(kind)).gvk
         if (cache := self.caches.get(gvk)) is None:
-            cache = await self._acquire(gvk, keep)
+            cache = await self.hold(await self.cluster.caches.acquire(gvk), keep=keep)
         self.caches[kind] = self.caches[gvk] = cache
         return cache
 
@@ -93,9 +93,9 @@ class ClusterView:
         while self.held:
             await self._release(self.held[-1])
 
-    async def _acquire(self, gvk: GVK, keep: bool) -> Cache:
+    async def hold(self, cache: Cache, *, keep: bool) -> Cache:
+        """Take over a cache that was just acquired from the pool, on the terms of `cache_for`."""
         pool = self.cluster.caches
-        cache = await pool.acquire(gvk)
         try:
             await cache.wait_synced(self.cluster.sync_timeout)
             if self._closed:
@@ -114,7 +114,7 @@ class ClusterView:
         self._release_if_unread(cache)
         if keep:
             log = self.schedule.log
-            log.info("caching a kind that `owns` and `reads` do not name", kind=str(gvk))
+            log.info("caching a kind that `owns` and `reads` do not name", kind=cache.name)
         return cache
 
     def _state_changed(self, cache: Cache) -> None:

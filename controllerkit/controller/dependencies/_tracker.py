@@ -56,6 +56,15 @@ class Tracker:
                 reads = self.reads[run.key] = set(reads)
             reads.add((readers, what))
 
+    def unsubscribe(self, run: Run, readers: Readers, what: Key | Query) -> None:
+        """End a subscription now, however the run ends."""
+        if run.active and (read := (readers, what)) in (reads := self.reads.get(run.key, ())):
+            if not isinstance(reads, set):
+                reads = self.reads[run.key] = set(reads)
+            reads.remove(read)
+            run.record().reads.discard(read)
+            readers.remove(what, run.key)
+
     def commit(self, run: Run) -> None:
         """Drop the key's subscriptions to whatever this run did not read, and its other tasks."""
         if self.tasks.wanted:

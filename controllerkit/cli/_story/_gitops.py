@@ -1,0 +1,1 @@
+../../../examples/gitops/main.py

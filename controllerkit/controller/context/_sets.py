@@ -1,0 +1,142 @@
+"""Sets in a reconcile: their objects are read from caches, and a change to one wakes the key.
+
+The caches hold only objects that have a set's label. A set subscribes to each by one query for its
+own label, and a cache is released once no set is subscribed to it.
+"""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from controllerkit.apply import (
+    RECORD_LABEL,
+    SET_LABEL,
+    Applied,
+    Check,
+    Desired,
+    ObjectSet,
+    Postponed,
+    SetName,
+    SetResult,
+)
+from controllerkit.client import ApiResource
+from controllerkit.controller.context._children import Children
+from controllerkit.controller.context._view import RunView
+from controllerkit.errors import Error, NotReady
+from controllerkit.objects import GVK, Key, ListOptions
+from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
+
+# A kind, the label that narrows its cache, and the cache's namespace, if it has one.
+_Place = tuple[GVK, str, str | None]
+
+
+class TrackedSet:
+    """One call of `apply_set` or `delete_set`. It is also that set's `Access` to its objects."""
+
+    def __init__(
+        self, view: RunView, children: Children, name: str, record_namespace: str | None
+    ) -> None:
+        shared = view.shared
+        self._view = view
+        self._shared = shared
+        self._children = children
+        self._name = SetName(shared.field_manager, f"ctx:{view.run.key}", name)
+        home = shared.client.namespace if record_namespace is None else record_namespace
+        self._set = ObjectSet(shared.client, self, self._name, home)
+        # A manager that is limited to namespaces may not be allowed to watch all of them.
+        self._limited = shared.cluster.caches.namespaces is not None
+        self._caches: dict[_Place, Cache | Error] = {}
+        self._starting: dict[_Place, asyncio.Lock] = {}
+        self._watched = {(c.gvk, c.options.namespace): c for c in self._subscribed_caches()}
+
+    async def apply_set(
+        self, objects: Iterable[Any], namespace: str | None, *, dry_run: bool, **terms: Any
+    ) -> SetResult:
+        with self._unsubscribing(complete=not dry_run):
+            try:
+                namespace = namespace or self._view.namespace
+                return await self._set.apply(objects, namespace, dry_run=dry_run, **terms)
+            except Postponed as wait:
+                raise NotReady(wait.reason, str(wait), after=wait.after) from None
+
+    async def delete_set(self) -> SetResult:
+        with self._unsubscribing(complete=True):
+            waiting = await self._set.delete()
+        if waiting is not None:
+            raise NotReady("Deleting", waiting)
+        return self._set.result
+
+    async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
+        cache = await self._watch(self._place(resource, key))
+        entry = cache.get(key)
+        if entry is not None and entry.labels.get(SET_LABEL) != self._name.id:
+            # It is another set's, and can be made once that set has pruned it.
+            self._shared.tracker.subscribe(self._view.run, self._shared.readers[cache], key)
+        return entry
+
+    async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
+        gvk, _, namespace = self._place(resource, key)
+        cache = self._watched.get((gvk, namespace))
+        return cache.get(key) if cache is not None and cache.state is State.RUNNING else None
+
+    async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
+        return (await self._watch((resource.gvk, RECORD_LABEL, key.namespace))).get(key)
+
+    async def apply(
+        self, desired: Desired, live: Entry | None, check: Check, dry_run: bool
+    ) -> Applied:
+        cache = self._caches[self._place(desired.resource, desired.key)]
+        assert isinstance(cache, Cache)
+        return await self._children.send(cache, desired, live, check=check, dry_run=dry_run)
+
+    def _place(self, resource: ApiResource, key: Key) -> _Place:
+        return resource.gvk, SET_LABEL, (key.namespace or None) if self._limited else None
+
+    async def _watch(self, place: _Place) -> Cache:
+        """The current cache of a place. One that cannot start is tried only once in a call."""
+        if place not in self._caches:
+            async with self._starting.setdefault(place, asyncio.Lock()):
+                if place not in self._caches:
+                    try:
+                        self._caches[place] = await self._subscribe(*place)
+                    except Error as error:
+                        self._caches[place] = error
+        if isinstance(cache := self._caches[place], Error):
+            raise cache.with_traceback(None)
+        await self._shared.cluster.make_current(cache)
+        return cache
+
+    async def _subscribe(self, gvk: GVK, label: str, namespace: str | None) -> Cache:
+        shared, options = self._shared, ListOptions(namespace, labels=label)
+        cache = await shared.hold(shared.cluster.caches.acquire_exactly(gvk, options), keep=False)
+        shared.tracker.subscribe(self._view.run, shared.readers[cache], self._query(cache, label))
+        return cache
+
+    def _query(self, cache: Cache, label: str) -> Query:
+        return cache.query(ListOptions(labels={label: self._name.id}), None)
+
+    def _subscribed_caches(self) -> list[Cache]:
+        """Those in which this run or an earlier one has subscribed to the set's objects."""
+        mine = f"{SET_LABEL}={self._name.id}"
+        reads = self._shared.tracker.reads.get(self._view.run.key, ())
+        return [
+            r.cache for r, what in reads if isinstance(what, Query) and str(what.labels) == mine
+        ]
+
+    @contextmanager
+    def _unsubscribing(self, *, complete: bool) -> Iterator[None]:
+        """Let go of kinds that the set no longer holds, and of caches that cannot be read.
+
+        The run's end would not do so if it then waits or fails, which keeps its subscriptions.
+        """
+        finished = False
+        try:
+            yield
+            finished = complete
+        finally:
+            shared, used = self._shared, set(self._caches.values())
+            for cache in self._subscribed_caches():
+                if cache not in used and (finished or cache.state in UNREADABLE):
+                    query = self._query(cache, SET_LABEL)
+                    shared.tracker.unsubscribe(self._view.run, shared.readers[cache], query)
