@@ -11,6 +11,7 @@ from controllerkit.client._limits import (
     MAX_PAGE_BYTES,
 )
 from controllerkit.client._lists import ListReply
+from controllerkit.client._other_loop import for_another_loop
 from controllerkit.client._pods import ExecResult
 from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
 from controllerkit.client._results import Page, WatchEvent
@@ -36,6 +37,7 @@ __all__ = [
     "WatchEvent",
     "Write",
     "WriteHooks",
+    "for_another_loop",
     "split_members",
     "version_number",
 ]

@@ -4,6 +4,7 @@ from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._controller import Controller, policy_rule
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
+from controllerkit.controller._pacing import is_paced
 from controllerkit.controller._predicates import (
     Watch,
     annotations_changed,
@@ -62,6 +63,7 @@ __all__ = [
     "current_run",
     "current_wrapper",
     "generation_changed",
+    "is_paced",
     "labels_changed",
     "policy_rule",
     "record_write",

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._log import Logger
+from controllerkit.controller._pacing import paced_work
 from controllerkit.controller._runtime import Runtime, check_moment
 from controllerkit.controller.dependencies._activity import Activity
 from controllerkit.errors import ApiError, Error, NotReady
@@ -256,7 +257,8 @@ class Run(msgspec.Struct, eq=False):
             if not frame.f_globals.get("__name__", "").startswith("controllerkit.controller."):
                 code = frame.f_code
                 places.append(f"{code.co_filename}:{frame.f_lineno} in {code.co_qualname}")
-            step = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+            awaited = getattr(step, "cr_await", None) or getattr(step, "gi_yieldfrom", None)
+            step = paced_work(frame) or awaited
         return places or ["a thread"]
 
 

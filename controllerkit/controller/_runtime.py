@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from controllerkit._bounded import BoundedDict
+from controllerkit.controller._pacing import Pacer
 
 _REMEMBERED_CONTROLLERS = 256
 
@@ -36,6 +37,7 @@ class Runtime:
     def __init__(self) -> None:
         self.clock = Clock()
         self.wrap: Callable[[Any], Any] = lambda call: call
+        self.pacer = Pacer()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
 
 

@@ -5,7 +5,7 @@ is cancelled goes back into the queue.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -26,6 +26,10 @@ from controllerkit.queue import NO_KEY
 STUCK_SECONDS = 60.0
 
 Callback = Callable[[Any], Any]
+
+
+def _is_in_a_run() -> bool:
+    return (run := current_run.get()) is not None and run.active
 
 
 class Workers:
@@ -53,7 +57,7 @@ class Workers:
         self.phase = Phase.WORKING
         self._call = call if timeout is None else partial(self._timed, call, timeout)
         for number in range(count):
-            self._tasks.spawn(f"{self._schedule.name} worker {number}", self._work())
+            self._tasks.spawn(f"{self._schedule.name} worker {number}", self._paced_worker())
         self._tasks.spawn(self._watchdog_name(), self._report_stuck_runs())
 
     def pause(self, paused: bool) -> None:
@@ -93,6 +97,9 @@ class Workers:
         """A worker whose run ignored its cancellation is left behind."""
         self.halt()
         await self._tasks.stop(*self._idle_tasks())
+
+    def _paced_worker(self) -> Coroutine[Any, Any, None]:
+        return self._schedule.runtime.pacer.run(self._work, self._schedule, _is_in_a_run)
 
     async def _work(self) -> None:
         schedule, outcomes, call = self._schedule, self._outcomes, self._call
@@ -176,7 +183,9 @@ class Workers:
         if self.phase is Phase.WORKING:
             self._schedule.log.failure("a worker ended; starting another", error)
             is_worker = name != self._watchdog_name()
-            self._tasks.spawn(name, self._work() if is_worker else self._report_stuck_runs())
+            self._tasks.spawn(
+                name, self._paced_worker() if is_worker else self._report_stuck_runs()
+            )
 
     def _watchdog_name(self) -> str:
         return f"{self._schedule.name} watchdog"

@@ -39,6 +39,7 @@ from controllerkit.manager._fence import Fence
 from controllerkit.manager._group import InitialSync, RunnableGroup
 from controllerkit.manager._runnable import Runnable, check_names, name_of
 from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
+from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
@@ -62,7 +63,8 @@ class Manager:
     some kinds' own. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
     once, between the first sync and the first reconcile. `lease` and `shards` coordinate replicas,
     and `http` is the address of the probes and metrics. Without `client`, the manager finds its
-    cluster when it first needs one.
+    cluster when it first needs one. An event loop that is blocked for `block_timeout` seconds
+    gives up its Leases and fails `/healthz`.
     """
 
     def __init__(
@@ -79,10 +81,12 @@ class Manager:
         http: str | None = None,
         sync_timeout: float = 60,
         drain_timeout: float = 25,
+        block_timeout: float = 70,
     ) -> None:
         check_name(name)
         check_names(runnables)
         check_positive("sync_timeout", sync_timeout)
+        check_positive("block_timeout", block_timeout)
         if not (isinstance(drain_timeout, int | float) and drain_timeout >= 0):
             raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout!r}")
         if client is not None:
@@ -118,6 +122,7 @@ class Manager:
         self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
         self._runtime = Runtime()
+        self._watchdog = Watchdog(block_timeout)
         self._numbers = itertools.count()
         self._resources = AsyncExitStack()
         self._connect_with(client)
@@ -141,7 +146,7 @@ class Manager:
             from controllerkit.manager import _replicas
 
             self._replicas = _replicas.Replicas(
-                hub, self._group, self.lease, self.shards, self._fail
+                hub, self._group, self.lease, self.shards, self._fail, self._watchdog
             )
 
     def _launch(self, given: Any, name: str) -> Runnable:
@@ -267,6 +272,7 @@ class Manager:
     async def _boot(self) -> None:
         from controllerkit.manager.rbac._check import check_permissions
 
+        self._resources.enter_context(self._watchdog)
         if self._owns_client:
             self._base_client.raw.link.hold()
             self._resources.push_async_callback(self._base_client.close)
@@ -275,7 +281,7 @@ class Manager:
         if self.http is not None:
             from controllerkit.manager.observability._probes import serving
 
-            server = serving(lambda: snapshot_of(self), self.http)
+            server = serving(lambda: snapshot_of(self), self._watchdog, self.http)
             self.http = await self._resources.enter_async_context(server)
         await check_permissions(self)
         if self._replicas is not None:

@@ -13,6 +13,7 @@ from controllerkit.cluster import Cluster
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._runnable import Coordinator, Runnable
 from controllerkit.manager._service import GRACE_SECONDS
+from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._election import Election
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.sharding._sharding import Sharding
@@ -28,11 +29,16 @@ class Replicas:
         lease: Lease | None,
         shards: Shards | None,
         fail: Callable[[BaseException], None],
+        watchdog: Watchdog,
     ) -> None:
         # A restarted container has the same host name, and must not pass for its predecessor.
         self.identity = f"{socket.gethostname()}_{os.urandom(8).hex()}"
-        self.election = Election(hub, group, lease, self.identity, fail) if lease else None
-        self.sharding = Sharding(hub, group, shards, self.identity, fail) if shards else None
+        self.election = (
+            Election(hub, group, lease, self.identity, fail, watchdog) if lease else None
+        )
+        self.sharding = (
+            Sharding(hub, group, shards, self.identity, fail, watchdog) if shards else None
+        )
         # Shards come first: the election governs only what they do not.
         group.coordinators = [each for each in (self.sharding, self.election) if each]
         self._group = group

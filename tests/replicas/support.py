@@ -129,10 +129,10 @@ class Processes:
         self.started.append(process)
         return process
 
-    async def replica(self, kubeconfig, **settings):
+    async def replica(self, kubeconfig, program="replica.py", **settings):
         settings |= {"kubeconfig": str(kubeconfig), "log": str(self._log)}
-        program = Path(__file__).with_name("replica.py")
-        return await self.start(sys.executable, program, json.dumps(settings))
+        path = Path(__file__).with_name(program)
+        return await self.start(sys.executable, path, json.dumps(settings))
 
     def output(self, process):
         return (self.folder / f"{self.started.index(process)}.out").read_text(errors="replace")

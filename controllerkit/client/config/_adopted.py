@@ -1,5 +1,6 @@
 """Takes the server and credentials from a kubernetes_asyncio client that is already configured."""
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,11 @@ class _AdoptedCredentials(FileCredentials):
 
     async def close(self) -> None:
         await self._flights.close()
+
+    def twin(self) -> Credentials:
+        twin = copy.copy(self)
+        twin._flights = SingleFlight()
+        return twin
 
     async def _ask(self) -> None:
         token = await self._configuration.get_api_key_with_prefix("BearerToken", "authorization")

@@ -40,6 +40,10 @@ class Credentials:
     async def close(self) -> None:
         """Stop whatever is fetching credentials."""
 
+    def twin(self) -> "Credentials":
+        """These credentials, for use on another event loop."""
+        return self
+
 
 class FileCredentials(Credentials):
     """Fixed credentials, and those in files, which are read again when they change.

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import json
 import os
 import signal
@@ -72,6 +73,11 @@ class ExecCredentials(Credentials):
 
     async def close(self) -> None:
         await self._flights.close()
+
+    def twin(self) -> Credentials:
+        twin = copy.copy(self)
+        twin._flights = SingleFlight()
+        return twin
 
     async def _refresh(self) -> None:
         try:

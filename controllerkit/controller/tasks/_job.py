@@ -94,8 +94,7 @@ class Counts(NamedTuple):
     errors: int
 
 
-async def attempts(find_run: Callable[[], TaskRun], on_error: Callable[[], None]) -> None:
-    run = find_run()
+async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
     job, task = run.job, run.job.task
     current_run.set(run)
     while True:

@@ -6,7 +6,7 @@ One that was told to stop counts as running until its code has ended.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -171,10 +171,14 @@ class Tasks:
             earlier.pass_on = partial(self._start, key, name)
         else:
             job.state = TaskState.RUNNING
-            task = self._supervisor.spawn(job, attempts(partial(self._run_of, job), self._count))
+            work = schedule.runtime.pacer.run(partial(self._attempts, job), self)
+            task = self._supervisor.spawn(job, work)
             run = TaskRun(schedule, key, task, monotonic(), job=job)
             self._alive.setdefault(key, {})[name] = run
             task.add_done_callback(partial(self._ended, run))
+
+    def _attempts(self, job: Job) -> Coroutine[Any, Any, None]:
+        return attempts(self._run_of(job), self._count)
 
     def _count(self) -> None:
         self._errors += 1

@@ -9,6 +9,7 @@ from controllerkit.cluster import Cluster
 from controllerkit.errors import Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._runnable import Runnable, Work
+from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._holder import LeaseHolder
 from controllerkit.manager.election._leases import Leases
 from controllerkit.manager.election._settings import Lease
@@ -33,6 +34,7 @@ class Election:
         lease: Lease,
         identity: str,
         fail: Callable[[BaseException], None],
+        watchdog: Watchdog,
     ) -> None:
         self.admits = False
         self._hub = hub
@@ -40,7 +42,7 @@ class Election:
         self._fail = fail
         by_name = ListOptions(fields={"metadata.name": lease.name})
         self._leases = Leases(hub.unfenced, lease, identity, by_name)
-        self.holder = LeaseHolder(self._leases, lease.name, {}, self._lost)
+        self.holder = LeaseHolder(self._leases, lease.name, {}, self._lost, watchdog)
         self._stage = _Stage.CAMPAIGNING
 
     @property

@@ -5,17 +5,25 @@ wait the longer `duration` from the moment when they *saw* that renewal, so the 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import threading
+from collections.abc import Awaitable, Callable, Collection, Mapping
 
 from controllerkit._tasks import Supervisor
 from controllerkit.errors import Conflict, Error, LeadershipLost, NotFound
+from controllerkit.manager._watchdog import Watchdog
+from controllerkit.manager.election._backup import back_up
 from controllerkit.manager.election._leases import Leases, Record, clock
 
 _ATTEMPTS_AFTER_CONFLICTS = 3
 
 
 class LeaseHolder:
-    """`on_lost` is called at most once, straight from the event loop."""
+    """`on_lost` is called at most once, straight from the event loop.
+
+    While that loop is blocked, a backup thread renews. It uses only what `Held` names.
+    """
+
+    _loop: asyncio.AbstractEventLoop
 
     def __init__(
         self,
@@ -23,16 +31,20 @@ class LeaseHolder:
         name: str,
         labels: Mapping[str, str],
         on_lost: Callable[[BaseException], None],
+        watchdog: Watchdog,
     ) -> None:
         self.name = name
+        self.labels = labels
+        self.vouches_for: Callable[[], Collection[str]] = tuple
+        self._watchdog = watchdog
         self._leases = leases
         self._settings = leases.settings
-        self._labels = labels
         self._on_lost = on_lost
         self._record: Record | None = None
         self._may_hold = False  # Also after a claim whose answer never came.
         self._sure_until = float("-inf")
-        self._last_error: Error | None = None
+        self._lock = threading.Lock()  # Held to change `_sure_until`.
+        self._last_error: Error | str | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._lose(error))
 
@@ -42,6 +54,22 @@ class LeaseHolder:
     @property
     def sure(self) -> bool:
         return clock() < self._sure_until
+
+    @property
+    def renewed_at(self) -> float:
+        return self._sure_until - self._settings.renew_deadline
+
+    def extend(self, sent: float) -> None:
+        """Count a good renewal that was sent at that time, unless it has come too late."""
+        with self._lock:
+            if self.sure:
+                self._sure_until = max(self._sure_until, sent + self._settings.renew_deadline)
+
+    def abandon(self, cause: str) -> None:
+        """Close the fence at once, and tell the event loop whenever it runs again."""
+        with self._lock:
+            self._sure_until, self._last_error = float("-inf"), cause
+        self._loop.call_soon_threadsafe(self._lose, LeadershipLost(f"{self} was given up: {cause}"))
 
     def rival(self) -> Record | None:
         """The Lease, while another holds it and it has not run out."""
@@ -58,15 +86,18 @@ class LeaseHolder:
             seen = leases.get(self.name)
             sent, self._may_hold = clock(), True
             try:
-                self._record = await leases.claim(self.name, seen, self._labels)
+                self._record = await leases.claim(self.name, seen, self.labels)
             except Error as error:
                 leases.warn("cannot take the lease; still trying", error)
             else:
                 if clock() < sent + self._settings.renew_deadline:
                     break
             await leases.wait_past(self.name, seen)
-        self._extend(sent)
+        self._loop = asyncio.get_running_loop()
+        self._sure_until = sent + self._settings.renew_deadline
+        self._set_alarm()
         self._tasks.spawn("renewals", self._renew(sent + self._settings.retry_period))
+        self._tasks.spawn("backup", back_up(self, leases, self._watchdog))
 
     async def stop(self) -> None:
         """Renew no more. Unless `vacate` follows, the Lease runs out by itself."""
@@ -98,18 +129,19 @@ class LeaseHolder:
             if not self.sure:
                 raise self._lapse()
             try:
-                await self._rewrite(lambda over: leases.claim(self.name, over, self._labels))
+                await self._rewrite(lambda over: leases.claim(self.name, over, self.labels))
             except LeadershipLost as error:
                 self._lose(error)
                 return
             except Error as error:
                 self._last_error, due = error, sent + period / 4
-                leases.warn("cannot renew the lease; still trying", error)
+                if self.renewed_at < sent:  # Otherwise it hung because the loop was blocked.
+                    leases.warn("cannot renew the lease; still trying", error)
                 continue
             if not self.sure:
                 raise self._lapse()
-            self._extend(sent)
-            due = sent + period
+            self.extend(sent)
+            self._last_error, due = None, sent + period
 
     async def _rewrite(self, write: Callable[[Record], Awaitable[Record]]) -> Record:
         """A conflict may be no more than a new label, or a write of ours that landed late."""
@@ -131,16 +163,15 @@ class LeaseHolder:
                 return self._record
         raise Error(f"something else keeps changing {self}")
 
-    def _extend(self, sent: float) -> None:
-        self._end()
-        self._sure_until, self._last_error = sent + self._settings.renew_deadline, None
+    def _set_alarm(self) -> None:
         # A timer, not a task: after a freeze it fires before any run that slept can go on.
-        self._alarm = asyncio.get_running_loop().call_later(
-            self._sure_until - clock(), lambda: self._lose(self._lapse())
-        )
+        if self.sure or self._alarm is None:
+            self._alarm = self._loop.call_later(max(self._sure_until - clock(), 0), self._set_alarm)
+        else:
+            self._lose(self._lapse())
 
     def _lapse(self) -> LeadershipLost:
-        cause = self._last_error or "the process was frozen, or its event loop was blocked"
+        cause = self._last_error or "the process was frozen, or a call held the GIL"
         seconds = self._settings.renew_deadline
         return LeadershipLost(f"{self} was not renewed for {seconds:g} s: {cause}")
 
@@ -148,11 +179,12 @@ class LeaseHolder:
         if self._alarm is not None:
             self._end()
             self._may_hold = False
-            self._tasks.cancel("renewals")
+            self._tasks.cancel("renewals", "backup")
             self._on_lost(error)
 
     def _end(self) -> None:
-        self._sure_until = float("-inf")
+        with self._lock:
+            self._sure_until = float("-inf")
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None

@@ -10,7 +10,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -19,8 +19,8 @@ import msgspec
 
 from controllerkit._log import log
 from controllerkit._tasks import deadline
-from controllerkit.client import ApiResource, Client, Write
-from controllerkit.errors import AlreadyExists, ApiError, Conflict, Error, NotFound, Unreachable
+from controllerkit.client import ApiResource, Client, Write, for_another_loop
+from controllerkit.errors import AlreadyExists, ApiError, Conflict, NotFound, Unreachable
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import Cache, CacheOptions, Entry
@@ -91,6 +91,14 @@ class Leases:
         if self._cache is not None:
             await self._cache.close()
 
+    @contextlib.asynccontextmanager
+    async def on_this_loop(self) -> AsyncIterator["Leases"]:
+        """For another thread: the same Leases without the watch, on a connection of its own."""
+        async with for_another_loop(self._client) as client:
+            here = Leases(client, self.settings, self.identity, self._selection)
+            here._resource = self._resource
+            yield here
+
     def get(self, name: str) -> Record | None:
         record = self._records.get(name)
         if record is not None and record.deleted and record.expires <= clock():
@@ -139,6 +147,13 @@ class Leases:
         data = await self._in_time(self._client.raw.get(self._resource, key), name)
         return None if data is None else self._record(data)
 
+    async def read_all(self) -> dict[str, Record]:
+        """Ask the server."""
+        options = self._selection.replace(namespace=self.namespace)
+        page = await self._in_time(self._client.raw.list(self._resource, options), "*")
+        records = (self._record(msgspec.json.encode(item)) for item in page.items)
+        return {record.name: record for record in records}
+
     async def check_can_create(self, name: str) -> None:
         """Raise now what would keep this replica waiting for ever, such as a missing namespace."""
         try:
@@ -173,7 +188,7 @@ class Leases:
         with contextlib.suppress(NotFound):
             await self._in_time(self._client.raw.write(write), record.name)
 
-    def warn(self, event: str, error: Error) -> None:
+    def warn(self, event: str, error: Exception) -> None:
         """Log a failed request, unless it only lost a race or fails as the one before did."""
         line = event + type(error).__name__
         if line != self._last_warning and not isinstance(error, AlreadyExists | Conflict):

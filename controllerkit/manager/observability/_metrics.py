@@ -69,6 +69,9 @@ class Samples:
             value.counts, value.total = list(live.counts), live.total
         self._values.setdefault(name, []).append((labels, value))
 
+    def render(self) -> bytes:
+        return generate_latest(self)
+
     def collect(self) -> Iterator[Metric]:
         """Ours, then the default registry's: those of the process, and the user's own."""
         taken = set()
@@ -97,7 +100,7 @@ class Exposition:
         self._successes: WeakKeyDictionary[Runner, int] = WeakKeyDictionary()
         self._with_tasks: WeakSet[Runner] = WeakSet()  # The others have no series for tasks.
 
-    async def render(self, snapshot: Snapshot) -> bytes:
+    def collect(self, snapshot: Snapshot) -> Samples:
         samples, hub = Samples(), snapshot.clusters[0]
         # While a controller is being replaced, two have its name; the first is the one at work.
         for runner in {runner.name: runner for runner, *_ in snapshot.controllers[::-1]}.values():
@@ -120,8 +123,7 @@ class Exposition:
         for name, held in snapshot.shards.items():
             samples.add("controllerkit_shards_held", {"name": name}, len(held))
         samples.add("controllerkit_event_loop_lag_seconds", {}, self._lag)
-        # The text for hundreds of controllers takes a while, and a user's collector may block.
-        return await asyncio.to_thread(generate_latest, samples)
+        return samples
 
     def _add_results(self, samples: Samples, runner: Runner) -> None:
         labels, results = {"controller": runner.name}, runner.outcomes.results

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from controllerkit._log import log
 from controllerkit.errors import ConfigError, Error
+from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._holder import LeaseHolder
 from controllerkit.manager.election._leases import Leases, Record, clock
 from controllerkit.manager.election._settings import (
@@ -21,14 +22,18 @@ from controllerkit.manager.election._settings import (
 
 class Membership:
     def __init__(
-        self, leases: Leases, shards: Shards, on_lost: Callable[[BaseException], None]
+        self,
+        leases: Leases,
+        shards: Shards,
+        on_lost: Callable[[BaseException], None],
+        watchdog: Watchdog,
     ) -> None:
         self._leases = leases
         self._shards = shards
         self._last_gone = ""  # Its shards are taken one after another, and one answer serves all.
         labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
         self.holder = LeaseHolder(
-            leases, member_lease_name(shards, leases.identity), labels, on_lost
+            leases, member_lease_name(shards, leases.identity), labels, on_lost, watchdog
         )
 
     def records(self) -> list[Record]:

@@ -18,6 +18,7 @@ from controllerkit.controller import Run
 from controllerkit.errors import AlreadyExists, ConfigError, Conflict, Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._runnable import Runnable, Work
+from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._leases import Leases, Record, clock
 from controllerkit.manager.election._settings import (
     GROUP_LABEL,
@@ -57,6 +58,7 @@ class Sharding:
         shards: Shards,
         identity: str,
         fail: Callable[[BaseException], None],
+        watchdog: Watchdog,
     ) -> None:
         self.in_transition = True  # As of the last step.
         self._hub = hub
@@ -66,8 +68,9 @@ class Sharding:
         self._leases = Leases(
             hub.unfenced, shards, identity, ListOptions(labels={GROUP_LABEL: shards.name})
         )
-        self._membership = Membership(self._leases, shards, self._lost)
+        self._membership = Membership(self._leases, shards, self._lost, watchdog)
         self._holder = self._membership.holder
+        self._holder.vouches_for = self._names_in_use
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.
@@ -128,6 +131,11 @@ class Sharding:
             self._leases.warn("cannot release the shards; they will run out", error)
         finally:
             await self._leases.close()
+
+    def _names_in_use(self) -> list[str]:
+        """The Leases of the shards that this replica has or is about to use. Any thread may ask."""
+        stages = self._stages.copy().items()
+        return [self._names[shard] for shard, stage in stages if stage is not _Stage.RELEASING]
 
     async def _follow_plan(self) -> None:
         while self._holder.sure:

@@ -1,0 +1,66 @@
+"""Renewing a Lease from another thread, while the event loop is blocked and cannot.
+
+These renewals compare and swap like the others, so they prove as much. They end for good once the
+loop counts as stuck, and so a wedged process never holds on to its Lease.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+from typing import Protocol
+
+from controllerkit.manager._loop_thread import LoopThread
+from controllerkit.manager._watchdog import Watchdog
+from controllerkit.manager.election._leases import Leases, clock
+
+_LONGEST_TICK_SECONDS = 0.5
+_ANSWER_SECONDS = 0.05
+
+
+class Held(Protocol):
+    """The holder, as far as another thread may use it."""
+
+    name: str
+    labels: Mapping[str, str]
+    # The names of further Leases that are good for as long as this one is.
+    vouches_for: Callable[[], Collection[str]]
+
+    @property
+    def sure(self) -> bool: ...
+
+    @property
+    def renewed_at(self) -> float: ...
+
+    def extend(self, sent: float) -> None: ...
+
+    def abandon(self, cause: str) -> None: ...
+
+
+async def back_up(held: Held, leases: Leases, watchdog: Watchdog) -> None:
+    """Until cancelled, or until the holder is no longer sure."""
+    async with LoopThread(f"lease {held.name}") as thread:
+        await thread.run(_renew_when_blocked(held, leases, watchdog))
+
+
+async def _renew_when_blocked(held: Held, leases: Leases, watchdog: Watchdog) -> None:
+    period, deadline = leases.settings.retry_period, leases.settings.renew_deadline
+    slack = min(period / 2, (deadline - period) / 4)
+    while held.sure:
+        overdue = clock() > held.renewed_at + period + slack
+        if watchdog.stuck:
+            held.abandon(f"{watchdog.describe()}, which is longer than block_timeout")
+        elif overdue and not watchdog.ping().wait(min(slack, _ANSWER_SECONDS)):
+            await _renew(held, leases)
+        await asyncio.sleep(min(slack / 2, _LONGEST_TICK_SECONDS))
+
+
+async def _renew(held: Held, leases: Leases) -> None:
+    """The watch is blocked too, so only a list can show that no Lease of ours was taken away."""
+    sent, needed = clock(), (held.name, *held.vouches_for())
+    try:
+        async with leases.on_this_loop() as here:
+            found = await here.read_all()
+            if held.sure and all(here.is_mine(found.get(name)) for name in needed):
+                await here.claim(held.name, found[held.name], held.labels)
+                held.extend(sent)
+    except Exception as error:  # The loop may come back in time, so nothing here loses the Lease.
+        leases.warn("cannot renew the lease while the event loop is blocked", error)
