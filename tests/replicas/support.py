@@ -16,7 +16,7 @@ BRIEF = {"duration": 3, "renew_deadline": 2.75, "retry_period": 0.25}
 
 
 def held_shards(manager):
-    return snapshot_of(manager).shards[manager.shards.name]
+    return snapshot_of(manager).shards[manager.shards.name] if manager.shards else frozenset()
 
 
 class Operator:
