@@ -6,9 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.testing import settle
+from controllerkit.testing import install, settle
 from tests.support import eventually
-from tests.support.operators import collector_has_seen, config_map
+from tests.support.operators import collector_has_seen, config_map, new_kinds, runner_of, thing
 
 SECRET, MAP = "v1/Secret", "v1/ConfigMap"
 NAMES = {f"child-{number}" for number in range(5)}
@@ -208,3 +208,52 @@ async def test_without_the_right_to_get_the_owner_children_are_made_with_one_war
             await settle(manager)
     assert (await children(kube_client)).keys() == NAMES
     assert ["owner" in line["event"] for line in complaints(logs)] == [True]
+
+
+async def test_a_kind_that_is_going_ends_a_run_quietly(kube_client, running):
+    [(kind, crd)] = new_kinds(1).items()
+    await install(kube_client, crd)
+    held = thing(kind, "held")
+    held["metadata"]["finalizers"] = ["example.com/other"]
+    await kube_client.create(held)
+    await kube_client.create(secret())
+    await kube_client.delete("crd", crd["metadata"]["name"])
+
+    async def refused():
+        try:
+            await kube_client.create(thing(kind, "x"), dry_run=True)
+        except ck.ApiError:
+            return True
+
+    async def reconcile(key, ctx):
+        await ctx.apply(thing(kind, "x"), await ctx.get(SECRET, key))
+
+    await eventually(refused)
+    with capture_logs() as logs:
+        async with running(ck.Controller(SECRET, reconcile, owns=[kind])) as manager:
+            await settle(manager)
+    await kube_client.patch(kind, "held", {"metadata": {"finalizers": None}})
+    assert not complaints(logs)
+    assert any("definition is terminating" in line.get("reason", "") for line in logs)
+
+
+async def test_a_new_owner_of_an_old_name_waits_quietly_for_the_old_children(kube_client, running):
+    await kube_client.create(secret())
+    with capture_logs() as logs:
+        async with running(parent()) as manager:
+            await settle(manager)
+            await kube_client.patch(MAP, "child-0", {"metadata": {"finalizers": ["example.com/x"]}})
+            await kube_client.delete(SECRET, "owner")
+            new = await kube_client.create(secret())
+            await settle(manager)
+            [wait] = runner_of(manager).outcomes.waiting.values()
+            assert "belongs to Secret" in wait.message
+            await kube_client.patch(MAP, "child-0", {"metadata": {"finalizers": None}})
+
+            async def replaced():
+                found = (await children(kube_client)).values()
+                uids = [each["ownerReferences"][0]["uid"] for each in found]
+                return uids == [new["metadata"]["uid"]] * len(NAMES)
+
+            await eventually(replaced)
+    assert not complaints(logs)

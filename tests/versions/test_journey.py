@@ -38,8 +38,8 @@ def later_release(namespace, kind, *more):
 
 
 async def children(client):
-    maps = [each for each in await client.list(ConfigMap) if each.metadata.owner_references]
-    return {each.metadata.name: each for each in maps}
+    maps = await client.list(ConfigMap, ck.ListOptions(namespace=client.namespace))
+    return {each.metadata.name: each for each in maps if each.metadata.owner_references}
 
 
 async def test_a_kind_moves_from_v1_to_v2_and_no_child_is_touched(control_plane, kube_client, kind):
