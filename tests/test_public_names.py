@@ -56,5 +56,5 @@ def test_public_names_are_these(package):
 def test_import_loads_nothing_heavy():
     script = "import sys, controllerkit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = "yaml structlog tenacity rich click prometheus_client aiohttp.web kubernetes_asyncio"
+    heavy = "yaml structlog tenacity rich click prometheus_client aiohttp kubernetes_asyncio"
     assert not {*heavy.split(), "zstandard", "zlib_ng", "controllerkit.kinds.core"} & set(loaded)

@@ -29,7 +29,7 @@ Fields = list[tuple[bytes, bytes]]
 IDLE_SECONDS = 15
 STREAM_WINDOW = 2**20
 # h2 remembers about 100 bytes of every stream that a connection has had.
-STREAMS_IN_A_LIFETIME = 10_000
+STREAMS_IN_A_LIFETIME = 1000
 _MOST_STREAMS = 250
 _CONNECTION_WINDOW = 2**30
 _LONGEST_READ = 2**18
