@@ -49,6 +49,8 @@ nav:
       - kinds.md
       - client.md
       - changing-kinds.md
+      - namespaces.md
+      - fleet.md
       - streams.md
       - admission.md
       - testing.md

@@ -40,7 +40,7 @@ from controllerkit.errors import (
     Unreachable,
     WaitTimeout,
 )
-from controllerkit.manager import Explanation, Health, Lease, Manager, Shards, per_kind, run
+from controllerkit.manager import Explanation, Fleet, Health, Lease, Manager, Shards, per_kind, run
 from controllerkit.migration import migrate_storage
 from controllerkit.objects import (
     GVK,
@@ -99,6 +99,7 @@ __all__ = [
     "Explanation",
     "FieldConflict",
     "Finalizer",
+    "Fleet",
     "Forbidden",
     "Health",
     "HealthStatus",

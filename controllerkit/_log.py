@@ -1,7 +1,25 @@
 """Loggers that import structlog at the first line logged, and never configure it."""
 
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+
+Origin = Callable[[], dict[str, str]]
+
+# Gives the manager and the cluster for which the present task works. Every line names them.
+origin: ContextVar[Origin] = ContextVar("controllerkit_origin", default=dict)
+
+
+@contextmanager
+def with_origin(fields: Origin) -> Iterator[None]:
+    """Lines logged in this block, and by supervised tasks that it starts, get `fields()`."""
+    token = origin.set(fields)
+    try:
+        yield
+    finally:
+        origin.reset(token)
 
 
 class Logger:
@@ -23,7 +41,8 @@ class Logger:
         # structlog pulls in rich, which alone takes about as long to import as aiohttp.
         import structlog
 
-        return getattr(structlog.get_logger("controllerkit").bind(**self._bound), method)
+        fields = origin.get()() | self._bound
+        return getattr(structlog.get_logger("controllerkit").bind(**fields), method)
 
 
 log = Logger()

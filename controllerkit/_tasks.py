@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from controllerkit._log import log
+from controllerkit._log import Origin, log, origin
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -30,6 +30,7 @@ class Supervisor(Generic[K]):
         self._on_failure = on_failure
         self._tasks: dict[K, asyncio.Task[Any]] = {}
         self._stopping: set[K] = set()
+        self._origin: Origin | None = None
 
     def __contains__(self, key: K) -> bool:
         return key in self._tasks
@@ -44,13 +45,18 @@ class Supervisor(Generic[K]):
         return len(self._tasks)
 
     def spawn(self, key: K, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start `work` in a fresh context, so that it inherits nothing from its starter."""
+        """Start `work` in a fresh context, which inherits only the origin of log lines.
+
+        That is the one of the supervisor's first task, whoever starts the later ones.
+        """
         if key in self._tasks:
             work.close()
             raise RuntimeError(f"a task for {key} is already running")
-        task = asyncio.create_task(work, name=f"controllerkit {key}", context=contextvars.Context())
+        context, self._origin = contextvars.Context(), self._origin or origin.get()
+        context.run(origin.set, self._origin)
+        task = asyncio.create_task(work, name=f"controllerkit {key}", context=context)
         self._tasks[key] = task
-        task.add_done_callback(lambda _: self._ended(key, task))
+        task.add_done_callback(lambda _: self._ended(key, task), context=context)
         return task
 
     def cancel(self, *keys: K) -> None:

@@ -21,7 +21,7 @@ PUBLIC = {
         from_dict load_yaml
         SyncClient SyncContext SyncManagerView SyncTaskContext Task TaskContext
         apply_set delete_set
-        NotReady Readiness readiness
+        Fleet NotReady Readiness readiness
     """,
     "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",

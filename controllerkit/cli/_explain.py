@@ -19,8 +19,11 @@ _LARGEST_ANSWER = 16 * 2**20
     metavar="HOST:PORT",
     help="The manager's `http` address, as seen from here.",
 )
+@click.option("--cluster", metavar="NAME", help="For a controller that runs in each of a fleet.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-def command(controller: str, key: str | None, address: str, as_json: bool) -> None:
+def command(
+    controller: str, key: str | None, address: str, cluster: str | None, as_json: bool
+) -> None:
     """Ask a running operator why an object is stuck.
 
     KEY is NAMESPACE/NAME. Without it, up to 100 keys that run, fail or wait are shown. The operator
@@ -41,6 +44,7 @@ def command(controller: str, key: str | None, address: str, as_json: bool) -> No
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--address") from None
     asked = {"controller": controller} | ({} if key is None else {"key": key})
+    asked |= {"cluster": cluster} if cluster else {}
     accept = "application/json" if as_json else "text/plain"
     connection = HTTPConnection(host or "127.0.0.1", port, timeout=_TIMEOUT_SECONDS)
     try:

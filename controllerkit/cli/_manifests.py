@@ -40,6 +40,7 @@ _pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 @click.option("--env-from", multiple=True, metavar="SOURCE", help="secret/NAME or configmap/NAME.")
 @_pairs_option("--requests", metavar="AMOUNTS", help="By default cpu=100m,memory=128Mi.")
 @_pairs_option("--limits", metavar="AMOUNTS", help="Such as memory=1Gi. By default none.")
+@click.option("--fleet", is_flag=True, help="Print what each cluster of the fleet needs instead.")
 @click.option("-o", "--output", metavar="FOLDER", help="Write files and a kustomization there.")
 def command(
     target: str,
@@ -55,6 +56,7 @@ def command(
     env_from: tuple[str, ...],
     requests: dict[str, str],
     limits: dict[str, str],
+    fleet: bool,
     output: str | None,
 ) -> None:
     """Print an operator's CRDs, RBAC, Deployment and webhook configurations.
@@ -99,6 +101,7 @@ def command(
             env_from=env_from,
             requests=requests,
             limits=limits,
+            fleet=fleet,
         )
         try:
             manifests = asyncio.run(work)

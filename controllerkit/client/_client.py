@@ -152,6 +152,7 @@ class Client:
             raw.hooks if hooks is None else hooks,
             priority or raw.priority,
         )
+        view.raw.guard = raw.guard
         return view
 
     def api(self, api_class: Callable[[Any], T]) -> T:
@@ -162,8 +163,13 @@ class Client:
 
     async def resolve(self, kind: Kind, *, refresh: bool = False) -> ApiResource:
         """Say where a kind is served, or raise `KindNotServed`."""
+        if (guard := self.raw.guard) is not None:
+            guard.check()
         wanted, discovery = gvk_of(kind) or str(kind), self.raw.link.discovery
-        return (None if refresh else discovery.cached(wanted)) or await discovery.fetch(wanted)
+        if (found := None if refresh else discovery.cached(wanted)) is None:
+            fetching = discovery.fetch(wanted)
+            return await (fetching if guard is None else guard.guard(fetching))
+        return found
 
     async def kinds(self, group: str = "*", verbs: Iterable[str] = ()) -> builtins.list[GVK]:
         """Ask the server for its kinds, each in its preferred version.

@@ -1,6 +1,7 @@
 """What a client shares with its views: the settings, the connection, discovery and metrics."""
 
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 from controllerkit._tasks import finish
 from controllerkit.client._discovery import Discovery
@@ -30,6 +31,11 @@ class Link:
         if self._config is None:
             self._config = self.load()
         return self._config
+
+    @property
+    def host(self) -> str | None:
+        """The server's host and port, for log lines. This does not load the settings."""
+        return urlsplit(self._config.server).netloc.rpartition("@")[2] if self._config else None
 
     @property
     def connection(self) -> Connection:

@@ -1,10 +1,10 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 from urllib.parse import urlencode
 
 from controllerkit.client._batches import Batches
@@ -22,6 +22,8 @@ from controllerkit.client._status import parse_status, refusal
 from controllerkit.client.transport import Reply, Request, TooLarge, send
 from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
+
+T = TypeVar("T")
 
 _JSON = "application/json"
 _ACCEPT = (("Accept", _JSON),)
@@ -41,6 +43,14 @@ PATCH_TYPES = {
 }
 
 
+class Guard(Protocol):
+    """Fails the requests of a view while its server is known to be down."""
+
+    def check(self) -> None: ...
+
+    def guard(self, call: Coroutine[Any, Any, T]) -> Awaitable[T]: ...
+
+
 class RawClient:
     """One view's way to the server."""
 
@@ -51,13 +61,23 @@ class RawClient:
         self.field_manager = field_manager
         self.hooks = hooks
         self.priority = priority
+        self.guard: Guard | None = None
         self._manager_query = "?" + urlencode({"fieldManager": field_manager})
 
     def send(self, request: Request) -> Awaitable[Reply]:
         """Send on this view's terms, and return a reply of any status."""
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
-        return send(self.link.connection, request)
+        if self.guard is None:
+            return send(self.link.connection, request)
+        self.guard.check()
+        return self.guard.guard(send(self.link.connection, request))
+
+    async def ping(self) -> None:
+        """Raise unless the server answers and accepts the credentials. It waits in no queue."""
+        reply = await self.send(Request("GET", "/version", _ACCEPT, retry=False, queued=False))
+        if reply.status == 401 or reply.status >= 500:
+            raise refusal("reach the server", reply)
 
     async def request(
         self,
@@ -191,6 +211,8 @@ class RawClient:
             repeatable=_is_repeatable(write),
             before=partial(hooks.before_write, write) if hooks is not None else None,
         )
+        if self.guard is not None:
+            self.guard.check()
         may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
         reached = self.link.history.reached(resource) if may_create else 0
         reply = await self.send(request)

@@ -6,16 +6,31 @@ a watch covers it or the server has said so.
 
 import asyncio
 import builtins
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from controllerkit._tasks import together
+from controllerkit._log import Origin, with_origin
+from controllerkit._tasks import finish, together
 from controllerkit.client import Client, Write, split_members
 from controllerkit.cluster._decoding import decode_all
 from controllerkit.cluster._events import EventRecorder
+from controllerkit.cluster._reachability import Reachability
 from controllerkit.objects import Key, Kind, ListOptions, as_key
-from controllerkit.watch import Cache, CacheOptions, Entry, EntryMaker, IndexValue, Pool, Reply
+from controllerkit.watch import (
+    Cache,
+    CacheOptions,
+    Entry,
+    EntryMaker,
+    IndexValue,
+    Pool,
+    Query,
+    Reply,
+    State,
+)
+
+T = TypeVar("T")
 
 RELIST_PATIENCE = 3.0
 
@@ -42,7 +57,11 @@ def scoped_key(cache: Cache, key: Key | str, namespace: str) -> Key:
 
 
 class Cluster:
-    """Writes through `client` are fenced and reach the caches; those through `unfenced` do not."""
+    """Writes through `client` are fenced and reach the caches; those through `unfenced` do not.
+
+    A member of a fleet has a `name`, and `on_change` hears when it goes down or comes back. While
+    it is down, its reads and the calls of its `client` raise `Unreachable` at once.
+    """
 
     def __init__(
         self,
@@ -51,18 +70,56 @@ class Cluster:
         *,
         manager: str,
         caches: Sequence[CacheOptions],
-        namespaces: Sequence[str] | None,
+        namespaces: Sequence[str] | ListOptions | None,
         sync_timeout: float,
+        name: str | None = None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
+        self.name = name
         self.manager = manager
         self.sync_timeout = sync_timeout
+        self.origin: Origin = partial(_log_fields, manager, name, client)
         self.client = client.view(hooks=self, field_manager=manager)
         self.unfenced = client.view(field_manager=manager)
-        self.caches = Pool(self.unfenced, caches, namespaces, manager)
+        with with_origin(self.origin):
+            self.caches = Pool(self.unfenced, caches, namespaces, manager, sync_timeout)
         self.events = EventRecorder(self.unfenced, manager)
         self._observer = observer
+        self._kept: set[Cache] = set()  # Started by `get` or `list`.
         self._long_lists = asyncio.Lock()
-        self._kept: set[Cache] | None = set()  # Started by `get` or `list`; `None` once closed.
+        self._closed = False
+        self._reachability: Reachability | None = None
+        if name is not None:
+            self._reachability = Reachability(name, self.unfenced, on_change)
+            self.client.raw.guard = self._reachability
+            self.caches.observers.append(self._cache_changed)
+
+    @property
+    def state(self) -> State:
+        """Whether it answers. The hub is taken to."""
+        return State.RUNNING if self._reachability is None else self._reachability.state
+
+    @property
+    def reason(self) -> str:
+        return "" if self._reachability is None else self._reachability.reason
+
+    def same_server(self, other: "Cluster") -> bool:
+        return self.client.server == other.client.server
+
+    def open(self) -> None:
+        """Start using a member's client. This does not wait for the cluster."""
+        assert self._reachability is not None
+        with with_origin(self.origin):
+            self.client.raw.link.enter()
+            self._reachability.suspect()
+
+    def check(self) -> None:
+        if self._reachability is not None:
+            self._reachability.check()
+
+    def guard(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Await something that needs the cluster, but no longer than that is up."""
+        return waiting if self._reachability is None else self._reachability.guard(waiting)
 
     def before_write(self, write: Write) -> None:
         self._observer.check_write()
@@ -73,17 +130,39 @@ class Cluster:
             self._observer.record_write(answer)
             await self.caches.show(answer)
 
-    async def make_current(self, cache: Cache) -> None:
-        """Raise if the cache cannot be read, and look up writes whose outcome it does not know."""
-        cache.check()
+    async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
+        """Raise if this namespace, or any, cannot be read. Look up writes of unknown outcome."""
+        if self._reachability is not None:
+            self._reachability.check()
+        if cache.troubled or cache.closed:
+            await self.guard(cache.wait_readable(namespace, self.sync_timeout))
         if (writer := self.caches.writer(cache)).unsure:
-            await writer.confirm_all()
+            await self.guard(writer.confirm_all(namespace))
 
     async def entry(self, cache: Cache, key: Key) -> Entry | None:
         """The cached object. A miss that the cache does not cover is put to the server."""
-        await self.make_current(cache)
+        await self.make_current(cache, key.namespace)
         entry = cache.get(key)
         return entry if entry is not None or cache.covers(key) else await self.fetch(cache, key)
+
+    async def entries(self, cache: Cache, query: Query, home: str = "") -> builtins.list[Entry]:
+        """The matching objects. A namespace that has left the scope is not taken to be empty.
+
+        The server lists it if the query names it, or spans all and it is the caller's `home`.
+        """
+        await self.make_current(cache, query.namespace)
+        if not cache.excludes(namespace := query.namespace or home):
+            return cache.select(query)
+        assert cache.resource is not None
+        options, metadata_only = (
+            cache.options.replace(namespace=namespace),
+            cache.spec.metadata_only,
+        )
+        page = await self.client.raw.list(cache.resource, options, metadata_only=metadata_only)
+        await self.make_current(cache, query.namespace)
+        found = {entry.key: entry for entry in cache.matching(query, page.items)}
+        found.update((entry.key, entry) for entry in cache.select(query))
+        return [found[key] for key in sorted(found)]
 
     async def fetch(self, cache: Cache, key: Key) -> Entry | None:
         """Read the whole object from the server, as an entry that no cache holds."""
@@ -104,8 +183,7 @@ class Cluster:
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None
     ) -> builtins.list[Any]:
         async with self._cache_of(kind) as cache:
-            await self.make_current(cache)
-            entries = cache.select(cache.query(options, index))
+            entries = await self.entries(cache, cache.query(options, index))
             return await decode_all(cache, kind, entries, self._long_lists)
 
     async def catch_up(self, patience: float | None = RELIST_PATIENCE) -> None:
@@ -116,9 +194,24 @@ class Cluster:
         await together(cache.catch_up(patience) for cache in self.caches)
 
     async def close(self) -> None:
-        kept, self._kept = self._kept or set(), None
-        for cache in kept:
-            await self.caches.release(cache)
+        """Stop every cache. A member also sends its last Events, and lets go of its client."""
+        if not self._closed:
+            self._closed = True
+            await finish(self._close())
+
+    async def _close(self) -> None:
+        if self._reachability is None:
+            await self.caches.close()
+            return
+        answers = self.state is State.RUNNING
+        await self._reachability.close()
+        await self.caches.close()
+        await self.events.close(flush=answers)
+        await self.client.raw.link.leave()
+
+    def _cache_changed(self, cache: Cache) -> None:
+        if self._reachability is not None and cache.state is State.DISCONNECTED:
+            self._reachability.suspect()
 
     @asynccontextmanager
     async def _cache_of(self, kind: Kind) -> AsyncIterator[Cache]:
@@ -126,9 +219,15 @@ class Cluster:
         borrowed = await self.caches.find(kind) is not None
         cache = await self.caches.acquire(kind)
         try:
-            await cache.wait_synced(self.sync_timeout)
-            if not (borrowed or self._kept is None or cache in self._kept):
+            await cache.wait_synced(self.sync_timeout, partly=True)
+            if not (borrowed or self._closed or cache in self._kept):
                 self._kept.add(self.caches.adopt(cache))
             yield cache
         finally:
             await self.caches.release(cache)
+
+
+def _log_fields(manager: str, name: str | None, client: Client) -> dict[str, str]:
+    """The hub has no name, so its lines give its address."""
+    cluster = name or client.raw.link.host
+    return {"manager": manager} | ({"cluster": cluster} if cluster else {})

@@ -131,10 +131,10 @@ class EventRecorder:
             self._queue.add(None)
             await self._queue.drain()
 
-    async def close(self) -> None:
+    async def close(self, *, flush: bool = True) -> None:
         self._closed = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.flush(), _FLUSH_SECONDS)
+            await asyncio.wait_for(self.flush(), _FLUSH_SECONDS if flush else 0)
         await self._tasks.close()
         self._queue.shutdown()
 

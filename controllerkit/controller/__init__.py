@@ -3,7 +3,9 @@
 from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._controller import Controller, policy_rule
 from controllerkit.controller._finalizer import Finalizer
+from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
+from controllerkit.controller._inbox import Receiver
 from controllerkit.controller._pacing import is_paced
 from controllerkit.controller._predicates import (
     Watch,
@@ -42,6 +44,7 @@ __all__ = [
     "ManagerView",
     "ObjectChange",
     "Phase",
+    "Receiver",
     "Reconciler",
     "Requeue",
     "Revoked",
@@ -67,6 +70,7 @@ __all__ = [
     "labels_changed",
     "policy_rule",
     "record_write",
+    "release_finalizers",
     "reporting",
     "wrapping_runs",
 ]

@@ -6,10 +6,12 @@ from typing import Any
 from controllerkit._checks import check_positive
 from controllerkit.controller._callbacks import check_filter
 from controllerkit.controller._finalizer import Finalizer
+from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._predicates import Watch, When
 from controllerkit.controller._reconciler import Reconcile, Reconciler
+from controllerkit.controller._run import Requeue
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
-from controllerkit.queue import RateLimiter
+from controllerkit.queue import Pending, RateLimiter
 from controllerkit.watch import Informer
 
 
@@ -19,7 +21,8 @@ class Controller(Reconciler[Key]):
     `options` narrow the objects, and `when(old, new)` the changes. A change to a child of one of
     the `owns` kinds wakes its owner. `reads` names the other kinds that the callback reads, and
     `watches` maps further kinds to keys. `resync` queues every object that often. `rbac` adds
-    rules, as in a Role, to the generated ones. The other keywords are those of `Reconciler`.
+    rules, as in a Role, to the generated ones. With `per_cluster` it runs in each cluster of the
+    manager's fleet, and not on the hub. The other keywords are those of `Reconciler`.
     """
 
     def __init__(
@@ -42,11 +45,14 @@ class Controller(Reconciler[Key]):
         max_retries: int | None = None,
         on_give_up: Callable[[Key, BaseException], object] | None = None,
         needs_lease: bool = True,
+        per_cluster: bool = False,
     ) -> None:
         self.informer: Informer[Any] | None = None
         if isinstance(kind_or_informer, Informer):
             if options is not None:
                 raise ValueError("give `options` to the informer, not to its controller")
+            if per_cluster:
+                raise ValueError("an informer follows one cluster; with per_cluster, give a kind")
             self.informer, kind_or_informer = kind_or_informer, kind_or_informer.kind
         self.kind: Kind = kind_or_informer
         gvk = gvk_of(self.kind)
@@ -72,21 +78,39 @@ class Controller(Reconciler[Key]):
         self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
         self.rbac = tuple(map(policy_rule, rbac))
         self.has_default_name = name is None
+        self.per_cluster = per_cluster
+        self.cluster_inboxes: dict[str, Inbox] = {}
 
-    def enqueue(self, key: Key | str) -> None:
+    def enqueue(self, key: Key | str, cluster: str | None = None) -> None:
         """Queue a key, or its text `namespace/name`. Safe from any thread.
 
-        A name alone is in the client's default namespace, if the kind has namespaces.
+        A name alone is in the client's default namespace, if the kind has namespaces. A
+        `per_cluster` controller needs the name of the `cluster`.
         """
-        super().enqueue(_key(key))
+        if cluster is None and not self.per_cluster:
+            super().enqueue(_key(key))
+        else:
+            self.enqueue_after(key, 0, cluster)
 
-    def enqueue_after(self, key: Key | str, seconds: float) -> None:
+    def enqueue_after(self, key: Key | str, seconds: float, cluster: str | None = None) -> None:
         """Queue a key, or its text, in `seconds`. Safe from any thread."""
-        super().enqueue_after(_key(key), seconds)
+        self.inbox_for(cluster).put(Pending(_key(key), Requeue(max(seconds, 0)).after, 0, False))
 
-    def enqueue_all(self) -> None:
-        """Queue every cached object at low priority, whatever `when` says. Safe from any thread."""
-        self.inbox.put_all()
+    def enqueue_all(self, cluster: str | None = None) -> None:
+        """Queue every cached object at low priority, whatever `when` says. Safe from any thread.
+
+        A `per_cluster` controller does so in the `cluster` that is named, or else in each.
+        """
+        in_each = self.per_cluster and cluster is None
+        for inbox in list(self.cluster_inboxes.values()) if in_each else [self.inbox_for(cluster)]:
+            inbox.put_all()
+
+    def inbox_for(self, cluster: str | None) -> Inbox:
+        if self.per_cluster and cluster is None:
+            raise ValueError(f'"{self.name}" runs in each cluster, so name one with cluster=')
+        if cluster is not None and not self.per_cluster:
+            raise ValueError(f'"{self.name}" runs only on the hub, so leave out cluster=')
+        return self.inbox if cluster is None else self.cluster_inboxes.setdefault(cluster, Inbox())
 
 
 def _key(key: Key | str) -> Key:

@@ -1,7 +1,7 @@
 """What controllers and a manager know of each other."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -29,12 +29,18 @@ class Status:
 
 @dataclass(frozen=True)
 class Health:
-    """`controllers` covers every runnable. `problems` has a line for each reason to be unready."""
+    """`controllers` covers every runnable. `problems` has a line for each reason to be unready.
+
+    `namespaces` has those of the manager's scope, unless that is the whole cluster, and `clusters`
+    those of its fleet.
+    """
 
     ready: bool
     controllers: Mapping[str, Status]
     kinds: Mapping[str, Status]
     problems: tuple[str, ...]
+    namespaces: Mapping[str, Status] = field(default_factory=dict)
+    clusters: Mapping[str, Status] = field(default_factory=dict)
 
 
 class ManagerView(Protocol):
@@ -56,6 +62,8 @@ class ManagerView(Protocol):
     def is_leader(self) -> bool: ...
 
     async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool: ...
+
+    async def set_namespaces(self, names: Iterable[str] | None) -> bool: ...
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> None: ...
 

@@ -97,6 +97,8 @@ class Trigger(StrEnum):
     REQUEUE = "requeue"
     UNWATCHED = "a read that no watch covers"
     KIND_GONE = "a kind that it read is no longer served"
+    SCOPE = "a namespace that it read left or came back"
+    CLUSTER = "a cluster that joined, left, went down or came back"
     OWN_WRITE = "its own write"
     TASK = "the end of a task"
 
@@ -127,7 +129,9 @@ class Schedule:
         needs_lease: bool,
         shardable: bool,
         tracked: bool,
+        cluster: str | None = None,
     ) -> None:
+        self.cluster = cluster  # The member of the fleet in which it runs, if not on the hub.
         self.name = name
         self.runtime = runtime
         self.needs_lease = needs_lease
@@ -138,6 +142,7 @@ class Schedule:
         self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
         self.causes: dict[Hashable, Trigger | ObjectChange] = {}
         self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
+        self.withholds: KeyFilter | None = None  # Keys that may not run in their namespace now.
         self.waiters: list[asyncio.Event] = []
         self.yield_at = 0.0
         self.long_lists = asyncio.Lock()
@@ -169,7 +174,7 @@ class Schedule:
 
     def runs(self, among: KeyFilter | None = None) -> "list[Run]":
         mine = (run for run in self.running.values() if run.schedule is self)
-        return [run for run in mine if among is None or among(run.key)]
+        return [run for run in mine if among is None or among(run.shard_key)]
 
     def note_turn(self) -> None:
         """The event loop has just had a turn, so the workers need not give it another yet."""
@@ -227,6 +232,11 @@ class Run(msgspec.Struct, eq=False):
     def active(self) -> bool:
         """False once it has ended, as seen by a task that it left behind."""
         return self.schedule.running.get(self.key) is self
+
+    @property
+    def shard_key(self) -> Any:
+        """What its shard goes by. All keys of one cluster of the fleet stay together."""
+        return self.key if self.schedule.cluster is None else Key("", self.schedule.cluster)
 
     def record(self) -> Activity:
         if self.activity is None:

@@ -11,13 +11,15 @@ from functools import partial
 from typing import Any
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._log import with_origin
 from controllerkit._tasks import together
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller._callbacks import is_async, is_blocking
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._finalizing import Finalizing
 from controllerkit.controller._host import ManagerView, Phase, Status
 from controllerkit.controller._inbox import Receiver
+from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import KeyFilter, Run, Schedule, Trigger
@@ -26,6 +28,7 @@ from controllerkit.controller._sources import Sources
 from controllerkit.controller._tracing import traced
 from controllerkit.controller._workers import Callback, Workers
 from controllerkit.controller.context._context import Context
+from controllerkit.controller.context._fleet import FleetViews
 from controllerkit.controller.context._sync import with_sync_context
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.controller.dependencies._tracker import Tracker
@@ -40,14 +43,19 @@ class Runner:
     """`sources` is `None` for a plain reconciler, which only its inbox feeds."""
 
     def __init__(
-        self, reconciler: Reconciler[Any], manager: ManagerView, cluster: Cluster, runtime: Runtime
+        self,
+        reconciler: Reconciler[Any],
+        manager: ManagerView,
+        clusters: Clusters,
+        cluster: Cluster,
+        runtime: Runtime,
     ) -> None:
         controller = reconciler if isinstance(reconciler, Controller) else None
         self.reconciler = reconciler
         self.name = reconciler.name
         self.needs_lease = reconciler.needs_lease
         self.shardable = controller is not None
-        self.inbox = reconciler.inbox
+        self.inbox = controller.inbox_for(cluster.name) if controller else reconciler.inbox
         self.schedule = schedule = Schedule(
             self.name,
             reconciler.rate_limiter,
@@ -55,6 +63,7 @@ class Runner:
             needs_lease=self.needs_lease,
             shardable=self.shardable,
             tracked=controller is not None or reconciler.takes_context,
+            cluster=cluster.name,
         )
         self.queue = schedule.queue
         self.waits = self.queue.time_waits()
@@ -63,6 +72,7 @@ class Runner:
         self.outcomes = Outcomes(reconciler, schedule, self.tracker)
         self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
         self.view = ClusterView(cluster, manager, schedule, self.tracker)
+        self._others = FleetViews(clusters, self.view)
         self.sources: Sources | None = None
         if controller is not None:
             self.sources = Sources(controller, self.inbox, self.view, self.workers, self.outcomes)
@@ -92,7 +102,11 @@ class Runner:
 
         To a controller of the same name and another kind, they would look like deleted objects.
         """
-        return self.name, self.sources and self.sources.group_kind
+        return self.name, self.schedule.cluster, self.sources and self.sources.group_kind
+
+    @property
+    def gate(self) -> NamespaceGate | None:
+        return self.sources.gate if self.sources else None
 
     def runners(self) -> list["Runner"]:
         return [self]
@@ -119,11 +133,13 @@ class Runner:
     def begin(self, leaving: Iterable["Runner"]) -> None:
         if self.phase is Phase.NEW:
             for other in leaving:
-                if other.name == self.name and (other.schedule.running or other.tasks.any_alive):
+                same = (other.name, other.schedule.cluster) == (self.name, self.schedule.cluster)
+                if same and (other.schedule.running or other.tasks.any_alive):
                     self.follow(other)
             self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.lineage, []))
             call = self.schedule.runtime.wrap(traced(self.name, self._call))
-            self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
+            with with_origin(self.view.cluster.origin):
+                self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
 
     def follow(self, predecessor: "Runner") -> None:
         """Take no key while `predecessor` holds it."""
@@ -137,6 +153,10 @@ class Runner:
             self._enqueue(key)
         if self.sources is not None:
             await self.sources.replay(among)
+
+    def cluster_changed(self) -> None:
+        if self.sources is not None:
+            self.sources.update()
 
     def halt(self) -> None:
         self.workers.halt()
@@ -167,6 +187,7 @@ class Runner:
         if self.sources is not None:
             await self.sources.close()
         await self.workers.close()
+        await self._others.close()
         await self.view.close()
         self._hand_over()
 
@@ -203,10 +224,15 @@ class Runner:
         if self.sources is not None:
             self.sources.enqueue_all(Trigger.ENQUEUE_ALL)
 
-    def _refused(self, key: Hashable) -> None:
+    def _refused(self, key: Any) -> None:
+        accepts, gate = self.schedule.accepts, self.gate
+        if gate is not None and (accepts is None or accepts(key)):
+            gate.set_aside(key)
+            return
         if self.schedule.causes.get(key) is Trigger.ENQUEUE:
             self._unclaimed[key] = None
         self.outcomes.forget(key)
 
     def _hand_over(self) -> None:
-        self.inbox.detach(self._receiver, self.queue.take_pending())
+        parked = self.gate.take_parked() if self.gate else ()
+        self.inbox.detach(self._receiver, [*self.queue.take_pending(), *parked])

@@ -12,20 +12,22 @@ from typing import Any, NamedTuple
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.controller._controller import Controller
-from controllerkit.controller._finalizer import holds
 from controllerkit.controller._host import Phase, Status
 from controllerkit.controller._inbox import Inbox
+from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._predicates import Watch, on_entries
 from controllerkit.controller._run import KeyFilter, Run, Trigger
+from controllerkit.controller._strays import Strays
 from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
-from controllerkit.errors import DecodeError, Error
+from controllerkit.errors import DecodeError
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import UNREADABLE, Cache, Entry, State
 
 _ENTRIES_BETWEEN_YIELDS = 256
 _QUEUED_DELETES = 1000
+_PATIENCE_AFTER_AN_ERROR = 1.0
 
 
 class Source(NamedTuple):
@@ -36,11 +38,7 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """`own` is the cache of the controller's kind. It exists once `start` has acquired it.
-
-    `strays` has the metadata of all objects, selected or not. A controller with a finalizer and a
-    selector needs it for objects that have left the selector and still hold the finalizer.
-    """
+    """`own` is the cache of the controller's kind. It exists once `start` has acquired it."""
 
     own: Cache
 
@@ -53,7 +51,8 @@ class Sources:
         outcomes: Outcomes,
     ) -> None:
         self.controller = controller
-        self.strays: Cache | None = None
+        self.strays: Strays | None = None
+        self.gate: NamespaceGate | None = None
         self._inbox = inbox
         self._view = view
         self._schedule = view.schedule
@@ -79,23 +78,29 @@ class Sources:
     async def start(self, *, patient: bool) -> None:
         """Sync the caches and queue what they hold. If `patient`, that may happen later."""
         await self._acquire_all()
-        self._subscriptions += [cache.observe(self._state_changed) for cache in self._declared]
+        self._subscriptions += [cache.observe(self.update) for cache in self._declared]
         timeout = self._view.cluster.sync_timeout
-        try:
-            async with asyncio.timeout(timeout if patient else None):
-                for cache in self._declared:
-                    await cache.wait_synced(None if patient else timeout)
-        except (Error, TimeoutError):
-            if not patient:
-                raise
-            self._tasks.spawn(f"{self._schedule.name} waiting", self._feed_when_synced())
-        else:
+        for cache in () if patient else self._declared:
+            await cache.wait_synced(timeout)
+        if not patient or await self._settles_soon(timeout):
             await self._feed()
+        else:
+            self._tasks.spawn(f"{self._schedule.name} waiting", self._feed_when_synced())
 
     async def close(self) -> None:
         await self._tasks.close()
         while self._subscriptions:
             self._subscriptions.pop()()
+        if self.strays is not None:
+            await self.strays.close()
+
+    def update(self) -> None:
+        """Pause or resume the workers, as the state of the cluster and the caches calls for."""
+        self._changed.set()
+        down = self._view.cluster.state is not State.RUNNING
+        self._workers.pause(down or not self._feeding or any(c.paused for c in self._declared))
+        if self.gate is not None:
+            self.gate.update()
 
     def trouble(self) -> Status | None:
         """Why the controller takes no keys, or works from a cache that may be behind."""
@@ -129,6 +134,8 @@ class Sources:
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
         add = self._schedule.queue.add
+        if self.strays is not None:
+            self.strays.replay(among)
         for cache, keys_of in [Source(self.own, own_key), *self._others]:
             for count, entry in enumerate(list(cache.entries()), 1):
                 for key in keys_of(entry):
@@ -139,10 +146,6 @@ class Sources:
 
     def decode(self, entry: Entry) -> Any:
         return self.own.decode(self.controller.kind, entry)
-
-    def is_stray(self, entry: Entry) -> bool:
-        finalizer = self.controller.finalizer
-        return entry.terminating and finalizer is not None and holds(finalizer, entry, False)
 
     async def _acquire_all(self) -> None:
         controller, view, pool = self.controller, self._view, self._view.cluster.caches
@@ -165,12 +168,13 @@ class Sources:
         for kind in (controller.kind, *controller.owns, *controller.reads):
             view.caches[kind] = by_identity.get(await pool.identify(kind)) or own
         view.caches.update(by_identity)
-        view.owned = list(dict.fromkeys(view.caches[kind] for kind in controller.owns))
-        self._others[:0] = [Source(cache, self._owner_of) for cache in view.owned]
-        if controller.finalizer is not None and own.narrowed:
-            options = ListOptions(namespace=own.options.namespace)
-            self.strays = self._declare(await pool.acquire(controller.kind, options, headers=True))
-            self._others.append(Source(self.strays, self._key_if_stray))
+        view.owns = controller.owns
+        owned = dict.fromkeys(view.caches[kind] for kind in controller.owns)
+        self._others[:0] = [Source(cache, self._owner_of) for cache in owned]
+        if controller.finalizer is not None:
+            self.strays = Strays(view, controller.kind, own, controller.finalizer)
+            if (unselected := await self.strays.acquire()) is not None:
+                self._others.append(Source(self._declare(unselected), self.strays.key_of))
 
     async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
         return self._declare(await self._view.cluster.caches.acquire(kind, options))
@@ -180,8 +184,25 @@ class Sources:
         self._declared[cache] = None
         return cache
 
+    async def _settles_soon(self, timeout: float) -> bool:
+        """Wait for the caches, but not for long once one of them is failing."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + timeout
+        while waiting := [cache for cache in self._declared if not cache.settled]:
+            if any(cache.state in UNREADABLE and cache.paused for cache in waiting):
+                return False
+            if any(cache.error for cache in waiting):
+                deadline = min(deadline, now() + _PATIENCE_AFTER_AN_ERROR)
+            self._changed.clear()
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._changed.wait()
+            except TimeoutError:
+                return False
+        return True
+
     async def _feed_when_synced(self) -> None:
-        while not all(cache.synced for cache in self._declared):
+        while not all(cache.settled for cache in self._declared):
             self._changed.clear()
             await self._changed.wait()
         await self._feed()
@@ -192,23 +213,25 @@ class Sources:
         self._subscriptions.append(self.own.subscribe(self._own_changed))
         for source in self._others:
             self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
+        strays = self.strays
+        is_stray = strays.find if strays is not None else lambda key: None
+        self.gate = NamespaceGate(self._view, self._outcomes, self.own, self._declared, is_stray)
+        self._subscriptions.append(self.own.observe_leaving(self.gate.left))
+        if strays is not None:
+            self._subscriptions.append(self.own.observe_leaving(strays.left))
+            strays.start()
         self._feeding = True
         for pending in self._schedule.queue.take_pending():  # Only now is their scope known.
             self._schedule.restore(pending._replace(key=self.scoped(pending.key)))
         await self.replay()
         if self.controller.resync is not None:
             self._tasks.spawn(f"{self._schedule.name} resync", self._resync(self.controller.resync))
-        self._state_changed()
+        self.update()
 
     async def _resync(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds)
             self.enqueue_all(Trigger.RESYNC)
-
-    def _state_changed(self) -> None:
-        self._changed.set()
-        unreadable = any(cache.stale or cache.state in UNREADABLE for cache in self._declared)
-        self._workers.pause(unreadable or not self._feeding)
 
     def _is_wanted(self, old: Entry | None, new: Entry) -> bool:
         if self._when is None or (new.terminating and self.controller.finalizer is not None):
@@ -274,11 +297,6 @@ class Sources:
             where = {"kind": cache.name, "object": str(entry.key)}
             self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
             return ()
-
-    def _key_if_stray(self, entry: Entry) -> Iterable[Key]:
-        assert self.strays is not None
-        unselected = self.own.get(entry.key) is None and self.strays.get(entry.key) is entry
-        return (entry.key,) if unselected and self.is_stray(entry) else ()
 
     def _report_misfit(self, run: Run, error: BaseException) -> None:
         """Record an Event if the run failed because its own object does not fit its class."""

@@ -33,7 +33,7 @@ def _is_in_a_run() -> bool:
 
 
 class Workers:
-    """`on_refused` hears of another replica's keys; `hand_over` empties the queue after `halt`."""
+    """`on_refused` hears of keys that may not run; `hand_over` empties the queue after `halt`."""
 
     _call: Callback
 
@@ -59,6 +59,10 @@ class Workers:
         for number in range(count):
             self._tasks.spawn(f"{self._schedule.name} worker {number}", self._paced_worker())
         self._tasks.spawn(self._watchdog_name(), self._report_stuck_runs())
+
+    @property
+    def paused(self) -> bool:
+        return self._resumed is not None
 
     def pause(self, paused: bool) -> None:
         if paused:
@@ -112,10 +116,15 @@ class Workers:
         now = monotonic()
         while self.phase is not halted:
             if (key := take()) is NO_KEY:
-                set_run(None)
+                set_run(run := None)  # An idle worker must not keep alive what its last run read.
                 key = await queue.get()
                 now = monotonic()
-            if self._resumed or key in running or (schedule.accepts and not schedule.accepts(key)):
+            if (
+                self._resumed
+                or key in running
+                or (schedule.accepts and not schedule.accepts(key))
+                or (schedule.withholds and schedule.withholds(key))
+            ):
                 await self._set_aside(key)
                 now = monotonic()
                 continue

@@ -9,7 +9,8 @@ from controllerkit.manager._manager import Manager, connect, given_client, snaps
 from controllerkit.manager._run import run
 from controllerkit.manager._webhook_server import Sample, WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
-from controllerkit.manager.observability._explain import Explanation
+from controllerkit.manager.fleet._fleet import Fleet
+from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ else:
 __all__ = [
     "Catalogue",
     "Explanation",
+    "Fleet",
     "Health",
     "Lease",
     "Manager",

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from controllerkit.objects import as_key
+from controllerkit.objects import ListOptions, as_key
 from controllerkit.watch import CacheOptions
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_NO_NAMESPACE = "namespaces must name at least one; for all of them, leave it out"
 
 
 def check_name(name: str) -> None:
@@ -34,8 +35,22 @@ def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | No
     if namespaces is None:
         return None
     names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
-    if not names or not all(names):
-        raise ValueError("namespaces must name at least one; for all of them, leave it out")
     for name in names:
+        if not name:
+            raise ValueError(_NO_NAMESPACE)
         as_key("any", name)
     return names
+
+
+def checked_scope(
+    namespaces: Iterable[str] | ListOptions | None,
+) -> tuple[str, ...] | ListOptions | None:
+    if not isinstance(namespaces, ListOptions):
+        if (names := checked_namespaces(namespaces)) == ():
+            raise ValueError(_NO_NAMESPACE)
+        return names
+    if namespaces != ListOptions(
+        labels=namespaces.label_selector, fields=namespaces.field_selector
+    ):
+        raise ValueError("a selector of namespaces takes only labels and fields")
+    return namespaces

@@ -17,7 +17,7 @@ class Fence:
         if self._group.coordinators:
             coordinator = self._group.coordinator_of(run.schedule if run else current_work.get())
             if coordinator is not None:
-                coordinator.check_write(run and run.key)
+                coordinator.check_write(run and run.shard_key)
         if run is not None and run.revoked:
             raise Revoked
 

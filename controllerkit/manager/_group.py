@@ -112,7 +112,9 @@ class RunnableGroup:
             for each, name in zip(given, names, strict=True):
                 batch.append(Member(each, self._launch(each, name)))
                 self._members[batch[-1]] = identity(each)
-            await together(self._prepare(member, patient) for member in batch)
+            # With nothing to wait for, one that is synced does not wait for the others either.
+            eager = patient and not (replacing or initial_sync or when_synced)
+            await together(self._prepare(member, patient, eager) for member in batch)
             if when_synced is not None:
                 await when_synced()
             await self._replace(replacing, batch)
@@ -172,7 +174,7 @@ class RunnableGroup:
             if found in wanted and member.stage is Stage.LEAVING:
                 await member.gone.wait()
 
-    async def _prepare(self, member: Member, patient: bool) -> None:
+    async def _prepare(self, member: Member, patient: bool, eager: bool) -> None:
         """This has a task of its own, so that a stop can end it before it acquires anything."""
         if self._present([member]) and not self._closing:
             coordinator = self.coordinator_of(member.runnable)
@@ -180,7 +182,8 @@ class RunnableGroup:
             task = self._preparing.spawn(member, member.runnable.prepare(accepts, patient=patient))
             await self._preparing.wait(member)
             if not task.cancelled():
-                return task.result()
+                task.result()
+                return await self._begin([member], None) if eager else None
         raise Error(f'"{member.runnable.name}" was stopped while it started')
 
     async def _replace(self, old: Sequence[Any], batch: list[Member]) -> None:

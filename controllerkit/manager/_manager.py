@@ -13,12 +13,13 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from controllerkit._checks import check_positive
-from controllerkit._log import log
-from controllerkit._tasks import Supervisor, finish
+from controllerkit._log import log, with_origin
+from controllerkit._tasks import Supervisor, finish, together
 from controllerkit._text import describe
 from controllerkit.client import Client
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
+    Controller,
     Health,
     Reconciler,
     Runner,
@@ -33,22 +34,26 @@ from controllerkit.manager._arguments import (
     check_type,
     checked_caches,
     checked_namespaces,
+    checked_scope,
 )
 from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
 from controllerkit.manager._fence import Fence
 from controllerkit.manager._group import InitialSync, RunnableGroup
+from controllerkit.manager._namespaces import set_namespaces
 from controllerkit.manager._runnable import Runnable, check_names, name_of
 from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.fleet._fleet import Fleet
+from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
     from controllerkit.manager._replicas import Replicas
-    from controllerkit.manager.observability._explain import Explanation
+    from controllerkit.manager.fleet._members import Members
 
 T = TypeVar("T")
 
@@ -59,8 +64,9 @@ Builder = Callable[["Manager", frozenset[GVK]], Built | Awaitable[Built]]
 class Manager:
     """Runs controllers and other runnables for the length of an `async with` block.
 
-    `name` prefixes the field managers. `namespaces` narrows every cache, and `caches` sets up
-    some kinds' own. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
+    `name` prefixes the field managers. `namespaces` narrows every cache to these names, or to the
+    Namespaces that a selector matches, and `caches` sets up some kinds' own. `fleet` holds further
+    clusters. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
     once, between the first sync and the first reconcile. `lease` and `shards` coordinate replicas,
     and `http` is the address of the probes and metrics. Without `client`, the manager finds its
     cluster when it first needs one. An event loop that is blocked for `block_timeout` seconds
@@ -72,7 +78,7 @@ class Manager:
         *runnables: Any,
         client: Client | None = None,
         name: str = "controllerkit",
-        namespaces: Iterable[str] | None = None,
+        namespaces: Iterable[str] | ListOptions | None = None,
         caches: Iterable[CacheOptions] = (),
         builder: Builder | None = None,
         initial_sync: InitialSync | None = None,
@@ -82,6 +88,7 @@ class Manager:
         sync_timeout: float = 60,
         drain_timeout: float = 25,
         block_timeout: float = 70,
+        fleet: Fleet | None = None,
     ) -> None:
         check_name(name)
         check_names(runnables)
@@ -95,6 +102,8 @@ class Manager:
             check_type("lease", lease, Lease, "(name)")
         if shards is not None:
             check_type("shards", shards, Shards, "(name)")
+        if fleet is not None:
+            check_type("fleet", fleet, Fleet, "()")
         if builder is not None:
             check_arguments(builder, "builder", "manager", "gvks")
         if initial_sync is not None:
@@ -105,7 +114,8 @@ class Manager:
             parse_address(http)
         self.name = name
         self.runnables = runnables
-        self.namespaces = checked_namespaces(namespaces)
+        self.scope = checked_scope(namespaces)
+        self.fleet = fleet
         self.caches = checked_caches(caches)
         self.builder = builder
         self.lease = lease
@@ -131,27 +141,49 @@ class Manager:
         self._owns_client = client is None
         self._base_client = client or Client()
         self._group = RunnableGroup(self, self._launch, self.drain_timeout)
-        self._hub = hub = Cluster(
-            self._base_client,
-            Fence(self._group),
-            manager=self.name,
-            caches=self.caches,
-            namespaces=self.namespaces,
-            sync_timeout=self.sync_timeout,
-        )
+        self._hub = hub = self._make_cluster(self._base_client)
+        self._clusters = Clusters(hub)
         self.client = hub.client
+        self._members: Members | None = None
+        if self.fleet is not None:
+            from controllerkit.manager.fleet import _members
+
+            self._members = _members.Members(
+                self.fleet, self._clusters, self._make_cluster, self._operate
+            )
         self._kinds = self.builder and DynamicKinds(self.builder, self, hub, self._group)
         self._replicas: Replicas | None = None
         if self.lease is not None or self.shards is not None:
             from controllerkit.manager import _replicas
 
             self._replicas = _replicas.Replicas(
-                hub, self._group, self.lease, self.shards, self._fail, self._watchdog
+                self._clusters, self._group, self.lease, self.shards, self._fail, self._watchdog
             )
 
+    def _make_cluster(
+        self, client: Client, name: str | None = None, on_change: Callable[[], None] = lambda: None
+    ) -> Cluster:
+        cluster = Cluster(
+            client,
+            Fence(self._group),
+            manager=self.name,
+            caches=self.caches,
+            namespaces=self.scope,
+            sync_timeout=self.sync_timeout,
+            name=name,
+            on_change=on_change,
+        )
+        if name is not None and self._hub.caches.dynamic and self._hub.caches.selector is None:
+            cluster.caches.set_namespaces(self.namespaces)
+        return cluster
+
     def _launch(self, given: Any, name: str) -> Runnable:
+        if isinstance(given, Controller) and given.per_cluster:
+            if self._members is None:
+                raise ValueError(f'"{name}" is per_cluster, and the manager has no `fleet`')
+            return self._members.launch(given, self, self._runtime, self.drain_timeout)
         if isinstance(given, Reconciler):
-            return Runner(given, self, self._hub, self._runtime)
+            return Runner(given, self, self._clusters, self._hub, self._runtime)
         if isinstance(given, WebhookServer):
             return WebhookService(given, name, self, self._fail, self._hub)
         return Service(given, name, self, self._fail)
@@ -160,6 +192,11 @@ class Manager:
     def kinds(self) -> frozenset[GVK]:
         """The set of the last successful `restart`."""
         return (self._kinds and self._kinds.current) or frozenset()
+
+    @property
+    def namespaces(self) -> tuple[str, ...] | None:
+        """The namespaces that are in scope now, or `None` for all."""
+        return self._hub.caches.namespaces
 
     @property
     def is_leader(self) -> bool:
@@ -231,6 +268,18 @@ class Manager:
             gvk_of(kind)
         return await self._operate(self._kinds.restart(wanted, force))
 
+    async def set_namespaces(self, names: Iterable[str] | None) -> bool:
+        """Watch these namespaces, or all for `None`. Return `False` if that is the scope already.
+
+        It returns once each new one is synced or has failed, and no run is left in one that went.
+        Leaving the scope is not deletion: nothing is cleaned up or pruned.
+        """
+        refuse_inside_builder("set_namespaces")
+        if isinstance(self.scope, ListOptions):
+            raise RuntimeError("the manager's namespaces follow a selector; change their labels")
+        wanted = checked_namespaces(names)
+        return await self._operate(set_namespaces(self._clusters, self._group, wanted))
+
     @overload
     async def get(self, kind: type[T], key: Key | str) -> T | None: ...
 
@@ -263,11 +312,13 @@ class Manager:
         """The state of each controller and kind, and whether all of them are ready."""
         return snapshot_of(self).health()
 
-    def explain(self, controller: Reconciler[Any] | str, key: Any) -> "Explanation":
+    def explain(
+        self, controller: Reconciler[Any] | str, key: Any, cluster: str | None = None
+    ) -> Explanation:
         """Tell where a key is, what woke it, its last error, and what it is subscribed to."""
         from controllerkit.manager.observability._explain import explain
 
-        return explain(snapshot_of(self), controller, key)
+        return explain(snapshot_of(self), controller, key, cluster)
 
     async def _boot(self) -> None:
         from controllerkit.manager.rbac._check import check_permissions
@@ -284,6 +335,9 @@ class Manager:
             server = serving(lambda: snapshot_of(self), self._watchdog, self.http)
             self.http = await self._resources.enter_async_context(server)
         await check_permissions(self)
+        await self._hub.caches.follow_selector()
+        if self._members is not None:
+            await self._members.open()
         if self._replicas is not None:
             await self._replicas.prepare()
         await self._group.start(self.runnables, self._initial_sync)
@@ -302,7 +356,8 @@ class Manager:
             work.close()
             raise
         number = next(self._numbers)
-        task = self._operations.spawn(number, work)
+        with with_origin(self._hub.origin):
+            task = self._operations.spawn(number, work)
         if (run := current_run.get()) is not None:
             run.manager_calls += 1
             run.schedule.notify()
@@ -339,14 +394,15 @@ class Manager:
             self._phase = ManagerPhase.STOPPING
             self._stop_requested.set()
             self._group.halt()
-            self._background.spawn("shutdown", self._stop_runnables())
+            with with_origin(self._hub.origin):
+                self._background.spawn("shutdown", self._stop_runnables())
 
     async def _stop_runnables(self) -> None:
         await self._cancel_operations(self._operations, 0)
         if self._replicas is not None:
             await self._replicas.halt()
         await self._group.close()
-        await self._hub.events.close()
+        await together(each.close() for each in (self._hub.events, self._members) if each)
         # Renewals go on through the drain, and only then is the lease given up.
         await self._background.stop("replicas")
         if self._replicas is not None:
@@ -373,11 +429,11 @@ def snapshot_of(manager: Manager) -> Snapshot:
     return Snapshot(
         phase=manager._phase,
         error=manager._error,
-        changing=bool(manager._operations),
+        changing=bool(manager._operations) or bool(manager._members and manager._members.changing),
         in_transition=any(each.in_transition for each in group.coordinators),
         runnables=runnables,
         controllers=controllers,
-        clusters=[manager._hub],
+        clusters=manager._clusters,
         leases={manager.lease.name: manager.is_leader} if manager.lease else {},
         shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
         abandoned=group.abandoned,

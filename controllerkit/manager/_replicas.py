@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, together
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Clusters
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._runnable import Coordinator, Runnable
 from controllerkit.manager._service import GRACE_SECONDS
@@ -24,7 +24,7 @@ class Replicas:
 
     def __init__(
         self,
-        hub: Cluster,
+        clusters: Clusters,
         group: RunnableGroup,
         lease: Lease | None,
         shards: Shards | None,
@@ -34,10 +34,10 @@ class Replicas:
         # A restarted container has the same host name, and must not pass for its predecessor.
         self.identity = f"{socket.gethostname()}_{os.urandom(8).hex()}"
         self.election = (
-            Election(hub, group, lease, self.identity, fail, watchdog) if lease else None
+            Election(clusters, group, lease, self.identity, fail, watchdog) if lease else None
         )
         self.sharding = (
-            Sharding(hub, group, shards, self.identity, fail, watchdog) if shards else None
+            Sharding(clusters, group, shards, self.identity, fail, watchdog) if shards else None
         )
         # Shards come first: the election governs only what they do not.
         group.coordinators = [each for each in (self.sharding, self.election) if each]

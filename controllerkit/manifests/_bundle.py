@@ -50,6 +50,7 @@ async def generate(
     env_from: Iterable[str] = (),
     requests: Mapping[str, str] | None = None,
     limits: Mapping[str, str] | None = None,
+    fleet: bool = False,
 ) -> Manifests:
     """Make the CRDs, RBAC, Deployment and webhook configurations of a manager that is not running.
 
@@ -57,7 +58,8 @@ async def generate(
     `kinds` are those that the manager's builder may be given. `crds` names the classes that get a
     CRD; by default those that are reconciled or converted, and the others of their API groups.
     `env`, `requests` and `limits` are the container's, and `env_from` takes more variables from
-    each `"secret/NAME"` or `"configmap/NAME"`.
+    each `"secret/NAME"` or `"configmap/NAME"`. With `fleet`, the objects are those for each
+    cluster of the manager's fleet: a service account, its roles, and the CRDs reconciled there.
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
@@ -79,17 +81,22 @@ async def generate(
         raise ValueError(f"replicas must be a number, 0 or more, got {replicas!r}")
     settings = container_settings(env or {}, env_from, requests or {}, limits or {})
     install = Install(name, namespace, image, replicas, tuple(command), settings)
-    rights = await Roles.of(manager, namespace, kinds)
-    servers = Servers(install, rights, manager.namespaces)
+    if fleet and manager.fleet is None:
+        raise ValueError("the manager has no fleet")
+    rights = await Roles.of(manager, namespace, kinds, members=fleet)
+    servers = Servers(install, rights, manager.namespaces or None)
     notes: list[str] = []
     objects = [
         *definitions(rights, servers, crds, notes),
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": install.metadata()},
         *rights.objects(name),
-        *servers.supports(),
-        *workload(install, manager, servers.listeners, notes),
-        *servers.configurations,
     ]
+    if not fleet:
+        objects += servers.supports()
+        objects += workload(install, manager, servers.listeners, notes)
+        objects += servers.configurations
+        if manager.fleet is not None:
+            notes.append("these are for the hub; --fleet prints what each other cluster needs")
     for each in objects:
         if each["kind"] != "CustomResourceDefinition":
             each["metadata"]["labels"] = install.labels()
@@ -98,7 +105,7 @@ async def generate(
             f'the roles take {kind} to be namespaced and its plural to be "{place.plural}"; '
             "if not, give the kind as a class"
         )
-    if manager.builder is not None and len(rights.runnables) == len(manager.runnables):
+    if manager.builder is not None and not rights.built:
         notes.append(
             "the roles lack what the builder's controllers need; add its kinds with --kind"
         )

@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from typing import Any
 
 from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline, together
+from controllerkit.cluster import Cluster
 from controllerkit.controller import Phase, Runner
-from controllerkit.errors import KindNotServed, WaitTimeout
+from controllerkit.errors import KindNotServed, Unreachable, WaitTimeout
 from controllerkit.manager import Manager, ManagerPhase, snapshot_of
 from controllerkit.watch import UNREADABLE, State
 
@@ -65,7 +66,6 @@ class _Watcher:
         if not isinstance(manager, Manager):
             raise TypeError(f"expected a Manager, not {type(manager).__name__}")
         self._manager = manager
-        self._hub = snapshot_of(manager).clusters[0]
         self._sits_out_backoff = sits_out_backoff
         self._first_retries: dict[tuple[Runner, Hashable], int] = {}
         self._doing = "objects keep changing"
@@ -90,17 +90,17 @@ class _Watcher:
             changes: list[None] = []
             runs = self._count_runs()
             with ExitStack() as stack:
-                for cache in self._hub.caches:
+                for cache in [cache for each in self._clusters() for cache in each.caches]:
                     stack.callback(cache.subscribe(_counter(changes)))
                 self._doing = "Events are being sent"
-                await self._hub.events.flush()
+                await self._in_each(lambda cluster: cluster.events.flush())
                 self._doing = "the caches are being listed again"
-                await self._await_new_kinds()
-                await together(cache.relist() for cache in self._hub.caches)
+                await self._in_each(_await_new_kinds)
+                await self._in_each(lambda each: together(cache.relist() for cache in each.caches))
                 self._doing = "objects keep changing"
                 await self.until_idle()
             if not changes or runs == self._count_runs():
-                await self._hub.events.flush()
+                await self._in_each(lambda cluster: cluster.events.flush())
                 return
 
     async def until_idle(self) -> None:
@@ -133,15 +133,25 @@ class _Watcher:
             yield "a start, stop or restart is under way"
         if snapshot.in_transition:
             yield "it is taking its lease or its shards"
+        for cluster in snapshot.clusters.all():
+            if cluster.state is State.STARTING:
+                yield f"the cluster {cluster.name} has yet to answer"
+            for cache in cluster.caches if cluster.state is State.RUNNING else ():
+                if any(each.paused and not each.reflector.error for each in cache.troubled):
+                    yield f"{cache.name} is being listed"
         for runner, status, runs in snapshot.controllers:
             for run in runs:
                 if not self._is_hopeless(runner, run.key):
                     yield f"{runner.name} runs {run.key} at {run.waits_at()[0]}"
             for task in runner.tasks.stopping():
                 yield f"{runner.name} waits for a task of {task.key} at {task.waits_at()[0]}"
+            if runner.view.cluster.state is not State.RUNNING:
+                continue
             if status.state is State.STARTING and runner.phase is not Phase.HALTED:
                 yield f"{runner.name} is starting"
-            if runner.phase is not Phase.WORKING or status.state in UNREADABLE:
+            if runner.phase is not Phase.WORKING or (
+                status.state in UNREADABLE and runner.workers.paused
+            ):
                 continue
             for key, delay, retries, _ in runner.queue.all_pending():
                 soon = retries and self._sits_out_backoff and delay <= _SHORT_BACKOFF_SECONDS
@@ -157,14 +167,29 @@ class _Watcher:
     def _count_runs(self) -> int:
         return sum(sum(runner.workers.durations.counts) for runner in self.runners())
 
-    async def _await_new_kinds(self) -> None:
-        """A cache looks for a missing kind only every few seconds, and it may have just come."""
-        pool = self._hub.caches
-        for cache in pool:
-            with suppress(KindNotServed):
-                while cache.state is State.WAITING_FOR_KIND and cache in pool:
-                    await self._manager.client.resolve(cache.spec.kind, refresh=True)
-                    await asyncio.sleep(0.05)
+    def _clusters(self) -> list[Cluster]:
+        """A cluster that is down has nothing to do now."""
+        clusters = snapshot_of(self._manager).clusters.all()
+        return [each for each in clusters if each.state is State.RUNNING]
+
+    async def _in_each(self, work: Callable[[Cluster], Coroutine[Any, Any, None]]) -> None:
+        async def unless_down(cluster: Cluster) -> None:
+            try:
+                await cluster.guard(work(cluster))
+            except Unreachable:
+                if cluster.name is None:
+                    raise
+
+        await together(map(unless_down, self._clusters()))
+
+
+async def _await_new_kinds(cluster: Cluster) -> None:
+    """A cache looks for a missing kind only every few seconds, and it may have just come."""
+    for cache in cluster.caches:
+        with suppress(KindNotServed):
+            while cache.state is State.WAITING_FOR_KIND and cache in cluster.caches:
+                await cluster.client.resolve(cache.spec.kind, refresh=True)
+                await asyncio.sleep(0.05)
 
 
 def _counter(changes: list[None]) -> Callable[[Any, Any], None]:

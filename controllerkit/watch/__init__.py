@@ -1,10 +1,11 @@
 """Following a kind: the list-and-watch loop, caches, informers, change streams and waits."""
 
 from controllerkit.client import version_number
-from controllerkit.watch._cache import UNREADABLE, Cache, kind_name
+from controllerkit.watch._cache import Cache, kind_name
 from controllerkit.watch._change import Change, ChangeType
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
 from controllerkit.watch._informer import Informer
+from controllerkit.watch._namespace import UNREADABLE
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._pool import Pool
 from controllerkit.watch._reflector import Reflector, Sink, State

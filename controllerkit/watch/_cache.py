@@ -3,10 +3,13 @@
 Handlers hear of every change after the first list, in order, as `(old, new)`. A new UID under an
 old name is a delete and then an add. A resync comes as `(entry, entry)`. A cache counts its users:
 it starts with the first, and stops when the last one has released it.
+
+Each namespace has its own state. A read waits for, or fails with, only the informers that it spans.
 """
 
 import asyncio
-from collections import Counter, deque
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -14,21 +17,22 @@ from typing import Any, Self
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.client import ApiResource, Client
+from controllerkit.client import ApiResource, Client, Members
 from controllerkit.errors import DecodeError, Error, Unreachable
 from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
 from controllerkit.watch._entry import Entry, EntryMaker
-from controllerkit.watch._namespace import Contents, NamespaceInformer
+from controllerkit.watch._handlers import Handlers
+from controllerkit.watch._namespace import UNREADABLE, Contents, NamespaceInformer
 from controllerkit.watch._options import CacheOptions
-from controllerkit.watch._reflector import State
+from controllerkit.watch._reflector import State, state_after
 from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSource, Source
 from controllerkit.watch._store import IndexValue, Query, Store
 
-Handler = Callable[[Entry | None, Entry | None], None]
+# Hears of the entries whose namespaces left the scope, and of which of those were deleted.
+LeaveHandler = Callable[[list[Entry], Collection[str]], None]
 
-UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND)
 _WORST_FIRST = (*UNREADABLE, State.DISCONNECTED, State.STARTING)
-_SECONDS_BETWEEN_YIELDS = 0.005
+_SECONDS_BETWEEN_RESOLVES = 1
 _WORTH_A_PROBE = 500  # For fewer objects, a list of their metadata is as quick.
 
 
@@ -39,6 +43,8 @@ def kind_name(kind: Kind) -> str:
 class Cache:
     """`state` and `error` are those of the informer that is worst off.
 
+    In a `dynamic` cache the namespaces come and go, and those two tell only of trouble with the
+    kind or the server. `recoveries` counts the times that a failing informer became readable.
     `manager` is the prefix of the field managers whose `managedFields` are kept.
     """
 
@@ -48,6 +54,7 @@ class Cache:
         spec: CacheOptions,
         *,
         namespaces: Sequence[str] | None = None,
+        dynamic: bool = False,
         manager: str | None = None,
         resync: float | None = None,
     ) -> None:
@@ -74,17 +81,21 @@ class Cache:
             transform=transform and (lambda data: transform(decode(data))),
             compress=spec.compress,
         )
-        self._troubled: dict[NamespaceInformer, None] = {}  # Not running, or not synced.
-        self._handlers: tuple[Handler, ...] = ()
+        self.dynamic = dynamic
+        self.recoveries = 0
+        # Those that are not running or not synced, with whether an error has paused them.
+        self.troubled: dict[NamespaceInformer, bool] = {}
+        self._leave_handlers: list[LeaveHandler] = []
+        self._handlers = Handlers(lambda: self.name)
+        self.subscribe = self._handlers.subscribe
         self._observers: list[Callable[[], None]] = []
-        self._outbox: deque[tuple[tuple[Handler, ...], Entry | None, Entry | None]] = deque()
         self._tasks: Supervisor[NamespaceInformer] = Supervisor(self._crashed)
         self._timers: Supervisor[str] = Supervisor()
-        self._source = source
+        self.source = source
         self._resync = resync
-        self._namespaces: Sequence[str | None] = (
-            [self.options.namespace] if self.options.namespace else namespaces or [None]
-        )
+        namespaces = [self.options.namespace] if self.options.namespace else namespaces
+        self._namespaces: list[str | None] = [None] if namespaces is None else list(namespaces)
+        self._unresolved: Error | None = None
 
     def retain(self, user: object) -> Self:
         """Count one use by `user`."""
@@ -103,16 +114,35 @@ class Cache:
             await self.close()
 
     def start(self) -> None:
-        for namespace in self._namespaces:
+        for namespace in self._namespaces if self._is_namespaced() else [None]:
             if namespace not in self.informers:
                 informer = NamespaceInformer(self, self._source_for(namespace), namespace)
-                self.informers[namespace], self._troubled[informer] = informer, None
+                self.informers[namespace], self.troubled[informer] = informer, False
                 self._tasks.spawn(informer, informer.reflector.run())
+        if not (self.informers or self.resource or "resolve" in self._timers):
+            self._timers.spawn("resolve", self._resolve())
+
+    def set_namespaces(self, names: Collection[str] | None, gone: Collection[str] = ()) -> None:
+        """Watch these from now on. What leaves is dropped, and handlers do not hear of that."""
+        self.dynamic, self._namespaces = True, [None] if names is None else list(names)
+        wanted = set(self._namespaces if self._is_namespaced() else [None])
+        left = [self.informers.pop(name) for name in list(self.informers) if name not in wanted]
+        self.start()
+        if left:
+            self._tasks.cancel(*left)
+            self._handlers.flush_until(math.inf)  # A cancelled informer may have been at this.
+            self.troubled = {i: failed for i, failed in self.troubled.items() if i not in left}
+            entries = [entry for entry in self.entries() if self.excludes(entry.key.namespace)]
+            for entry in entries:
+                self.store.put(entry.key, None)
+            for handler in list(self._leave_handlers):
+                handler(entries, gone)
+        self._announce()
 
     async def close(self) -> None:
         self.closed = True
         self._announce()
-        self._timers.cancel("resync")
+        self._timers.cancel(*self._timers)
         try:
             await self._tasks.close()
         finally:
@@ -126,6 +156,10 @@ class Cache:
         """The matching entries, in the order of their keys."""
         return self.store.select(query)
 
+    def matching(self, query: Query, items: Iterable[Members]) -> list[Entry]:
+        """Those of these listed objects that match, as entries that are not stored."""
+        return [entry for entry in map(self.maker.make, items) if self.store.matches(query, entry)]
+
     def owned_by(self, uid: str) -> list[Entry]:
         """The entries whose controller has this UID."""
         return self.store.owned_by(uid)
@@ -137,46 +171,98 @@ class Cache:
     def same_kind(self, other: "Cache") -> bool:
         return other is self or (self.gvk is not None and self.gvk == other.gvk)
 
+    def excludes(self, namespace: str | None) -> bool:
+        """Whether this namespace is outside a scope that changes, so that it may have been in."""
+        informers = self.informers
+        return (
+            self.dynamic and bool(namespace) and not (None in informers or namespace in informers)
+        )
+
     @property
     def stale(self) -> bool:
-        return any(each.contents is Contents.STALE for each in self._troubled)
+        return any(each.contents is Contents.STALE for each in self.troubled)
 
-    def subscribe(self, handler: Handler) -> Callable[[], None]:
-        """Call `handler` for each change from now on, until the returned function is called."""
-        self._handlers += (handler,)
+    @property
+    def paused(self) -> bool:
+        """Whether none of it can be read, for a cause that is not one namespace's."""
+        if self.state is State.WAITING_FOR_KIND:
+            return True
+        if len(self.troubled) < len(self.informers) or (
+            self.dynamic and None not in self.informers
+        ):
+            return False
+        return all(informer.paused for informer in self.troubled)
 
-        def unsubscribe() -> None:
-            self._handlers = tuple(other for other in self._handlers if other is not handler)
+    @property
+    def settled(self) -> bool:
+        """Whether each namespace is synced or has failed, and that leaves something to read."""
+        if self.synced:
+            return True
+        waiting = [each for each in self.troubled if each.contents is Contents.INCOMPLETE]
+        if self.resource is None or any(each.reflector.error is None for each in waiting):
+            return False
+        return not self.paused
 
-        return unsubscribe
+    def paused_in(self, namespace: str) -> NamespaceInformer | None:
+        """The informer of this namespace, if it cannot be read."""
+        informer = self.informers.get(namespace)
+        return informer if informer is not None and informer.paused else None
 
     def observe(self, observer: Callable[[], None]) -> Callable[[], None]:
         """Call `observer` whenever the state may have changed, until the result is called."""
         self._observers.append(observer)
         return lambda: self._observers.remove(observer)
 
+    def observe_leaving(self, handler: LeaveHandler) -> Callable[[], None]:
+        """Call `handler` whenever namespaces have left the scope, until the result is called."""
+        self._leave_handlers.append(handler)
+        return lambda: self._leave_handlers.remove(handler)
+
     def check(self) -> None:
         """Raise if reads would give answers that nothing keeps current."""
         if self.closed:
             raise RuntimeError(f"the informer for {self.name} has stopped")
-        for informer in self._troubled:
+        for informer in self.troubled:
             if (error := informer.fault()) is not None:
                 # Many callers share this error, and each raise would lengthen its traceback.
                 raise error.with_traceback(None)
 
-    async def wait_synced(self, timeout: float | None = None) -> None:
-        """Wait for the first list and watch. Raises at once if forbidden or not served."""
+    async def wait_synced(self, timeout: float | None = None, *, partly: bool = False) -> None:
+        """Wait for the first list and watch. Raises at once if forbidden or not served.
+
+        With `partly`, and in a dynamic cache, it is no error if only some namespaces fail.
+        """
+        partly = partly or self.dynamic
 
         def is_synced() -> bool:
-            self.check()
-            return self.synced
+            if self._unresolved is not None and self.state is State.WAITING_FOR_KIND:
+                raise self._unresolved.with_traceback(None)
+            if self.closed or not partly or self.paused:
+                self.check()
+            return self.settled if partly else self.synced
 
-        try:
-            async with asyncio.timeout(timeout):
-                await self._wait_for(is_synced)
-        except TimeoutError:
-            cause = f": {self.error}" if self.error else ""
-            raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
+        await self._wait_at_most(timeout, is_synced)
+
+    async def wait_readable(self, namespace: str | None, timeout: float) -> None:
+        """Wait until this namespace, or each one, is complete. Raises if it is failing."""
+
+        def is_readable() -> bool:
+            if self.closed:
+                self.check()
+            spanned = [each for each in self.troubled if each.serves(namespace) and each.paused]
+            for informer in spanned:
+                if (error := informer.reflector.error) is not None:
+                    raise (informer.fault() or error).with_traceback(None)
+            return not spanned
+
+        if not is_readable():
+            await self._wait_at_most(timeout, is_readable)
+
+    def distrust(self) -> None:
+        """List again, and serve no read until that is done. It does not wait."""
+        for informer in self.informers.values():
+            informer.relist(compare=bool(self.store.entries) and not self.spec.metadata_only)
+        self._mark_stale(list(self.informers.values()))
 
     async def catch_up(self, patience: float | None = None) -> None:
         """As `relist`, but fetch only what the cache cannot prove that it has."""
@@ -201,26 +287,34 @@ class Cache:
         self, wanted: dict[NamespaceInformer, int], patience: float | None
     ) -> None:
         def behind() -> list[NamespaceInformer]:
-            if self.closed or self.state in UNREADABLE:
-                return []
+            listing = (each for each in self.informers.values() if not self.closed)
             return [
-                each for each in self.informers.values() if each.last_list < wanted.get(each, 0)
+                each
+                for each in listing
+                if each.last_list < wanted.get(each, 0) and each.reflector.state not in UNREADABLE
             ]
+
+        def is_over() -> bool:
+            errors = [each.reflector.error for each in behind()]
+            return not errors or (patience is not None and all(errors))
 
         if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
             return  # Its first reader waits for a list that begins after this call.
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if self.stale else patience):
                 await self._wait_for(lambda: not behind())
-        await self._wait_for(lambda: not behind() or (patience is not None and bool(self.error)))
-        for informer in behind():
+        await self._wait_for(is_over)
+        self._mark_stale(behind())
+
+    def _mark_stale(self, informers: list[NamespaceInformer]) -> None:
+        for informer in informers:
             if informer.contents is Contents.SYNCED:
                 informer.contents = Contents.STALE
                 self.state_changed(informer)
 
     def reads_from(self, client: Client) -> bool:
         """Whether this is a copy of what the server of `client` holds."""
-        source = self._source
+        source = self.source
         return source is client or (isinstance(source, Client) and source.server == client.server)
 
     def informer_for(self, key: Key) -> NamespaceInformer | None:
@@ -240,58 +334,84 @@ class Cache:
             raise DecodeError(f'{self.name} "{entry.key}": {error}') from None
 
     def put(self, key: Key, entry: Entry | None) -> None:
-        old = self.store.put(key, entry)
-        if self._outbox:
-            self._outbox.append((self._handlers, old, entry))
-        else:
-            self._tell(self._handlers, old, entry)
+        self._handlers.tell(self.store.put(key, entry), entry)
 
     async def put_all(self, changes: Iterable[tuple[Key, Entry | None]]) -> None:
         """Change the store in one step, then tell the handlers without stalling the loop."""
-        put, handlers = self.store.put, self._handlers
+        put, queue = self.store.put, self._handlers.queue
         for key, entry in changes:
-            old = put(key, entry)
-            if handlers:
-                self._outbox.append((handlers, old, entry))
-        await self._flush()
+            queue(put(key, entry), entry)
+        await self._handlers.flush()
 
     async def resync(self) -> None:
-        self._outbox.extend((self._handlers, e, e) for e in self.store.entries.values())
-        await self._flush()
+        for entry in self.entries():
+            self._handlers.queue(entry, entry)
+        await self._handlers.flush()
 
     def set_resource(self, resource: ApiResource) -> None:
         self.resource, self.gvk, self.name = resource, resource.gvk, str(resource.gvk)
         self.maker.set_type(resource.gvk)
-        if not resource.namespaced and None not in self.informers:
+        if not resource.namespaced and None not in self.informers and self.informers:
             # The scope was unknown at the start. One watch sees all of a cluster-scoped kind.
             informer, *others = self.informers.values()
             informer.namespace = None
-            self.informers = {None: informer}
+            self.informers, self.troubled = {None: informer}, {informer: False}
             self._tasks.cancel(*others)
-            self._troubled = {informer: None}
         elif resource.namespaced and None in self.informers and None not in self._namespaces:
             # Its CRD was replaced by a namespaced one.
-            informer = self.informers[None]
-            informer.namespace = self._namespaces[0]
-            self.informers = {informer.namespace: informer}
+            informer = self.informers.pop(None)
+            self.troubled.pop(informer, None)
+            self._tasks.cancel(informer)
+            for entry in [entry for entry in self.entries() if not entry.key.namespace]:
+                self.put(entry.key, None)
             self.start()
+            self._announce()
 
     def state_changed(self, informer: NamespaceInformer) -> None:
-        well = informer.reflector.state is State.RUNNING and informer.contents is Contents.SYNCED
-        if well or self.informers.get(informer.namespace) is not informer:
-            self._troubled.pop(informer, None)
-        else:
-            self._troubled[informer] = None
+        failed, reflector = self.troubled.pop(informer, False), informer.reflector
+        if self.informers.get(informer.namespace) is informer:
+            self.recoveries += failed and not informer.paused
+            if informer.paused or reflector.state is not State.RUNNING:
+                self.troubled[informer] = informer.paused and (failed or bool(reflector.error))
         self._announce()
 
     def _announce(self) -> None:
-        reflectors = [informer.reflector for informer in self._troubled]
+        reflectors = [informer.reflector for informer in self.troubled]
         worst = next((r for state in _WORST_FIRST for r in reflectors if r.state is state), None)
         self.state, self.error = (worst.state, worst.error) if worst else (State.RUNNING, None)
-        if not self.synced:
-            self.synced = all(each.contents is not Contents.INCOMPLETE for each in self._troubled)
+        if not self.informers and self.resource is None:
+            self.error = self._unresolved
+            self.state = State.STARTING if self.error is None else state_after(self.error)
+        elif self.dynamic:
+            self.synced = self.settled
+            down = sum(each.state is State.DISCONNECTED for each in reflectors)
+            local = self.state is not State.WAITING_FOR_KIND and down < len(self.informers)
+            if self.synced and local and None not in self.informers:
+                self.state, self.error = State.RUNNING, None
+        elif not self.synced:
+            self.synced = all(each.contents is not Contents.INCOMPLETE for each in self.troubled)
         for observer in list(self._observers):
             observer()
+
+    def _is_namespaced(self) -> bool:
+        return self.resource is None or self.resource.namespaced
+
+    async def _resolve(self) -> None:
+        """With no namespace to watch, no reflector finds out whether the kind is cluster-scoped."""
+        source = self._source_for(None)
+        while not self.informers and self.resource is None:
+            try:
+                resource = await source.resolve(refresh=self._unresolved is not None)
+            except Error as error:
+                self._unresolved = error
+                self._announce()
+                await asyncio.sleep(_SECONDS_BETWEEN_RESOLVES)
+            else:
+                assert resource is not None
+                self.set_resource(resource)
+                self.start()
+        self._unresolved = None
+        self._announce()
 
     async def _resync_every(self, seconds: float) -> None:
         while True:
@@ -299,11 +419,11 @@ class Cache:
             await self.resync()
 
     def _source_for(self, namespace: str | None) -> Source:
-        if not isinstance(self._source, Client):
-            return CustomSource(self._source, self.options)
+        if not isinstance(self.source, Client):
+            return CustomSource(self.source, self.options)
         options = self.options.replace(namespace=namespace)
         return ServerSource(
-            self._source, self.spec.kind, options, metadata_only=self.spec.metadata_only
+            self.source, self.spec.kind, options, metadata_only=self.spec.metadata_only
         )
 
     async def _wait_for(self, condition: Callable[[], bool]) -> None:
@@ -316,28 +436,13 @@ class Cache:
         finally:
             stop()
 
-    async def _flush(self) -> None:
-        now = asyncio.get_running_loop().time
-        while self._outbox:
-            until = now() + _SECONDS_BETWEEN_YIELDS
-            while self._outbox and now() <= until:
-                handlers, old, new = self._outbox.popleft()
-                if handlers is not self._handlers:
-                    handlers = tuple(each for each in handlers if each in self._handlers)
-                self._tell(handlers, old, new)
-            await asyncio.sleep(0)
-
-    def _tell(self, handlers: tuple[Handler, ...], old: Entry | None, new: Entry | None) -> None:
-        if old is not None and new is not None and old.uid != new.uid:
-            self._tell(handlers, old, None)
-            old = None
-        if (entry := new or old) is None:
-            return
-        for handler in handlers:
-            try:
-                handler(old, new)
-            except (Exception, asyncio.CancelledError) as error:
-                log.failure("change handler failed", error, kind=self.name, key=str(entry.key))
+    async def _wait_at_most(self, timeout: float | None, condition: Callable[[], bool]) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                await self._wait_for(condition)
+        except TimeoutError:
+            cause = f": {self.error}" if self.error else ""
+            raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
 
     def _crashed(self, informer: NamespaceInformer, error: BaseException) -> None:
         """A fault of our own must not leave a cache that looks current and is not."""

@@ -22,6 +22,7 @@ from controllerkit.watch._reflector import Reflector, State
 from controllerkit.watch._source import ServerSource, Source
 from controllerkit.watch._store import Store
 
+UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND)
 _ITEMS_BETWEEN_YIELDS = 128
 _BUSY_CHANGES, _BUSY_SECONDS = 3, 1  # A kind is busy if it changed so often in that time.
 
@@ -70,6 +71,15 @@ class NamespaceInformer:
         self._ahead_at_list: dict[Key, int] = {}
         self._listing: dict[Key, Entry] = {}
         self._rewound = False
+
+    @property
+    def paused(self) -> bool:
+        """Whether its part cannot be read. One that has only lost its connection can."""
+        return self.contents is not Contents.SYNCED or self.reflector.state in UNREADABLE
+
+    def serves(self, namespace: str | None) -> bool:
+        """Whether a read of this namespace, or of all if it is empty, needs this informer."""
+        return not namespace or self.namespace in (None, namespace)
 
     def fault(self) -> Error | None:
         """Why reads would give answers that nothing keeps current, if they would."""
@@ -233,8 +243,7 @@ class NamespaceInformer:
         return old if new.data == old.data else new
 
     def _covers(self, key: Key) -> bool:
-        """A key with no namespace may be left from when the kind was cluster-scoped."""
-        return self.namespace is None or key.namespace in (self.namespace, "")
+        return self.namespace in (None, key.namespace)
 
     def _advance(self, version: str) -> None:
         self._position = version_number(version)

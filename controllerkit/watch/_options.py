@@ -1,10 +1,10 @@
 """What the user says about the cache of one kind."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from controllerkit.objects import Kind, ListOptions, gvk_of
+from controllerkit.objects import Kind, ListOptions, decoder, encode, gvk_of
 from controllerkit.watch._store import Indexes
 
 
@@ -34,3 +34,36 @@ class CacheOptions:
         indexes = {} if self.indexes is None else self.indexes
         if not isinstance(indexes, Mapping) or not all(map(callable, indexes.values())):
             raise TypeError("indexes maps names to functions of one object")
+
+
+def merged(given: Sequence[CacheOptions]) -> CacheOptions:
+    """All that several options for one kind ask for. Transforms apply in the order given."""
+    kind = next((each.kind for each in given if each.indexes or each.transform), given[0].kind)
+
+    def adapted(function: Callable[[Any], Any], wanted: Kind) -> Callable[[Any], Any]:
+        return lambda obj: function(decoder(wanted)(encode(obj)))
+
+    options, indexes = ListOptions(), dict[str, Callable[[Any], Any]]()
+    for each in given:
+        options = options.merge(each.options)
+        for name, function in (each.indexes or {}).items():
+            if name in indexes:
+                raise ValueError(
+                    f'two CacheOptions for {gvk_of(kind) or kind} have an index "{name}"'
+                )
+            indexes[name] = function if each.kind == kind else adapted(function, each.kind)
+    steps = [adapted(each.transform, each.kind) for each in given if each.transform]
+
+    def transform(obj: Any) -> Any:
+        for step in steps:
+            obj = step(obj)
+        return obj
+
+    return CacheOptions(
+        kind,
+        options=options,
+        metadata_only=any(each.metadata_only for each in given),
+        transform=transform if steps else None,
+        indexes=indexes,
+        compress=all(each.compress for each in given),
+    )

@@ -1,29 +1,47 @@
 """The caches that one manager has of one cluster: shared by all who ask for the same thing."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from controllerkit._log import origin, with_origin
 from controllerkit.client import Client
 from controllerkit.errors import KindNotServed
 from controllerkit.objects import GVK, Kind, ListOptions, gvk_of
 from controllerkit.watch._cache import Cache
-from controllerkit.watch._options import CacheOptions
+from controllerkit.watch._options import CacheOptions, merged
+from controllerkit.watch._selector import NamespaceSelector
 from controllerkit.watch._writes import Reply, WriteThrough
 
 
 class Pool:
-    """`configured` holds the user's choices for some kinds; `manager` is the manager's name."""
+    """`configured` holds the user's choices for some kinds; `manager` is the manager's name.
+
+    `namespaces` is the scope of every cache whose options name no namespace. It is `dynamic` if a
+    selector chooses it, or once it was set by hand.
+    """
 
     def __init__(
         self,
         client: Client,
         configured: Sequence[CacheOptions],
-        namespaces: Sequence[str] | None,
+        namespaces: Sequence[str] | ListOptions | None,
         manager: str,
+        sync_timeout: float = 60,
     ) -> None:
+        self.selector: NamespaceSelector | None = None
+        if isinstance(namespaces, ListOptions):
+            self.selector = NamespaceSelector(client, namespaces, self.set_namespaces)
+            namespaces = ()
+        self.namespaces = None if namespaces is None else tuple(namespaces)
+        self.dynamic = self.selector is not None
+        self.optional: set[Cache] = set()  # Nothing depends on these, so health leaves them out.
         self._client = client
         self._configured = configured
-        self.namespaces = namespaces
+        self.observers: list[Callable[[Cache], None]] = []  # Hear of each cache's state.
+        self._sync_timeout = sync_timeout
+        self._origin = origin.get()
+        self._in_scope: set[Cache] = set()
         self._manager = manager
         self._gvks: dict[Kind, GVK] = {}
         self._shared: dict[Hashable, Cache] = {}
@@ -55,29 +73,52 @@ class Pool:
         of every object in their namespace, whatever any selector says.
         """
         identity, spec = await self._describe(kind, options, headers)
-        cache = self._shared.get(identity)
-        if cache is None:
-            cache = Cache(self._client, spec, namespaces=self.namespaces, manager=self._manager)
-            self._shared[identity] = cache
-            self._identities[cache] = identity
-        return self.adopt(cache)
+        await self.follow_selector()
+        return self._share(identity, spec, in_scope=not (spec.options and spec.options.namespace))
+
+    async def acquire_outside(self, kind: Kind, namespace: str | None) -> Cache:
+        """Return an optional cache of the metadata in one namespace or all, in scope or not."""
+        identity = await self.identify(kind)
+        spec = CacheOptions(identity, options=ListOptions(namespace), metadata_only=True)
+        self.optional.add(cache := self._share((identity, namespace), spec, in_scope=False))
+        return cache
+
+    async def follow_selector(self) -> None:
+        """Return once the scope is known."""
+        if self.selector is not None:
+            if self.selector.cache not in self._writers and not self.selector.cache.closed:
+                self.adopt(self.selector.cache)
+            await self.selector.wait_synced(self._sync_timeout)
+
+    def set_namespaces(self, names: Collection[str] | None, gone: Collection[str] = ()) -> None:
+        self.namespaces, self.dynamic = None if names is None else tuple(names), True
+        for cache in list(self._in_scope):
+            cache.set_namespaces(names, gone)
 
     def acquire_exactly(self, gvk: GVK, options: ListOptions) -> Cache:
         """Return a started cache of whole objects, whatever the scope and the user's choices."""
-        if (cache := self._shared.get(identity := (gvk, options))) is None:
-            cache = Cache(self._client, CacheOptions(gvk, options=options), manager=self._manager)
-            self._shared[identity], self._identities[cache] = cache, identity
-        return self.adopt(cache)
+        return self._share((gvk, options), CacheOptions(gvk, options=options), in_scope=False)
 
     def adopt(self, cache: Cache) -> Cache:
         """Count a user of `cache`, which need not be the pool's own, and show it our writes."""
         if cache not in self._writers:
             self._writers[cache] = WriteThrough(cache)
-        return cache.retain(self)
+        with with_origin(self._origin):
+            return cache.retain(self)
+
+    async def close(self) -> None:
+        """Stop every cache, whoever still holds it."""
+        for cache in self:
+            while cache.users[self]:
+                await self.release(cache)
 
     async def release(self, cache: Cache) -> None:
+        if not cache.users[self]:
+            return  # The pool was closed.
         if cache.users[self] == 1:
             del self._writers[cache]
+            self._in_scope.discard(cache)
+            self.optional.discard(cache)
             self._shared.pop(self._identities.pop(cache, None), None)
         await cache.release(self)
 
@@ -101,16 +142,30 @@ class Pool:
             if writer.unsure:
                 await writer.try_confirm(reply.key)
 
+    def _share(self, identity: Hashable, spec: CacheOptions, *, in_scope: bool) -> Cache:
+        if (cache := self._shared.get(identity)) is None:
+            cache = self._shared[identity] = Cache(
+                self._client,
+                spec,
+                namespaces=self.namespaces if in_scope else None,
+                dynamic=in_scope and self.dynamic,
+                manager=self._manager,
+            )
+            self._identities[cache] = identity
+            for observer in self.observers:
+                cache.observe(partial(observer, cache))
+            if in_scope:
+                self._in_scope.add(cache)
+        return self.adopt(cache)
+
     async def _describe(
         self, kind: Kind, options: ListOptions | None, headers: bool = False
     ) -> tuple[Hashable, CacheOptions]:
         identity = await self.identify(kind)
-        spec = CacheOptions(identity)
-        for configured in self._configured:
-            if await self.identify(configured.kind) == identity:
-                spec = configured
-        merged = (spec.options or ListOptions()).merge(options or ListOptions())
+        given = [each for each in self._configured if await self.identify(each.kind) == identity]
+        spec = merged(given) if given[1:] else given[0] if given else CacheOptions(identity)
+        options = (spec.options or ListOptions()).merge(options)
         if headers:
-            merged = ListOptions(namespace=merged.namespace)
+            options = ListOptions(namespace=options.namespace)
             spec = CacheOptions(identity, metadata_only=True)
-        return (identity, merged, headers), replace(spec, options=merged)
+        return (identity, options, headers), replace(spec, options=options)

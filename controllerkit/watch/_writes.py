@@ -76,17 +76,19 @@ class WriteThrough:
         with suppress(Error):
             await self._confirm(key)
 
-    async def confirm_all(self) -> None:
-        for key in list(self.unsure):
+    async def confirm_all(self, namespace: str | None = None) -> None:
+        for key in [key for key in self.unsure if not namespace or key.namespace == namespace]:
             await self._confirm(key)
 
     async def _confirm(self, key: Key) -> None:
         informer = self.cache.informer_for(key)
         if (mark := self.unsure.get(key)) is None or informer is None:
+            self.unsure.pop(key, None)
             return
         assert isinstance(informer.source, ServerSource)
         page = await informer.source.page_of(key)
-        if informer.gets_ahead(key, version_number(page.resource_version)):
+        in_scope = self.cache.informer_for(key) is informer
+        if in_scope and informer.gets_ahead(key, version_number(page.resource_version)):
             informer.put(key, self.cache.maker.make(page.items[0]) if page.items else None)
         if self.unsure.get(key) == mark:
             del self.unsure[key]

@@ -4,11 +4,13 @@ import itertools
 import random
 import tracemalloc
 import weakref
+from functools import partial
 
 import psutil
 import pytest
 
 import controllerkit as ck
+from controllerkit.kinds.core.v1 import Secret
 from controllerkit.queue import ExponentialBackoff
 from controllerkit.testing import install
 from tests.support import eventually, virtual_time
@@ -372,3 +374,37 @@ async def test_a_kind_that_a_fixed_controller_is_named_after_can_be_built_too(ru
     async with running(ck.Controller(MAP, Runs()), builder=counting(Runs())) as manager:
         await manager.restart([MAP])
         assert states(manager) == {"configmap": "running", "configmap.v1": "running"}
+
+
+@pytest.mark.parametrize("fault", ["failing", "silent"])
+async def test_a_new_kind_that_cannot_be_listed_holds_no_other_back(
+    kube_client, proxy, running, fault
+):
+    runs = Runs()
+    await kube_client.create(config_map("a", labels={"test": ""}))
+    builder = ck.per_kind(
+        lambda gvk: ck.Controller(gvk, runs, options=ck.ListOptions(labels="test"))
+    )
+    async with running(
+        builder=builder, sync_timeout=3600, client=proxy.client(timeout=3600)
+    ) as manager:
+        rule = proxy.go_silent if fault == "silent" else partial(proxy.answer, 500)
+        with rule(resource="secrets") as secrets:
+            restart = asyncio.create_task(manager.restart(["v1/Secret", "v1/ConfigMap"]))
+            await eventually(lambda: runs["a"] and secrets.hits)
+            if fault == "failing":
+                assert await asyncio.wait_for(restart, 30)
+        proxy.cut_connections(resource="secrets")
+        await restart
+
+
+async def test_two_cache_options_for_one_kind_are_merged(kube_client, running):
+    by_team = ck.CacheOptions(Secret, indexes={"team": lambda obj: obj.metadata.labels["team"]})
+    by_name = ck.CacheOptions("secrets", indexes={"name": lambda obj: obj["metadata"]["name"]})
+    caches = [ck.CacheOptions("v1/Secret", metadata_only=True), by_team, by_name]
+    metadata = ck.ObjectMeta(name="a", labels={"team": "blue"})
+    await kube_client.create(Secret(metadata=metadata, data={"key": b"value"}))
+    async with running(caches=caches) as manager:
+        for index in (("team", "blue"), ("name", "a")):
+            (found,) = await manager.list(Secret, index=index)
+            assert not found.data

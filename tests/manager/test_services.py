@@ -127,6 +127,7 @@ def test_a_plain_manager_loads_nothing_for_replicas_http_or_manifests():
             "election._election",
             "election._leases",
             "observability._address",
+            "fleet._members",
             "observability._explain",
             "observability._logging",
             "observability._probes",

@@ -3,7 +3,9 @@ from structlog.testing import capture_logs
 
 import controllerkit as ck
 from controllerkit.kinds.apps.v1 import Deployment
+from controllerkit.kinds.coordination.v1 import Lease
 from controllerkit.kinds.core.v1 import ConfigMap, Node, Secret
+from tests.support import eventually
 
 REVIEWS = "authorization.k8s.io"
 
@@ -16,9 +18,9 @@ async def reconcile(key, ctx):
 def allow(control_plane, kube_namespace):
     """`await allow(rule)` gives a user who has only that rule, and only in the namespace."""
 
-    async def allow(rule):
+    async def allow(*rules):
         manager = ck.Manager(ck.Reconciler("a", print), namespaces=[kube_namespace])
-        manager.runnables[0].rbac = [rule]
+        manager.runnables[0].rbac = rules
         return await control_plane.grant(manager)
 
     return allow
@@ -125,3 +127,32 @@ async def test_a_manager_that_needs_no_cluster_sends_nothing(proxy):
     caches = [ck.CacheOptions(Secret)]
     async with ck.Manager(ck.Reconciler("a", reconcile), client=proxy.client(), caches=caches):
         assert proxy.requests == []
+
+
+async def test_roles_that_are_limited_to_the_needed_names_are_enough(
+    allow, kube_client, control_plane, kube_namespace
+):
+    runs, verbs = [], ["get", "list", "watch"]
+    rules = [
+        {"resources": ["secrets"], "resourceNames": ["only"], "verbs": verbs},
+        {
+            "apiGroups": ["coordination.k8s.io"],
+            "resources": ["leases"],
+            "resourceNames": ["op"],
+            "verbs": [*verbs, "update"],
+        },
+    ]
+    user = await allow(*rules)
+    await kube_client.create(Lease(metadata=ck.ObjectMeta(name="op")))
+    await kube_client.create(Secret(metadata=ck.ObjectMeta(name="only")))
+
+    def manager(name):
+        one = ck.ListOptions(kube_namespace, fields={"metadata.name": name})
+        controller = ck.Controller(Secret, lambda key: runs.append(key.name), options=one)
+        client = control_plane.client(user=user, namespace=kube_namespace)
+        return ck.Manager(controller, client=client, lease=ck.Lease("op"))
+
+    async with manager("only"):
+        await eventually(lambda: runs == ["only"])
+    with pytest.raises(ck.Forbidden, match="cannot list secrets"):
+        await manager("another").__aenter__()

@@ -77,7 +77,7 @@ def runner_of(manager, controller=None):
 
 
 def caches_of(manager):
-    return list(snapshot_of(manager).clusters[0].caches)
+    return list(snapshot_of(manager).clusters.hub.caches)
 
 
 async def quiet(manager):
@@ -88,7 +88,7 @@ async def quiet(manager):
         return not any(runner.schedule.running or len(runner.queue) for runner in runners)
 
     await eventually(idle)
-    for cluster in snapshot_of(manager).clusters:
+    for cluster in snapshot_of(manager).clusters.all():
         await cluster.catch_up(patience=None)
     await asyncio.sleep(0)
     await eventually(idle)

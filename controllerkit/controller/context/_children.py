@@ -171,10 +171,11 @@ class Children:
 
     async def prune(self, owned_by: Any) -> None:
         shared, owner = self._shared, await self._owners.of(owned_by)
-        if not shared.owned:
+        if not shared.owns:
             raise PermanentError("prune looks among the controller's `owns`, which is empty")
-        for cache in shared.owned:
-            await shared.cluster.make_current(cache)
+        for kind in shared.owns:
+            cache = shared.caches.get(kind) or await shared.cache_for(kind)
+            await shared.cluster.make_current(cache, owner.key.namespace)
             assert cache.resource is not None
             gvk = cache.resource.gvk
             for entry in cache.owned_by(owner.uid):

@@ -42,6 +42,8 @@ class Context(OfOneRun):
     """
 
     _made: Children | None = None
+    # The contexts of this run by cluster, once it has several. The first is its own cluster's.
+    _contexts: "dict[str | None, Context] | None" = None
 
     def __init__(self, view: RunView) -> None:
         self._view = view
@@ -54,7 +56,33 @@ class Context(OfOneRun):
     @property
     def manager(self) -> ManagerView:
         """The manager that runs this controller."""
-        return self._view.shared.manager
+        return self._home._view.shared.manager
+
+    @property
+    def cluster_name(self) -> str | None:
+        """The name of this context's cluster in the fleet, or `None` for the hub."""
+        if self._contexts is None:
+            return self._view.run.schedule.cluster
+        return next(name for name, context in self._contexts.items() if context is self)
+
+    @property
+    def hub(self) -> "Context":
+        """The context of this run for the manager's own cluster."""
+        return self._context_for(None)
+
+    def on(self, name: str) -> "Context":
+        """The context of this run for a cluster of the fleet.
+
+        Its calls raise `Unreachable` at once while the cluster is down, or not in the fleet. The
+        key is woken when that changes.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"expected the name of a cluster, got {name!r}; the hub is `ctx.hub`")
+        return self._context_for(name)
+
+    def clusters(self) -> builtins.list[str]:
+        """The sorted names of all clusters of the fleet, up or down. Any change wakes the key."""
+        return self._home._view.shared.others.names(self._view.run)
 
     @property
     def log(self) -> "FilteringBoundLogger":
@@ -260,7 +288,21 @@ class Context(OfOneRun):
         successful run does not name it, when the object goes, and when the key leaves this replica.
         """
         view = self._view
+        if self._home is not self and isinstance(name, str):
+            name = f"{name} in {self.cluster_name or 'the hub'}"  # Each cluster has its own.
         return view.shared.tracker.tasks.ensure(view.run, self.client, name, fn, args)
+
+    @property
+    def _home(self) -> "Context":
+        return self if self._contexts is None else next(iter(self._contexts.values()))
+
+    def _context_for(self, name: str | None) -> "Context":
+        contexts = self._contexts = self._contexts or {self.cluster_name: self}
+        if name not in contexts:
+            run = self._view.run
+            contexts[name] = Context(RunView(self._home._view.shared.others.view(run, name), run))
+            contexts[name]._contexts = contexts
+        return contexts[name]
 
     @property
     def _children(self) -> Children:

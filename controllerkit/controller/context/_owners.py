@@ -70,6 +70,7 @@ class Owners:
             try:
                 live = await self._read(owner, again)
             except Forbidden as error:
+                self._refuse_if_foreign(owner)
                 self._view.shared.warn_once(
                     "cannot read an owner; children of one that is being deleted may be made again",
                     str(owner.resource),
@@ -79,6 +80,7 @@ class Owners:
                 finalizers, finalizing = tuple(owner.metadata.finalizers or ()), True
             else:
                 if live is None:
+                    self._refuse_if_foreign(owner)
                     raise NotReady("Terminating", f"{owner} is gone")
                 terminating, finalizers = live.terminating, live.finalizers
                 finalizing = terminating and self._is_finalizing(live)
@@ -90,6 +92,13 @@ class Owners:
             message = f"the garbage collector is still at work on the children of {owner}"
             raise NotReady("Terminating", message, after=_COLLECTOR_SECONDS)
         return True
+
+    def _refuse_if_foreign(self, owner: Owner) -> None:
+        if self._view.shared.is_foreign(owner.key, owner.uid):
+            raise PermanentError(
+                f"{owner} is in another cluster than its child, whose garbage collector would "
+                "delete the child at once; leave out `owner`, or use `apply_set` and a finalizer"
+            )
 
     async def _read(self, owner: Owner, again: bool) -> Entry | None:
         if again or owner.uid not in self._seen:

@@ -41,7 +41,12 @@ class TrackedSet:
         self._view = view
         self._shared = shared
         self._children = children
-        self._name = SetName(shared.field_manager, f"ctx:{view.run.key}", name)
+        owner, runs_in = f"ctx:{view.run.key}", shared.schedule.cluster
+        if runs_in not in (None, shared.cluster.name):
+            owner += (
+                f" in {runs_in}"  # The same key runs in other clusters, and may write here too.
+            )
+        self._name = SetName(shared.field_manager, owner, name)
         home = shared.client.namespace if record_namespace is None else record_namespace
         self._set = ObjectSet(shared.client, self, self._name, home)
         # A manager that is limited to namespaces may not be allowed to watch all of them.
@@ -120,9 +125,9 @@ class TrackedSet:
         """Those in which this run or an earlier one has subscribed to the set's objects."""
         mine = f"{SET_LABEL}={self._name.id}"
         reads = self._shared.tracker.reads.get(self._view.run.key, ())
-        return [
-            r.cache for r, what in reads if isinstance(what, Query) and str(what.labels) == mine
-        ]
+        found = {r for r, what in reads if isinstance(what, Query) and str(what.labels) == mine}
+        # The key may have a set of this name in other clusters too.
+        return [cache for cache, readers in self._shared.readers.items() if readers in found]
 
     @contextmanager
     def _unsubscribing(self, *, complete: bool) -> Iterator[None]:

@@ -72,6 +72,9 @@ class SyncManagerView(OfOneRun):
     def stop(self, *runnables: Any) -> None:
         self._portal.wait(self._manager.stop, *runnables)
 
+    def set_namespaces(self, names: Iterable[str] | None) -> bool:
+        return self._portal.wait(self._manager.set_namespaces, names)
+
     def request_stop(self) -> None:
         self._portal.call(self._manager.request_stop)
 
@@ -101,6 +104,20 @@ class SyncContext(OfOneRun):
     @property
     def log(self) -> "FilteringBoundLogger":
         return self._ctx.log
+
+    @property
+    def cluster_name(self) -> str | None:
+        return self._portal.call(lambda: self._ctx.cluster_name)
+
+    @property
+    def hub(self) -> "SyncContext":
+        return SyncContext(self._portal.call(lambda: self._ctx.hub), self._portal)
+
+    def on(self, name: str) -> "SyncContext":
+        return SyncContext(self._portal.call(self._ctx.on, name), self._portal)
+
+    def clusters(self) -> builtins.list[str]:
+        return self._portal.call(self._ctx.clusters)
 
     def now(self) -> datetime:
         return self._ctx.now()

@@ -1,13 +1,15 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+from controllerkit._log import with_origin
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import Supervisor
 from controllerkit.apply import Memory
+from controllerkit.client import Client
 from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
@@ -19,11 +21,23 @@ from controllerkit.watch import Cache, Entry, IndexValue, State
 _FIELD_MANAGER_LENGTH = 128
 
 
+class OtherClusters(Protocol):
+    """The way from a controller's own cluster to the others."""
+
+    def names(self, run: Run) -> list[str]: ...
+
+    def view(self, run: Run, name: str | None) -> "ClusterView": ...
+
+    def caches(self) -> list[Cache]: ...
+
+
 class ClusterView:
     """A client under the controller's field manager, and the caches that the controller holds.
 
-    `own` is the cache of the controller's own kind, and `owned` those of its `owns`.
+    `own` is the cache of the controller's own kind, which only the view of its own cluster has.
     """
+
+    others: OtherClusters
 
     def __init__(
         self, cluster: Cluster, manager: ManagerView, schedule: Schedule, tracker: Tracker
@@ -36,7 +50,8 @@ class ClusterView:
         self.client = cluster.client.view(field_manager=self.field_manager)
         self.caches: dict[Kind, Cache] = {}
         self.own: Cache | None = None
-        self.owned: list[Cache] = []
+        self.owns: tuple[Kind, ...] = ()
+        self.deleted: Container[Key] = ()  # Own keys outside the scope that are known to be gone.
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
         self.applied: dict[Cache, Memory] = {}
@@ -59,13 +74,14 @@ class ClusterView:
             return cache
         gvk = (await self.client.resolve(kind)).gvk
         if (cache := self.caches.get(gvk)) is None:
-            cache = await self.hold(await self.cluster.caches.acquire(gvk), keep=keep)
+            acquired = await self.cluster.guard(self.cluster.caches.acquire(gvk))
+            cache = await self.hold(acquired, keep=keep)
         self.caches[kind] = self.caches[gvk] = cache
         return cache
 
     def listen(self, cache: Cache) -> None:
         """From now on, a change in `cache` wakes the keys that read what changed."""
-        readers = self.readers[cache] = Readers(cache)
+        readers = self.readers[cache] = Readers(cache, self.cluster.name)
         applied = self.applied[cache] = Memory(self.field_manager)
 
         def on_change(old: Entry | None, new: Entry | None) -> None:
@@ -77,10 +93,50 @@ class ClusterView:
             if new is None and old is not None:
                 applied.forget(old.key)
 
-        self._subscriptions[cache] = [cache.subscribe(on_change)]
+        def on_leave(entries: list[Entry], gone: Collection[str]) -> None:
+            for entry in entries:
+                applied.forget(entry.key)
+            for key in readers.outside_scope(lists_too=bool(entries)):
+                if not (isinstance(key, Key) and self.own and self.own.excludes(key.namespace)):
+                    self.schedule.add_low_priority(key, Trigger.SCOPE)
+
+        recoveries = cache.recoveries
+
+        def on_state() -> None:
+            """A key that failed on a paused namespace need not sit out its backoff."""
+            nonlocal recoveries
+            if recoveries != cache.recoveries:
+                recoveries = cache.recoveries
+                for key in list(self.schedule.queue.retried):
+                    if any(read[0] is readers for read in self.tracker.reads.get(key, ())):
+                        self.schedule.add(key, Trigger.SCOPE)
+
+        self._subscriptions[cache] = [
+            cache.subscribe(on_change),
+            cache.observe_leaving(on_leave),
+            cache.observe(on_state),
+        ]
+
+    def foreign_client(self) -> Client | None:
+        """The client of the controller's informer, if that follows another server than this."""
+        source = self.own.source if self.own is not None else None
+        return (
+            source if isinstance(source, Client) and source.server != self.client.server else None
+        )
+
+    def is_foreign(self, key: Key, uid: str) -> bool:
+        """Whether the controller has this object in a cache of another server."""
+        return any(
+            (entry := cache.get(key)) is not None
+            and entry.uid == uid
+            and cache.resource is not None
+            and not cache.reads_from(self.client)
+            for cache in self.others.caches()
+        )
 
     def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
-        self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
+        with with_origin(self.cluster.origin):
+            self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
 
     def warn_once(self, event: str, resource: str, error: Exception) -> None:
         if (event, resource) not in self._warned:
@@ -97,7 +153,7 @@ class ClusterView:
         """Take over a cache that was just acquired from the pool, on the terms of `cache_for`."""
         pool = self.cluster.caches
         try:
-            await cache.wait_synced(self.cluster.sync_timeout)
+            await self.cluster.guard(cache.wait_synced(self.cluster.sync_timeout, partly=True))
             if self._closed:
                 raise RuntimeError(f'"{self.schedule.name}" has stopped, and its context with it')
         except BaseException:
@@ -112,7 +168,7 @@ class ClusterView:
         self.readers[cache].on_empty = partial(self._release_if_unread, cache)
         self._subscriptions[cache].append(cache.observe(partial(self._state_changed, cache)))
         self._release_if_unread(cache)
-        if keep:
+        if keep and self.cluster.name == self.schedule.cluster:
             log = self.schedule.log
             log.info("caching a kind that `owns` and `reads` do not name", kind=cache.name)
         return cache
@@ -174,7 +230,9 @@ class RunView(Opaque, eq=False):
         assert isinstance(key, Key)
         if own is not None and key == run.key and own.same_kind(cache):
             # `when` decides what wakes the key's own object, which exists only inside `options`.
-            await shared.cluster.make_current(own)
+            await shared.cluster.make_current(own, key.namespace)
+            if own.dynamic and own.excludes(key.namespace) and key not in shared.deleted:
+                return own, await shared.cluster.fetch(own, key)  # It left during this run.
             return own, own.get(key)
         shared.tracker.subscribe(run, shared.readers[cache], key)
         if cache.get(key) is None and not cache.covers(key):
@@ -188,5 +246,8 @@ class RunView(Opaque, eq=False):
         cache = await shared.cache_for(kind)
         query = cache.query(options, index)
         shared.tracker.subscribe(self.run, shared.readers[cache], query)
-        await shared.cluster.make_current(cache)
-        return cache, cache.select(query)
+        key = self.run.key
+        home = key.namespace if isinstance(key, Key) and shared.own is not None else ""
+        if cache.excludes(query.namespace or home):
+            self.run.record().read_unwatched = True
+        return cache, await shared.cluster.entries(cache, query, home)

@@ -1,13 +1,25 @@
 """The record of one run, made only if there is something to record."""
 
+from collections.abc import Hashable
+from typing import Any, Protocol
+
 import msgspec
 
 from controllerkit.controller.dependencies._own_writes import CacheChange, OwnWrites
-from controllerkit.controller.dependencies._readers import Readers
-from controllerkit.objects import Key
-from controllerkit.watch import Query
 
-Read = tuple[Readers, Key | Query]
+
+class Subscribable(Protocol):
+    """Keeps the keys that read each thing: a cache's objects and lists, or the fleet's clusters."""
+
+    @property
+    def name(self) -> str: ...
+
+    def add(self, what: Any, reader: Hashable) -> None: ...
+
+    def remove(self, what: Any, reader: Hashable) -> None: ...
+
+
+Read = tuple[Subscribable, Hashable]
 
 
 class NamedTasks(msgspec.Struct, eq=False):

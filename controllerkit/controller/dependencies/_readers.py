@@ -12,12 +12,17 @@ _EVERYTHING: Facet = ("all", "")
 class Readers:
     """Each query is filed under one value that a matching object must have."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, cluster: str | None = None) -> None:
         self.cache = cache
+        self._cluster = cluster
         self.on_empty: Callable[[], None] = lambda: None
         self._readers: dict[Key | Query, set[Hashable] | tuple[Hashable]] = {}
         self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
         self._places: dict[Query, tuple[Facet, list[_Slot]]] = {}
+
+    @property
+    def name(self) -> str:
+        return f"{self._cluster}: {self.cache.name}" if self._cluster else self.cache.name
 
     def __bool__(self) -> bool:
         return bool(self._readers)
@@ -46,6 +51,15 @@ class Readers:
 
     def everyone(self) -> set[Hashable]:
         return {reader for readers in self._readers.values() for reader in readers}
+
+    def outside_scope(self, lists_too: bool) -> set[Hashable]:
+        """The readers of namespaces outside the scope and, with `lists_too`, of all namespaces."""
+        return {
+            reader
+            for what, readers in self._readers.items()
+            if self.cache.excludes(what.namespace) or (lists_too and what.namespace is None)
+            for reader in readers
+        }
 
     def affected(self, old: Entry | None, new: Entry | None) -> set[Hashable]:
         """The readers whose answer this change may alter."""

@@ -7,12 +7,11 @@ reach the caches before they return, so by then they can be told from everybody 
 from collections.abc import Collection, Hashable, Iterable
 
 from controllerkit.controller._run import ObjectChange, Run, Schedule
-from controllerkit.controller.dependencies._activity import Read
+from controllerkit.controller.dependencies._activity import Read, Subscribable
 from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.controller.tasks._tasks import Tasks
-from controllerkit.objects import Key
-from controllerkit.watch import Cache, Entry, Query, Reply
+from controllerkit.watch import Cache, Entry, Reply
 
 _WOKEN_AS_FRESH = 8
 
@@ -47,7 +46,7 @@ class Tracker:
     def knows(self, key: Hashable) -> bool:
         return key in self.reads or key in self.tasks.wanted
 
-    def subscribe(self, run: Run, readers: Readers, what: Key | Query) -> None:
+    def subscribe(self, run: Run, readers: Subscribable, what: Hashable) -> None:
         """Call this before the read, so that no change falls between the two."""
         if run.active:
             readers.add(what, run.key)
@@ -56,7 +55,7 @@ class Tracker:
                 reads = self.reads[run.key] = set(reads)
             reads.add((readers, what))
 
-    def unsubscribe(self, run: Run, readers: Readers, what: Key | Query) -> None:
+    def unsubscribe(self, run: Run, readers: Subscribable, what: Hashable) -> None:
         """End a subscription now, however the run ends."""
         if run.active and (read := (readers, what)) in (reads := self.reads.get(run.key, ())):
             if not isinstance(reads, set):
@@ -81,8 +80,13 @@ class Tracker:
         self._schedule.causes.pop(key, None)
         self.self_wakes.pop(key, None)
 
+    def drop(self, readers: Readers) -> None:
+        """Forget a cache that is going, and of which no run is reading anything."""
+        for key in readers.everyone():
+            self.reads[key] = tuple(read for read in self.reads[key] if read[0] is not readers)
+
     def subscriptions(self, key: Hashable) -> list[str]:
-        return sorted(f"{readers.cache.name} {what}" for readers, what in self.reads.get(key, ()))
+        return sorted(f"{readers.name} {what}" for readers, what in self.reads.get(key, ()))
 
     def wake_all(
         self, keys: Collection[Hashable], cache: Cache, old: Entry | None, new: Entry | None

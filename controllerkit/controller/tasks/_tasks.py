@@ -50,6 +50,9 @@ class Tasks:
             raise RuntimeError(f'cannot ensure the task "{name}": its context\'s run has ended')
         key, named = run.key, _named_by(run)
         uid, job = self._uid(key), self.wanted.get(key, {}).get(name)
+        if job is not None and not job.over and job.client.raw.link is not client.raw.link:
+            self._drop(key, name)  # Its cluster has been given another client.
+            job = None
         if job is None or job.uid != uid or not job.arguments.match(args):
             if job is not None and job.uid == uid and name in named.names:
                 raise ValueError(f'this run has named the task "{name}" with other arguments')

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import Any
 
 from controllerkit._log import log
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Clusters
 from controllerkit.errors import Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._runnable import Runnable, Work
@@ -29,7 +29,7 @@ class Election:
 
     def __init__(
         self,
-        hub: Cluster,
+        clusters: Clusters,
         group: RunnableGroup,
         lease: Lease,
         identity: str,
@@ -37,11 +37,11 @@ class Election:
         watchdog: Watchdog,
     ) -> None:
         self.admits = False
-        self._hub = hub
+        self._clusters = clusters
         self._group = group
         self._fail = fail
         by_name = ListOptions(fields={"metadata.name": lease.name})
-        self._leases = Leases(hub.unfenced, lease, identity, by_name)
+        self._leases = Leases(clusters.hub.unfenced, lease, identity, by_name)
         self.holder = LeaseHolder(self._leases, lease.name, {}, self._lost, watchdog)
         self._stage = _Stage.CAMPAIGNING
 
@@ -61,7 +61,7 @@ class Election:
             )
 
     async def prepare(self) -> None:
-        await self._leases.open(self._hub.sync_timeout)
+        await self._leases.open(self._clusters.hub.sync_timeout)
         if self._leases.get(self.holder.name) is None:
             await self._leases.check_can_create(self.holder.name)
 
@@ -69,7 +69,7 @@ class Election:
         """Return once this replica leads, and all that waited for that has started."""
         await self.holder.win()
         log.info("leading", lease=self.holder.name, identity=self._leases.identity)
-        await self._hub.catch_up()
+        await self._clusters.catch_up()
         try:
             if self.holder.sure:
                 self._stage, self.admits = _Stage.STARTING, True

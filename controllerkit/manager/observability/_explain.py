@@ -1,86 +1,37 @@
 """Why is this object stuck? Explaining reads what the runners already keep, and changes nothing."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import chain, islice
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
 from controllerkit._text import describe, printable, suggestion
-from controllerkit.controller import Phase, Reconciler, Runner
+from controllerkit.controller import Phase, Reconciler, Runner, Status
+from controllerkit.manager.observability._explanation import Explanation, KeyState
 from controllerkit.manager.observability._snapshot import ControllerSnapshot, Snapshot
 from controllerkit.objects import Key, as_key
-from controllerkit.watch import State
+from controllerkit.queue import Pending
+from controllerkit.watch import UNREADABLE, State
 
-KeyState = Literal[
-    "running", "queued", "backing-off", "delayed", "waiting", "given-up", "idle", "other-replica"
-]
+_WELL = Status(State.RUNNING)
 
 
 class BadKey(ValueError):
     """The text stands for no key, or for several."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Explanation:
-    """Where one key of one controller is. `str()` gives it as text for a terminal."""
-
-    controller: str
-    key: str
-    state: KeyState
-    #: Why the controller takes no keys or works from a stale cache; empty if all is well.
-    blocked_by: str = ""
-    #: Whether the object is in the controller's cache; `None` for a plain reconciler.
-    cached: bool | None = None
-    #: For a running key: for how many seconds, and its chain of awaits, outermost first.
-    running_for: float | None = None
-    waits_at: tuple[str, ...] = ()
-    #: When it is due. A key that is queued, or that changed while it runs, is due now.
-    next_run: datetime | None = None
-    retries: int = 0
-    last_error: str | None = None
-    woken_by: str | None = None
-    subscriptions: tuple[str, ...] = ()
-    #: The reason and the message of the `NotReady` that ended its last run.
-    waiting_for: str | None = None
-    #: A line for each of its tasks, such as `backup: running for 3.0 s, at ...`.
-    tasks: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        state: str = self.state
-        if self.running_for is not None:
-            state += f" for {self.running_for:.1f} s"
-            state += ", and runs again afterwards" if self.next_run else ""
-        elif self.next_run is not None and self.state != "queued":
-            left = max(0.0, (self.next_run - datetime.now(UTC)).total_seconds())
-            state += f" until {self.next_run:%Y-%m-%d %H:%M:%S} UTC (in {left:.1f} s)"
-        missing = "not in the cache: gone, or outside `options` or `namespaces`"
-        rows = {
-            "blocked by": [self.blocked_by],
-            "object": [missing if self.cached is False else ""],
-            "waits at": self.waits_at,
-            "waits for": (self.waiting_for or "").splitlines(),
-            "retries": [str(self.retries or "")],
-            "last error": (self.last_error or "").splitlines(),
-            "woken by": [self.woken_by or ""],
-            "tasks": [line for task in self.tasks for line in task.splitlines()],
-            "subscribed": self.subscriptions,
-        }
-        lines = [f"{self.controller} {self.key}: {state}"]
-        for title, values in rows.items():
-            for number, value in enumerate(filter(None, values)):
-                lines.append(f"  {'' if number else title:<12}{value}")
-        return "\n".join(map(printable, lines))
-
-
-def explain(snapshot: Snapshot, controller: Reconciler[Any] | str, key: Any) -> Explanation:
-    found = _find(snapshot, controller)
+def explain(
+    snapshot: Snapshot, controller: Reconciler[Any] | str, key: Any, cluster: str | None
+) -> Explanation:
+    found = _find(snapshot, controller, cluster)
     return _explain(found, _key_of(found.runner, key))
 
 
-def explain_busy(snapshot: Snapshot, controller: str, limit: int) -> list[Explanation]:
-    found = _find(snapshot, controller)
+def explain_busy(
+    snapshot: Snapshot, controller: str, cluster: str | None, limit: int
+) -> list[Explanation]:
+    found = _find(snapshot, controller, cluster)
     return [_explain(found, key) for key in islice(_busy_keys(found.runner), limit)]
 
 
@@ -96,6 +47,8 @@ def _busy_keys(runner: Runner) -> dict[Hashable, None]:
 def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
     runner, schedule = controller.runner, controller.runner.schedule
     run, pending = schedule.running.get(key), runner.queue.pending(key)
+    if pending is None and runner.gate is not None and runner.gate.is_parked(key):
+        pending = Pending(key, 0, 0, False)
     error, wait = runner.outcomes.failures.get(key), runner.outcomes.waiting.get(key)
     state: KeyState = "idle"
     if run is not None:
@@ -114,7 +67,8 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
         controller=runner.name,
         key=str(key),
         state=state,
-        blocked_by=_blocked_by(controller),
+        blocked_by=_blocked_by(controller, key),
+        cluster=schedule.cluster,
         cached=cached,
         running_for=monotonic() - run.started if run else None,
         waits_at=tuple(run.waits_at()) if run else (),
@@ -135,13 +89,23 @@ def _in(seconds: float) -> datetime:
         return datetime.max.replace(tzinfo=UTC)
 
 
-def _find(snapshot: Snapshot, controller: Reconciler[Any] | str) -> ControllerSnapshot:
+def _find(
+    snapshot: Snapshot, controller: Reconciler[Any] | str, cluster: str | None
+) -> ControllerSnapshot:
     if not isinstance(controller, Reconciler | str):
         raise TypeError(f"expected a controller or its name, not {type(controller).__name__}")
-    for each in snapshot.controllers:
-        if controller in (each.runner.name, each.runner.reconciler):
-            return each
     name = controller if isinstance(controller, str) else controller.name
+    found = {
+        each.runner.schedule.cluster: each
+        for each in snapshot.controllers[::-1]
+        if controller in (each.runner.name, each.runner.reconciler)
+    }
+    if cluster in found:
+        return found[cluster]
+    if found or (name in snapshot.runnables and snapshot.clusters.names()):
+        where = f'in the cluster "{printable(cluster)}"' if cluster else "on the hub"
+        places = ", ".join(sorted(each or "the hub" for each in found)[:20]) or "no cluster yet"
+        raise ValueError(f'"{name}" does not run {where} on this replica; it runs in: {places}')
     names = sorted({each.runner.name for each in snapshot.controllers})
     hint = suggestion(name, names) or f"; it runs: {', '.join(names[:20]) or 'none'}"
     raise ValueError(f'this manager does not run the controller "{printable(name)}"{hint}')
@@ -169,10 +133,16 @@ def _key_of(runner: Runner, key: Any) -> Hashable:
     return named[0] if named else parsed
 
 
-def _blocked_by(controller: ControllerSnapshot) -> str:
-    status = controller.status
-    if controller.runner.phase is Phase.HALTED:
+def _blocked_by(controller: ControllerSnapshot, key: Any) -> str:
+    runner, status = controller.runner, controller.status
+    if runner.phase is Phase.HALTED:
         return "stopping"
+    if (cluster := runner.view.cluster).state is not State.RUNNING:
+        return f"the cluster is down: {cluster.reason}"
+    if runner.gate is not None and not runner.workers.paused and status.state is not State.STANDBY:
+        # One namespace's trouble does not block the keys of another.
+        paused_elsewhere = status.state in UNREADABLE
+        status = runner.gate.trouble_in(key.namespace) or (_WELL if paused_elsewhere else status)
     if status.state is State.RUNNING:
         return ""
     return f"{status.state}: {status.reason}" if status.reason else str(status.state)

@@ -17,6 +17,7 @@ from controllerkit._metrics import SECONDS, Histogram
 from controllerkit.cluster import Cluster
 from controllerkit.controller import STUCK_SECONDS, Runner
 from controllerkit.manager.observability._snapshot import Snapshot
+from controllerkit.watch import State
 
 _BOUNDS = (*(str(float(bound)) for bound in SECONDS), "+Inf")
 _RESULTS = ("error", "requeue", "requeue_after", "waiting")
@@ -50,6 +51,7 @@ _FAMILIES = {
     "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of a very long reconcile."),
     "controllerkit_conversion_failures_total": ("counter", "Conversions that failed."),
     "controllerkit_unconvertible_object": ("gauge", "1 for an object that fails to convert."),
+    "controllerkit_cluster_up": ("gauge", "1 if a cluster of the fleet answers."),
     "controllerkit_cache_objects": ("gauge", "Objects in the caches of a kind."),
     "controllerkit_watch_up": ("gauge", "1 if every watch of a kind is open and current."),
     "controllerkit_watch_silence_seconds": ("gauge", "Time since a watch heard from the server."),
@@ -61,12 +63,15 @@ class Samples:
     """A collector of numbers that no longer change, so that a thread may render them."""
 
     def __init__(self) -> None:
+        self.cluster: str | None = None  # Labels what is added next. The hub's series have none.
         self._values: dict[str, list[tuple[dict[str, str], float | Histogram]]] = {}
 
     def add(self, name: str, labels: dict[str, str], value: float | Histogram) -> None:
         if isinstance(value, Histogram):
             live, value = value, Histogram()
             value.counts, value.total = list(live.counts), live.total
+        if self.cluster is not None:
+            labels = labels | {"cluster": self.cluster}
         self._values.setdefault(name, []).append((labels, value))
 
     def render(self) -> bytes:
@@ -101,19 +106,23 @@ class Exposition:
         self._with_tasks: WeakSet[Runner] = WeakSet()  # The others have no series for tasks.
 
     def collect(self, snapshot: Snapshot) -> Samples:
-        samples, hub = Samples(), snapshot.clusters[0]
+        samples, clusters = Samples(), snapshot.clusters
         # While a controller is being replaced, two have its name; the first is the one at work.
-        for runner in {runner.name: runner for runner, *_ in snapshot.controllers[::-1]}.values():
+        runners = {(r.name, r.schedule.cluster): r for r, *_ in snapshot.controllers[::-1]}
+        for runner in runners.values():
+            samples.cluster = runner.schedule.cluster
             self._add_results(samples, runner)
             _add_work(samples, runner)
-        _add_caches(samples, hub)
-        requests = hub.client.metrics
-        for (code, method, host), count in requests.requests.items():
-            labels = {"code": code, "method": method, "host": host}
-            samples.add("rest_client_requests_total", labels, count)
-        for (verb, host), times in requests.durations.items():
-            labels = {"verb": verb, "host": host}
-            samples.add("rest_client_request_duration_seconds", labels, times)
+        for cluster in clusters.all():
+            samples.cluster = cluster.name
+            _add_caches(samples, cluster)
+            _add_requests(samples, cluster)
+        for name in clusters.names():
+            samples.cluster, member = name, clusters.members.get(name)
+            samples.add(
+                "controllerkit_cluster_up", {}, bool(member and member.state is State.RUNNING)
+            )
+        samples.cluster = None
         # Two servers may both answer at one path. A series must not appear twice.
         served = (sample for server in snapshot.webhooks[::-1] for sample in server.samples())
         for sample in {(each[0], *each[1].values()): each for each in served}.values():
@@ -174,13 +183,22 @@ def _add_work(samples: Samples, runner: Runner) -> None:
             samples.add("controllerkit_stuck_reconcile_seconds", labels, age)
 
 
+def _add_requests(samples: Samples, cluster: Cluster) -> None:
+    requests = cluster.client.metrics
+    for (code, method, host), count in requests.requests.items():
+        labels = {"code": code, "method": method, "host": host}
+        samples.add("rest_client_requests_total", labels, count)
+    for (verb, host), times in requests.durations.items():
+        samples.add("rest_client_request_duration_seconds", {"verb": verb, "host": host}, times)
+
+
 def _add_caches(samples: Samples, cluster: Cluster) -> None:
     now = asyncio.get_running_loop().time()
     objects: Counter[str] = Counter()
     down, silence = set(), dict[str, float]()
     for cache in cluster.caches:
         objects[cache.name] += len(cache.entries())
-        if cache.state != "running":
+        if cache.troubled or cache.state is not State.RUNNING:
             down.add(cache.name)
         for informer in cache.informers.values():
             if heard_at := informer.reflector.heard_at:

@@ -24,7 +24,8 @@ from controllerkit._text import describe, printable
 from controllerkit.manager._loop_thread import LoopThread
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.observability._address import parse_address
-from controllerkit.manager.observability._explain import BadKey, Explanation, explain, explain_busy
+from controllerkit.manager.observability._explain import BadKey, explain, explain_busy
+from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -129,8 +130,8 @@ class _Handlers:
 
         def look(snapshot: Snapshot) -> list[Explanation]:
             if "key" in query:
-                return [explain(snapshot, query["controller"], query["key"])]
-            return explain_busy(snapshot, query["controller"], _KEYS_SHOWN)
+                return [explain(snapshot, query["controller"], query["key"], query.get("cluster"))]
+            return explain_busy(snapshot, query["controller"], query.get("cluster"), _KEYS_SHOWN)
 
         try:
             if "controller" not in query:

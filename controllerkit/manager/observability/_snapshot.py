@@ -1,16 +1,15 @@
 """A manager's state at one moment. Health, probes, metrics, `explain` and `settle` read it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from controllerkit._text import describe
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import Clock, Health, Run, Runner, Status
 from controllerkit.manager._group import Member, RunnableGroup, Stage
 from controllerkit.manager._webhook_server import WebhookServer
-from controllerkit.watch import State
+from controllerkit.watch import Cache, State
 
 
 class ManagerPhase(Enum):
@@ -44,7 +43,7 @@ class Snapshot:
     runnables: dict[str, Status]
     #: All that may have runs. Of two with one name, the first is the one at work.
     controllers: list[ControllerSnapshot]
-    clusters: Sequence[Cluster]
+    clusters: Clusters
     #: By the name of the Lease, whether this replica holds it.
     leases: dict[str, bool]
     #: By the name of the shards, those that this replica holds.
@@ -56,10 +55,7 @@ class Snapshot:
     webhooks: list[WebhookServer]
 
     def health(self) -> Health:
-        kinds: dict[str, Status] = {}
-        for cache in self.clusters[0].caches:
-            if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
-                kinds[cache.name] = Status(cache.state, str(cache.error or ""))
+        kinds = _kinds(self.clusters.hub)
         problems = []
         if self.error is not None:
             problems.append(f"manager: failed: {describe(self.error)}")
@@ -71,7 +67,44 @@ class Snapshot:
                 for name, status in statuses.items()
                 if status.state not in (State.RUNNING, State.STANDBY)
             ]
-        return Health(not problems, self.runnables, kinds, tuple(problems))
+        members = {name: _member(cluster) for name, cluster in self.clusters.members.items()}
+        for name, cause in self.clusters.refused.items():
+            members[name] = Status(State.DISCONNECTED, cause)
+        namespaces = _namespaces(self.clusters.hub)
+        return Health(not problems, self.runnables, kinds, tuple(problems), namespaces, members)
+
+
+def _needed_caches(cluster: Cluster) -> list[Cache]:
+    return [cache for cache in cluster.caches if cache not in cluster.caches.optional]
+
+
+def _kinds(cluster: Cluster) -> dict[str, Status]:
+    kinds: dict[str, Status] = {}
+    for cache in _needed_caches(cluster):
+        if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
+            kinds[cache.name] = Status(cache.state, str(cache.error or ""))
+    return kinds
+
+
+def _namespaces(cluster: Cluster) -> dict[str, Status]:
+    """Each has the state of one informer there that is not running, a failing one first."""
+    namespaces = dict.fromkeys(cluster.caches.namespaces or (), Status(State.RUNNING))
+    for cache in _needed_caches(cluster):
+        for informer in cache.troubled:
+            name, reflector = informer.namespace or "", informer.reflector
+            if name in namespaces and not namespaces[name].reason:
+                reason = f"{cache.name}: {reflector.error}" if reflector.error else ""
+                namespaces[name] = Status(reflector.state, reason)
+    return namespaces
+
+
+def _member(cluster: Cluster) -> Status:
+    if cluster.state is not State.RUNNING:
+        return Status(cluster.state, cluster.reason)
+    for name, status in (*_kinds(cluster).items(), *_namespaces(cluster).items()):
+        if status.state is not State.RUNNING:
+            return Status(status.state, f"{name}: {status.reason or 'not synced yet'}")
+    return Status(State.RUNNING)
 
 
 def survey(group: RunnableGroup) -> tuple[dict[str, Status], list[ControllerSnapshot]]:

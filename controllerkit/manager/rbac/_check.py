@@ -22,8 +22,9 @@ from controllerkit.manager.rbac._rules import (
     Served,
     Settings,
     declared_kinds,
+    runnables_of,
 )
-from controllerkit.objects import Kind
+from controllerkit.objects import Kind, ListOptions
 
 _LONGEST_SECONDS = 15
 _SINGLE_REVIEWS = 200
@@ -78,9 +79,11 @@ async def check_permissions(manager: Settings) -> None:
     client, user = manager.client, ""
     try:
         async with asyncio.timeout(min(_LONGEST_SECONDS, manager.sync_timeout / 2)):
-            needs = await _needs_of(manager)
+            needs, instead = await _needs_of(manager)
             checked = sorted((each for each in needs if needs[each]), key=lambda each: -needs[each])
-            missing = await lacking(client, checked)
+            least = dict.fromkeys(other for each in checked for other in sorted(instead[each]))
+            denied = set(await lacking(client, list(least)))
+            missing = [each for each in checked if not denied.isdisjoint(instead[each])]
             if certain := [each for each in missing if needs[each] is Necessity.CERTAIN]:
                 with suppress(Error):
                     who = await _review(client, "authentication.k8s.io", "SelfSubjectReview", {})
@@ -99,12 +102,15 @@ async def check_permissions(manager: Settings) -> None:
         log.warning("lacking permissions that a reconcile may need", missing=_sentences(missing))
 
 
-async def _needs_of(manager: Settings) -> dict[Permission, Necessity]:
-    client, runnables = manager.client, manager.runnables
+async def _needs_of(
+    manager: Settings,
+) -> tuple[dict[Permission, Necessity], dict[Permission, set[Permission]]]:
+    client, runnables = manager.client, runnables_of(manager.runnables, members=False)
     declared = dict.fromkeys(declared_kinds(runnables))
     has_rules = any(getattr(each, "rbac", None) for each in runnables)
-    if not (declared or has_rules or manager.lease or manager.shards):
-        return {}
+    selects = isinstance(manager.scope, ListOptions)
+    if not (declared or has_rules or selects or manager.fleet or manager.lease or manager.shards):
+        return {}, {}
     places: dict[Kind, Served] = {}
 
     async def locate(kind: Kind) -> None:
@@ -118,8 +124,9 @@ async def _needs_of(manager: Settings) -> dict[Permission, Necessity]:
             places[kind] = Served(found.gvk.group, found.plural, found.namespaced, has_status)
 
     await for_each(declared | dict.fromkeys(cache.kind for cache in manager.caches), locate)
-    needs = Rules(manager, runnables, places, lambda: client.namespace).permissions
-    return needs if Necessity.CERTAIN in needs.values() else {}
+    rules = Rules(manager, runnables, places, lambda: client.namespace)
+    any_certain = Necessity.CERTAIN in rules.permissions.values()
+    return rules.permissions if any_certain else {}, rules.instead
 
 
 async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permission]:

@@ -10,7 +10,14 @@ from controllerkit.controller import Reconciler
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
 from controllerkit.manager._dynamic_kinds import call_builder
-from controllerkit.manager.rbac._rules import Permission, Rules, Served, Settings, declared_kinds
+from controllerkit.manager.rbac._rules import (
+    Permission,
+    Rules,
+    Served,
+    Settings,
+    declared_kinds,
+    runnables_of,
+)
 from controllerkit.objects import GVK, Kind, KindInfo, guess_plural, gvk_of, kind_info
 
 Json = dict[str, Any]
@@ -75,21 +82,30 @@ class Roles:
     Use `await Roles.of(...)`, which also asks the manager's builder about `kinds`.
     """
 
-    def __init__(self, manager: Settings, runnables: Iterable[Any], namespace: str) -> None:
-        self.runnables = list(runnables)
+    def __init__(
+        self, manager: Settings, runnables: Iterable[Any], namespace: str, members: bool = False
+    ) -> None:
+        self.runnables = runnables_of(runnables, members=members)
         kinds = [*declared_kinds(self.runnables), *(cache.kind for cache in manager.caches)]
         self.catalogue = Catalogue(kinds)
         places = {kind: self.catalogue.place(kind) for kind in kinds}
-        self.permissions = Rules(manager, self.runnables, places, lambda: namespace).permissions
+        self.permissions = Rules(
+            manager, self.runnables, places, lambda: namespace, members=members
+        ).permissions
+        self.built = False  # Whether they cover controllers that the builder made.
         self._namespace = namespace
 
     @classmethod
-    async def of(cls, manager: Settings, namespace: str, kinds: Iterable[Kind] = ()) -> "Roles":
+    async def of(
+        cls, manager: Settings, namespace: str, kinds: Iterable[Kind] = (), *, members: bool = False
+    ) -> "Roles":
         if isinstance(kinds, str | GVK | type):
             raise TypeError("kinds is a list of kinds: write kinds=[...]")
         kinds = list(kinds)
         built = await _built(manager, kinds) if kinds else []
-        return cls(manager, [*manager.runnables, *built], namespace)
+        roles = cls(manager, [*manager.runnables, *built], namespace, members)
+        roles.built = bool(built)
+        return roles
 
     def objects(self, account: str) -> list[Json]:
         """Roles, a ClusterRole if it takes one, and their bindings to this service account."""

@@ -12,6 +12,7 @@ from controllerkit.client import Client
 from controllerkit.controller import Controller, Reconciler, policy_rule
 from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.objects import Kind, ListOptions
 from controllerkit.watch import CacheOptions
 
@@ -24,7 +25,8 @@ class Settings(Protocol):
     name: str
     client: Client
     runnables: tuple[Any, ...]
-    namespaces: tuple[str, ...] | None
+    scope: tuple[str, ...] | ListOptions | None
+    fleet: Fleet | None
     caches: tuple[CacheOptions, ...]
     lease: Lease | None
     shards: Shards | None
@@ -61,6 +63,13 @@ class Served(NamedTuple):
     has_status: bool
 
 
+def runnables_of(runnables: Iterable[Any], *, members: bool) -> list[Any]:
+    """Those that run in the members of a fleet, or those that run on the hub."""
+    return [
+        each for each in runnables if (isinstance(each, Controller) and each.per_cluster) == members
+    ]
+
+
 def declared_kinds(runnables: Iterable[Any]) -> Iterator[Kind]:
     """The kinds that these runnables reach through an API server."""
     for each in runnables:
@@ -80,7 +89,11 @@ class Rules:
     """`permissions` holds all that `manager` needs to run `runnables`, in a stable order.
 
     `places` has every declared kind, and those of the manager's `caches` that are known. `home()`
-    is the default namespace, and is asked for only if it matters.
+    is the default namespace, and is asked for only if it matters. With `members`, the permissions
+    are those needed in each cluster of the fleet, and not on the hub.
+
+    `instead` has, for each permission, narrower ones that would do if all were granted: a Role
+    may be limited to the one object that is needed.
     """
 
     def __init__(
@@ -89,13 +102,20 @@ class Rules:
         runnables: Iterable[Any],
         places: Mapping[Kind, Served],
         home: Callable[[], str],
+        *,
+        members: bool = False,
     ) -> None:
         self.permissions: dict[Permission, Necessity] = {}
-        self._manager = manager
+        self.instead: dict[Permission, set[Permission]] = {}
         self._places = places
-        self._everywhere: Scope = manager.namespaces or [None]
+        self._link = manager.client.raw.link
+        self._fixed = manager.scope if isinstance(manager.scope, tuple) else ()
+        self._selects = isinstance(manager.scope, ListOptions)
+        self._everywhere: Scope = self._fixed or [None]
+        self._narrowed: dict[tuple[str, str], ListOptions] = {}
         configured = [(places[c.kind], c.options) for c in manager.caches if c.kind in places]
-        self._narrowed = {place[:2]: options for place, options in configured}
+        for place, options in configured:
+            self._narrowed[place[:2]] = self._narrowed.get(place[:2], ListOptions()).merge(options)
         for each in runnables:
             if isinstance(each, Controller):
                 self._controller(each)
@@ -108,14 +128,37 @@ class Rules:
                 self._add_rule(policy_rule(rule))
         for place, _ in configured:
             # Such a cache starts at its first use, which may never come.
-            self._grant(place, self._scope(place), "list watch get", Necessity.POSSIBLE)
+            self._read(place, self._scope(place), None, Necessity.POSSIBLE)
+        if self._selects:
+            self._grant(Served("", "namespaces", False, True), [None], "list watch")
+        if manager.fleet is not None:
+            self._fleet(manager.fleet, members)
+        if not members:
+            self._leases(manager, home)
+
+    def _fleet(self, fleet: Fleet, members: bool) -> None:
+        for rule in fleet.rbac if members else fleet.hub_rbac:
+            self._add_rule(rule)
+        if members and fleet.rbac:
+            self._events(self._everywhere)
+        if not members and (secrets := fleet.secrets) is not None:
+            place, scope = Served("", "secrets", True, False), [secrets.namespace]
+            self._grant(place, scope, "list watch", name=_name(secrets))
+            self._events(scope)
+
+    def _leases(self, manager: Settings, home: Callable[[], str]) -> None:
         leases = Served("coordination.k8s.io", "leases", True, False)
-        for setting, more in ((manager.lease, ""), (manager.shards, "delete")):
-            if setting is not None:
-                scope = [setting.namespace or home()]
-                self._grant(
-                    leases, scope, f"list watch get create update {more}", Necessity.CERTAIN
-                )
+        if (lease := manager.lease) is not None:
+            scope = [lease.namespace or home()]
+            self._grant(leases, scope, "list watch get create update", name=lease.name)
+            # A Role cannot limit `create` to one name, so that Lease is made beforehand.
+            update = Permission(scope[0], leases.group, leases.plural, lease.name, "update")
+            create = update._replace(name="", verb="create")
+            self.instead[create] = self.instead[create] - {create._replace(name=lease.name)} | {
+                update
+            }
+        if (shards := manager.shards) is not None:
+            self._grant(leases, [shards.namespace or home()], "list watch get create update delete")
 
     def _controller(self, controller: Controller) -> None:
         places = self._places
@@ -128,9 +171,11 @@ class Rules:
         for kind in controller.reads:
             self._read(places[kind], self._scope(places[kind]))
         for watch in controller.watches:
-            self._read(places[watch.kind], self._scope(places[watch.kind], watch.options))
+            self._read(
+                places[watch.kind], self._scope(places[watch.kind], watch.options), watch.options
+            )
         if _has_context(controller):
-            if own is not None and not own.namespaced and self._manager.namespaces:
+            if own is not None and not own.namespaced and self._fixed:
                 # Events about a cluster-scoped object are kept in `default`.
                 scope = ["default", *self._everywhere]
             self._events(scope)
@@ -138,14 +183,17 @@ class Rules:
     def _own_kind(self, controller: Controller, own: Served) -> Scope:
         if (informer := controller.informer) is None:
             scope = self._scope(own, controller.options)
-            self._read(own, scope)
+            # A finalizer is also looked for on objects that the selector does not match.
+            self._read(own, scope, None if controller.finalizer else controller.options)
         else:
             # The user's own informer ignores the manager's `namespaces`, and may have other rights.
             options, source = informer.spec.options, informer.source
             scope = [options.namespace if options and own.namespaced else None]
             if isinstance(source, Client):
-                shared = source.raw.link is self._manager.client.raw.link
-                self._read(own, scope, Necessity.CERTAIN if shared else Necessity.UNCHECKED)
+                shared = source.raw.link is self._link
+                self._read(
+                    own, scope, options, Necessity.CERTAIN if shared else Necessity.UNCHECKED
+                )
         if controller.finalizer is not None:
             self._grant(own, scope, "get patch")
         if own.has_status and _has_context(controller):
@@ -165,9 +213,16 @@ class Rules:
                 return [narrowing.namespace]
         return self._everywhere
 
-    def _read(self, place: Served, scope: Scope, need: Necessity = Necessity.CERTAIN) -> None:
-        self._grant(place, scope, "list watch", need)
-        self._grant(place, scope, "get", min(need, Necessity.POSSIBLE))
+    def _read(
+        self,
+        place: Served,
+        scope: Scope,
+        options: ListOptions | None = None,
+        need: Necessity = Necessity.CERTAIN,
+    ) -> None:
+        name = _name(options, self._narrowed.get(place[:2]))
+        self._grant(place, scope, "list watch", need, name=name)
+        self._grant(place, scope, "get", min(need, Necessity.POSSIBLE), name=name)
 
     def _events(self, scope: Scope) -> None:
         events = Served("events.k8s.io", "events", True, False)
@@ -178,11 +233,12 @@ class Rules:
         for url, verb in product(rule.get("nonResourceURLs", ()), verbs):
             self._add(Permission(None, None, url, "", verb), Necessity.CERTAIN)
         for group, resource in product(rule.get("apiGroups", [""]), rule.get("resources", ())):
-            wide = self._manager.namespaces and self._is_cluster_scoped(group, resource)
+            wide = self._fixed and self._is_cluster_scoped(group, resource)
             for namespace, name, verb in product(
                 [None] if wide else self._everywhere, names, verbs
             ):
-                self._add(Permission(namespace, group, resource, name, verb), Necessity.CERTAIN)
+                need = Necessity.UNCHECKED if self._selects else Necessity.CERTAIN
+                self._add(Permission(namespace, group, resource, name, verb), need)
 
     def _is_cluster_scoped(self, group: str, resource: str) -> bool:
         from controllerkit.kinds import lookup
@@ -201,13 +257,27 @@ class Rules:
         verbs: str,
         need: Necessity = Necessity.CERTAIN,
         suffix: str = "",
+        *,
+        name: str = "",
     ) -> None:
+        if self._selects and place.namespaced and scope is self._everywhere:
+            need = Necessity.UNCHECKED  # It may be granted in each namespace as that is made.
         for namespace, verb in product(scope, verbs.split()):
-            self._add(Permission(namespace, place.group, place.plural + suffix, "", verb), need)
+            self._add(
+                Permission(namespace, place.group, place.plural + suffix, "", verb), need, name
+            )
 
-    def _add(self, permission: Permission, need: Necessity) -> None:
+    def _add(self, permission: Permission, need: Necessity, name: str = "") -> None:
         self.permissions[permission] = max(need, self.permissions.get(permission, need))
+        least = permission._replace(name=name) if name else permission
+        self.instead.setdefault(permission, set()).add(least)
 
 
 def _has_context(controller: Controller) -> bool:
     return controller.takes_context or controller.finalizer is not None
+
+
+def _name(*options: ListOptions | None) -> str:
+    """The name to which a field selector limits a watch. A Role may be limited to it too."""
+    required = (r for each in options if each for r in each.field_selector.requirements)
+    return next((r.value for r in required if r.equal and r.path == "metadata.name"), "")

@@ -13,7 +13,7 @@ from typing import Any
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, together
-from controllerkit.cluster import Cluster
+from controllerkit.cluster import Clusters
 from controllerkit.controller import Run
 from controllerkit.errors import AlreadyExists, ConfigError, Conflict, Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
@@ -53,7 +53,7 @@ class Sharding:
 
     def __init__(
         self,
-        hub: Cluster,
+        clusters: Clusters,
         group: RunnableGroup,
         shards: Shards,
         identity: str,
@@ -61,12 +61,12 @@ class Sharding:
         watchdog: Watchdog,
     ) -> None:
         self.in_transition = True  # As of the last step.
-        self._hub = hub
+        self._clusters = clusters
         self._group = group
         self._shards = shards
         self._fail = fail
         self._leases = Leases(
-            hub.unfenced, shards, identity, ListOptions(labels={GROUP_LABEL: shards.name})
+            clusters.hub.unfenced, shards, identity, ListOptions(labels={GROUP_LABEL: shards.name})
         )
         self._membership = Membership(self._leases, shards, self._lost, watchdog)
         self._holder = self._membership.holder
@@ -99,7 +99,7 @@ class Sharding:
             )
 
     async def prepare(self) -> None:
-        await self._leases.open(self._hub.sync_timeout)
+        await self._leases.open(self._clusters.hub.sync_timeout)
         await self._leases.check_can_create(self._holder.name)
         await self._membership.check_count()
 
@@ -116,7 +116,7 @@ class Sharding:
         was_member = self._holder.sure
         await self._holder.stop()
         self._stages.clear()
-        kept = {self._shards.shard_of(run.key) for run in _runs_of(runnables)}
+        kept = {self._shards.shard_of(run.shard_key) for run in _runs_of(runnables)}
         try:
             if kept and was_member:
                 log.warning("not releasing shards: work still runs", numbers=sorted(kept))
@@ -209,7 +209,7 @@ class Sharding:
             count = len(self._arrived)
             await asyncio.sleep(_GATHER_SECONDS)
         batch, self._arrived = self._arrived, set()
-        await self._hub.catch_up()
+        await self._clusters.catch_up()
         # One that has arrived again was away meanwhile, and needs the next catch-up.
         ready = {s for s in batch - self._arrived if self._stages.get(s) is _Stage.CATCHING_UP}
         if ready:
@@ -222,9 +222,8 @@ class Sharding:
         def among(key: Key) -> bool:
             return self._shards.shard_of(key) == shard
 
-        if self._runs(shard):
-            timeout = self._group.drain_timeout
-            await together(each.drain(timeout, among) for each in self._group.governed_by(self))
+        timeout = self._group.drain_timeout
+        await together(each.drain(timeout, among) for each in self._group.governed_by(self))
         while self._runs(shard):
             await asyncio.sleep(_STUCK_POLL_SECONDS)
         if shard in self._stages:
@@ -253,7 +252,9 @@ class Sharding:
 
     def _runs(self, shard: int | None = None) -> list[Run]:
         runs = _runs_of(self._group.governed_by(self))
-        return [run for run in runs if shard is None or self._shards.shard_of(run.key) == shard]
+        return [
+            run for run in runs if shard is None or self._shards.shard_of(run.shard_key) == shard
+        ]
 
     def _drop(self, shard: int) -> None:
         if self._stages.pop(shard) is not _Stage.RELEASING:

@@ -1,0 +1,47 @@
+"""The clusters of one manager: its hub, and the members of its fleet by name."""
+
+from collections.abc import Callable
+
+from controllerkit.cluster._cluster import Cluster
+from controllerkit.errors import Unreachable
+
+
+class Clusters:
+    """`refused` has the members for which there is no client, each with the cause.
+
+    `observers` are called with a member's name when it joins, leaves, goes down or comes back.
+    """
+
+    def __init__(self, hub: Cluster) -> None:
+        self.hub = hub
+        self.members: dict[str, Cluster] = {}
+        self.refused: dict[str, str] = {}
+        self.observers: dict[Callable[[str], None], None] = {}
+
+    def all(self) -> list[Cluster]:
+        return [self.hub, *self.members.values()]
+
+    def names(self) -> list[str]:
+        return sorted([*self.members, *self.refused])
+
+    def reach(self, name: str) -> Cluster:
+        """The member of this name. Raises `Unreachable` unless it answers."""
+        if (cluster := self.members.get(name)) is None:
+            cause = self.refused.get(name, "it is not in the fleet")
+            raise Unreachable(f'the cluster "{name}" cannot be reached: {cause}')
+        cluster.check()
+        return cluster
+
+    def announce(self, name: str) -> None:
+        for observer in list(self.observers):
+            observer(name)
+
+    async def catch_up(self) -> None:
+        """Return once no cache would serve a read that lacks another replica's writes.
+
+        A member may be slow or silent, so its caches catch up while their readers wait.
+        """
+        for member in self.members.values():
+            for cache in member.caches:
+                cache.distrust()
+        await self.hub.catch_up()

@@ -1,0 +1,124 @@
+"""Whether a cluster of the fleet answers, so that calls to one that does not can fail at once.
+
+An idle cluster is sent nothing. It is probed when it joins, when a watch or a call fails, when a
+call is slow, and from then on until it answers.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor
+from controllerkit.client import Client
+from controllerkit.errors import Error, Unreachable
+from controllerkit.watch import State
+
+T = TypeVar("T")
+
+SLOW_SECONDS = 1.0
+SILENT_SECONDS = 3.0
+_LONGEST_PAUSE = 8.0
+_CALM_SECONDS = 60.0
+
+
+class Reachability:
+    """`on_change` is called when the cluster goes down, and when calls are worth trying again."""
+
+    def __init__(self, name: str, client: Client, on_change: Callable[[], None]) -> None:
+        self.state = State.STARTING
+        self.reason = "it has not answered yet"
+        self._name = name
+        self._client = client
+        self._on_change = on_change
+        self._calls: set[asyncio.Timeout] = set()
+        self._tasks: Supervisor[str] = Supervisor()
+        self._closed = False
+        self._round_trip = 0.0
+        self._owes_change = False  # A call has failed, so its caller waits to hear from us.
+        self._failed_calls = 0
+        self._failed_at = 0.0
+
+    def check(self) -> None:
+        if self.state is not State.RUNNING:
+            raise Unreachable(f'the cluster "{self._name}" cannot be reached: {self.reason}')
+
+    def suspect(self) -> None:
+        if not (self._closed or self._tasks):
+            self._tasks.spawn("probe", self._probe_until_answered())
+
+    async def guard(self, call: Coroutine[Any, Any, T]) -> T:
+        """Await `call`, but raise `Unreachable` as soon as the cluster is found to be down."""
+        if self.state is not State.RUNNING:
+            call.close()
+            self.check()
+        slow = asyncio.get_running_loop().call_later(SLOW_SECONDS, self.suspect)
+        self._calls.add(scope := asyncio.timeout(None))
+        try:
+            async with scope:
+                return await call
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise Unreachable(f'the cluster "{self._name}" went down: {self.reason}') from None
+        except Unreachable:
+            self._owes_change = True
+            self.suspect()
+            raise
+        finally:
+            self._calls.discard(scope)
+            slow.cancel()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._fail("it has left the fleet")
+        await self._tasks.close()
+
+    async def _probe_until_answered(self) -> None:
+        pause = 0.25
+        while not await self._probe():
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        if self.state is State.DISCONNECTED:
+            log.info("the cluster answers again")
+        elif self._owes_change:
+            await asyncio.sleep(self._backoff())
+        elif self.state is State.RUNNING:
+            return
+        self.state, self.reason, self._owes_change = State.RUNNING, "", False
+        asyncio.get_running_loop().call_soon(self._on_change)  # By then this task has ended.
+
+    def _backoff(self) -> float:
+        """One call can keep failing while the cluster answers. Its key must not spin."""
+        now = asyncio.get_running_loop().time()
+        recent = now - self._failed_at < _CALM_SECONDS
+        self._failed_calls, self._failed_at = self._failed_calls * recent + 1, now
+        return min(0.05 * 2.0 ** min(self._failed_calls, 10), _LONGEST_PAUSE)
+
+    async def _probe(self) -> bool:
+        loop = asyncio.get_running_loop()
+        # A distant cluster that answered late is given longer the next time.
+        sent, patience = loop.time(), max(SILENT_SECONDS, 3 * self._round_trip)
+        silent = loop.call_later(patience, self._went_down, f"no answer for {patience:.0f} s")
+        try:
+            await self._client.raw.ping()
+        except Error as error:
+            self._went_down(str(error))
+            return False
+        finally:
+            silent.cancel()
+        self._round_trip = loop.time() - sent
+        return True
+
+    def _went_down(self, reason: str) -> None:
+        is_news = self.state is not State.DISCONNECTED
+        self._fail(reason)
+        if is_news:
+            log.warning("the cluster is down; still trying", reason=reason)
+            self._on_change()
+
+    def _fail(self, reason: str) -> None:
+        self.state, self.reason = State.DISCONNECTED, reason
+        while self._calls:
+            self._calls.pop().reschedule(0)

@@ -1,0 +1,110 @@
+"""Keeps a controller's keys from running in a namespace that is paused, or outside the scope.
+
+A key of a paused namespace is parked until all of the controller's kinds can be read there again.
+A key whose namespace has left the scope is dropped, unless its object was really deleted or waits
+for the controller's finalizer.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+
+from controllerkit._bounded import BoundedDict
+from controllerkit.controller._host import Status
+from controllerkit.controller._outcomes import Outcomes
+from controllerkit.controller._run import ObjectChange
+from controllerkit.controller.context._view import ClusterView
+from controllerkit.objects import Key
+from controllerkit.queue import Pending
+from controllerkit.watch import Cache, Entry
+
+_REMEMBERED_DELETES = 10_000
+
+
+class NamespaceGate:
+    """`declared` are the controller's caches, with `own` among them."""
+
+    def __init__(
+        self,
+        view: ClusterView,
+        outcomes: Outcomes,
+        own: Cache,
+        declared: Collection[Cache],
+        awaits_cleanup: Callable[[Key], object],
+    ) -> None:
+        self._view = view
+        self._schedule = view.schedule
+        self._outcomes = outcomes
+        self._own = own
+        self._declared = declared
+        self._awaits_cleanup = awaits_cleanup
+        self._troubled: list[Cache] = []
+        self._parked: dict[str, dict[Key, None]] = {}
+        # Deleted keys that left the scope, with whether their last run has begun.
+        self._deleted: BoundedDict[Key, bool] = BoundedDict(_REMEMBERED_DELETES)
+        view.deleted = self._deleted
+
+    def update(self) -> None:
+        """Call this whenever the state of a cache may have changed."""
+        self._troubled = [cache for cache in self._declared if cache.troubled]
+        # Without trouble and with a fixed scope, the workers need not ask.
+        self._schedule.withholds = self.withholds if self._troubled or self._own.dynamic else None
+        for namespace in [each for each in self._parked if not self.trouble_in(each)]:
+            for key in self._parked.pop(namespace):
+                self._schedule.queue.add(key)
+
+    def trouble_in(self, namespace: str) -> Status | None:
+        for cache in self._troubled:
+            if (informer := cache.paused_in(namespace)) is not None:
+                reflector = informer.reflector
+                return Status(
+                    reflector.state, f"{cache.name}: {reflector.error or 'not synced yet'}"
+                )
+        return None
+
+    def withholds(self, key: Key) -> bool:
+        if not self._own.excludes(key.namespace):
+            return any(cache.paused_in(key.namespace) for cache in self._troubled)
+        if self._awaits_cleanup(key):
+            self._deleted.pop(key, None)
+            return False
+        if key not in self._deleted or (self._deleted[key] and key not in self._outcomes.failures):
+            return True
+        self._deleted[key] = True
+        return False
+
+    def set_aside(self, key: Key) -> None:
+        """Take a key that `withholds` has refused."""
+        if self._own.excludes(key.namespace):
+            self._deleted.pop(key, None)
+            self._outcomes.forget(key)
+        else:
+            self._parked.setdefault(key.namespace, {})[key] = None
+
+    def is_parked(self, key: Key) -> bool:
+        return key in self._parked.get(key.namespace, ())
+
+    def take_parked(self) -> Iterable[Pending[Key]]:
+        parked, self._parked = self._parked, {}
+        return [Pending(key, 0, 0, False) for keys in parked.values() for key in keys]
+
+    def left(self, entries: list[Entry], gone: Collection[str]) -> None:
+        """These objects have left the scope. Those in the `gone` namespaces were deleted."""
+        schedule, own, existed = self._schedule, self._own, {entry.key for entry in entries}
+        for key in existed:
+            self._deleted.pop(key, None)
+        parked = [key for keys in self._parked.values() for key in keys]
+        for key in [*parked, *(each.key for each in schedule.queue.all_pending())]:
+            cause = schedule.causes.get(key)
+            if (
+                own.excludes(key.namespace)
+                and key not in existed
+                and isinstance(cause, ObjectChange)
+            ):
+                self._deleted[key] = False  # Its delete was heard of, and has yet to run.
+        for key in existed:
+            if key.namespace in gone:
+                self._deleted[key] = False
+                schedule.add(key, ObjectChange("delete", own.name, key))
+            elif key in schedule.running or schedule.queue.pending(key):
+                schedule.queue.add(key, True)  # It is dropped when its turn comes.
+            else:
+                self._outcomes.forget(key)

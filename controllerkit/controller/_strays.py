@@ -1,0 +1,115 @@
+"""Finding objects that wait for a controller's finalizer, and that its own cache does not hold.
+
+Such a stray has left the controller's selector, or its namespace has left the manager's scope. Only
+metadata is watched for them. Outside the scope that is done in the whole cluster if permitted,
+and otherwise in each namespace that left, for as long as an object there has the finalizer.
+"""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from functools import partial
+
+from controllerkit._tasks import Supervisor
+from controllerkit.controller._finalizer import Finalizer, holds
+from controllerkit.controller._run import KeyFilter, ObjectChange
+from controllerkit.controller.context._view import ClusterView
+from controllerkit.objects import Key, Kind, ListOptions
+from controllerkit.watch import Cache, CacheOptions, Entry, State
+
+
+class Strays:
+    def __init__(self, view: ClusterView, kind: Kind, own: Cache, finalizer: Finalizer) -> None:
+        self._view = view
+        self._kind = kind
+        self._own = own
+        self._finalizer = finalizer
+        self._unselected: Cache | None = None
+        self._outside: dict[str | None, Cache] = {}
+        self._may_watch_all = True
+        self._tasks: Supervisor[str | None] = Supervisor()
+
+    async def acquire(self) -> Cache | None:
+        """The cache of objects that the selector may not match, if there is a selector."""
+        own, pool = self._own, self._view.cluster.caches
+        if own.narrowed:
+            options = ListOptions(namespace=own.options.namespace)
+            if (foreign := self._view.foreign_client()) is not None:
+                spec = CacheOptions(self._kind, options=options, metadata_only=True)
+                self._unselected = pool.adopt(Cache(foreign, spec))
+            else:
+                self._unselected = await pool.acquire(self._kind, options, headers=True)
+        return self._unselected
+
+    def start(self) -> None:
+        if self._own.dynamic and self._own.resource is not None and self._own.resource.namespaced:
+            self._watch(None)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def find(self, key: Key) -> Entry | None:
+        cache = self._unselected
+        if self._own.excludes(key.namespace):
+            cache = self._outside.get(key.namespace) or self._outside.get(None)
+        entry = cache.get(key) if cache is not None and self._own.get(key) is None else None
+        return entry if entry is not None and entry.terminating and self._is_held(entry) else None
+
+    def key_of(self, entry: Entry) -> Iterable[Key]:
+        return (entry.key,) if self.find(entry.key) is entry else ()
+
+    def replay(self, among: KeyFilter | None = None) -> None:
+        """Queue the strays outside the scope."""
+        for cache in self._outside.values():
+            for entry in cache.entries():
+                if entry.terminating and (among is None or among(entry.key)):
+                    self._changed(cache, None, entry)
+
+    def left(self, entries: list[Entry], gone: Collection[str]) -> None:
+        self._watch(None)
+        for namespace in {entry.key.namespace for entry in entries if self._is_held(entry)}:
+            if namespace not in gone and not self._sees_all():
+                self._watch(namespace)
+        self.replay()
+
+    def _is_held(self, entry: Entry) -> bool:
+        return holds(self._finalizer, entry, False)
+
+    def _sees_all(self) -> bool:
+        return None in self._outside and self._outside[None].synced
+
+    def _watch(self, namespace: str | None) -> None:
+        if namespace not in self._tasks and (namespace is not None or self._may_watch_all):
+            self._tasks.spawn(namespace, self._follow(namespace))
+
+    async def _follow(self, namespace: str | None) -> None:
+        pool, changed = self._view.cluster.caches, asyncio.Event()
+        cache = self._outside[namespace] = await pool.acquire_outside(self._kind, namespace)
+        try:
+            with ExitStack() as stack:
+                stack.callback(cache.subscribe(partial(self._changed, cache)))
+                stack.callback(cache.observe(changed.set))
+                if namespace is not None:
+                    stack.callback(cache.subscribe(lambda old, new: changed.set()))
+                    stack.callback(self._own.observe(changed.set))
+                self.replay()
+                while cache.state is not State.FORBIDDEN and self._is_needed(namespace, cache):
+                    await changed.wait()
+                    changed.clear()
+            if cache.state is State.FORBIDDEN:
+                self._may_watch_all = self._may_watch_all and namespace is not None
+                log, where = self._view.schedule.log, namespace or "the whole cluster"
+                log.info("cannot look for finalizers outside the scope", where=where)
+        finally:
+            del self._outside[namespace]
+            await pool.release(cache)
+
+    def _is_needed(self, namespace: str | None, cache: Cache) -> bool:
+        if namespace is None:
+            return True
+        held = not cache.synced or any(map(self._is_held, cache.entries()))
+        return held and self._own.excludes(namespace) and not self._sees_all()
+
+    def _changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
+        if new is not None and self._own.excludes(new.key.namespace) and self.find(new.key):
+            self._view.schedule.add(new.key, ObjectChange("update", cache.name, new.key))

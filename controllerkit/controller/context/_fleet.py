@@ -1,0 +1,114 @@
+"""The clusters other than its own, as one controller's runs see them.
+
+A run that names a cluster is woken when that cluster joins, leaves, goes down or comes back. A run
+that asks for all names is woken when any does.
+"""
+
+from collections.abc import Hashable
+from typing import Any, cast
+
+from controllerkit._tasks import Supervisor
+from controllerkit.cluster import Cluster, Clusters
+from controllerkit.controller._run import Run, Trigger
+from controllerkit.controller.context._view import ClusterView
+from controllerkit.errors import Unreachable
+from controllerkit.watch import Cache
+
+_ALL = "all"
+
+
+class _ClusterReaders:
+    """The keys that are subscribed to each cluster's name, in quotes, or to all."""
+
+    name = "clusters"
+
+    def __init__(self) -> None:
+        self.keys: dict[str, set[Hashable]] = {}
+
+    def add(self, what: str, reader: Hashable) -> None:
+        self.keys.setdefault(what, set()).add(reader)
+
+    def remove(self, what: str, reader: Hashable) -> None:
+        self.keys[what].discard(reader)
+        if not self.keys[what]:
+            del self.keys[what]
+
+
+class _Down:
+    """Stands in for the view of a cluster that cannot be reached, so that every use raises."""
+
+    def __init__(self, error: Unreachable) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unreachable(str(self._error))
+
+
+class FleetViews:
+    """`home` is the view of the cluster in which the controller runs."""
+
+    def __init__(self, clusters: Clusters, home: ClusterView) -> None:
+        self.home, home.others = home, self
+        self._clusters = clusters
+        self._views: dict[str | None, ClusterView] = {}
+        self._readers = _ClusterReaders()
+        self._closing: Supervisor[ClusterView] = Supervisor()
+        self._left: set[ClusterView] = set()
+        self._closed = False
+
+    def names(self, run: Run) -> list[str]:
+        self._subscribe(run, _ALL)
+        return self._clusters.names()
+
+    def view(self, run: Run, name: str | None) -> ClusterView:
+        """The view of a member, or of the hub for `None`."""
+        if self._closed:
+            raise RuntimeError(f'"{self.home.schedule.name}" has stopped, and its context with it')
+        cluster = self._clusters.hub
+        if name is not None:
+            self._subscribe(run, f'"{name}"')
+            try:
+                cluster = self._clusters.reach(name)
+            except Unreachable as error:
+                return cast(ClusterView, _Down(error))
+        return self._views.get(name) or self._open(cluster)
+
+    def caches(self) -> list[Cache]:
+        """Those that the controller holds in any cluster."""
+        return [cache for view in (self.home, *self._views.values()) for cache in view.held]
+
+    async def close(self) -> None:
+        self._closed = True
+        self._clusters.observers.pop(self._changed, None)
+        await self._closing.close()
+        for view in (*self._views.values(), *self._left):
+            await view.close()
+
+    def _open(self, cluster: Cluster) -> ClusterView:
+        home = self.home
+        view = self._views[cluster.name] = ClusterView(
+            cluster, home.manager, home.schedule, home.tracker
+        )
+        view.owns, view.others = home.owns, self
+        return view
+
+    def _subscribe(self, run: Run, what: str) -> None:
+        if not self._closed:
+            self._clusters.observers[self._changed] = None
+            self.home.tracker.subscribe(run, self._readers, what)
+
+    def _changed(self, name: str) -> None:
+        view = self._views.get(name)
+        if view is not None and view.cluster is not self._clusters.members.get(name):
+            self._left.add(self._views.pop(name))
+            self._closing.spawn(view, self._close_after_runs(view))
+        keys = self._readers.keys
+        for key in {*keys.get(_ALL, ()), *keys.get(f'"{name}"', ())}:
+            self.home.schedule.add(key, Trigger.CLUSTER)
+
+    async def _close_after_runs(self, view: ClusterView) -> None:
+        await view.schedule.wait_for_present_runs()
+        for readers in view.readers.values():
+            view.tracker.drop(readers)
+        await view.close()
+        self._left.discard(view)

@@ -1,0 +1,39 @@
+"""Changing a manager's namespaces by hand."""
+
+from contextlib import suppress
+from typing import Any
+
+from controllerkit._tasks import together
+from controllerkit.cluster import Clusters
+from controllerkit.controller import Runner
+from controllerkit.errors import Error
+from controllerkit.manager._group import RunnableGroup
+from controllerkit.watch import Cache
+
+
+async def set_namespaces(
+    clusters: Clusters, group: RunnableGroup, names: tuple[str, ...] | None
+) -> bool:
+    """The scope changes in one step, in every cluster. The rest only waits for what follows."""
+    hub, before = clusters.hub, clusters.hub.caches.namespaces
+    if (None if before is None else set(before)) == (None if names is None else set(names)):
+        return False
+    for cluster in clusters.all():
+        cluster.caches.set_namespaces(names)
+
+    async def drain(runner: Runner) -> None:
+        if (own := runner.view.own) is not None:
+
+            def has_left(key: Any) -> bool:
+                return own.excludes(key.namespace)
+
+            await runner.drain(group.drain_timeout, has_left, spare=True)
+
+    async def sync(cache: Cache) -> None:
+        for informer in list(cache.troubled):
+            with suppress(Error, RuntimeError):  # It has failed, or was released meanwhile.
+                await cache.wait_readable(informer.namespace, hub.sync_timeout)
+
+    on_hub = (runner for runner in group.runners() if runner.schedule.cluster is None)
+    await together([*map(drain, on_hub), *(sync(cache) for cache in hub.caches if cache.dynamic)])
+    return True

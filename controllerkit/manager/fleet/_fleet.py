@@ -1,0 +1,66 @@
+"""The fleet as the user holds it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from controllerkit.client import Client
+from controllerkit.controller import policy_rule
+from controllerkit.manager._arguments import check_type
+from controllerkit.objects import ListOptions
+
+
+class Membership(Protocol):
+    """What a running manager does about a change to its fleet."""
+
+    def put(self, name: str, client: Client) -> None: ...
+
+    async def remove(self, name: str, release: bool) -> None: ...
+
+
+class Fleet:
+    """Named clusters that a manager works on, beside its own cluster, the hub.
+
+    With `secrets`, each matching Secret of the hub is a cluster of its name, and has a kubeconfig
+    under `kubeconfig` or `value`. `rbac` and `hub_rbac` add rules, as in a Role, to those generated
+    for the members and for the hub: they cover what is done through `ctx.on` and `ctx.hub`.
+    """
+
+    def __init__(
+        self,
+        secrets: ListOptions | None = None,
+        *,
+        rbac: Iterable[Mapping[str, Any]] = (),
+        hub_rbac: Iterable[Mapping[str, Any]] = (),
+    ) -> None:
+        if secrets is not None:
+            check_type("secrets", secrets, ListOptions, "(namespace, labels=...)")
+        self.secrets = secrets
+        self.rbac = tuple(map(policy_rule, rbac))
+        self.hub_rbac = tuple(map(policy_rule, hub_rbac))
+        self._clients: dict[str, Client] = {}  # Those that were put by hand.
+        self._membership: Membership | None = None
+
+    async def put(self, name: str, client: Client) -> None:
+        """Add a cluster, or give a known one another client. This does not wait for the cluster.
+
+        The manager keeps the client open for as long as it is in the fleet.
+        """
+        if not isinstance(name, str) or not 0 < len(name) <= 253 or not name.isprintable():
+            raise ValueError(f"a cluster's name is 1 to 253 printable characters, got {name!r}")
+        check_type("client", client, Client)
+        if self._membership is not None and self._clients.get(name) is not client:
+            self._membership.put(name, client)
+        self._clients[name] = client
+
+    async def remove(self, name: str, release: bool = False) -> None:
+        """Drain the cluster's controllers and close its client. Nothing in it is deleted.
+
+        With `release`, the finalizers of `per_cluster` controllers are taken off first, without a
+        clean-up. If that fails, the error is raised and the cluster stays.
+        """
+        if self._membership is not None:
+            await self._membership.remove(name, release)
+        elif release:
+            raise RuntimeError("release=True needs a running manager")
+        else:
+            self._clients.pop(name, None)

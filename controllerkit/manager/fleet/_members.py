@@ -1,0 +1,135 @@
+"""Clusters join and leave the fleet.
+
+Each client gets a `Cluster` of its own, so nothing that was cached through one is served for the
+next. Joining never waits, and a cluster's controllers are drained before its client is closed.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from controllerkit._tasks import Supervisor, together
+from controllerkit.client import Client
+from controllerkit.cluster import Cluster, Clusters
+from controllerkit.controller import Controller, ManagerView, Runtime
+from controllerkit.manager.fleet._fleet import Fleet
+from controllerkit.manager.fleet._per_cluster import PerCluster
+from controllerkit.manager.fleet._secrets import ClusterSecrets
+from controllerkit.watch import State
+
+_FIRST_ANSWER_SECONDS = 1.0
+
+Operate = Callable[[Coroutine[Any, Any, None]], Awaitable[None]]
+
+
+class Members:
+    """`connect` makes a member's `Cluster`, and `operate` runs work as a task of the manager's."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        clusters: Clusters,
+        connect: Callable[[Client, str, Callable[[], None]], Cluster],
+        operate: Operate,
+    ) -> None:
+        self.controllers: dict[PerCluster, None] = {}
+        self._fleet = fleet
+        self._clusters = clusters
+        self._connect = connect
+        self._operate = operate
+        self._secrets: ClusterSecrets | None = None
+        self._leaving: dict[Cluster, None] = {}
+        self._tasks: Supervisor[Cluster] = Supervisor()
+
+    @property
+    def changing(self) -> bool:
+        return bool(self._leaving) or any(each.changing for each in self.controllers)
+
+    def launch(
+        self, controller: Controller, manager: ManagerView, runtime: Runtime, timeout: float
+    ) -> PerCluster:
+        return PerCluster(controller, manager, runtime, self._clusters, self.controllers, timeout)
+
+    async def open(self) -> None:
+        fleet, hub = self._fleet, self._clusters.hub
+        if fleet._membership is not None:
+            raise RuntimeError("this fleet belongs to another running manager")
+        fleet._membership = self
+        for name, client in fleet._clients.items():
+            self._join(name, client)
+        if fleet.secrets is not None:
+            self._secrets = ClusterSecrets(hub, fleet.secrets, fleet._clients, self._join)
+            await self._secrets.start()
+        # Without this moment, the first runs after a restart would report every cluster as down.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
+                while any(each.state is State.STARTING for each in self._clusters.members.values()):
+                    await asyncio.sleep(0.01)
+
+    async def close(self) -> None:
+        if self._fleet._membership is self:
+            self._fleet._membership = None
+        if self._secrets is not None:
+            self._secrets.stop()
+        members = self._clusters.members
+        await self._tasks.close()
+        everyone = [*members.values(), *self._leaving]
+        members.clear()
+        await together(cluster.close() for cluster in everyone)
+
+    def put(self, name: str, client: Client) -> None:
+        self._refuse_if_from_secret(name)
+        self._join(name, client)
+
+    async def remove(self, name: str, release: bool) -> None:
+        self._refuse_if_from_secret(name)
+        await self._operate(self._remove(name, release))
+
+    def _refuse_if_from_secret(self, name: str) -> None:
+        if name not in self._fleet._clients and name in self._clusters.names():
+            raise ValueError(f'the cluster "{name}" comes from a Secret; change or delete that')
+
+    def _join(self, name: str, client: Client | str | None) -> None:
+        """Give `name` this client. Text is why it has none, and `None` takes it out."""
+        clusters, cluster = self._clusters, None
+        if isinstance(client, Client):
+            cluster = self._connect(client, name, partial(clusters.announce, name))
+            cluster.open()
+        old = clusters.members.pop(name, None)
+        clusters.refused.pop(name, None)
+        if cluster is not None:
+            clusters.members[name] = cluster
+        elif isinstance(client, str):
+            clusters.refused[name] = client
+        if cluster is None or old is not None:
+            clusters.announce(name)  # A new cluster is announced once it has answered, or has not.
+        if old is not None:
+            self._leaving[old] = None
+            self._tasks.spawn(old, self._see_off(old))
+
+    async def _see_off(self, cluster: Cluster) -> None:
+        await together(each.let_go(cluster) for each in list(self.controllers))
+        await cluster.close()
+        del self._leaving[cluster]
+
+    async def _remove(self, name: str, release: bool) -> None:
+        if (cluster := self._clusters.members.get(name)) is None:
+            return
+        if release:
+            controllers = list(self.controllers)
+            try:
+                await together(each.suspend(cluster) for each in controllers)
+                await together(each.release_finalizers(cluster) for each in controllers)
+                self._take_out(name, cluster)
+            finally:
+                for each in controllers:
+                    each.resume(cluster)
+        self._take_out(name, cluster)
+        await self._tasks.wait(cluster)
+
+    def _take_out(self, name: str, cluster: Cluster) -> None:
+        if self._clusters.members.get(name) is cluster:
+            self._fleet._clients.pop(name, None)
+            self._join(name, None)
