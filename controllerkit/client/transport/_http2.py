@@ -214,15 +214,21 @@ class Http2Connection(asyncio.Protocol):
         """How many more streams it takes now."""
         return max(0, self._most_streams - len(self._streams)) if self._state is _State.READY else 0
 
-    def request(self, fields: Fields, body: bytes | None) -> Http2Stream:
-        """Write a request at once, or as much of its body as the server's window allows."""
+    def request(self, fields: Fields, body: bytes | None, *, batch: bool = False) -> Http2Stream:
+        """Write a request, or as much of its body as the server's window allows.
+
+        It goes out at once, or with `batch` together with the others of this turn of the loop.
+        """
         number = self._h2.get_next_available_stream_id()
         self._h2.send_headers(number, fields, end_stream=not body)
         stream = self._streams[number] = Http2Stream(self, number)
         if body:
             self._uploads[number] = memoryview(body)
             self._upload(number)
-        self._flush()
+        if batch:
+            self._loop.call_soon(self._flush)
+        else:
+            self._flush()
         if number >= 2 * STREAMS_IN_A_LIFETIME:
             self.drain()
         return stream

@@ -60,6 +60,8 @@ class Http2:
         assert identity.tls is not None
         pool = self._watches if request.long_running else self._requests
         pool = self._priority if request.priority else pool
+        # Lists and watches start by the hundred. A fenced write must not wait for anything.
+        batch = request.stream and request.before is None and not request.priority
         attempts_left = _ATTEMPTS_WHEN_UNPROCESSED
         while True:
             try:
@@ -69,7 +71,9 @@ class Http2:
                 raise
             try:
                 attempt.begin()
-                stream = connection.request(self._fields(request, headers), request.body)
+                stream = connection.request(
+                    self._fields(request, headers), request.body, batch=batch
+                )
             finally:
                 pool.serve()
             try:
