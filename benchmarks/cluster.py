@@ -73,6 +73,11 @@ class Cluster:
                 seconds += float(_CPU_SECONDS.findall(await reply.text())[0])
         return seconds
 
+    async def collect_garbage(self) -> None:
+        """Have the API server collect, so that no run pays for the garbage of the one before."""
+        async with self.api.get("/debug/pprof/heap", params={"gc": 1}) as reply:
+            await reply.read()
+
     async def take(self, key: str) -> bytes:
         """Remove a key from etcd, and return what it held."""
         reply = await self._call("deleterange", key=_encode(key), prev_kv=True)

@@ -55,6 +55,7 @@ async def _give_lease_to(cluster: Cluster, holder: str) -> None:
 async def first_list(rig: Rig, busy: bool) -> Figures:
     count = rig.settings["pods"]
     async with _with_pods(rig, busy):
+        await rig.cluster.collect_garbage()
         before = await rig.cluster.cpu_seconds()
         process = rig.start("ck_pods", workload="cache", count=count)
         done = await read_every_pod(process, count)
@@ -66,7 +67,7 @@ async def take_over(rig: Rig, busy: bool) -> Figures:
     async with _with_pods(rig, busy):
         process = rig.start("ck_pods", workload="standby", count=count, lease=_LEASE)
         ready = await process.report("standby")
-        await asyncio.sleep(1)
+        await asyncio.gather(cluster.collect_garbage(), asyncio.sleep(1))
         require(not process.reports("leading"), "it worked without the Lease")
         before, began = await cluster.cpu_seconds(), time.monotonic()
         await _give_lease_to(cluster, "")

@@ -6,6 +6,7 @@ that fails, a scan of the brackets finds the true place.
 """
 
 import re
+from contextlib import suppress
 
 import msgspec
 
@@ -33,7 +34,7 @@ class ListSplitter:
     """Turns the reads of a list into items, wherever they were cut.
 
     The list's `version`, `token` and count of `remaining` items are sure after `finish`. Built-in
-    kinds send them before their items, and then they are set with the first piece.
+    kinds send them before their items, and then they are set early.
     """
 
     def __init__(self) -> None:
@@ -51,11 +52,10 @@ class ListSplitter:
     def feed(self, chunk: bytes) -> list[Members]:
         self._held += chunk
         items: list[Members] = []
-        if len(self._held) >= self._due and not self._past_items:
-            if not self._head:
-                self._find_items()
-            if self._head:
-                items = self._cut()
+        if not self._head and len(self._held) >= PIECE_BYTES // 16:
+            self._find_items()
+        if self._head and len(self._held) >= self._due and not self._past_items:
+            items = self._cut()
         if len(self._head) + len(self._held) > (limit := _limits.MAX_PAGE_BYTES):
             self._held = bytearray()
             raise DecodeError(f"an object is larger than the limit of {limit:,} bytes")
@@ -92,21 +92,19 @@ class ListSplitter:
 
     def _cut_by_guess(self) -> list[Members]:
         held = self._held
-        if (opening := _OPENING.match(held)) is None:
+        if (first := _OPENING.match(held)) is None:
             return []
-        at, guesses = len(held), _GUESSES
-        while guesses and (at := held.rfind(opening[1], opening.end(), at)) > 0:
+        opening, at, guesses = first[1], len(held), _GUESSES
+        while guesses and (at := held.rfind(opening, first.end(), at)) > 0:
             if (comma := _AFTER_AN_ITEM.search(held, max(0, at - _LOOK_BACK), at)) is None:
                 continue
-            piece = held[: comma.start() + 2]
-            piece[-1:] = b"]"
-            try:
-                items = _decode_items(piece)
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                guesses -= 1
-            else:
-                self._drop_before(at)
+            end = comma.start() + 1
+            rest, held[end:] = held[end:], b"]"  # The rest is short, and the piece is not copied.
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
+                items = _decode_items(held)
+                self._go_on_with(rest, at - end)
                 return items
+            held[end:], guesses = rest, guesses - 1
         return []
 
     def _cut_by_scan(self) -> list[Members]:
@@ -121,11 +119,11 @@ class ListSplitter:
         if not piece.endswith(b","):
             return []
         piece[-1:] = b"]"
-        self._drop_before(last_start)
+        self._go_on_with(held, last_start)
         return split_items(piece)
 
-    def _drop_before(self, item: int) -> None:
-        self._held = self._held[item - 1 :]
+    def _go_on_with(self, data: bytearray, item: int) -> None:
+        self._held = data[item - 1 :]
         self._held[0] = _OPEN_ARRAY
         self._due, self._scanned, self._depth, self._in_string = PIECE_BYTES, 0, 0, False
 
@@ -160,12 +158,13 @@ class ListReply:
         return self
 
     async def __anext__(self) -> list[Members]:
-        """Return the next items. The last piece, which may be empty, comes after `close`."""
+        """Return the next items. There may be none, if the token has come or the reply ended."""
         if self._ended:
             raise StopAsyncIteration
         try:
             while chunk := await self._stream.read():
-                if items := self.page.feed(chunk):
+                token = self.page.token
+                if (items := self.page.feed(chunk)) or self.page.token != token:
                     return items
             self._ended = True
             self.close()
