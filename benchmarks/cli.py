@@ -39,12 +39,13 @@ _LISTING = "\b\nBenchmarks and their contenders:\n" + "\n".join(
 
 
 @click.command(epilog=_LISTING, context_settings={"show_default": True})
-@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
+@click.argument("names", nargs=-1, metavar="[NAME[:RUNS]]...")
 @click.option("--runs", type=_COUNT, default=3, help="Runs of each contender.")
 @_scale
 @click.option("--json", "file", type=_FILE, help="Merge the results into this file.")
 @click.option("--only", multiple=True, metavar="A,B", help="Run only these contenders.")
 @click.option("--skip", multiple=True, metavar="A,B", help="Leave these contenders out.")
+@click.option("--once", multiple=True, metavar="A,B", help="Run these in the first round only.")
 @click.option(
     "--released", "with_release", is_flag=True, help="Also run our contenders on the release."
 )
@@ -74,6 +75,7 @@ def run(
     file: Path | None,
     only: tuple[str, ...],
     skip: tuple[str, ...],
+    once: tuple[str, ...],
     with_release: bool,
     reuse: bool,
     show_commands: bool,
@@ -83,11 +85,17 @@ def run(
 ) -> None:
     """Run the benchmarks NAME..., or all. The exit code is 1 if a contender failed its work.
 
+    NAME:RUNS gives one its own number of runs, and the name `all` stands for the others.
     `hold` keeps a filled control plane up, and `report FILE` puts results into the manual.
     """
-    benchmarks = [each for name, each in BENCHMARKS.items() if name in names or not names]
+    runs_of = dict(_named(text, runs) for text in names)
+    if names and "all" not in runs_of:
+        benchmarks = [each for name, each in BENCHMARKS.items() if name in runs_of]
+    else:
+        benchmarks, runs = list(BENCHMARKS.values()), runs_of.get("all", runs)
     known = {name for benchmark in benchmarks for name in benchmark.contenders}
     chosen = (_contenders(only, known) or known) - _contenders(skip, known)
+    first_round = _contenders(once, known)
     if not chosen:
         raise click.UsageError("--only and --skip leave no contender")
     if with_release:
@@ -111,7 +119,7 @@ def run(
         for name, outcome in new.benchmarks.items():
             print(f"\n{tables.figures_table(by_name[name], outcome)}\n", flush=True)
 
-    options = Options(runs, scale, timeout, queue, show_commands, profile)
+    options = Options(runs, scale, timeout, queue, show_commands, profile, runs_of, first_round)
     command = shlex.join(["python", "-m", "benchmarks", *_without_paths(sys.argv[1:])])
     runner = Runner(options, chosen, cluster.reused if reuse else cluster.started, command)
     _until_signal(runner.run(benchmarks, emit))
@@ -145,6 +153,12 @@ def hold(scale: float, minutes: float) -> None:
 def report(file: Path, path: Path) -> None:
     """Write the results in FILE into the manual's page, and draw its chart."""
     page.rewrite(path, results.load(file))
+
+
+def _named(text: str, runs: int) -> tuple[str, int]:
+    name, colon, count = text.partition(":")
+    click.Choice([*BENCHMARKS, "all"]).convert(name, None, None)
+    return name, _COUNT.convert(count, None, None) if colon else runs
 
 
 def _contenders(given: tuple[str, ...], known: set[str]) -> set[str]:

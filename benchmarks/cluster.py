@@ -6,6 +6,7 @@ import contextlib
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import aiohttp
 import filelock
+import psutil
 
 from benchmarks.contenders import rest
 from benchmarks.model import Failed
@@ -23,7 +25,9 @@ from controllerkit.testing import ControlPlane
 _LISTED_PODS = re.compile(
     r'^apiserver_(?:cache|storage)_list_returned_objects_total\{.*"/?pods".*\} (\S+)$', re.MULTILINE
 )
-_CPU_SECONDS = re.compile(r"^process_cpu_seconds_total (\S+)$", re.MULTILINE)
+_REQUESTS = re.compile(
+    r'^apiserver_request_total\{.*\bresource="([^"]*)".*verb="([^"]*)".*\} (\S+)$', re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Address:
     kubeconfig: str
     etcd: str
     assets: str
+    servers: Sequence[int]
 
 
 class Cluster:
@@ -65,13 +70,31 @@ class Cluster:
         async with self.api.get("/metrics") as reply:
             return sum(map(float, _LISTED_PODS.findall(await reply.text())))
 
-    async def cpu_seconds(self) -> float:
-        """The CPU time of the API server and etcd together, by their own count."""
-        seconds = 0.0
-        for session in (self._etcd, self.api):
-            async with session.get("/metrics", headers={"Accept-Encoding": "identity"}) as reply:
-                seconds += float(_CPU_SECONDS.findall(await reply.text())[0])
-        return seconds
+    async def requests(self) -> Counter[tuple[str, str]]:
+        """How many requests the API server has answered, by verb and resource."""
+        async with self.api.get("/metrics", headers={"Accept-Encoding": "identity"}) as reply:
+            found = _REQUESTS.findall(await reply.text())
+        counts: Counter[tuple[str, str]] = Counter()
+        for resource, verb, count in found:
+            counts[verb, resource] += int(float(count))
+        return counts
+
+    def cpu_seconds(self) -> float:
+        """The CPU time of the API server and etcd together."""
+        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in self.address.servers)
+
+    async def at_rest(self) -> None:
+        """Wait, for at most a minute, until the servers have finished with what was stored."""
+        for _ in range(300):
+            before = self.cpu_seconds()
+            await asyncio.sleep(0.2)
+            if self.cpu_seconds() - before < 0.035:
+                return
+
+    async def read(self, prefix: str) -> dict[str, bytes]:
+        """The keys in etcd that start with `prefix`, and what they hold."""
+        found = (await self._call("range", **_range(prefix))).get("kvs", ())
+        return {base64.b64decode(kv["key"]).decode(): base64.b64decode(kv["value"]) for kv in found}
 
     async def collect_garbage(self) -> None:
         """Have the API server collect, so that no run pays for the garbage of the one before."""
@@ -148,7 +171,10 @@ async def connected(address: Address) -> AsyncIterator[Cluster]:
 @contextlib.asynccontextmanager
 async def started() -> AsyncIterator[Cluster]:
     async with ControlPlane() as plane:
-        address = Address(str(plane.kubeconfig), plane._servers._etcd_url, str(plane.assets))
+        children = psutil.Process().children()
+        servers = [each.pid for each in children if each.name() in ("etcd", "kube-apiserver")]
+        etcd = plane._servers._etcd_url
+        address = Address(str(plane.kubeconfig), etcd, str(plane.assets), servers)
         async with connected(address) as cluster:
             yield cluster
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from benchmarks.peers import Peer
+from benchmarks.peers import Compiled, Peer
 
 if TYPE_CHECKING:
     from benchmarks.rig import Rig
@@ -15,7 +15,7 @@ Figure = tuple[str, str]
 """A contender, and the name of one of its figures."""
 
 CPU, MEMORY, WALL = "CPU (s)", "peak (MB)", "wall (s)"
-KERNEL = "CPU in the kernel (s)"
+USER, KERNEL = "user CPU (s)", "kernel CPU (s)"
 
 _BOUNDS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
 
@@ -38,7 +38,7 @@ class Contender:
     """
 
     run: Callable[["Rig"], Awaitable[Figures]]
-    peer: Peer | None = None
+    peer: Peer | Compiled | None = None
     ours: bool = True
     released: bool = False
 

@@ -1,37 +1,46 @@
-"""The Pods: a web workload with two containers, a status and two field managers."""
+"""The Pods: replicas of 200 workloads, each with a status and two field managers."""
 
+import asyncio
+import functools
 import hashlib
 import sys
 import uuid
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from benchmarks.cluster import Cluster
 from benchmarks.contenders import probe
 from benchmarks.model import require
+from benchmarks.pod_shapes import MARKS, Shape
 from benchmarks.template import Template, varint
 
-NAMESPACES = 20
+NAMESPACES, WORKLOADS = 20, 200
 EPOCH = int(datetime(2026, 1, 1, tzinfo=UTC).timestamp())
+FIRST_TENTH = "tenth=part-0"
+"""Selects a tenth of the replicas of every workload: those for which `tenth` is 0."""
 
-_STARTED = EPOCH - 86_400
-_MARKS = {
-    "name": "web-999999",
-    "namespace": "shop-99",
-    "app": "web-999",
-    "hash": "zzzzzzzzzz",
-    "tag": ":1.99.0",
-    "setting": "value-99-",
-    "ip": "10.244.255.255",
-}
+_SHAPES = [Shape(number) for number in range(WORKLOADS)]
+_STARTED, _READY = EPOCH - 86_400, EPOCH - 3600
+_PREFIX, _BATCH = "/registry/pods/", 50
+_LETTERS = "bcdfghjklmnpqrstvwx2456789"
 
 
 def name(number: int) -> str:
-    return f"web-{number:06}"
+    return _SHAPES[number % WORKLOADS].prefix + _suffix(number)
+
+
+def _suffix(number: int) -> str:
+    """Five letters that look random. The factor shares no divisor with 26, so none repeats."""
+    scrambled = number * 7_368_787 + 1
+    return "".join(_LETTERS[scrambled // 26**place % 26] for place in range(5))
 
 
 def namespace(number: int) -> str:
     return f"shop-{number % NAMESPACES:02}"
+
+
+def tenth(number: int) -> int:
+    return number // WORKLOADS % 10
 
 
 def ip(number: int) -> str:
@@ -46,93 +55,82 @@ def timestamp(seconds: int) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def checksum(numbers: range) -> int:
+def checksum(numbers: Iterable[int]) -> int:
     """What a contender reports that has read the address of each of these Pods."""
     return sum(probe.checksum(name(number), ip(number)) for number in numbers)
 
 
-def stored(template: Template, number: int, started: int = EPOCH) -> tuple[str, bytes]:
+def stored(templates: Sequence[Template], number: int, started: int = EPOCH) -> tuple[str, bytes]:
     """A Pod's key and value in etcd."""
-    values: dict[str, str | bytes] = {
-        "name": name(number),
-        "namespace": namespace(number),
-        "app": f"web-{number % 200:03}",
-        "hash": f"{number % 200:010x}",
-        "tag": f":1.{10 + number % 40}.0",
-        "setting": f"value-{number % 97:02}-",
+    key, values = _particulars(number)
+    return key, templates[number % WORKLOADS].copy({**values, "started": varint(started)})
+
+
+@functools.lru_cache(1024)  # `churn` stores the same Pods again and again.
+def _particulars(number: int) -> tuple[str, dict[str, str | bytes]]:
+    pod, node = name(number), number * 7919 % 4999
+    noise, created = hashlib.shake_128(pod.encode()).hexdigest(128), EPOCH + number * 7 % 86_400
+    return f"{_PREFIX}{namespace(number)}/{pod}", {
+        "suffix": _suffix(number),
         "ip": ip(number),
-        "uid": uid(name(number)),
-        "created": varint(EPOCH + number // 100),
-        "started": varint(started),
+        "host": f"172.31.{100 + node // 150}.{100 + node % 150}",
+        "node": f"node-{node:04}",
+        "token": f"api-access-{_suffix(number + 10**6)}",
+        "tenth": f"part-{tenth(number)}",
+        "uid": uid(pod),
+        "created": varint(created),
+        "ready": varint(created + number % 40),
+        **{f"container{place}": noise[place * 64 :][:64] for place in range(4)},
     }
-    return f"/registry/pods/{namespace(number)}/{name(number)}", template.copy(values)
 
 
 async def fill(cluster: Cluster, count: int) -> None:
-    """Make the cluster hold exactly `count` Pods."""
+    """Make the cluster hold exactly `count` Pods. Growing keeps those that are there."""
     made = await template(cluster)
-    if await cluster.count("/registry/pods/") == count:
+    if (present := await cluster.count(_PREFIX)) == count:
         return
-    print(f"Storing {count:,} Pods", file=sys.stderr)
-    await cluster.clear("/registry/pods/")
-    for number in range(NAMESPACES):
-        await cluster.create("/api/v1/namespaces", {"metadata": {"name": namespace(number)}})
-    revision = await cluster.put([stored(made, number)] for number in range(count))
+    if present > count:
+        await cluster.clear(_PREFIX)
+        present = 0
+    print(f"Storing {count - present:,} Pods", file=sys.stderr)
+    batches = (range(start, min(start + _BATCH, count)) for start in range(present, count, _BATCH))
+    revision = await cluster.put([stored(made, number) for number in batch] for batch in batches)
     await cluster.caught_up(f"/api/v1/namespaces/{namespace(0)}/pods/{name(0)}", revision)
     page = await cluster.get("/api/v1/pods", limit=1)
     served = len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
     require(served == count, f"the API server has {served} Pods, not {count}")
+    await cluster.at_rest()
 
 
-async def template(cluster: Cluster) -> Template:
+async def template(cluster: Cluster) -> Sequence[Template]:
+    """One Pod of each workload, as the API server stores it."""
     if "pod" not in cluster.memory:
-        home, pod = _MARKS["namespace"], _MARKS["name"]
-        path = f"/api/v1/namespaces/{home}/pods"
-        await cluster.create("/api/v1/namespaces", {"metadata": {"name": home}})
-        await cluster.create(path, _pod(), fieldManager="deployer")
-        made = await cluster.patch(f"{path}/{pod}/status", _status(), fieldManager="node")
-        created = datetime.fromisoformat(made["metadata"]["creationTimestamp"]).timestamp()
-        marks = {
-            **_MARKS,
-            "uid": made["metadata"]["uid"],
-            "created": varint(int(created)),
-            "started": varint(_STARTED),
-        }
-        cluster.memory["pod"] = Template(await cluster.take(f"/registry/pods/{home}/{pod}"), marks)
-    found: Template = cluster.memory["pod"]
+        for number in range(NAMESPACES):
+            await cluster.create("/api/v1/namespaces", {"metadata": {"name": namespace(number)}})
+        made: list[Template] = []
+        for start in range(0, WORKLOADS, 10):
+            made += await asyncio.gather(*(_first_pod(cluster, start + n) for n in range(10)))
+        cluster.memory["pod"] = made
+    found: list[Template] = cluster.memory["pod"]
     return found
 
 
-def _pod() -> dict[str, Any]:
-    labels = {"app": _MARKS["app"], "tier": "front", "pod-template-hash": _MARKS["hash"]}
-    annotations = {"prometheus.io/scrape": "true"}
-    return {
-        "metadata": {"name": _MARKS["name"], "labels": labels, "annotations": annotations},
-        "spec": {
-            "containers": [_container("web", 8083), _container("proxy", 8085)],
-            "volumes": [{"name": "config", "configMap": {"name": _MARKS["app"]}}],
-        },
+async def _first_pod(cluster: Cluster, workload: int) -> Template:
+    shape, home = _SHAPES[workload], namespace(workload)
+    pod, status = shape.pod_and_status(uid(shape.prefix), timestamp(_STARTED), timestamp(_READY))
+    pod["metadata"]["labels"]["tenth"] = "part-z"
+    path, first = f"/api/v1/namespaces/{home}/pods", pod["metadata"]["name"]
+    await cluster.create(path, pod, fieldManager="kube-controller-manager")
+    made = await cluster.patch(f"{path}/{first}/status", status, fieldManager="kubelet")
+    created = datetime.fromisoformat(made["metadata"]["creationTimestamp"]).timestamp()
+    data = await cluster.take(f"{_PREFIX}{home}/{first}")
+    marks: dict[str, str | bytes] = {
+        # Not every workload has four containers.
+        **{what: mark for what, mark in MARKS.items() if mark.encode() in data},
+        "tenth": "part-z",
+        "uid": made["metadata"]["uid"],
+        "created": varint(int(created)),
+        "started": varint(_STARTED),
+        "ready": varint(_READY),
     }
-
-
-def _container(role: str, port: int) -> dict[str, Any]:
-    container: dict[str, Any] = {"name": role}
-    container["image"] = f"registry.example.com/shop/{role}{_MARKS['tag']}"
-    container["ports"] = [{"name": role, "containerPort": port}]
-    container["env"] = [
-        {"name": f"SETTING_{digit}", "value": _MARKS["setting"] + digit} for digit in "01234"
-    ]
-    container["resources"] = {
-        "requests": {"cpu": "100m", "memory": "128Mi"},
-        "limits": {"memory": "256Mi"},
-    }
-    container["readinessProbe"] = {"httpGet": {"path": "/healthz", "port": port}}
-    container["volumeMounts"] = [{"name": "config", "mountPath": "/etc/app"}]
-    return container
-
-
-def _status() -> dict[str, Any]:
-    reached = {"status": "True", "lastTransitionTime": timestamp(EPOCH - 3600)}
-    stages = ("Initialized", "Ready", "ContainersReady", "PodScheduled")
-    status = {"phase": "Running", "podIP": _MARKS["ip"], "startTime": timestamp(_STARTED)}
-    return {"status": {**status, "conditions": [{"type": stage, **reached} for stage in stages]}}
+    return Template(data, marks)

@@ -1,6 +1,7 @@
 """A contender's process, seen from outside. No wait outlasts the process or its deadline."""
 
 import asyncio
+import ctypes
 import json
 import subprocess
 import time
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import psutil
 
 from benchmarks.contenders import probe
-from benchmarks.model import CPU, MEMORY, WALL, Failed, Figures
+from benchmarks.model import CPU, KERNEL, MEMORY, WALL, Failed, Figures
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -86,19 +87,16 @@ class Process:
         """Its usage from its start until `report`."""
         return {CPU: report["cpu"], MEMORY: report["peak"], WALL: report["at"] - self.started}
 
-    def kernel_seconds(self) -> float:
-        """The part of its CPU time until now that the kernel spent for it."""
-        return psutil.Process(self.popen.pid).cpu_times().system
-
     def usage(self) -> Figures:
         """Its usage until now, for a program that does not report."""
         try:
-            times = psutil.Process(self.popen.pid).cpu_times()
+            # Unlike the times in /proc, which count ticks of 10 ms, this clock is exact.
+            cpu = time.clock_gettime(_cpu_clock(self.popen.pid))
+            kernel = psutil.Process(self.popen.pid).cpu_times().system
             peak = probe.peak_megabytes(self.popen.pid)
         except (psutil.Error, OSError, StopIteration):
-            raise self._failure("it exited before it was measured") from None
-        wall = time.monotonic() - self.started
-        return {CPU: times.user + times.system, MEMORY: peak, WALL: wall}
+            raise Failed("it exited before it was measured") from None
+        return {CPU: cpu, KERNEL: kernel, MEMORY: peak, WALL: time.monotonic() - self.started}
 
     def _catch_up(self) -> None:
         with self._log.open("rb") as log:
@@ -107,10 +105,25 @@ class Process:
         self._read += len(whole) + len(newline)
         for line in filter(None, whole.decode(errors="replace").split("\n")):
             if line.startswith(probe.MARK):
-                self._reports.append(json.loads(line.removeprefix(probe.MARK)))
+                self._reports.append(self._with_usage(json.loads(line.removeprefix(probe.MARK))))
             else:
                 self._lines.append(line)
+
+    def _with_usage(self, report: Report) -> Report:
+        """The compiled contenders report only their work, and are measured as that is read."""
+        if "cpu" in report:
+            return report
+        now = self.usage()
+        usage = {"cpu": now[CPU], "kernel": now[KERNEL], "peak": now[MEMORY]}
+        return {**report, **usage, "at": self.started + now[WALL]}
 
     def _failure(self, problem: str) -> Failed:
         self._catch_up()
         return Failed("\n".join([problem, *(line[:300] for line in self._lines[-12:])]))
+
+
+def _cpu_clock(pid: int) -> int:
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise ProcessLookupError(pid)
+    return clock.value

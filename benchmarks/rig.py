@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -24,7 +24,11 @@ _WITHOUT_UVLOOP = f"{ROOT / 'benchmarks/contenders/hidden'}:{ROOT}"
 
 @dataclass(frozen=True)
 class Options:
-    """The command line's choices."""
+    """The command line's choices.
+
+    `runs_of` has the benchmarks with their own number of runs. Contenders in `once` run only in
+    the first round.
+    """
 
     runs: int = 3
     scale: float = 1
@@ -32,11 +36,13 @@ class Options:
     queue: Mapping[str, Any] = field(default_factory=dict)
     show_commands: bool = False
     profiles: Path | None = None
+    runs_of: Mapping[str, int] = field(default_factory=dict)
+    once: Collection[str] = ()
 
 
 @dataclass
 class Rig:
-    """`shared` is a folder that lasts for all runs. `python` is that of the contender's peer.
+    """`shared` is a folder that lasts for all runs. `program` is the peer's, or its Python.
 
     `package` is a folder from which processes import controllerkit, if not from this tree.
     """
@@ -45,7 +51,7 @@ class Rig:
     settings: Mapping[str, Any]
     shared: Path
     options: Options = field(default_factory=Options)
-    python: str | Path = sys.executable
+    program: str | Path = sys.executable
     connected: Cluster | None = None
     package: Path | None = None
 
@@ -71,13 +77,17 @@ class Rig:
         """Start a module of `benchmarks.contenders`."""
         return self.start_module(f"benchmarks.contenders.{contender}", *arguments, **settings)
 
+    def start_compiled(self, **settings: Any) -> Process:
+        """Start the contender's own program, which is not Python."""
+        return self.spawn([self.program], {probe.SETTINGS_VARIABLE: json.dumps(settings)})
+
     def start_module(self, module: str, *arguments: str, **settings: Any) -> Process:
         profiler: list[str | Path] = []
         if folder := self.options.profiles:
             profiler = ["-m", "cProfile", "-o", folder / f"{self.name}-{len(self._processes)}.prof"]
         path = str(ROOT) if settings.get("uvloop") else _WITHOUT_UVLOOP
         env = {"PYTHONPATH": path, probe.SETTINGS_VARIABLE: json.dumps(settings)}
-        return self.spawn([self.python, "-P", *profiler, "-m", module, *arguments], env)
+        return self.spawn([self.program, "-P", *profiler, "-m", module, *arguments], env)
 
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:
         # Nothing else is inherited, so no contender can find the user's cluster or proxy.

@@ -42,22 +42,22 @@ class Runner:
     async def run(self, benchmarks: Sequence[Benchmark], emit: Callable[[Results], None]) -> None:
         """Give each benchmark's results to `emit` as soon as they are whole."""
         # pip compiled the peers when it installed them.
-        for folder in (Path(controllerkit.__file__).parent, ROOT / "benchmarks"):
+        for folder in (Path(controllerkit.__file__).parent, ROOT / "benchmarks", ROOT / "examples"):
             compileall.compile_dir(folder, quiet=2)
         async with contextlib.AsyncExitStack() as stack:
             shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-")))
-            pythons = {each.name: self._pythons(each, shared) for each in benchmarks}
+            programs = {each.name: self._programs(each, shared) for each in benchmarks}
             for benchmark in benchmarks:
-                if not pythons[benchmark.name]:
+                if not programs[benchmark.name]:
                     continue
                 if benchmark.needs_cluster and self._cluster is None:
                     self._cluster = await stack.enter_async_context(self._connect())
                     self._invocation.versions |= await machine.cluster_versions(self._cluster)
-                outcome = await self._measure(benchmark, pythons[benchmark.name], shared)
+                outcome = await self._measure(benchmark, programs[benchmark.name], shared)
                 emit(Results({self._id: self._invocation}, {benchmark.name: outcome}))
 
-    def _pythons(self, benchmark: Benchmark, shared: Path) -> dict[str, str | Path]:
-        """The interpreter of each contender that can run."""
+    def _programs(self, benchmark: Benchmark, shared: Path) -> dict[str, str | Path]:
+        """The program, or the interpreter, of each contender that can run."""
         found: dict[str, str | Path] = {}
         for name, contender in benchmark.contenders.items():
             if name not in self._chosen:
@@ -71,31 +71,31 @@ class Runner:
                 if (peer := contender.peer) is None:
                     found[name] = sys.executable
                 else:
-                    found[name] = peer.interpreter()
+                    found[name] = peer.program()
                     self._invocation.versions[peer.name] = peer.versions()
             except Unavailable as error:
                 print(f"Leaving {name} out of {benchmark.name}: {error}", file=sys.stderr)
         return found
 
     async def _measure(
-        self, benchmark: Benchmark, pythons: dict[str, str | Path], shared: Path
+        self, benchmark: Benchmark, programs: dict[str, str | Path], shared: Path
     ) -> Outcome:
-        options, names = self._options, list(pythons)
+        options, names = self._options, list(programs)
         settings = benchmark.scaled(options.scale)
         if benchmark.name == "queue":
             settings |= options.queue
         outcome = Outcome(settings, {name: Series(self._id) for name in names})
         cluster = self._cluster if benchmark.needs_cluster else None
-        for run in range(options.runs):
+        for run in range(options.runs_of.get(benchmark.name, options.runs)):
             # Every other round goes backwards: neighbours stay so, and neither always leads.
             for name in reversed(names) if run % 2 else names:
-                if (series := outcome.contenders[name]).problem:
+                if (series := outcome.contenders[name]).problem or (run and name in options.once):
                     continue
                 started, label = time.monotonic(), f"{benchmark.name}-{name}"
-                contender, python = benchmark.contenders[name], pythons[name]
+                contender, program = benchmark.contenders[name], programs[name]
                 package = released.check_out(shared) if contender.released else None
                 try:
-                    with Rig(label, settings, shared, options, python, cluster, package) as rig:
+                    with Rig(label, settings, shared, options, program, cluster, package) as rig:
                         series.runs.append(await contender.run(rig))
                     news = f"took {time.monotonic() - started:.1f} s"
                 except (Failed, aiohttp.ClientError, OSError, controllerkit.Error) as error:

@@ -37,3 +37,27 @@ def varint(number: int) -> bytes:
 
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else value
+
+
+def field(number: int, value: int | str | bytes) -> bytes:
+    """A protobuf field that holds a number, a text or a message."""
+    if isinstance(value, int):
+        return varint(number << 3) + varint(value)
+    return varint(number << 3 | 2) + varint(len(data := _bytes(value))) + data
+
+
+def with_fields(stored: bytes, fields: bytes) -> bytes:
+    """Add fields to a built-in object. Protobuf merges a message that comes twice.
+
+    The API server stores four magic bytes, and then the kind and the object as fields 1 and 2.
+    """
+    _, kind_end = _span(stored, 4)
+    start, end = _span(stored, kind_end)
+    return stored[:kind_end] + field(2, stored[start:end] + fields) + stored[end:]
+
+
+def _span(data: bytes, tag: int) -> tuple[int, int]:
+    """Where the message starts and ends whose one-byte tag is at `tag`."""
+    start = next(place for place in range(tag + 1, len(data)) if data[place] < 128) + 1
+    length = sum((byte & 127) << 7 * n for n, byte in enumerate(data[tag + 1 : start]))
+    return start, start + length

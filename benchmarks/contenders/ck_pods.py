@@ -12,7 +12,7 @@ from controllerkit.kinds.core.v1 import Pod
 PODS, NAMESPACES = ck.GVK.parse("v1/Pod"), ck.GVK.parse("v1/Namespace")
 
 
-def cache(count, compress=True):
+def cache(count, compress=True, labels=None):
     tally = probe.Tally(count)
 
     async def reconcile(key, ctx):
@@ -21,7 +21,8 @@ def cache(count, compress=True):
             ctx.manager.request_stop()
 
     caches = [] if compress else [ck.CacheOptions(Pod, compress=False)]
-    ck.run(ck.Manager(ck.Controller(Pod, reconcile), caches=caches))
+    chosen = {"options": ck.ListOptions(labels=labels)} if labels else {}
+    ck.run(ck.Manager(ck.Controller(Pod, reconcile, **chosen), caches=caches))
 
 
 def standby(count, lease):

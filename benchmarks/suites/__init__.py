@@ -1,6 +1,6 @@
 """Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
 
-from benchmarks.suites import caching, inventory, listing, local, scaling, sets, watching
+from benchmarks.suites import caching, inventory, listing, local, operating, scaling, sets, watching
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -8,6 +8,7 @@ BENCHMARKS = {
         local.QUEUE,
         local.IMPORT,
         inventory.QUERY,
+        operating.OPERATOR,
         caching.CACHE,
         listing.FIRST_LIST,
         listing.TAKEOVER,
@@ -23,5 +24,6 @@ BENCHMARKS = {
         scaling.GROWTH,
         scaling.MANY_NAMESPACES,
         scaling.MANY_KINDS,
+        caching.LARGE_CACHE,
     )
 }

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from benchmarks import peers, pods
 from benchmarks.model import (
     CPU,
     KERNEL,
     MEMORY,
+    USER,
     WALL,
     Benchmark,
     Contender,
@@ -21,6 +21,8 @@ from benchmarks.rig import Rig
 
 PODS = {"pods": 20_000}
 OURS, UNCOMPRESSED = "controllerkit", "controllerkit-uncompressed"
+GO, RUST = peers.CONTROLLER_RUNTIME.name, peers.KUBE_RS.name
+TENTH = "controllerkit-tenth"
 
 
 async def read_every_pod(process: Process, count: int, event: str = "done") -> Report:
@@ -34,12 +36,31 @@ async def fill_cache(start: Callable[..., Process], rig: Rig) -> Figures:
     await pods.fill(rig.cluster, count)
     process = start(rig, count=count)
     done = await read_every_pod(process, count)
-    return {**process.figures(done), KERNEL: done["kernel"]}
+    return _cost(process, done)
+
+
+async def fill_cache_with_a_tenth(rig: Rig) -> Figures:
+    """A label selects them, so that the same Pods serve both sizes."""
+    await pods.fill(rig.cluster, rig.settings["pods"])
+    numbers = [number for number in range(rig.settings["pods"]) if not pods.tenth(number)]
+    process = rig.start("ck_pods", workload="cache", count=len(numbers), labels=pods.FIRST_TENTH)
+    done = await process.report("done")
+    require(done["checksum"] == pods.checksum(numbers), "it did not read every Pod")
+    return _cost(process, done)
+
+
+def _cost(process: Process, done: Report) -> Figures:
+    return {**process.figures(done), USER: done["cpu"] - done["kernel"], KERNEL: done["kernel"]}
 
 
 def module(name: str, **fixed: object) -> Callable[..., Process]:
     """A function that starts this module of `contenders` on a rig."""
     return lambda rig, **settings: rig.start(name, **fixed, **settings)
+
+
+def compiled(**fixed: object) -> Callable[..., Process]:
+    """A function that starts the program of the contender's peer on a rig."""
+    return lambda rig, **settings: rig.start_compiled(**fixed, **settings)
 
 
 def kopf(name: str) -> Callable[..., Process]:
@@ -51,54 +72,60 @@ def kopf(name: str) -> Callable[..., Process]:
     return start
 
 
-async def fill_informer_of_go(rig: Rig) -> Figures:
-    count, cluster = rig.settings["pods"], rig.cluster
-    await pods.fill(cluster, count)
-    before = await cluster.pods_listed()
-    process = rig.spawn(
-        [
-            Path(cluster.address.assets) / "kube-controller-manager",
-            f"--kubeconfig={cluster.address.kubeconfig}",
-            "--controllers=pod-garbage-collector-controller",
-            "--leader-elect=false",
-            "--secure-port=0",
-            "-v=2",
-        ]
-    )
-    await process.logged("Caches populated", "*v1.Pod")
-    figures = {**process.usage(), KERNEL: process.kernel_seconds()}
-    require(await cluster.pods_listed() - before >= count, "it did not list every Pod")
-    return figures
-
-
 CACHING = Contender(partial(fill_cache, module("ck_pods", workload="cache")))
+_COMPILED = {
+    peer.name: Contender(partial(fill_cache, compiled(workload="cache")), peer)
+    for peer in (peers.CONTROLLER_RUNTIME, peers.KUBE_RS)
+}
+
+
+def _against_compiled(wall: float | None) -> tuple[Target, ...]:
+    return (
+        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 0.6),
+        Target(f"user CPU / {GO}'s", (OURS, USER), (GO, USER), 1),
+        Target(f"peak memory / {GO}'s", (OURS, MEMORY), (GO, MEMORY), 0.2),
+        Target(f"wall time / {GO}'s", (OURS, WALL), (GO, WALL), wall),
+        Target(f"peak memory / {RUST}'s", (OURS, MEMORY), (RUST, MEMORY), 1, "under"),
+        Target(f"CPU / {RUST}'s", (OURS, CPU), (RUST, CPU)),
+    )
+
 
 CACHE = Benchmark(
     "cache",
     "{pods:,} Pods, from the start until each was reconciled once",
     {
-        OURS: CACHING,
         UNCOMPRESSED: Contender(
             partial(fill_cache, module("ck_pods", workload="cache", compress=False))
         ),
-        "go": Contender(fill_informer_of_go, ours=False),
+        OURS: CACHING,
+        **_COMPILED,
         "kopf": Contender(partial(fill_cache, kopf("kopf_cache")), peers.KOPF),
         "cloudcoil": Contender(partial(fill_cache, module("cloudcoil_cache")), peers.CLOUDCOIL),
         "aiohttp": Contender(partial(fill_cache, module("bare", workload="cache")), peers.AIOHTTP),
     },
     (
-        Target("CPU / Go's", (OURS, CPU), ("go", CPU), 0.8),
+        *_against_compiled(wall=1),
         Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 15),
-        Target("peak memory / Go's", (OURS, MEMORY), ("go", MEMORY), 1 / 6),
-        Target("uncompressed: CPU / Go's", (UNCOMPRESSED, CPU), ("go", CPU), 0.8),
+        Target(f"uncompressed: CPU / {GO}'s", (UNCOMPRESSED, CPU), (GO, CPU), 0.8),
         Target("uncompressed: CPU / kopf's", (UNCOMPRESSED, CPU), ("kopf", CPU), 1 / 15),
-        Target("uncompressed: peak memory / Go's", (UNCOMPRESSED, MEMORY), ("go", MEMORY), 1 / 4),
+        Target(f"uncompressed: peak memory / {GO}'s", (UNCOMPRESSED, MEMORY), (GO, MEMORY), 1 / 4),
         Target("CPU with compression / without", (OURS, CPU), (UNCOMPRESSED, CPU), 1.15, "under"),
-        Target("wall time / Go's", (OURS, WALL), ("go", WALL)),
         Target("CPU / cloudcoil's", (OURS, CPU), ("cloudcoil", CPU)),
         Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU)),
     ),
     PODS,
+)
+
+LARGE_CACHE = Benchmark(
+    "cache-large",
+    "{pods:,} Pods, from the start until each was reconciled once",
+    {TENTH: Contender(fill_cache_with_a_tenth), OURS: CACHING, **_COMPILED},
+    (
+        *_against_compiled(wall=None),
+        Target("CPU / that for a tenth", (OURS, CPU), (TENTH, CPU), 12),
+        Target("peak memory / that for a tenth", (OURS, MEMORY), (TENTH, MEMORY), 12),
+    ),
+    {"pods": 150_000},
 )
 
 

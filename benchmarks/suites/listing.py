@@ -56,10 +56,10 @@ async def first_list(rig: Rig, busy: bool) -> Figures:
     count = rig.settings["pods"]
     async with _with_pods(rig, busy):
         await rig.cluster.collect_garbage()
-        before = await rig.cluster.cpu_seconds()
+        before = rig.cluster.cpu_seconds()
         process = rig.start("ck_pods", workload="cache", count=count)
         done = await read_every_pod(process, count)
-        return {**process.figures(done), SERVER: await rig.cluster.cpu_seconds() - before}
+        return {**process.figures(done), SERVER: rig.cluster.cpu_seconds() - before}
 
 
 async def take_over(rig: Rig, busy: bool) -> Figures:
@@ -69,10 +69,10 @@ async def take_over(rig: Rig, busy: bool) -> Figures:
         ready = await process.report("standby")
         await asyncio.gather(cluster.collect_garbage(), asyncio.sleep(1))
         require(not process.reports("leading"), "it worked without the Lease")
-        before, began = await cluster.cpu_seconds(), time.monotonic()
+        before, began = cluster.cpu_seconds(), time.monotonic()
         await _give_lease_to(cluster, "")
         leading = await process.report("leading")
-        server = await cluster.cpu_seconds() - before
+        server = cluster.cpu_seconds() - before
         await read_every_pod(process, count)
     return {FIRST: leading["at"] - began, CPU: leading["cpu"] - ready["cpu"], SERVER: server}
 

@@ -14,7 +14,7 @@ from benchmarks.contenders import probe, rest
 from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
 from benchmarks.processes import Process
 from benchmarks.rig import Rig
-from benchmarks.suites.caching import OURS, PODS, kopf, module
+from benchmarks.suites.caching import GO, OURS, PODS, RUST, compiled, kopf, module
 
 UPDATES_A_SECOND = 1000
 RECONCILE_MS = 5
@@ -47,12 +47,16 @@ CHURN = Benchmark(
     "{updates:,} updates of Pods through a watch",
     {
         OURS: Contender(partial(churn, module("ck_pods", workload="churn"))),
+        GO: Contender(partial(churn, compiled(workload="churn")), peers.CONTROLLER_RUNTIME),
+        RUST: Contender(partial(churn, compiled(workload="churn")), peers.KUBE_RS),
         RELEASED: released.on_release(
             Contender(partial(churn, module("ck_pods", workload="churn")))
         ),
         "aiohttp": Contender(partial(churn, module("bare", workload="churn")), peers.AIOHTTP),
     },
     (
+        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 1),
+        Target(f"CPU / {RUST}'s", (OURS, CPU), (RUST, CPU)),
         Target("CPU / a bare watch's", (OURS, CPU), ("aiohttp", CPU), 1.5),
         Target(f"CPU / {released.VERSION}'s", (OURS, CPU), (RELEASED, CPU), 1.1),
     ),
