@@ -149,10 +149,16 @@ def hold(scale: float, minutes: float) -> None:
 
 @click.command()
 @click.argument("file", type=_FILE)
-@click.option("--page", "path", type=_FILE, default=ROOT / "docs" / "performance.md")
-def report(file: Path, path: Path) -> None:
-    """Write the results in FILE into the manual's page, and draw its chart."""
-    page.rewrite(path, results.load(file))
+@click.option("--page", "path", type=_FILE, help="Write this page, and leave the README alone.")
+def report(file: Path, path: Path | None) -> None:
+    """Write the results in FILE into the manual's page and the README, and draw the chart."""
+    found = results.load(file)
+    if len({each.versions.get("controllerkit") for each in found.invocations.values()}) > 1:
+        print("Warning: these figures were not all measured on one commit", file=sys.stderr)
+    if path:
+        page.rewrite(path, found)
+    else:
+        page.rewrite(ROOT / "docs" / "performance.md", found, ROOT / "README.md")
 
 
 def _named(text: str, runs: int) -> tuple[str, int]:

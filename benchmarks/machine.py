@@ -24,9 +24,12 @@ def own_versions() -> dict[str, str]:
     installed = {
         each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name
     }
-    names = ("aiohttp", "msgspec", "zlib-ng", "zstandard")
+    names = ("aiohttp", "h2", "msgspec", "zlib-ng", "zstandard")
     libraries = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
-    commit = _output("git", "-C", ROOT, "describe", "--always", "--dirty")
+    commit = _output("git", "-C", ROOT, "describe", "--always")
+    # The results file and the page are written during a pass, and change no figure.
+    if _output("git", "-C", ROOT, "status", "--porcelain", "--", "*.py", "*.go", "*.rs"):
+        commit += "-dirty"
     ours = f"{installed.get('controllerkit', '')} {commit and f'({commit})'}".strip()
     return {"controllerkit": f"{ours} with {libraries} on Python {platform.python_version()}"}
 

@@ -78,7 +78,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`sizes` are at full scale, and fill the fields of `title`."""
+    """`sizes` are at full scale, and fill the fields of `title`.
+
+    With `fresh_cluster`, the control plane of the benchmarks before it is replaced by a new one.
+    """
 
     name: str
     title: str
@@ -86,6 +89,7 @@ class Benchmark:
     targets: tuple[Target, ...]
     sizes: Mapping[str, int] = field(default_factory=dict)
     needs_cluster: bool = True
+    fresh_cluster: bool = False
 
     def scaled(self, scale: float) -> dict[str, int]:
         return {name: max(2, round(size * scale)) for name, size in self.sizes.items()}

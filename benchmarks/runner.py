@@ -24,7 +24,7 @@ Connect = Callable[[], contextlib.AbstractAsyncContextManager[Cluster]]
 
 
 class Runner:
-    """Runs those contenders that are `chosen`. `connect` is called at most once, on first need."""
+    """Runs those contenders that are `chosen`. `connect` is called on first need."""
 
     def __init__(
         self, options: Options, chosen: Collection[str], connect: Connect, command: str
@@ -47,11 +47,13 @@ class Runner:
         async with contextlib.AsyncExitStack() as stack:
             shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-")))
             programs = {each.name: self._programs(each, shared) for each in benchmarks}
+            plane = await stack.enter_async_context(contextlib.AsyncExitStack())
             for benchmark in benchmarks:
                 if not programs[benchmark.name]:
                     continue
-                if benchmark.needs_cluster and self._cluster is None:
-                    self._cluster = await stack.enter_async_context(self._connect())
+                if benchmark.needs_cluster and (self._cluster is None or benchmark.fresh_cluster):
+                    await plane.aclose()
+                    self._cluster = await plane.enter_async_context(self._connect())
                     self._invocation.versions |= await machine.cluster_versions(self._cluster)
                 outcome = await self._measure(benchmark, programs[benchmark.name], shared)
                 emit(Results({self._id: self._invocation}, {benchmark.name: outcome}))

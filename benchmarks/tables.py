@@ -1,7 +1,6 @@
 """Results as Markdown tables, for the terminal and for the manual alike."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -64,56 +63,58 @@ def targets_table(found: Sequence[Verdict]) -> str:
     rows = [
         [f"`{v.benchmark}`", v.target.label, v.measured, v.goal, _stress(v.result)] for v in found
     ]
-    table = _table(["Benchmark", "Comparison", "Measured", "Target", "Result"], rows)
+    text = table(["Benchmark", "Comparison", "Measured", "Target", "Result"], rows)
     if any(verdict.mixed and verdict.measured for verdict in found):
-        table += "\n\n† The two sides were measured by different invocations."
-    return table
+        text += "\n\n† The two sides were measured by different invocations."
+    return text
 
 
 def figures_table(benchmark: Benchmark, outcome: Outcome) -> str:
-    """Medians, with the lowest and the highest run in brackets."""
+    """Medians, with the lowest and the highest run in brackets.
+
+    Figures that are named "phase: figure" get a table of their own, with medians alone.
+    """
     medians = outcome.medians()
-    columns = list(dict.fromkeys(name for figures in medians.values() for name in figures))
-    rows = []
-    for name in filter(medians.__contains__, benchmark.contenders):
+    names = list(filter(medians.__contains__, benchmark.contenders))
+    figures = list(dict.fromkeys(name for each in medians.values() for name in each))
+    columns, rows = [figure for figure in figures if ": " not in figure], []
+    for name in names:
         series, cells = outcome.contenders[name], dict.fromkeys(columns, "")
-        for figure, median in medians[name].items():
+        for figure in filter(medians[name].__contains__, columns):
             low, high = map(number, series.spread(figure))
-            cells[figure] = number(median) + (f" ({low} to {high})" if low != high else "")
+            cells[figure] = number(medians[name][figure]) + f" ({low} to {high})" * (low != high)
         rows.append([name, "failed" if series.problem else str(len(series.runs)), *cells.values()])
     title = benchmark.title.format_map(outcome.settings)
     if unusual := [n for n in ("burst", "duplicates", "failures") if outcome.settings.get(n)]:
         chosen = (f"{name} {outcome.settings[name]}" for name in (*unusual, "limiter"))
         title += f" ({', '.join(chosen)})"
-    return f"### {benchmark.name}\n\n{title}.\n\n{_table(['Contender', 'Runs', *columns], rows)}"
+    parts = [f"### {benchmark.name}", f"{title}.", table(["Contender", "Runs", *columns], rows)]
+    if by_phase := [figure.split(": ", 1) for figure in figures if ": " in figure]:
+        phases, columns = (list(dict.fromkeys(each)) for each in zip(*by_phase, strict=True))
+        rows = [
+            [phase, name, *(number(medians[name][f"{phase}: {column}"]) for column in columns)]
+            for phase in phases
+            for name in filter(medians.__getitem__, names)
+        ]
+        parts.append(table(["Phase", "Contender", *columns], rows))
+    return "\n\n".join(parts)
 
 
 def conditions(results: Results) -> str:
     """Hardware, versions and commands."""
-    facts: dict[str, list[str]] = {}
+    facts: dict[str, dict[str, None]] = {}
     for each in results.invocations.values():
         known = {"Hardware": each.hardware, **each.versions, "Date": each.date}
         for name, value in {**known, "Command": f"`{each.command}`"}.items():
-            facts.setdefault(name, []).append(value)
-    rows = [[name, _joined(values)] for name, values in facts.items()]
-    return _table(["Condition", "Value"], rows)
-
-
-def _joined(values: list[str]) -> str:
-    """Each value once. Versions that differ only in their commit become one, with every commit."""
-    commits: dict[tuple[str, str], list[str]] = {}
-    for value in dict.fromkeys(values):
-        found = re.fullmatch(r"(\S+ \()(\S+)(\).*)", value)
-        before, commit, after = found.groups() if found else (value, "", "")
-        commits.setdefault((before, after), []).append(commit)
-    return "; ".join(before + ", ".join(each) + after for (before, after), each in commits.items())
+            facts.setdefault(name, {})[value] = None
+    return table(["Condition", "Value"], [[name, "; ".join(each)] for name, each in facts.items()])
 
 
 def _stress(result: str) -> str:
     return f"**{result}**" if result in ("missed", "failed") else result
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     lines = [[cell.replace("|", "\\|") for cell in line] for line in (header, *rows)]
     # One very long cell should not widen its whole column.
     widths = [min(48, max(map(len, column))) for column in zip(*lines, strict=True)]

@@ -59,7 +59,7 @@ class World:
     async def fresh(self) -> AsyncIterator[None]:
         """Store WebApps that have no children and no status, and follow their statuses."""
         await self._prepare()
-        await self._clear()
+        await self._clear()  # A run that failed leaves its objects.
         for path in (APPS, SECRETS):
             revision = await self._cluster.put([self._stored(path, name, 1)] for name in self.names)
             await self._cluster.caught_up(f"{path}/{self.names[0]}", revision)
@@ -73,6 +73,7 @@ class World:
         finally:
             watching.cancel()
             await asyncio.wait([watching])
+        await self._clear()
 
     def all_ready(self, status: str) -> bool:
         """Whether the condition `Ready` of every WebApp has this status."""

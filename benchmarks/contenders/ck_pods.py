@@ -22,7 +22,7 @@ def cache(count, compress=True, labels=None):
 
     caches = [] if compress else [ck.CacheOptions(Pod, compress=False)]
     chosen = {"options": ck.ListOptions(labels=labels)} if labels else {}
-    ck.run(ck.Manager(ck.Controller(Pod, reconcile, **chosen), caches=caches))
+    ck.run(ck.Manager(ck.Controller(Pod, reconcile, **chosen), caches=caches, sync_timeout=3600))
 
 
 def standby(count, lease):

@@ -126,6 +126,7 @@ LARGE_CACHE = Benchmark(
         Target("peak memory / that for a tenth", (OURS, MEMORY), (TENTH, MEMORY), 12),
     ),
     {"pods": 150_000},
+    fresh_cluster=True,
 )
 
 

@@ -1,6 +1,5 @@
 """A whole operator: it reads a Secret, keeps a Deployment and a Service, and writes a status."""
 
-import asyncio
 import signal
 import time
 from collections import Counter
@@ -102,8 +101,7 @@ async def operate(start: Callable[..., Process], rig: Rig) -> Figures:
         await meter.end(CREATE, process)
         first_digests = await world.check(1)
 
-        process.popen.send_signal(signal.SIGINT if rig.options.profiles else signal.SIGKILL)
-        await asyncio.to_thread(process.popen.wait)
+        await _end(process, rig)
         await meter.begin()
         await pass_over_all(process := start(), "reconciled")
         await meter.end(RESTART, process)
@@ -118,7 +116,14 @@ async def operate(start: Callable[..., Process], rig: Rig) -> Figures:
         await roll_out(process, 2)
         await meter.end(CHANGE, process)
         require(first_digests.isdisjoint(await world.check(2)), "it missed a Secret's change")
+        await _end(process, rig)
     return meter.with_totals()
+
+
+async def _end(process: Process, rig: Rig) -> None:
+    # A profiler writes its file only at an orderly exit.
+    process.popen.send_signal(signal.SIGINT if rig.options.profiles else signal.SIGKILL)
+    await process.until(lambda: process.popen.poll() is not None, "it exited")
 
 
 def _against(peer: str, label: str, figure: str, limit: float | None = None) -> Target:

@@ -4,17 +4,22 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from benchmarks import page, released, results, tables
+from benchmarks import page, pods, released, results, summary, tables
 from benchmarks.model import CPU, MEMORY, WALL, Target
 from benchmarks.results import Invocation, Outcome, Results, Series
 from benchmarks.suites import BENCHMARKS
-from benchmarks.template import Template, varint
+from benchmarks.suites.caching import GO
+from benchmarks.template import Template, field, varint, with_fields
 from controllerkit.errors import ConfigError
+
+AGAINST_GO = f"CPU / {GO}'s"
 
 
 def cache_results(invocation, pods=20_000, **cpu_seconds):
     contenders = {
-        name: Series(invocation, [{CPU: cpu, MEMORY: 100, WALL: 1} for cpu in runs])
+        GO if name == "go" else name: Series(
+            invocation, [{CPU: cpu, MEMORY: 100, WALL: 1} for cpu in runs]
+        )
         for name, runs in cpu_seconds.items()
     }
     made = Invocation("python -m benchmarks", "2026-01-01", "2 cores", {"kopf": "1"})
@@ -27,7 +32,7 @@ def verdict(found, label):
 
 def test_a_ratio_is_judged_against_its_target():
     found = cache_results("a", controllerkit=[1, 2, 90], go=[4, 4, 4], kopf=[20, 20, 20])
-    against_go = verdict(found, "CPU / Go's")
+    against_go = verdict(found, AGAINST_GO)
     assert (against_go.value, against_go.result) == (0.5, "met")
     assert verdict(found, "CPU / kopf's").result == "missed"
     assert verdict(found, "CPU / cloudcoil's").result == "not measured"
@@ -36,14 +41,15 @@ def test_a_ratio_is_judged_against_its_target():
 def test_a_ratio_is_the_median_of_the_ratios_of_neighbouring_runs():
     # The machine halves its speed between the two runs of the second round.
     found = cache_results("a", controllerkit=[1, 1, 2], go=[2, 4, 4])
-    assert verdict(found, "CPU / Go's").value == 0.5
+    assert verdict(found, AGAINST_GO).value == 0.5
 
 
 def test_only_our_chosen_contenders_get_a_twin_on_the_release_and_it_runs_next_to_them():
-    cache = released.beside_release(BENCHMARKS["cache"], {"controllerkit", "go", "kopf"})
+    cache = released.beside_release(BENCHMARKS["cache"], {"controllerkit", GO, "kopf"})
     added = cache.contenders.keys() - BENCHMARKS["cache"].contenders.keys()
     assert added <= {"controllerkit-released"}
-    assert list(cache.contenders)[:2] == ["controllerkit", "controllerkit-released"]
+    names = list(cache.contenders)
+    assert names[names.index("controllerkit") + 1] == "controllerkit-released"
     assert cache.contenders["controllerkit-released"].released
     assert ("controllerkit-released", CPU) in {target.base for target in cache.targets}
 
@@ -70,21 +76,13 @@ def test_each_target_names_contenders_of_its_benchmark():
 def test_a_rerun_keeps_the_other_contenders_and_marks_the_ratio():
     found = cache_results("a", controllerkit=[8], go=[4])
     found.merge(cache_results("b", controllerkit=[2]))
-    assert verdict(found, "CPU / Go's").measured == "0.500 †"
-
-
-def test_versions_that_differ_only_in_their_commit_are_given_once():
-    versions = ["0.1.0 (aa) with x 1", "0.1.0 (bb-dirty) with x 1", "0.1.0 (cc) with x 2"]
-    made = {each: Invocation("run", "2026-01-01", "2 cores", {"ours": each}) for each in versions}
-    table = tables.conditions(Results(made, {}))
-    assert "| 0.1.0 (aa, bb-dirty) with x 1; 0.1.0 (cc) with x 2 |" in table
-    assert table.count("2 cores") == 1
+    assert verdict(found, AGAINST_GO).measured == "0.500 †"
 
 
 def test_figures_of_different_sizes_are_never_compared():
     found = cache_results("a", controllerkit=[8], go=[4])
     found.merge(cache_results("b", pods=200, controllerkit=[2]))
-    assert verdict(found, "CPU / Go's").result == "not measured"
+    assert verdict(found, AGAINST_GO).result == "not measured"
     assert list(found.invocations) == ["b"]
 
 
@@ -92,7 +90,7 @@ def test_a_failure_replaces_earlier_figures():
     found, failed = cache_results("a", controllerkit=[2], go=[4]), cache_results("b")
     failed.benchmarks["cache"].contenders["controllerkit"] = Series("b", problem="it crashed")
     found.merge(failed)
-    assert verdict(found, "CPU / Go's").result == "failed"
+    assert verdict(found, AGAINST_GO).result == "failed"
 
 
 def test_results_survive_their_file_and_another_file_is_refused(tmp_path):
@@ -104,16 +102,31 @@ def test_results_survive_their_file_and_another_file_is_refused(tmp_path):
         results.load(path)
 
 
-def test_the_page_keeps_its_text_and_holds_only_the_latest_figures(tmp_path):
-    path = tmp_path / "performance.md"
-    path.write_text(f"Above\n{page.BEGIN}\n{page.END}\nBelow\n")
-    page.rewrite(path, cache_results("a", controllerkit=[7.77], go=[4]))
-    page.rewrite(path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4, 4, 4]))
-    text = path.read_text()
-    assert text.startswith("Above\n") and text.endswith("\nBelow\n")
-    assert "2 (1 to 3.25)" in text and "2 cores" in text and "7.77" not in text
+def test_the_page_and_the_readme_keep_their_text_and_hold_only_the_latest_figures(tmp_path):
+    path, readme = tmp_path / "performance.md", tmp_path / "README.md"
+    path.write_text("\n".join(["Above", *page.marks("summary"), *page.marks("figures"), "Below"]))
+    readme.write_text("\n".join(["Above", *page.marks("summary"), "Below"]))
+    page.rewrite(path, cache_results("a", controllerkit=[7.77], go=[4]), readme)
+    page.rewrite(path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4, 4, 4]), readme)
+    for text in (path.read_text(), readme.read_text()):
+        assert text.startswith("Above\n") and text.endswith("\nBelow")
+        assert "**2.0 s**" in text and "7.8" not in text and "loses" not in text
+    assert "2 (1 to 3.25)" in path.read_text() and "2 cores" in path.read_text()
     labels = list(ElementTree.parse(tmp_path / "performance.svg").getroot().itertext())
-    assert "0.500 (at most 0.8): met" in labels
+    assert {"Caching 20,000 Pods", GO, "4.0 s"} <= set(labels)
+
+
+def test_the_summary_names_each_figure_in_which_a_peer_is_ahead():
+    found = cache_results("a", controllerkit=[6], go=[4], kopf=[20])
+    assert summary.losses(found).endswith(f"\n- Caching 20,000 Pods: CPU is 1.50 times {GO}'s.")
+
+
+def test_phases_get_a_table_of_their_own():
+    runs = [{CPU: 3, f"create: {CPU}": 2, f"resync: {CPU}": 1}]
+    outcome = Outcome({"apps": 5}, {"controllerkit": Series("a", runs), GO: Series("a", [], "no")})
+    whole, phases = tables.figures_table(BENCHMARKS["operator"], outcome).split("\n\n")[2:]
+    assert "create" not in whole and "failed" in whole
+    assert phases.splitlines()[-1].replace(" ", "") == "|resync|controllerkit|1|"
 
 
 def test_a_page_without_the_marks_is_left_alone(tmp_path):
@@ -136,3 +149,18 @@ def test_a_copy_that_would_break_the_encoding_is_refused():
         Template(b"abc", {"name": "abc"}).copy({"name": "ab"})
     with pytest.raises(ValueError, match="has no uid"):
         Template(b"abc", {"name": "abc", "uid": "xyz"})
+
+
+def test_fields_are_added_inside_the_servers_envelope():
+    def stored(body):
+        return b"k8s\0" + field(1, "kind") + field(2, body) + field(3, "")
+
+    assert with_fields(stored(b"x" * 127), field(3, 300)) == stored(b"x" * 127 + b"\x18\xac\x02")
+
+
+def test_each_of_the_most_pods_has_a_name_of_its_own_and_a_tenth_has_every_workload():
+    numbers = range(BENCHMARKS["cache-large"].sizes["pods"] // pods.WORKLOADS * pods.WORKLOADS)
+    assert len({pods.name(number) for number in numbers[:: pods.WORKLOADS]}) == 750
+    tenth = [number for number in numbers if not pods.tenth(number)]
+    assert len(tenth) == 15_000
+    assert len({pods.name(number)[:-5] for number in tenth}) == 200

@@ -1,12 +1,13 @@
 """A contender that does not do its work gives no figures."""
 
+import dataclasses
 import subprocess
 import sys
 from functools import partial
 
 import pytest
 
-from benchmarks import cluster, pods, released
+from benchmarks import cluster, peers, pods, released
 from benchmarks.model import CPU, MEMORY, Benchmark, Contender, Failed
 from benchmarks.rig import ROOT, Options, Rig
 from benchmarks.runner import Runner
@@ -72,6 +73,55 @@ async def test_contenders_take_turns_and_one_failure_voids_only_its_own_runs():
     assert order == ["pair-steady", "pair-flaky", "pair-flaky", "pair-steady", "pair-steady"]
     assert len(series["steady"].runs) == 3
     assert (series["flaky"].runs, series["flaky"].problem) == ([], "it skipped a Pod")
+
+
+async def test_a_benchmark_has_its_own_number_of_runs_and_a_slow_contender_runs_once():
+    async def run(rig):
+        return {CPU: 1}
+
+    contenders, emitted = dict.fromkeys(("quick", "slow"), Contender(run)), []
+    benchmark = Benchmark("pair", "", contenders, (), needs_cluster=False)
+    options = Options(runs=9, runs_of={"pair": 2}, once={"slow"})
+    await Runner(options, contenders, cluster.started, "").run([benchmark], emitted.append)
+    series = emitted[0].benchmarks["pair"].contenders
+    assert (len(series["quick"].runs), len(series["slow"].runs)) == (2, 1)
+
+
+async def test_a_peer_without_its_toolchain_is_left_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(peers, "cache_folder", lambda: tmp_path)
+    contenders = {p.name: Contender(None, p) for p in (peers.CONTROLLER_RUNTIME, peers.KUBE_RS)}
+    benchmark = Benchmark("pair", "", contenders, ())
+    await Runner(Options(), contenders, None, "").run([benchmark], pytest.fail)
+    messages = capsys.readouterr().err
+    assert "Leaving controller-runtime out of pair: building it needs `go`" in messages
+    assert "Leaving kube-rs out of pair: building it needs `cargo`" in messages
+
+
+def test_a_peer_is_built_outside_the_tree_and_again_when_its_sources_change(tmp_path, monkeypatch):
+    (source := tmp_path / "tree/go/main").parent.mkdir(parents=True)
+    monkeypatch.setattr(peers, "_CONTENDERS", tmp_path / "tree")
+    monkeypatch.setattr(peers, "cache_folder", lambda: tmp_path)
+    build = (sys.executable, "-c", "open('contender', 'a').write(open('main').read())")
+    peer = dataclasses.replace(
+        peers.CONTROLLER_RUNTIME, build=build, toolchain=(sys.executable, "-V")
+    )
+    source.write_text("a")
+    assert [peer.program().read_text() for _ in range(2)] == ["a", "a"]
+    source.write_text("b")
+    assert peer.program().read_text() == "ab"
+    assert list(source.parent.iterdir()) == [source]
+
+
+async def test_a_contender_that_reports_only_its_work_is_measured_from_outside(tmp_path):
+    code = (
+        "import signal, time\nwhile time.process_time() < 0.05: pass\n"
+        """print('@benchmark {"event": "done"}', flush=True); signal.pause()"""
+    )
+    with Rig("test", {}, tmp_path) as rig:
+        process = rig.spawn([sys.executable, "-S", "-c", code])
+        figures = process.figures(await process.report("done"))
+    assert 0.05 <= figures[CPU] < 1 and figures[MEMORY] > 1
 
 
 async def run_beside_the_release(repository, monkeypatch):
