@@ -27,7 +27,7 @@ def cache_results(invocation, pods=20_000, **cpu_seconds):
 
 
 def verdict(found, label):
-    return next(each for each in tables.verdicts(found) if each.target.label == label)
+    return next(each for each in tables.verdicts(found, ["cache"]) if each.target.label == label)
 
 
 def test_a_ratio_is_judged_against_its_target():
