@@ -49,8 +49,8 @@ except ImportError:
     def _missing_kube_client() -> None:
         """Needs controllerkit's `testing` extra."""
         pytest.fail(
-            "kube_client needs pytest-asyncio; install controllerkit with its `testing` extra: "
-            'pip install ".[testing]" in its source folder',
+            "kube_client needs pytest-asyncio; add controllerkit's `testing` extra: "
+            'pip install "controllerkit[testing]"',
             pytrace=False,
         )
 

@@ -31,8 +31,8 @@ def require_extra(*modules: str) -> None:
     """Say how to get these modules of the `testing` extra, if one is missing."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise ConfigError(
-            f"the local control plane needs {', '.join(missing)}; install controllerkit with its "
-            '`testing` extra: pip install ".[testing]" in its source folder'
+            f"the local control plane needs {', '.join(missing)}; add controllerkit's `testing` "
+            'extra to what is installed: pip install "controllerkit[testing]"'
         )
 
 
