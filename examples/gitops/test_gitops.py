@@ -55,7 +55,8 @@ async def test_a_bundle_through_its_whole_life(running, folder, kube_client, kub
         assert await kube_client.get(Deployment, "web") is None
         assert "apps/v1/Deployment" not in operator.health().kinds
 
-        await ck.delete_and_wait(kube_client, bundle, timeout=60)
+        await kube_client.delete(Bundle, "shop")
+        await ck.until_deleted(kube_client, bundle, timeout=60)
     assert await kube_client.list(ConfigMap, ck.ListOptions(kube_namespace)) == []
 
 

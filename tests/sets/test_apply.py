@@ -169,6 +169,18 @@ async def test_take_over_drops_the_fields_of_an_earlier_tool(client):
     assert result.objects[0]["data"] == {"value": "1"}
 
 
+async def test_a_renamed_field_manager_takes_over_its_old_set(client):
+    old = client.view(field_manager="old")
+    await ck.apply_set(old, "app", [settings("a")])
+    await ck.apply_set(client, "app", [settings("a")], adopt=True, take_over=["old"])
+    assert (await ck.delete_set(old, "app")).pruned == []
+    with pytest.raises(ck.AlreadyExists, match="belongs to another set"):
+        await ck.apply_set(
+            client, "rival", [settings("a")], adopt=True, take_over=["controllerkit"]
+        )
+    assert names((await ck.delete_set(client, "app")).pruned) == ["a"]
+
+
 async def test_annotations_stand_for_initial_and_recreate(client):
     terms = {"controllerkit.dev/initial": "spec.replicas, spec.paused"}
     terms["controllerkit.dev/recreate"] = "Background"

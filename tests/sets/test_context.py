@@ -105,9 +105,11 @@ async def test_a_kind_is_watched_while_some_set_holds_it(running, proxy, kube_cl
         await eventually(lambda: watched(proxy) == ["configmaps", "services"])
         await engine.change(manager, a=[manifest("Secret", "a")])
         await eventually(lambda: watched(proxy) == ["secrets", "services"])
-        await ck.delete_and_wait(kube_client, owners[1], timeout=60)
+        await kube_client.delete(Gadget, ck.Key.of(owners[1]))
+        await ck.until_deleted(kube_client, owners[1], timeout=60)
         await eventually(lambda: watched(proxy) == ["secrets"])
-        await ck.delete_and_wait(kube_client, owners[0], timeout=60)
+        await kube_client.delete(Gadget, ck.Key.of(owners[0]))
+        await ck.until_deleted(kube_client, owners[0], timeout=60)
         await eventually(lambda: [w.resource for w in proxy.open_watches()] == ["gadgets"])
     assert await records(kube_client) == []
 

@@ -94,7 +94,9 @@ class Sender:
             return
         if (mark := live.labels.get(SET_LABEL)) is not None:
             data = await self._client.raw.get(resource, live.key)
-            if data is not None and (manager := marked_by(msgspec.json.decode(data))):
+            manager = None if data is None else marked_by(msgspec.json.decode(data))
+            # Naming another field manager in `take_over` is how a renamed controller gets its sets.
+            if manager and (manager not in member.take_over or manager == self._name.field_manager):
                 cause = f'belongs to another set ({mark}, applied by "{manager}")'
                 raise AlreadyExists(
                     printable(f"it already exists and {cause}"), 409, "AlreadyExists"

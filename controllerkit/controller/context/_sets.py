@@ -43,9 +43,8 @@ class TrackedSet:
         self._children = children
         owner, runs_in = f"ctx:{view.run.key}", shared.schedule.cluster
         if runs_in not in (None, shared.cluster.name):
-            owner += (
-                f" in {runs_in}"  # The same key runs in other clusters, and may write here too.
-            )
+            # The same key runs in other clusters, and may write here too.
+            owner += f" in {runs_in}"
         self._name = SetName(shared.field_manager, owner, name)
         home = shared.client.namespace if record_namespace is None else record_namespace
         self._set = ObjectSet(shared.client, self, self._name, home)
