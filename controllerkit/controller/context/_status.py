@@ -12,7 +12,11 @@ from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller._run import not_ready
 from controllerkit.controller.context._guarded import Stored, patch_guarded
-from controllerkit.controller.context._status_form import StatusForm, count_generations
+from controllerkit.controller.context._status_form import (
+    StatusForm,
+    count_generations,
+    for_next_generation,
+)
 from controllerkit.controller.context._view import RunView
 from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import (
@@ -117,14 +121,19 @@ class StatusEdit:
     async def _write(self, after: Stored) -> None:
         form, view, client = self._form, self._view, self._view.shared.client
         sent: Stored = {}
+        wanted = after
 
         def compute(stored: Stored) -> Stored | None:
             nonlocal sent
-            sent = form.patch(stored, self._before, after)
+            sent = form.patch(stored, self._before, wanted)
             return {"status": sent} if sent else None
 
         async def send(resource: ApiResource, stored: Stored) -> bytes | None:
+            nonlocal wanted
             subresource = "status" if "status" in resource.subresources else None
+            generation, wanted = form.read["metadata"].get("generation"), after
+            if subresource is None and generation is not None:
+                wanted = for_next_generation(self._before, after, generation)
             return await patch_guarded(client, resource, stored, compute, subresource)
 
         resource = await client.resolve(form.kind)
@@ -139,7 +148,7 @@ class StatusEdit:
             # Its schema drops them. Sending them again would make every run write.
             view.shared.without_generations.add(form.kind)
         if uid := form.read["metadata"].get("uid"):
-            view.statuses = {**(view.statuses or {}), uid: reply or after}
+            view.statuses = {**(view.statuses or {}), uid: reply or wanted}
 
     async def _may_have_missed(
         self, resource: ApiResource, sent: Stored, reply: bytes | None

@@ -120,8 +120,38 @@ def count_generations(status: Any) -> int:
         return sum(map(count_generations, status))
     if not isinstance(status, dict):
         return 0
-    own = "observedGeneration" in status and "type" in status and "status" in status
-    return own + sum(map(count_generations, status.values()))
+    return _has_generation(status) + sum(map(count_generations, status.values()))
+
+
+def _has_generation(condition: Stored) -> bool:
+    return "observedGeneration" in condition and "type" in condition and "status" in condition
+
+
+def for_next_generation(before: Stored, after: Stored, generation: int) -> Stored:
+    """What to store of `after` in a kind without the status subresource.
+
+    There each write raises the generation, so storing the one that was read would never end.
+    Conditions get none, and the status as a whole gets the one that its write will make.
+    """
+    wanted: Stored = _unstamped(after, generation)
+    if wanted.get("observedGeneration") != generation:
+        return wanted
+    stored = before.get("observedGeneration")
+    # An earlier block of the run may have stored the next one.
+    if stored in (generation, generation + 1) and wanted | {"observedGeneration": stored} == before:
+        return before
+    return wanted | {"observedGeneration": generation + 1}
+
+
+def _unstamped(value: Any, generation: int) -> Any:
+    if isinstance(value, list):
+        return [_unstamped(each, generation) for each in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {name: _unstamped(each, generation) for name, each in value.items()}
+    if _has_generation(copy) and copy["observedGeneration"] == generation:
+        del copy["observedGeneration"]
+    return copy
 
 
 _EMPTY: dict[type, Any] = {
