@@ -123,7 +123,7 @@ class _Apply:
         self._patience = patience
         self._guarded = bool(desired.initial or check or desired.take_over or desired.recreate)
         # The object that was deleted to make room for this one.
-        self._replaced = memory.replaced.get(desired.key) if memory else None
+        self._replaced = memory.replaced_by(desired) if memory else None
 
     async def converge(self, live: Entry | None) -> Applied:
         attempts = 0

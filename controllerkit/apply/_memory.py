@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from controllerkit._bounded import BoundedDict
+from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import Json
 from controllerkit.apply._fights import Fights
 from controllerkit.objects import Key
@@ -29,6 +30,15 @@ class Memory:
         self.fights = Fights(manager)
         # Objects that we deleted to create them again, for the live values of `initial`.
         self.replaced: BoundedDict[Key, Json] = BoundedDict(_MOST_RECREATIONS)
+
+    def replaced_by(self, desired: Desired) -> Json | None:
+        """A new owner of an old name inherits nothing from its predecessor's child."""
+        old = self.replaced.get(desired.key)
+        if old is None or desired.owner is None:
+            return old
+        owners = old["metadata"].get("ownerReferences") or ()
+        uids = {each["uid"] for each in owners if each.get("controller")}
+        return old if uids <= {desired.owner["uid"]} else None
 
     def forget(self, key: Key) -> None:
         self.settled.pop(key, None)
