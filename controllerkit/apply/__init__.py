@@ -12,6 +12,7 @@ from controllerkit.apply.sets import (
     SetResult,
     apply_set,
     delete_set,
+    is_in_a_set,
 )
 
 __all__ = [
@@ -33,5 +34,6 @@ __all__ = [
     "delete_set",
     "entry_of",
     "fetch",
+    "is_in_a_set",
     "readiness",
 ]

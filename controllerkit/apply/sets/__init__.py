@@ -1,7 +1,7 @@
 """Named sets of objects: applied in order, recorded ahead, and pruned by proof of membership."""
 
 from controllerkit.apply.sets._direct import apply_set, delete_set
-from controllerkit.apply.sets._marks import RECORD_LABEL, SET_LABEL, SetName
+from controllerkit.apply.sets._marks import RECORD_LABEL, SET_LABEL, SetName, is_in_a_set
 from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._set import ObjectSet
 
@@ -13,4 +13,5 @@ __all__ = [
     "SetResult",
     "apply_set",
     "delete_set",
+    "is_in_a_set",
 ]

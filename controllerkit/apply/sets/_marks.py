@@ -50,10 +50,13 @@ class SetName:
 
     def marks(self, entry: Entry) -> bool:
         """Whether the object is a member of this set."""
-        fields = entry.managed.get((self.field_manager, "Apply"))
-        if fields is None or entry.labels.get(SET_LABEL) != self.id:
-            return False
-        return _has_mark(msgspec.json.decode(fields))
+        return entry.labels.get(SET_LABEL) == self.id and is_in_a_set(entry, self.field_manager)
+
+
+def is_in_a_set(entry: Entry, field_manager: str) -> bool:
+    """Whether the object is a member of any set of this field manager's."""
+    fields = entry.managed.get((field_manager, "Apply"))
+    return fields is not None and _has_mark(msgspec.json.decode(fields))
 
 
 def marked_by(whole: dict[str, Any]) -> str | None:

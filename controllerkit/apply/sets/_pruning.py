@@ -31,7 +31,7 @@ _ADMISSION_LAG = 3.0
 class Pruner:
     """One pass. `gone` can leave the record, and `going` is being deleted.
 
-    `staying` has the objects that the set still holds.
+    `staying` has the objects that the set still holds, and `record_namespace` their record.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class Pruner:
         result: SetResult,
         staying: Collection[Recorded] = (),
         *,
+        record_namespace: str | None = None,
         dry_run: bool = False,
     ) -> None:
         self.gone: set[Recorded] = set()
@@ -52,6 +53,7 @@ class Pruner:
         self._result = result
         self._staying = staying
         self._staying_uids = {each.uid for each in staying}
+        self._record_namespace = record_namespace
         self._dry_run = dry_run
         self._resources: dict[GVK, ApiResource | None] = {}
         self._retry_until = 0.0
@@ -155,8 +157,10 @@ class Pruner:
             await self._client.raw.write(write)
 
     def _holds_members(self, reference: Reference, stored: dict[str, Any]) -> bool:
-        """Deleting a Namespace or a CRD would also delete those of the set's objects in it."""
+        """Deleting a Namespace or a CRD would also delete the set's objects or record in it."""
         if reference.gvk[::2] == NAMESPACE:
+            if reference.key.name == self._record_namespace:
+                return True
             return any(each.reference.key.namespace == reference.key.name for each in self._staying)
         if reference.gvk[::2] == CRD:
             defined = stored["spec"]["group"], stored["spec"]["names"]["kind"]

@@ -64,7 +64,10 @@ class ObjectSet:
                 self.result.add(member.reference, applied.action, member.kind, applied.entry)
                 staying.append(Recorded(member.reference, applied.entry.uid))
 
-        pruner = Pruner(client, access, name, self.result, staying, dry_run=dry_run)
+        home = self._record_namespace
+        pruner = Pruner(
+            client, access, name, self.result, staying, record_namespace=home, dry_run=dry_run
+        )
         if not failures and not sender.postponed:
             leaving = [each for at, each in record.entries.items() if at not in sender.applied]
             await pruner.prune(leaving, failures, in_turn=False)

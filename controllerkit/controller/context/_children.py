@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._log import Logger
-from controllerkit.apply import Applied, Check, Desired, Postponed, apply
+from controllerkit.apply import Applied, Check, Desired, Postponed, apply, is_in_a_set
 from controllerkit.client import Write
 from controllerkit.cluster import scoped_key
 from controllerkit.controller._run import LEAVING
@@ -193,6 +193,8 @@ class Children:
             owned = entry.owner is not None and entry.owner.uid == owner.uid
             if entry.uid != uid or entry.terminating or not (made_here and owned):
                 return
+            if is_in_a_set(entry, shared.field_manager):
+                return  # Its manifest names the owner, but it is its set that prunes it.
             await self._owners.check(owner)
             try:
                 await shared.client.delete(
