@@ -1,6 +1,16 @@
 """Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
 
-from benchmarks.suites import caching, inventory, listing, local, operating, scaling, sets, watching
+from benchmarks.suites import (
+    caching,
+    fleet,
+    inventory,
+    listing,
+    local,
+    operating,
+    scaling,
+    sets,
+    watching,
+)
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -23,6 +33,7 @@ BENCHMARKS = {
         sets.SET_GROWTH,
         scaling.GROWTH,
         scaling.MANY_NAMESPACES,
+        fleet.FLEET,
         scaling.MANY_KINDS,
         caching.LARGE_CACHE,
     )

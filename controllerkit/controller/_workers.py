@@ -116,7 +116,7 @@ class Workers:
         now = monotonic()
         while self.phase is not halted:
             if (key := take()) is NO_KEY:
-                set_run(run := None)  # An idle worker must not keep alive what its last run read.
+                set_run(None)
                 key = await queue.get()
                 now = monotonic()
             if (
@@ -140,6 +140,7 @@ class Workers:
             finally:
                 del running[key]
                 done(key)
+                run.activity = None  # A timer that the run has cancelled keeps it alive a while.
                 if run.pass_on or waiters or self.phase is halted or task.cancelling():
                     self._released(run)
             now = monotonic()
