@@ -5,9 +5,10 @@ The checks only look. `settle` would list again, and so repair what they are her
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import controllerkit as ck
+from tests.chaos.fleet import ChangingFleet
 from tests.chaos.replicas import Replicas
 from tests.chaos.subjects import Subjects, children_of, value_of
 from tests.chaos.world import (
@@ -32,13 +33,13 @@ class Checks:
         world: World,
         client: ck.Client,
         subjects: Subjects,
-        replicas: Replicas | None,
+        others: Sequence[Replicas | ChangingFleet],
         report: Report,
         patience: float,
     ) -> None:
         self._world, self._client, self._subjects = world, client, subjects
         self._report, self._patience = report, patience
-        self._replicas = replicas
+        self._others = others
         self._reported: set[tuple[str, str]] = set()
 
     async def converge(self, *, copies_only: bool = False) -> bool:
@@ -71,7 +72,8 @@ class Checks:
         if not copies_only:
             problems += [*self._last_states(truth), *self._widgets(truth)]
             problems += [Finding("idle", f"{k.kind} {key}", "runs") for k, key in subjects.held]
-            problems += await self._replicas.problems() if self._replicas else []
+            for other in self._others:
+                problems += await other.problems()
         for kind, objects in truth.items():
             rows = {ck.Key.of(o): comparable(o) for o in await subjects.collector.db.list(kind)}
             wanted = _within(subjects.inventory_options, objects)

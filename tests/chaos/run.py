@@ -22,6 +22,7 @@ from controllerkit.testing import ControlPlane, FaultProxy, install
 from tests.chaos.balancer import ApiServers
 from tests.chaos.checks import Checks
 from tests.chaos.faults import FAULTS, inflict
+from tests.chaos.fleet import ChangingFleet
 from tests.chaos.gauges import Gauges, listening
 from tests.chaos.replicas import MISHAPS, Replicas
 from tests.chaos.subjects import Subjects
@@ -56,6 +57,7 @@ class Plan:
     http2: bool = True
     api_servers: int = 2
     mishaps: tuple[str, ...] = MISHAPS
+    fleet: bool = True
 
 
 async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = print) -> Report:
@@ -74,7 +76,10 @@ async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = prin
         proxy = FaultProxy(plane, namespace=world.home, http2=plan.http2)
         await stack.enter_async_context(proxy)
         proxy._hub.port = servers.steady.port
-        replicas = None
+        replicas = fleet = None
+        if plan.fleet:
+            fleet = ChangingFleet(proxy, admin, world, report)
+            await stack.enter_async_context(fleet.running())
         if plan.mishaps:
             replicas = Replicas(plane, servers.unsteady, admin, world, report)
             await stack.enter_async_context(replicas.running())
@@ -82,7 +87,9 @@ async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = prin
         subjects = Subjects(world, client, folder, report)
         await stack.enter_async_context(subjects.running())
         await subjects.restart(world.changing_kinds)
-        rounds = _Rounds(plan, plane, servers, proxy, admin, world, subjects, replicas, report)
+        rounds = _Rounds(
+            plan, plane, servers, proxy, admin, world, subjects, replicas, fleet, report
+        )
         while report.rounds < plan.rounds and time.monotonic() - began < plan.seconds:
             report.rounds += 1
             found = len(report.findings)
@@ -107,14 +114,16 @@ class _Rounds:
         world: World,
         subjects: Subjects,
         replicas: Replicas | None,
+        fleet: ChangingFleet | None,
         report: Report,
     ) -> None:
         self._plan, self._plane, self._proxy, self._admin = plan, plane, proxy, admin
         self._world, self._subjects, self._report = world, subjects, report
-        self._servers, self._replicas = servers, replicas
+        self._servers, self._replicas, self._fleet = servers, replicas, fleet
         self._mishaps = deck(self._rng("mishaps"), plan.mishaps)
         self._writer = Writer(world, admin, report)
-        self._checks = Checks(world, admin, subjects, replicas, report, plan.patience)
+        others = [each for each in (replicas, fleet) if each]
+        self._checks = Checks(world, admin, subjects, others, report, plan.patience)
         self._gauges = Gauges(proxy, report, plan.patience)
         self._upheavals = deck(self._rng("upheavals"), plan.upheavals)
 
@@ -124,6 +133,8 @@ class _Rounds:
             self._report.upheavals[upheaval] += 1
         snapshot = await self._plane.snapshot() if upheaval == "restore" else None
         await self._step("storm", self._storm(upheaval))
+        if self._fleet:
+            await self._step("fleet", self._fleet.calm_down())
         await converge()
         if snapshot is not None:
             await self._step("restore", self._restore(snapshot))
@@ -175,6 +186,10 @@ class _Rounds:
                 tasks.create_task(repeat("own writes", 1, self._read_own_write))
                 for name in ("faults", "overlapping faults") if plan.faults else ():
                     tasks.create_task(repeat(name, plan.fault_pause, fault))
+                if self._fleet:
+                    write, change = self._fleet.write_something, self._fleet.change
+                    tasks.create_task(repeat("sources", 2 / plan.writes_per_second, write))
+                    tasks.create_task(repeat("fleet", plan.storm_seconds / 12, change))
                 if self._replicas:
                     write = self._replicas.write_something
                     tasks.create_task(repeat("flocks", 2 / plan.writes_per_second, write))

@@ -26,6 +26,7 @@ SHORT = Plan(
     upheavals=("reinstall", "restore"),
     api_servers=1,
     mishaps=(),
+    fleet=False,
 )
 # What is broken stays broken, so waiting longer would show nothing more.
 DRILLS_ONLY = replace(SHORT, rounds=1, storm_seconds=0, faults=(), upheavals=("none",), patience=1)
@@ -36,11 +37,12 @@ def failed_checks(report, name):
 
 
 async def test_everything_converges_and_stays_level_through_a_short_run(own_control_plane):
-    report = await run(own_control_plane, SHORT)
+    report = await run(own_control_plane, replace(SHORT, fleet=True))
     assert not report.findings, str(report)
     assert report.upheavals.keys() >= {"reinstall", "restore", "restart of kinds"}
     assert report.faults.keys() == set(FAULTS)
     assert report.writes["create"] and report.reconciles["succeeded"]
+    assert report.upheavals["change of clusters"] and report.upheavals["change of namespaces"]
     assert len(report.levels) == 2
 
 
