@@ -2,6 +2,7 @@
 
 from controllerkit.apply._desired import HOLDS_DATA, Desired, Recreate
 from controllerkit.apply._engine import Applied, Check, Postponed, apply, entry_of, fetch
+from controllerkit.apply._fields import step_of
 from controllerkit.apply._memory import Memory
 from controllerkit.apply._readiness import Readiness, readiness
 from controllerkit.apply.sets import (
@@ -36,4 +37,5 @@ __all__ = [
     "fetch",
     "is_in_a_set",
     "readiness",
+    "step_of",
 ]

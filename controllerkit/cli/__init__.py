@@ -8,6 +8,8 @@ from controllerkit.cli._common import reported_errors
 
 _COMMANDS = (
     "demo",
+    "new",
+    "dev",
     "run",
     "cluster",
     "watch",

@@ -1,32 +1,11 @@
 """`controllerkit cluster`: a local control plane in the foreground."""
 
-import contextlib
 import shlex
-import signal
 import time
-from collections.abc import Iterator
 
 import click
 
-
-class _Stopped(BaseException):
-    """A signal asked for an orderly end."""
-
-
-@contextlib.contextmanager
-def _until_signalled() -> Iterator[None]:
-    def stop(*_: object) -> None:
-        raise _Stopped
-
-    # A signal that our starter ignores, as nohup does, stays ignored.
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        with contextlib.suppress(_Stopped):
-            yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+from controllerkit.cli._common import until_signalled
 
 
 @click.command("cluster")
@@ -56,7 +35,7 @@ def command(kubernetes: str | None, controllers: bool, flags: tuple[str, ...]) -
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--kubernetes") from None
     click.echo("Starting a local control plane", err=True)
-    with _until_signalled(), plane:
+    with until_signalled(), plane:
         click.echo(plane.kubeconfig)
         lines = [f"export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}"]
         if plane.kubectl.exists():

@@ -1,9 +1,10 @@
 """What the commands share: kubectl's flags, the console, and how errors end a command."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -73,3 +74,25 @@ def reported_errors() -> Iterator[None]:
         # Python flushes stdout once more at exit, which would report the closed pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)
+
+
+class _Stopped(BaseException):
+    """A signal asked for an orderly end."""
+
+
+@contextmanager
+def until_signalled() -> Iterator[None]:
+    """End the block quietly on SIGTERM or SIGHUP."""
+
+    def stop(*_: object) -> None:
+        raise _Stopped
+
+    # A signal that our starter ignores, as nohup does, stays ignored.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        with suppress(_Stopped):
+            yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -8,7 +8,6 @@ from contextlib import redirect_stdout
 import click
 
 from controllerkit._text import printable
-from controllerkit.errors import ConfigError
 
 
 def _pairs(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -72,8 +71,7 @@ def command(
     """
     import asyncio
 
-    from controllerkit.cli._target import load_target
-    from controllerkit.manager import Manager
+    from controllerkit.cli._target import load_manager
     from controllerkit.manifests import generate
 
     if crds and no_crds:
@@ -82,12 +80,7 @@ def command(
         raise click.UsageError("-o takes a folder, such as ./deploy; without it YAML is printed")
     # What the operator's code prints must not end up in the YAML.
     with redirect_stdout(sys.stderr):
-        manager = load_target(target)
-        if not isinstance(manager, Manager):
-            raise ConfigError(
-                f"{target} is a context manager, and entering it would start the operator; "
-                "name the Manager, or a plain function that returns it"
-            )
+        manager = load_manager(target)
         work = generate(
             manager,
             image=image,

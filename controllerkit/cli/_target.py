@@ -38,6 +38,27 @@ def load_target(target: str) -> AbstractAsyncContextManager[Manager]:
     return found if isinstance(found, Manager) else _yielding_a_manager(target, found)
 
 
+def load_manager(target: str) -> Manager:
+    """Return the manager, for a command that must look at it before it runs."""
+    if not isinstance(found := load_target(target), Manager):
+        raise ConfigError(
+            f"{target} is a context manager, and entering it would start the operator; "
+            "name the Manager, or a plain function that returns it"
+        )
+    return found
+
+
+def check_file(target: str) -> None:
+    """Refuse a target that names a file which does not exist, without running any code."""
+    where = target.partition(":")[0]
+    if _names_file(where) and not Path(where).exists():
+        raise ConfigError(f"{where} does not exist")
+
+
+def _names_file(where: str) -> bool:
+    return where.endswith(".py") or "/" in where
+
+
 @asynccontextmanager
 async def _yielding_a_manager(
     target: str, context: AbstractAsyncContextManager[object]
@@ -61,14 +82,13 @@ def _no_manager(target: str, found: object) -> ConfigError:
 
 
 def _import(where: str) -> ModuleType:
-    if not (where.endswith(".py") or "/" in where):
+    if not _names_file(where):
         if not all(where.split(".")):
             raise ConfigError(f'"{where}" is neither a Python file nor the name of a module')
         sys.path.insert(0, str(Path.cwd()))
         return importlib.import_module(where)
     path = Path(where).resolve()
-    if not path.exists():
-        raise ConfigError(f"{where} does not exist")
+    check_file(where)
     # A file called operator.py must not take the place of the standard library's module.
     name = (
         f"{path.stem}_main" if path.stem in (*sys.modules, *sys.stdlib_module_names) else path.stem
@@ -110,4 +130,7 @@ def _blamed_on(where: str) -> Iterator[None]:
             if not frame.filename.startswith((_OURS, "<", sys.prefix, sys.base_prefix))
         ]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
+        if isinstance(error, SyntaxError) and error.filename:
+            place = f"{error.filename}:{error.lineno}"
+            raise ConfigError(f"{place}: {type(error).__name__}: {error.msg}") from None
         raise ConfigError(f"{place}: {describe(error)}") from None

@@ -10,9 +10,11 @@ from controllerkit.client._limits import (
     MAX_OUTPUT_BYTES,
     MAX_PAGE_BYTES,
 )
+from controllerkit.client._link import confine_to
 from controllerkit.client._lists import ListReply
 from controllerkit.client._other_loop import for_another_loop
 from controllerkit.client._pods import ExecResult
+from controllerkit.client._raw import RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
 from controllerkit.client._results import Page, WatchEvent
 from controllerkit.client.transport import Metrics
@@ -32,11 +34,13 @@ __all__ = [
     "Metrics",
     "Page",
     "PatchType",
+    "RawClient",
     "RawEvent",
     "RawPage",
     "WatchEvent",
     "Write",
     "WriteHooks",
+    "confine_to",
     "for_another_loop",
     "split_members",
     "version_number",

@@ -8,6 +8,15 @@ from controllerkit.client._discovery import Discovery
 from controllerkit.client._history import History, history_of
 from controllerkit.client.config import Config
 from controllerkit.client.transport import Connection, Metrics
+from controllerkit.errors import ConfigError
+
+_only_server: str | None = None
+
+
+def confine_to(server: str) -> None:
+    """From now on, no client in this process connects to any other server."""
+    global _only_server
+    _only_server = server
 
 
 class Link:
@@ -82,6 +91,11 @@ class Link:
     def _connect(self) -> tuple[Connection, Discovery, History]:
         if self._closed:
             raise RuntimeError("the client is closed; use it inside `async with client:`")
+        if _only_server not in (None, self.config.server):
+            raise ConfigError(
+                f"`controllerkit dev` reaches only its own control plane, and this client is for "
+                f"{self.config.server}; use `controllerkit run --trace` for other clusters"
+            )
         connection = Connection(
             self.config, self.metrics, self.timeout, self._rate, self.watch_silence
         )

@@ -71,7 +71,7 @@ def reporting(listener: Callable[[RunReport], None]) -> Wrapper:
             try:
                 report.result = await call(key)
             except (Exception, asyncio.CancelledError) as error:
-                report.waiting = not_ready(error)
+                report.waiting = not_ready(error, cleaning=run.cleaning)
                 report.error = None if report.waiting else error
                 raise
             finally:

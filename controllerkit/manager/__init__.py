@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from controllerkit.manager.observability._address import parse_address
     from controllerkit.manager.rbac._check import lacking
     from controllerkit.manager.rbac._roles import Catalogue, Roles
+    from controllerkit.manager.rbac._rules import declared_kinds
 else:
     # The layers above use these. An operator's start should not pay for importing them.
     _LAZY = {
         "Catalogue": "rbac._roles",
         "Roles": "rbac._roles",
+        "declared_kinds": "rbac._rules",
         "lacking": "rbac._check",
         "parse_address": "observability._address",
     }
@@ -46,6 +48,7 @@ __all__ = [
     "Snapshot",
     "WebhookServer",
     "connect",
+    "declared_kinds",
     "given_client",
     "lacking",
     "parse_address",

@@ -6,6 +6,7 @@ from controllerkit.testing._faults import Fault
 from controllerkit.testing._install import install
 from controllerkit.testing._kubelet import Kubelet
 from controllerkit.testing._proxy import FaultProxy
+from controllerkit.testing._rehearsal import Rehearsal, rehearse
 from controllerkit.testing._requests import Request
 from controllerkit.testing._settle import settle, skip_ahead
 from controllerkit.testing._webhooks import register_webhooks
@@ -15,10 +16,12 @@ __all__ = [
     "Fault",
     "FaultProxy",
     "Kubelet",
+    "Rehearsal",
     "Request",
     "eventually",
     "install",
     "register_webhooks",
+    "rehearse",
     "settle",
     "skip_ahead",
 ]

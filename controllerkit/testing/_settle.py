@@ -43,7 +43,8 @@ async def settle(manager: Manager, timeout: float = 10) -> None:
 async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> None:
     """Run every requeue and retry that the next `seconds` would bring, in order, without waiting.
 
-    No clock changes. A key that fails is no error here; `settle` raises that.
+    `ctx.now()` moves along, for good; the system's and the server's clocks do not. A key that
+    fails is no error here; `settle` raises that.
     """
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise ValueError(f"seconds must be a finite number, 0 or more, got {seconds!r}")
@@ -56,6 +57,7 @@ async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> N
             for queue, keys in waiting:
                 for pending in keys:
                     queue.restore(pending._replace(delay=pending.delay - step))
+            snapshot_of(manager).clock.advance(step)
             seconds -= step
             await watcher.until_idle()
         await watcher.until_quiet()

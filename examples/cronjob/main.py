@@ -123,14 +123,14 @@ def job_for(cron: CronJob, moment: datetime) -> Job:
 
 
 async def reconcile(key: ck.Key, ctx: ck.Context) -> ck.Requeue | None:
-    cron, now = await ctx.get(CronJob, key), datetime.now(UTC)
+    cron, now = await ctx.get(CronJob, key), ctx.now()
     if cron is None or cron.spec.suspend or cron.metadata.deletion_timestamp:
         return None
     async with ctx.status(cron) as status:
         since = status.last_schedule_time or cron.metadata.creation_timestamp or now
         for moment in times(cron.spec, max(since, now - LATEST_START)):
             if moment > now:
-                return ck.Requeue(after=(moment - now).total_seconds())
+                return ck.Requeue(at=moment)
             await ctx.create_if_missing(job_for(cron, moment), owner=cron)
             status.last_schedule_time = moment
     return None

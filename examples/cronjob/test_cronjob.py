@@ -5,7 +5,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.batch.v1 import Job
-from controllerkit.testing import register_webhooks, settle
+from controllerkit.testing import register_webhooks, settle, skip_ahead
 from examples.cronjob.main import CronJob, CronJobSpecV1, CronJobV1, manager, times, v1_to_v2
 
 
@@ -36,6 +36,15 @@ def test_a_schedule_gives_its_moments(schedule, zone, expected):
     assert [f"{each:%m-%d %H:%M}" for each in moments] == expected
 
 
+async def test_an_every_minute_schedule_makes_three_jobs_in_three_minutes(operator, kube_client):
+    await kube_client.create(old_cron_job("* * * * *"))
+    # Real time passes too, so start well clear of the next minute.
+    await skip_ahead(operator, 61 - datetime.now(UTC).second)
+    before = len(await kube_client.list(Job, ck.ListOptions(kube_client.namespace)))
+    await skip_ahead(operator, 180)
+    assert len(await kube_client.list(Job, ck.ListOptions(kube_client.namespace))) == before + 3
+
+
 async def test_each_missed_moment_gets_one_job(operator, kube_client):
     cron = old_cron_job("* * * * *")
     cron.spec.suspend = True
@@ -45,7 +54,10 @@ async def test_each_missed_moment_gets_one_job(operator, kube_client):
     await kube_client.patch(CronJobV1, "report", status, subresource="status")
     await kube_client.patch(CronJobV1, "report", {"spec": {"suspend": False}})
     await ck.until(kube_client, CronJob, "report", lambda x: x.status.last_schedule_time > last)
-    names = sorted(job.metadata.name for job in await kube_client.list(Job))
+    names = sorted(
+        job.metadata.name
+        for job in await kube_client.list(Job, ck.ListOptions(kube_client.namespace))
+    )
     assert names[:3] == [f"report-{int(last.timestamp()) // 60 + n}" for n in (1, 2, 3)]
 
 

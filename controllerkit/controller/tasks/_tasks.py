@@ -25,11 +25,15 @@ from controllerkit.watch import Entry
 
 
 class Tasks:
-    """A controller sets `object_of`, which needs its cache."""
+    """A controller sets `object_of`, which needs its cache.
+
+    A rehearsal sets `stand_in`, which is then given each new task and its arguments, and none runs.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self.wanted: dict[Hashable, dict[str, Job]] = {}
         self.object_of: Callable[[Any], Entry | None] | None = None
+        self.stand_in: Callable[[Task[Any], tuple[Any, ...]], None] | None = None
         self._schedule = schedule
         self._alive: dict[Hashable, dict[str, TaskRun]] = {}  # Shared with a predecessor.
         self._supervisor: Supervisor[Job] = Supervisor(self._crashed)
@@ -60,7 +64,10 @@ class Tasks:
             job = Job(key, Task(name), fn, Arguments(args), client, uid, run.cleaning)
             if not (named.object_gone or run.cancelled):
                 self.wanted.setdefault(key, {})[name] = job
-                self._start(key, name)
+                if self.stand_in is None:
+                    self._start(key, name)
+                else:
+                    self.stand_in(job.task, args)
         named.names.add(name)
         named.unfinished |= not job.task.done
         return job.task

@@ -1,0 +1,175 @@
+"""The process that runs one version of the operator's code, on the session's control plane.
+
+It installs what `controllerkit manifests` would, and runs the manager as that service account.
+No client in this process can connect to another server.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator, MutableMapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import structlog
+from structlog.processors import CallsiteParameter, CallsiteParameterAdder
+
+from controllerkit._tasks import deadline, together
+from controllerkit._text import printable
+from controllerkit.apply import apply_set, delete_set
+from controllerkit.cli._common import console, say
+from controllerkit.cli._dev._sources import import_folders
+from controllerkit.cli._target import load_manager
+from controllerkit.cli._trace import say_with_time, traced
+from controllerkit.client import Client, confine_to
+from controllerkit.errors import AlreadyExists, Error, WaitTimeout
+from controllerkit.manager import Manager, Roles, lacking, parse_address, run
+from controllerkit.manifests import generate
+from controllerkit.objects import Key, ListOptions
+from controllerkit.testing import install, register_webhooks
+
+HOME = "default"
+ACCOUNT = "operator"
+
+_LEASE = "coordination.k8s.io/v1/Lease"
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_SECONDS_BETWEEN_REPORTS = 1
+
+
+class _Session:
+    """The line to the session, which learns from it where the code is and when it has started."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._lock = threading.Lock()
+        threading.Thread(target=self._attend, daemon=True).start()
+
+    def report(self, *, started: bool = False) -> None:
+        message = json.dumps({"folders": import_folders(), "started": started})
+        with self._lock, suppress(OSError):
+            self._socket.sendall(f"{message}\n".encode())
+
+    def _attend(self) -> None:
+        """Code may import more later, or hang while it is imported. And the session may die."""
+        self._socket.settimeout(_SECONDS_BETWEEN_REPORTS)
+        known = 0
+        while True:
+            try:
+                self._socket.recv(1)
+            except TimeoutError:
+                if known != (known := len(sys.path_importer_cache)):
+                    self.report()
+                continue
+            except OSError:
+                pass
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(descriptor: str, kubeconfig: str, target: str, *kinds: str) -> None:
+    session, admin = _Session(int(descriptor)), Client(kubeconfig)
+    confine_to(admin.server)
+    # Python takes a file for unchanged if it has the same size and was saved in the same second.
+    sys.dont_write_bytecode = True
+    try:
+        manager = load_manager(target)
+    except Error as error:
+        for line in str(error).split("\n"):
+            say_with_time(console(), ("✗ ", "bold red"), (printable(line), "red"))
+        sys.exit(1)
+    finally:
+        session.report()
+    # Whichever cluster the code chose for its manager, it gets this one.
+    manager.client.raw.link.redirect(Client(os.environ["KUBECONFIG"]).raw.link.load)
+    run(traced(_installed(manager, admin, kinds, session), HOME))
+
+
+@asynccontextmanager
+async def _installed(
+    manager: Manager, admin: Client, kinds: Sequence[str], session: _Session
+) -> AsyncIterator[Manager]:
+    _quieten_library()
+    roles = await Roles.of(manager, HOME, kinds)
+    address, manager.http = manager.http, None  # It need not be one that would do in a Pod.
+    definitions = await _definitions(manager, kinds)
+    manager.http = address and _on_loopback(address)
+    async with admin:
+        await together(
+            [install(admin, *definitions), _grant(admin, roles), _free_leases(admin, manager)]
+        )
+        if manager.builder is not None and not kinds:
+            say(console(), ("note: give the kinds of the builder's controllers with --kind", "dim"))
+        async with register_webhooks(admin, manager), manager:
+            where = f"; probes and metrics at http://{manager.http}" if manager.http else ""
+            say_with_time(console(), (f"{manager.name} is running", "green"), (where, "dim"))
+            session.report(started=True)
+            yield manager
+
+
+async def _definitions(manager: Manager, kinds: Sequence[str]) -> list[dict[str, Any]]:
+    """Converted kinds are left to `register_webhooks`, which knows their converter's address."""
+    made = await generate(manager, image=ACCOUNT, namespace=HOME, name=ACCOUNT, kinds=kinds)
+    definitions = (obj for obj in made.objects if obj["kind"] == "CustomResourceDefinition")
+    return [each for each in definitions if "conversion" not in each["spec"]]
+
+
+async def _grant(admin: Client, roles: Roles) -> None:
+    """Make these the account's only roles, and wait until the API server goes by them."""
+    objects = roles.objects(ACCOUNT)
+    for name in {obj["metadata"].get("namespace") or HOME for obj in objects} - {HOME}:
+        with suppress(AlreadyExists):
+            await admin.create(
+                {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+            )
+    if not objects:
+        await delete_set(admin, ACCOUNT, record_namespace="kube-system")
+        return
+    result = await apply_set(admin, ACCOUNT, objects, record_namespace="kube-system")
+    if result.created or result.changed:
+        overdue = WaitTimeout("the operator's roles did not take effect")
+        async with Client() as operator, deadline(60, lambda: overdue):
+            while await lacking(operator, list(roles.permissions)):
+                await asyncio.sleep(0.02)
+
+
+async def _free_leases(admin: Client, manager: Manager) -> None:
+    """The last process is dead. If it was killed, this one would wait for its leases to expire."""
+    if (lease := manager.lease) is not None:
+        await admin.delete(_LEASE, Key(lease.namespace or HOME, lease.name))
+    if (shards := manager.shards) is not None:
+        for each in await admin.list(_LEASE, ListOptions(shards.namespace or HOME)):
+            if each["metadata"]["name"].startswith(
+                (f"{shards.name}-shard-", f"{shards.name}-member-")
+            ):
+                await admin.delete(_LEASE, Key.of(each))
+
+
+def _on_loopback(address: str) -> str:
+    """The operator's own port, or any other if that is taken."""
+    try:
+        with socket.create_server(("127.0.0.1", parse_address(address).port)) as free:
+            return f"127.0.0.1:{free.getsockname()[1]}"
+    except OSError:
+        return "127.0.0.1:0"
+
+
+def _quieten_library() -> None:
+    """Drop controllerkit's own routine log lines, which the trace repeats. The operator's stay."""
+
+    def drop(logger: object, method: str, line: MutableMapping[str, Any]) -> Any:
+        if line.pop("pathname").startswith(_LIBRARY) and method == "info":
+            raise structlog.DropEvent
+        return line
+
+    if not os.environ.get("CONTROLLERKIT_LOG_LEVEL"):
+        caller = CallsiteParameterAdder([CallsiteParameter.PATHNAME])
+        structlog.configure(processors=[caller, drop, *structlog.get_config()["processors"]])
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):
+        main(*sys.argv[1:])

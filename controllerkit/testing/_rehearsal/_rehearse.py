@@ -1,0 +1,278 @@
+"""Runs one key once, and reports what it did."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from controllerkit._checks import check_positive
+from controllerkit.apply import RECORD_LABEL
+from controllerkit.controller import (
+    Controller,
+    Reconciler,
+    Requeue,
+    Runner,
+    RunReport,
+    Task,
+    current_run,
+    reporting,
+    wrapping_runs,
+)
+from controllerkit.errors import NotReady, WaitTimeout
+from controllerkit.manager import Manager, declared_kinds, snapshot_of
+from controllerkit.objects import GVK, Key, decoder, encode, gvk_of, kind_of, metadata_of
+from controllerkit.testing._rehearsal._client import Backend, RehearsalClient
+from controllerkit.testing._rehearsal._inputs import Inputs
+from controllerkit.testing._rehearsal._kinds import Kinds
+from controllerkit.testing._rehearsal._merge import Json
+from controllerkit.testing._rehearsal._store import Place, Store, place_of
+
+if TYPE_CHECKING:
+    from controllerkit.kinds.events.v1 import Event
+
+_EVENTS = ("events.k8s.io", "events")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    """What one run did. An object has the class in which it was given or used, or is a dict."""
+
+    #: The objects that it applied, created, updated or patched, in order, as they ended up.
+    #: Its status, its finalizer and the record of a set are left out.
+    applied: list[Any]
+    #: The objects that it deleted, in order, as they last were.
+    deleted: list[Any]
+    #: The status of the reconciled object afterwards, or `None`.
+    status: Any
+    #: The Events that it recorded, each with `reason`, `note` and `type`.
+    events: "list[Event]"
+    #: The arguments of each task that it named, by the task's name.
+    tasks: dict[str, tuple[Any, ...]]
+    #: What it returned.
+    result: Requeue | None
+    #: The `NotReady` that ended it, if one did.
+    waiting: NotReady | None
+    #: What else it raised, if anything.
+    error: BaseException | None
+    #: All objects afterwards, to be given to the next call.
+    objects: list[Any]
+
+
+async def rehearse(
+    controller: Reconciler[Any] | Manager,
+    obj: Any,
+    *,
+    given: Iterable[Any] = (),
+    now: datetime | None = None,
+    tasks: Mapping[str, object] | None = None,
+    timeout: float = 10,
+) -> Rehearsal:
+    """Run one reconcile of `obj`, or its `cleanup` if it is terminating, without a server.
+
+    `obj` may be a key. `given` is all else that exists, and `now` is `ctx.now()`. No task runs:
+    `tasks` has the result, or the exception, of those that have ended. A manager stands for its
+    controller of that kind, with its name, caches and builder.
+
+    There are no defaults, validation or garbage collection. What takes a server raises
+    `NotImplementedError`, and a run that lasts `timeout` seconds raises `WaitTimeout`.
+    """
+    check_positive("timeout", timeout)
+    if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
+        raise TypeError("given is a list of objects: write given=[...]")
+    settings = controller if isinstance(controller, Manager) else None
+    chosen = _choose(controller, obj)
+    caches = list(settings.caches) if settings else []
+    own = copy.copy(chosen)  # The user's may be running, and must keep no key of ours.
+    own.inbox = type(chosen.inbox)()
+    if isinstance(own, Controller) and own.informer is not None:
+        caches.append(own.informer.spec)
+        own.informer = None
+
+    kinds = Kinds()
+    store = Store(kinds, lambda: (now or datetime.now(UTC)).astimezone(UTC))
+    backend = Backend(kinds, store)
+    home = _home(obj, settings) if isinstance(own, Controller) else "default"
+    manager = _Manager(backend, own, settings, home, caches=caches, sync_timeout=timeout)
+    if now is not None:
+        snapshot_of(manager).clock.hold_at(now)
+    inputs = Inputs(kinds, store, home)
+    given = list(given)
+    kinds.declare(declared_kinds([own, *(settings.runnables if settings else ())]), given)
+    inputs.add_given(given)
+    key = inputs.add_subject(own, obj, f"{manager.name}/{own.name}")
+
+    run = _OneRun(manager, own, key, tasks or {})
+    try:
+        await run.perform(timeout)
+    finally:
+        if backend.refusal is not None:
+            raise backend.refusal
+    return _result(run, backend)
+
+
+class _Manager(Manager):
+    """It has the settings that change what a run reads and writes, and no others."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        own: Reconciler[Any],
+        settings: Manager | None,
+        home: str,
+        **keywords: Any,
+    ) -> None:
+        if settings is not None:
+            keywords |= {"name": settings.name, "namespaces": settings.namespaces}
+            keywords |= {"builder": settings.builder}
+        super().__init__(own, client=RehearsalClient(backend, home), drain_timeout=0, **keywords)
+        self._backend = backend
+
+    async def start(self, *runnables: Any, initial_sync: Any = None) -> NoReturn:
+        self._backend.refuse("manager.start")
+
+    async def stop(self, *runnables: Any) -> NoReturn:
+        self._backend.refuse("manager.stop")
+
+    async def restart(self, kinds: Iterable[Any], force: bool = False) -> bool:
+        if self.builder is None:
+            self._backend.refuse("manager.restart, unless it is given the manager with its builder")
+        return await super().restart(kinds, force)
+
+
+class _OneRun:
+    """Lets one key of one controller run once. All other runs do nothing."""
+
+    report: RunReport
+    runner: Runner
+
+    def __init__(
+        self, manager: Manager, own: Reconciler[Any], key: Any, ended: Mapping[str, object]
+    ) -> None:
+        self.key = key
+        self.own = own
+        self.tasks: dict[str, tuple[Any, ...]] = {}
+        self._manager = manager
+        self._ended = ended
+        self._done = asyncio.Event()
+
+    async def perform(self, timeout: float) -> None:
+        self.own.enqueue(self.key)
+        with wrapping_runs(self._gate):
+            async with self._manager:
+                try:
+                    async with asyncio.timeout(timeout):
+                        await self._done.wait()
+                        await self.runner.wait_idle()
+                except TimeoutError:
+                    runs = [r for c in snapshot_of(self._manager).controllers for r in c.runs]
+                    places = [p for r in runs for p in r.waits_at() if not p.startswith(__file__)]
+                    where = f" at {places[0]}" if places else ""
+                    raise WaitTimeout(
+                        f"the run still waits{where} after {timeout:g} s; "
+                        "nothing else changes the objects of a rehearsal"
+                    ) from None
+
+    def _gate(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        reported = reporting(self._finish)(call)
+
+        async def only_ours(key: Any) -> Any:
+            run = current_run.get()
+            if run is None or key != self.key:
+                return None
+            for runner, *_ in snapshot_of(self._manager).controllers:
+                if runner.reconciler is self.own and runner.schedule is run.schedule:
+                    self.runner, runner.tasks.stand_in = runner, self._note_task
+                    return await reported(key)
+            return None
+
+        return only_ours
+
+    def _finish(self, report: RunReport) -> None:
+        self.report = report
+        self.runner.halt()
+        self._done.set()
+
+    def _note_task(self, task: Task[Any], arguments: tuple[Any, ...]) -> None:
+        self.tasks[task.name] = arguments
+        if isinstance(outcome := self._ended.get(task.name), BaseException):
+            task.error = outcome
+        elif task.name in self._ended:
+            task.done, task.result = True, outcome
+
+
+def _choose(target: object, obj: Any) -> Reconciler[Any]:
+    if isinstance(target, Reconciler):
+        return target
+    if not isinstance(target, Manager):
+        raise TypeError(
+            f"rehearse takes a Controller, a Reconciler or a Manager, not {type(target).__name__}"
+        )
+    found = [each for each in target.runnables if isinstance(each, Reconciler)]
+    if len(found) > 1 and not isinstance(obj, str | Key):
+        gvk = gvk_of(kind_of(obj))
+        found = [
+            each for each in found if isinstance(each, Controller) and gvk_of(each.kind) == gvk
+        ]
+    if len(found) != 1:
+        raise ValueError(f"the manager has {len(found)} controllers for this; give the controller")
+    return found[0]
+
+
+def _home(obj: Any, settings: Manager | None) -> str:
+    if isinstance(obj, str):
+        obj = Key.parse(obj)
+    namespace = obj.namespace if isinstance(obj, Key) else metadata_of(obj).namespace
+    namespaces = settings.namespaces if settings is not None else None
+    return namespace or (namespaces[0] if namespaces else "default")
+
+
+def _result(run: _OneRun, backend: Backend) -> Rehearsal:
+    store, kinds, outcomes = backend.store, backend.kinds, run.runner.outcomes
+
+    def typed(obj: Json) -> Any:
+        gvk = GVK.parse(f"{obj['apiVersion']}/{obj['kind']}")
+        return decoder(kinds.classes.get(gvk, gvk))(encode(obj))
+
+    objects = {place: typed(obj) for place, obj in store.objects.items() if place[:2] != _EVENTS}
+    own = None
+    if isinstance(run.own, Controller):
+        own = place_of(kinds.resolve(run.own.kind), run.key)
+    applied: dict[Place, Any] = {}
+    deleted: dict[Place, Any] = {}
+    for reply in run.report.writes:
+        write, place = reply.write, place_of(reply.write.resource, reply.key)
+        last = store.objects.get(place) or store.removed.get(place)
+        if last is None or write.subresource or RECORD_LABEL in last["metadata"].get("labels", ()):
+            continue
+        if write.verb == "delete":
+            deleted[place] = typed(store.removed.get(place, last))
+        elif not (place == own and _edits_only_finalizers(write.body)):
+            applied[place] = objects.get(place) or typed(last)
+    subject = objects.get(own) if own else None
+    result = run.report.result
+    return Rehearsal(
+        applied=list(applied.values()),
+        deleted=list(deleted.values()),
+        status=subject.get("status")
+        if isinstance(subject, dict)
+        else getattr(subject, "status", None),
+        events=_events([obj for place, obj in store.objects.items() if place[:2] == _EVENTS]),
+        tasks=run.tasks,
+        result=result if isinstance(result, Requeue) else None,
+        waiting=outcomes.waiting.get(run.key),
+        error=outcomes.failures.get(run.key),
+        objects=list(objects.values()),
+    )
+
+
+def _edits_only_finalizers(body: Any) -> bool:
+    fields = {*body, *body.get("metadata", ())} if isinstance(body, dict) else None
+    return fields == {"metadata", "finalizers", "resourceVersion"}
+
+
+def _events(stored: list[Json]) -> "list[Event]":
+    from controllerkit.kinds.events.v1 import Event
+
+    return [decoder(Event)(encode(obj)) for obj in stored]

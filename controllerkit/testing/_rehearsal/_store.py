@@ -1,0 +1,223 @@
+"""The objects of a rehearsal, and what each write makes of them.
+
+It keeps only the books that the context's own code reads: UIDs, versions, generations, field
+ownership, finalizers and the split between status and the rest. It has no defaults, validation,
+admission, conversion or garbage collection.
+"""
+
+import base64
+import itertools
+import secrets
+import uuid
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from controllerkit.client import ApiResource
+from controllerkit.errors import ApiError
+from controllerkit.objects import GVK, Key, ListOptions
+from controllerkit.testing._rehearsal._kinds import CRD, Kinds
+from controllerkit.testing._rehearsal._merge import (
+    Json,
+    applied,
+    fields_of,
+    json_patched,
+    merge_patched,
+)
+
+_SECRET = GVK("", "v1", "Secret")
+_KEPT = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
+
+
+class Place(NamedTuple):
+    """Where an object is stored, whatever its version."""
+
+    group: str
+    plural: str
+    key: Key
+
+
+class Change(NamedTuple):
+    """A write to make. `how` is "create", "update", "apply", "merge" or "json"."""
+
+    how: str
+    body: Any
+    manager: str
+    to_status: bool
+    dry_run: bool
+
+
+def place_of(resource: ApiResource, key: Key) -> Place:
+    return Place(resource.gvk.group, resource.plural, key)
+
+
+class Store:
+    """`removed` has the last state of each object that is gone. Stored objects never change."""
+
+    def __init__(self, kinds: Kinds, now: Callable[[], datetime]) -> None:
+        self.objects: dict[Place, Json] = {}
+        self.removed: dict[Place, Json] = {}
+        self.version = "1"
+        self._versions = itertools.count(2)  # An apply with the version 1 can only create.
+        self._kinds = kinds
+        self._now = now
+
+    def give(self, resource: ApiResource, key: Key, obj: Json) -> None:
+        """Store an input. Its UID depends only on its name, so children fit it in a later call."""
+        place = place_of(resource, key)
+        first = self._first_metadata(resource, key, uuid.uuid5(uuid.NAMESPACE_URL, str(place)))
+        self._keep(resource, key, obj | {"metadata": first | obj["metadata"] | _names(key)})
+
+    def get(self, resource: ApiResource, key: Key) -> Json:
+        if (obj := self.objects.get(place_of(resource, key))) is None:
+            raise _refusal(404, "NotFound", resource, key, "not found")
+        return obj
+
+    def select(self, resource: ApiResource, namespace: str, options: ListOptions) -> list[Json]:
+        group, plural, _ = place_of(resource, Key("", ""))
+        return [
+            obj
+            for place in sorted(p for p in self.objects if p[:2] == (group, plural))
+            if namespace in ("", place.key.namespace)
+            and options.label_selector.matches(
+                (obj := self.objects[place])["metadata"].get("labels")
+            )
+            and options.field_selector.matches(obj)
+        ]
+
+    def write(self, resource: ApiResource, key: Key, change: Change) -> Json:
+        if not key.name:
+            stem = change.body.get("metadata", {}).get("generateName")
+            if not stem:
+                raise _refusal(422, "Invalid", resource, key, "needs a name or a generateName")
+            key = Key(key.namespace, stem + secrets.token_hex(3)[:5])
+        old = self.objects.get(place_of(resource, key))
+        if old is not None and change.how == "create":
+            raise _refusal(409, "AlreadyExists", resource, key, "already exists")
+        if old is None and (change.to_status or change.how not in ("create", "apply")):
+            self.get(resource, key)
+        new = _edited(resource, key, old or {"metadata": {}}, change)
+        _check_preconditions(resource, key, old, new["metadata"])
+        new = self._completed(resource, key, old, new, change)
+        if change.dry_run or new == old:
+            return new
+        if "deletionTimestamp" in new["metadata"] and not new["metadata"].get("finalizers"):
+            return self._remove(resource, key, new)
+        return self._keep(resource, key, new)
+
+    def delete(self, resource: ApiResource, key: Key, options: Json, dry_run: bool) -> Json:
+        old = self.get(resource, key)
+        _check_preconditions(resource, key, old, options.get("preconditions") or {})
+        if dry_run or "deletionTimestamp" in old["metadata"]:
+            return old
+        if not old["metadata"].get("finalizers"):
+            return self._remove(resource, key, old)
+        metadata = old["metadata"] | {"deletionTimestamp": self._time()}
+        return self._keep(resource, key, old | {"metadata": metadata})
+
+    def _completed(
+        self, resource: ApiResource, key: Key, old: Json | None, new: Json, change: Change
+    ) -> Json:
+        """Put back what this write may not change, and count a generation."""
+        if change.to_status:
+            assert old is not None
+            return _without(old, "status") | _part(new, "status")
+        if "status" in resource.subresources:
+            new = _without(new, "status") | _part(old or {}, "status")
+        before = old["metadata"] if old else self._first_metadata(resource, key, uuid.uuid4())
+        metadata = _without(new["metadata"], *_KEPT) | _part(before, *_KEPT, "resourceVersion")
+        if old is not None and "generation" in metadata:
+            metadata["generation"] += _without(old, "metadata") != _without(new, "metadata")
+        if resource.gvk == CRD:  # The rehearsal does serve it from now on.
+            accepted = [{"type": t, "status": "True"} for t in ("NamesAccepted", "Established")]
+            new = {"status": {"conditions": accepted}} | new
+        return new | {"metadata": metadata}
+
+    def _keep(self, resource: ApiResource, key: Key, obj: Json) -> Json:
+        self.version = str(next(self._versions))
+        obj = _without_string_data(resource, obj)
+        obj = obj | {"metadata": obj["metadata"] | {"resourceVersion": self.version}}
+        self.objects[place_of(resource, key)] = obj
+        if resource.gvk == CRD:
+            self._kinds.define(obj)
+        return obj
+
+    def _remove(self, resource: ApiResource, key: Key, last: Json) -> Json:
+        self.version = str(next(self._versions))
+        del self.objects[place_of(resource, key)]
+        self.removed[place_of(resource, key)] = last
+        return last
+
+    def _first_metadata(self, resource: ApiResource, key: Key, uid: uuid.UUID) -> Json:
+        metadata = _names(key) | {"uid": str(uid), "creationTimestamp": self._time()}
+        # Kinds of the core group, such as Secrets and Services, count no generations.
+        return metadata | ({"generation": 1} if resource.gvk.group else {})
+
+    def _time(self) -> str:
+        return self._now().strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def ownership(manager: str, operation: str, api_version: str, fields: Json) -> Json:
+    """An entry of `managedFields`."""
+    record = {"manager": manager, "operation": operation, "apiVersion": api_version}
+    return record | {"fieldsType": "FieldsV1", "fieldsV1": fields}
+
+
+def _edited(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
+    body, records = change.body, old["metadata"].get("managedFields") or []
+    if change.how == "json":
+        try:
+            return json_patched(old, body)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
+    body = _without_string_data(resource, body)
+    if change.how == "update":
+        return {**body, "metadata": _part(old["metadata"], "managedFields") | body["metadata"]}
+    identity = (change.manager, "Apply" if change.how == "apply" else "Update", None)
+    own = [
+        r
+        for r in records
+        if (r.get("manager"), r.get("operation"), r.get("subresource")) == identity
+    ]
+    owned = own[0].get("fieldsV1", {}) if own else {}
+    new: Json = applied(old, body, owned) if change.how == "apply" else merge_patched(old, body)
+    if "managedFields" in body.get("metadata", ()) and change.how == "merge":
+        return new
+    fields = fields_of(_without(body, "status") if "status" in resource.subresources else body)
+    if change.how != "apply":
+        if new == old:
+            return new
+        fields = merge_patched(owned, fields)
+    record = ownership(*identity[:2], resource.gvk.api_version, fields)
+    records = [record if r in own else r for r in records] + ([] if own else [record])
+    return new | {"metadata": new.get("metadata", {}) | {"managedFields": records}}
+
+
+def _check_preconditions(resource: ApiResource, key: Key, old: Json | None, sent: Json) -> None:
+    for name in ("uid", "resourceVersion"):
+        if old is not None and sent.get(name) not in (None, "", old["metadata"][name]):
+            raise _refusal(409, "Conflict", resource, key, f"has another {name} by now")
+
+
+def _without_string_data(resource: ApiResource, obj: Json) -> Json:
+    if resource.gvk != _SECRET or not (texts := obj.get("stringData")):
+        return obj
+    data = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
+    return _without(obj, "stringData") | {"data": (obj.get("data") or {}) | data}
+
+
+def _refusal(status: int, reason: str, resource: ApiResource, key: Key, cause: str) -> ApiError:
+    details = {"name": key.name, "kind": resource.plural}
+    return ApiError(f'{resource} "{key.name}" {cause}', status, reason, details)
+
+
+def _names(key: Key) -> Json:
+    return {"name": key.name} | ({"namespace": key.namespace} if key.namespace else {})
+
+
+def _part(obj: Json, *names: str) -> Json:
+    return {name: obj[name] for name in names if name in obj}
+
+
+def _without(obj: Json, *names: str) -> Json:
+    return {name: value for name, value in obj.items() if name not in names}

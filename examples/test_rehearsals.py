@@ -1,0 +1,190 @@
+"""Each example's reconcile, on a real API server and in `rehearse`: the writes must be the same."""
+
+import contextlib
+import secrets
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import controllerkit as ck
+from controllerkit.controller import current_run, reporting, wrapping_runs
+from controllerkit.kinds.apps.v1 import Deployment, StatefulSet
+from controllerkit.kinds.batch.v1 import Job
+from controllerkit.kinds.core.v1 import Namespace, Secret, Service
+from controllerkit.manager import snapshot_of
+from controllerkit.testing import eventually, install, register_webhooks, rehearse
+from examples.cronjob import main as cronjob
+from examples.database import main as database
+from examples.labeler import main as labeler
+from examples.lifespan import main as lifespan
+from examples.providers import main as providers
+from examples.replicator import main as replicator
+from examples.sync import main as sync
+from examples.webapp import main as webapp
+
+
+@pytest.fixture
+async def client(own_control_plane):
+    """Kubernetes' own controllers do not run here, so nothing else changes the objects."""
+    name = f"rehearsal-{secrets.token_hex(4)}"
+    async with own_control_plane.client(namespace=name) as client:
+        await client.create(Namespace(metadata=ck.ObjectMeta(name=name)))
+        yield client
+
+
+def named(name, **more):
+    return ck.ObjectMeta(name=name, **more)
+
+
+def stable(value):
+    """Versions and the times of conditions differ by their nature."""
+    if isinstance(value, dict):
+        skipped = ("resourceVersion", "lastTransitionTime")
+        return {name: stable(inner) for name, inner in value.items() if name not in skipped}
+    return [stable(each) for each in value] if isinstance(value, list) else value
+
+
+def summary(report):
+    writes = [each.write for each in report.writes]
+    sent = [(w.verb, w.resource.gvk, w.key, w.subresource, stable(w.body)) for w in writes]
+    return sent, report.result, str(report.waiting), repr(report.error)
+
+
+async def both_ways(client, factory, obj, *kinds, ahead=0, namespaces=()):
+    """Rehearse on what the server holds, run for real, compare, and name the writes."""
+    key, now, reports = ck.Key.of(obj), datetime.now(UTC) + timedelta(seconds=ahead), []
+    namespaces = [client.namespace, *namespaces]
+    settings = {"client": client, "namespaces": namespaces, "lease": None, "http": None}
+    given = [
+        each
+        for kind in (type(obj), *kinds)
+        for each in await client.list(kind)
+        if each.metadata.namespace in ("", *namespaces)
+    ]
+    with wrapping_runs(reporting(reports.append)):
+        await rehearse(factory(**settings), key, given=given, now=now)
+
+    manager = factory(**settings)
+    [controller] = [each for each in manager.runnables if isinstance(each, ck.Controller)]
+
+    def once(call):
+        reported = reporting(reports.append)(call)
+
+        async def first_run_only(other):
+            ours = current_run.get().schedule.name == controller.name
+            return await reported(key) if ours and other == key and len(reports) == 1 else None
+
+        return first_run_only
+
+    controller.enqueue(key)
+    snapshot_of(manager).clock.hold_at(now)
+    with wrapping_runs(once):
+        async with contextlib.AsyncExitStack() as stack:
+            if factory is cronjob.manager:
+                await stack.enter_async_context(register_webhooks(client, manager))
+            await stack.enter_async_context(manager)
+            await eventually(lambda: len(reports) == 2)
+    rehearsed, real = map(summary, reports)
+    assert rehearsed == real
+    assert reports[1].error is None
+    return [f"{verb} {subresource or gvk.kind}" for verb, gvk, _, subresource, _ in real[0]]
+
+
+async def test_webapp(client):
+    await install(client, webapp.WebApp)
+    spec = webapp.WebAppSpec(image="shop:1", secret_name="keys", port=8000)
+    app = await client.create(webapp.WebApp(metadata=named("shop"), spec=spec))
+
+    def run():
+        return both_ways(client, webapp.manager, app, Secret, Deployment, Service)
+
+    assert await run() == ["patch status"]
+    await client.create(Secret(metadata=named("keys"), data={"TOKEN": b"one"}))
+    assert await run() == ["apply Deployment", "apply Service", "patch status"]
+    assert await run() == []
+    await client.patch(webapp.WebApp, "shop", {"spec": {"port": None, "image": "shop:2"}})
+    assert await run() == ["apply Deployment", "delete Service", "patch status"]
+
+
+async def test_database(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE_DIR", str(tmp_path))
+    monkeypatch.setattr(database.secrets, "token_urlsafe", lambda size: "not random")
+    await install(client, database.Database)
+    orders = await client.create(database.Database(metadata=named("orders")))
+
+    def run():
+        return both_ways(client, database.manager, orders, Secret, StatefulSet)
+
+    assert await run() == ["patch Database", "create Secret", "apply StatefulSet", "patch status"]
+    await client.delete(database.Database, "orders")
+    assert await run() == ["patch Database"]
+    assert await client.get(database.Database, "orders") is None
+
+
+async def a_deployment(client):
+    app = webapp.WebApp(metadata=named("shop"), spec=webapp.WebAppSpec(image="a", secret_name="b"))
+    return await client.create(webapp.deployment_for(app, Secret()))
+
+
+async def test_labeler(client):
+    await client.patch(Namespace, client.namespace, {"metadata": {"labels": {labeler.TEAM: "red"}}})
+    deployment = await a_deployment(client)
+    assert await both_ways(client, labeler.manager, deployment, Namespace) == ["patch Deployment"]
+
+
+async def test_lifespan(client):
+    noted = []
+
+    def manager(**settings):
+        noted.append({})
+        return lifespan.manager(noted[-1], **settings)
+
+    deployment = await a_deployment(client)
+    assert await both_ways(client, manager, deployment) == []
+    assert [list(outages) for outages in noted] == [[ck.Key.of(deployment)]] * 2
+
+
+async def test_replicator(client):
+    other = f"{client.namespace}-to"
+    consent = replicator.consent_to(client.namespace)
+    await client.create(Namespace(metadata=named(other, labels=consent)))
+    marks = {"labels": {replicator.ROLE: "source"}, "annotations": {replicator.TO: other}}
+    source = await client.create(Secret(metadata=named("registry", **marks), data={"a": b"1"}))
+
+    def run():
+        return both_ways(client, replicator.manager, source, Namespace, namespaces=[other])
+
+    assert await run() == ["create Secret"]
+    await client.patch(Secret, "registry", {"stringData": {"a": "2"}})
+    assert await run() == ["update Secret"]
+    await client.delete(Secret, "registry")
+    assert await run() == ["delete Secret"]
+
+
+async def test_cronjob(client):
+    await install(client, cronjob.CronJob)
+    spec = cronjob.CronJobSpec(schedule=cronjob.Schedule(), image="report:1")
+    cron = await client.create(cronjob.CronJob(metadata=named("report"), spec=spec))
+    try:
+        writes = await both_ways(client, cronjob.manager, cron, Job, ahead=120)
+    finally:
+        await client.delete(cronjob.CronJob, "report")
+    assert (set(writes), writes[-1]) == ({"create Job", "patch status"}, "patch status")
+
+
+async def test_sync(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("SYNC_DIR", str(tmp_path))
+    await install(client, sync.Sync)
+    spec = sync.SyncSpec(kinds=["v1/ConfigMap"])
+    backup = await client.create(sync.Sync(metadata=named(client.namespace), spec=spec))
+    assert await both_ways(client, sync.manager, backup) == ["patch status"]
+
+
+async def test_providers(client, tmp_path):
+    def manager(**settings):
+        return ck.Manager(providers.Fleet(tmp_path).controller, **settings)
+
+    await install(client, providers.Provider)
+    spec = providers.ProviderSpec(server="https://127.0.0.1:1", secret_name="none", kinds=["pods"])
+    provider = await client.create(providers.Provider(metadata=named("eu"), spec=spec))
+    assert await both_ways(client, manager, provider, Secret) == ["patch status"]

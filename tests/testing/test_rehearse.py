@@ -1,0 +1,286 @@
+"""`rehearse` by itself. `examples/test_rehearsals.py` compares it with a real API server."""
+
+import asyncio
+import threading
+from datetime import UTC, datetime
+
+import jsonpatch
+import pytest
+
+import controllerkit as ck
+from controllerkit.kinds.apps.v1 import Deployment
+from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
+from controllerkit.testing import rehearse
+from controllerkit.testing._rehearsal._merge import json_patched
+from examples.webapp.main import WebApp, WebAppSpec, manager
+
+NOON = datetime(2031, 3, 4, 12, tzinfo=UTC)
+
+
+def named(name, **more):
+    return ck.ObjectMeta(name=name, **more)
+
+
+def web_app(**spec):
+    return WebApp(metadata=named("shop"), spec=WebAppSpec(image="a:1", secret_name="keys", **spec))
+
+
+def keys():
+    return Secret(metadata=named("keys"), string_data={"TOKEN": "one"})
+
+
+def only(objects, kind):
+    [found] = [each for each in objects if isinstance(each, kind)]
+    return found
+
+
+def doing(action, subject=None, controller=None, **keywords):
+    """Rehearse `await action(ctx)` for a ConfigMap."""
+
+    async def reconcile(key, ctx):
+        await action(ctx)
+
+    made = ck.Controller(ConfigMap, reconcile, **controller or {})
+    return rehearse(made, subject or ConfigMap(metadata=named("a")), **keywords)
+
+
+async def test_an_object_goes_through_its_life_and_the_inputs_stay_as_they_were():
+    app = web_app(port=80)
+    run = await rehearse(manager(), app)
+    assert (run.applied, run.waiting.reason, run.error) == ([], "SecretMissing", None)
+    assert run.status.conditions[0].reason == "SecretMissing"
+    assert app == web_app(port=80)
+
+    run = await rehearse(manager(), app, given=[*run.objects, keys()])
+    assert [type(each) for each in run.applied] == [Deployment, Service]
+    assert only(run.objects, Secret).data == {"TOKEN": b"one"}
+    owner = only(run.applied, Service).metadata.owner_references[0]
+    assert owner.uid == only(run.objects, WebApp).metadata.uid
+
+    idle = await rehearse(manager(), "shop", given=run.objects)
+    assert (idle.applied, idle.deleted, idle.status) == ([], [], run.status)
+
+    run = await rehearse(manager(), web_app(), given=run.objects)
+    assert (run.applied, [type(each) for each in run.deleted]) == ([], [Service])
+    assert run.status.observed_generation == 2
+
+    gone = await rehearse(manager(), ck.Key("default", "shop"))
+    assert (gone.objects, gone.status, gone.error) == ([], None, None)
+
+
+async def test_an_apply_drops_what_it_no_longer_sends_and_keeps_what_others_added():
+    def pod(labels, *containers):
+        spec = {"containers": list(containers)}
+        metadata = {"name": "p", "labels": labels}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+    first = pod({"a": "1", "b": "2"}, {"name": "x", "image": "1", "args": ["v"]}, {"name": "y"})
+    run = await doing(lambda ctx: ctx.apply(first))
+    [stored] = run.applied
+    stored["metadata"]["labels"]["theirs"] = "3"
+    stored["spec"]["containers"].append({"name": "mesh"})
+    stored["spec"]["containers"][0]["imagePullPolicy"] = "Always"
+    second = pod({"a": "1"}, {"name": "x", "image": "2"})
+    [stored] = (await doing(lambda ctx: ctx.apply(second), given=run.objects)).applied
+    assert stored["metadata"]["labels"] == {"a": "1", "theirs": "3"}
+    assert stored["spec"]["containers"] == [
+        {"name": "x", "image": "2", "imagePullPolicy": "Always"},
+        {"name": "mesh"},
+    ]
+
+
+async def test_a_child_written_by_hand_is_pruned_and_anothers_is_refused():
+    app = web_app()
+    app.metadata.uid = "1"
+
+    def service(uid):
+        owner = {"api_version": app.api_version, "kind": app.kind, "name": f"app-{uid}", "uid": uid}
+        references = [ck.OwnerReference(**owner, controller=True)]
+        return Service(metadata=named("shop", owner_references=references))
+
+    assert len((await rehearse(manager(), app, given=[keys(), service("1")])).deleted) == 1
+    assert (await rehearse(manager(), app, given=[keys(), service("2")])).deleted == []
+    app.spec.port = 80
+    run = await rehearse(manager(), app, given=[keys(), service("2")])
+    assert isinstance(run.error, ck.AlreadyExists)
+    assert [(event.type, event.reason) for event in run.events] == [("Warning", "AlreadyExists")]
+
+
+async def test_a_plain_function_runs_in_its_thread_at_the_given_time():
+    def reconcile(key, ctx):
+        assert threading.current_thread() is not threading.main_thread()
+        ctx.event(ctx.get(ConfigMap, key), "Seen", f"at {ctx.now():%H:%M}")
+        ctx.client.create(Secret(metadata=ck.ObjectMeta(generate_name="made-")))
+        return ck.Requeue(at=ctx.now())
+
+    subject = ConfigMap(metadata=named("a", namespace="shop"))
+    run = await rehearse(ck.Controller(ConfigMap, reconcile), subject, now=NOON)
+    assert (run.error, run.result, run.events[0].note) == (None, ck.Requeue(at=NOON), "at 12:00")
+    [made] = run.applied
+    assert (made.metadata.namespace, made.metadata.creation_timestamp) == ("shop", NOON)
+    assert made.metadata.name.startswith("made-")
+
+
+async def test_a_task_never_runs_and_holds_the_finalizer_until_it_is_said_to_be_done():
+    seen = []
+
+    async def back_up(task, name):
+        seen.append("ran")
+
+    async def cleanup(obj, ctx):
+        task = ctx.ensure_task("backup", back_up, obj.metadata.name)
+        seen.append((task.done, task.result, task.error))
+
+    finalizer = ck.Finalizer("example.com/backup", cleanup)
+    controller = ck.Controller(ConfigMap, lambda key: None, finalizer=finalizer)
+    run = await rehearse(controller, ConfigMap(metadata=named("a")))
+    assert (run.applied, run.objects[0].metadata.finalizers) == ([], [finalizer.name])
+
+    going, full = ConfigMap(metadata=named("a", deletion_timestamp=NOON)), OSError("full")
+    for ended in ({}, {"backup": full}):
+        run = await rehearse(controller, going, tasks=ended)
+        assert (run.tasks, len(run.objects)) == ({"backup": ("a",)}, 1)
+    assert (await rehearse(controller, going, tasks={"backup": 7})).objects == []
+    assert seen == [(False, None, None), (False, None, full), (True, 7, None)]
+
+
+async def test_only_the_one_key_runs_once_and_the_controller_keeps_nothing():
+    seen = []
+
+    async def reconcile(key, ctx):
+        seen.append(key.name)
+        await ctx.client.patch(ConfigMap, key, {"data": {"n": str(len(seen))}})
+        raise ValueError("bad")
+
+    controller = ck.Controller(ConfigMap, reconcile, when=lambda old, new: False, workers=1)
+    others = [ConfigMap(metadata=named(name)) for name in "abc"]
+    runs = await asyncio.gather(*(rehearse(controller, name, given=others) for name in "bc"))
+    assert sorted(seen) == ["b", "c"]
+    assert [repr(run.error) for run in runs] == ["ValueError('bad')"] * 2
+    assert [run.applied[0].metadata.name for run in runs] == ["b", "c"]
+
+
+async def test_reads_go_by_selectors_scopes_and_indexes():
+    found = []
+
+    async def reconcile(key, ctx):
+        for options in (ck.ListOptions(labels="a=1"), ck.ListOptions("other")):
+            found.append([each.metadata.name for each in await ctx.list(Secret, options)])
+        found.append([each.metadata.name for each in await ctx.list(Secret, index=("size", "1"))])
+        by_name = ck.ListOptions(fields={"metadata.name": "yy"})
+        found.append(
+            [each["metadata"]["name"] for each in await ctx.client.list("secrets", by_name)]
+        )
+        found.append((await ctx.get(Namespace, "other")).metadata.namespace)
+
+    cache = ck.CacheOptions(Secret, indexes={"size": lambda s: [str(len(s.metadata.name))]})
+    given = [
+        Secret(metadata=named("x", labels={"a": "1"})),
+        Secret(metadata=named("yy", namespace="other")),
+        Namespace(metadata=named("other")),
+    ]
+    made = ck.Manager(ck.Reconciler("plain", reconcile), caches=[cache])
+    assert (await rehearse(made, 7, given=given)).error is None
+    assert found == [["x"], ["yy"], ["x"], ["yy"], ""]
+
+
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        (lambda ctx: ctx.client.exec("pod", ["ls"]), "client.exec"),
+        (lambda ctx: ctx.client.logs("pod"), "client.logs"),
+        (lambda ctx: ctx.client.watch("pods"), "client.watch"),
+        (lambda ctx: ctx.client.api(object), "client.api"),
+        (lambda ctx: ctx.client.kinds(), "client.kinds"),
+        (lambda ctx: ctx.manager.restart([]), "manager.restart"),
+        (lambda ctx: ctx.client.patch("deploy", "a", {}, subresource="scale"), "a/scale"),
+        (lambda ctx: ctx.client.patch("cm", "a", {"x": [1]}, "strategic"), "strategic merge"),
+        (
+            lambda ctx: ctx.client.create(
+                {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview"}
+            ),
+            "a TokenReview",
+        ),
+    ],
+)
+async def test_what_takes_a_server_raises_even_if_the_reconcile_catches_it(action, words):
+    async def careless(ctx):
+        try:
+            await action(ctx)
+        except Exception:
+            return
+
+    with pytest.raises(NotImplementedError, match=f"rehearse cannot stand in for .*{words}"):
+        await doing(careless)
+
+
+async def test_a_run_that_waits_for_the_cluster_is_ended_and_located():
+    async def wait(ctx):
+        await ck.until(ctx.client, Secret, "never", bool)
+
+    with pytest.raises(ck.WaitTimeout, match=r"test_rehearse\.py.*nothing else changes"):
+        await doing(wait, timeout=1)
+
+
+async def test_a_kind_without_a_class_is_known_from_an_object_or_a_crd():
+    class Zone(ck.Resource, api_version="example.com/v1", scope="Cluster", plural="zonen"):
+        pass
+
+    zone = {"apiVersion": "example.com/v1", "kind": "Zone", "metadata": {"name": "z"}}
+    run = await doing(lambda ctx: ctx.apply(zone))
+    assert isinstance(run.error, ck.KindNotServed)
+    assert "give its CRD" in str(run.error)
+    run = await doing(lambda ctx: ctx.apply(zone), given=[ck.crd(Zone)])
+    assert "namespace" not in run.applied[0]["metadata"]
+    run = await doing(lambda ctx: ctx.apply(zone), controller={"owns": ["example.com/v1/Zone"]})
+    assert run.applied[0]["metadata"]["namespace"] == "default"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"op": "add", "path": "/a/-", "value": 3}, {"op": "add", "path": "/a/0", "value": 0}],
+        [{"op": "test", "path": "/b/c~1d", "value": 1}, {"op": "remove", "path": "/b/c~1d"}],
+        [{"op": "replace", "path": "/a/1", "value": {}}],
+        [
+            {"op": "move", "from": "/a/0", "path": "/b/x"},
+            {"op": "copy", "from": "/b", "path": "/c"},
+        ],
+    ],
+)
+def test_json_patches_agree_with_the_jsonpatch_package(steps):
+    obj = {"a": [1, 2], "b": {"c/d": 1}}
+    assert json_patched(obj, steps) == jsonpatch.apply_patch(obj, steps)
+
+
+async def test_stale_and_impossible_writes_fail_as_on_a_server():
+    stale = {"metadata": {"resourceVersion": "1"}}
+    for action, error in [
+        (lambda ctx: ctx.client.patch(ConfigMap, "a", stale), ck.Conflict),
+        (lambda ctx: ctx.client.delete(ConfigMap, "a", uid="other"), ck.Conflict),
+        (lambda ctx: ctx.client.patch(ConfigMap, "b", {}), ck.NotFound),
+        (lambda ctx: ctx.client.create(ConfigMap(metadata=named("a"))), ck.AlreadyExists),
+        (
+            lambda ctx: ctx.client.patch("cm", "a", [{"op": "remove", "path": "/x"}], "json"),
+            ck.Invalid,
+        ),
+    ]:
+        assert type((await doing(action)).error) is error
+    run = await doing(lambda ctx: ctx.client.create(keys(), dry_run=True))
+    assert (run.error, run.applied, len(run.objects)) == (None, [], 1)
+
+
+async def test_wrong_arguments_are_named():
+    [controller] = manager().runnables
+    with pytest.raises(TypeError, match="takes a Controller, a Reconciler or a Manager, not func"):
+        await rehearse(manager, web_app())
+    with pytest.raises(TypeError, match=r"reconciles web\.example\.com/v1/WebApp, not v1/Secret"):
+        await rehearse(controller, keys())
+    with pytest.raises(TypeError, match=r"write given=\[...\]"):
+        await rehearse(controller, web_app(), given=keys())
+    with pytest.raises(ValueError, match=r"needs metadata\.name"):
+        await rehearse(controller, web_app(), given=[Secret()])
+    with pytest.raises(ValueError, match="needs a time zone"):
+        await rehearse(controller, web_app(), now=datetime(2031, 1, 1))
+    with pytest.raises(ValueError, match="has 0 controllers"):
+        await rehearse(ck.Manager(), web_app())
