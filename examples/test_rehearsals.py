@@ -1,6 +1,7 @@
 """Each example's reconcile, on a real API server and in `rehearse`: the writes must be the same."""
 
 import contextlib
+import re
 import secrets
 from datetime import UTC, datetime, timedelta
 
@@ -10,17 +11,20 @@ import controllerkit as ck
 from controllerkit.controller import current_run, reporting, wrapping_runs
 from controllerkit.kinds.apps.v1 import Deployment, StatefulSet
 from controllerkit.kinds.batch.v1 import Job
-from controllerkit.kinds.core.v1 import Namespace, Secret, Service
+from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
 from controllerkit.manager import snapshot_of
 from controllerkit.testing import eventually, install, register_webhooks, rehearse
 from examples.cronjob import main as cronjob
 from examples.database import main as database
+from examples.gitops import main as gitops
 from examples.labeler import main as labeler
 from examples.lifespan import main as lifespan
 from examples.providers import main as providers
 from examples.replicator import main as replicator
 from examples.sync import main as sync
 from examples.webapp import main as webapp
+
+UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @pytest.fixture
@@ -37,10 +41,12 @@ def named(name, **more):
 
 
 def stable(value):
-    """Versions and the times of conditions differ by their nature."""
+    """Versions, new UIDs and the times of conditions differ by their nature."""
     if isinstance(value, dict):
         skipped = ("resourceVersion", "lastTransitionTime")
         return {name: stable(inner) for name, inner in value.items() if name not in skipped}
+    if isinstance(value, str):
+        return value if "\n" not in value else UID.sub("", value)  # In the record of a set.
     return [stable(each) for each in value] if isinstance(value, list) else value
 
 
@@ -152,13 +158,15 @@ async def test_replicator(client):
     source = await client.create(Secret(metadata=named("registry", **marks), data={"a": b"1"}))
 
     def run():
-        return both_ways(client, replicator.manager, source, Namespace, namespaces=[other])
+        return both_ways(
+            client, replicator.manager, source, Namespace, ConfigMap, namespaces=[other]
+        )
 
-    assert await run() == ["create Secret"]
+    assert "apply Secret" in await run()
     await client.patch(Secret, "registry", {"stringData": {"a": "2"}})
-    assert await run() == ["update Secret"]
+    assert await run() == ["apply Secret"]
     await client.delete(Secret, "registry")
-    assert await run() == ["delete Secret"]
+    assert "delete Secret" in await run()
 
 
 async def test_cronjob(client):
@@ -178,6 +186,27 @@ async def test_sync(client, tmp_path, monkeypatch):
     spec = sync.SyncSpec(kinds=["v1/ConfigMap"])
     backup = await client.create(sync.Sync(metadata=named(client.namespace), spec=spec))
     assert await both_ways(client, sync.manager, backup) == ["patch status"]
+
+
+async def test_gitops(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("BUNDLE_DIR", str(tmp_path))
+    (tmp_path / "shop").mkdir()
+    for name, kind in (("a", "ConfigMap"), ("b", "Secret")):
+        text = f"{{apiVersion: v1, kind: {kind}, metadata: {{name: {name}}}}}"
+        (tmp_path / "shop" / f"{name}.yaml").write_text(text)
+    await install(client, gitops.Bundle)
+    spec = gitops.BundleSpec(folder="shop")
+    bundle = await client.create(gitops.Bundle(metadata=named("shop"), spec=spec))
+
+    def run():
+        return both_ways(client, gitops.manager, bundle, ConfigMap, Secret)
+
+    assert {"apply ConfigMap", "apply Secret"} < set(await run())
+    assert await run() == []
+    (tmp_path / "shop" / "b.yaml").unlink()
+    assert "delete Secret" in await run()
+    await client.delete(gitops.Bundle, "shop")
+    assert "delete ConfigMap" in await run()
 
 
 async def test_providers(client, tmp_path):

@@ -3,14 +3,28 @@ import subprocess
 import sys
 from pathlib import Path
 
-TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
+TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
 
 
-def test_the_tutorials_operator_passes_the_tutorials_test(tmp_path):
-    blocks = re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
-    for name, source in blocks:
-        (tmp_path / name).write_text(source)
-    command = [sys.executable, "-m", "pytest", "-q"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def passes(folder, *arguments):
+    command = [sys.executable, "-m", *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "1 passed" in result.stdout
+    return result.stdout
+
+
+def side(hunk, marks):
+    return "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] in marks)
+
+
+def test_the_tutorials_project_passes_its_tests_after_the_tutorials_edits(tmp_path):
+    command = re.search(r"(?m)^controllerkit new .*", TUTORIAL)[0].split()
+    passes(tmp_path, *command)
+    project = tmp_path / command[2]
+    for name, diff in re.findall(r"```diff\n--- (\S+)\n(.*?)```", TUTORIAL, re.DOTALL):
+        text = (project / name).read_text()
+        for hunk in diff.split("@@\n"):
+            assert text.count(side(hunk, " -")) == 1
+            text = text.replace(side(hunk, " -"), side(hunk, " +"))
+        (project / name).write_text(text)
+    assert "3 passed" in passes(project, "pytest", "-q")

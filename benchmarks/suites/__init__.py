@@ -2,6 +2,7 @@
 
 from benchmarks.suites import (
     caching,
+    developing,
     fleet,
     inventory,
     listing,
@@ -17,6 +18,8 @@ BENCHMARKS = {
     for benchmark in (
         local.QUEUE,
         local.IMPORT,
+        developing.REHEARSE,
+        developing.DEV,
         inventory.QUERY,
         operating.OPERATOR,
         caching.CACHE,

@@ -236,6 +236,23 @@ async def test_a_kind_without_a_class_is_known_from_an_object_or_a_crd():
     assert run.applied[0]["metadata"]["namespace"] == "default"
 
 
+async def test_a_set_with_a_crd_is_applied_in_order_and_pruned_in_the_next_call():
+    class Zone(ck.Resource, api_version="example.com/v1", scope="Cluster"):
+        pass
+
+    zone = {"apiVersion": "example.com/v1", "kind": "Zone", "metadata": {"name": "z"}}
+    objects = [zone, ck.to_dict(keys()), ck.crd(Zone)]
+    run = await doing(lambda ctx: ctx.apply_set("all", objects))
+    assert (run.error, run.waiting) == (None, None)
+    first, *rest = [each["kind"] for each in run.applied]
+    assert (first, sorted(rest)) == ("CustomResourceDefinition", ["Secret", "Zone"])
+
+    run = await doing(lambda ctx: ctx.apply_set("all", objects[1:]), given=run.objects)
+    assert (run.error, run.applied, [each["kind"] for each in run.deleted]) == (None, [], ["Zone"])
+    run = await doing(lambda ctx: ctx.delete_set("all"), given=run.objects)
+    assert (run.error, [each["kind"] for each in run.deleted]) == (None, ["Secret"])
+
+
 @pytest.mark.parametrize(
     "steps",
     [

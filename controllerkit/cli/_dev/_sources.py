@@ -22,8 +22,8 @@ Stamp = tuple[int, int, int]
 def import_folders() -> list[str]:
     """The folders in which this process has looked for modules, bar those of installed code."""
     installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
-    installed += [*site.getsitepackages(), site.getusersitepackages(), Path(__file__).parents[2]]
-    roots = [Path(each).resolve() for each in installed]
+    installed += [*site.getsitepackages(), site.getusersitepackages()]
+    roots = [Path(each).resolve() for each in installed] + [Path(__file__).resolve().parents[2]]
     folders = (Path(each).resolve() for each in list(sys.path_importer_cache))
     return [str(f) for f in folders if not any(map(f.is_relative_to, roots)) and f.is_dir()]
 

@@ -45,6 +45,7 @@ def render(name: str, group: str, kind: str, needed: str) -> dict[Path, str]:
         "kind": kind,
         "plural": guess_plural(kind),
         "kind_in_yaml": f'"{kind}"' if kind.lower() in _NOT_TEXT_IN_YAML else kind,
+        "kind_in_import": kind if len(package + kind) <= 83 else f"(\n    {kind},\n)",
         "requirement_in_toml": json.dumps(needed, ensure_ascii=False),
         "requirement_in_shell": shlex.quote(needed),
     }

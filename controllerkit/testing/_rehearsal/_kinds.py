@@ -1,8 +1,8 @@
 """The kinds that a rehearsal knows: built-in ones, classes, and those that its inputs name."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, cast
 
 from controllerkit.client import ApiResource
 from controllerkit.errors import ConfigError, KindNotServed
@@ -62,7 +62,7 @@ class Kinds:
         )
 
     def _find(self, kind: Kind, guess: bool) -> ApiResource:
-        if (resource := _known_anywhere(kind)) is not None:
+        if (resource := _known_anywhere(cast(Hashable, kind))) is not None:
             return resource
         if (gvk := gvk_of(kind)) is None:
             for (group, plural), resource in self._by_path.items():
