@@ -16,6 +16,7 @@ from controllerkit.manager import snapshot_of
 from controllerkit.testing import eventually, install, register_webhooks, rehearse
 from examples.cronjob import main as cronjob
 from examples.database import main as database
+from examples.fleet import main as fleet
 from examples.gitops import main as gitops
 from examples.labeler import main as labeler
 from examples.lifespan import main as lifespan
@@ -207,6 +208,12 @@ async def test_gitops(client, tmp_path, monkeypatch):
     assert "delete Secret" in await run()
     await client.delete(gitops.Bundle, "shop")
     assert "delete ConfigMap" in await run()
+
+
+async def test_fleet():
+    policy = fleet.Policy(metadata=named("limits"), spec=fleet.PolicySpec(hard={}))
+    with pytest.raises(NotImplementedError, match="cannot stand in for a fleet"):
+        await rehearse(fleet.manager(), policy)
 
 
 async def test_providers(client, tmp_path):

@@ -58,6 +58,8 @@ def line_of(report: RunReport, home: str | None = None) -> Line:
     """The namespace `home` is left out, and so is the name of an object that has the key's."""
     key = report.key
     name = key.name if isinstance(key, Key) and key.namespace == home else str(key)
+    if report.cluster is not None:
+        name += f" in {report.cluster}"
     cause = str(report.cause)
     if isinstance(change := report.cause, ObjectChange):
         cause = f"{change.verb} of {change.kind.rpartition('/')[2]}{_other(change.key, key)}"

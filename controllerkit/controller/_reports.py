@@ -22,6 +22,7 @@ class RunReport:
     """One run that has ended. `writes` are those that the server accepted, in order."""
 
     controller: str
+    cluster: str | None
     key: Any
     cause: Trigger | ObjectChange
     attempt: int
@@ -63,6 +64,7 @@ def reporting(listener: Callable[[RunReport], None]) -> Wrapper:
             schedule, run.written = run.schedule, []
             report = RunReport(
                 controller=schedule.name,
+                cluster=schedule.cluster,
                 key=key,
                 cause=schedule.cause(key),
                 attempt=schedule.queue.retries(key) + 1,

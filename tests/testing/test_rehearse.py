@@ -192,6 +192,7 @@ async def test_reads_go_by_selectors_scopes_and_indexes():
         (lambda ctx: ctx.client.watch("pods"), "client.watch"),
         (lambda ctx: ctx.client.api(object), "client.api"),
         (lambda ctx: ctx.client.kinds(), "client.kinds"),
+        (lambda ctx: ctx.on("eu"), "ctx.on"),
         (lambda ctx: ctx.manager.restart([]), "manager.restart"),
         (lambda ctx: ctx.client.patch("deploy", "a", {}, subresource="scale"), "a/scale"),
         (lambda ctx: ctx.client.patch("cm", "a", {"x": [1]}, "strategic"), "strategic merge"),
@@ -299,5 +300,7 @@ async def test_wrong_arguments_are_named():
         await rehearse(controller, web_app(), given=[Secret()])
     with pytest.raises(ValueError, match="needs a time zone"):
         await rehearse(controller, web_app(), now=datetime(2031, 1, 1))
+    with pytest.raises(NotImplementedError, match="per_cluster"):
+        await rehearse(ck.Controller(Secret, print, per_cluster=True), keys())
     with pytest.raises(ValueError, match="has 0 controllers"):
         await rehearse(ck.Manager(), web_app())

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from controllerkit._checks import check_positive
 from controllerkit.apply import RECORD_LABEL
@@ -93,6 +93,8 @@ async def rehearse(
     kinds = Kinds()
     store = Store(kinds, lambda: (now or datetime.now(UTC)).astimezone(UTC))
     backend = Backend(kinds, store)
+    if isinstance(own, Controller) and own.per_cluster:
+        backend.refuse("a per_cluster controller")
     home = _home(obj, settings) if isinstance(own, Controller) else "default"
     manager = _Manager(backend, own, settings, home, caches=caches, sync_timeout=timeout)
     if now is not None:
@@ -124,21 +126,34 @@ class _Manager(Manager):
         **keywords: Any,
     ) -> None:
         if settings is not None:
-            keywords |= {"name": settings.name, "namespaces": settings.namespaces}
+            keywords |= {"name": settings.name, "namespaces": settings.scope}
             keywords |= {"builder": settings.builder}
         super().__init__(own, client=RehearsalClient(backend, home), drain_timeout=0, **keywords)
-        self._backend = backend
+        self.backend = backend
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> NoReturn:
-        self._backend.refuse("manager.start")
+        self.backend.refuse("manager.start")
 
     async def stop(self, *runnables: Any) -> NoReturn:
-        self._backend.refuse("manager.stop")
+        self.backend.refuse("manager.stop")
 
     async def restart(self, kinds: Iterable[Any], force: bool = False) -> bool:
         if self.builder is None:
-            self._backend.refuse("manager.restart, unless it is given the manager with its builder")
+            self.backend.refuse("manager.restart, unless it is given the manager with its builder")
         return await super().restart(kinds, force)
+
+
+class _NoFleet:
+    """Takes the place of the other clusters, which would otherwise look like an empty fleet."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def names(self, run: object) -> NoReturn:
+        self._backend.refuse("a fleet, as in ctx.clusters")
+
+    def view(self, run: object, name: str | None) -> NoReturn:
+        self._backend.refuse("a fleet, as in ctx.on")
 
 
 class _OneRun:
@@ -148,7 +163,7 @@ class _OneRun:
     runner: Runner
 
     def __init__(
-        self, manager: Manager, own: Reconciler[Any], key: Any, ended: Mapping[str, object]
+        self, manager: _Manager, own: Reconciler[Any], key: Any, ended: Mapping[str, object]
     ) -> None:
         self.key = key
         self.own = own
@@ -184,6 +199,7 @@ class _OneRun:
             for runner, *_ in snapshot_of(self._manager).controllers:
                 if runner.reconciler is self.own and runner.schedule is run.schedule:
                     self.runner, runner.tasks.stand_in = runner, self._note_task
+                    runner.view.others = cast(Any, _NoFleet(self._manager.backend))
                     return await reported(key)
             return None
 
