@@ -4,10 +4,13 @@ import contextlib
 import re
 import secrets
 from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from pprint import pformat
 
 import pytest
 
 import controllerkit as ck
+from controllerkit.apply import SET_LABEL
 from controllerkit.controller import current_run, reporting, wrapping_runs
 from controllerkit.kinds.apps.v1 import Deployment, StatefulSet
 from controllerkit.kinds.batch.v1 import Job
@@ -51,9 +54,15 @@ def stable(value):
     return [stable(each) for each in value] if isinstance(value, list) else value
 
 
+def in_set(write):
+    return SET_LABEL in (write[4] or {}).get("metadata", {}).get("labels", ())
+
+
 def summary(report):
     writes = [each.write for each in report.writes]
     sent = [(w.verb, w.resource.gvk, w.key, w.subresource, stable(w.body)) for w in writes]
+    # A set sends the objects of one phase at once, so their replies come in any order.
+    sent = [w for many, ws in groupby(sent, in_set) for w in (sorted(ws, key=str) if many else ws)]
     return sent, report.result, str(report.waiting), repr(report.error)
 
 
@@ -92,7 +101,7 @@ async def both_ways(client, factory, obj, *kinds, ahead=0, namespaces=()):
             await stack.enter_async_context(manager)
             await eventually(lambda: len(reports) == 2)
     rehearsed, real = map(summary, reports)
-    assert rehearsed == real
+    assert pformat(rehearsed).splitlines() == pformat(real).splitlines()
     assert reports[1].error is None
     return [f"{verb} {subresource or gvk.kind}" for verb, gvk, _, subresource, _ in real[0]]
 

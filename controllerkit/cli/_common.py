@@ -51,12 +51,18 @@ def console(*, stderr: bool = False) -> "Console":
     )
 
 
-def say(out: "Console", *parts: str | tuple[str, str]) -> None:
-    """Print a line of styled pieces. A closed pipe raises, where rich by itself would exit."""
+def say(out: "Console", *parts: str | tuple[str, str], crop: bool = False) -> None:
+    """Print a line of styled pieces. A closed pipe raises, where rich by itself would exit.
+
+    With `crop`, what does not fit a terminal's width is left out.
+    """
     from rich.text import Text
 
+    text = Text.assemble(*parts)
+    if crop and out.is_terminal:
+        text.truncate(max(out.width, 100), overflow="ellipsis")
     with out.capture() as captured:
-        out.print(Text.assemble(*parts))
+        out.print(text)
     click.echo(captured.get(), nl=False, color=True)
 
 

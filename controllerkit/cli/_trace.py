@@ -87,15 +87,15 @@ async def traced(
     def show(report: RunReport) -> None:
         # A reader that has gone away must not fail the operator's reconciles.
         with suppress(OSError):
-            say_with_time(out, *line_of(report, home).parts())
+            say_with_time(out, *line_of(report, home).parts(), crop=bool(report.waiting))
 
     with wrapping_runs(reporting(show)):
         async with target as manager:
             yield manager
 
 
-def say_with_time(out: "Console", *parts: tuple[str, str]) -> None:
-    say(out, (time.strftime("%H:%M:%S "), "dim"), *parts)
+def say_with_time(out: "Console", *parts: tuple[str, str], crop: bool = False) -> None:
+    say(out, (time.strftime("%H:%M:%S "), "dim"), *parts, crop=crop)
 
 
 def _other(other: Key, key: object) -> str:

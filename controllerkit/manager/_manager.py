@@ -73,6 +73,8 @@ class Manager:
     gives up its Leases and fails `/healthz`.
     """
 
+    is_rehearsal = False  # The test kit's has no permissions to check, and no Lease to guard.
+
     def __init__(
         self,
         *runnables: Any,
@@ -323,7 +325,8 @@ class Manager:
     async def _boot(self) -> None:
         from controllerkit.manager.rbac._check import check_permissions
 
-        self._resources.enter_context(self._watchdog)
+        if not self.is_rehearsal:
+            self._resources.enter_context(self._watchdog)
         if self._owns_client:
             self._base_client.raw.link.hold()
             self._resources.push_async_callback(self._base_client.close)
@@ -334,7 +337,8 @@ class Manager:
 
             server = serving(lambda: snapshot_of(self), self._watchdog, self.http)
             self.http = await self._resources.enter_async_context(server)
-        await check_permissions(self)
+        if not self.is_rehearsal:
+            await check_permissions(self)
         await self._hub.caches.follow_selector()
         if self._members is not None:
             await self._members.open()

@@ -158,10 +158,11 @@ def _on_loopback(address: str) -> str:
 
 
 def _quieten_library() -> None:
-    """Drop controllerkit's own routine log lines, which the trace repeats. The operator's stay."""
+    """Drop controllerkit's routine log lines, and those that the trace repeats."""
 
     def drop(logger: object, method: str, line: MutableMapping[str, Any]) -> Any:
-        if line.pop("pathname").startswith(_LIBRARY) and method == "info":
+        failed_run = method == "error" and "woken_by" in line and "exception" not in line
+        if line.pop("pathname").startswith(_LIBRARY) and (method == "info" or failed_run):
             raise structlog.DropEvent
         return line
 

@@ -5,15 +5,16 @@ What takes a server is refused. The refusal is kept, so code that catches it can
 
 import asyncio
 import secrets
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, NoReturn, Self
 
 import msgspec
 
-from controllerkit.client import ApiResource, Client, RawClient
+from controllerkit.client import ApiResource, Client, ListReply, RawClient, RawPage, split_members
 from controllerkit.client.config import Config, Credentials
 from controllerkit.client.transport import Reply, Request, Stream
-from controllerkit.errors import ApiError, Unreachable
+from controllerkit.errors import ApiError
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 from controllerkit.testing import _requests
 from controllerkit.testing._http import Head
@@ -48,33 +49,35 @@ class Backend:
 
     def answer(self, request: _requests.Request) -> Json:
         resource = self.kinds.at(request.group, request.resource)
-        if request.group in _REVIEW_GROUPS:
-            if resource is None:
-                raise Unreachable("no server")  # The manager then skips its check of permissions.
+        if resource is not None and request.group in _REVIEW_GROUPS:
             self.refuse(f"a {resource.gvk.kind}")
-        if resource is None or request.subresource not in ("", "status"):
+        of_one = request.name or request.verb == "create"
+        if resource is None or not of_one or request.subresource not in ("", "status"):
             self.refuse(f"{request.method} {request.path}")
+        version = "/".join(request.path.split("/")[2 : 4 if request.group else 3])
         store, key = self.store, Key(request.namespace, request.name)
         dry_run, content_type = "dryRun" in request.query, request.headers.get("content-type", "")
-        if request.verb == "list":
-            found = store.select(resource, key.namespace, ListOptions.from_query(request.query))
-            items = [self._in_version(request, obj) for obj in found]
-            if "PartialObjectMetadata" in request.headers["accept"]:
-                items = [{"metadata": obj["metadata"]} for obj in items]
-            return {"metadata": {"resourceVersion": store.version}, "items": items}
         if request.verb == "get":
-            return self._in_version(request, store.get(resource, key))
+            return self._in_version(version, store.get(resource, key))
         if request.verb == "delete":
             return store.delete(resource, key, request.body or {}, dry_run)
         if "strategic" in content_type and needs_schema(request.body):
             self.refuse("a strategic merge patch of a list, which takes the kind's schema")
         how, manager = _HOW.get(content_type, request.verb), request.query["fieldManager"]
         change = Change(how, request.body, manager, bool(request.subresource), dry_run)
-        return self._in_version(request, store.write(resource, key, change))
+        return self._in_version(version, store.write(resource, key, change))
 
-    def _in_version(self, request: _requests.Request, obj: Json) -> Json:
-        if f"/{obj['apiVersion']}/" not in request.path:
-            self.refuse(f"converting a {obj['kind']} from {obj['apiVersion']} for {request.path}")
+    def page(self, resource: ApiResource, options: ListOptions, metadata_only: bool) -> Json:
+        """All that matches, whatever the limit."""
+        found = self.store.select(resource, options)
+        items = [self._in_version(resource.gvk.api_version, obj) for obj in found]
+        if metadata_only:
+            items = [{"metadata": obj["metadata"]} for obj in items]
+        return {"metadata": {"resourceVersion": self.store.version}, "items": items}
+
+    def _in_version(self, version: str, obj: Json) -> Json:
+        if obj["apiVersion"] != version:
+            self.refuse(f"converting a {obj['kind']} from {obj['apiVersion']} to {version}")
         return obj
 
 
@@ -117,13 +120,30 @@ class _Raw(RawClient):
         super().__init__(like.link, like.field_manager, like.hooks, like.priority)
         self.backend = backend
 
+    @asynccontextmanager
+    async def watch(self, *args: Any, **keywords: Any) -> AsyncIterator[Any]:
+        """It never has an event. Caches learn of the run's writes from their replies."""
+        yield _Silence()
+
+    async def open_list(
+        self, resource: ApiResource, options: ListOptions, *, metadata_only: bool = False
+    ) -> ListReply:
+        """Every cache starts with this, so it skips the way through a URL."""
+        page = self.backend.page(resource, options, metadata_only)
+        return ListReply(Stream(_Body(msgspec.json.encode(page))), f"list {resource}")
+
+    async def list(
+        self, resource: ApiResource, options: ListOptions, *, metadata_only: bool = False
+    ) -> RawPage:
+        page = self.backend.page(resource, options, metadata_only)
+        items = [split_members(msgspec.json.encode(item)) for item in page["items"]]
+        return RawPage(items, page["metadata"]["resourceVersion"], None)
+
     async def send(self, request: Request) -> Reply:
         if request.before is not None:
             request.before()
         head = Head(f"{request.method} {request.target} HTTP/1.1", list(request.headers))
         asked = _requests.read_request(head, request.body or b"", 0)
-        if asked.verb == "watch":
-            return Reply(200, {}, b"", Stream(_Body(None)))
         try:
             status, answer = 200, self.backend.answer(asked)
         except ApiError as error:
@@ -133,19 +153,25 @@ class _Raw(RawClient):
         return Reply(status, {}, body, Stream(_Body(body)))
 
 
+class _Silence:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        return await asyncio.get_running_loop().create_future()
+
+
 class _Body:
-    """A response. A watch's never comes: caches learn of the run's writes from their replies."""
+    """A response that has arrived whole."""
 
     status = 200
     native = None
 
-    def __init__(self, data: bytes | None) -> None:
+    def __init__(self, data: bytes) -> None:
         self.headers: dict[str, str] = {}
         self._data = data
 
     async def read(self) -> bytes:
-        while self._data is None:
-            await asyncio.Event().wait()
         data, self._data = self._data, b""
         return data
 

@@ -117,6 +117,8 @@ async def rehearse(
 class _Manager(Manager):
     """It has the settings that change what a run reads and writes, and no others."""
 
+    is_rehearsal = True
+
     def __init__(
         self,
         backend: Backend,
@@ -148,6 +150,9 @@ class _NoFleet:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+
+    def caches(self) -> list[Any]:
+        return []
 
     def names(self, run: object) -> NoReturn:
         self._backend.refuse("a fleet, as in ctx.clusters")

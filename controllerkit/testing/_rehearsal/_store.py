@@ -73,17 +73,17 @@ class Store:
             raise _refusal(404, "NotFound", resource, key, "not found")
         return obj
 
-    def select(self, resource: ApiResource, namespace: str, options: ListOptions) -> list[Json]:
-        group, plural, _ = place_of(resource, Key("", ""))
-        return [
-            obj
-            for place in sorted(p for p in self.objects if p[:2] == (group, plural))
-            if namespace in ("", place.key.namespace)
-            and options.label_selector.matches(
-                (obj := self.objects[place])["metadata"].get("labels")
-            )
+    def select(self, resource: ApiResource, options: ListOptions) -> list[Json]:
+        namespace = options.namespace if resource.namespaced else None
+        found = {
+            place.key: obj
+            for place, obj in self.objects.items()
+            if place == place_of(resource, place.key)
+            and namespace in (None, place.key.namespace)
+            and options.label_selector.matches(obj["metadata"].get("labels"))
             and options.field_selector.matches(obj)
-        ]
+        }
+        return [found[key] for key in sorted(found)]
 
     def write(self, resource: ApiResource, key: Key, change: Change) -> Json:
         if not key.name:
