@@ -45,6 +45,7 @@ nav:
       - from-go.md
   - Write:
       - controllers.md
+      - blocking.md
       - sets.md
       - kinds.md
       - client.md

@@ -1,6 +1,7 @@
 """Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
 
 from benchmarks.suites import (
+    blocking,
     caching,
     developing,
     fleet,
@@ -20,6 +21,8 @@ BENCHMARKS = {
         local.IMPORT,
         developing.REHEARSE,
         developing.DEV,
+        blocking.TASKS,
+        blocking.BLOCKING,
         inventory.QUERY,
         operating.OPERATOR,
         caching.CACHE,

@@ -6,6 +6,7 @@ from typing import Any
 
 from controllerkit._bounded import BoundedDict
 from controllerkit.controller._pacing import Pacer
+from controllerkit.controller.threads._pool import ThreadPool
 
 _REMEMBERED_CONTROLLERS = 256
 
@@ -38,6 +39,7 @@ class Runtime:
         self.clock = Clock()
         self.wrap: Callable[[Any], Any] = lambda call: call
         self.pacer = Pacer()
+        self.threads = ThreadPool()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
 
 

@@ -327,6 +327,7 @@ class Manager:
 
         if not self.is_rehearsal:
             self._resources.enter_context(self._watchdog)
+        self._resources.callback(self._runtime.threads.close)
         if self._owns_client:
             self._base_client.raw.link.hold()
             self._resources.push_async_callback(self._base_client.close)

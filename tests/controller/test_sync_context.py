@@ -6,6 +6,7 @@ import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio.from_thread
 import pytest
 from kubernetes_asyncio.client import CoreV1Api
 
@@ -152,6 +153,18 @@ async def test_no_controller_waits_for_the_threads_of_another():
             for key in range(45):
                 jobs.enqueue(key)
         await settle(manager, 40)
+    await eventually(lambda: not any("controllerkit" in t.name for t in threading.enumerate()))
+
+
+async def test_a_function_without_a_context_can_still_come_back_through_anyio():
+    seen = []
+    jobs = ck.Reconciler(
+        "jobs", lambda key: seen.append(anyio.from_thread.run(asyncio.sleep, 0, key))
+    )
+    async with ck.Manager(jobs) as manager:
+        jobs.enqueue("a")
+        await settle(manager)
+    assert seen == ["a"]
 
 
 async def test_a_mix_of_the_two_styles_is_told_what_is_wrong():

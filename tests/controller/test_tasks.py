@@ -1,6 +1,7 @@
 """`ensure_task` keeps a function running for a key, and never two of one name."""
 
 import asyncio
+import gc
 import threading
 from contextlib import suppress
 from itertools import pairwise
@@ -10,6 +11,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
+from controllerkit.controller import Run
 from controllerkit.manager import snapshot_of
 from controllerkit.testing import settle
 from tests.support import eventually, virtual_time
@@ -163,6 +165,22 @@ async def test_a_successor_waits_for_a_task_that_is_slow_to_stop_and_repeats_non
         await asyncio.sleep(10)
         assert notes == ["start", "once", "release", "end", "start"]
     assert notes[-1] == "end" and not snapshot_of(manager).abandoned
+
+
+@virtual_time
+async def test_it_keeps_nothing_of_the_run_that_started_it():
+    async def reconcile(key, ctx):
+        ctx.ensure_task("d", Daemon())
+
+    jobs = ck.Reconciler("jobs", reconcile, workers=1)
+    async with ck.Manager(jobs) as manager:
+        for key in range(20):
+            jobs.enqueue(key)
+        await asyncio.sleep(1)
+        gc.collect()
+        schedule = runner_of(manager).schedule
+        kept = [x.key for x in gc.get_objects() if type(x) is Run and x.schedule is schedule]
+        assert kept in ([], [19])  # An idle worker still has its last run.
 
 
 @virtual_time

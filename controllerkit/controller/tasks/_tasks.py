@@ -4,9 +4,9 @@ Of the tasks with one key and name, at most one runs, even across a reconciler a
 One that was told to stop counts as running until its code has ended.
 """
 
-import asyncio
+import contextvars
 from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -39,6 +39,8 @@ class Tasks:
         self._supervisor: Supervisor[Job] = Supervisor(self._crashed)
         self._halted = False
         self._errors = 0
+        # For callbacks. A caller's context would keep its run alive, with all that it has read.
+        self._context = contextvars.Context()
 
     @property
     def any_alive(self) -> bool:
@@ -181,14 +183,11 @@ class Tasks:
             earlier.pass_on = partial(self._start, key, name)
         else:
             job.state = TaskState.RUNNING
-            work = schedule.runtime.pacer.run(partial(self._attempts, job), self)
+            work = schedule.runtime.pacer.run(lambda: attempts(run, self._count), self)
             task = self._supervisor.spawn(job, work)
             run = TaskRun(schedule, key, task, monotonic(), job=job)
             self._alive.setdefault(key, {})[name] = run
-            task.add_done_callback(partial(self._ended, run))
-
-    def _attempts(self, job: Job) -> Coroutine[Any, Any, None]:
-        return attempts(self._run_of(job), self._count)
+            task.add_done_callback(lambda _: self._ended(run), context=self._context)
 
     def _count(self) -> None:
         self._errors += 1
@@ -197,7 +196,7 @@ class Tasks:
         if job.state is not TaskState.STOPPING:
             Logger(**self._run_of(job).log_fields()).failure("task ended unexpectedly", error)
 
-    def _ended(self, run: TaskRun, _: asyncio.Task[None]) -> None:
+    def _ended(self, run: TaskRun) -> None:
         job, name = run.job, run.job.task.name
         _pop(self._alive, run.key, name)
         if self.wanted.get(run.key, {}).get(name) is job:

@@ -8,10 +8,10 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
+from queue import SimpleQueue
 from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,6 +25,8 @@ from controllerkit.errors import PermanentError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_Answers = SimpleQueue[tuple[Any, Exception | None]]  # A call's result, or its error.
+
 _END: Any = object()
 
 
@@ -37,7 +39,7 @@ class Portal:
         self._loop_thread = get_ident()
         # The fence and the tracker find the run in here, even if the user's own pool calls.
         self._context = contextvars.copy_context()
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._calls: dict[asyncio.Task[Any], _Answers] = {}
         self._generators: set[AsyncGenerator[Any, None]] = set()
         self._closed = False
 
@@ -83,8 +85,13 @@ class Portal:
                 self.wait(end)
 
     def cancel_calls(self) -> None:
-        for task in self._calls:
+        for task, answers in self._calls.items():
             task.cancel()
+            # One that is cancelled before its first step would never answer.
+            task.add_done_callback(partial(self._refuse, answers))
+
+    def _refuse(self, answers: _Answers, _: object) -> None:
+        answers.put((None, self._refusal() or Revoked()))
 
     async def close(self) -> None:
         self._closed = True
@@ -94,7 +101,7 @@ class Portal:
     async def _end_leftovers(self) -> None:
         self.cancel_calls()
         if self._calls:
-            await asyncio.wait(self._calls)
+            await asyncio.wait(list(self._calls))
         while self._generators:
             await self._generators.pop().aclose()
 
@@ -108,54 +115,67 @@ class Portal:
             raise refusal
         if get_ident() == self._loop_thread:
             raise RuntimeError("this call blocks, so it cannot be made from async code")
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        self._loop.call_soon_threadsafe(self._start, function, outcome, context=self._context)
-        return outcome.result()
+        answers: _Answers = SimpleQueue()
+        self._loop.call_soon_threadsafe(self._start, function, answers, context=self._context)
+        result, error = answers.get()
+        if error is not None:
+            raise error
+        return result
 
-    def _start(self, function: Callable[[], Any], outcome: concurrent.futures.Future[Any]) -> None:
+    def _start(self, function: Callable[[], Any], answers: _Answers) -> None:
         if (refusal := self._refusal()) is not None:
-            outcome.set_exception(refusal)
-            return
-        task = self._loop.create_task(call(function))
-        self._calls.add(task)
-        task.add_done_callback(partial(self._answer, outcome))
-
-    def _answer(self, outcome: concurrent.futures.Future[Any], task: asyncio.Task[Any]) -> None:
-        self._calls.remove(task)
-        if task.cancelled():
-            outcome.set_exception(self._refusal() or Revoked())
-        elif (error := task.exception()) is not None:
-            outcome.set_exception(error)
+            answers.put((None, refusal))
         else:
-            outcome.set_result(task.result())
+            self._calls[self._loop.create_task(self._answer(function, answers))] = answers
+
+    async def _answer(self, function: Callable[[], Any], answers: _Answers) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            answers.put((await call(function), None))
+        except asyncio.CancelledError:
+            self._refuse(answers, task)
+        except Exception as error:
+            answers.put((None, error))
+        finally:
+            self._calls.pop(task, None)
 
 
 async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | None = None) -> Any:
     """Call `function` for the current run. A cancellation is raised once the thread has ended."""
     run = current_run.get()
     assert run is not None
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
-    def enter() -> Any:
-        run.thread = get_ident()
-        return function(*args)
+    def enter() -> None:
+        if outcome.set_running_or_notify_cancel():
+            run.thread = get_ident()
+            try:
+                outcome.set_result(function(*args))
+            except StopIteration as error:  # It could not pass through a coroutine.
+                outcome.set_exception(RuntimeError(f"the function raised {error!r}"))
+            except BaseException as error:
+                outcome.set_exception(error)
 
-    # The number of workers is the only limit, so no controller waits for another's threads.
-    limiter = anyio.CapacityLimiter(math.inf)
     run.thread = 0
-    work = asyncio.create_task(anyio.to_thread.run_sync(enter, limiter=limiter))
     try:
-        await asyncio.wait([work])
+        if portal is not None:
+            await run.schedule.runtime.threads.run(enter)
+        else:
+            # With no portal, its way back is `anyio.from_thread`, which needs a thread of anyio's.
+            await anyio.to_thread.run_sync(enter, limiter=anyio.CapacityLimiter(1))
     except asyncio.CancelledError:
         run.revoked = True
         if portal is not None:
             portal.cancel_calls()
-        await finish(_outlast(work))
+        if not outcome.cancel():
+            await finish(_outlast(outcome))
         raise
     finally:
         run.thread, run.revoked = None, False
         if portal is not None:
             await portal.close()
-    result = work.result()
+    result = outcome.result()
     if not inspect.iscoroutine(result):
         return result
     if portal is None:
@@ -167,7 +187,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
     )
 
 
-async def _outlast(work: asyncio.Task[Any]) -> None:
+async def _outlast(outcome: concurrent.futures.Future[Any]) -> None:
     with suppress(Revoked):
-        if inspect.iscoroutine(result := await work):
+        if inspect.iscoroutine(result := await asyncio.wrap_future(outcome)):
             result.close()
