@@ -38,34 +38,33 @@ plugins:
             filters: ["!^_"]
 
 nav:
-  - Start:
+  - Getting started:
       - Overview: index.md
       - tutorial.md
+      - controllers.md
       - from-kopf.md
       - from-go.md
-  - Write:
-      - controllers.md
-      - blocking.md
-      - sets.md
+  - How-to:
       - kinds.md
-      - client.md
+      - sets.md
+      - blocking.md
+      - admission.md
       - changing-kinds.md
       - namespaces.md
       - fleet.md
-      - streams.md
-      - admission.md
       - testing.md
-  - Run:
       - production.md
       - replicas.md
       - upgrading.md
-  - Tools:
+      - streams.md
       - inventory.md
       - variants.md
-  - Look up:
-      - guarantees.md
-      - limits.md
-      - performance.md
-      - compatibility.md
-      - architecture.md
+  - Reference:
+      - client.md
       - reference.md
+      - limits.md
+      - compatibility.md
+  - Internals:
+      - architecture.md
+      - guarantees.md
+      - performance.md
