@@ -1,15 +1,20 @@
-"""Replies past the limits, at their real sizes, read by a process whose memory is capped."""
+"""Memory stays bounded: under a cap while replies pass the limits, and after failed watches."""
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import sys
 import zlib
+from types import FrameType
 
 import pytest
 from aiohttp import web
 
+import controllerkit as ck
+from controllerkit.testing import FaultProxy
 from tests.client.servers import Authority, Recorder, kubeconfig, save
+from tests.watch.support import MAPS, ours
 
 PROGRAM = """
 import asyncio, resource, sys
@@ -96,3 +101,26 @@ async def test_memory_stays_under_a_cap(tmp_path, reply, megabytes, result):
         )
         output, _ = await process.communicate()
     assert output.decode().strip().endswith(result), output.decode()
+
+
+async def test_watches_that_fall_silent_on_http1_leave_no_frames_behind(
+    control_plane, kube_namespace
+):
+    def frames():
+        gc.collect()
+        return sum(
+            type(each) is FrameType and each.f_code.co_name == "read" for each in gc.get_objects()
+        )
+
+    async with (
+        FaultProxy(control_plane, namespace=kube_namespace, http2=False) as proxy,
+        proxy.client(watch_silence=0.2) as client,
+    ):
+        resource, before = await client.resolve(MAPS), frames()
+        page = await client.list_page(MAPS, ours(client))
+        options = ours(client).replace(resource_version=page.resource_version)
+        for _ in range(8):
+            with pytest.raises(ck.Unreachable, match="timed out"):
+                async with client.raw.watch(resource, options, timeout_seconds=60) as batches:
+                    await anext(batches)
+        assert frames() - before <= 1

@@ -46,7 +46,9 @@ class _Exchange:
         try:
             return await self.native.content.readany()
         except _FAILURES as error:
-            failure = _plain(error)
+            # aiohttp raises one shared exception for every closed response. Its traceback would
+            # grow with each, and keep their frames and buffers for good.
+            failure = _plain(error.with_traceback(None))
         raise failure
 
     def gather(self) -> None:
