@@ -33,6 +33,8 @@ Action = Literal["unchanged", "created", "changed", "recreated"]
 Check = Callable[[Entry | None], Awaitable[None]]
 
 _ATTEMPTS = 8
+# What others keep in an object that is only too full is their data, and no left-over.
+_ABOUT_SIZE = ("FieldValueTooLong", "FieldValueTooMany")
 _decode = msgspec.json.decode
 
 
@@ -263,6 +265,7 @@ class _Apply:
                 if error.status not in (400, 403, 422):
                     raise
                 causes = error.details.get("causes") or ()
+                causes = [each for each in causes if each.get("reason") not in _ABOUT_SIZE]
                 return [str(each["field"]) for each in causes if each.get("field")]
             return None
 
