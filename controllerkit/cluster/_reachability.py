@@ -33,7 +33,8 @@ class Reachability:
         self._client = client
         self._on_change = on_change
         self._calls: set[asyncio.Timeout] = set()
-        self._tasks: Supervisor[str] = Supervisor()
+        self._tasks: Supervisor[object] = Supervisor()
+        self._probing = False  # Its task stays in the supervisor for a turn after it has ended.
         self._closed = False
         self._round_trip = 0.0
         self._owes_change = False  # A call has failed, so its caller waits to hear from us.
@@ -45,15 +46,25 @@ class Reachability:
             raise Unreachable(f'the cluster "{self._name}" cannot be reached: {self.reason}')
 
     def suspect(self) -> None:
-        if not (self._closed or self._tasks):
-            self._tasks.spawn("probe", self._probe_until_answered())
+        if not (self._closed or self._probing):
+            self._probing = True
+            self._tasks.spawn(object(), self._find_out())
 
     async def guard(self, call: Coroutine[Any, Any, T]) -> T:
         """Await `call`, but raise `Unreachable` as soon as the cluster is found to be down."""
         if self.state is not State.RUNNING:
             call.close()
             self.check()
-        slow = asyncio.get_running_loop().call_later(SLOW_SECONDS, self.suspect)
+        call_later = asyncio.get_running_loop().call_later
+        slow: asyncio.TimerHandle
+
+        def still_waiting() -> None:
+            """The cluster may answer this probe, and fall silent afterwards."""
+            nonlocal slow
+            slow = call_later(SILENT_SECONDS, still_waiting)
+            self.suspect()
+
+        slow = call_later(SLOW_SECONDS, still_waiting)
         self._calls.add(scope := asyncio.timeout(None))
         try:
             async with scope:
@@ -75,6 +86,12 @@ class Reachability:
         self._fail("it has left the fleet")
         await self._tasks.close()
 
+    async def _find_out(self) -> None:
+        try:
+            await self._probe_until_answered()
+        finally:
+            self._probing = False
+
     async def _probe_until_answered(self) -> None:
         pause = 0.25
         while not await self._probe():
@@ -87,7 +104,7 @@ class Reachability:
         elif self.state is State.RUNNING:
             return
         self.state, self.reason, self._owes_change = State.RUNNING, "", False
-        asyncio.get_running_loop().call_soon(self._on_change)  # By then this task has ended.
+        asyncio.get_running_loop().call_soon(self._on_change)  # By then it can probe again.
 
     def _backoff(self) -> float:
         """One call can keep failing while the cluster answers. Its key must not spin."""

@@ -1,0 +1,57 @@
+"""The probes of one cluster, against a stand-in that answers or is silent on demand."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+import controllerkit as ck
+from controllerkit.cluster import _reachability
+from controllerkit.cluster._reachability import Reachability
+from tests.support import eventually
+
+
+class Server:
+    def __init__(self):
+        self.pings, self.changes, self.silent = 0, 0, False
+        self.reachability = Reachability("east", SimpleNamespace(raw=self), self.changed)
+
+    def changed(self):
+        self.changes += 1
+
+    async def ping(self):
+        self.pings += 1
+        if self.silent:
+            await asyncio.Event().wait()
+
+
+@pytest.fixture
+async def server():
+    server = Server()
+    server.reachability.suspect()
+    await eventually(lambda: server.changes)
+    yield server
+    await server.reachability.close()
+
+
+async def test_a_call_that_fails_just_as_a_probe_ends_is_still_followed_by_a_change(server):
+    async def call():
+        await asyncio.sleep(0)
+        raise ck.Unreachable("the connection was reset")
+
+    server.reachability.suspect()
+    with pytest.raises(ck.Unreachable):
+        await server.reachability.guard(call())
+    await eventually(lambda: server.changes == 2)
+
+
+async def test_a_cluster_that_falls_silent_after_a_good_probe_fails_the_slow_call(
+    server, monkeypatch
+):
+    monkeypatch.setattr(_reachability, "SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(_reachability, "SILENT_SECONDS", 0.05)
+    call = asyncio.create_task(server.reachability.guard(asyncio.Event().wait()))
+    await eventually(lambda: server.pings >= 2)
+    server.silent = True
+    with pytest.raises(ck.Unreachable, match="went down"):
+        await asyncio.wait_for(call, 10)
