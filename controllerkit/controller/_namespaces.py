@@ -14,7 +14,7 @@ from controllerkit.controller._run import ObjectChange
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key
 from controllerkit.queue import Pending
-from controllerkit.watch import Cache, Entry
+from controllerkit.watch import Cache, Departure
 
 _REMEMBERED_DELETES = 10_000
 
@@ -71,6 +71,10 @@ class NamespaceGate:
         self._deleted[key] = True
         return False
 
+    def has_left(self, key: Key) -> bool:
+        """Whether the key is outside the scope, and has no clean-up to finish."""
+        return self._own.excludes(key.namespace) and not self._awaits_cleanup(key)
+
     def set_aside(self, key: Key) -> None:
         """Take a key that `withholds` has refused."""
         if self._own.excludes(key.namespace):
@@ -86,22 +90,30 @@ class NamespaceGate:
         parked, self._parked = self._parked, {}
         return [Pending(key, 0, 0, False) for keys in parked.values() for key in keys]
 
-    def left(self, entries: list[Entry], gone: Collection[str]) -> None:
-        """These objects have left the scope. Those in the `gone` namespaces were deleted."""
-        schedule, own, existed = self._schedule, self._own, {entry.key for entry in entries}
+    def left(self, departure: Departure) -> None:
+        """Drop the keys that have left the scope, but not the last run of a deleted one."""
+        schedule, own = self._schedule, self._own
+        existed = {entry.key for entry in departure.entries}
         for key in existed:
             self._deleted.pop(key, None)
+
+        def is_absent(key: Key) -> bool:
+            return key not in existed and own.excludes(key.namespace)
+
+        for run in schedule.runs():
+            if is_absent(run.key) and departure.is_complete(run.key.namespace):
+                changes = run.activity.changes if run.activity else ()
+                self._deleted[run.key] = not any(each.cache is own for each in changes)
         parked = [key for keys in self._parked.values() for key in keys]
-        for key in [*parked, *(each.key for each in schedule.queue.all_pending())]:
+        for key in filter(is_absent, [*parked, *(p.key for p in schedule.queue.all_pending())]):
             cause = schedule.causes.get(key)
-            if (
-                own.excludes(key.namespace)
-                and key not in existed
-                and isinstance(cause, ObjectChange)
+            is_owed = isinstance(cause, ObjectChange) or key in self._outcomes.failures
+            if cause == ObjectChange("delete", own.name, key) or (
+                is_owed and departure.is_complete(key.namespace)
             ):
-                self._deleted[key] = False  # Its delete was heard of, and has yet to run.
+                self._deleted[key] = False
         for key in existed:
-            if key.namespace in gone:
+            if key.namespace in departure.gone:
                 self._deleted[key] = False
                 schedule.add(key, ObjectChange("delete", own.name, key))
             elif key in schedule.running or schedule.queue.pending(key):

@@ -174,7 +174,7 @@ class Schedule:
 
     def runs(self, among: KeyFilter | None = None) -> "list[Run]":
         mine = (run for run in self.running.values() if run.schedule is self)
-        return [run for run in mine if among is None or among(run.shard_key)]
+        return [run for run in mine if among is None or among(run.key)]
 
     def note_turn(self) -> None:
         """The event loop has just had a turn, so the workers need not give it another yet."""

@@ -6,7 +6,7 @@ and otherwise in each namespace that left, for as long as an object there has th
 """
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,7 +15,7 @@ from controllerkit.controller._finalizer import Finalizer, holds
 from controllerkit.controller._run import KeyFilter, ObjectChange
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key, Kind, ListOptions
-from controllerkit.watch import Cache, CacheOptions, Entry, State
+from controllerkit.watch import Cache, CacheOptions, Departure, Entry, State
 
 
 class Strays:
@@ -65,10 +65,12 @@ class Strays:
                 if entry.terminating and (among is None or among(entry.key)):
                     self._changed(cache, None, entry)
 
-    def left(self, entries: list[Entry], gone: Collection[str]) -> None:
+    def left(self, departure: Departure) -> None:
         self._watch(None)
-        for namespace in {entry.key.namespace for entry in entries if self._is_held(entry)}:
-            if namespace not in gone and not self._sees_all():
+        for namespace in {
+            entry.key.namespace for entry in departure.entries if self._is_held(entry)
+        }:
+            if namespace not in departure.gone and not self._sees_all():
                 self._watch(namespace)
         self.replay()
 
@@ -102,6 +104,7 @@ class Strays:
                 log.info("cannot look for finalizers outside the scope", where=where)
         finally:
             del self._outside[namespace]
+            self.replay()  # This cache may have stood in front of one that knows more.
             await pool.release(cache)
 
     def _is_needed(self, namespace: str | None, cache: Cache) -> bool:

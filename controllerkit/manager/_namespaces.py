@@ -1,7 +1,6 @@
 """Changing a manager's namespaces by hand."""
 
 from contextlib import suppress
-from typing import Any
 
 from controllerkit._tasks import together
 from controllerkit.cluster import Clusters
@@ -22,18 +21,14 @@ async def set_namespaces(
         cluster.caches.set_namespaces(names)
 
     async def drain(runner: Runner) -> None:
-        if (own := runner.view.own) is not None:
-
-            def has_left(key: Any) -> bool:
-                return own.excludes(key.namespace)
-
-            await runner.drain(group.drain_timeout, has_left, spare=True)
+        if runner.gate is not None:
+            await runner.drain(group.drain_timeout, runner.gate.has_left, spare=True)
 
     async def sync(cache: Cache) -> None:
         for informer in list(cache.troubled):
             with suppress(Error, RuntimeError):  # It has failed, or was released meanwhile.
                 await cache.wait_readable(informer.namespace, hub.sync_timeout)
 
-    on_hub = (runner for runner in group.runners() if runner.schedule.cluster is None)
-    await together([*map(drain, on_hub), *(sync(cache) for cache in hub.caches if cache.dynamic)])
+    syncing = [sync(cache) for cache in hub.caches if cache.dynamic]  # A member may be silent.
+    await together([*map(drain, group.runners()), *syncing])
     return True

@@ -5,7 +5,7 @@ from controllerkit.watch._cache import Cache, kind_name
 from controllerkit.watch._change import Change, ChangeType
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
 from controllerkit.watch._informer import Informer
-from controllerkit.watch._namespace import UNREADABLE
+from controllerkit.watch._namespace import UNREADABLE, Departure
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._pool import Pool
 from controllerkit.watch._reflector import Reflector, Sink, State
@@ -22,6 +22,7 @@ __all__ = [
     "Change",
     "ChangeStream",
     "ChangeType",
+    "Departure",
     "Entry",
     "EntryMaker",
     "Facet",

@@ -22,14 +22,13 @@ from controllerkit.errors import DecodeError, Error, Unreachable
 from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
 from controllerkit.watch._entry import Entry, EntryMaker
 from controllerkit.watch._handlers import Handlers
-from controllerkit.watch._namespace import UNREADABLE, Contents, NamespaceInformer
+from controllerkit.watch._namespace import UNREADABLE, Contents, Departure, NamespaceInformer
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._reflector import State, state_after
 from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSource, Source
 from controllerkit.watch._store import IndexValue, Query, Store
 
-# Hears of the entries whose namespaces left the scope, and of which of those were deleted.
-LeaveHandler = Callable[[list[Entry], Collection[str]], None]
+LeaveHandler = Callable[[Departure], None]
 
 _WORST_FIRST = (*UNREADABLE, State.DISCONNECTED, State.STARTING)
 _SECONDS_BETWEEN_RESOLVES = 1
@@ -44,7 +43,7 @@ class Cache:
     """`state` and `error` are those of the informer that is worst off.
 
     In a `dynamic` cache the namespaces come and go, and those two tell only of trouble with the
-    kind or the server. `recoveries` counts the times that a failing informer became readable.
+    kind or the server. `recoveries` counts the times that a failing informer recovered or left.
     `manager` is the prefix of the field managers whose `managedFields` are kept.
     """
 
@@ -131,12 +130,14 @@ class Cache:
         if left:
             self._tasks.cancel(*left)
             self._handlers.flush_until(math.inf)  # A cancelled informer may have been at this.
+            self.recoveries += any(self.troubled.get(informer) for informer in left)
             self.troubled = {i: failed for i, failed in self.troubled.items() if i not in left}
             entries = [entry for entry in self.entries() if self.excludes(entry.key.namespace)]
             for entry in entries:
                 self.store.put(entry.key, None)
+            readable = {informer.namespace for informer in left if not informer.paused}
             for handler in list(self._leave_handlers):
-                handler(entries, gone)
+                handler(Departure(entries, gone, readable))
         self._announce()
 
     async def close(self) -> None:

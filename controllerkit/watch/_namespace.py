@@ -8,9 +8,10 @@ it says about the key is old news and is dropped.
 import asyncio
 import heapq
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from controllerkit.client import ApiResource, Members, RawEvent, version_number
 from controllerkit.errors import ApiError, Error, Unreachable
@@ -33,6 +34,21 @@ class Contents(Enum):
     INCOMPLETE = auto()  # Its first list and its first watch have yet to succeed.
     SYNCED = auto()
     STALE = auto()  # It may lack another replica's writes, and the list for those is overdue.
+
+
+class Departure(NamedTuple):
+    """Namespaces have left a cache's scope, with these `entries`. The `gone` ones were deleted.
+
+    `readable` has those that could be read until now, where `None` stands for all.
+    """
+
+    entries: list[Entry]
+    gone: Collection[str]
+    readable: Collection[str | None]
+
+    def is_complete(self, namespace: str) -> bool:
+        """Whether an object of this namespace that is not among `entries` does not exist."""
+        return namespace in self.gone or namespace in self.readable or None in self.readable
 
 
 class Target(Protocol):

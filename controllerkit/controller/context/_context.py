@@ -268,7 +268,7 @@ class Context(OfOneRun):
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
         """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited."""
-        self._view.shared.event(obj, reason, message, warning)
+        self._view.shared.event(obj, reason, message, warning, strict=True)
 
     @overload
     def ensure_task(

@@ -4,6 +4,7 @@ A condition that the block sets carries the generation that the run saw. A failu
 object, and a write that fails never passes for a wait.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -17,13 +18,14 @@ from controllerkit.controller.context._status_form import (
     count_generations,
     for_next_generation,
 )
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._view import RunView, in_another_cluster
 from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import (
     Conflict,
     DecodeError,
     Forbidden,
     Invalid,
+    KindNotServed,
     LeadershipLost,
     PermanentError,
 )
@@ -46,6 +48,10 @@ class StatusEdit:
 
     async def __aenter__(self) -> Any:
         self._form = form = StatusForm(self._obj)
+        key, uid = Key.of(form.read), form.read["metadata"].get("uid")
+        # One server can have two addresses, so it has the last word.
+        if uid and self._view.shared.is_foreign(key, uid):
+            await self._refuse_unless_here(key)
         self._before: Stored = form.read.get("status") or {}
         written = self._view.statuses
         try:
@@ -88,6 +94,12 @@ class StatusEdit:
                 raise
             key, log = str(Key.of(self._form.read)), self._view.shared.schedule.log
             log.warning("cannot write status", key=key, error=describe(error))
+
+    async def _refuse_unless_here(self, key: Key) -> None:
+        with suppress(KindNotServed):
+            if await self._exists(await self._view.shared.client.resolve(self._form.kind)):
+                return
+        raise in_another_cluster(key, "write the status of")
 
     def _keep_condition(self, type: str, raised: BaseException | None, *, failed: bool) -> None:
         if raised is None:
@@ -161,6 +173,9 @@ class StatusEdit:
         if reply is not None:
             return False
         # A path that is not served gives the same 404 as an object that is gone.
+        return await self._exists(resource)
+
+    async def _exists(self, resource: ApiResource) -> bool:
         shared, key = self._view.shared, Key.of(self._form.read)
         try:
             data = await shared.client.raw.get(resource, key)

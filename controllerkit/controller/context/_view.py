@@ -1,7 +1,7 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, Protocol
 
@@ -15,10 +15,18 @@ from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.objects import Key, Kind, ListOptions
-from controllerkit.watch import Cache, Entry, IndexValue, State
+from controllerkit.errors import PermanentError
+from controllerkit.objects import Key, Kind, ListOptions, kind_of, metadata_of
+from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
 
 _FIELD_MANAGER_LENGTH = 128
+
+
+def in_another_cluster(key: Key, action: str) -> PermanentError:
+    return PermanentError(
+        f'cannot {action} "{key}": it is in another cluster than this context; '
+        "use the context or the client that read it"
+    )
 
 
 class OtherClusters(Protocol):
@@ -93,10 +101,10 @@ class ClusterView:
             if new is None and old is not None:
                 applied.forget(old.key)
 
-        def on_leave(entries: list[Entry], gone: Collection[str]) -> None:
-            for entry in entries:
+        def on_leave(departure: Departure) -> None:
+            for entry in departure.entries:
                 applied.forget(entry.key)
-            for key in readers.outside_scope(lists_too=bool(entries)):
+            for key in readers.outside_scope(lists_too=bool(departure.entries)):
                 if not (isinstance(key, Key) and self.own and self.own.excludes(key.namespace)):
                     self.schedule.add_low_priority(key, Trigger.SCOPE)
 
@@ -125,16 +133,33 @@ class ClusterView:
         )
 
     def is_foreign(self, key: Key, uid: str) -> bool:
-        """Whether the controller has this object in a cache of another server."""
-        return any(
-            (entry := cache.get(key)) is not None
-            and entry.uid == uid
-            and cache.resource is not None
-            and not cache.reads_from(self.client)
-            for cache in self.others.caches()
-        )
+        """Whether the controller has this object in a cache of another server, and not of this."""
 
-    def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
+        def is_in(caches: list[Cache], *, here: bool) -> bool:
+            return any(
+                (entry := cache.get(key)) is not None
+                and entry.uid == uid
+                and cache.resource is not None
+                and cache.reads_from(self.client) is here
+                for cache in caches
+            )
+
+        return not is_in(self.held, here=True) and is_in(self.others.caches(), here=False)
+
+    def event(
+        self, obj: Any, reason: str, message: str, warning: bool, *, strict: bool = False
+    ) -> None:
+        """An Event on another cluster's object is not recorded. With `strict` that is an error.
+
+        A controller on another cluster's informer has no context for it, and is only warned.
+        """
+        kind, key, uid = kind_of(obj), Key.of(obj), metadata_of(obj).uid
+        if uid and self.is_foreign(key, uid):
+            error = in_another_cluster(key, "record an Event on")
+            if strict and self.foreign_client() is None:
+                raise error
+            self.warn_once("not recording Events on another cluster's objects", str(kind), error)
+            return
         with with_origin(self.cluster.origin):
             self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
 
