@@ -103,9 +103,6 @@ class Cluster:
     def reason(self) -> str:
         return "" if self._reachability is None else self._reachability.reason
 
-    def same_server(self, other: "Cluster") -> bool:
-        return self.client.server == other.client.server
-
     def open(self) -> None:
         """Start using a member's client. This does not wait for the cluster."""
         assert self._reachability is not None

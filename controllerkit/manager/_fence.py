@@ -15,9 +15,10 @@ class Fence:
     def check_write(self) -> None:
         run = current_run.get()
         if self._group.coordinators:
-            coordinator = self._group.coordinator_of(run.schedule if run else current_work.get())
+            work = current_work.get()
+            coordinator = self._group.coordinator_of(run.schedule if run else work)
             if coordinator is not None:
-                coordinator.check_write(run and run.shard_key)
+                coordinator.check_write(run.shard_key if run else work.shard_key)
         if run is not None and run.revoked:
             raise Revoked
 

@@ -6,6 +6,7 @@ from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
 from controllerkit.controller import KeyFilter, Reconciler, Runner, Status, check_arguments
+from controllerkit.objects import Key
 
 
 class Work(Protocol):
@@ -23,6 +24,7 @@ class OtherWork(NamedTuple):
 
     needs_lease: bool = True
     shardable: bool = False
+    shard_key: Key | None = None  # What its shard goes by, if it is shardable.
 
 
 class Runnable(Work, Protocol):

@@ -11,14 +11,14 @@ from controllerkit._tasks import Supervisor, call
 from controllerkit.cluster import Cluster
 from controllerkit.controller import KeyFilter, Phase, Runner, Status
 from controllerkit.errors import Error
-from controllerkit.manager._runnable import OtherWork, Work
+from controllerkit.manager._runnable import OtherWork
 from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.watch import Cache, State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
 # What code outside any run counts as. A service that runs on every replica needs no lease.
-current_work: ContextVar[Work] = ContextVar("controllerkit_work", default=OtherWork())  # noqa: B039
+current_work: ContextVar[OtherWork] = ContextVar("controllerkit_work", default=OtherWork())  # noqa: B039
 
 
 class Service:
@@ -89,7 +89,7 @@ class Service:
         pass
 
     async def _live(self, opened: asyncio.Future[None]) -> None:
-        current_work.set(self)
+        current_work.set(OtherWork(self.needs_lease))
         runnable = self._runnable
         is_context = isinstance(runnable, AbstractAsyncContextManager)
         async with AsyncExitStack() as stack:

@@ -56,8 +56,8 @@ class Tasks:
             raise RuntimeError(f'cannot ensure the task "{name}": its context\'s run has ended')
         key, named = run.key, _named_by(run)
         uid, job = self._uid(key), self.wanted.get(key, {}).get(name)
-        if job is not None and not job.over and job.client.raw.link is not client.raw.link:
-            self._drop(key, name)  # Its cluster has been given another client.
+        if job is not None and _is_outdated(job, client):
+            self._drop(key, name)
             job = None
         if job is None or job.uid != uid or not job.arguments.match(args):
             if job is not None and job.uid == uid and name in named.names:
@@ -205,6 +205,13 @@ class Tasks:
             self._schedule.add(run.key, Trigger.TASK)
         if run.pass_on is not None:
             run.pass_on()
+
+
+def _is_outdated(job: Job, client: Client) -> bool:
+    """Whether its cluster has another client now. What is over stands, if on the same server."""
+    if job.client.raw.link is client.raw.link:
+        return False
+    return not job.over or job.client.server != client.server
 
 
 def _named_by(run: Run) -> NamedTasks:

@@ -85,7 +85,11 @@ class Members:
 
     async def remove(self, name: str, release: bool) -> None:
         self._refuse_if_from_secret(name)
-        await self._operate(self._remove(name, release))
+        if (cluster := self._clusters.members.get(name)) is None:
+            return
+        if not release:
+            self._take_out(name, cluster)  # At once, or it would undo a `put` that follows.
+        await self._operate(self._remove(name, cluster, release))
 
     def _refuse_if_from_secret(self, name: str) -> None:
         if name not in self._fleet._clients and name in self._clusters.names():
@@ -114,9 +118,7 @@ class Members:
         await cluster.close()
         del self._leaving[cluster]
 
-    async def _remove(self, name: str, release: bool) -> None:
-        if (cluster := self._clusters.members.get(name)) is None:
-            return
+    async def _remove(self, name: str, cluster: Cluster, release: bool) -> None:
         if release:
             controllers = list(self.controllers)
             try:
@@ -126,10 +128,11 @@ class Members:
             finally:
                 for each in controllers:
                     each.resume(cluster)
-        self._take_out(name, cluster)
         await self._tasks.wait(cluster)
 
     def _take_out(self, name: str, cluster: Cluster) -> None:
         if self._clusters.members.get(name) is cluster:
             self._fleet._clients.pop(name, None)
             self._join(name, None)
+            if self._secrets is not None:
+                self._secrets.name_freed(name)

@@ -25,6 +25,8 @@ from controllerkit.controller import (
     release_finalizers,
 )
 from controllerkit.errors import Error
+from controllerkit.manager._runnable import OtherWork
+from controllerkit.manager._service import current_work
 from controllerkit.objects import Key
 from controllerkit.watch import State
 
@@ -65,6 +67,7 @@ class PerCluster:
         self._drain_timeout = drain_timeout
         self._accepts: KeyFilter | None = None
         self._placed: dict[str, _Placed] = {}
+        self._servers: dict[str, str] = {}  # The address to which each name's keys belong.
         self._suspended: set[Cluster] = set()
         self._starting: Supervisor[_Placed] = Supervisor()
         self._leaving: Supervisor[_Placed] = Supervisor()
@@ -160,8 +163,11 @@ class PerCluster:
         self._update(cluster.name or "")
 
     async def release_finalizers(self, cluster: Cluster) -> None:
-        """This is left to the replica that works on the cluster."""
+        """This is left to the replica that works on the cluster, and is fenced as its runs are."""
         if self.phase is Phase.WORKING and self._is_ours(cluster.name or ""):
+            current_work.set(
+                OtherWork(self.needs_lease, self.shardable, Key("", cluster.name or ""))
+            )
             await release_finalizers(self._controller, cluster)
 
     def _is_ours(self, name: str) -> bool:
@@ -170,11 +176,12 @@ class PerCluster:
     def _update(self, name: str) -> None:
         """Start or stop the runner of one cluster, as that cluster's state calls for."""
         cluster, placed = self._clusters.members.get(name), self._placed.get(name)
-        if cluster is None or (
-            placed and not placed.leaving and not placed.cluster.same_server(cluster)
-        ):
+        server = self._servers.pop(name, None)
+        if cluster is None or server not in (None, cluster.client.server):
             # The keys that wait mean nothing to another cluster.
             self._controller.cluster_inboxes.pop(name, None)
+        if cluster is not None:
+            self._servers[name] = cluster.client.server
         if self.phase is Phase.HALTED:
             return
         if cluster in self._suspended or not self._is_ours(name):
@@ -218,6 +225,7 @@ class PerCluster:
             await self._starting.stop(placed)
             await runner.drain(self._drain_timeout, spare=True)
             await runner.stop(self._drain_timeout)
+            self._runtime.finished_tasks.pop(runner.lineage, None)  # They hold the old client.
             placed.drained.set()
             await runner.wait_idle()
             await runner.close()

@@ -40,9 +40,8 @@ class ClusterSecrets:
         # The manager's `caches` may drop the data of Secrets, so this cache is not shared.
         self._cache = Cache(hub.unfenced, CacheOptions(_SECRET, options=options))
         self._secrets: dict[str, dict[Key, Entry]] = {}
-        self._in_use: dict[
-            str, tuple[bytes | None, ...]
-        ] = {}  # What each cluster was last made from.
+        # What each cluster was last made from.
+        self._in_use: dict[str, tuple[bytes | None, ...]] = {}
         self.stop: Callable[[], None] = lambda: None
 
     async def start(self) -> None:
@@ -52,6 +51,11 @@ class ClusterSecrets:
         for entry in cache.entries():
             self._secrets.setdefault(entry.key.name, {})[entry.key] = entry
         for name in list(self._secrets):
+            self._update(name)
+
+    def name_freed(self, name: str) -> None:
+        """A cluster that was put by hand has left, so a Secret of its name can be used."""
+        if name in self._secrets:
             self._update(name)
 
     def _changed(self, old: Entry | None, new: Entry | None) -> None:
