@@ -87,6 +87,8 @@ class NamespaceInformer:
         self._ahead_at_list: dict[Key, int] = {}
         self._listing: dict[Key, Entry] = {}
         self._rewound = False
+        # While its part is empty, a list need not search the other namespaces' for deletions.
+        self._may_have_entries = bool(cache.store.entries)
 
     @property
     def paused(self) -> bool:
@@ -145,6 +147,7 @@ class NamespaceInformer:
         return True
 
     def put(self, key: Key, entry: Entry | None) -> None:
+        self._may_have_entries = True
         old = self._cache.store.entries.get(key)
         if entry is None or old is None or (entry.uid, entry.version) != (old.uid, old.version):
             self._cache.put(key, entry)
@@ -182,7 +185,7 @@ class NamespaceInformer:
         stored, ahead = self._cache.store.entries, self._ahead
         changes: list[tuple[Key, Entry | None]] = [
             (key, None)
-            for key in stored
+            for key in (stored if self._may_have_entries else ())
             if key not in listing and key not in ahead and self._covers(key)
         ]
         changes += [
@@ -191,6 +194,7 @@ class NamespaceInformer:
             if stored.get(item[0]) is not item[1] and item[0] not in ahead
         ]
         del listing
+        self._may_have_entries = True
         await self._cache.put_all(changes)
         self.last_list = self.lists_begun
         if self.contents is Contents.STALE and self.last_list >= self._wanted_list:
