@@ -101,7 +101,8 @@ async fn reconcile(app: Arc<WebApp>, context: Arc<Context>) -> Result<Action> {
     let (mut status, generation) = (before.clone(), app.metadata.generation);
     let (reason, message) = converge(&app, &context, &mut status).await?;
     let truth = if reason == "Reconciled" { "True" } else { "False" };
-    let unchanged = before.conditions.iter().find(|old| old.type_ == "Ready" && old.status == truth);
+    let unchanged =
+        before.conditions.iter().find(|old| old.type_ == "Ready" && old.status == truth);
     status.observed_generation = generation;
     status.conditions.retain(|other| other.type_ != "Ready");
     status.conditions.push(Condition {
@@ -215,7 +216,7 @@ fn deployment_for(app: &WebApp, digest: &str) -> Value {
 
 /// `None` if the Deployment lacks a field that we set.
 fn deployment_fits(live: &Deployment, app: &WebApp, digest: &str) -> Option<bool> {
-    let spec = live.spec.as_ref()?;
+    let spec = &live.spec;
     let (metadata, pod) = (spec.template.metadata.as_ref()?, spec.template.spec.as_ref()?);
     let container = pod.containers.iter().find(|each| each.name == "web")?;
     let secret = container.env_from.as_ref()?.first()?.secret_ref.as_ref()?;
