@@ -181,6 +181,8 @@ class Servers:
         # The programs get none of our environment: etcd reads ETCD_*, and the others would find
         # the cluster that we run in. Fewer garbage collections make the start cheaper.
         env = {"PATH": os.defpath, "HOME": str(self.group.folder), "GOGC": "300"}
+        # That lets a heap grow to four times what is live, which is too much once it is large.
+        env["GOMEMLIMIT"] = "8GiB"
         self.group.spawn(name, [self.assets / name.partition(".")[0], *flags], env)
 
     def _wait_for_paths(self, name: str, pause: Pause, *paths: str) -> None:
