@@ -233,6 +233,8 @@ class _Apply:
         unseen = set(entry.managers).difference(live.managers).intersection(desired.take_over)
         if unseen and not self._dry_run and (result := await self._take_over(entry)) is not None:
             return result
+        if entry.generation != live.generation:
+            return Applied("changed", entry)
         # The version does not tell: a dry run keeps it, and a status may have come between.
         before, after = (live_digest(each, _decode(each.data), body) for each in (live, entry))
         return Applied("unchanged" if before == after else "changed", entry)

@@ -32,13 +32,13 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
 
     if not isinstance(target, AbstractAsyncContextManager):
         raise TypeError(f"run takes a Manager, not {type(target).__name__}")
+    # Decoded objects die young with no cycles, and what is imported lives for ever.
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         configure_logging()
     except Error as error:
         sys.exit(str(error))
-    # What is imported by now lives for ever, and decoded objects die young with no cycles.
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         succeeded = runner.run(_main(target))
     if not succeeded:

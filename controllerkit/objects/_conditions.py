@@ -42,7 +42,6 @@ def set_condition(
     if not type or not reason:
         raise ValueError("a condition needs a type and a reason")
     message = message.encode(errors="replace")[:_MAX_MESSAGE].decode(errors="ignore")
-    now = datetime.now(UTC).replace(microsecond=0)
 
     if isinstance(status, dict):
         entries = status["conditions"] = status.get("conditions") or []
@@ -50,7 +49,7 @@ def set_condition(
         if entry is None:
             entries.append(entry := {"type": type})
         if entry.get("status") != text or not entry.get("lastTransitionTime"):
-            entry["lastTransitionTime"] = now.strftime("%Y-%m-%dT%H:%M:%SZ")
+            entry["lastTransitionTime"] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         entry.update(status=text, reason=reason, message=message)
         _unset.discard(id(entry))
         return
@@ -61,7 +60,7 @@ def set_condition(
     if condition is None:
         conditions.append(condition := Condition(type=type, status=text))
     if condition.status != text or condition.last_transition_time is None:
-        condition.last_transition_time = now
+        condition.last_transition_time = datetime.now(UTC).replace(microsecond=0)
     condition.status, condition.reason, condition.message = text, reason, message
     _unset.discard(id(condition))
 

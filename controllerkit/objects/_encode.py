@@ -26,6 +26,8 @@ _MICRO_TIMES_OF_MODELS = frozenset(
 
 
 def _time(value: datetime, *, micro: bool = False) -> str:
+    if value.tzinfo is UTC and not micro:  # As all that were read are.
+        return value.isoformat().replace("+00:00", "Z")
     if value.utcoffset() is None:
         raise ValueError("a datetime in an object needs a time zone: use datetime.now(UTC)")
     if 1 < value.year < 9999:  # Otherwise UTC may take it past the years that Python holds.
@@ -93,11 +95,11 @@ def to_json(value: Any) -> Any:
     """A fresh copy of any value, made of JSON's types only."""
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [each if type(each) in _PLAIN else to_json(each) for each in value]
     if isinstance(value, msgspec.Struct):
         return _struct(value)
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, (dict, Mapping)):
         return {
             key if type(key) is str else _key(key): each if type(each) in _PLAIN else to_json(each)
             for key, each in value.items()
