@@ -5,6 +5,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.testing import install
 from tests.apply.support import edit, owners, put, service, stored, workload
+from tests.support import eventually
 
 CONTAINER = "/spec/template/spec/containers/0"
 HTTP = {"httpGet": {"port": 80}}
@@ -115,7 +116,11 @@ async def test_only_the_left_over_field_goes(kube_client, case):
     assert after["metadata"]["labels"] == {"foreign": "yes"}
     assert owners(after)["mesh", "Update"] == owners(before)["mesh", "Update"]
     assert (await kube_client.apply(second))["spec"] == after["spec"]
-    assert (await put(kube_client, second)).action == "unchanged"
+
+    async def is_settled():
+        return (await put(kube_client, second)).action == "unchanged"
+
+    await eventually(is_settled)  # A Deployment's controller annotates it meanwhile.
 
 
 async def test_a_port_that_someone_added_stays_when_an_edited_one_goes(kube_client):

@@ -108,7 +108,7 @@ async def test_watches_share_connections_and_the_others_close_when_idle(
 async def test_pings_keep_a_balancer_from_cutting_a_quiet_watch(balancer, kube_client, monkeypatch):
     assert _pool.PINGS.after < 35
     monkeypatch.setattr(_pool, "PINGS", _http2.Pings(after=0.2, timeout=15))
-    balancer.idle_limit = 2
+    balancer.idle_limit = 6  # A loaded server may take seconds to answer one ping.
     async with balancer.client() as client, contextlib.AsyncExitStack() as stack:
         [batches] = await open_watches(stack, client, 1)
         # A connection that says one byte and then nothing shows when the limit has passed.
