@@ -3,6 +3,7 @@
 import contextlib
 import re
 import secrets
+import sqlite3
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from pprint import pformat
@@ -17,6 +18,7 @@ from controllerkit.kinds.batch.v1 import Job
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
 from controllerkit.manager import snapshot_of
 from controllerkit.testing import eventually, install, register_webhooks, rehearse
+from examples.backup import main as backups
 from examples.cronjob import main as cronjob
 from examples.database import main as database
 from examples.fleet import main as fleet
@@ -217,6 +219,26 @@ async def test_gitops(client, tmp_path, monkeypatch):
     assert "delete Secret" in await run()
     await client.delete(gitops.Bundle, "shop")
     assert "delete ConfigMap" in await run()
+
+
+async def test_backup(client, tmp_path, monkeypatch):
+    for variable in ("DATABASE_DIR", "BACKUP_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    await install(client, backups.Backup)
+    spec = backups.BackupSpec(database="shop.db")
+    backup = await client.create(backups.Backup(metadata=named("nightly"), spec=spec))
+
+    def run():
+        return both_ways(client, backups.manager, backup)
+
+    assert await run() == ["patch Backup", "patch status"]
+    (tmp_path / client.namespace).mkdir()
+    with contextlib.closing(sqlite3.connect(tmp_path / client.namespace / "shop.db")) as shop:
+        # The lock keeps the real task from ending within the run, as a rehearsed one never does.
+        shop.executescript("CREATE TABLE orders (item); BEGIN EXCLUSIVE")
+        assert await run() == ["patch status"]
+    await client.delete(backups.Backup, "nightly")
+    assert await run() == ["patch Backup"]
 
 
 async def test_fleet():
