@@ -19,7 +19,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python .ci/check_samples.py
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
