@@ -42,8 +42,11 @@ async def async_task(task_ctx, name):
     try:
         await task_ctx.stopping.wait()
     finally:
-        await asyncio.sleep(0.2)
-        note("end", name)
+        try:
+            await asyncio.sleep(0.2)
+        finally:
+            # One that is already stopping when the lease is lost is cancelled again, and ends here.
+            note("end", name)
 
 
 def plain_task(task_ctx, name):

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-from collections import Counter
 from pathlib import Path
 
 import aiohttp
@@ -145,13 +144,6 @@ async def test_a_task_never_runs_in_two_places_and_none_outlives_its_manager(
     await eventually(lambda: len(processes.log(first, "start")) == 48)
     (member,) = await leases(kube_client, "controllerkit.dev/shard-count")
     second = await join()
-
-    async def are_shared_out():
-        shards = await leases(kube_client, "controllerkit.dev/shard")
-        return sorted(Counter(each.spec.holder_identity for each in shards).values()) == [2, 2]
-
-    # A task that is stopping when the lease is lost is cancelled again, and notes no end.
-    await eventually(are_shared_out)
     await all_run_in(first, second)
     await kube_client.delete(Lease, member.metadata.name)
     assert await first.wait() == 1
