@@ -53,6 +53,8 @@ class Collector(ABC):
     `owner` is the object that the collector works for, or just a name. `source` says in the file
     where its rows came from, and defaults to the owner's kind and key. Another source's file is
     refused, unless `adopt` allows emptying it. Outside a Container, use `async with collector`.
+
+    It has the attributes `owner`, `name` (by default the owner's key) and `db`, its `Database`.
     """
 
     _longest_pause = 15.0
@@ -92,7 +94,8 @@ class Collector(ABC):
         """Bring the file to parity and keep it there, calling `set_parity`, until cancelled.
 
         If it raises or returns, parity is lost and it is called again after a growing pause.
-        Neither it nor a task that it starts may reset or stop this collector.
+        Neither it nor a task that it starts can `reset`, `shutdown`, `replace` or `delete` this
+        collector. Those calls wait for it to end, so they raise `RuntimeError`.
         """
 
     @abstractmethod

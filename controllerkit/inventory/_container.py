@@ -20,7 +20,8 @@ class Container:
     """Holds collectors while it is entered, and shuts them all down when it is left.
 
     An owner is its kind and UID or, with no UID, its kind, namespace and name. As a Manager's
-    runnable, it is open on the leader for as long as the controllers run.
+    runnable, it is open on the leader for as long as the controllers run. Calls for one owner
+    run in order, and never wait for another owner.
     """
 
     def __init__(self, name: str = "inventory") -> None:

@@ -37,6 +37,10 @@ class Database:
 
     `async with Database(path) as db` opens a file by itself, for queries only, whether or not
     some process is writing to it. A class as the kind gives instances; anything else gives dicts.
+
+    A kind that a cluster's file does not hold raises `KindNotServed`. One that has never been
+    listed raises `InventoryError`, as does a kind of another source that has given no record and
+    has not yet had parity. An object that does not fit its class raises `DecodeError` with its key.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -104,6 +108,7 @@ class Database:
         """The matching objects, at most `options.limit` of them.
 
         They come in the order of the `order_by` fields (`-` in front reverses one), then by key.
+        Missing fields sort first. There may be up to 8 fields, and none may have `[*]`.
         """
         return (await self._page(kind, options, where, order_by, decoder_for(kind))).items
 

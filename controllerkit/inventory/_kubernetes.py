@@ -35,7 +35,12 @@ class KubernetesCollector(Collector):
 
     It keeps `client` open while it runs, whether or not the caller has entered it. Objects are
     stored without `managedFields`, and Secrets without their values unless `secret_values` is set.
-    Another cluster's file is refused, unless `adopt` allows emptying it.
+    That also leaves out a Secret's annotations that can hold a copy: any JSON object, such as
+    kubectl's last applied configuration, and the known ones of Rancher and OpenShift.
+
+    Another cluster's file is refused, unless `adopt` allows emptying it. A cluster is recognised by
+    the UID of its `kube-system` namespace. Without `get` on that namespace it is recognised by its
+    URL, and every start lists again. So does a start with other `options`.
     """
 
     def __init__(

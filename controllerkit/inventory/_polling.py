@@ -18,7 +18,8 @@ class PollingCollector(Collector):
 
     `fetch` is an async function that returns records, or an async generator that yields them,
     which keeps memory flat. There is parity while the last poll succeeded. One that takes more
-    than `timeout` seconds has failed.
+    than `timeout` seconds has failed, as has one that raises, gives a key twice or gives anything
+    but records. A failed poll changes no row.
     """
 
     def __init__(

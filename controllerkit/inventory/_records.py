@@ -23,7 +23,8 @@ class Record:
     """One thing in a source: `Record("vm", "i-0a1b", {"state": "running"}, labels={...})`.
 
     `data` is a dict, a dataclass or a msgspec struct; queries give it back as a dict. `kind`,
-    `namespace` and `name` identify the record, and may be any text.
+    `namespace` and `name` identify the record, and may be any text. `ListOptions` can select only
+    the namespaces and labels that Kubernetes would allow.
     """
 
     kind: str
@@ -38,7 +39,8 @@ class Writer:
     """How `Collector.collect` changes its file. Each call is all or nothing.
 
     A record is a `Record` or a Kubernetes object. `version` is any text that lets the collector
-    resume; it commits with the rows, and a write without one forgets the last.
+    resume; it commits with the rows, and a write without one forgets the last. Of calls that
+    overlap, the one that ends last wins.
     """
 
     def __init__(self, store: Store) -> None:

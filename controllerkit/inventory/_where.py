@@ -79,7 +79,10 @@ class Field:
 
     A missing field equals `None`, differs from every other value, and is neither less nor greater.
     With `[*]`, as in `spec.containers[*].image`, a comparison holds if it does for any element,
-    and `!=` holds if no element is equal.
+    and `!=` holds if no element is equal. Two comparisons may be met by different elements.
+
+    A path takes `[*]` up to 4 times, for lists or maps. One predicate holds up to 200 comparisons,
+    nested up to 8 deep.
     """
 
     def __init__(self, path: str) -> None:

@@ -37,12 +37,15 @@ class ControlPlane:
     """Runs etcd and kube-apiserver, with RBAC on, inside a `with` or `async with` block.
 
     `controllers=True` adds kube-controller-manager, for garbage collection, namespace deletion,
-    Deployments, Jobs, Endpoints, service accounts and quotas. `version` is a Kubernetes version
-    such as "1.30". `api_server_flags` come after the built-in flags. `timeout` is how many seconds
-    each program may take to start.
+    Deployments, ReplicaSets, StatefulSets, DaemonSets, Jobs, CronJobs, Endpoints, EndpointSlices,
+    service accounts, quotas and aggregated ClusterRoles. `version` is a Kubernetes version such as
+    "1.30"; by default `CONTROLLERKIT_KUBERNETES_VERSION`, else "1.34". `api_server_flags` come
+    after the built-in flags. `timeout` is how many seconds each program may take to start.
 
     The programs come from the folder `KUBEBUILDER_ASSETS` if that is set, whatever `version` says.
-    Otherwise they are installed from conda-forge on first use.
+    It needs `etcd` and `kube-apiserver`, and with `controllers` also `kube-controller-manager`.
+    Otherwise they are installed from conda-forge on first use. No process or file of a control
+    plane is left behind, even when the process that started it is killed.
     """
 
     def __init__(

@@ -26,6 +26,9 @@ async def install(
     `register_webhooks`. A CustomResourceDefinition may stand in for a class, and so may the `Path`
     of a file or folder, whose other objects are passed over. Raises `Invalid` if the server refuses
     a definition or its names, and `WaitTimeout` after `timeout` seconds.
+
+    A CRD that is being deleted is waited for, and created again. The API server delays each create
+    by two seconds while a CRD is new, so this backdates the CRD's `Established` condition.
     """
     check_positive("timeout", timeout)
     definitions: dict[str, dict[str, Any]] = {}

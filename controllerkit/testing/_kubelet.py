@@ -47,6 +47,11 @@ class Kubelet:
 
     On a node, `on_exec(pod, container, argv, stdin)` answers `client.exec` with an `ExecResult`,
     and `on_logs(pod, container, follow)` gives the lines of `client.logs`. Both may be async.
+    `on_exec` is called once all input has arrived. To keep a followed log open, make `on_logs` an
+    async generator, to which `tail` does not apply. A handler's exception fails the call, and is
+    raised again when the stand-in is left.
+
+    The Node stays afterwards. Stand-ins that run at the same time need different nodes.
     """
 
     def __init__(

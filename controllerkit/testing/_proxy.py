@@ -37,11 +37,14 @@ class FaultProxy:
 
     Its clients are the administrator or `user`, and default to `namespace`. `requests` lists what
     they sent, oldest first, and may be cleared. It speaks HTTP/2 and HTTP/1.1, or with
-    `http2=False` only the latter. In HTTP/2, a fault meets a request's stream, not its connection.
+    `http2=False` only the latter. In HTTP/2, a fault cuts or silences only its request's stream,
+    and a connection answers no ping while all of its requests are silent.
 
     A fault is in force from the call that makes it until its `with` block ends, or for `times`
-    requests. It meets the requests that match all of `verb`, `group`, `resource`, `subresource`,
-    `namespace`, `name` and `where(request)`. Of two that would clash, the older wins.
+    requests. It applies to the requests that match all of `verb`, `group`, `resource`,
+    `subresource`, `namespace`, `name` and `where(request)`. Each but `where` takes a value of
+    `Request`, or a list of them. Of two faults that would clash, the older wins. `answer`,
+    `lose_reply`, `delay_requests` and `delay_replies` do not affect watches that are already open.
     """
 
     def __init__(
@@ -144,7 +147,10 @@ class FaultProxy:
 
     @contextlib.contextmanager
     def no_writes(self, **match: Unpack[Match]) -> Iterator[None]:
-        """Raise `AssertionError` if a matching write, even a refused one, is sent in the block."""
+        """Raise `AssertionError` if a matching write, even a refused one, is sent in the block.
+
+        A dry run counts as a write. A review of permissions does not.
+        """
         __tracebackhide__ = True
         self._require_running()
         matches = matcher(match, WRITES)
@@ -227,11 +233,14 @@ class FaultProxy:
     def delay_events(
         self, seconds: float, *, times: int | None = None, **match: Unpack[Match]
     ) -> Fault:
-        """Make events lag, in order. `math.inf` holds them to the fault's end. Counts events."""
+        """Make events lag, in order. `math.inf` holds them to the fault's end.
+
+        `times` and `hits` count events other than bookmarks.
+        """
         return self._add(Rule(Action.DELAY_EVENT, matcher(match, _WATCH), times, seconds))
 
     def drop_events(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:
-        """Lose events, while their watches stay open. Counts events."""
+        """Lose events and bookmarks, while their watches stay open. Counts as `delay_events`."""
         return self._add(Rule(Action.DROP_EVENT, matcher(match, _WATCH), times))
 
     def end_watches(self, *, times: int | None = None, **match: Unpack[Match]) -> Fault:

@@ -22,6 +22,9 @@ class Request:
     `verb` is the one that RBAC checks, so an apply is a "patch". `resource` is the plural, or ""
     for discovery and other paths. `headers` have lower-case names, and no credentials. `body` is
     decoded if it is JSON. `time` is the event loop's. `status` is `None` until there is an answer.
+
+    `name` comes from the path, so a create has it only in `body`, which the `repr` leaves out.
+    `client.exec` is a "get" of the subresource "exec".
     """
 
     method: str

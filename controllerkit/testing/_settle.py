@@ -23,8 +23,13 @@ _RETRIES = 10
 async def settle(manager: Manager, timeout: float = 10) -> None:
     """Return when the manager has seen all that the server holds, and has nothing to do now.
 
-    A key that waits for a requeue has nothing to do now. A failing key gets its quick retries; if
-    it still fails, its error is raised. After `timeout` seconds, `WaitTimeout` says what is busy.
+    It lists every cached kind again. A `FaultProxy` records those lists, and they overtake delayed
+    or dropped events. It also waits until Events are sent, and a free Lease or shard is taken.
+    It does not wait for a requeue, on a standby, or for a kind that is forbidden or not served.
+
+    A failing key gets up to ten retries that are each due within 0.5 s. If it still fails, or was
+    given up, its error is raised. After `timeout` seconds, that error is raised too, or else a
+    `WaitTimeout` that says what is busy.
     """
     watcher = _Watcher(manager, sits_out_backoff=True)
     try:
@@ -43,8 +48,9 @@ async def settle(manager: Manager, timeout: float = 10) -> None:
 async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> None:
     """Run every requeue and retry that the next `seconds` would bring, in order, without waiting.
 
-    `ctx.now()` moves along, for good; the system's and the server's clocks do not. A key that
-    fails is no error here; `settle` raises that.
+    `ctx.now()` moves forward and stays there. The system's and the server's clocks do not, and
+    neither do `resync`, Leases or a task's backoff. A key that fails is no error here; `settle`
+    raises that.
     """
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise ValueError(f"seconds must be a finite number, 0 or more, got {seconds!r}")

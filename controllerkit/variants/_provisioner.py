@@ -166,7 +166,9 @@ class Provisioner:
     ) -> Readiness:
         """Watch until the variant is ready, calling `on_progress` at each change.
 
-        It raises `RolloutFailed` once waiting is of no use, and `WaitTimeout` after `timeout`.
+        It raises `RolloutFailed` if the progress deadline is missed, an image cannot be pulled, a
+        quota is exceeded that Pods being replaced cannot free, or the variant does not exist.
+        After `timeout` it raises `WaitTimeout`, whose `last` is the last `Readiness`.
         For a variant with no replicas it returns once that has stopped, and the result is false.
         """
         return await self._abortable(self._await_readiness(timeout, on_progress))
@@ -176,6 +178,8 @@ class Provisioner:
 
         What the attempt created is deleted, and what it updated is put back. An attempt lasts from
         `apply` until `await_readiness` succeeds, or until `stop`; after that, use `teardown`.
+        It works only on the `Provisioner` that made the attempt, and spares what another process
+        has changed with `apply` since.
         """
         # Called from `on_progress`, this runs inside a step, which must outlast the undo.
         own = [each for each in self._in_flight if self._in_flight[each] is asyncio.current_task()]

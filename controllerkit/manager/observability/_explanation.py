@@ -18,25 +18,26 @@ class Explanation:
     controller: str
     key: str
     state: KeyState
-    #: Why the controller takes no keys or works from a stale cache; empty if all is well.
     blocked_by: str = ""
-    #: Whether the object is in the controller's cache; `None` for a plain reconciler.
+    """Why the controller takes no keys or works from a stale cache; empty if all is well."""
     cached: bool | None = None
-    #: For a running key: for how many seconds, and its chain of awaits, outermost first.
+    """Whether the object is in the controller's cache; `None` for a plain reconciler."""
     running_for: float | None = None
+    """For how many seconds it has been running."""
     waits_at: tuple[str, ...] = ()
-    #: When it is due. A key that is queued, or that changed while it runs, is due now.
+    """A running key's chain of awaits, or its thread's calls, outermost first."""
     next_run: datetime | None = None
+    """When it is due. A key that is queued, or that changed while it runs, is due now."""
     retries: int = 0
     last_error: str | None = None
     woken_by: str | None = None
     subscriptions: tuple[str, ...] = ()
-    #: The reason and the message of the `NotReady` that ended its last run.
     waiting_for: str | None = None
-    #: A line for each of its tasks, such as `backup: running for 3.0 s, at ...`.
+    """The reason and the message of the `NotReady` that ended its last run."""
     tasks: tuple[str, ...] = ()
-    #: The cluster of the fleet in which the key is, or `None` on the hub.
+    """A line for each of its tasks, such as `backup: running for 3.0 s, at ...`."""
     cluster: str | None = None
+    """The cluster of the fleet in which the key is, or `None` on the hub."""
 
     def __str__(self) -> str:
         state: str = self.state

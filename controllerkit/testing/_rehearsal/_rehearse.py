@@ -39,25 +39,28 @@ _EVENTS = ("events.k8s.io", "events")
 class Rehearsal:
     """What one run did. An object has the class in which it was given or used, or is a dict."""
 
-    #: The objects that it applied, created, updated or patched, in order, as they ended up.
-    #: Its status, its finalizer and the record of a set are left out.
     applied: list[Any]
-    #: The objects that it deleted, in order, as they last were.
+    """The objects that it applied, created, updated or patched, in order, as they ended up.
+
+    An object that was already right is left out. So are writes of the status, of the finalizer
+    and of a set's record.
+    """
     deleted: list[Any]
-    #: The status of the reconciled object afterwards, or `None`.
+    """The objects that it deleted or pruned, in order, as they last were."""
     status: Any
-    #: The Events that it recorded, each with `reason`, `note` and `type`.
+    """The status of the reconciled object afterwards, or `None`."""
     events: "list[Event]"
-    #: The arguments of each task that it named, by the task's name.
+    """The Events that it recorded, each with `reason`, `note` and `type`."""
     tasks: dict[str, tuple[Any, ...]]
-    #: What it returned.
+    """The arguments of each task that it named, by the task's name."""
     result: Requeue | None
-    #: The `NotReady` that ended it, if one did.
+    """What it returned."""
     waiting: NotReady | None
-    #: What else it raised, if anything.
+    """The `NotReady` that ended it, if one did."""
     error: BaseException | None
-    #: All objects afterwards, to be given to the next call.
+    """What else it raised, if anything."""
     objects: list[Any]
+    """All objects afterwards, to be given to the next call."""
 
 
 async def rehearse(
@@ -71,12 +74,25 @@ async def rehearse(
 ) -> Rehearsal:
     """Run one reconcile of `obj`, or its `cleanup` if it is terminating, without a server.
 
-    `obj` may be a key. `given` is all else that exists, and `now` is `ctx.now()`. No task runs:
-    `tasks` has the result, or the exception, of those that have ended. A manager stands for its
-    controller of that kind, with its name, caches and builder.
+    If `controller` is a manager, its controller for the object's kind runs, with the manager's
+    name, namespaces, caches and builder. `obj` may be a key, and `now` is what `ctx.now()` returns.
+    No task runs: `tasks` gives, by name, the result or the exception of each that has ended.
 
-    There are no defaults, validation or garbage collection. What takes a server raises
-    `NotImplementedError`, and a run that lasts `timeout` seconds raises `WaitTimeout`.
+    `given` holds all the other objects that exist, and is never changed. Of two with one key, the
+    later counts, and one without a namespace gets that of `obj`. A child with an owner reference
+    to `obj` counts as made by this controller. If `obj` is also in `given`, it is an edit of that
+    object, and keeps the metadata and the status that it does not state.
+
+    A rehearsal tracks UIDs, versions, generations, finalizers and the ownership of fields. It has
+    no defaults, validation, admission, RBAC or garbage collection. An apply merges a list by its
+    items' `uid`, `name` or `type`, and replaces any other list. It serves the built-in kinds,
+    classes, and kinds that are declared or given; without a class or a CRD, a kind is namespaced.
+
+    These need a server, and raise `NotImplementedError` even if the reconcile catches it: the
+    client's `exec`, `logs`, `watch`, `api` and `kinds`; subresources other than `status`; reviews;
+    a strategic merge patch of a list; reading an object in another version; the manager's `start`
+    and `stop`; and fleets. Nothing else changes the objects, so a wait would never end: a run that
+    lasts `timeout` seconds raises `WaitTimeout`.
     """
     check_positive("timeout", timeout)
     if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
