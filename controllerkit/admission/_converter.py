@@ -34,6 +34,9 @@ class Converter:
     are plain functions of their argument alone, and run in a thread. Metadata is carried over for
     them, and what a version cannot express is kept in an annotation. All converters of a kind have
     the same hub.
+
+    Labels and annotations on a result are added to the object's. To remove some, a function passes
+    `metadata=old.metadata` on without them.
     """
 
     def __init__(

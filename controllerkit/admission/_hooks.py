@@ -201,6 +201,15 @@ class Validator(Hook):
     """Calls `fn(old, new, request)`, which allows by returning and refuses by raising `Deny`.
 
     `old` is `None` for a create, and `new` is `None` for a delete. A plain `def` runs in a thread.
+
+    Each hook has up to 40 threads of its own. At its `timeout` an async function is cancelled,
+    while a thread runs on.
+
+    The keywords, also of `Mutator`, are `name`, `operations`, `subresources`, `labels`,
+    `match_conditions`, `failure_policy`, `timeout` and `reads`. `match_conditions` is a list of up
+    to 64 CEL expressions that must all hold, or a mapping from names to them. The subresources
+    `scale`, `eviction`, `binding` and `token` carry another kind, and are refused unless `kind` is
+    a kubectl name.
     """
 
     verb = "validate"

@@ -33,6 +33,11 @@ class Webhooks(WebhookServer):
     `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. It listens on
     every interface unless `host` names one. With `port=0`, `.port` is the chosen port once entered.
     Leaving lets running hooks finish, each within its own timeout.
+
+    While the two files are missing or do not match, the previous pair stays in use, with a warning.
+    No hook is called for a request that is not a v1 review for it (400), has an unknown path or
+    method (404, 405), does not arrive within the hook's timeout (408), is over 20 MiB (413), or is
+    not JSON (415).
     """
 
     needs_lease = False

@@ -42,6 +42,21 @@ def readiness(obj: Any) -> Readiness:
     One that is missing (`None`) or terminating, or whose status is older than its spec, is not
     ready. Kinds without rules of their own go by `observedGeneration` and the conditions `Ready`,
     `Reconciling` and `Stalled`.
+
+    | Kind | Ready | Failed |
+    |---|---|---|
+    | Deployment | `kubectl rollout status` would end | Past its progress deadline |
+    | StatefulSet, DaemonSet | The same; an `OnDelete` StatefulSet needs only ready Pods | |
+    | ReplicaSet, ReplicationController | All replicas are available | |
+    | Job | Complete | Failed |
+    | Pod | Ready, or succeeded | Failed, or in `CrashLoopBackOff` |
+    | PersistentVolumeClaim | Bound | Lost |
+    | Service | At once; a load balancer when it has an address | |
+    | CRD, APIService, Namespace | Established, available, active | A CRD whose names are taken |
+    | Any other | `Ready` is true or absent, and `Reconciling` is not true | `Stalled` is true |
+
+    A custom resource without a status is ready, unless its class declares `conditions` or
+    `observed_generation`.
     """
     if obj is None:
         return _waiting("NotFound", "it does not exist")

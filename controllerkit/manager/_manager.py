@@ -71,6 +71,10 @@ class Manager:
     and `http` is the address of the probes and metrics. Without `client`, the manager finds its
     cluster when it first needs one. An event loop that is blocked for `block_timeout` seconds
     gives up its Leases and fails `/healthz`.
+
+    A cache has `sync_timeout` seconds to fill at the start, and running reconciles have
+    `drain_timeout` to finish at the end. `started_at` is when the manager was entered, in UTC, or
+    `None`. A manager runs once, but its controllers can run again in another.
     """
 
     is_rehearsal = False  # The test kit's has no permissions to check, and no Lease to guard.
@@ -259,6 +263,10 @@ class Manager:
         If the builder raises, so does this, and the old set runs on. A kind that is not served or
         is forbidden waits, and starts by itself. `force` builds everything afresh, and relists.
         Cancelling the caller does not cancel the restart.
+
+        Restarts run one at a time. Called from a reconcile, this and `stop` do not wait for that
+        run, and a successor takes its key only after it ends. A shutdown ends a restart with an
+        `Error`.
         """
         refuse_inside_builder("restart")
         if self._kinds is None:

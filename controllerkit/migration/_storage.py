@@ -51,6 +51,13 @@ async def migrate_storage(
     Only then are the other versions taken out of the CRD's `storedVersions`, after which they can
     be dropped. `progress(done, total)` is called at the start and after each object. If objects
     cannot be rewritten, this raises an `Error` that names them. It is safe to run again.
+
+    It stops after 20 such objects. No object's content or generation changes, but admission hooks
+    see an update. `managedFields` move to the storage version: a field keeps its managers if its
+    path is the same in both versions, and otherwise has none until it is applied again.
+
+    It needs `list`, `get` and `patch` on the kind in all namespaces, `get` on its CRD, and `patch`
+    on the CRD's `status`.
     """
     definition = await _definition(client, kind)
     name, spec = definition["metadata"]["name"], definition["spec"]

@@ -32,6 +32,10 @@ def crd(
     need `conversion`: the `url` or `service`, and the `caBundle`, of a `Webhooks` that has their
     converters. A `status` field turns on the status subresource. Raises `TypeError`, naming the
     field and the reason, for classes that cannot become a valid CRD.
+
+    Empty collections and the results of a `default_factory` do not become defaults on the server. A
+    `list[Condition]` is keyed by `type`. Patterns and CEL rules are checked only by the server,
+    when the CRD is installed.
     """
     classes = list(dict.fromkeys(map(_checked, (cls, *others))))
     check_versions(classes)

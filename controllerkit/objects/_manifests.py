@@ -39,6 +39,14 @@ def load_yaml(source: os.PathLike[str] | str | bytes) -> list[dict[str, Any]]:
     A `Path` is a file, or a folder whose `.yaml`, `.yml` and `.json` files are read in the order
     of their names. `str` and `bytes` are content. Raises `DecodeError` with the file and line, or
     `ConfigError` for a path that cannot be read or holds no manifest.
+
+    Subfolders are not read. Unlike in PyYAML, `y` is true, dates are text, and the key `on` is
+    `"true"`. Of a repeated key the last counts, and a merge (`<<`) replaces the keys above it. Two
+    things that kubectl reads with a loss are refused: bytes that are not UTF-8 or UTF-16, and two
+    objects with no `---` between them.
+
+    A file may be 256 MiB and 200 levels deep. Its aliases may add 1,000,000 values, where each 64
+    characters of text count as one more.
     """
     if isinstance(source, str | bytes):
         found = list(read_objects(source, "<text>"))

@@ -24,6 +24,9 @@ class ListOptions:
 
     `namespace=None` covers all namespaces. Selectors are text in Kubernetes' syntax, a mapping, or
     for labels a `LabelSelector`. `raw` holds any other query parameters.
+
+    The values of a `fields` mapping are escaped for you. A malformed selector raises `ValueError`
+    at construction. As on the server, `!=` and `notin` also select objects without the label.
     """
 
     namespace: str | None

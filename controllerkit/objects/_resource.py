@@ -47,6 +47,10 @@ class Resource(Struct):
     `scale`, `schema`, `selectable_fields`, `deprecated` (a warning's text) and `served`. The last
     two are not inherited. A subclass that gives neither `api_version` nor `kind` is the same kind
     as its base. `api_version` and `kind` are attributes of the class, not fields.
+
+    A class without `api_version` is only a base for others. `schema` is a `Schema` for the whole
+    object. `selectable_fields` are up to eight paths for field selectors, such as `".spec.color"`,
+    and need Kubernetes 1.31.
     """
 
     api_version: ClassVar[str]

@@ -64,6 +64,9 @@ def field(
 
     With `inline=True`, a `dict[str, Any]` holds the members that the class does not declare.
     They are written beside the declared ones.
+
+    Writing raises `ValueError` if the inline field holds a declared name. A kind that has an inline
+    field is parsed twice on each read.
     """
     if inline:
         if name is not None or default_factory is msgspec.NODEFAULT:
@@ -153,6 +156,9 @@ class Struct(_Base):
 
     Fields are keyword-only, snake_case in Python and camelCase on the wire. Only `None` is left
     out when writing. Each instance gets its own copy of a mutable default.
+
+    A JSON `null` reads as the field's default, unless the field takes `None`. A `datetime` is
+    written in UTC, and a stored time outside the years 1 to 9999 reads as the nearest one inside.
     """
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:

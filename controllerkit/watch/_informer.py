@@ -24,6 +24,9 @@ class Informer(Generic[T]):
     `resync`, handlers get an update for every object that often, from the cache. The other
     keywords are those of `CacheOptions`. Every read returns the reader's own copy. Of the methods,
     only `get` may be called from another thread.
+
+    A controller can run on an informer, entered or not. If its client has the manager's server URL,
+    it shows the manager's writes at once.
     """
 
     @overload
@@ -108,7 +111,11 @@ class Informer(Generic[T]):
     def list(
         self, options: ListOptions | None = None, *, index: IndexValue | None = None
     ) -> builtins.list[T]:
-        """The cached objects that match, sorted by key. `index` is a `(name, value)` pair."""
+        """The cached objects that match, sorted by key. `index` is a `(name, value)` pair.
+
+        Any field path works in a selector here. An object that does not fit its class raises
+        `DecodeError` from each read that would return it, and the others stay readable.
+        """
         cache = self._current()
         return [cache.decode(self.kind, e) for e in cache.select(cache.query(options, index))]
 

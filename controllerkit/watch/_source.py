@@ -32,7 +32,14 @@ class ListsAndWatches(Protocol):
 
 
 class ListWatch:
-    """Lists and watches one kind, with `defaults` merged into the options of each call."""
+    """Lists and watches one kind, with `defaults` merged into the options of each call.
+
+    An `Informer` also takes a subclass, or any object with these two methods. `list` returns
+    `(items, version, continue_token)`, and may ignore `options.limit`. `watch` is an async
+    generator of `(type, object)` after `options.resource_version`, where the type is `"ADDED"`,
+    `"MODIFIED"` or `"DELETED"`. An `ApiError` with status 410 asks for a new list, and an exception
+    that is no `Error` counts as a lost connection.
+    """
 
     def __init__(self, client: Client, kind: Kind, defaults: ListOptions | None = None) -> None:
         self.client = client

@@ -76,7 +76,10 @@ class ChangeStream(Generic[T]):
         raise StopAsyncIteration
 
     async def initial_done(self) -> None:
-        """Wait until consumers have taken all of the first list, or the stream has ended."""
+        """Wait until consumers have taken all of the first list, or the stream has ended.
+
+        Await this beside a consumer, not before one, or it waits for ever.
+        """
         await self._initial_done.wait()
 
     def _merge(self, old: Entry | None, new: Entry | None) -> None:

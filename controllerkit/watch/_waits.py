@@ -133,6 +133,9 @@ async def until_deleted(
 
     `on_sync(obj_or_none)` runs once the watch is open, and a true result ends the wait.
     `on_change(obj)` runs for each later state. Both may be async.
+
+    Callbacks see each state in turn, except those that passed during a relist, and the oldest when
+    they fall more than 256 behind. The same holds for the predicate of `until`.
     """
     following, _ = _following_to_its_end(client, obj)
     async with following.within(timeout), following.open():

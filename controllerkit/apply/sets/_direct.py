@@ -60,6 +60,14 @@ async def apply_set(
     `namespace` is for objects that name none, and the record is kept in `record_namespace`; both
     default to the client's. An existing object needs `adopt`, and another set's is refused. If
     any is refused, the others are still applied, nothing is pruned, and one error names them all.
+
+    That error has the narrowest class that the failures share. A malformed or repeated object
+    raises `DecodeError` before any write. Another set's object can be taken only if that set has
+    another field manager, with `adopt` and that name in `take_over`. A dry run cannot judge objects
+    whose Namespace or CRD is new, and reports them as they were given.
+
+    The set belongs to the client's field manager and to `record_namespace`, so give `delete_set`
+    the same. A change of API version prunes nothing.
     """
     return await _open(client, name, record_namespace).apply(
         objects, namespace or client.namespace, adopt=adopt, take_over=take_over, dry_run=dry_run

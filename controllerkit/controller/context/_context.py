@@ -39,6 +39,9 @@ class Context(OfOneRun):
 
     Reads come from the cache, include this manager's earlier writes, and wake the key when what
     was read changes.
+
+    A successful run replaces what the key is subscribed to, and one that fails or waits adds to it.
+    Of the keys whose object is gone, at least the latest 1,000 keep their subscriptions.
     """
 
     _made: Children | None = None
@@ -202,6 +205,30 @@ class Context(OfOneRun):
         The paths in `initial` are set at creation and then left to others. With `recreate`, an
         object that refuses the change is deleted in that way and created again. The fields of the
         managers in `take_over` become ours, so those that `obj` lacks go.
+
+        If the server normalizes one of the values, one apply is sent after each restart or outside
+        change, because only the server can tell that nothing differs.
+
+        A path that you have been setting keeps its live value once it is in `initial`. It stays
+        listed under your field manager until someone changes it, so their server-side apply needs
+        `force` once. A path that is in neither the object nor its class raises `PermanentError`.
+
+        `take_over` never removes finalizers, owner references or `initial` paths. For a child that
+        `ctx.client.create` made, name this controller's own field manager.
+
+        `recreate` keeps the live values of `initial`, unless the operator restarts between the
+        delete and the create. If the old object takes over 2 s to go, the run ends as with
+        `NotReady`. The Event is `Recreated`. It raises `PermanentError`, and deletes nothing, for:
+
+        - a Namespace, CRD, claim or volume, and a StatefulSet whose claims would go with it;
+        - `"Orphan"`, if the new selector would not adopt the Pods;
+        - an object without `owner` that this controller never applied, unless `take_over` names one
+          of its managers;
+        - a Service whose new `clusterIP` is taken. That check needs `get` on `ipaddresses`.
+
+        Fields that others left are removed if they make the apply invalid. That cannot repair a
+        sidecar that mounts a volume which you dropped, an edited port with an explicit `nodePort`,
+        or an object that others have filled to the size limit. Those raise `Invalid`.
         """
         stored: T = await self._children.apply(
             obj, owner, adopt, initial=initial, recreate=recreate, take_over=take_over
@@ -220,6 +247,8 @@ class Context(OfOneRun):
         """Delete the children of `owner` that this controller made and this run has not named.
 
         It looks among the `owns` kinds, so call it after the last `apply`.
+
+        An object that belongs to a set is left for that set to prune.
         """
         await self._children.prune(owner)
 
@@ -238,6 +267,10 @@ class Context(OfOneRun):
 
         `namespace` defaults to the key's. The objects count as read, so drift wakes the key, and
         nothing is sent if there is nothing to do.
+
+        The set's kinds are watched for as long as a set holds them, and only objects with a set's
+        label are cached. The manager's `caches` do not apply to them. If it has `namespaces`, each
+        namespace that a set uses is watched by itself, also one outside that scope.
         """
         tracked = TrackedSet(self._view, self._children, name, record_namespace)
         return await tracked.apply_set(
@@ -263,11 +296,26 @@ class Context(OfOneRun):
 
         That includes a block that raises, but not one that is cancelled. `condition` names a
         condition to keep: true if the block ends normally, and otherwise false with the reason.
+
+        An object without a status starts from its class's defaults, with required fields empty.
+        Nothing is written if the object was replaced by one with another UID. If the block changes
+        a list other than `conditions` that someone else has changed meanwhile, it raises
+        `Conflict`.
+
+        A block that raises leaves `observed_generation` alone if it changed nothing, or if that
+        would make an old true condition look current. In a CRD without the status subresource, each
+        write is a new generation, so conditions get none and `observed_generation` gets the one
+        that the write makes.
         """
         return StatusEdit(self._view, obj, condition)
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
-        """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited."""
+        """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited.
+
+        Repeats raise the count of one Event, and so do the tenth and later messages with one reason
+        within ten minutes. An object gets a burst of 25 new Events of each type, and then one every
+        five minutes. Others are dropped.
+        """
         self._view.shared.event(obj, reason, message, warning, strict=True)
 
     @overload
