@@ -44,9 +44,9 @@ def test_every_test_that_the_manual_names_exists():
 
 def test_every_guarantee_names_a_test():
     promises, _ = PAGES["guarantees.md"].split("## What does not hold")
-    rows = re.findall(r"(?m)^\| .* \|$(?!\n\|---)", promises)
-    assert rows
-    assert [row for row in rows if "| `test_" not in row] == []
+    guarantees = promises.split("\n\n**")[1:]
+    assert guarantees
+    assert [text for text in guarantees if "\n\nTests: `test_" not in text] == []
 
 
 def test_every_top_level_name_that_the_manual_uses_is_public():
@@ -57,6 +57,13 @@ def test_every_path_that_the_manual_names_exists():
     paths = found(r"`((?:examples|tests|benchmarks)/[\w./-]*)`")
     assert paths
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`(\w+/[\w./]*)`", PAGES["architecture.md"])
+    assert paths
+    roots = (ROOT, ROOT / "controllerkit")
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_the_reference_has_exactly_the_public_names():

@@ -24,7 +24,7 @@ UNLISTED = (
     "unlisted "  # Before a kind, the `meta` name that stands until its first listing commits.
 )
 
-# Released files must open for ever. docs/inventory.md says what may change within a version.
+# Released files must open for ever. docs/compatibility.md says what may change within a version.
 # `body` comes last, so that reading the other columns never follows a large object's pages.
 _SCHEMA = f"""
 PRAGMA page_size = 16384;
