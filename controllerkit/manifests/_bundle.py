@@ -60,6 +60,9 @@ async def generate(
     `env`, `requests` and `limits` are the container's, and `env_from` takes more variables from
     each `"secret/NAME"` or `"configmap/NAME"`. With `fleet`, the objects are those for each
     cluster of the manager's fleet: a service account, its roles, and the CRDs reconciled there.
+
+    By default the container requests 100m of CPU and 128Mi, or its limit if that is lower. A `$` in
+    `env` or `command` has no special meaning.
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
