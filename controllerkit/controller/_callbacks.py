@@ -1,7 +1,13 @@
 """Checking the user's callbacks when they are given."""
 
 import inspect
+import re
+import warnings
+from collections.abc import Callable
+from threading import get_ident
 from typing import Any
+
+_NEVER_AWAITED = "coroutine .* was never awaited"
 
 
 def is_async(callback: object) -> bool:
@@ -44,6 +50,44 @@ def takes_context(reconcile: Any) -> bool:
             raise TypeError(str(error).replace(" as ", " as reconcile(key) or ", 1)) from None
         return True
     return False
+
+
+def refusing_dropped_calls(cleanup: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a plain `cleanup` that runs on the event loop fail if it drops a coroutine.
+
+    Its `ctx` is async, so a call that nobody awaits does nothing. Were that taken for a success,
+    the finalizer would be removed with the work undone. Python's own warning is used to notice it,
+    because that also covers the user's async helpers, and passes a coroutine that is returned or
+    given to a task.
+    """
+
+    def checked(*args: Any) -> Any:
+        dropped: list[str] = []
+        thread, show = get_ident(), warnings.showwarning
+
+        def note(message: Warning | str, *rest: Any, **keywords: Any) -> None:
+            if get_ident() == thread and re.match(_NEVER_AWAITED, str(message)):
+                dropped.append(str(message).partition("\n")[0])
+            else:
+                show(message, *rest, **keywords)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", _NEVER_AWAITED, RuntimeWarning)
+            warnings.showwarning = note
+            try:
+                result = cleanup(*args)
+            finally:
+                warnings.showwarning = show
+        if not dropped:
+            return result
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(
+            f"the cleanup is a plain function, and its {dropped[0]}, so the finalizer stays; "
+            "make it `async def` and await the call, or give the Finalizer blocking=True"
+        )
+
+    return checked
 
 
 def is_blocking(reconcile: object) -> bool:

@@ -20,6 +20,7 @@ class Finalizer:
 
     `replaces` names the finalizers of an earlier operator, which are swapped for this one. With
     `blocking`, `cleanup` is a plain function that runs in a thread and gets a `SyncContext`.
+    Without it, a plain function runs on the event loop, and fails if it leaves a call unawaited.
     """
 
     @overload

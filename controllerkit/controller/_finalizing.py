@@ -4,11 +4,13 @@ That holds whatever `when` says, and also for a stray: an object that has left t
 selector and still has its finalizer.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from controllerkit._tasks import call, for_each
 from controllerkit.client import Client, Write
 from controllerkit.cluster import Cluster
+from controllerkit.controller._callbacks import is_async, refusing_dropped_calls
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._finalizer import Finalizer, holds, set_finalizer
 from controllerkit.controller._sources import Sources
@@ -27,8 +29,11 @@ class Finalizing:
     ) -> None:
         self._reconcile = reconcile
         self._finalizer = finalizer
-        cleanup = finalizer.cleanup
-        self._cleanup = with_sync_context(cleanup) if finalizer.blocking else cleanup
+        self._cleanup: Callable[..., Any] = finalizer.cleanup
+        if finalizer.blocking:
+            self._cleanup = with_sync_context(finalizer.cleanup)
+        elif not is_async(finalizer.cleanup):
+            self._cleanup = refusing_dropped_calls(finalizer.cleanup)
         self._sources = sources
         self._view = view
 
