@@ -161,6 +161,34 @@ async def test_a_forbidden_namespace_pauses_only_its_own_keys(tenants, proxy, ru
         assert manager.health().ready
 
 
+@pytest.mark.parametrize("read", ["get", "list"])
+async def test_a_run_that_catches_a_paused_namespaces_error_is_woken_when_it_resumes(
+    tenants, proxy, running, read
+):
+    good, bad, outcomes = await tenants.add("good", "x", "y"), await tenants.add("bad"), []
+
+    async def reconcile(key, ctx):
+        namespace = bad if key.name == "x" else good
+        try:
+            if read == "get":
+                await ctx.get(Secret, ck.Key(namespace, "absent"))
+            else:
+                await ctx.list(Secret, ck.ListOptions(namespace))
+            outcomes.append((key.name, "read"))
+        except ck.Forbidden:
+            outcomes.append((key.name, "forbidden"))
+
+    controller = ck.Controller(ConfigMap, reconcile, options=OURS, reads=[Secret])
+    with proxy.answer(403, namespace=bad, resource="secrets") as refusal:
+        async with running(controller, namespaces=tenants.selector) as manager:
+            await settle(manager)
+            assert sorted(outcomes) == [("x", "forbidden"), ("y", "read")]
+            refusal.clear()
+            await eventually(lambda: outcomes[2:], 15)
+            await settle(manager)
+    assert outcomes[2:] == [("x", "read")]
+
+
 async def test_a_selected_namespace_without_a_role_does_not_fail_the_start(tenants, proxy, running):
     good, bad, seen = await tenants.add("good", "x"), await tenants.add("bad", "x"), Seen()
     with proxy.answer(403, namespace=bad) as refusal:

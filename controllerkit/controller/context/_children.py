@@ -175,7 +175,7 @@ class Children:
             raise PermanentError("prune looks among the controller's `owns`, which is empty")
         for kind in shared.owns:
             cache = shared.caches.get(kind) or await shared.cache_for(kind)
-            await shared.cluster.make_current(cache, owner.key.namespace)
+            await self._view.make_current(cache, owner.key.namespace)
             assert cache.resource is not None
             gvk = cache.resource.gvk
             for entry in cache.owned_by(owner.uid):

@@ -4,34 +4,17 @@ A run that names a cluster is woken when that cluster joins, leaves, goes down o
 that asks for all names is woken when any does.
 """
 
-from collections.abc import Hashable
 from typing import Any, cast
 
 from controllerkit._tasks import Supervisor
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller._run import Run, Trigger
 from controllerkit.controller.context._view import ClusterView
+from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.errors import Unreachable
 from controllerkit.watch import Cache
 
-_ALL = "all"
-
-
-class _ClusterReaders:
-    """The keys that are subscribed to each cluster's name, in quotes, or to all."""
-
-    name = "clusters"
-
-    def __init__(self) -> None:
-        self.keys: dict[str, set[Hashable]] = {}
-
-    def add(self, what: str, reader: Hashable) -> None:
-        self.keys.setdefault(what, set()).add(reader)
-
-    def remove(self, what: str, reader: Hashable) -> None:
-        self.keys[what].discard(reader)
-        if not self.keys[what]:
-            del self.keys[what]
+_ALL = "all"  # The topic of one cluster is its name in quotes, so no name can be taken for this.
 
 
 class _Down:
@@ -51,7 +34,7 @@ class FleetViews:
         self.home, home.others = home, self
         self._clusters = clusters
         self._views: dict[str | None, ClusterView] = {}
-        self._readers = _ClusterReaders()
+        self._readers = Topics("clusters")
         self._closing: Supervisor[ClusterView] = Supervisor()
         self._left: set[ClusterView] = set()
         self._closed = False
@@ -102,8 +85,7 @@ class FleetViews:
         if view is not None and view.cluster is not self._clusters.members.get(name):
             self._left.add(self._views.pop(name))
             self._closing.spawn(view, self._close_after_runs(view))
-        keys = self._readers.keys
-        for key in {*keys.get(_ALL, ()), *keys.get(f'"{name}"', ())}:
+        for key in {*self._readers.readers_of(_ALL), *self._readers.readers_of(f'"{name}"')}:
             self.home.schedule.add(key, Trigger.CLUSTER)
 
     async def _close_after_runs(self, view: ClusterView) -> None:

@@ -108,7 +108,7 @@ class TrackedSet:
                         self._caches[place] = error
         if isinstance(cache := self._caches[place], Error):
             raise cache.with_traceback(None)
-        await self._shared.cluster.make_current(cache)
+        await self._view.make_current(cache)
         return cache
 
     async def _subscribe(self, gvk: GVK, label: str, namespace: str | None) -> Cache:

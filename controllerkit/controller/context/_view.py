@@ -14,8 +14,9 @@ from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
+from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.errors import PermanentError
+from controllerkit.errors import Error, PermanentError
 from controllerkit.objects import Key, Kind, ListOptions, kind_of, metadata_of
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
 
@@ -62,6 +63,7 @@ class ClusterView:
         self.deleted: Container[Key] = ()  # Own keys outside the scope that are known to be gone.
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
+        self.paused_reads = Topics("the end of a pause of")  # By the name of the cache.
         self.applied: dict[Cache, Memory] = {}
         # Kinds whose schema does not store the generation of a condition.
         self.without_generations: set[Kind] = set()
@@ -111,13 +113,12 @@ class ClusterView:
         recoveries = cache.recoveries
 
         def on_state() -> None:
-            """A key that failed on a paused namespace need not sit out its backoff."""
+            """Wake the keys whose read met a paused namespace, once one has resumed or left."""
             nonlocal recoveries
-            if recoveries != cache.recoveries:
+            if recoveries != cache.recoveries or not cache.troubled:
                 recoveries = cache.recoveries
-                for key in list(self.schedule.queue.retried):
-                    if any(read[0] is readers for read in self.tracker.reads.get(key, ())):
-                        self.schedule.add(key, Trigger.SCOPE)
+                for key in self.paused_reads.readers_of(cache.name):
+                    self.schedule.add(key, Trigger.SCOPE)
 
         self._subscriptions[cache] = [
             cache.subscribe(on_change),
@@ -255,14 +256,22 @@ class RunView(Opaque, eq=False):
         assert isinstance(key, Key)
         if own is not None and key == run.key and own.same_kind(cache):
             # `when` decides what wakes the key's own object, which exists only inside `options`.
-            await shared.cluster.make_current(own, key.namespace)
+            try:
+                await shared.cluster.make_current(own, key.namespace)
+            except Error:
+                self.wake_on_resume(own)
+                raise
             if own.dynamic and own.excludes(key.namespace) and key not in shared.deleted:
                 return own, await shared.cluster.fetch(own, key)  # It left during this run.
             return own, own.get(key)
         shared.tracker.subscribe(run, shared.readers[cache], key)
         if cache.get(key) is None and not cache.covers(key):
             run.record().read_unwatched = True
-        return cache, await shared.cluster.entry(cache, key)
+        try:
+            return cache, await shared.cluster.entry(cache, key)
+        except Error:
+            self.wake_on_resume(cache)
+            raise
 
     async def list(
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None
@@ -275,4 +284,21 @@ class RunView(Opaque, eq=False):
         home = key.namespace if isinstance(key, Key) and shared.own is not None else ""
         if cache.excludes(query.namespace or home):
             self.run.record().read_unwatched = True
-        return cache, await shared.cluster.entries(cache, query, home)
+        try:
+            return cache, await shared.cluster.entries(cache, query, home)
+        except Error:
+            self.wake_on_resume(cache)
+            raise
+
+    async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
+        """As `Cluster.make_current`, for code that then reads `cache` directly."""
+        try:
+            await self.shared.cluster.make_current(cache, namespace)
+        except Error:
+            self.wake_on_resume(cache)
+            raise
+
+    def wake_on_resume(self, cache: Cache) -> None:
+        """Call this when a read has failed. The run may catch the error, and then gets no retry."""
+        if cache.troubled:
+            self.shared.tracker.subscribe(self.run, self.shared.paused_reads, cache.name)
