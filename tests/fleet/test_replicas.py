@@ -4,10 +4,12 @@ import contextlib
 import math
 
 import controllerkit as ck
+from controllerkit.kinds.coordination.v1 import Lease
 from controllerkit.kinds.core.v1 import ConfigMap
+from controllerkit.manager import snapshot_of
 from controllerkit.testing import settle
 from tests.fleet.support import OURS, Audit, fleet_of, put
-from tests.replicas.support import STEADY, held_shards
+from tests.replicas.support import STEADY, held_shards, holder, leases
 from tests.support import eventually
 from tests.support.operators import config_map
 
@@ -86,3 +88,26 @@ async def test_with_shards_one_replica_runs_and_caches_each_cluster(running, eas
             assert seen[1] == [(names[moved], sorted(members))]
             assert len(seen[0]) == 2 and held_shards(first) == {1 - moved}
         await eventually(lambda: len(seen[0]) == 3 and watches() == [1, 1])
+
+
+async def test_a_cluster_whose_shard_lease_is_overwritten_is_no_longer_cached(
+    kube_client, running, east
+):
+    shards, audit = ck.Shards("op", 1, **STEADY), Audit()
+    await put(east.admin, "a")
+    fleet = await fleet_of(east=east)
+    async with running(audit.controller(), fleet=fleet, shards=shards) as first:
+        await eventually(lambda: audit and east.proxy.open_watches())
+        async with running(shards=shards) as second:
+            members = await eventually(lambda: two_members(kube_client))
+            (other,) = members - {await holder(kube_client, "op-shard-0")}
+            await kube_client.patch(Lease, "op-shard-0", {"spec": {"holderIdentity": other}})
+            await eventually(lambda: (held_shards(first), held_shards(second)) == (set(), {0}))
+            await eventually(lambda: not east.proxy.open_watches(), 10)
+            await eventually(lambda: not snapshot_of(first).controllers)
+        await eventually(lambda: len(audit) == 2 and east.proxy.open_watches())
+
+
+async def two_members(client):
+    found = await leases(client, "controllerkit.dev/shard-count")
+    return len(found) == 2 and {each.spec.holder_identity for each in found}

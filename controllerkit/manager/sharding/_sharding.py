@@ -218,12 +218,17 @@ class Sharding:
             for runnable in self._group.governed_by(self):
                 await runnable.gain(lambda key: self._shards.shard_of(key) in ready)
 
-    async def _give(self, shard: int) -> None:
+    async def _drain(self, shard: int) -> None:
+        """End the shard's runs and tasks, and the runners of the clusters that belong to it."""
+
         def among(key: Key) -> bool:
             return self._shards.shard_of(key) == shard
 
         timeout = self._group.drain_timeout
         await together(each.drain(timeout, among) for each in self._group.governed_by(self))
+
+    async def _give(self, shard: int) -> None:
+        await self._drain(shard)
         while self._runs(shard):
             await asyncio.sleep(_STUCK_POLL_SECONDS)
         if shard in self._stages:
@@ -257,10 +262,13 @@ class Sharding:
         ]
 
     def _drop(self, shard: int) -> None:
+        """Stop at once on a shard whose Lease no longer names this replica."""
         if self._stages.pop(shard) is not _Stage.RELEASING:
             log.warning("a shard's lease was deleted or overwritten", lease=self._names[shard])
             for run in self._runs(shard):
                 run.cancel()
+            if self._names[shard] not in self._tasks:  # Otherwise `_give` is draining it already.
+                self._spawn(self._names[shard], self._drain(shard))
 
     def _lost(self, error: BaseException) -> None:
         self._stages.clear()
