@@ -130,5 +130,7 @@ def _ending(report: RunReport) -> str:
     if report.waiting is not None:
         return f"waits: {report.waiting}"
     if isinstance(report.result, Requeue):
+        if (moment := report.result.at) is not None:
+            return f"again at {moment.isoformat(' ', 'seconds')}"
         return f"again in {report.result.after:.4g} s"
     return ""

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -70,6 +71,17 @@ async def test_failures_retries_timeouts_and_requeues_are_told_as_text(kube_clie
         ("retry, attempt 2", "", "cancelled or timed out", "failed"),
         ("retry, attempt 3", "", "again in 90 s", "done"),
     ]
+
+
+async def test_a_requeue_at_a_moment_is_told_with_that_moment(kube_client, lines):
+    async def reconcile(key, ctx):
+        return ck.Requeue(at=datetime(2100, 1, 2, 3, 4, 5, tzinfo=UTC))
+
+    await kube_client.create(config_map("a"))
+    with noting(lines, kube_client):
+        async with manager_of(kube_client, reconcile):
+            await eventually(lambda: lines)
+    assert lines[0].ending == "again at 2100-01-02 03:04:05+00:00"
 
 
 async def test_a_manager_outside_the_block_is_not_reported(kube_client, lines):
