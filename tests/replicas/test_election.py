@@ -11,6 +11,7 @@ import controllerkit as ck
 from controllerkit.kinds.coordination.v1 import Lease, LeaseSpec
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.manager import snapshot_of
+from controllerkit.testing import Kubelet
 from tests.replicas.support import BRIEF, STEADY, Gate, Operator, config_map, holder, put, renewals
 from tests.support import eventually
 
@@ -255,3 +256,37 @@ async def test_a_missing_namespace_is_an_error_at_the_start(kube_client):
     with pytest.raises(ck.NotFound, match="no-such-place"):
         async with ck.Manager(client=kube_client, lease=ck.Lease("op", "no-such-place")):
             pytest.fail("it started")
+
+
+async def test_a_run_whose_lease_was_taken_starts_no_command(kube_client, kube_namespace):
+    commands, refusals, gate = [], [], Gate(stubborn=True)
+
+    def on_exec(pod, container, argv, stdin):
+        commands.append(argv)
+        return ck.ExecResult()
+
+    async def work(key, ctx):
+        await ctx.client.exec("db", ["before"])
+        await gate(key, ctx)
+        try:
+            await ctx.client.exec("db", ["after"])
+        except ck.LeadershipLost as error:
+            refusals.append(error)
+
+    spec = {"containers": [{"name": "main", "image": "db"}]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "db"}, "spec": spec}
+    await kube_client.create(pod)
+    await put(kube_client, "a")
+    try:
+        async with Kubelet(kube_client, kube_namespace, node=kube_namespace, on_exec=on_exec):
+            await ck.until(kube_client, "v1/Pod", "db", ck.readiness, timeout=60)
+            async with Operator(kube_client, then=work, lease=ck.Lease("op", **STEADY)) as only:
+                await eventually(lambda: gate.waiting)
+                await kube_client.patch(Lease, "op", {"spec": {"holderIdentity": "another"}})
+                assert isinstance(await only.failure(), ck.LeadershipLost)
+                gate.open.set()
+                await eventually(lambda: refusals)
+    finally:
+        await kube_client.delete("v1/Pod", "db", grace_period=0)
+        await kube_client.delete("v1/Node", kube_namespace)
+    assert commands == [["before"]]

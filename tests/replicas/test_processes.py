@@ -1,9 +1,11 @@
 """Real processes, signals and kube-controller-manager."""
 
 import asyncio
+import os
 import random
 import signal
 import time
+from collections import Counter
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
@@ -87,6 +89,24 @@ async def test_under_churn_no_key_is_held_twice_and_every_key_converges(
     async def at_work(*replicas):
         await eventually(lambda: all(processes.log(each, "start") for each in replicas))
 
+    def keys_held_by(replica):
+        lines = [line for line in processes.log(replica) if line["what"] in ("start", "end")]
+        last = {line["key"]: line["what"] for line in lines}
+        return {key for key, what in last.items() if what == "start"}
+
+    async def kill_in_mid_run(replica):
+        """It is stopped first, so that it cannot finish its runs between the look and the kill."""
+
+        def is_stopped_in_a_run():
+            replica.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, replica.pid, os.WSTOPPED | os.WNOWAIT)
+            if not (keys := keys_held_by(replica)):
+                replica.send_signal(signal.SIGCONT)
+            return keys
+
+        await eventually(is_stopped_in_a_run)
+        await processes.kill(replica)
+
     async def is_even():
         found = await leases(kube_client, "controllerkit.dev/shard")
         holders = [lease.spec.holder_identity for lease in found]
@@ -104,14 +124,15 @@ async def test_under_churn_no_key_is_held_twice_and_every_key_converges(
     try:
         first, second, third = await join(BRIEF), await join(), await join()
         await at_work(first, second, third)
-        await processes.kill(first)
+        await kill_in_mid_run(first)
         fourth = await join(BRIEF)
         await at_work(fourth)
+        await eventually(lambda: keys_held_by(second))
         second.terminate()
         fifth = await join()
         await at_work(fifth)
         await eventually(is_even)
-        await processes.kill(fourth)
+        await kill_in_mid_run(fourth)
         sixth = await join()
         await at_work(sixth)
     finally:
@@ -120,19 +141,27 @@ async def test_under_churn_no_key_is_held_twice_and_every_key_converges(
         await churning
     await eventually(has_converged)
     await eventually(is_even)
-    assert [each.returncode for each in (second, third, fifth, sixth)] == [0, None, None, None]
+    codes = [each.returncode for each in (first, second, third, fourth, fifth, sixth)]
+    assert codes == [-signal.SIGKILL, 0, None, -signal.SIGKILL, None, None]
+    assert not keys_held_by(second)
 
-    held, last, handovers = {}, {}, 0
+    held, last, handovers, interrupted = {}, {}, Counter(), {}
     for line in processes.log():
         if line["what"] == "start":
             assert line["key"] not in held, f"{line} while {held[line['key']]} held it"
-            handovers += last.get(line["key"], line["pid"]) != line["pid"]
+            if (before := last.get(line["key"], line["pid"])) != line["pid"]:
+                handovers[before] += 1
             held[line["key"]] = last[line["key"]] = line["pid"]
         elif line["what"] == "end":
             assert held.pop(line["key"]) == line["pid"]
         elif line["what"] == "killed":
+            interrupted[line["pid"]] = {key for key, pid in held.items() if pid == line["pid"]}
             held = {key: pid for key, pid in held.items() if pid != line["pid"]}
-    assert handovers >= 10
+    # Each fault fired: both kills broke off runs, and all three replicas' keys went to others.
+    assert interrupted[first.pid] and interrupted[fourth.pid]
+    assert all(handovers[each.pid] for each in (first, second, fourth))
+    assert not {first.pid, second.pid, fourth.pid} & set(last.values())
+    assert handovers.total() >= 10
 
 
 async def test_it_takes_turns_with_kube_controller_manager_on_its_lease(
