@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,19 +12,16 @@ from aiohttp import web
 from controllerkit._http import HttpServer
 from controllerkit._log import log
 from controllerkit.admission._configurations import Resolved, webhook
-from controllerkit.admission._conversion import Conversion
 from controllerkit.admission._converter import Converter
+from controllerkit.admission._endpoints import Endpoint, Endpoints
 from controllerkit.admission._hooks import Mutator, Validator, check_name
-from controllerkit.admission._review import Admission
 from controllerkit.admission._tls import Certificate
-from controllerkit.admission._traffic import Traffic
 from controllerkit.errors import DecodeError
-from controllerkit.manager import Manager, Sample, WebhookServer
+from controllerkit.manager import WebhookServer
 from controllerkit.objects import Kind, Resource, crd
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
 MAX_BODY = 20 * 2**20
-_SHOWN = 10
 
 
 class Webhooks(WebhookServer):
@@ -63,21 +60,19 @@ class Webhooks(WebhookServer):
         self.port = port
         self.cert_dir = Path(cert_dir)
         self.host = host
-        self._conversion = Conversion(hook for hook in hooks if isinstance(hook, Converter))
-        self.converts = bool(self._conversion.kinds)
-        self.reads = tuple(dict.fromkeys(kind for hook in self.hooks for kind in hook.reads))
+        self._paths = Endpoints(self.hooks, [each for each in hooks if isinstance(each, Converter)])
         self._server: HttpServer | None = None
-        self._manager: Manager | None = None
-        self._traffic: list[Traffic] = []
+        super().__init__(self._paths)
 
     @property
     def serving(self) -> bool:
+        """Whether it is entered, and so answers requests."""
         return self._server is not None
 
     @property
     def versions(self) -> list[list[type[Resource]]]:
         """The classes of each converted kind, with its hub first."""
-        return [list(each.classes) for each in self._conversion.kinds.values()]
+        return [list(each.classes) for each in self._paths.conversion.kinds.values()]
 
     def definitions(self, client_config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The CRD of each converted kind, which calls the `url` or `service` of `client_config`."""
@@ -115,34 +110,13 @@ class Webhooks(WebhookServer):
             if (hooks := [hook for hook in self.hooks if isinstance(hook, sort)])
         ]
 
-    def join(self, manager: Manager) -> None:
-        self._manager = manager
-
-    def trouble(self) -> str:
-        messages = [each.message for each in self._conversion.failures()]
-        more = [f"and {len(messages) - _SHOWN} more"] if len(messages) > _SHOWN else []
-        return "; ".join(messages[:_SHOWN] + more)
-
-    def samples(self) -> Iterator[Sample]:
-        for traffic in self._traffic:
-            yield from traffic.samples()
-        for kind, count in self._conversion.failed.items():
-            yield "controllerkit_conversion_failures_total", {"kind": kind}, count
-        for each in self._conversion.failures()[:_SHOWN]:
-            yield "controllerkit_unconvertible_object", {"kind": each.kind, "key": str(each.key)}, 1
-
     async def __aenter__(self) -> Self:
         if self._server is not None:
             raise RuntimeError(f"{self.name} is already serving")
         certificate = Certificate(self.cert_dir)
         app = web.Application(client_max_size=MAX_BODY)
-        endpoints: list[Admission | Conversion] = [
-            Admission(hook, self._manager) for hook in self.hooks
-        ]
-        if self.converts:
-            endpoints.append(self._conversion)
-        self._traffic = [Traffic(endpoint.path) for endpoint in endpoints]
-        for endpoint, traffic in zip(endpoints, self._traffic, strict=True):
+        endpoints = self._paths.open()
+        for endpoint, traffic in endpoints:
             handle = functools.partial(_handle, endpoint)
             app.router.add_post(endpoint.path, functools.partial(traffic.measure, handle))
         server = self._server = HttpServer(
@@ -150,7 +124,7 @@ class Webhooks(WebhookServer):
             "webhooks",
             auto_decompress=False,
             handler_cancellation=True,
-            shutdown_timeout=max(endpoint.timeout for endpoint in endpoints),
+            shutdown_timeout=max(endpoint.timeout for endpoint, _ in endpoints),
         )
         try:
             _, self.port = await server.open(self.host, self.port, certificate.context)
@@ -163,10 +137,10 @@ class Webhooks(WebhookServer):
         server, self._server = self._server, None
         if server is not None:
             await server.close()
-        self._manager = None
+        self._paths.manager = None
 
 
-async def _handle(hook: Admission | Conversion, request: web.Request) -> web.Response:
+async def _handle(hook: Endpoint, request: web.Request) -> web.Response:
     if request.content_type != "application/json":
         return web.Response(status=415, text="the body must be application/json")
     if (request.content_length or 0) > MAX_BODY:

@@ -1,7 +1,12 @@
 """Reconcilers and controllers, and what a reconcile can do through its context."""
 
-from controllerkit.controller._callbacks import check_arguments
-from controllerkit.controller._controller import Controller, policy_rule
+from controllerkit.controller._callbacks import check_arguments, takes_context
+from controllerkit.controller._controller import (
+    Controller,
+    forget_cluster,
+    has_default_name,
+    policy_rule,
+)
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
@@ -14,7 +19,7 @@ from controllerkit.controller._predicates import (
     generation_changed,
     labels_changed,
 )
-from controllerkit.controller._reconciler import Reconciler
+from controllerkit.controller._reconciler import Reconciler, idle_copy, inbox_of
 from controllerkit.controller._reports import RunReport, current_wrapper, reporting, wrapping_runs
 from controllerkit.controller._run import (
     KeyFilter,
@@ -65,12 +70,17 @@ __all__ = [
     "check_arguments",
     "current_run",
     "current_wrapper",
+    "forget_cluster",
     "generation_changed",
+    "has_default_name",
+    "idle_copy",
+    "inbox_of",
     "is_paced",
     "labels_changed",
     "policy_rule",
     "record_write",
     "release_finalizers",
     "reporting",
+    "takes_context",
     "wrapping_runs",
 ]

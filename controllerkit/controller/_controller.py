@@ -77,9 +77,9 @@ class Controller(Reconciler[Key]):
         self.resync = resync
         self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
         self.rbac = tuple(map(policy_rule, rbac))
-        self.has_default_name = name is None
+        self._has_default_name = name is None
         self.per_cluster = per_cluster
-        self.cluster_inboxes: dict[str, Inbox] = {}
+        self._cluster_inboxes: dict[str, Inbox] = {}
 
     def enqueue(self, key: Key | str, cluster: str | None = None) -> None:
         """Queue a key, or its text `namespace/name`. Safe from any thread.
@@ -94,7 +94,7 @@ class Controller(Reconciler[Key]):
 
     def enqueue_after(self, key: Key | str, seconds: float, cluster: str | None = None) -> None:
         """Queue a key, or its text, in `seconds`. Safe from any thread."""
-        self.inbox_for(cluster).put(Pending(_key(key), Requeue(max(seconds, 0)).after, 0, False))
+        self._inbox_for(cluster).put(Pending(_key(key), Requeue(max(seconds, 0)).after, 0, False))
 
     def enqueue_all(self, cluster: str | None = None) -> None:
         """Queue every cached object at low priority, whatever `when` says. Safe from any thread.
@@ -102,15 +102,28 @@ class Controller(Reconciler[Key]):
         A `per_cluster` controller does so in the `cluster` that is named, or else in each.
         """
         in_each = self.per_cluster and cluster is None
-        for inbox in list(self.cluster_inboxes.values()) if in_each else [self.inbox_for(cluster)]:
+        for inbox in (
+            list(self._cluster_inboxes.values()) if in_each else [self._inbox_for(cluster)]
+        ):
             inbox.put_all()
 
-    def inbox_for(self, cluster: str | None) -> Inbox:
+    def _inbox_for(self, cluster: str | None) -> Inbox:
         if self.per_cluster and cluster is None:
             raise ValueError(f'"{self.name}" runs in each cluster, so name one with cluster=')
         if cluster is not None and not self.per_cluster:
             raise ValueError(f'"{self.name}" runs only on the hub, so leave out cluster=')
-        return self.inbox if cluster is None else self.cluster_inboxes.setdefault(cluster, Inbox())
+        return (
+            self._inbox if cluster is None else self._cluster_inboxes.setdefault(cluster, Inbox())
+        )
+
+
+def has_default_name(controller: Controller) -> bool:
+    return controller._has_default_name
+
+
+def forget_cluster(controller: Controller, cluster: str) -> None:
+    """Drop the keys that wait for this cluster of the fleet."""
+    controller._cluster_inboxes.pop(cluster, None)
 
 
 def _key(key: Key | str) -> Key:

@@ -1,5 +1,6 @@
 """A reconciler: a queue of keys and the workers that drain it into a callback."""
 
+import copy
 from collections.abc import Awaitable, Callable, Hashable
 from threading import get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -53,7 +54,7 @@ class Reconciler(Generic[K]):
         check_positive("timeout", timeout, optional=True)
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
-        self.takes_context = takes_context(reconcile)
+        self._takes_context = takes_context(reconcile)
         self.name = name
         self.reconcile: Callable[..., Any] = reconcile
         self.workers = workers
@@ -62,19 +63,30 @@ class Reconciler(Generic[K]):
         self.max_retries = max_retries
         self.on_give_up = on_give_up
         self.needs_lease = needs_lease
-        self.inbox = Inbox()
+        self._inbox = Inbox()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
     def enqueue(self, key: K) -> None:
         """Queue `key`. Safe from any thread, and before the start or after a stop."""
-        receiver = self.inbox.receiver
+        receiver = self._inbox.receiver
         if receiver is not None and receiver.thread == get_ident():
             receiver.enqueue(key)
         else:
-            self.inbox.put(Pending(key, 0, 0, False))
+            self._inbox.put(Pending(key, 0, 0, False))
 
     def enqueue_after(self, key: K, seconds: float) -> None:
         """Queue `key` in `seconds`, counted from the start if it is not running yet."""
-        self.inbox.put(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
+        self._inbox.put(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
+
+
+def inbox_of(reconciler: Reconciler[Any]) -> Inbox:
+    return reconciler._inbox
+
+
+def idle_copy(reconciler: Reconciler[K]) -> Reconciler[K]:
+    """A copy with the same settings, which is not running and has no keys waiting."""
+    twin = copy.copy(reconciler)
+    twin._inbox = Inbox()
+    return twin

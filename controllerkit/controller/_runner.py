@@ -55,14 +55,14 @@ class Runner:
         self.name = reconciler.name
         self.needs_lease = reconciler.needs_lease
         self.shardable = controller is not None
-        self.inbox = controller.inbox_for(cluster.name) if controller else reconciler.inbox
+        self.inbox = controller._inbox_for(cluster.name) if controller else reconciler._inbox
         self.schedule = schedule = Schedule(
             self.name,
             reconciler.rate_limiter,
             runtime,
             needs_lease=self.needs_lease,
             shardable=self.shardable,
-            tracked=controller is not None or reconciler.takes_context,
+            tracked=controller is not None or reconciler._takes_context,
             cluster=cluster.name,
         )
         self.queue = schedule.queue
@@ -194,7 +194,7 @@ class Runner:
     def _callback(self) -> Callback:
         reconciler, view, begin = self.reconciler, self.view, self.tracker.begin
         reconcile = reconciler.reconcile
-        if reconciler.takes_context and is_blocking(reconcile):
+        if reconciler._takes_context and is_blocking(reconcile):
             reconcile = with_sync_context(reconcile)
         elif not is_async(reconcile):
             reconcile = partial(in_thread, reconcile)
@@ -208,7 +208,7 @@ class Runner:
 
         if not self.schedule.tracked:
             return reconcile
-        call = with_context if reconciler.takes_context else with_key
+        call = with_context if reconciler._takes_context else with_key
         if self.sources is None or (finalizer := self.sources.controller.finalizer) is None:
             return call
         return Finalizing(call, finalizer, self.sources, view).call

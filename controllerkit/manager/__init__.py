@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
 from controllerkit.manager._dynamic_kinds import per_kind
-from controllerkit.manager._manager import Manager, connect, given_client, snapshot_of
+from controllerkit.manager._manager import (
+    Manager,
+    connect,
+    given_client,
+    run_without_server,
+    scope_of,
+    snapshot_of,
+)
 from controllerkit.manager._run import run
 from controllerkit.manager._webhook_server import Sample, WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
@@ -54,5 +61,7 @@ __all__ = [
     "parse_address",
     "per_kind",
     "run",
+    "run_without_server",
+    "scope_of",
     "snapshot_of",
 ]

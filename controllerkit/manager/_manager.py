@@ -43,7 +43,7 @@ from controllerkit.manager._namespaces import set_namespaces
 from controllerkit.manager._runnable import Runnable, check_names, name_of
 from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
 from controllerkit.manager._watchdog import Watchdog
-from controllerkit.manager._webhook_server import WebhookServer
+from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.observability._explanation import Explanation
@@ -76,8 +76,6 @@ class Manager:
     `drain_timeout` to finish at the end. `started_at` is when the manager was entered, in UTC, or
     `None`. A manager runs once, but its controllers can run again in another.
     """
-
-    is_rehearsal = False  # The test kit's has no permissions to check, and no Lease to guard.
 
     def __init__(
         self,
@@ -120,7 +118,7 @@ class Manager:
             parse_address(http)
         self.name = name
         self.runnables = runnables
-        self.scope = checked_scope(namespaces)
+        self._scope = checked_scope(namespaces)
         self.fleet = fleet
         self.caches = checked_caches(caches)
         self.builder = builder
@@ -134,6 +132,7 @@ class Manager:
         self._phase = ManagerPhase.NEW
         self._error: BaseException | None = None
         self._error_seen = False
+        self._has_server = True
         self._stop_requested = asyncio.Event()
         self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
@@ -174,7 +173,7 @@ class Manager:
             Fence(self._group),
             manager=self.name,
             caches=self.caches,
-            namespaces=self.scope,
+            namespaces=self._scope,
             sync_timeout=self.sync_timeout,
             name=name,
             on_change=on_change,
@@ -285,7 +284,7 @@ class Manager:
         Leaving the scope is not deletion: nothing is cleaned up or pruned.
         """
         refuse_inside_builder("set_namespaces")
-        if isinstance(self.scope, ListOptions):
+        if isinstance(self._scope, ListOptions):
             raise RuntimeError("the manager's namespaces follow a selector; change their labels")
         wanted = checked_namespaces(names)
         return await self._operate(set_namespaces(self._clusters, self._group, wanted))
@@ -333,7 +332,7 @@ class Manager:
     async def _boot(self) -> None:
         from controllerkit.manager.rbac._check import check_permissions
 
-        if not self.is_rehearsal:
+        if self._has_server:
             self._resources.enter_context(self._watchdog)
         self._resources.callback(self._runtime.threads.close)
         if self._owns_client:
@@ -346,7 +345,7 @@ class Manager:
 
             server = serving(lambda: snapshot_of(self), self._watchdog, self.http)
             self.http = await self._resources.enter_async_context(server)
-        if not self.is_rehearsal:
+        if self._has_server:
             await check_permissions(self)
         await self._hub.caches.follow_selector()
         if self._members is not None:
@@ -439,6 +438,7 @@ def snapshot_of(manager: Manager) -> Snapshot:
     group, replicas = manager._group, manager._replicas
     runnables, controllers = survey(group)
     sharding = replicas and replicas.sharding
+    given = [member.given for member in group.members()]
     return Snapshot(
         phase=manager._phase,
         error=manager._error,
@@ -451,7 +451,7 @@ def snapshot_of(manager: Manager) -> Snapshot:
         shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
         abandoned=group.abandoned,
         clock=manager._runtime.clock,
-        webhooks=[m.given for m in group.members() if isinstance(m.given, WebhookServer)],
+        webhooks=[endpoints_of(each) for each in given if isinstance(each, WebhookServer)],
     )
 
 
@@ -463,6 +463,16 @@ def given_client(manager: Manager) -> Client | None:
 def connect(manager: Manager, client: Client) -> None:
     """Give another client to a manager that has not started, as the test kit does."""
     manager._connect_with(client)
+
+
+def run_without_server(manager: Manager) -> None:
+    """For `rehearse`: skip the check of permissions, and the watchdog that guards Leases."""
+    manager._has_server = False
+
+
+def scope_of(manager: Manager) -> tuple[str, ...] | ListOptions | None:
+    """The `namespaces` that the manager was given."""
+    return manager._scope
 
 
 def _log_unheard(task: asyncio.Task[Any]) -> None:

@@ -12,7 +12,7 @@ from controllerkit.cluster import Cluster
 from controllerkit.controller import KeyFilter, Phase, Runner, Status
 from controllerkit.errors import Error
 from controllerkit.manager._runnable import OtherWork
-from controllerkit.manager._webhook_server import WebhookServer
+from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.watch import Cache, State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
@@ -125,24 +125,24 @@ class WebhookService(Service):
         cluster: Cluster,
     ) -> None:
         super().__init__(server, name, manager, fail)
-        self._server = server
+        self._endpoints = endpoints_of(server)
         self._cluster = cluster
         self._caches: list[Cache] = []
 
     def status(self) -> Status:
-        return Status(super().status().state, self._server.trouble())
+        return Status(super().status().state, self._endpoints.failure_summary())
 
     async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
-        self._server.join(self._manager)
-        if self._server.converts:
+        self._endpoints.manager = self._manager
+        if self._endpoints.converts:
             await super().open()
-        for kind in self._server.reads:
+        for kind in self._endpoints.reads:
             self._caches.append(await self._cluster.caches.acquire(kind))
         for cache in self._caches:
             await cache.wait_synced(self._cluster.sync_timeout)
 
     async def open(self) -> None:
-        if not self._server.converts:
+        if not self._endpoints.converts:
             await super().open()
 
     async def close(self) -> None:

@@ -1,8 +1,7 @@
 """What a manager needs to know of a webhook server, which is defined in a layer above it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from controllerkit._metrics import Histogram
 from controllerkit.objects import Kind
@@ -10,23 +9,28 @@ from controllerkit.objects import Kind
 Sample = tuple[str, dict[str, str], float | Histogram]  # A metric's name, labels and value.
 
 
-class WebhookServer(ABC):
-    """A service that the API server calls.
+class WebhookEndpoints(Protocol):
+    """The side of a webhook server that faces its manager, and is not public."""
 
-    One that `converts` opens without waiting for caches, since listing its kinds takes conversions.
-    The kinds in `reads` are cached before the manager is ready.
-    """
-
+    #: If true, the server opens before the caches sync, since listing its kinds needs conversions.
     converts: bool
+    #: The kinds that its hooks read. They are cached before the manager is ready.
     reads: Sequence[Kind]
+    #: The manager sets this before it enters the server.
+    manager: Any
 
-    @abstractmethod
-    def join(self, manager: Any) -> None:
-        """Called before it is entered."""
+    def failure_summary(self) -> str:
+        """The reason that `health()` shows for the server. The manager stays ready."""
 
-    @abstractmethod
-    def trouble(self) -> str:
-        """What `health()` shows as its reason. The manager stays ready."""
-
-    @abstractmethod
     def samples(self) -> Iterable[Sample]: ...
+
+
+class WebhookServer:
+    """A runnable that the API server calls."""
+
+    def __init__(self, endpoints: WebhookEndpoints) -> None:
+        self._endpoints = endpoints
+
+
+def endpoints_of(server: WebhookServer) -> WebhookEndpoints:
+    return server._endpoints

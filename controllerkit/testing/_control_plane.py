@@ -177,7 +177,7 @@ class ControlPlane:
         await self._in_thread(lambda pause: self._servers.restore(snapshot, pause))
 
     def check_alive(self) -> None:
-        # For `controllerkit cluster`. It raises if a program has ended by itself.
+        """Raise `ConfigError`, with the end of its log, if one of the programs has crashed."""
         self._servers.check()
 
     @property

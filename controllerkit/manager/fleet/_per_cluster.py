@@ -22,6 +22,8 @@ from controllerkit.controller import (
     Runner,
     Runtime,
     Status,
+    forget_cluster,
+    inbox_of,
     release_finalizers,
 )
 from controllerkit.errors import Error
@@ -74,7 +76,7 @@ class PerCluster:
         # Its keys go to each cluster's inbox. This one only marks the controller as running.
         loop, ignore = asyncio.get_running_loop(), lambda *_: None
         self._receiver = Receiver(threading.get_ident(), loop, ignore, ignore, ignore)
-        controller.inbox.attach(self._receiver, self.name)
+        inbox_of(controller).attach(self._receiver, self.name)
 
     @property
     def busy(self) -> bool:
@@ -138,7 +140,7 @@ class PerCluster:
     async def stop(self, timeout: float) -> None:
         await self._starting.close()
         await together(runner.stop(timeout) for runner in self.runners())
-        self._controller.inbox.detach(self._receiver, ())
+        inbox_of(self._controller).detach(self._receiver, ())
 
     async def close(self) -> None:
         self._clusters.observers.pop(self._update, None)
@@ -179,7 +181,7 @@ class PerCluster:
         server = self._servers.pop(name, None)
         if cluster is None or server not in (None, cluster.client.server):
             # The keys that wait mean nothing to another cluster.
-            self._controller.cluster_inboxes.pop(name, None)
+            forget_cluster(self._controller, name)
         if cluster is not None:
             self._servers[name] = cluster.client.server
         if self.phase is Phase.HALTED:

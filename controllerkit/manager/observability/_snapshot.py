@@ -8,7 +8,7 @@ from controllerkit._text import describe
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import Clock, Health, Run, Runner, Status
 from controllerkit.manager._group import Member, RunnableGroup, Stage
-from controllerkit.manager._webhook_server import WebhookServer
+from controllerkit.manager._webhook_server import WebhookEndpoints
 from controllerkit.watch import Cache, State
 
 
@@ -52,7 +52,7 @@ class Snapshot:
     abandoned: list[Run]
     #: What `ctx.now()` reads, for tests to move.
     clock: Clock
-    webhooks: list[WebhookServer]
+    webhooks: list[WebhookEndpoints]
 
     def health(self) -> Health:
         kinds = _kinds(self.clusters.hub)

@@ -108,7 +108,7 @@ async def _needs_of(
     client, runnables = manager.client, runnables_of(manager.runnables, members=False)
     declared = dict.fromkeys(declared_kinds(runnables))
     has_rules = any(getattr(each, "rbac", None) for each in runnables)
-    selects = isinstance(manager.scope, ListOptions)
+    selects = isinstance(manager._scope, ListOptions)
     if not (declared or has_rules or selects or manager.fleet or manager.lease or manager.shards):
         return {}, {}
     places: dict[Kind, Served] = {}

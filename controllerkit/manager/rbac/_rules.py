@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
-from controllerkit.controller import Controller, Reconciler, policy_rule
-from controllerkit.manager._webhook_server import WebhookServer
+from controllerkit.controller import Controller, Reconciler, policy_rule, takes_context
+from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.objects import Kind, ListOptions
@@ -25,7 +25,7 @@ class Settings(Protocol):
     name: str
     client: Client
     runnables: tuple[Any, ...]
-    scope: tuple[str, ...] | ListOptions | None
+    _scope: tuple[str, ...] | ListOptions | None
     fleet: Fleet | None
     caches: tuple[CacheOptions, ...]
     lease: Lease | None
@@ -78,7 +78,7 @@ def declared_kinds(runnables: Iterable[Any]) -> Iterator[Kind]:
                 yield each.kind
             yield from (*each.owns, *each.reads, *(watch.kind for watch in each.watches))
         elif isinstance(each, WebhookServer):
-            yield from each.reads
+            yield from endpoints_of(each).reads
 
 
 def _is_fed_by_server(controller: Controller) -> bool:
@@ -109,8 +109,8 @@ class Rules:
         self.instead: dict[Permission, set[Permission]] = {}
         self._places = places
         self._link = manager.client.raw.link
-        self._fixed = manager.scope if isinstance(manager.scope, tuple) else ()
-        self._selects = isinstance(manager.scope, ListOptions)
+        self._fixed = manager._scope if isinstance(manager._scope, tuple) else ()
+        self._selects = isinstance(manager._scope, ListOptions)
         self._everywhere: Scope = self._fixed or [None]
         self._narrowed: dict[tuple[str, str], ListOptions] = {}
         configured = [(places[c.kind], c.options) for c in manager.caches if c.kind in places]
@@ -119,10 +119,10 @@ class Rules:
         for each in runnables:
             if isinstance(each, Controller):
                 self._controller(each)
-            elif isinstance(each, Reconciler) and each.takes_context:
+            elif isinstance(each, Reconciler) and takes_context(each.reconcile):
                 self._events(self._everywhere)
             elif isinstance(each, WebhookServer):
-                for kind in each.reads:
+                for kind in endpoints_of(each).reads:
                     self._read(places[kind], self._scope(places[kind]))
             for rule in getattr(each, "rbac", ()):
                 self._add_rule(policy_rule(rule))
@@ -274,7 +274,7 @@ class Rules:
 
 
 def _has_context(controller: Controller) -> bool:
-    return controller.takes_context or controller.finalizer is not None
+    return takes_context(controller.reconcile) or controller.finalizer is not None
 
 
 def _name(*options: ListOptions | None) -> str:

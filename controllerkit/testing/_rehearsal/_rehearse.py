@@ -1,7 +1,6 @@
 """Runs one key once, and reports what it did."""
 
 import asyncio
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,11 +16,12 @@ from controllerkit.controller import (
     RunReport,
     Task,
     current_run,
+    idle_copy,
     reporting,
     wrapping_runs,
 )
 from controllerkit.errors import NotReady, WaitTimeout
-from controllerkit.manager import Manager, declared_kinds, snapshot_of
+from controllerkit.manager import Manager, declared_kinds, run_without_server, scope_of, snapshot_of
 from controllerkit.objects import GVK, Key, decoder, encode, gvk_of, kind_of, metadata_of
 from controllerkit.testing._rehearsal._client import Backend, RehearsalClient
 from controllerkit.testing._rehearsal._inputs import Inputs
@@ -100,8 +100,7 @@ async def rehearse(
     settings = controller if isinstance(controller, Manager) else None
     chosen = _choose(controller, obj)
     caches = list(settings.caches) if settings else []
-    own = copy.copy(chosen)  # The user's may be running, and must keep no key of ours.
-    own.inbox = type(chosen.inbox)()
+    own = idle_copy(chosen)  # The user's own may be running, and must not be given our key.
     if isinstance(own, Controller) and own.informer is not None:
         caches.append(own.informer.spec)
         own.informer = None
@@ -133,8 +132,6 @@ async def rehearse(
 class _Manager(Manager):
     """It has the settings that change what a run reads and writes, and no others."""
 
-    is_rehearsal = True
-
     def __init__(
         self,
         backend: Backend,
@@ -144,10 +141,11 @@ class _Manager(Manager):
         **keywords: Any,
     ) -> None:
         if settings is not None:
-            keywords |= {"name": settings.name, "namespaces": settings.scope}
+            keywords |= {"name": settings.name, "namespaces": scope_of(settings)}
             keywords |= {"builder": settings.builder}
         super().__init__(own, client=RehearsalClient(backend, home), drain_timeout=0, **keywords)
         self.backend = backend
+        run_without_server(self)
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> NoReturn:
         self.backend.refuse("manager.start")

@@ -1,0 +1,49 @@
+"""The paths of one webhook server, and what its manager reads of them for health and metrics."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from controllerkit.admission._conversion import Conversion
+from controllerkit.admission._converter import Converter
+from controllerkit.admission._hooks import Hook
+from controllerkit.admission._review import Admission
+from controllerkit.admission._traffic import Traffic
+from controllerkit.manager import Manager, Sample
+from controllerkit.objects import Kind
+
+_FAILURES_SHOWN = 10
+
+Endpoint = Admission | Conversion
+
+
+class Endpoints:
+    """One endpoint for each admission hook, and one for all converters."""
+
+    def __init__(self, hooks: Sequence[Hook], converters: Iterable[Converter]) -> None:
+        self.conversion = Conversion(converters)
+        self.converts = bool(self.conversion.kinds)
+        self.reads: Sequence[Kind] = tuple(dict.fromkeys(k for hook in hooks for k in hook.reads))
+        self.manager: Manager | None = None
+        self._hooks = hooks
+        self._traffic: list[Traffic] = []
+
+    def open(self) -> list[tuple[Endpoint, Traffic]]:
+        """Make the endpoints for one start of the server, each with fresh counters."""
+        endpoints: list[Endpoint] = [Admission(hook, self.manager) for hook in self._hooks]
+        if self.converts:
+            endpoints.append(self.conversion)
+        self._traffic = [Traffic(endpoint.path) for endpoint in endpoints]
+        return list(zip(endpoints, self._traffic, strict=True))
+
+    def failure_summary(self) -> str:
+        messages = [each.message for each in self.conversion.failures()]
+        if (hidden := len(messages) - _FAILURES_SHOWN) > 0:
+            messages[_FAILURES_SHOWN:] = [f"and {hidden} more"]
+        return "; ".join(messages)
+
+    def samples(self) -> Iterator[Sample]:
+        for traffic in self._traffic:
+            yield from traffic.samples()
+        for kind, count in self.conversion.failed.items():
+            yield "controllerkit_conversion_failures_total", {"kind": kind}, count
+        for each in self.conversion.failures()[:_FAILURES_SHOWN]:
+            yield "controllerkit_unconvertible_object", {"kind": each.kind, "key": str(each.key)}, 1
