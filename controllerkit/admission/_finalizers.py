@@ -12,12 +12,9 @@ from controllerkit._log import log
 from controllerkit._text import describe
 from controllerkit.controller import Controller
 from controllerkit.errors import Error
-from controllerkit.manager import Manager, snapshot_of
+from controllerkit.manager import Manager, snapshot_of, user_of
 
 Json = dict[str, Any]
-
-_REVIEW = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
-_REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 class OwnRemovals:
@@ -51,11 +48,9 @@ class OwnRemovals:
     async def _own_user(self) -> str | None:
         if self._user is None:
             try:
-                reply = await self._manager.client.raw.request("POST", _REVIEWS, body=_REVIEW)
+                self._user = await user_of(self._manager.client) or None
             except Error as error:
                 log.warning("cannot learn who this manager is", error=describe(error))
-                return None
-            self._user = msgspec.json.decode(reply)["status"]["userInfo"]["username"]
         return self._user
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
 
 from controllerkit._text import suggestion
+from controllerkit.controller import checked_kinds
 from controllerkit.errors import Error
 from controllerkit.manager import Manager
 from controllerkit.objects import GVK, Key, Kind, LabelSelector, ListOptions, Selector, gvk_of
@@ -153,11 +154,7 @@ class Hook:
         self.match_conditions = _conditions(options.get("match_conditions", ()))
         self.reinvocation_policy = options.get("reinvocation_policy", "Never")
         self.timeout = options.get("timeout", 10)
-        if isinstance(reads := options.get("reads", ()), str | GVK | type):
-            raise TypeError("reads is a list of kinds: write reads=[...]")
-        self.reads = tuple(reads)
-        for each in self.reads:
-            gvk_of(each)
+        self.reads = checked_kinds("reads", options.get("reads", ()))
         self._check(what)
 
     @property

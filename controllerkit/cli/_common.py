@@ -66,6 +66,21 @@ def say(out: "Console", *parts: str | tuple[str, str], crop: bool = False) -> No
     click.echo(captured.get(), nl=False, color=True)
 
 
+def log_only_errors() -> None:
+    """For a command that reports trouble itself, which the library's warnings would repeat."""
+    import structlog
+
+    structlog.configure(
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        wrapper_class=structlog.make_filtering_bound_logger("error"),
+    )
+
+
+def note(text: str) -> None:
+    """Print a line to standard error, with any control characters escaped."""
+    click.echo(printable(text), err=True)
+
+
 @contextmanager
 def reported_errors() -> Iterator[None]:
     """Turn expected errors into a message and an exit code, with no traceback."""

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,13 @@ import click
 
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
-from controllerkit.cli._common import connection_options, console, selection_options
+from controllerkit.cli._common import (
+    connection_options,
+    console,
+    log_only_errors,
+    note,
+    selection_options,
+)
 
 if TYPE_CHECKING:
     from controllerkit.inventory import Collector, Container, KubernetesCollector, Server
@@ -83,7 +88,7 @@ def command(kinds: tuple[str, ...], **given: Any) -> None:
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _log_only_errors()
+    log_only_errors()
     asyncio.run(_mirror(container, collector, server, given["once"], given["timeout"]))
 
 
@@ -119,7 +124,7 @@ async def _mirror(
                 await collector.test()
                 await container.add(collector)
                 if server is not None:
-                    _say(f"Serving {server.url}/collectors/{collector.name}")
+                    note(f"Serving {server.url}/collectors/{collector.name}")
                 unsubscribe = collector.subscribe(_say_trouble)
                 await _show_progress(collector)
             db = collector.db
@@ -169,32 +174,16 @@ async def _show_progress(collector: "KubernetesCollector") -> None:
             progress.refresh()
 
 
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
 def _say_trouble(collector: "Collector") -> None:
     from controllerkit.inventory import InventoryError
 
     # Trouble with the file ends the command, which then names it.
     if collector.error is not None and not isinstance(collector.error, InventoryError):
-        _say(f"Still trying: {collector.reason}")
+        note(f"Still trying: {collector.reason}")
 
 
 def _say_parity(collector: "Collector") -> None:
-    _say("Parity again" if collector.has_parity else f"No parity: {collector.reason}")
-
-
-def _log_only_errors() -> None:
-    """The command says itself what the library would warn of."""
-    import logging
-
-    import structlog
-
-    structlog.configure(
-        wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    note("Parity again" if collector.has_parity else f"No parity: {collector.reason}")
 
 
 def _token(path: Path | None) -> str | None:

@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from controllerkit._text import printable
-from controllerkit.cli._common import connection_options, console, selection_options
+from controllerkit.cli._common import (
+    connection_options,
+    console,
+    log_only_errors,
+    note,
+    selection_options,
+)
 from controllerkit.errors import DecodeError, Error
 
 if TYPE_CHECKING:
@@ -51,8 +57,6 @@ def command(kind: str, output: str, **given: Any) -> None:
     """
     import asyncio
 
-    import structlog
-
     from controllerkit.client import Client
     from controllerkit.objects import ListOptions, gvk_of
 
@@ -66,11 +70,7 @@ def command(kind: str, output: str, **given: Any) -> None:
         options = options.replace(namespace=None if everywhere else namespace or client.namespace)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    # The library's warnings would go to standard output, and repeat what the command says.
-    structlog.configure(
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        wrapper_class=structlog.make_filtering_bound_logger("error"),
-    )
+    log_only_errors()
     coloured = console().color_system is not None
     render = _as_json if output == "json" else lambda change: _as_text(change, coloured)
     asyncio.run(_watch(client, kind, options, render))
@@ -87,15 +87,11 @@ async def _watch(
             raise Error(f"the server cannot list and watch {resource}")
         async with changes(client, resource.gvk, options) as stream:
             if not len(stream):
-                _say(f"No {resource} yet; watching")
+                note(f"No {resource} yet; watching")
             _report_trouble(stream.cache)
             _when_reader_leaves(stream.close)
             async for change in stream:
                 _write(render(change) + "\n")
-
-
-def _say(text: str) -> None:
-    click.echo(printable(text), err=True)
 
 
 def _report_trouble(cache: "Cache") -> None:
@@ -107,7 +103,7 @@ def _report_trouble(cache: "Cache") -> None:
         trouble = str(cache.error or "")
         if trouble != said:
             said = trouble
-            _say(f"Still trying: {trouble}" if trouble else "Watching again")
+            note(f"Still trying: {trouble}" if trouble else "Watching again")
 
     cache.observe(report)
 

@@ -1,12 +1,8 @@
 """Reconcilers and controllers, and what a reconcile can do through its context."""
 
+from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_arguments, takes_context
-from controllerkit.controller._controller import (
-    Controller,
-    forget_cluster,
-    has_default_name,
-    policy_rule,
-)
+from controllerkit.controller._controller import Controller, forget_cluster, has_default_name
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
@@ -68,6 +64,8 @@ __all__ = [
     "annotations_changed",
     "any_of",
     "check_arguments",
+    "check_printable_name",
+    "checked_kinds",
     "current_run",
     "current_wrapper",
     "forget_cluster",

@@ -1,4 +1,4 @@
-"""Checking the user's callbacks when they are given."""
+"""Checks of the user's callbacks, and of how each is to be called."""
 
 import inspect
 import re

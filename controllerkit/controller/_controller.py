@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from controllerkit._checks import check_positive
+from controllerkit.controller._arguments import checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_filter
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._inbox import Inbox
@@ -71,8 +72,8 @@ class Controller(Reconciler[Key]):
         check_positive("resync", resync, optional=True)
         self.options = _of_type("options", options, ListOptions)
         self.when = when
-        self.owns = _kinds("owns", owns)
-        self.reads = _kinds("reads", reads)
+        self.owns = checked_kinds("owns", owns)
+        self.reads = checked_kinds("reads", reads)
         self.watches: tuple[Watch, ...] = tuple(_of_type("a watch", w, Watch) for w in watches)
         self.resync = resync
         self.finalizer: Finalizer | None = _of_type("finalizer", finalizer, Finalizer)
@@ -101,20 +102,20 @@ class Controller(Reconciler[Key]):
 
         A `per_cluster` controller does so in the `cluster` that is named, or else in each.
         """
-        in_each = self.per_cluster and cluster is None
-        for inbox in (
-            list(self._cluster_inboxes.values()) if in_each else [self._inbox_for(cluster)]
-        ):
-            inbox.put_all()
+        if self.per_cluster and cluster is None:
+            for inbox in list(self._cluster_inboxes.values()):
+                inbox.put_all()
+        else:
+            self._inbox_for(cluster).put_all()
 
     def _inbox_for(self, cluster: str | None) -> Inbox:
         if self.per_cluster and cluster is None:
             raise ValueError(f'"{self.name}" runs in each cluster, so name one with cluster=')
         if cluster is not None and not self.per_cluster:
             raise ValueError(f'"{self.name}" runs only on the hub, so leave out cluster=')
-        return (
-            self._inbox if cluster is None else self._cluster_inboxes.setdefault(cluster, Inbox())
-        )
+        if cluster is None:
+            return self._inbox
+        return self._cluster_inboxes.setdefault(cluster, Inbox())
 
 
 def has_default_name(controller: Controller) -> bool:
@@ -134,26 +135,3 @@ def _of_type(what: str, value: Any, cls: type) -> Any:
     if value is not None and not isinstance(value, cls):
         raise TypeError(f"{what} must be a {cls.__name__}, not a {type(value).__name__}")
     return value
-
-
-def _kinds(what: str, kinds: Iterable[Kind]) -> tuple[Kind, ...]:
-    if isinstance(kinds, str | type) or hasattr(kinds, "api_version"):
-        raise TypeError(f"{what} is a list of kinds: write {what}=[...]")
-    found = tuple(kinds)
-    for kind in found:
-        gvk_of(kind)
-    return found
-
-
-def policy_rule(rule: Mapping[str, Any]) -> dict[str, list[str]]:
-    known = {"apiGroups", "resources", "resourceNames", "nonResourceURLs", "verbs"}
-    if (
-        not isinstance(rule, Mapping)
-        or not known >= rule.keys() >= {"verbs"}
-        or not all(isinstance(values, list | tuple) for values in rule.values())
-    ):
-        raise ValueError(
-            'an rbac rule is like {"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}, '
-            f"got {rule!r}"
-        )
-    return {name: list(values) for name, values in rule.items()}

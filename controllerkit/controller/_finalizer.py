@@ -71,13 +71,15 @@ def holds(finalizer: Finalizer, entry: Entry, selected: bool) -> bool:
     return finalizer.name in present or (selected and not finalizer.replaces.isdisjoint(present))
 
 
+def is_in_place(finalizer: Finalizer, entry: Entry) -> bool:
+    """Whether the object has this finalizer, and none of those that it replaces."""
+    return finalizer.name in entry.finalizers and finalizer.replaces.isdisjoint(entry.finalizers)
+
+
 async def set_finalizer(
     client: Client, resource: ApiResource, finalizer: Finalizer, entry: Entry, *, present: bool
 ) -> bool:
     """Add or remove the finalizer. Return whether the object now is as wanted."""
-    current = entry.finalizers
-    if present and finalizer.name in current and finalizer.replaces.isdisjoint(current):
-        return True
     too_late = False
 
     def compute(stored: Stored) -> Stored | None:
@@ -95,7 +97,7 @@ async def set_finalizer(
             "name": entry.key.name,
             "uid": entry.uid,
             "resourceVersion": entry.version,
-            "finalizers": list(current),
+            "finalizers": list(entry.finalizers),
         }
     }
     return await patch_guarded(client, resource, stored, compute) is not None and not too_late

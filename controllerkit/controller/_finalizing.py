@@ -12,7 +12,7 @@ from controllerkit.client import Client, Write
 from controllerkit.cluster import Cluster
 from controllerkit.controller._callbacks import is_async, refusing_dropped_calls
 from controllerkit.controller._controller import Controller
-from controllerkit.controller._finalizer import Finalizer, holds, set_finalizer
+from controllerkit.controller._finalizer import Finalizer, holds, is_in_place, set_finalizer
 from controllerkit.controller._sources import Sources
 from controllerkit.controller._workers import Callback
 from controllerkit.controller.context._context import Context
@@ -48,7 +48,7 @@ class Finalizing:
             # Our own watch may lag, and must not bring a live state after the clean-up began.
             await cluster.caches.writer(own).refresh(key)
             selected, entry = own.get(key) is not None, own.get(key) or stray
-        if entry is None:
+        if entry is None or (not entry.terminating and is_in_place(finalizer, entry)):
             return await self._reconcile(key)
         client = self._client()
         resource = own.resource or await view.client.resolve(sources.controller.kind)

@@ -14,10 +14,17 @@ from controllerkit._log import Logger
 from controllerkit._tasks import call
 from controllerkit._text import describe
 from controllerkit.controller._reconciler import Reconciler
-from controllerkit.controller._run import Requeue, Run, Schedule, Trigger, not_ready
+from controllerkit.controller._run import (
+    Requeue,
+    Run,
+    Schedule,
+    Trigger,
+    log_failed_attempt,
+    not_ready,
+)
 from controllerkit.controller.dependencies._own_writes import paths_of
 from controllerkit.controller.dependencies._tracker import Tracker
-from controllerkit.errors import Conflict, Error, NotReady, PermanentError
+from controllerkit.errors import Conflict, NotReady, PermanentError
 from controllerkit.queue import ExponentialBackoff
 
 SELF_WAKES = 32
@@ -180,14 +187,11 @@ class Outcomes:
     def _report(self, run: Run, error: BaseException, give_up: bool) -> None:
         before = self.failures.get(run.key)
         self.failures[run.key] = error
-        log = Logger(**run.log_fields(), error=describe(error))
         event = "reconcile failed; giving up" if give_up else "reconcile failed; will retry"
         if isinstance(error, Conflict) and not give_up:
-            log.info(event)
-        elif isinstance(error, Error) or (before and describe(before) == describe(error)):
-            log.error(event)
+            Logger(**run.log_fields(), error=describe(error)).info(event)
         else:
-            log.failure(event, error)
+            log_failed_attempt(run, event, error, before)
         if len(self.failures) > _FAILURES_WITH_TRACEBACKS:
             _drop_tracebacks(error)
 

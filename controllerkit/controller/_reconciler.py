@@ -6,6 +6,7 @@ from threading import get_ident
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from controllerkit._checks import check_positive
+from controllerkit.controller._arguments import check_printable_name
 from controllerkit.controller._callbacks import check_arguments, takes_context
 from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._run import Requeue
@@ -43,8 +44,7 @@ class Reconciler(Generic[K]):
         on_give_up: Callable[[K, BaseException], object] | None = None,
         needs_lease: bool = True,
     ) -> None:
-        if not isinstance(name, str) or not 0 < len(name) <= 253 or not name.isprintable():
-            raise ValueError(f"a name is 1 to 253 printable characters, got {name!r}")
+        check_printable_name("a name", name)
         if not isinstance(workers, int) or workers < 1:
             raise ValueError(f"workers must be at least 1, got {workers!r}")
         if max_retries is not None and max_retries < 0:

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._log import Logger
+from controllerkit._text import describe
 from controllerkit.controller._pacing import paced_work
 from controllerkit.controller._runtime import Runtime, check_moment
 from controllerkit.controller.dependencies._activity import Activity
@@ -84,6 +85,17 @@ def _is_about_deletion(error: ApiError) -> bool:
     return any(each.get("reason") in ("NamespaceTerminating", LEAVING) for each in causes) or (
         error.status in (403, 405) and "custom resource definition is terminating" in str(error)
     )
+
+
+def log_failed_attempt(
+    run: "Run", event: str, error: BaseException, previous: BaseException | None
+) -> None:
+    """Log a traceback only for an error that is not one of ours, and not a repeat of the last."""
+    log = Logger(**run.log_fields(), error=describe(error))
+    if isinstance(error, Error) or (previous is not None and describe(previous) == describe(error)):
+        log.error(event)
+    else:
+        log.failure(event, error)
 
 
 class Trigger(StrEnum):

@@ -283,9 +283,12 @@ class Sources:
         found = own.get(Key(child.key.namespace, owner.name)) or own.get(Key("", owner.name))
         if found is None:
             return ()
-        # A child of an earlier object of this name matters too: it may stand in the way.
+        if found.uid == owner.uid:
+            return (found.key,)
+        # The child of a deleted owner of the same name counts too: it may hold a name that the new
+        # owner's child needs.
         same_kind = self.group_kind == (owner.api_version.rpartition("/")[0], owner.kind)
-        return (found.key,) if same_kind or found.uid == owner.uid else ()
+        return (found.key,) if same_kind else ()
 
     def _mapped(self, cache: Cache, watch: Watch, entry: Entry) -> Iterable[Key]:
         namespaced = self.own.resource is None or self.own.resource.namespaced

@@ -22,7 +22,7 @@ from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
 
 if TYPE_CHECKING:
     from controllerkit.manager.observability._address import parse_address
-    from controllerkit.manager.rbac._check import lacking
+    from controllerkit.manager.rbac._check import user_of, wait_until_granted
     from controllerkit.manager.rbac._roles import Catalogue, Roles
     from controllerkit.manager.rbac._rules import declared_kinds
 else:
@@ -31,7 +31,8 @@ else:
         "Catalogue": "rbac._roles",
         "Roles": "rbac._roles",
         "declared_kinds": "rbac._rules",
-        "lacking": "rbac._check",
+        "user_of": "rbac._check",
+        "wait_until_granted": "rbac._check",
         "parse_address": "observability._address",
     }
 
@@ -57,11 +58,12 @@ __all__ = [
     "connect",
     "declared_kinds",
     "given_client",
-    "lacking",
     "parse_address",
     "per_kind",
     "run",
     "run_without_server",
     "scope_of",
     "snapshot_of",
+    "user_of",
+    "wait_until_granted",
 ]

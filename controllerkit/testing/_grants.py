@@ -1,19 +1,15 @@
 """Users who have a manager's generated RBAC, and nothing more."""
 
-import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from controllerkit.client import Client
-from controllerkit.errors import WaitTimeout
-from controllerkit.manager import Manager, Roles, connect, given_client, lacking
+from controllerkit.manager import Manager, Roles, connect, given_client, wait_until_granted
 from controllerkit.objects import Kind
 
 # `ControlPlane.client`, or the same through a proxy.
 Connect = Callable[..., Client]
-
-_TIMEOUT_SECONDS = 60
 
 
 def home_of(manager: Manager, namespace: str | None) -> str:
@@ -36,13 +32,8 @@ async def grant(
     async with direct() as admin:
         for each in rights.objects(account):
             await admin.create(each)
-    # The API server authorizes from a cache of the roles.
-    deadline = asyncio.get_running_loop().time() + _TIMEOUT_SECONDS
     async with direct(user=user) as client:
-        while missing := await lacking(client, list(rights.permissions)):
-            if asyncio.get_running_loop().time() > deadline:
-                raise WaitTimeout(f"the roles of {user} did not take effect", missing)
-            await asyncio.sleep(0.02)
+        await wait_until_granted(client, list(rights.permissions), user)
     return user
 
 

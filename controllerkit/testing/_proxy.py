@@ -26,9 +26,8 @@ from controllerkit.testing._faults import (
 from controllerkit.testing._grants import client_for
 from controllerkit.testing._processes import Port
 from controllerkit.testing._relay import Hub, Relay
-from controllerkit.testing._requests import WRITES, Match, Request, matcher
+from controllerkit.testing._requests import REVIEW_GROUPS, WRITES, Match, Request, matcher
 
-_REVIEW_GROUPS = ("authentication.k8s.io", "authorization.k8s.io")
 _WATCH = ("watch",)
 
 
@@ -160,8 +159,7 @@ class FaultProxy:
             yield
         finally:
             self._logs = [other for other in self._logs if other is not log]
-        # A review, such as a manager's check of its permissions, is a create that stores nothing.
-        sent = (r for r in log if matches(r) and r.group not in _REVIEW_GROUPS)
+        sent = (r for r in log if matches(r) and r.group not in REVIEW_GROUPS)
         if writes := [f"\n  {request.verb} {request.path}" for request in sent]:
             raise AssertionError(
                 f"expected no writes, but saw {len(writes)}:{''.join(writes[:20])}"

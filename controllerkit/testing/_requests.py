@@ -10,6 +10,8 @@ from controllerkit._text import suggestion
 from controllerkit.testing._http import Head
 
 WRITES = frozenset({"create", "update", "patch", "delete", "deletecollection"})
+# A create in these groups, such as a SelfSubjectAccessReview, asks a question and stores nothing.
+REVIEW_GROUPS = ("authentication.k8s.io", "authorization.k8s.io")
 _VERBS = WRITES | {"get", "list", "watch"}
 _VERB_OF_METHOD = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _CREDENTIALS = {"authorization", "proxy-authorization", "cookie"}

@@ -4,7 +4,6 @@ It installs what `controllerkit manifests` would, and runs the manager as that s
 No client in this process can connect to another server.
 """
 
-import asyncio
 import json
 import os
 import signal
@@ -18,7 +17,7 @@ from typing import Any
 import structlog
 from structlog.processors import CallsiteParameter, CallsiteParameterAdder
 
-from controllerkit._tasks import deadline, together
+from controllerkit._tasks import together
 from controllerkit._text import printable
 from controllerkit.apply import apply_set, delete_set
 from controllerkit.cli._common import console, say
@@ -26,8 +25,8 @@ from controllerkit.cli._dev._sources import import_folders
 from controllerkit.cli._target import load_manager
 from controllerkit.cli._trace import say_with_time, traced
 from controllerkit.client import Client, confine_to
-from controllerkit.errors import AlreadyExists, Error, WaitTimeout
-from controllerkit.manager import Manager, Roles, lacking, parse_address, run
+from controllerkit.errors import AlreadyExists, Error
+from controllerkit.manager import Manager, Roles, parse_address, run, wait_until_granted
 from controllerkit.manifests import generate
 from controllerkit.objects import Key, ListOptions
 from controllerkit.testing import install, register_webhooks
@@ -130,10 +129,8 @@ async def _grant(admin: Client, roles: Roles) -> None:
         return
     result = await apply_set(admin, ACCOUNT, objects, record_namespace="kube-system")
     if result.created or result.changed:
-        overdue = WaitTimeout("the operator's roles did not take effect")
-        async with Client() as operator, deadline(60, lambda: overdue):
-            while await lacking(operator, list(roles.permissions)):
-                await asyncio.sleep(0.02)
+        async with Client() as operator:
+            await wait_until_granted(operator, list(roles.permissions), "the operator")
 
 
 async def _free_leases(admin: Client, manager: Manager) -> None:

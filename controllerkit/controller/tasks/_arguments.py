@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.controller._arguments import check_printable_name
 from controllerkit.controller._callbacks import check_arguments
 from controllerkit.controller._run import OfOneRun
 from controllerkit.objects import Resource
 
-_LONGEST_NAME = 253
 _DEEPEST = 32
 _COLLECTIONS = (list, tuple, set, frozenset)
 
@@ -35,8 +35,7 @@ class Arguments:
 def check_name(name: str) -> None:
     if not isinstance(name, str):
         raise TypeError(f"a task's name comes first, and is text, not {type(name).__name__}")
-    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
-        raise ValueError(f"a task's name is 1 to 253 printable characters, got {name[:300]!r}")
+    check_printable_name("a task's name", name)
 
 
 def check_call(fn: Any, args: tuple[Any, ...]) -> None:

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from controllerkit._log import Logger
-from controllerkit._text import describe
 from controllerkit.client import Client
 from controllerkit.controller._callbacks import is_async
-from controllerkit.controller._run import Run, Trigger, current_run
+from controllerkit.controller._run import Run, Trigger, current_run, log_failed_attempt
 from controllerkit.controller.tasks._arguments import Arguments
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
@@ -132,13 +131,9 @@ async def _call_in_thread(run: TaskRun) -> Any:
 
 def _note_failure(run: TaskRun, error: BaseException) -> None:
     job, give_up = run.job, isinstance(error, PermanentError)
-    log = Logger(**run.log_fields(), error=describe(error))
     event = "task failed; giving up" if give_up else "task failed; will start it again"
     before, job.task.error = job.task.error, error
-    if isinstance(error, Error) or (before is not None and describe(before) == describe(error)):
-        log.error(event)
-    else:
-        log.failure(event, error)
+    log_failed_attempt(run, event, error, before)
     job.state = TaskState.GIVEN_UP if give_up else TaskState.BACKING_OFF
 
 

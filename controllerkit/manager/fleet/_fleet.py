@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from controllerkit.client import Client
-from controllerkit.controller import policy_rule
+from controllerkit.controller import check_printable_name, policy_rule
 from controllerkit.manager._arguments import check_type
 from controllerkit.objects import ListOptions
 
@@ -45,8 +45,7 @@ class Fleet:
 
         The manager keeps the client open for as long as it is in the fleet.
         """
-        if not isinstance(name, str) or not 0 < len(name) <= 253 or not name.isprintable():
-            raise ValueError(f"a cluster's name is 1 to 253 printable characters, got {name!r}")
+        check_printable_name("a cluster's name", name)
         check_type("client", client, Client)
         if self._membership is not None and self._clients.get(name) is not client:
             self._membership.put(name, client)

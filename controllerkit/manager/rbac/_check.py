@@ -14,7 +14,7 @@ import msgspec
 from controllerkit._log import log
 from controllerkit._tasks import for_each
 from controllerkit.client import Client
-from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed
+from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed, WaitTimeout
 from controllerkit.manager.rbac._rules import (
     Necessity,
     Permission,
@@ -27,6 +27,7 @@ from controllerkit.manager.rbac._rules import (
 from controllerkit.objects import Kind, ListOptions
 
 _LONGEST_SECONDS = 15
+_GRANT_SECONDS = 60
 _SINGLE_REVIEWS = 200
 # A review of rules is about one namespace. Where nothing is bound, the cluster-wide ones remain.
 _NO_NAMESPACE = "controllerkit.no-namespace"
@@ -86,8 +87,7 @@ async def check_permissions(manager: Settings) -> None:
             missing = [each for each in checked if not denied.isdisjoint(instead[each])]
             if certain := [each for each in missing if needs[each] is Necessity.CERTAIN]:
                 with suppress(Error):
-                    who = await _review(client, "authentication.k8s.io", "SelfSubjectReview", {})
-                    user = who.user_info.username if who.user_info else ""
+                    user = await user_of(client)
     except (Error, TimeoutError):
         return
     if certain:
@@ -127,6 +127,22 @@ async def _needs_of(
     rules = Rules(manager, runnables, places, lambda: client.namespace)
     any_certain = Necessity.CERTAIN in rules.permissions.values()
     return rules.permissions if any_certain else {}, rules.instead
+
+
+async def user_of(client: Client) -> str:
+    """The name under which the API server knows this client."""
+    status = await _review(client, "authentication.k8s.io", "SelfSubjectReview", {})
+    return status.user_info.username if status.user_info else ""
+
+
+async def wait_until_granted(client: Client, wanted: Sequence[Permission], user: str) -> None:
+    """Wait for new roles to take effect. The API server authorizes from a cache of them."""
+    now = asyncio.get_running_loop().time
+    deadline = now() + _GRANT_SECONDS
+    while missing := await lacking(client, wanted):
+        if now() > deadline:
+            raise WaitTimeout(f"the roles of {user} did not take effect", missing)
+        await asyncio.sleep(0.02)
 
 
 async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permission]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from controllerkit._text import describe
-from controllerkit.controller import Reconciler
+from controllerkit.controller import Reconciler, checked_kinds
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
 from controllerkit.manager._dynamic_kinds import call_builder
@@ -18,7 +18,7 @@ from controllerkit.manager.rbac._rules import (
     declared_kinds,
     runnables_of,
 )
-from controllerkit.objects import GVK, Kind, KindInfo, guess_plural, gvk_of, kind_info
+from controllerkit.objects import Kind, KindInfo, guess_plural, gvk_of, kind_info
 
 Json = dict[str, Any]
 
@@ -99,9 +99,7 @@ class Roles:
     async def of(
         cls, manager: Settings, namespace: str, kinds: Iterable[Kind] = (), *, members: bool = False
     ) -> "Roles":
-        if isinstance(kinds, str | GVK | type):
-            raise TypeError("kinds is a list of kinds: write kinds=[...]")
-        kinds = list(kinds)
+        kinds = checked_kinds("kinds", kinds)
         built = await _built(manager, kinds) if kinds else []
         roles = cls(manager, [*manager.runnables, *built], namespace, members)
         roles.built = bool(built)
@@ -128,7 +126,7 @@ class Roles:
         return objects
 
 
-async def _built(manager: Settings, kinds: list[Kind]) -> list[Reconciler[Any]]:
+async def _built(manager: Settings, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
     if manager.builder is None:
         raise ConfigError("kinds are given to the manager's builder, and it has none")
     catalogue, gvks = Catalogue(declared_kinds(manager.runnables)), set()

@@ -22,8 +22,6 @@ from controllerkit.testing._rehearsal._kinds import Kinds
 from controllerkit.testing._rehearsal._merge import Json, needs_schema
 from controllerkit.testing._rehearsal._store import Change, Store
 
-# Their objects are questions to the server, and are never stored.
-_REVIEW_GROUPS = ("authentication.k8s.io", "authorization.k8s.io")
 _HOW = {
     "application/apply-patch+yaml": "apply",
     "application/merge-patch+json": "merge",
@@ -49,7 +47,7 @@ class Backend:
 
     def answer(self, request: _requests.Request) -> Json:
         resource = self.kinds.at(request.group, request.resource)
-        if resource is not None and request.group in _REVIEW_GROUPS:
+        if resource is not None and request.group in _requests.REVIEW_GROUPS:
             self.refuse(f"a {resource.gvk.kind}")
         of_one = request.name or request.verb == "create"
         if resource is None or not of_one or request.subresource not in ("", "status"):
