@@ -223,3 +223,22 @@ async def test_a_finished_task_runs_again_when_its_cluster_is_another_server(
         await settle(manager)
         await fleet.put("one", west.client())
         await eventually(lambda: value_of(west.admin, "seed"))
+
+
+@pytest.mark.parametrize("per_cluster", [True, False])
+async def test_a_member_whose_namespaces_are_forbidden_shows_so_under_a_selector(
+    running, east, per_cluster
+):
+    home, audit = east.admin.namespace, Audit()
+    await put(east.admin, "a")
+    await east.admin.patch(Namespace, home, {"metadata": {"labels": {home: ""}}})
+    controllers = [audit.controller()] if per_cluster else []
+    fleet, selector = await fleet_of(east=east), ck.ListOptions(labels=home)
+    with east.proxy.answer(403, resource="namespaces") as refusal:
+        async with running(*controllers, fleet=fleet, namespaces=selector) as manager:
+            await eventually(lambda: states(manager) == {"east": "forbidden"}, 10)
+            assert "Namespace" in manager.health().clusters["east"].reason
+            assert refusal.hits and manager.health().ready and not audit
+            refusal.clear()
+            await eventually(lambda: states(manager) == {"east": "running"})
+            await eventually(lambda: bool(audit) is per_cluster)

@@ -99,7 +99,7 @@ class Members:
         """Give `name` this client. Text is why it has none, and `None` takes it out."""
         clusters, cluster = self._clusters, None
         if isinstance(client, Client):
-            cluster = self._connect(client, name, partial(clusters.announce, name))
+            cluster = self._connect(client, name, partial(self._state_changed, name))
             cluster.open()
         old = clusters.members.pop(name, None)
         clusters.refused.pop(name, None)
@@ -112,6 +112,18 @@ class Members:
         if old is not None:
             self._leaving[old] = None
             self._tasks.spawn(old, self._see_off(old))
+
+    def _state_changed(self, name: str) -> None:
+        """Start a member's watch of Namespaces once it answers, if a selector needs one.
+
+        Left to the first read, a member that forbids the watch would count as healthy until then.
+        """
+        cluster = self._clusters.members.get(name)
+        if cluster is not None and cluster.state is State.RUNNING:
+            pool = cluster.caches
+            if pool.selector is not None and pool.selector.cache not in pool:
+                pool.adopt(pool.selector.cache)
+        self._clusters.announce(name)
 
     async def _see_off(self, cluster: Cluster) -> None:
         await together(each.let_go(cluster) for each in list(self.controllers))
