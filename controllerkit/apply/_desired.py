@@ -57,6 +57,7 @@ class Desired:
         self.key = key
         self.owner = owner
         self.recreate = recreate
+        self._fingerprint: bytes | None = None
         self.take_over = () if take_over == () else checked_names("take_over", take_over)
         self._initial = () if initial == () else checked_names("initial", initial)
         if recreate is None:
@@ -74,14 +75,17 @@ class Desired:
     def __repr__(self) -> str:
         return f"<Desired {self}>"
 
+    @property
     def fingerprint(self) -> bytes:
         """Equal for equal bodies and terms. It is made without a walk through `obj` in Python."""
-        terms = (id(type(self.obj)), self.owner, self._initial, self.take_over)
-        try:
-            data = _encode((terms, self.obj))
-        except (TypeError, ValueError, RecursionError):
-            data = _encode((terms, self.body))  # This says what is wrong, or converts it.
-        return hashlib.sha256(data).digest()[:16]
+        if self._fingerprint is None:
+            terms = (id(type(self.obj)), self.owner, self._initial, self.take_over)
+            try:
+                data = _encode((terms, self.obj))
+            except (TypeError, ValueError, RecursionError):
+                data = _encode((terms, self.body))  # This says what is wrong, or converts it.
+            self._fingerprint = hashlib.sha256(data).digest()[:16]
+        return self._fingerprint
 
     @cached_property
     def body(self) -> Json:

@@ -20,10 +20,10 @@ from controllerkit.apply._fields import Json, path_text, records_of
 from controllerkit.apply._fights import describe_fight
 from controllerkit.apply._initial import with_live_values
 from controllerkit.apply._leftovers import Merge
-from controllerkit.apply._memory import Memory, Settled
+from controllerkit.apply._memory import Memory
 from controllerkit.apply._ownership import claimed, own_fields, taken_over
 from controllerkit.apply._recreate import check_recreation
-from controllerkit.apply._unchanged import already_applied, live_digest
+from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.client import Client, Write, split_members
 from controllerkit.errors import ApiError, Conflict, Invalid, NotFound, PermanentError, WaitTimeout
 from controllerkit.objects import json_pointer
@@ -80,12 +80,7 @@ async def apply(
     With a `memory`, idle applies are cheap and fights are slowed; `writer` tells apart those who
     share it. `patience` is how long to wait for an object to go, in order to create it again.
     """
-    fingerprint = b"" if memory is None else desired.fingerprint()
-    if live is not None and memory is not None:
-        settled = memory.settled.get(desired.key)
-        if settled is not None and settled[:3] == (fingerprint, live.uid, live.version):
-            return Applied("unchanged", live)
-    run = _Apply(client, desired, check, memory, writer, fingerprint, dry_run, patience)
+    run = _Apply(client, desired, check, memory, writer, dry_run, patience)
     return await run.converge(live)
 
 
@@ -101,7 +96,7 @@ def entry_of(data: bytes, manager: str) -> Entry:
 
 
 class _Apply:
-    """One call of `apply` that could not be answered from memory."""
+    """One call of `apply`."""
 
     def __init__(
         self,
@@ -110,7 +105,6 @@ class _Apply:
         check: Check | None,
         memory: Memory | None,
         writer: Hashable,
-        fingerprint: bytes,
         dry_run: bool,
         patience: float,
     ) -> None:
@@ -120,12 +114,11 @@ class _Apply:
         self._check = check
         self._memory = memory
         self._writer = writer
-        self._fingerprint = fingerprint
         self._dry_run = dry_run
         self._patience = patience
         self._guarded = bool(desired.initial or check or desired.take_over or desired.recreate)
         # The object that was deleted to make room for this one.
-        self._replaced = memory.replaced_by(desired) if memory else None
+        self._replaced = None if memory is None else memory.replaced_by(desired)
 
     async def converge(self, live: Entry | None) -> Applied:
         attempts = 0
@@ -160,22 +153,10 @@ class _Apply:
             live = await self._until_gone(live)
         return Applied("unchanged", live)
 
-    def _is_current(self, live: Entry, *, just_applied: bool = False) -> bool:
-        desired, memory = self._desired, self._memory
-        stored, fields = _decode(live.data), live.managed.get((self._manager, "Apply"))
-        owned = None if fields is None else _decode(fields)
-        body, digest = self._body(stored, owned), None
-        to_take = any(name in live.managers for name in desired.take_over)
-        if to_take or owned is None or not already_applied(owned, body, stored):
-            if memory is None:
-                return False
-            digest, settled = live_digest(live, stored, body), memory.settled.get(desired.key)
-            known = settled and (settled.fingerprint, settled.digest) == (self._fingerprint, digest)
-            if not (known or just_applied):
-                return False
-        if memory is not None:
-            memory.settled[desired.key] = Settled(self._fingerprint, live.uid, live.version, digest)
-        return True
+    def _is_current(self, live: Entry) -> bool:
+        if self._memory is None:
+            return looks_applied(self._desired, live, self._manager)
+        return self._memory.is_current(self._desired, live)
 
     def _body(self, stored: Json, owned: Json | None) -> Json:
         desired = self._desired
@@ -191,18 +172,17 @@ class _Apply:
 
     def _note(self, old: Entry | None, result: Applied) -> Applied:
         if (memory := self._memory) is not None and not self._dry_run:
-            key = self._desired.key
-            memory.replaced.pop(key, None)
-            self._is_current(result.entry, just_applied=True)
+            desired = self._desired
+            memory.note_applied(desired, result.entry)
             if result.action != "unchanged":
-                memory.fights.wrote(key, self._writer, self._fingerprint, old, result.entry)
+                memory.fights.wrote(desired, self._writer, old, result.entry)
         return result
 
     async def _avoid_fight(self, live: Entry | None) -> None:
         if self._memory is None or self._dry_run:
             return
         fights, desired = self._memory.fights, self._desired
-        if pause := fights.pause(desired.key, self._writer, self._fingerprint):
+        if pause := fights.pause(desired, self._writer):
             cause = "another writer keeps changing it"
             if is_news := fights.first_report(desired.key):
                 with suppress(ApiError):
@@ -210,7 +190,7 @@ class _Apply:
                     body = self._body(whole, None) if whole else desired.body
                     cause = describe_fight(body, whole, self._manager)
             message = f"applies of {desired} are slowed down: {cause}"
-            is_repeat = fights.has_sent(desired.key, self._writer, self._fingerprint)
+            is_repeat = fights.has_sent(desired, self._writer)
             raise Postponed("Contested", message, pause, live if is_repeat else None, is_news)
 
     async def _attempt(self, live: Entry | None) -> Applied:
@@ -236,7 +216,7 @@ class _Apply:
         if entry.generation != live.generation:
             return Applied("changed", entry)
         # The version does not tell: a dry run keeps it, and a status may have come between.
-        before, after = (live_digest(each, _decode(each.data), body) for each in (live, entry))
+        before, after = (state_digest(desired, each, self._manager) for each in (live, entry))
         return Applied("unchanged" if before == after else "changed", entry)
 
     async def _take_over(self, live: Entry) -> Applied | None:

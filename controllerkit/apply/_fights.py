@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._text import printable
+from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import (
     FieldSet,
     Json,
@@ -53,19 +54,19 @@ class Fights:
         self._ours = (manager, "Apply")
         self._records: OrderedDict[Key, _Record] = OrderedDict()
 
-    def pause(self, key: Key, writer: Hashable, fingerprint: bytes) -> float:
+    def pause(self, desired: Desired, writer: Hashable) -> float:
         """The seconds for which this write must wait."""
-        record = self._records.get(key)
+        record = self._records.get(desired.key)
         if record is None or (beyond := record.corrections - _FREE_CORRECTIONS) < 0:
             return 0
-        # A new wish is not held back for long by a fight over an old one.
-        is_new = not self.has_sent(key, writer, fingerprint)
+        # A new desired state waits only briefly, however long the fight over the old one was.
+        is_new = not self.has_sent(desired, writer)
         pause = min(_FIRST_PAUSE * 2.0 ** min(0 if is_new else beyond, 16), _LONGEST_PAUSE)
         return max(0.0, record.at + pause - asyncio.get_running_loop().time())
 
-    def has_sent(self, key: Key, writer: Hashable, fingerprint: bytes) -> bool:
-        record = self._records.get(key)
-        return record is not None and record.sent.get(hash(writer)) == fingerprint
+    def has_sent(self, desired: Desired, writer: Hashable) -> bool:
+        record = self._records.get(desired.key)
+        return record is not None and record.sent.get(hash(writer)) == desired.fingerprint
 
     def first_report(self, key: Key) -> bool:
         """True once for each fight."""
@@ -73,9 +74,8 @@ class Fights:
         first, record.reported = not record.reported, True
         return first
 
-    def wrote(
-        self, key: Key, writer: Hashable, fingerprint: bytes, old: Entry | None, new: Entry
-    ) -> None:
+    def wrote(self, desired: Desired, writer: Hashable, old: Entry | None, new: Entry) -> None:
+        key, fingerprint = desired.key, desired.fingerprint
         records, now = self._records, asyncio.get_running_loop().time()
         while records and next(iter(records.values())).at < now - _CALM:
             records.popitem(last=False)

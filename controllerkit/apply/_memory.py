@@ -1,24 +1,25 @@
 """What a long-lived caller remembers between applies. Losing it costs requests, never safety."""
 
-from typing import NamedTuple
+import msgspec
 
 from controllerkit._bounded import BoundedDict
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import Json
 from controllerkit.apply._fights import Fights
+from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.objects import Key
+from controllerkit.watch import Entry
 
 _MOST_RECREATIONS = 1024
 
 
-class Settled(NamedTuple):
+class _Settled(msgspec.Struct, gc=False):
     """An apply with this fingerprint changes nothing in the object as it was at this version."""
 
     fingerprint: bytes
     uid: str
     version: str
-    # The server may store our fields in a form of its own, so that they never look applied. One
-    # apply has then shown that the state with this digest is the right one.
+    # The same holds for any later version with this `state_digest`, such as after a status write.
     digest: bytes | None
 
 
@@ -26,10 +27,45 @@ class Memory:
     """Belongs to one field manager and one kind. Call `forget` when an object is gone."""
 
     def __init__(self, manager: str) -> None:
-        self.settled: dict[Key, Settled] = {}
         self.fights = Fights(manager)
         # Objects that we deleted to create them again, for the live values of `initial`.
         self.replaced: BoundedDict[Key, Json] = BoundedDict(_MOST_RECREATIONS)
+        self._manager = manager
+        self._settled: dict[Key, _Settled] = {}
+
+    def is_settled(self, desired: Desired, live: Entry) -> bool:
+        """Whether this very apply is known to change nothing in this very version."""
+        known = self._settled.get(desired.key)
+        return (
+            known is not None
+            and known.version == live.version
+            and known.uid == live.uid
+            and known.fingerprint == desired.fingerprint
+        )
+
+    def is_current(self, desired: Desired, live: Entry) -> bool:
+        """Whether applying would change nothing. It tries the cheapest proof first."""
+        fingerprint, known, digest = desired.fingerprint, self._settled.get(desired.key), None
+        if known is not None and known.fingerprint == fingerprint and known.uid == live.uid:
+            if known.version == live.version:
+                return True
+            if known.digest == (digest := state_digest(desired, live, self._manager)):
+                known.version = live.version
+                return True
+        if not looks_applied(desired, live, self._manager):
+            return False
+        self._settled[desired.key] = _Settled(fingerprint, live.uid, live.version, digest)
+        return True
+
+    def note_applied(self, desired: Desired, result: Entry) -> None:
+        """Remember the result of an apply as the right state.
+
+        The server may store our fields in a form of its own, so that they never look applied.
+        """
+        digest = state_digest(desired, result, self._manager)
+        settled = _Settled(desired.fingerprint, result.uid, result.version, digest)
+        self._settled[desired.key] = settled
+        self.replaced.pop(desired.key, None)
 
     def replaced_by(self, desired: Desired) -> Json | None:
         """A new owner of an old name inherits nothing from its predecessor's child."""
@@ -41,9 +77,9 @@ class Memory:
         return old if uids <= {desired.owner["uid"]} else None
 
     def forget(self, key: Key) -> None:
-        self.settled.pop(key, None)
+        self._settled.pop(key, None)
 
-    def forget_version(self, key: Key) -> None:
+    def forget_unless_needed(self, desired: Desired, live: Entry) -> None:
         """Drop what only saves time, and keep what saves a request."""
-        if (settled := self.settled.get(key)) is not None and settled.digest is None:
-            del self.settled[key]
+        if looks_applied(desired, live, self._manager):
+            self.forget(desired.key)

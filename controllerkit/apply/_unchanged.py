@@ -11,21 +11,43 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import FieldSet, Json, step_of
+from controllerkit.apply._initial import with_live_values
+from controllerkit.client import split_members
 from controllerkit.objects import Quantity
 from controllerkit.watch import Entry
 
 _canonical = msgspec.json.Encoder(order="sorted").encode
+_decode = msgspec.json.decode
 _QUANTITY_MAPS = {"limits", "requests", "hard", "capacity", "overhead"}
 _IDENTITY = ("name", "namespace")
 
 
-def live_digest(entry: Entry, live: Json, body: Json) -> bytes:
-    """Changes when the object does, bar its version and a status that we do not write."""
-    metadata = {**live["metadata"], "resourceVersion": None}
-    status = live.get("status") if "status" in body else None
-    state = [{**live, "metadata": metadata, "status": status}, sorted(entry.managed.values())]
-    return hashlib.sha256(_canonical([state, body])).digest()[:16]
+def state_digest(desired: Desired, live: Entry, manager: str) -> bytes:
+    """A digest of all in `live` that bears on this apply. No value is decoded for it.
+
+    It leaves out the version, and a status that an apply cannot write.
+    """
+    members = split_members(live.data)
+    metadata = split_members(members.pop("metadata"))
+    metadata.pop("resourceVersion", None)
+    if "status" in desired.resource.subresources:
+        members.pop("status", None)
+    to_take = [name for name in desired.take_over if name in live.managers]
+    state = _canonical((members, metadata, to_take)) + live.managed.get((manager, "Apply"), b"")
+    return hashlib.sha256(state).digest()[:16]
+
+
+def looks_applied(desired: Desired, live: Entry, manager: str) -> bool:
+    """Whether comparing the two shows that `manager` has nothing to apply or to take over."""
+    fields = live.managed.get((manager, "Apply"))
+    if fields is None or any(name in live.managers for name in desired.take_over):
+        return False
+    stored, owned, body = _decode(live.data), _decode(fields), desired.body
+    if desired.initial:
+        body = with_live_values(body, desired.initial, stored, owned or None)
+    return already_applied(owned, body, stored)
 
 
 def already_applied(owned: FieldSet, body: Json, live: Json) -> bool:

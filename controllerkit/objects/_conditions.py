@@ -1,9 +1,12 @@
 """Status conditions. Setting one again to what it is changes nothing, so it causes no write."""
 
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
+
+import msgspec
 
 from controllerkit.objects._struct import Struct
 
@@ -122,10 +125,13 @@ class ConditionEdits:
 _STATE = ("type", "status", "reason", "message", "last_transition_time", "observed_generation")
 _WIRE = {"last_transition_time": "lastTransitionTime", "observed_generation": "observedGeneration"}
 _LEAVES = frozenset({str, int, float, bool, bytes, datetime, type(None)})
+_state_of_struct = operator.attrgetter(*_STATE)
 
 
-def _state(condition: Any) -> list[Any]:
-    return [_read(condition, name) for name in _STATE]
+def _state(condition: Any) -> tuple[Any, ...]:
+    if type(condition) is Condition:
+        return _state_of_struct(condition)
+    return tuple(_read(condition, name) for name in _STATE)
 
 
 def _read(value: Any, name: str) -> Any:
@@ -135,22 +141,25 @@ def _read(value: Any, name: str) -> Any:
 def _write(condition: Any, name: str, value: Any) -> None:
     if isinstance(condition, dict):
         condition[_WIRE[name]] = value
-    elif hasattr(condition, name):
+    elif getattr(condition, name, value) != value:
         with suppress(AttributeError):  # Its class is frozen.
             setattr(condition, name, value)
 
 
-def _conditions_in(value: Any) -> Iterator[Any]:
+def _conditions_in(value: Any) -> list[Any]:
     members: Iterable[tuple[Any, Any]]
-    if isinstance(value, dict):
+    if isinstance(value, msgspec.Struct):
+        members = msgspec.structs.asdict(value).items()
+    elif isinstance(value, dict):
         members = value.items()
     elif isinstance(value, list):
         members = enumerate(value)
     else:
-        names = getattr(value, "__struct_fields__", None) or getattr(value, "attribute_map", ())
-        members = [(name, getattr(value, name)) for name in names]
+        members = [(name, getattr(value, name)) for name in getattr(value, "attribute_map", ())]
+    found = []
     for name, member in members:
         if name == "conditions" and isinstance(member, list):
-            yield from (each for each in member if _read(each, "type") and _read(each, "status"))
+            found += [each for each in member if _read(each, "type") and _read(each, "status")]
         elif type(member) not in _LEAVES:
-            yield from _conditions_in(member)
+            found += _conditions_in(member)
+    return found

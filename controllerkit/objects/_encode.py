@@ -26,8 +26,9 @@ _MICRO_TIMES_OF_MODELS = frozenset(
 
 
 def _time(value: datetime, *, micro: bool = False) -> str:
-    if value.tzinfo is UTC and not micro:  # As all that were read are.
-        return value.isoformat().replace("+00:00", "Z")
+    if value.tzinfo is UTC and type(value) is datetime and not micro:  # Any time that was read.
+        text: str = msgspec.to_builtins(value)  # Several times as fast as `isoformat`.
+        return text
     if value.utcoffset() is None:
         raise ValueError("a datetime in an object needs a time zone: use datetime.now(UTC)")
     if 1 < value.year < 9999:  # Otherwise UTC may take it past the years that Python holds.
@@ -39,6 +40,22 @@ def _has_microseconds(annotation: Any) -> bool:
     return annotation is MICROSECONDS or any(map(_has_microseconds, typing.get_args(annotation)))
 
 
+class _Layout(msgspec.Struct, frozen=True):
+    """What writing needs to know of a struct's class."""
+
+    # `apiVersion` and `kind`, if it is a kind.
+    start: dict[str, str]
+    wire_names: tuple[str, ...]
+    is_metadata: bool
+
+
+@per_class
+def _layout(cls: Any) -> _Layout:
+    is_kind = issubclass(cls, Resource) and cls.__declaration__ is not None
+    start = {"apiVersion": cls.api_version, "kind": cls.kind} if is_kind else {}
+    return _Layout(start, cls.__struct_encode_fields__, issubclass(cls, ObjectMeta))
+
+
 @per_class
 def _micro_times(cls: Any) -> frozenset[str]:
     fields = msgspec.structs.fields(cls)
@@ -46,11 +63,9 @@ def _micro_times(cls: Any) -> frozenset[str]:
 
 
 def _struct(obj: Any) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    if isinstance(obj, Resource) and obj.__declaration__ is not None:
-        result = {"apiVersion": obj.api_version, "kind": obj.kind}
-    values = msgspec.structs.astuple(obj)
-    for wire, value in zip(obj.__struct_encode_fields__, values, strict=True):
+    layout = _layout(type(obj))
+    result: dict[str, Any] = layout.start.copy()
+    for wire, value in zip(layout.wire_names, msgspec.structs.astuple(obj), strict=True):
         if value is None:
             continue
         if type(value) in _PLAIN:
@@ -66,7 +81,7 @@ def _struct(obj: Any) -> dict[str, Any]:
                     f"{type(obj).__name__} declares {name!r}, so its inline field cannot hold it"
                 )
             result[name] = value
-    if isinstance(obj, ObjectMeta):
+    if layout.is_metadata:
         for wire in ("name", "namespace"):
             if result.get(wire) == "":
                 del result[wire]

@@ -30,7 +30,9 @@ class Key(NamedTuple):
     @classmethod
     def of(cls, obj: Any) -> "Key":
         """The key of a `Resource`, a kubernetes_asyncio model or a dict."""
-        if type(obj) is dict or isinstance(obj, Mapping):
+        # Asking `Mapping` is slow, and a struct never is one.
+        is_struct = hasattr(obj, "__struct_fields__")
+        if type(obj) is dict or (not is_struct and isinstance(obj, Mapping)):
             fields = obj.get("metadata") or {}
             return cls(fields.get("namespace") or "", fields.get("name") or "")
         if isinstance(obj, type) or not hasattr(obj, "metadata"):

@@ -16,13 +16,14 @@ from tests.support import eventually
 from tests.support.operators import config_map
 
 
+@pytest.mark.parametrize("live", [False, True])
 async def test_status_and_events_are_refused_for_an_object_of_another_cluster(
-    kube_client, running, east
+    kube_client, running, east, live
 ):
     refusals = []
 
     async def reconcile(key, ctx):
-        quota = await ctx.on("east").require(ResourceQuota, "q")
+        quota = await ctx.on("east").get(ResourceQuota, "q", live=live)
         try:
             async with ctx.status(quota) as status:
                 status.hard = {"pods": "1"}

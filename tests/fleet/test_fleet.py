@@ -161,6 +161,22 @@ async def test_an_owner_from_another_cluster_is_refused(kube_client, running, ea
     assert not east.proxy.sent(verb="patch")
 
 
+async def test_an_owner_that_was_listed_live_in_another_cluster_is_refused(
+    kube_client, running, east
+):
+    async def adopt(key, ctx):
+        there = ck.ListOptions(east.admin.namespace, fields="metadata.name=theirs")
+        [owner] = await ctx.on("east").list(ConfigMap, there, live=True)
+        await ctx.apply(config_map("child"), owner=owner)
+
+    await put(kube_client, "a")
+    await put(east.admin, "theirs")
+    controller = ck.Controller(ConfigMap, adopt, options=OURS)
+    async with running(controller, fleet=await fleet_of(east=east)) as manager:
+        with pytest.raises(ck.PermanentError, match="in another cluster than its child"):
+            await settle(manager)
+
+
 async def test_another_clusters_informer_has_its_finalizer_there_and_owns_nothing_here(
     kube_client, running, east
 ):

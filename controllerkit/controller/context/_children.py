@@ -38,6 +38,8 @@ class Children:
         kind = kind_of(obj)
         owner = None if owned_by is None else await self._owners.of(owned_by)
         cache, desired, cached = await self._prepare(kind, obj, owner, terms)
+        if cached is not None and self._shared.applied[cache].is_settled(desired, cached):
+            return cache.decode(kind, cached)
         if owner is None:
             return cache.decode(kind, (await self.put(cache, desired, cached)).entry)
 
@@ -120,7 +122,8 @@ class Children:
                 self._event(about, desired, wait.reason, str(wait), warning=True)
             raise
         if cache.get(desired.key) is None:
-            memory.forget_version(desired.key)  # No watch will say when the object is gone.
+            # No watch will say when the object is gone.
+            memory.forget_unless_needed(desired, result.entry)
         if result.removed and not dry_run:
             removed = list(result.removed)
             self._log().warning("removed left-over fields", object=str(desired), removed=removed)
@@ -233,7 +236,7 @@ class Children:
                 f"an object {where}; use a finalizer instead"
             )
         self._named.add((resource.gvk.group, resource.gvk.kind, key))
-        source, entry = await self._view.get(kind, key)
+        source, entry = await self._view.read(cache, key)
         if entry is not None and not source.whole:
             entry = await shared.cluster.fetch(cache, key)
         return cache, desired, entry

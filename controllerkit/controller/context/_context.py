@@ -15,10 +15,10 @@ from controllerkit.controller._run import OfOneRun
 from controllerkit.controller.context._children import Children
 from controllerkit.controller.context._sets import TrackedSet
 from controllerkit.controller.context._status import StatusEdit
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._view import RunView, in_another_cluster
 from controllerkit.controller.context._waiting import missing, require_ready
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of, metadata_of
 from controllerkit.watch import IndexValue
 
 if TYPE_CHECKING:
@@ -112,7 +112,9 @@ class Context(OfOneRun):
         """
         view = self._view
         if live:
-            return await self.client.get(kind, as_key(key, view.namespace))
+            found = await self.client.get(kind, as_key(key, view.namespace))
+            view.note_live(() if found is None else (found,))
+            return found
         cache, entry = await view.get(kind, key)
         return entry and cache.decode(kind, entry)
 
@@ -151,7 +153,8 @@ class Context(OfOneRun):
         if live:
             if index is not None:
                 raise ValueError("an index exists only in the cache, so it cannot be read live")
-            return await self.client.list(kind, options)
+            self._view.note_live(found := await self.client.list(kind, options))
+            return found
         cache, entries = await self._view.list(kind, options, index)
         return await decode_all(cache, kind, entries, self._view.run.schedule.long_lists)
 
@@ -316,7 +319,10 @@ class Context(OfOneRun):
         within ten minutes. An object gets a burst of 25 new Events of each type, and then one every
         five minutes. Others are dropped.
         """
-        self._view.shared.event(obj, reason, message, warning, strict=True)
+        view = self._view
+        if view.live_reads.get(metadata_of(obj).uid or "") not in (None, self.client.server):
+            raise in_another_cluster(Key.of(obj), "record an Event on")
+        view.shared.event(obj, reason, message, warning, strict=True)
 
     @overload
     def ensure_task(
@@ -348,7 +354,8 @@ class Context(OfOneRun):
         contexts = self._contexts = self._contexts or {self.cluster_name: self}
         if name not in contexts:
             run = self._view.run
-            contexts[name] = Context(RunView(self._home._view.shared.others.view(run, name), run))
+            cluster = self._home._view.shared.others.view(run, name)
+            contexts[name] = Context(RunView(cluster, run, live_reads=self._view.live_reads))
             contexts[name]._contexts = contexts
         return contexts[name]
 

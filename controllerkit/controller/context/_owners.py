@@ -94,7 +94,7 @@ class Owners:
         return True
 
     def _refuse_if_foreign(self, owner: Owner) -> None:
-        if self._view.shared.is_foreign(owner.key, owner.uid):
+        if self._view.is_foreign(owner.key, owner.uid):
             raise PermanentError(
                 f"{owner} is in another cluster than its child, whose garbage collector would "
                 "delete the child at once; leave out `owner`, or use `apply_set` and a finalizer"

@@ -49,8 +49,8 @@ class StatusEdit:
     async def __aenter__(self) -> Any:
         self._form = form = StatusForm(self._obj)
         key, uid = Key.of(form.read), form.read["metadata"].get("uid")
-        # One server can have two addresses, so it has the last word.
-        if uid and self._view.shared.is_foreign(key, uid):
+        # One server can have two addresses, so this server is asked before the write is refused.
+        if uid and self._view.is_foreign(key, uid):
             await self._refuse_unless_here(key)
         self._before: Stored = form.read.get("status") or {}
         written = self._view.statuses

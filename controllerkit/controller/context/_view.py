@@ -1,7 +1,7 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from typing import Any, Protocol
 
@@ -28,6 +28,15 @@ def in_another_cluster(key: Key, action: str) -> PermanentError:
         f'cannot {action} "{key}": it is in another cluster than this context; '
         "use the context or the client that read it"
     )
+
+
+def _uid_of(obj: Any) -> str | None:
+    uid: str | None = obj["metadata"].get("uid") if isinstance(obj, dict) else obj.metadata.uid
+    return uid
+
+
+def _holds(cache: Cache, key: Key, uid: str) -> bool:
+    return (entry := cache.get(key)) is not None and entry.uid == uid and cache.resource is not None
 
 
 class OtherClusters(Protocol):
@@ -135,17 +144,13 @@ class ClusterView:
 
     def is_foreign(self, key: Key, uid: str) -> bool:
         """Whether the controller has this object in a cache of another server, and not of this."""
-
-        def is_in(caches: list[Cache], *, here: bool) -> bool:
-            return any(
-                (entry := cache.get(key)) is not None
-                and entry.uid == uid
-                and cache.resource is not None
-                and cache.reads_from(self.client) is here
-                for cache in caches
-            )
-
-        return not is_in(self.held, here=True) and is_in(self.others.caches(), here=False)
+        for cache in self.held:
+            if _holds(cache, key, uid) and cache.reads_from(self.cluster.unfenced):
+                return False
+        return any(
+            _holds(cache, key, uid) and not cache.reads_from(self.client)
+            for cache in self.others.caches()
+        )
 
     def event(
         self, obj: Any, reason: str, message: str, warning: bool, *, strict: bool = False
@@ -241,19 +246,35 @@ class RunView(Opaque, eq=False):
     shared: ClusterView
     run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
+    # The server from which each object was read live, by UID. A run's views share it.
+    live_reads: dict[str, str] = {}
 
     @property
     def namespace(self) -> str:
         key = self.run.key
         return (isinstance(key, Key) and key.namespace) or self.shared.client.namespace
 
+    def note_live(self, objects: Iterable[Any]) -> None:
+        server = self.shared.client.server
+        self.live_reads.update((uid, server) for obj in objects if (uid := _uid_of(obj)))
+
+    def is_foreign(self, key: Key, uid: str) -> bool:
+        """Whether the run has this object from another server than this view's."""
+        if (server := self.live_reads.get(uid)) is not None:
+            return server != self.shared.client.server
+        return self.shared.is_foreign(key, uid)
+
     async def get(self, kind: Kind, key: Key | str) -> tuple[Cache, Entry | None]:
-        shared, run = self.shared, self.run
+        shared = self.shared
         cache = shared.caches.get(kind) or await shared.cache_for(kind)
-        own = shared.own
-        if key is not run.key or cache is not own:
+        if key is not self.run.key or cache is not shared.own:
             key = scoped_key(cache, key, self.namespace)
         assert isinstance(key, Key)
+        return await self.read(cache, key)
+
+    async def read(self, cache: Cache, key: Key) -> tuple[Cache, Entry | None]:
+        """Like `get`, for a key that is already checked. Also returns the cache that answered."""
+        shared, run, own = self.shared, self.run, self.shared.own
         if own is not None and key == run.key and own.same_kind(cache):
             # `when` decides what wakes the key's own object, which exists only inside `options`.
             try:
