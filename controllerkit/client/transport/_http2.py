@@ -129,7 +129,7 @@ class Http2Stream:
         self._connection.cancel(self._number)
 
     def on_head(self, fields: Fields) -> None:
-        decoded = ((n.decode("latin-1"), v.decode(errors="surrogateescape")) for n, v in fields)
+        decoded = [(n.decode("latin-1"), v.decode("utf-8", "surrogateescape")) for n, v in fields]
         self.headers = join_headers(decoded)
         status = self.headers.pop(":status", "")
         if not (status.isascii() and status.isdigit() and len(status) == 3 and status >= "200"):
@@ -163,8 +163,11 @@ class Http2Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport | None = None
 
-    def __init__(self, pings: Pings, on_change: Callable[["Http2Connection"], None]) -> None:
+    def __init__(
+        self, pings: Pings, on_change: Callable[["Http2Connection"], None], batch_floods: bool
+    ) -> None:
         self._pings, self._on_change = pings, on_change
+        self._floods = _sockets.FloodBatcher() if batch_floods else None
         self._loop = asyncio.get_running_loop()
         self._state = _State.OPENING
         self._opened = asyncio.Event()
@@ -290,6 +293,8 @@ class Http2Connection(asyncio.Protocol):
         self._heard_at, self._waits_for_life = self._loop.time(), None
         if self._state is _State.SUSPECT:
             self._state = _State.READY
+        if self._floods is not None and self._streams:
+            self._floods.on_read(self._tcp, len(data), self._heard_at)
         try:
             for event in self._h2.receive_data(self._disguise.feed(data)):
                 self._handle(event)

@@ -13,6 +13,7 @@ from functools import partial
 from hpack import NeverIndexedHeaderTuple
 from yarl import URL
 
+from controllerkit._bounded import BoundedDict
 from controllerkit._tasks import Supervisor
 from controllerkit.client.config import Config, Headers, Identity, Tls
 from controllerkit.client.transport._dial import dial
@@ -31,6 +32,7 @@ PINGS = Pings(after=30, timeout=15)
 _SUSPECT_SECONDS = 5
 _ATTEMPTS_WHEN_UNPROCESSED = 4
 _SECONDS_WITHOUT_HTTP2 = 600
+_REMEMBERED_HEADER_SETS = 16
 _HTTP1_ONLY = {"connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"}
 
 
@@ -44,10 +46,11 @@ class Http2:
         half = max(watch_silence / 2, 1)
         watching = Pings(min(PINGS.after, half), min(PINGS.timeout, half))
         self._requests = _Pool(config, PINGS)
-        self._watches = _Pool(config, watching)
+        self._watches = _Pool(config, watching, batch_floods=True)
         self._priority = _Pool(config, watching)
         self._pools = (self._requests, self._watches, self._priority)
         self._not_offered_until = float("-inf")
+        self._encoded: BoundedDict[Headers, Fields] = BoundedDict(_REMEMBERED_HEADER_SETS)
 
     @property
     def offered(self) -> bool:
@@ -98,21 +101,24 @@ class Http2:
             await pool.dials.close()
 
     def _fields(self, request: Request, headers: Headers) -> Fields:
+        if (shared := self._encoded.get(headers)) is None:
+            shared = self._encoded[headers] = self._encode(headers)
         # What differs for each request stays out of the compression table, or it would push out
         # the token.
-        fields: Fields = [
-            (b":method", request.method.encode()),
-            (b":scheme", b"https"),
-            (b":authority", self._authority),
-            NeverIndexedHeaderTuple(b":path", (self._prefix + request.target).encode()),
-        ]
-        for name, value in headers:
-            if (name := name.lower()) == "host":
-                fields[2] = (b":authority", value.encode())
-            elif name not in _HTTP1_ONLY:
-                fields.append((name.encode(), value.encode()))
+        path = NeverIndexedHeaderTuple(b":path", (self._prefix + request.target).encode())
+        fields = [(b":method", request.method.encode()), *shared]
+        fields.insert(3, path)
         if request.body:
             fields.append(NeverIndexedHeaderTuple(b"content-length", b"%d" % len(request.body)))
+        return fields
+
+    def _encode(self, headers: Headers) -> Fields:
+        fields = [(b":scheme", b"https"), (b":authority", self._authority)]
+        for name, value in headers:
+            if (name := name.lower()) == "host":
+                fields[1] = (b":authority", value.encode())
+            elif name not in _HTTP1_ONLY:
+                fields.append((name.encode(), value.encode()))
         return fields
 
 
@@ -121,9 +127,9 @@ class _Pool:
 
     _tls: Tls
 
-    def __init__(self, config: Config, pings: Pings) -> None:
+    def __init__(self, config: Config, pings: Pings, *, batch_floods: bool = False) -> None:
         self.dials: Supervisor[object] = Supervisor(self._dial_failed)
-        self._config, self._pings = config, pings
+        self._config, self._pings, self._batch_floods = config, pings, batch_floods
         self._connections: list[Http2Connection] = []
         self._generation: object = None
         self._dialling: object = None
@@ -192,7 +198,8 @@ class _Pool:
 
     async def _dial(self, key: object, tls: Tls, generation: object) -> None:
         connection = await tls.handshake(partial(self._connect, tls), http2=True)
-        self._connections.append(connection)
+        if not connection.closed:  # It may have been cut while its handshake returned.
+            self._connections.append(connection)
         if self._dialling is key:
             self._dialling = None
         if generation is not self._generation:
@@ -200,7 +207,7 @@ class _Pool:
         self.serve()
 
     async def _connect(self, tls: Tls, context: ssl.SSLContext) -> Http2Connection:
-        connection = Http2Connection(self._pings, self._changed)
+        connection = Http2Connection(self._pings, self._changed, self._batch_floods)
         if not await dial(self._config, tls, context, connection):
             raise NotOffered
         return connection

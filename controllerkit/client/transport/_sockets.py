@@ -34,15 +34,43 @@ def socket_with_keepalive(address: tuple[Any, ...]) -> socket.socket:
     return opened
 
 
-def gather(transport: asyncio.BaseTransport) -> None:
-    """Let bytes collect in the kernel for a moment, so that one wake-up reads them all.
+def gather(
+    transport: asyncio.BaseTransport, seconds: float = _GATHER_SECONDS, size: int = _GATHERED_BYTES
+) -> None:
+    """Let up to `size` bytes collect in the kernel for a moment, so that one wake-up reads them.
 
     Pausing the transport would not do: under TLS the socket is read all the same.
     """
     if not transport.is_closing():
         opened = transport.get_extra_info("socket")
-        _wake_at(opened, _GATHERED_BYTES)
-        asyncio.get_running_loop().call_later(_GATHER_SECONDS, _wake_at, opened, 1)
+        _wake_at(opened, size)
+        asyncio.get_running_loop().call_later(seconds, _wake_at, opened, 1)
+
+
+class FloodBatcher:
+    """Reads a socket every 10 ms, and not for each event, while more than 1 MB a second arrives.
+
+    Waking the process costs more than handling an event does. Below that rate nothing waits.
+    """
+
+    _BYTES_A_SECOND = 1_000_000
+    _MEASURED_SECONDS = 0.2
+    _PAUSE_SECONDS = 0.01
+    _BATCH_BYTES = 2**18
+
+    def __init__(self) -> None:
+        self._since = self._paused_until = 0.0
+        self._bytes = 0
+        self._flooded = False
+
+    def on_read(self, transport: asyncio.BaseTransport, size: int, now: float) -> None:
+        self._bytes += size
+        if (seconds := now - self._since) >= self._MEASURED_SECONDS:
+            self._flooded = self._bytes > self._BYTES_A_SECOND * seconds
+            self._since, self._bytes = now, 0
+        if self._flooded and now >= self._paused_until:
+            self._paused_until = now + self._PAUSE_SECONDS
+            gather(transport, self._PAUSE_SECONDS, self._BATCH_BYTES)
 
 
 def _wake_at(opened: socket.socket, count: int) -> None:
