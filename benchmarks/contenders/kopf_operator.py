@@ -5,17 +5,16 @@ kopf has no client for other objects and no resync, so aiohttp and a loop over t
 
 import asyncio
 import collections
-import hashlib
 import json
 import os
 import signal
-from datetime import UTC, datetime
 
 import kopf
 
 from benchmarks.contenders import probe, rest
+from benchmarks.contenders.webapp_dicts import deployment_for, holds, service_for, status_for
 
-APPS, DIGEST = ("web.example.com", "v1", "webapps"), "web.example.com/secret-digest"
+APPS = ("web.example.com", "v1", "webapps")
 APPLY = {"Content-Type": "application/apply-patch+yaml"}
 COUNT = probe.settings()["count"]
 
@@ -99,59 +98,3 @@ async def apply(path, wanted, live):
 async def patch(path, body, headers):
     async with state["api"].patch(path, data=json.dumps(body), headers=headers) as reply:
         return await reply.json()
-
-
-def holds(parent, wanted, name):
-    found = parent.get(name) if isinstance(parent, dict) else parent and parent[name]
-    if isinstance(wanted, dict):
-        return all(holds(found, inner, key) for key, inner in wanted.items())
-    if isinstance(wanted, list):
-        same_length = len(found or ()) == len(wanted)
-        return same_length and all(holds(found, inner, n) for n, inner in enumerate(wanted))
-    return found == wanted
-
-
-def child_of(app, api_version, kind, spec):
-    child = {"apiVersion": api_version, "kind": kind, "spec": spec}
-    child["metadata"] = {"name": app["metadata"]["name"]}
-    kopf.append_owner_reference(child, owner=app)
-    return child
-
-
-def labels_for(app):
-    return {"web.example.com/app": app["metadata"]["name"]}
-
-
-def deployment_for(app, secret):
-    spec, content = app["spec"], repr((secret["metadata"]["uid"], sorted(secret["data"].items())))
-    notes = {DIGEST: hashlib.sha256(content.encode()).hexdigest()}
-    environment = [{"secretRef": {"name": spec["secretName"]}}]
-    template = {
-        "metadata": {"labels": labels_for(app), "annotations": notes},
-        "spec": {"containers": [{"name": "web", "image": spec["image"], "envFrom": environment}]},
-    }
-    wanted = {"replicas": spec["replicas"], "selector": {"matchLabels": labels_for(app)}}
-    return child_of(app, "apps/v1", "Deployment", {**wanted, "template": template})
-
-
-def service_for(app):
-    port = {"name": "http", "protocol": "TCP", "port": 80, "targetPort": app["spec"]["port"]}
-    return child_of(app, "v1", "Service", {"selector": labels_for(app), "ports": [port]})
-
-
-def status_for(app, deployment):
-    seen, generation = deployment.get("status", {}), app["metadata"]["generation"]
-    counts = {seen.get(name, 0) for name in ("replicas", "updatedReplicas", "availableReplicas")}
-    current = seen.get("observedGeneration") == deployment["metadata"]["generation"]
-    ready = current and counts == {app["spec"]["replicas"]}
-    since = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    for old in app.get("status", {}).get("conditions", ()):
-        if old["status"] == str(ready):
-            since = old["lastTransitionTime"]
-    condition = {"type": "Ready", "status": str(ready), "message": "", "lastTransitionTime": since}
-    condition |= {"reason": "Reconciled" if ready else "RollingOut"}
-    return {
-        "readyReplicas": seen.get("readyReplicas", 0),
-        "observedGeneration": generation,
-        "conditions": [{**condition, "observedGeneration": generation}],
-    }
