@@ -31,7 +31,7 @@ _encode = msgspec.json.Encoder(enc_hook=to_json).encode
 
 
 class BadArgument(PermanentError, ValueError):
-    """A mistake in the call, which no retry will cure."""
+    """A mistake in the call, which would fail again on a retry."""
 
 
 class Desired:
@@ -83,13 +83,13 @@ class Desired:
             try:
                 data = _encode((terms, self.obj))
             except (TypeError, ValueError, RecursionError):
-                data = _encode((terms, self.body))  # This says what is wrong, or converts it.
+                data = _encode((terms, self.body))  # Making the body converts it or raises.
             self._fingerprint = hashlib.sha256(data).digest()[:16]
         return self._fingerprint
 
     @cached_property
     def body(self) -> Json:
-        """What creates the object. Do not change it."""
+        """The body of the apply that creates the object. Callers share it, and must not edit it."""
         body = apply_body(self.obj, self.resource.gvk)
         metadata = body["metadata"]
         # An object that was read has these two, and they would act as preconditions.
@@ -107,7 +107,7 @@ class Desired:
 
     @cached_property
     def initial(self) -> list[Path]:
-        """The paths of `initial`. One that leads nowhere raises."""
+        """The parsed paths of `initial`. Raises `BadArgument` for one that names no field."""
         paths = []
         for text in self._initial:
             try:

@@ -33,7 +33,7 @@ Action = Literal["unchanged", "created", "changed", "recreated"]
 Check = Callable[[Entry | None], Awaitable[None]]
 
 _ATTEMPTS = 8
-# What others keep in an object that is only too full is their data, and no left-over.
+# When an object is refused only for its size, the fields of others are their data, not left-overs.
 _ABOUT_SIZE = ("FieldValueTooLong", "FieldValueTooMany")
 _decode = msgspec.json.decode
 
@@ -132,7 +132,7 @@ class _Apply:
                 seen, (live, whole) = live, await self._read()
                 attempts += 1
                 if _state(seen) != _state(live):
-                    # An object that we did not know about fails as invalid too, by its UID.
+                    # Our view was stale. A successor of the same name gives Invalid, for its UID.
                     if attempts >= _ATTEMPTS:
                         raise
                     continue
@@ -196,7 +196,7 @@ class _Apply:
     async def _attempt(self, live: Entry | None) -> Applied:
         desired = self._desired
         if live is None:
-            # No object has the version 1, so this can only create.
+            # No object has the version 1, so with this guard the apply can only create.
             guard = {"resourceVersion": "1"} if self._guarded else {}
             entry = await self._send(self._first_body(self._replaced), guard)
             return Applied("created" if self._replaced is None else "recreated", entry)
@@ -215,7 +215,7 @@ class _Apply:
             return result
         if entry.generation != live.generation:
             return Applied("changed", entry)
-        # The version does not tell: a dry run keeps it, and a status may have come between.
+        # The version cannot show a change: a dry run keeps it, and a status write raises it.
         before, after = (state_digest(desired, each, self._manager) for each in (live, entry))
         return Applied("unchanged" if before == after else "changed", entry)
 
@@ -260,7 +260,7 @@ class _Apply:
         return Applied("changed", entry, removed)
 
     async def _send_as_owner(self, whole: Json, taken: Json, body: Json) -> Entry:
-        """Give the fields the owners that they have in `taken`, and apply; or do neither."""
+        """Store the `managedFields` of `taken`, and apply. If that is refused, restore the old."""
         edited = await self._set_owners(whole, records_of(taken))
         try:
             return await self._send(body, _guard(entry_of(edited, self._manager)))
@@ -312,7 +312,10 @@ class _Apply:
             self._memory.replaced[desired.key] = self._replaced
 
     async def _until_gone(self, old: Entry) -> Entry | None:
-        """Return what then has the name. Polling needs only `get`, and the wait is mostly short."""
+        """Wait until `old` is gone, and return the object that then has its name, if any.
+
+        This polls, which needs only the `get` permission. The wait is usually short.
+        """
         now = asyncio.get_running_loop().time
         end, pause = now() + self._patience, 0.02
         while (live := (await self._read())[0]) is not None and live.uid == old.uid:
@@ -337,7 +340,10 @@ class _Apply:
         return entry_of(await self._client.raw.write(write), self._manager)
 
     async def _try(self, whole: Json, merged: Json) -> Entry:
-        """Have the server judge `merged` as the next state of `whole`, with only `patch`."""
+        """Have the server validate `merged` as the next state of `whole`, in a dry run.
+
+        It is sent as a JSON patch, since an operator that applies may lack the `update` permission.
+        """
         parts = {(name,): merged.get(name) for name in whole | merged if name != "metadata"}
         marks = {("metadata", n): merged["metadata"].get(n) for n in ("labels", "annotations")}
         steps = [

@@ -29,7 +29,7 @@ def item_step(item: Json, key_names: Iterable[str]) -> str:
 
 
 def _default(key_name: str) -> Any:
-    """The server fills in key fields before it merges. Built-in kinds have only this one."""
+    """The server defaults key fields before it merges. In built-in kinds only `protocol` is."""
     return "TCP" if key_name == "protocol" else None
 
 

@@ -124,11 +124,11 @@ def with_live_values(body: Json, paths: list[Path], live: Json, owned: FieldSet 
     """
     result: Json = copied(body)
     for path in paths:
-        _echo(result, path, live, owned)
+        _copy_live(result, path, live, owned)
     return result
 
 
-def _echo(wanted: Any, path: Path, live: Any, owned: FieldSet | None) -> None:
+def _copy_live(wanted: Any, path: Path, live: Any, owned: FieldSet | None) -> None:
     step, rest = path[0], path[1:]
     if isinstance(step, Items):
         if isinstance(wanted, list) and isinstance(live, list):
@@ -136,7 +136,7 @@ def _echo(wanted: Any, path: Path, live: Any, owned: FieldSet | None) -> None:
                 # An item that does not exist yet is being created, so it gets our values.
                 if (found := _counterpart(item, at, step, live, owned)) is not None:
                     inner = owned and owned.get(step_of(found, owned) or "")
-                    _echo(item, rest, found, _below(inner))
+                    _copy_live(item, rest, found, _below(inner))
         return
     if not isinstance(wanted, dict):
         return
@@ -153,7 +153,7 @@ def _echo(wanted: Any, path: Path, live: Any, owned: FieldSet | None) -> None:
         wanted.setdefault(step, {})
     if inner is None and _has_more(wanted.get(step), rest):
         inner = {}  # It may be atomic, and what we send would then replace the live value.
-    _echo(wanted.get(step), rest, value, inner)
+    _copy_live(wanted.get(step), rest, value, inner)
     if wanted.get(step) == {} and not was_empty:
         del wanted[step]
 
@@ -166,7 +166,7 @@ def _has_more(wanted: Any, path: Path) -> bool:
 
 
 def _below(owned: FieldSet | None) -> FieldSet | None:
-    """To own only a node is to own nothing in it."""
+    """A set that holds only the step `.` owns the map or item itself, and none of its fields."""
     return None if owned is not None and owned.keys() == {"."} else owned
 
 

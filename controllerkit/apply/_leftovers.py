@@ -172,7 +172,10 @@ def _is_key_field(steps: Steps) -> bool:
 
 
 def _is_named_item(step: str) -> bool:
-    """Such an item is a thing of its own that someone added, where a port may be ours, edited."""
+    """Whether the item is keyed by its name, so that someone added it, as with a container.
+
+    An item with another key, such as a port, may be one of ours whose key was edited.
+    """
     return step[0] == "k" and identity(step).keys() == {"name"}
 
 

@@ -22,7 +22,7 @@ _OWNERS = ("f:metadata", "f:ownerReferences")
 
 
 def taken_over(live: Json, body: Json, manager: str, others: tuple[str, ...]) -> Json:
-    """`live` with the fields of `others` made ours, bar finalizers and owners that we do not send.
+    """`live` with the fields of `others` made ours, except finalizers and owners we do not send.
 
     It is `live` itself if they have no such field.
     """

@@ -52,7 +52,7 @@ class Guard(Protocol):
 
 
 class RawClient:
-    """One view's way to the server."""
+    """Sends the requests of one `Client` view, under its field manager and through its hooks."""
 
     def __init__(
         self, link: Link, field_manager: str, hooks: WriteHooks | None, priority: bool
@@ -65,7 +65,7 @@ class RawClient:
         self._manager_query = "?" + urlencode({"fieldManager": field_manager})
 
     def send(self, request: Request) -> Awaitable[Reply]:
-        """Send on this view's terms, and return a reply of any status."""
+        """Send with this view's priority and guard, and return a reply of any status."""
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
         if self.guard is None:
@@ -275,7 +275,10 @@ def _content_type(write: Write) -> str:
 
 
 def _is_repeatable(write: Write) -> bool:
-    """One guarded by a version is not: the repeat would report its success as a conflict."""
+    """Whether a write may be sent again when its reply was lost.
+
+    One that is guarded by a version may not: if it succeeded, the repeat would report a conflict.
+    """
     if write.dry_run:
         return True
     if write.verb == "apply":

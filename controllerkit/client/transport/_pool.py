@@ -54,7 +54,7 @@ class Http2:
 
     @property
     def offered(self) -> bool:
-        """False for a while after a server declined HTTP/2. The next one behind it may not."""
+        """False for a while after a server declined HTTP/2. Another at that address may not."""
         return time.monotonic() >= self._not_offered_until
 
     async def open(
@@ -63,7 +63,8 @@ class Http2:
         assert identity.tls is not None
         pool = self._watches if request.long_running else self._requests
         pool = self._priority if request.priority else pool
-        # Lists and watches start by the hundred. A fenced write must not wait for anything.
+        # Lists and watches often start hundreds at a time, so they share one socket write. A
+        # write is sent at once, since its fence must be checked right before it leaves.
         batch = request.stream and request.before is None and not request.priority
         attempts_left = _ATTEMPTS_WHEN_UNPROCESSED
         while True:
@@ -150,7 +151,7 @@ class _Pool:
                     return connection
             waiter = asyncio.get_running_loop().create_future()
             enqueue(waiter)
-            enqueue = self._waiters.appendleft  # One that loses its room keeps its place.
+            enqueue = self._waiters.appendleft  # If another request takes its room, it stays first.
             self.serve()
             try:
                 failure = await waiter

@@ -41,8 +41,8 @@ async def send(connection: Connection, request: Request) -> Reply:
 def _may_retry(request: Request, outcome: Outcome) -> bool:
     if not isinstance(outcome, Reply):
         return request.repeatable or isinstance(outcome, NotSent)
-    # These two say that the request was turned away. A bare 503 may come from a gateway that
-    # had already passed it on.
+    # A 429, and a 503 with Retry-After, mean that the server did not act on the request. A bare
+    # 503 may come from a gateway that had already passed it on.
     if outcome.status == 429 or (outcome.status == 503 and outcome.retry_after is not None):
         return True
     if not request.repeatable:

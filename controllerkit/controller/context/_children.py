@@ -1,4 +1,4 @@
-"""Applying, creating and pruning objects, without ever taking one that is another's."""
+"""Applying, creating and pruning objects, without ever taking one that has another owner."""
 
 from typing import Any
 
@@ -22,11 +22,11 @@ _RECREATE_PATIENCE = 2.0
 
 
 class _StaysOrphan(Exception):
-    """A clean-up applies to a child that its owner has let go."""
+    """A `cleanup` applies to a child that was orphaned, which must not get its owner back."""
 
 
 class Children:
-    """The objects that one run has named."""
+    """Applies and creates objects for one run, and remembers which, so that `prune` spares them."""
 
     def __init__(self, view: RunView) -> None:
         self._view = view
@@ -246,7 +246,7 @@ class Children:
         assert live.owner is not None
         other, name = live.owner, (owner.resource.gvk.kind, owner.key.name)
         if same_name := (other.kind, other.name) == name:
-            # One of the two owners is gone. If ours is, that is the news.
+            # Two owners with one name cannot both exist. If ours is the one that is gone, say so.
             await self._owners.check(owner, again=True, adopting=True)
             same_name = other.api_version.rpartition("/")[0] == owner.resource.gvk.group
         error = _taken(cache, live, f'belongs to {other.kind} "{other.name}" (UID {other.uid})')

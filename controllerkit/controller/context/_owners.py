@@ -16,7 +16,7 @@ from controllerkit.watch import Entry
 
 # While one of these is on an owner, the garbage collector deletes or orphans each child it finds.
 _COLLECTING = frozenset({"foregroundDeletion", "orphan"})
-# The end of that wait is a change that `when` may ignore.
+# The key is run again after this long, since `when` may ignore the removal of such a finalizer.
 _COLLECTOR_SECONDS = 2
 
 

@@ -1,7 +1,8 @@
-"""One `ctx.status` block: writes what it changed, leaves what others wrote, and tells the truth.
+"""One `ctx.status` block. It writes what the block changed, and keeps what others wrote.
 
-A condition that the block sets carries the generation that the run saw. A failure reaches the
-object, and a write that fails never passes for a wait.
+A condition that the block sets carries the generation that the run saw. With `condition=`, a
+failure is recorded on the object. If the write fails, the run fails and is retried, even if the
+block ended with `NotReady`.
 """
 
 from contextlib import suppress
@@ -108,7 +109,7 @@ class StatusEdit:
             return
         reason, message = reason_and_message(raised)
         set_condition(self._status, type, False, reason, message)
-        # Neither of these says anything about the object.
+        # A conflict or a lost Lease is no fault of the object, so it gets no Event.
         if failed and not isinstance(raised, Conflict | LeadershipLost):
             self._view.shared.event(self._obj, reason, message, warning=True)
 
@@ -119,7 +120,7 @@ class StatusEdit:
         is_stored = form.kind not in self._view.shared.without_generations
         all_stamped = self._edits.stamp(generation, add=is_stored)
         if not completed and status == form.make(self._before):
-            return None  # A failed block that reports nothing has not seen this generation.
+            return None  # It failed with no edit, so `observedGeneration` must not move either.
         # `kubectl wait` takes this for the generation of each condition that has none.
         if generation is not None and (completed or all_stamped):
             if not isinstance(status, dict):
@@ -185,7 +186,10 @@ class StatusEdit:
         return data is not None and shared.cluster.uncached_entry(data).uid == uid
 
     def _latest(self, after: Stored) -> Stored:
-        """The cache knows the run's earlier writes, and fields that the class does not have."""
+        """The stored object from which to compute the patch.
+
+        The cached copy is best: it has the run's earlier writes, and fields that the class lacks.
+        """
         form = self._form
         cache = self._view.shared.caches.get(form.kind)
         if cache is not None and not cache.whole:

@@ -31,8 +31,9 @@ def in_another_cluster(key: Key, action: str) -> PermanentError:
 
 
 def _uid_of(obj: Any) -> str | None:
-    uid: str | None = obj["metadata"].get("uid") if isinstance(obj, dict) else obj.metadata.uid
-    return uid
+    if isinstance(obj, dict):
+        return (obj.get("metadata") or {}).get("uid")
+    return getattr(obj.metadata, "uid", None)
 
 
 def _holds(cache: Cache, key: Key, uid: str) -> bool:
@@ -40,7 +41,7 @@ def _holds(cache: Cache, key: Key, uid: str) -> bool:
 
 
 class OtherClusters(Protocol):
-    """The way from a controller's own cluster to the others."""
+    """How a controller reaches the clusters of the fleet from its own."""
 
     def names(self, run: Run) -> list[str]: ...
 
@@ -107,7 +108,7 @@ class ClusterView:
             if readers and old is not new:
                 keys = readers.affected(old, new)
                 if self.own is not None and self.own.same_kind(cache) and (entry := new or old):
-                    keys.discard(entry.key)  # A list may hold the key's object, but `when` decides.
+                    keys.discard(entry.key)  # `when` decides for a key's own object.
                 self.tracker.wake_all(keys, cache, old, new)
             if new is None and old is not None:
                 applied.forget(old.key)
@@ -205,7 +206,7 @@ class ClusterView:
         return cache
 
     def _state_changed(self, cache: Cache) -> None:
-        """The readers of a kind that has gone run once more, to show whether they still need it."""
+        """When a kind is no longer served, its readers run again, to show if they still read it."""
         if cache.state is not State.WAITING_FOR_KIND:
             self._gone.discard(cache)
         elif cache not in self._gone:
@@ -276,7 +277,8 @@ class RunView(Opaque, eq=False):
         """Like `get`, for a key that is already checked. Also returns the cache that answered."""
         shared, run, own = self.shared, self.run, self.shared.own
         if own is not None and key == run.key and own.same_kind(cache):
-            # `when` decides what wakes the key's own object, which exists only inside `options`.
+            # The key's own object is read from the controller's cache, and needs no subscription:
+            # `when` decides which of its changes wake the key.
             try:
                 await shared.cluster.make_current(own, key.namespace)
             except Error:

@@ -81,7 +81,7 @@ class Tracker:
         self.self_wakes.pop(key, None)
 
     def drop(self, readers: Readers) -> None:
-        """Forget a cache that is going, and of which no run is reading anything."""
+        """Drop all subscriptions to a cache that is being released. No run may be using it."""
         for key in readers.everyone():
             self.reads[key] = tuple(read for read in self.reads[key] if read[0] is not readers)
 
@@ -91,7 +91,7 @@ class Tracker:
     def wake_all(
         self, keys: Collection[Hashable], cache: Cache, old: Entry | None, new: Entry | None
     ) -> None:
-        """Many keys that one change wakes yield to keys that have a change of their own."""
+        """If one change wakes many keys, they get low priority, so others are not delayed."""
         for key in keys:
             self.wake(key, cache, old, new, len(keys) > _WOKEN_AS_FRESH)
 
