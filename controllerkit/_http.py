@@ -1,4 +1,4 @@
-"""The life of an HTTP server, shared by the probes, the webhooks and the inventory's API.
+"""The life of an aiohttp server, shared by the webhooks and the inventory's API.
 
 An address that cannot be had is a `ConfigError`. Once `close` returns, no socket or task is left,
 even if its caller was cancelled. Importing this module loads `aiohttp.web`, which is slow.
@@ -6,7 +6,6 @@ even if its caller was cancelled. Importing this module loads `aiohttp.web`, whi
 
 import asyncio
 import functools
-import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -14,8 +13,8 @@ from typing import Any
 
 from aiohttp import web
 
+from controllerkit._listen import listen
 from controllerkit._tasks import Supervisor, finish
-from controllerkit.errors import ConfigError
 
 
 class HttpServer:
@@ -37,24 +36,13 @@ class HttpServer:
             protocol: Callable[[], asyncio.Protocol] = self._runner.server
             if tls is not None:
                 protocol = self._handshakes = _Handshakes(protocol, tls)
-            loop = asyncio.get_running_loop()
-            listen = functools.partial(
-                loop.create_server, protocol, host or None, backlog=128, start_serving=False
-            )
-            self._listener = await listen(port)
-            # For port 0, each address of the host is given a port of its own.
-            chosen, *others = {each.getsockname()[1] for each in self._listener.sockets}
-            if others:
-                self._listener.close()
-                self._listener = await listen(chosen)
-            await self._listener.start_serving()
-            return self._listener.sockets[0].getsockname()[0], chosen
-        except BaseException as error:
+            create = functools.partial(asyncio.get_running_loop().create_server, protocol)
+            self._listener = await listen(create, host, port, self._what)
+        except BaseException:
             await self.close()
-            if not isinstance(error, OSError | UnicodeError):
-                raise
-            where = f"[{host}]:{port}" if ":" in (host or "") else f"{host or ''}:{port}"
-            raise ConfigError(f"cannot serve {self._what} on {where}: {_cause(error)}") from None
+            raise
+        address, port, *_ = self._listener.sockets[0].getsockname()
+        return address, port
 
     async def close(self) -> None:
         """Stop listening, and give running handlers the runner's `shutdown_timeout`."""
@@ -72,13 +60,6 @@ class HttpServer:
         for transport in secure:
             transport.abort()
         await asyncio.sleep(0)
-
-
-def _cause(error: OSError | UnicodeError) -> str:
-    """asyncio's own text for a failed bind repeats the address."""
-    if isinstance(error, socket.gaierror):
-        return str(error.strerror)
-    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
 
 
 class _Handshakes(asyncio.Protocol):

@@ -11,8 +11,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterab
 from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 
-import anyio
-
 from controllerkit._log import Origin, log, origin
 
 K = TypeVar("K", bound=Hashable)
@@ -117,6 +115,8 @@ async def deadline(
 
 async def finish(work: Coroutine[Any, Any, T]) -> T:
     """Run clean-up to its end. A cancellation of the caller is raised only afterwards."""
+    import anyio
+
     task = asyncio.create_task(work)
     cancelled: asyncio.CancelledError | None = None
     # Without the shield, a caller inside a cancelled anyio scope would spin here.

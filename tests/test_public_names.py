@@ -57,4 +57,5 @@ def test_import_loads_nothing_heavy():
     script = "import sys, controllerkit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = "yaml structlog tenacity rich click prometheus_client aiohttp kubernetes_asyncio"
-    assert not {*heavy.split(), "zstandard", "zlib_ng", "controllerkit.kinds.core"} & set(loaded)
+    heavy += " anyio h11 zstandard zlib_ng controllerkit.kinds.core"
+    assert not set(heavy.split()) & set(loaded)

@@ -8,11 +8,9 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import NoReturn
-
-import anyio
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
@@ -32,7 +30,8 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
 
     if not isinstance(target, AbstractAsyncContextManager):
         raise TypeError(f"run takes a Manager, not {type(target).__name__}")
-    # Decoded objects die young with no cycles, and what is imported lives for ever.
+    # Decoded objects have no cycles, so frequent collections would find nothing. Nor would a
+    # search of what the imports made, which `freeze` below takes out of every collection.
     gc.set_threshold(_YOUNG_OBJECTS)
     try:
         configure_logging()
@@ -66,17 +65,17 @@ async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
             log.info("started", manager=manager.name)
             await manager.wait()
 
-    async def listen(signals: AsyncIterator[signal.Signals]) -> None:
-        first = await anext(signals)
+    async def listen(signals: asyncio.Queue[signal.Signals]) -> None:
+        first = await signals.get()
         with suppress(OSError):  # The reader of the log may have gone first.
             log.info("stopping", signal=first.name)
         if managers:
             managers[0].request_stop()
         else:
             tasks.cancel("main")
-        _exit_now(128 + await anext(signals))
+        _exit_now(128 + await signals.get())
 
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    with _receiving(signal.SIGINT, signal.SIGTERM) as signals:
         main = tasks.spawn("main", serve())
         tasks.spawn("signals", listen(signals))
         await tasks.wait("main")
@@ -90,6 +89,18 @@ async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
         _exit_now(1)  # The interpreter would wait for a callback's thread.
     await _end_other_tasks()
     return error is None
+
+
+@contextmanager
+def _receiving(*wanted: signal.Signals) -> Iterator[asyncio.Queue[signal.Signals]]:
+    loop, received = asyncio.get_running_loop(), asyncio.Queue[signal.Signals]()
+    for number in wanted:
+        loop.add_signal_handler(number, received.put_nowait, number)
+    try:
+        yield received
+    finally:
+        for number in wanted:
+            loop.remove_signal_handler(number)
 
 
 async def _end_other_tasks() -> None:

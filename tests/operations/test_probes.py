@@ -1,12 +1,14 @@
 import asyncio
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.manager.observability import _probes
+from controllerkit.manager.observability import _probes, _server
 from tests.support import eventually
 
 ANY_PORT = "127.0.0.1:0"
@@ -120,3 +122,68 @@ async def test_an_idle_or_half_sent_request_does_not_outlive_the_manager(visitor
         assert (await visitor.get(manager, "/nothing"))[0] == 404
     assert await reader.read() == b""
     writer.close()
+
+
+async def exchange(manager, sent):
+    """All that the server says to these bytes, until it closes the connection."""
+    reader, writer = await asyncio.open_connection(*manager.http.split(":"))
+    try:
+        writer.write(sent)
+        return await reader.read()
+    finally:
+        writer.close()
+
+
+async def test_one_connection_serves_several_requests_of_any_method():
+    async with ck.Manager(http=ANY_PORT) as manager:
+        said = await exchange(
+            manager,
+            b"HEAD /healthz HTTP/1.1\r\nHost: a\r\n\r\n"
+            b"POST /healthz HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\nabc"
+            b"GET http://a/readyz?verbose HTTP/1.1\r\nHost: a\r\n\r\n"
+            b"GET /health%7A HTTP/1.0\r\n\r\n",
+        )
+    replies = [(each[:3], each.split(b"\r\n\r\n")[1]) for each in said.split(b"HTTP/1.1 ")[1:]]
+    ok = (b"200", b"ok\n")
+    assert replies == [(b"200", b""), (b"405", b"405: Method Not Allowed"), ok, ok]
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"\x16\x03\x01 hello\r\n\r\n", b"400"),
+        (b"GET http://[/healthz HTTP/1.0\r\n\r\n", b"400"),
+        (b"GET /healthz HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"400"),
+        (b"GET /healthz HTTP/1.1\r\nLong: " + b"a" * 20_000, b"431"),
+    ],
+    ids=["not HTTP", "target", "body", "long head"],
+)
+async def test_a_malformed_request_is_refused_and_the_next_is_served(visitor, sent, status):
+    async with ck.Manager(http=ANY_PORT) as manager:
+        assert (await exchange(manager, sent)).split()[1] == status
+        assert await visitor.get(manager, "/healthz") == (200, "ok\n")
+
+
+async def test_a_client_that_never_finishes_its_request_is_dropped(monkeypatch):
+    monkeypatch.setattr(_server, "IDLE_SECONDS", 0.05)
+    async with ck.Manager(http=ANY_PORT) as manager:
+        assert await exchange(manager, b"GET /healthz HTTP/1.1\r\n") == b""
+
+
+async def test_a_handler_that_fails_gives_a_500_without_its_error(visitor, monkeypatch):
+    monkeypatch.setattr(_probes.Snapshot, "health", lambda _: 1 / 0)
+    async with ck.Manager(http=ANY_PORT) as manager:
+        assert await visitor.get(manager, "/readyz") == (500, "500: Internal Server Error")
+
+
+def test_a_running_manager_with_probes_has_not_imported_what_it_does_not_use():
+    script = """
+import sys, controllerkit as ck
+async def look(manager):
+    print(*sys.modules)
+    manager.request_stop()
+ck.run(ck.Manager(look, http="127.0.0.1:0"))
+"""
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "h11" in loaded
+    assert not loaded & {"aiohttp", "anyio", "prometheus_client", "tenacity"}

@@ -15,9 +15,6 @@ from queue import SimpleQueue
 from threading import get_ident
 from typing import Any, ParamSpec, TypeVar
 
-import anyio
-import anyio.to_thread
-
 from controllerkit._tasks import call, finish
 from controllerkit.controller._run import Revoked, Run, current_run
 from controllerkit.errors import PermanentError
@@ -162,6 +159,8 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
         if portal is not None:
             await run.schedule.runtime.threads.run(enter)
         else:
+            import anyio.to_thread
+
             # With no portal, its way back is `anyio.from_thread`, which needs a thread of anyio's.
             await anyio.to_thread.run_sync(enter, limiter=anyio.CapacityLimiter(1))
     except asyncio.CancelledError:

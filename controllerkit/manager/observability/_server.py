@@ -1,0 +1,148 @@
+"""A small HTTP/1.1 server for GET requests, on h11.
+
+Nearly every operator serves probes, and importing aiohttp's server for them would be its largest
+cost at the start. Once `close` returns, no socket or task is left.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from typing import NamedTuple
+
+import h11
+from yarl import URL
+
+from controllerkit._listen import listen
+from controllerkit._log import log
+from controllerkit._tasks import Supervisor
+
+# How long a client may take to send a request or to read a reply. It is longer than the usual
+# intervals between scrapes, so that Prometheus keeps its connection.
+IDLE_SECONDS = 300.0
+_SHUTDOWN_SECONDS = 1
+_READ_BYTES = 2**14
+
+
+class Request(NamedTuple):
+    """Header names are in lower case. `peer` is the client's IP address."""
+
+    query: Mapping[str, str]
+    headers: Mapping[str, str]
+    peer: str
+
+
+class Response(NamedTuple):
+    body: str | bytes
+    status: int = 200
+    content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+class Server:
+    """Serves a handler at each path of `routes`, from `open` until `close`, once."""
+
+    def __init__(self, routes: Mapping[str, Handler], what: str) -> None:
+        self._routes, self._what = routes, what
+        self._listener: asyncio.Server | None = None
+        self._connections: Supervisor[asyncio.StreamWriter] = Supervisor()
+        self._answering: set[asyncio.StreamWriter] = set()
+        self._closed = False
+
+    async def open(self, host: str, port: int) -> int:
+        """Start to listen, and return the port."""
+        create = partial(asyncio.start_server, self._accept)
+        self._listener = await listen(create, host, port, self._what)
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        """Stop listening, and give the requests that are being answered a moment to end."""
+        self._closed = True
+        if self._listener is not None:
+            self._listener.close()
+        await self._connections.wait(*self._answering, timeout=_SHUTDOWN_SECONDS)
+        await self._connections.close()
+        await asyncio.sleep(0)  # A transport closes its socket in the loop's next turn.
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._closed:
+            writer.transport.abort()
+            return
+        # With no buffer, `drain` waits until the kernel has the whole reply, so `abort` loses none.
+        writer.transport.set_write_buffer_limits(0)
+        task = self._connections.spawn(writer, self._serve(reader, writer))
+        task.add_done_callback(lambda _: writer.transport.abort())
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        http = h11.Connection(h11.SERVER)
+        peer = (writer.get_extra_info("peername") or ("",))[0]
+        with suppress(OSError):  # The client has gone, or has timed out.
+            try:
+                while not self._closed and (request := await _receive(http, reader)):
+                    self._answering.add(writer)
+                    response = await self._answer(request, peer)
+                    await _send(http, writer, response, with_body=request.method != b"HEAD")
+                    self._answering.remove(writer)
+                    if http.our_state is not h11.DONE:
+                        return
+                    http.start_next_cycle()
+            except h11.RemoteProtocolError as error:
+                refusal = Response("", error.error_status_hint, headers=(("Connection", "close"),))
+                await _send(http, writer, refusal, with_body=False)
+            finally:
+                self._answering.discard(writer)
+
+    async def _answer(self, request: h11.Request, peer: str) -> Response:
+        target = request.target.decode()
+        try:
+            url = URL(f"http://server{target}" if target[0] == "/" else target, encoded=True)
+        except ValueError:
+            return _refusal(400)
+        if (handler := self._routes.get(url.path)) is None:
+            return _refusal(404)
+        if request.method not in (b"GET", b"HEAD"):
+            return _refusal(405, ("Allow", "GET,HEAD"))
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        try:
+            return await handler(Request(url.query, headers, peer))
+        except Exception as error:
+            log.failure("cannot answer a request", error, path=url.path)
+            return _refusal(500)
+
+
+def _refusal(status: int, *headers: tuple[str, str]) -> Response:
+    return Response(f"{status}: {HTTPStatus(status).phrase}", status, headers=headers)
+
+
+async def _receive(http: h11.Connection, reader: asyncio.StreamReader) -> h11.Request | None:
+    """Read the next request and drop its body. Returns `None` if the client has closed."""
+    request = None
+    async with asyncio.timeout(IDLE_SECONDS):
+        await asyncio.sleep(0)  # Requests that are already buffered must not hold up other clients.
+        while True:
+            event = http.next_event()
+            if event is h11.NEED_DATA:
+                http.receive_data(await reader.read(_READ_BYTES))
+            elif isinstance(event, h11.Request):
+                request = event
+            elif not isinstance(event, h11.Data):
+                return request
+
+
+async def _send(
+    http: h11.Connection, writer: asyncio.StreamWriter, response: Response, *, with_body: bool
+) -> None:
+    body, status = response.body, HTTPStatus(response.status)
+    data = body.encode(errors="replace") if isinstance(body, str) else body
+    headers = [("Content-Type", response.content_type), ("Content-Length", str(len(data)))]
+    head = h11.Response(
+        status_code=status, reason=status.phrase, headers=[*headers, *response.headers]
+    )
+    events = (head, h11.Data(data if with_body else b""), h11.EndOfMessage())
+    writer.write(b"".join(http.send(event) or b"" for event in events))
+    async with asyncio.timeout(IDLE_SECONDS):
+        await writer.drain()
