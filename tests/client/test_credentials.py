@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import sys
 import tempfile
 import traceback
 
@@ -263,6 +264,17 @@ async def test_plugin_may_wait_for_a_browser_login_on_a_terminal(server, plugin,
     async with server.client(plugin.user(interactiveMode="Never"), timeout=0.1) as client:
         await client.raw.request("GET", "/", timeout=30)
     assert json.loads((plugin.folder / "info").read_text())["spec"] == {"interactive": False}
+
+
+@pytest.mark.parametrize("terminal", [(0, 2), (2,), ()], ids=["terminal", "piped input", "none"])
+async def test_plugin_can_prompt_on_our_terminal_in_any_mode(server, plugin, monkeypatch, terminal):
+    """Only a process in our session can open /dev/tty."""
+    plugin.gives(token=TOKEN)
+    plugin.script(f'"{sys.executable}" -c "import os; print(os.getsid(0))" > session; cat reply')
+    monkeypatch.setattr(os, "isatty", lambda descriptor: descriptor in terminal)
+    async with server.client(plugin.user(interactiveMode="Never")) as client:
+        await ping(client)
+    assert (int((plugin.folder / "session").read_text()) == os.getsid(0)) == bool(terminal)
 
 
 async def test_plugin_outlives_a_caller_but_not_the_client(server, plugin, tmp_path):

@@ -1,11 +1,9 @@
 """Takes the server and credentials from a kubernetes_asyncio client that is already configured."""
 
-import copy
 import os
 from collections.abc import Callable
 from typing import Any
 
-from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client.config._credentials import (
     Credentials,
     FileCredentials,
@@ -32,7 +30,6 @@ class _AdoptedCredentials(FileCredentials):
             key=os.fspath(configuration.key_file or certificate),
         )
         self._configuration = configuration
-        self._flights = SingleFlight()
         self._token = ""
 
     async def current(self) -> Identity:
@@ -45,14 +42,6 @@ class _AdoptedCredentials(FileCredentials):
 
     async def renew(self, refused: Identity) -> bool:
         return await self.current() != refused
-
-    async def close(self) -> None:
-        await self._flights.close()
-
-    def twin(self) -> Credentials:
-        twin = copy.copy(self)
-        twin._flights = SingleFlight()
-        return twin
 
     async def _ask(self) -> None:
         token = await self._configuration.get_api_key_with_prefix("BearerToken", "authorization")

@@ -1,9 +1,12 @@
 """Who the client is. Each request asks anew, so a rotated credential is used at once."""
 
+import copy
 import re
+from typing import Self
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
+from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client.config._kubeconfig import file_stamp, read_file
 from controllerkit.client.config._tls import Tls, Trust, as_text
 from controllerkit.errors import ConfigError
@@ -30,6 +33,9 @@ class Identity(Opaque):
 class Credentials:
     """No credentials at all, and the base of the other sources."""
 
+    def __init__(self) -> None:
+        self._flights = SingleFlight()
+
     async def current(self) -> Identity:
         return Identity()
 
@@ -39,10 +45,13 @@ class Credentials:
 
     async def close(self) -> None:
         """Stop whatever is fetching credentials."""
+        await self._flights.close()
 
-    def twin(self) -> "Credentials":
-        """These credentials, for use on another event loop."""
-        return self
+    def for_another_loop(self) -> Self:
+        """A copy that shares no task with these credentials, since tasks belong to one loop."""
+        other = copy.copy(self)
+        other._flights = SingleFlight()
+        return other
 
 
 class FileCredentials(Credentials):
@@ -61,6 +70,7 @@ class FileCredentials(Credentials):
         certificate: bytes | str = "",
         key: bytes | str = "",
     ) -> None:
+        super().__init__()
         self._trust = trust
         self._authorization = authorization
         self._token_file = token_file

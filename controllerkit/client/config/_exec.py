@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import copy
 import json
 import os
 import signal
@@ -17,7 +16,6 @@ import msgspec
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import finish
 from controllerkit._text import printable
-from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client.config._credentials import Credentials, Identity, header_text
 from controllerkit.client.config._kubeconfig import Cluster, Exec
 from controllerkit.client.config._tls import Tls, Trust, as_text
@@ -54,9 +52,9 @@ class ExecCredentials(Credentials):
             raise ConfigError("exec needs interactiveMode Never, IfAvailable or Always")
         if not all(variable.name for variable in plugin.env):
             raise ConfigError("exec has an env entry without a name")
+        super().__init__()
         self._trust, self._plugin, self._cluster = trust, plugin, cluster
         self._mode, self._timeout = mode, timeout
-        self._flights = SingleFlight()
         self._pair = (b"", b"")
         self._identity = Identity(tls=Tls(trust))
         self._expires = 0.0
@@ -70,14 +68,6 @@ class ExecCredentials(Credentials):
         if self._identity is refused:
             self._expires = 0.0
         return await self.current() != refused
-
-    async def close(self) -> None:
-        await self._flights.close()
-
-    def twin(self) -> Credentials:
-        twin = copy.copy(self)
-        twin._flights = SingleFlight()
-        return twin
 
     async def _refresh(self) -> None:
         try:
@@ -110,6 +100,9 @@ class ExecCredentials(Credentials):
         interactive = self._mode != "Never" and os.isatty(0)
         if self._mode == "Always" and not interactive:
             raise ConfigError("its interactiveMode is Always, and there is no terminal")
+        # A plugin that is not given our standard input may still wait for a person: for a login
+        # in a browser, or at a prompt on /dev/tty.
+        on_terminal = os.isatty(0) or os.isatty(2)
         loop = asyncio.get_running_loop()
         try:
             process, output = await loop.subprocess_exec(
@@ -119,22 +112,25 @@ class ExecCredentials(Credentials):
                 env=self._environment(interactive),
                 stdin=None if interactive else subprocess.DEVNULL,
                 stderr=None,
-                # A group of its own lets us end its children too, but would cost it the terminal.
-                start_new_session=not interactive,
+                # In a new session we can kill its children too, but it cannot open /dev/tty.
+                start_new_session=not on_terminal,
             )
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or "its arguments or env are not valid"
             hint = " ".join(self._plugin.install_hint.split())
             raise ConfigError(f"{cause}; {hint}" if hint else cause) from None
 
-        # A plugin that never reads the terminal may still wait for a login in a browser.
-        seconds = _INTERACTIVE_SECONDS if os.isatty(0) or os.isatty(2) else self._timeout
+        # client-go sets no limit, so there a plugin that hangs blocks every request for good.
+        seconds = _INTERACTIVE_SECONDS if on_terminal else self._timeout
         try:
             await asyncio.wait_for(output.complete.wait(), seconds)
         except TimeoutError:
-            raise ConfigError(f"it did not finish within {seconds:g} s") from None
+            fix = (
+                "log in first" if on_terminal else "if it is slow, raise the client's timeout"
+            )
+            raise ConfigError(f"it did not finish within {seconds:g} s; {fix}") from None
         finally:
-            if not (interactive or output.ended) and hasattr(os, "killpg"):
+            if not (on_terminal or output.ended) and hasattr(os, "killpg"):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.get_pid(), signal.SIGKILL)
                 await finish(output.exited.wait())
