@@ -157,6 +157,51 @@ async def test_deletion_waits_for_each_phase_without_failing(running, proxy, kub
     assert await kube_client.list("v1/ConfigMap", ck.ListOptions(kube_client.namespace)) == []
 
 
+async def delete_record(client):
+    [record] = await records(client)
+    await client.delete("v1/ConfigMap", ck.Key.of(record))
+
+
+@pytest.mark.parametrize("writable", [True, False], ids=["rewritten", "namespace is going"])
+async def test_a_set_whose_record_is_deleted_is_still_deleted_in_order(
+    running, proxy, kube_client, writable
+):
+    held = deployment("held", finalizers=[HOLD])
+    copy = settings("copy")
+    await kube_client.create(gadget("a"))
+    async with running(Engine(a=[held, manifest("Secret", "a"), settings("a")]).controller()) as m:
+        await settle(m)
+        copy["metadata"]["labels"] = (await stored(kube_client, held))["metadata"]["labels"]
+        await kube_client.create(copy)
+        await kube_client.delete(Gadget, "a")
+        await settle(m)
+        if not writable:
+            refused = proxy.answer(403, verb="patch", resource="configmaps")
+        await delete_record(kube_client)
+        await settle(m)
+        assert await recorded(kube_client) == (["a", "a", "held"] if writable else [])
+        assert writable or refused.hits
+        assert await stored(kube_client, settings("a"))
+        owner = await kube_client.get(Gadget, "a")
+        await edit(kube_client, held, metadata={"finalizers": None})
+        await ck.until_deleted(kube_client, owner, timeout=60)
+    assert await stored(kube_client, manifest("Secret", "a")) is None
+    left = await kube_client.list("v1/ConfigMap", ck.ListOptions(kube_client.namespace))
+    assert [ck.Key.of(each).name for each in left] == ["copy"]
+
+
+async def test_an_object_that_leaves_as_the_record_is_deleted_is_pruned(running, kube_client):
+    engine = Engine(a=[service("old"), settings("a")])
+    await kube_client.create(gadget("a"))
+    async with running(engine.controller()) as manager:
+        await quiet(manager)
+        engine.wanted["a"].pop(0)
+        await delete_record(kube_client)
+        await settle(manager)
+        assert await stored(kube_client, service("old")) is None
+        assert await recorded(kube_client) == ["a"]
+
+
 async def test_a_crd_that_somebody_deletes_comes_back_with_its_objects(running, kube_client):
     gvk, definition = new_kind()
     engine = Engine(a=[manifest(gvk, "thing"), definition])

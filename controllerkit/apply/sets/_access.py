@@ -1,11 +1,12 @@
 """How a set sees its objects: straight from the server, or through a controller's caches."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check, entry_of
 from controllerkit.client import ApiResource, Client
-from controllerkit.objects import Key
+from controllerkit.objects import GVK, Key
 from controllerkit.watch import Entry
 
 
@@ -17,6 +18,9 @@ class Access(Protocol):
 
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         """As `get`, but `None` if that would take a request."""
+
+    def cached(self) -> Iterable[tuple[GVK, Entry]]:
+        """The objects with the set's label that are known without a request."""
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         """A part of the set's record."""

@@ -14,7 +14,7 @@ from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._set import ObjectSet
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import WaitTimeout
-from controllerkit.objects import Key
+from controllerkit.objects import GVK, Key
 from controllerkit.watch import Entry
 
 _LONGEST_PAUSE = 2.0
@@ -29,6 +29,9 @@ class _Direct:
 
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         return None
+
+    def cached(self) -> Iterable[tuple[GVK, Entry]]:
+        return ()
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         return await read(self._client, resource, key)

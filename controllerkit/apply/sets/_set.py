@@ -1,6 +1,7 @@
 """The steps of a set's apply: check, record ahead, send, prune, and record what is left."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from controllerkit._text import printable
@@ -10,11 +11,11 @@ from controllerkit.apply.sets._marks import SetName
 from controllerkit.apply.sets._members import NAMESPACE, Members, members_of
 from controllerkit.apply.sets._phases import Failures
 from controllerkit.apply.sets._pruning import Pruner
-from controllerkit.apply.sets._record import Record, Recorded
-from controllerkit.apply.sets._result import SetResult
+from controllerkit.apply.sets._record import Entries, Record, Recorded
+from controllerkit.apply.sets._result import Reference, SetResult
 from controllerkit.apply.sets._sending import Sender
 from controllerkit.client import Client
-from controllerkit.errors import NotFound
+from controllerkit.errors import Forbidden, NotFound
 from controllerkit.objects import Key, as_key
 
 _MOST_NAMED = 5
@@ -51,8 +52,9 @@ class ObjectSet:
         members = await members_of(client, name, objects, namespace, take_over)
         await record.load()
         sender = Sender(client, access, name, members, record, adopt=adopt, dry_run=dry_run)
+        unrecorded = self._unrecorded()
         if not dry_run:
-            await self._record_ahead(members, sender)
+            await self._record_ahead(members, unrecorded, sender)
 
         failures = Failures(f"apply {name}")
         for reference, error in members.unserved:
@@ -69,7 +71,8 @@ class ObjectSet:
             client, access, name, self.result, staying, record_namespace=home, dry_run=dry_run
         )
         if not failures and not sender.postponed:
-            leaving = [each for at, each in record.entries.items() if at not in sender.applied]
+            known = unrecorded | record.entries
+            leaving = [each for at, each in known.items() if at not in sender.applied]
             await pruner.prune(leaving, failures, in_turn=False)
         if not dry_run:
             await record.settle(staying, pruner.gone)
@@ -82,11 +85,18 @@ class ObjectSet:
         """Remove as much as can go now. Returns what is still waited for, or `None` when done."""
         record, failures = self._record, Failures(f"delete {self._name}")
         await record.load()
+        if unrecorded := self._unrecorded():
+            # Recording them lets another process finish. If the record went with its namespace,
+            # it cannot be written again, and that must not stop the deletion.
+            with suppress(Forbidden, NotFound):
+                await record.add(each.reference for each in unrecorded.values())
+            await record.load(live=True)
+        leaving = list((unrecorded | record.entries).values())
         pruner = Pruner(self._client, self._access, self._name, self.result)
-        await pruner.prune(list(record.entries.values()), failures, in_turn=True)
+        await pruner.prune(leaving, failures, in_turn=True)
         await record.settle((), pruner.gone)
         failures.check()
-        if not record.entries:
+        if not record.entries and pruner.gone.issuperset(leaving):
             return None
         going = sorted(
             f"{reference} (finalizers: {', '.join(live.finalizers) or 'none'})"
@@ -96,8 +106,23 @@ class ObjectSet:
         named = ", ".join(going[:_MOST_NAMED]) or "its objects"
         return printable(f"{self._name} waits for the deletion of {named}{more}")
 
-    async def _record_ahead(self, members: Members, sender: Sender) -> None:
-        references = [member.reference for member in members.known]
+    def _unrecorded(self) -> Entries:
+        """The cached members that the record lacks, because someone deleted or edited it."""
+        uids = {each.uid for each in self._record.entries.values()}
+        found = (
+            Reference(gvk, entry.key)
+            for gvk, entry in self._access.cached()
+            if entry.uid not in uids and self._name.marks(entry)
+        )
+        return {
+            each.identity: Recorded(each)
+            for each in found
+            if each.identity not in self._record.entries
+        }
+
+    async def _record_ahead(self, members: Members, unrecorded: Entries, sender: Sender) -> None:
+        references = [each.reference for each in unrecorded.values()]
+        references += (member.reference for member in members.known)
         try:
             await self._record.add(references)
         except NotFound:

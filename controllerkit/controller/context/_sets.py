@@ -66,9 +66,10 @@ class TrackedSet:
 
     async def delete_set(self) -> SetResult:
         with self._unsubscribing(complete=True):
-            waiting = await self._set.delete()
-        if waiting is not None:
-            raise NotReady("Deleting", waiting)
+            # Raised inside the block, so the kinds of later phases stay watched. Their caches
+            # are how the objects are found if someone deletes the record meanwhile.
+            if (waiting := await self._set.delete()) is not None:
+                raise NotReady("Deleting", waiting)
         return self._set.result
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
@@ -83,6 +84,11 @@ class TrackedSet:
         gvk, _, namespace = self._place(resource, key)
         cache = self._watched.get((gvk, namespace))
         return cache.get(key) if cache is not None and cache.state is State.RUNNING else None
+
+    def cached(self) -> Iterator[tuple[GVK, Entry]]:
+        for (gvk, _), cache in self._watched.items():
+            if gvk is not None:
+                yield from ((gvk, entry) for entry in cache.select(self._query(cache, SET_LABEL)))
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         return (await self._watch((resource.gvk, RECORD_LABEL, key.namespace))).get(key)
