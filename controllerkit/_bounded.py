@@ -1,4 +1,4 @@
-"""A dict of bounded size, for what is worth remembering but may be forgotten."""
+"""A dict of bounded size, for caches whose entries can safely be dropped."""
 
 from collections import OrderedDict
 from collections.abc import Callable

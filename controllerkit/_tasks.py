@@ -43,9 +43,10 @@ class Supervisor(Generic[K]):
         return len(self._tasks)
 
     def spawn(self, key: K, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start `work` in a fresh context, which inherits only the origin of log lines.
+        """Start `work` in a fresh `contextvars` context.
 
-        That is the one of the supervisor's first task, whoever starts the later ones.
+        Only the log fields that name the manager and cluster carry over. They are taken once, from
+        the first caller that has them, so all of a supervisor's tasks log alike.
         """
         if key in self._tasks:
             work.close()
@@ -103,7 +104,7 @@ async def call(callback: Callable[..., Any], *args: Any) -> Any:
 async def deadline(
     seconds: float | None, overdue: Callable[[], Exception]
 ) -> AsyncIterator[asyncio.Timeout]:
-    """Cancel the block after `seconds`, and raise `overdue()`. Its own `TimeoutError`s pass."""
+    """Cancel the block after `seconds` and raise `overdue()`. Other timeouts pass through."""
     try:
         async with asyncio.timeout(seconds) as scope:
             yield scope
@@ -133,7 +134,7 @@ async def finish(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def together(works: Iterable[Coroutine[Any, Any, object]]) -> None:
-    """Run all at once. The first error ends the rest, and is raised."""
+    """Run the coroutines concurrently. The first error cancels the rest, and is raised."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         await asyncio.gather(*tasks)
@@ -147,7 +148,7 @@ async def together(works: Iterable[Coroutine[Any, Any, object]]) -> None:
 async def for_each(
     items: Iterable[T], work: Callable[[T], Coroutine[Any, Any, None]], at_once: int = 8
 ) -> None:
-    """As `together`, with only so many under way."""
+    """Call `work` for each item as `together` would, at most `at_once` at a time."""
     todo = list(items)
 
     async def worker() -> None:

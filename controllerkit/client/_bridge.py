@@ -88,7 +88,7 @@ class Bridge(ApiClient):
         found = _PATH.fullmatch(url)
         subresource = found["subresource"] if found else None
         upgraded = subresource in _UPGRADED
-        # An eviction's 429 is the answer that a disruption budget allows none.
+        # Never retry an eviction: its 429 means that a PodDisruptionBudget forbids it.
         request.retry = subresource not in ("eviction", "proxy")
         hooks, write = self._raw.hooks, None
         if hooks is not None and found and (upgraded or method in _VERBS):
@@ -149,7 +149,7 @@ class Bridge(ApiClient):
 
 
 def _check_path(method: str, path: str) -> None:
-    """The generated code lets a name that is empty, or holds a slash, mean another path."""
+    """Refuse a name that is empty or has a slash, which would address another resource."""
     ours = path.partition("/proxy/")[0] if _is_proxied(path) else path
     if (
         not path.startswith("/")
@@ -167,7 +167,7 @@ def _is_proxied(path: str) -> bool:
 
 
 def _one_for_each_object(write: Write, reply: bytes) -> list[Write]:
-    """`after_write` hears of single objects. The delete of a collection answers with a list."""
+    """Split the delete of a collection into one write for each object, as `after_write` needs."""
     if write.key.name or write.verb == "create":
         return [write]
     items = split_page(reply).items if b'"items"' in reply else []

@@ -36,7 +36,7 @@ class _Named(msgspec.Struct):
 
 
 class _Resource(msgspec.Struct, rename="camel"):
-    """A resource in either format: the plain one's fields come first."""
+    """A resource in plain discovery (the first six fields) or aggregated discovery (the rest)."""
 
     name: str = ""
     kind: str = ""
@@ -152,9 +152,9 @@ class Discovery:
     async def fetch(self, wanted: GVK | str) -> ApiResource:
         """Ask the server, and raise `KindNotServed` if it does not have the kind."""
         if isinstance(wanted, str):
-            await self._fresh("catalogue", self._load_catalogue)
+            await self._reload("catalogue", self._load_catalogue)
         else:
-            await self._fresh(wanted[:2], partial(self._load_version, *wanted[:2]))
+            await self._reload(wanted[:2], partial(self._load_version, *wanted[:2]))
         if found := self.cached(wanted):
             return found
         if self._catalogue is None:
@@ -176,7 +176,7 @@ class Discovery:
         if isinstance(verbs, str):
             raise TypeError(f"verbs must be a list, such as [{verbs!r}]")
         needed = frozenset(verbs)
-        await self._fresh("catalogue", self._load_catalogue)
+        await self._reload("catalogue", self._load_catalogue)
         catalogue = self._catalogue or _Catalogue()
         self._warned &= set(catalogue.stale)
         for stale in catalogue.stale:
@@ -200,11 +200,11 @@ class Discovery:
             return served.by_plural.get(plural) if served else None
 
         if known() is None:
-            await self._fresh((group, version), partial(self._load_version, group, version))
+            await self._reload((group, version), partial(self._load_version, group, version))
         return known()
 
-    async def _fresh(self, key: Hashable, load: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        # A request that is already under way may have been answered before the kind appeared.
+    async def _reload(self, key: Hashable, load: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        # A request that is already under way may predate the kind, so wait for it and ask again.
         if key in self._flights:
             await self._flights.join(key, load)
         await self._flights.join(key, load)

@@ -16,5 +16,5 @@ MAX_OUTPUT_BYTES = 16 * 2**20
 # One line of a container's log.
 MAX_LINE_BYTES = 2**20
 
-# Only the start of a refusal is worth reading; some quote the whole object.
+# An error's body is cut here, since some errors quote the whole object.
 MAX_ERROR_BYTES = 8 * 2**20

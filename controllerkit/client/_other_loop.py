@@ -6,7 +6,7 @@ from controllerkit.client._client import Client
 
 
 def for_another_loop(client: Client) -> Client:
-    """Return a client that has yet to connect, to the same server with the same credentials."""
+    """Return an unconnected client for the same server, with the same credentials."""
     link = client.raw.link
     credentials = link.config.credentials.for_another_loop()
     config = msgspec.structs.replace(link.config, credentials=credentials)

@@ -49,13 +49,13 @@ async def run_command(
     stdin: bytes | str | None,
     timeout: float | None,
 ) -> ExecResult:
-    """`Client.exec`."""
+    """The implementation of `Client.exec`."""
     _check_argv(argv)
     check_positive("timeout", timeout, optional=True)
     if not isinstance(stdin, bytes | str | None):
         raise TypeError(f"stdin must be bytes or text, not {type(stdin).__name__}")
     key, data = _key_of(raw, pod), stdin.encode() if isinstance(stdin, str) else stdin
-    query = {"command": argv, "stdout": "true", "stderr": "true", **_choose(container)}
+    query = {"command": argv, "stdout": "true", "stderr": "true", **_container_query(container)}
     if data:
         query["stdin"] = "true"
     request = Request(
@@ -74,16 +74,17 @@ async def run_command(
         if reply.socket is None:
             reply = await _with_cause(raw, request, reply)
             raise _refused(doing, reply, "exec", '"get", "create"')
-        return await _converse(reply.socket, data, doing)
+        return await _exchange(reply.socket, data, doing)
 
 
-async def _converse(socket: WebSocket, stdin: bytes | None, doing: str) -> ExecResult:
-    # The input has a task of its own, since a command may write much before it reads on.
+async def _exchange(socket: WebSocket, stdin: bytes | None, doing: str) -> ExecResult:
+    # Standard input is sent from its own task. A command may write a lot before it reads more, and
+    # would block if we were not reading its output.
     tasks: Supervisor[str] = Supervisor()
     try:
         if stdin:
-            tasks.spawn("stdin", _feed(socket, stdin))
-        return await _collect(socket, doing)
+            tasks.spawn("stdin", _send_stdin(socket, stdin))
+        return await _read_output(socket, doing)
     except Unreachable as error:
         cause = f"cannot {doing}: {error}; it may have run, or still be running"
         raise Unreachable(printable(cause)) from None
@@ -96,8 +97,8 @@ async def _converse(socket: WebSocket, stdin: bytes | None, doing: str) -> ExecR
                     await socket.aclose()
 
 
-async def _feed(socket: WebSocket, data: bytes) -> None:
-    # A command may exit without reading. If the connection was cut, `_collect` reports it.
+async def _send_stdin(socket: WebSocket, data: bytes) -> None:
+    # A command may exit without reading. If the connection was cut, `_read_output` reports it.
     with suppress(Unreachable):
         for start in range(0, len(data), _STDIN_STEP):
             await socket.send(bytes([_STDIN]) + data[start : start + _STDIN_STEP])
@@ -105,11 +106,11 @@ async def _feed(socket: WebSocket, data: bytes) -> None:
         await socket.send(bytes([_CLOSE, _STDIN]))
 
 
-async def _collect(socket: WebSocket, doing: str) -> ExecResult:
+async def _read_output(socket: WebSocket, doing: str) -> ExecResult:
     stdout, stderr = bytearray(), bytearray()
     while (message := await socket.receive()) is not None:
         if len(message) < 2:
-            continue  # The server greets with an empty message.
+            continue  # The server starts with an empty message.
         if message[0] == _STATUS:
             return ExecResult(_exit_code(message[1:], doing), bytes(stdout), bytes(stderr))
         if message[0] in (_STDOUT, _STDERR):
@@ -121,7 +122,7 @@ async def _collect(socket: WebSocket, doing: str) -> ExecResult:
 
 
 def _exit_code(message: bytes, doing: str) -> int:
-    """Raises if the command could not be started."""
+    """The exit code in a Status message. Raises `ApiError` if the command could not start."""
     with suppress(ValueError, RecursionError):
         match json.loads(message):
             case {"status": "Success"}:
@@ -149,8 +150,8 @@ async def _with_cause(raw: RawClient, request: Request, refused: Reply) -> Reply
 async def read_log(
     raw: RawClient, pod: Any, container: str | None, follow: bool, tail: int | None
 ) -> AsyncGenerator[str, None]:
-    """`Client.logs`."""
-    key, query = _key_of(raw, pod), _choose(container)
+    """The implementation of `Client.logs`."""
+    key, query = _key_of(raw, pod), _container_query(container)
     if tail is not None:
         if isinstance(tail, bool) or not isinstance(tail, int) or tail < 0:
             raise ValueError(f"tail must be a number of lines, or None for all, not {tail!r}")
@@ -165,7 +166,8 @@ async def read_log(
             _ACCEPT,
             repeatable=True,
             stream=True,
-            # The caller decides how long it stays open, so it must not hold a slot.
+            # The caller decides how long the log stays open, so it must not count towards the
+            # client's limit of concurrent requests.
             long_running=True,
             silence=None if follow else raw.link.connection.timeout,
         )
@@ -199,9 +201,9 @@ def _check_length(line: bytes, doing: str) -> None:
 
 
 def _refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError:
-    """No declaration of a controller implies these permissions, so the error gives the rule."""
+    """The error for a refusal. A 403 names the rule to add, since generated RBAC lacks it."""
     error = refusal(doing, reply)
-    # A policy of the cluster may forbid it too, and then says so itself.
+    # An admission policy can also answer 403, and then an RBAC rule would not help.
     may_be_rbac = not reply.body or f'resource "pods/{subresource}"' in str(error)
     if isinstance(error, Forbidden) and may_be_rbac:
         rule = f'{{"apiGroups": [""], "resources": ["pods/{subresource}"], "verbs": [{verbs}]}}'
@@ -212,8 +214,8 @@ def _refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError
 def _key_of(raw: RawClient, pod: Any) -> Key:
     if not isinstance(pod, Key | str):
         key = Key.of(pod)
-        is_unmarked = isinstance(pod, dict) and "kind" not in pod
-        if not is_unmarked and (gvk := gvk_of(kind_of(pod))) != _PODS.gvk:
+        has_no_kind = isinstance(pod, dict) and "kind" not in pod
+        if not has_no_kind and (gvk := gvk_of(kind_of(pod))) != _PODS.gvk:
             raise TypeError(f"expected a Pod, its Key or its name, not a {gvk}")
         pod = key
     default = raw.link.config.namespace
@@ -221,14 +223,14 @@ def _key_of(raw: RawClient, pod: Any) -> Key:
     return Key(namespace or default, name)
 
 
-def _choose(container: str | None) -> dict[str, str]:
+def _container_query(container: str | None) -> dict[str, str]:
     if not isinstance(container, str | None):
         raise TypeError(f"container must be a container's name, not {type(container).__name__}")
     return {} if container is None else {"container": container}
 
 
 def _check_argv(argv: Sequence[str]) -> None:
-    """No message quotes an argument, which may be a password."""
+    """Check `argv` without quoting it in any error, since an argument may be a password."""
     if isinstance(argv, str | bytes) or not isinstance(argv, Sequence):
         raise TypeError('argv is a list, such as ["ls", "-l"]; for a shell, ["sh", "-c", script]')
     for place, word in enumerate(argv):

@@ -1,4 +1,7 @@
-"""Work that many callers need at once runs once, and outlives a caller that gives up."""
+"""Runs work once for all callers that need it at the same time, like Go's `singleflight`.
+
+The work goes on if a caller is cancelled.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable
@@ -38,4 +41,4 @@ class SingleFlight:
 
     @staticmethod
     def _ignore(key: Hashable, error: BaseException) -> None:
-        """The waiters raise it."""
+        """A failure is not logged here, because each caller of `join` raises it."""

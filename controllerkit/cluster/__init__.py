@@ -1,16 +1,13 @@
 """One cluster as controllers see it: a client, caches, cached reads and Events."""
 
-from controllerkit.cluster._cluster import RELIST_PATIENCE, Cluster, WriteObserver, scoped_key
+from controllerkit.cluster._cluster import RELIST_PATIENCE, Cluster, scoped_key
 from controllerkit.cluster._clusters import Clusters
 from controllerkit.cluster._decoding import decode_all
-from controllerkit.cluster._events import EventRecorder
 
 __all__ = [
     "RELIST_PATIENCE",
     "Cluster",
     "Clusters",
-    "EventRecorder",
-    "WriteObserver",
     "decode_all",
     "scoped_key",
 ]

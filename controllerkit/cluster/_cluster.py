@@ -57,10 +57,11 @@ def scoped_key(cache: Cache, key: Key | str, namespace: str) -> Key:
 
 
 class Cluster:
-    """Writes through `client` are fenced and reach the caches; those through `unfenced` do not.
+    """A cluster's client, caches and Event recorder.
 
-    A member of a fleet has a `name`, and `on_change` hears when it goes down or comes back. While
-    it is down, its reads and the calls of its `client` raise `Unreachable` at once.
+    Writes through `client` are fenced and reach the caches; those through `unfenced` do neither. A
+    member of a fleet has a `name`, and calls `on_change` when it goes down or comes back. While it
+    is down, its reads and the calls of its `client` raise `Unreachable` at once.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class Cluster:
 
     @property
     def state(self) -> State:
-        """Whether it answers. The hub is taken to."""
+        """Whether the cluster answers. The hub is not probed, and always counts as running."""
         return State.RUNNING if self._reachability is None else self._reachability.state
 
     @property
@@ -115,20 +116,24 @@ class Cluster:
             self._reachability.check()
 
     def guard(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """Await something that needs the cluster, but no longer than that is up."""
+        """Await `waiting`, but raise `Unreachable` as soon as the cluster goes down."""
         return waiting if self._reachability is None else self._reachability.guard(waiting)
 
     def before_write(self, write: Write) -> None:
         self._observer.check_write()
 
     async def after_write(self, write: Write, reply: bytes | None) -> None:
-        if "watch" in write.resource.verbs:  # The others are reviews, which store nothing.
+        if "watch" in write.resource.verbs:  # Others, such as reviews, store nothing.
             answer = Reply(write, reply)
             self._observer.record_write(answer)
             await self.caches.show(answer)
 
     async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
-        """Raise if this namespace, or any, cannot be read. Look up writes of unknown outcome."""
+        """Prepare the cache for a read of `namespace`, or of all namespaces.
+
+        Raises if the cache cannot be read. Objects whose last write got no reply are fetched from
+        the server first.
+        """
         if self._reachability is not None:
             self._reachability.check()
         if cache.troubled or cache.closed:
@@ -137,15 +142,16 @@ class Cluster:
             await self.guard(writer.confirm_all(namespace))
 
     async def entry(self, cache: Cache, key: Key) -> Entry | None:
-        """The cached object. A miss that the cache does not cover is put to the server."""
+        """The cached object. If the cache does not cover the key, a miss asks the server."""
         await self.make_current(cache, key.namespace)
         entry = cache.get(key)
         return entry if entry is not None or cache.covers(key) else await self.fetch(cache, key)
 
     async def entries(self, cache: Cache, query: Query, home: str = "") -> builtins.list[Entry]:
-        """The matching objects. A namespace that has left the scope is not taken to be empty.
+        """The matching objects. A namespace that has left the scope must not read as empty.
 
-        The server lists it if the query names it, or spans all and it is the caller's `home`.
+        Such a namespace is listed from the server if the query names it, or if the query spans all
+        namespaces and `home`, the namespace of the reconciled key, is that one.
         """
         await self.make_current(cache, query.namespace)
         if not cache.excludes(namespace := query.namespace or home):
@@ -191,7 +197,7 @@ class Cluster:
         await together(cache.catch_up(patience) for cache in self.caches)
 
     async def close(self) -> None:
-        """Stop every cache. A member also sends its last Events, and lets go of its client."""
+        """Stop every cache. A fleet's member also sends its last Events and closes its client."""
         if not self._closed:
             self._closed = True
             await finish(self._close())
@@ -212,7 +218,7 @@ class Cluster:
 
     @asynccontextmanager
     async def _cache_of(self, kind: Kind) -> AsyncIterator[Cache]:
-        """Borrow the cache that a controller holds. One that nobody holds is started and kept."""
+        """Use a controller's cache of the kind, or else start one and keep it for later reads."""
         borrowed = await self.caches.find(kind) is not None
         cache = await self.caches.acquire(kind)
         try:
@@ -225,6 +231,6 @@ class Cluster:
 
 
 def _log_fields(manager: str, name: str | None, client: Client) -> dict[str, str]:
-    """The hub has no name, so its lines give its address."""
+    """The fields of a cluster's log lines. The hub has no name, so its address stands in."""
     cluster = name or client.raw.link.host
     return {"manager": manager} | ({"cluster": cluster} if cluster else {})

@@ -7,9 +7,10 @@ from controllerkit.errors import Unreachable
 
 
 class Clusters:
-    """`refused` has the members for which there is no client, each with the cause.
+    """The hub and the members of the fleet.
 
-    `observers` are called with a member's name when it joins, leaves, goes down or comes back.
+    `refused` has the members for which no client could be made, each with the cause. `observers`
+    are called with a member's name when it joins, leaves, goes down or comes back.
     """
 
     def __init__(self, hub: Cluster) -> None:
@@ -39,7 +40,8 @@ class Clusters:
     async def catch_up(self) -> None:
         """Return once no cache would serve a read that lacks another replica's writes.
 
-        A member may be slow or silent, so its caches catch up while their readers wait.
+        This waits only for the hub, since a member may be slow or down. A member's caches are
+        marked as stale, so their readers wait until they have caught up.
         """
         for member in self.members.values():
             for cache in member.caches:

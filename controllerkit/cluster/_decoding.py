@@ -13,10 +13,11 @@ _SECONDS_BETWEEN_YIELDS = 0.002
 async def decode_all(
     cache: Cache, kind: Kind, entries: list[Entry], long_lists: asyncio.Lock
 ) -> list[Any]:
-    """Entries never change, so the result is one consistent view however long this takes.
+    """Decode the entries, yielding to the event loop every 2 ms.
 
-    Long lists that share the lock go one at a time. Side by side they would end no sooner, and
-    would all be in memory at once.
+    Entries never change, so the result is one consistent view however long this takes. Long lists
+    that share the lock go one at a time: side by side they would end no sooner, and would all be in
+    memory at once.
     """
     objects: list[Any] = []
     rest = iter(entries)

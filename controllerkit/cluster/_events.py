@@ -36,7 +36,7 @@ _BURST = 25
 _REFILL_SECONDS = 300
 
 
-class _Subject(NamedTuple):
+class _EventKey(NamedTuple):
     controller: str
     kind: Kind
     key: Key
@@ -73,7 +73,8 @@ def _time(moment: datetime) -> str:
 
 def _has_no_namespace(error: ApiError) -> bool:
     """Whether the Event's namespace is being deleted, or is gone."""
-    return "because it is being terminated" in str(error) or (
+    causes = [each for each in error.details.get("causes") or () if isinstance(each, dict)]
+    return any(each.get("reason") == "NamespaceTerminating" for each in causes) or (
         isinstance(error, NotFound) and error.details.get("kind") == "namespaces"
     )
 
@@ -84,13 +85,13 @@ class EventRecorder:
     def __init__(self, client: Client, manager: str) -> None:
         self._client = client
         self._manager = manager
-        self._series: BoundedDict[_Subject, _Series] = BoundedDict(
+        self._series: BoundedDict[_EventKey, _Series] = BoundedDict(
             _REMEMBERED, lambda subject: self._due.pop(subject, None)
         )
-        self._similar: BoundedDict[_Subject, _Similar] = BoundedDict(_REMEMBERED)
-        self._allowances: BoundedDict[_Subject, RateLimit] = BoundedDict(_REMEMBERED)
+        self._similar: BoundedDict[_EventKey, _Similar] = BoundedDict(_REMEMBERED)
+        self._rate_limits: BoundedDict[_EventKey, RateLimit] = BoundedDict(_REMEMBERED)
         self._queue: WorkQueue[None] = WorkQueue()
-        self._due: dict[_Subject, float] = {}
+        self._due: dict[_EventKey, float] = {}
         self._tasks: Supervisor[str] = Supervisor()
         self._closed = False
         self._failing = False
@@ -98,7 +99,7 @@ class EventRecorder:
     def record(self, controller: str, obj: Any, reason: str, message: str, warning: bool) -> None:
         """Raises `TypeError` if `obj` is not an object of a kind."""
         kind = kind_of(obj)
-        subject = _Subject(
+        subject = _EventKey(
             controller,
             gvk_of(kind) or kind,
             Key.of(obj),
@@ -110,7 +111,7 @@ class EventRecorder:
         if self._closed:
             return
         now, note = datetime.now(UTC), subject.note
-        if subject not in self._series and self._is_one_of_many(subject):
+        if subject not in self._series and self._should_combine(subject):
             subject, note = subject._replace(note=_COMBINED), _clip(_COMBINED + note, _NOTE_BYTES)
         if (series := self._series.get(subject)) is None:
             if not self._is_allowed(subject):
@@ -138,7 +139,7 @@ class EventRecorder:
         await self._tasks.close()
         self._queue.shutdown()
 
-    def _is_one_of_many(self, subject: _Subject) -> bool:
+    def _should_combine(self, subject: _EventKey) -> bool:
         group, now = subject._replace(note=""), asyncio.get_running_loop().time()
         similar = self._similar.get(group)
         if similar is None or now - similar.last > _SIMILAR_SECONDS:
@@ -148,14 +149,14 @@ class EventRecorder:
             similar.notes.add(hash(subject.note))
         return len(similar.notes) == _SIMILAR
 
-    def _is_allowed(self, subject: _Subject) -> bool:
-        """Warnings have an allowance of their own, so that chatter cannot crowd them out."""
+    def _is_allowed(self, subject: _EventKey) -> bool:
+        """Limit an object's new Events. Warnings have their own limit, so others cannot use it."""
         group = subject._replace(reason="", note="")
-        allowance = self._allowances.get(group) or RateLimit(1 / _REFILL_SECONDS, _BURST)
-        self._allowances[group] = allowance
-        return allowance.take()
+        limit = self._rate_limits.get(group) or RateLimit(1 / _REFILL_SECONDS, _BURST)
+        self._rate_limits[group] = limit
+        return limit.take()
 
-    def _schedule(self, subject: _Subject, series: _Series) -> None:
+    def _schedule(self, subject: _EventKey, series: _Series) -> None:
         if subject not in self._due:
             delay = min(2 ** min(series.writes, 9) - 1, 300)
             self._due[subject] = asyncio.get_running_loop().time() + delay
@@ -172,7 +173,7 @@ class EventRecorder:
                 self._queue.add_after(None, min(self._due.values()) - now())
             self._queue.done(None)
 
-    async def _try_send(self, subject: _Subject, series: _Series) -> None:
+    async def _try_send(self, subject: _EventKey, series: _Series) -> None:
         series.writes += 1
         try:
             await self._send(subject, series)
@@ -185,7 +186,7 @@ class EventRecorder:
         else:
             self._failing = False
 
-    async def _send(self, subject: _Subject, series: _Series) -> None:
+    async def _send(self, subject: _EventKey, series: _Series) -> None:
         key, count = Key(subject.key.namespace or "default", series.name), series.count
         repeats = {"series": {"count": count, "lastObservedTime": _time(series.last)}}
         if series.count_sent:

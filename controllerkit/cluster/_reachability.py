@@ -24,7 +24,10 @@ _CALM_SECONDS = 60.0
 
 
 class Reachability:
-    """`on_change` is called when the cluster goes down, and when calls are worth trying again."""
+    """Tracks whether one cluster answers.
+
+    `on_change` is called when the cluster goes down, and when failed calls are worth trying again.
+    """
 
     def __init__(self, name: str, client: Client, on_change: Callable[[], None]) -> None:
         self.state = State.STARTING
@@ -34,10 +37,11 @@ class Reachability:
         self._on_change = on_change
         self._calls: set[asyncio.Timeout] = set()
         self._tasks: Supervisor[object] = Supervisor()
-        self._probing = False  # Its task stays in the supervisor for a turn after it has ended.
+        # `_tasks` cannot tell this: a task stays in it for one turn of the loop after it ends.
+        self._probing = False
         self._closed = False
         self._round_trip = 0.0
-        self._owes_change = False  # A call has failed, so its caller waits to hear from us.
+        self._call_failed = False  # If so, its key runs again only when `on_change` is called.
         self._failed_calls = 0
         self._failed_at = 0.0
 
@@ -46,9 +50,10 @@ class Reachability:
             raise Unreachable(f'the cluster "{self._name}" cannot be reached: {self.reason}')
 
     def suspect(self) -> None:
+        """Start probing the cluster, unless that is under way."""
         if not (self._closed or self._probing):
             self._probing = True
-            self._tasks.spawn(object(), self._find_out())
+            self._tasks.spawn(object(), self._run_probes())
 
     async def guard(self, call: Coroutine[Any, Any, T]) -> T:
         """Await `call`, but raise `Unreachable` as soon as the cluster is found to be down."""
@@ -59,7 +64,7 @@ class Reachability:
         slow: asyncio.TimerHandle
 
         def still_waiting() -> None:
-            """The cluster may answer this probe, and fall silent afterwards."""
+            """Keep probing, since the cluster may answer one probe and then fall silent."""
             nonlocal slow
             slow = call_later(SILENT_SECONDS, still_waiting)
             self.suspect()
@@ -74,7 +79,7 @@ class Reachability:
                 raise
             raise Unreachable(f'the cluster "{self._name}" went down: {self.reason}') from None
         except Unreachable:
-            self._owes_change = True
+            self._call_failed = True
             self.suspect()
             raise
         finally:
@@ -86,7 +91,7 @@ class Reachability:
         self._fail("it has left the fleet")
         await self._tasks.close()
 
-    async def _find_out(self) -> None:
+    async def _run_probes(self) -> None:
         try:
             await self._probe_until_answered()
         finally:
@@ -99,15 +104,16 @@ class Reachability:
             pause = min(pause * 2, _LONGEST_PAUSE)
         if self.state is State.DISCONNECTED:
             log.info("the cluster answers again")
-        elif self._owes_change:
+        elif self._call_failed:
             await asyncio.sleep(self._backoff())
         elif self.state is State.RUNNING:
             return
-        self.state, self.reason, self._owes_change = State.RUNNING, "", False
-        asyncio.get_running_loop().call_soon(self._on_change)  # By then it can probe again.
+        self.state, self.reason, self._call_failed = State.RUNNING, "", False
+        # Deferred until `_probing` is false, so that a failure in the callback can start a probe.
+        asyncio.get_running_loop().call_soon(self._on_change)
 
     def _backoff(self) -> float:
-        """One call can keep failing while the cluster answers. Its key must not spin."""
+        """The pause before `on_change`, so that a call that keeps failing does not spin its key."""
         now = asyncio.get_running_loop().time()
         recent = now - self._failed_at < _CALM_SECONDS
         self._failed_calls, self._failed_at = self._failed_calls * recent + 1, now
@@ -116,8 +122,8 @@ class Reachability:
     async def _probe(self) -> bool:
         loop = asyncio.get_running_loop()
         # A distant cluster that answered late is given longer the next time.
-        sent, patience = loop.time(), max(SILENT_SECONDS, 3 * self._round_trip)
-        silent = loop.call_later(patience, self._went_down, f"no answer for {patience:.0f} s")
+        sent, limit = loop.time(), max(SILENT_SECONDS, 3 * self._round_trip)
+        silent = loop.call_later(limit, self._went_down, f"no answer for {limit:.0f} s")
         try:
             await self._client.raw.ping()
         except Error as error:
@@ -129,9 +135,9 @@ class Reachability:
         return True
 
     def _went_down(self, reason: str) -> None:
-        is_news = self.state is not State.DISCONNECTED
+        was_up = self.state is not State.DISCONNECTED
         self._fail(reason)
-        if is_news:
+        if was_up:
             log.warning("the cluster is down; still trying", reason=reason)
             self._on_change()
 

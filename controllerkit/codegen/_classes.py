@@ -61,7 +61,7 @@ _EMBEDDED_FIELDS = {
 
 @dataclasses.dataclass
 class _Place:
-    """Where a schema stands: for errors, and for the name of the class that it may become."""
+    """A schema's path, for errors, and the name that it gets if it becomes a class."""
 
     path: str
     class_name: str
@@ -225,7 +225,8 @@ class ModuleWriter:
         taken = {*USED_NAMES, *inherited.values()}
         if kind is not None:
             taken |= {"api_version", "kind", "metadata"}
-        # Fields whose spelling needs no change choose first: `a_b` is then `aB`, not `a-b`.
+        # Fields that need no `name=` pick their Python names first, so `a_b` goes to `aB` rather
+        # than to `a-b`.
         names = {}
         for wire in sorted(properties, key=lambda w: (default_wire_name(snake_case(w)) != w, w)):
             names[wire] = inherited.get(wire) or unique(snake_case(wire), taken)
@@ -259,8 +260,8 @@ class ModuleWriter:
         head = _resource_head(kind, node, place) if kind else f"class {place.class_name}({parent}):"
         text = "\n".join([head, *(body or ["    pass"])])
         if base and not adds_fields:
-            # It differs only in what it can read, so a type checker may take it for its base.
-            # Built-in objects can then be given for it, and lists of it given to them.
+            # The subclass adds no field, so type checkers are told that it is its base. Built-in
+            # objects can then be passed for it, and lists of it to built-in classes.
             check = f"if {self._word('TYPE_CHECKING')}:\n    {place.class_name} = {parent}\nelse:\n"
             text = check + textwrap.indent(text, "    ")
         self._classes.append(text)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from controllerkit.codegen._selection import Offer, Selection
+from controllerkit.codegen._selection import CrdNames, Selection
 from controllerkit.codegen._source import KindSource, Source, checked
 from controllerkit.codegen._spelling import pascal_case
 from controllerkit.errors import DecodeError
@@ -76,9 +76,9 @@ def _crds(data: bytes, name: str) -> Iterator[_Spec]:
             yield checked(document, _Crd, f"{name}: not a valid CRD").spec
 
 
-def _offer(spec: _Spec) -> Offer:
+def _names_of(spec: _Spec) -> CrdNames:
     names = spec.names.kind, spec.names.plural, *(spec.names.short_names or ())
-    return Offer(spec.group, names, tuple(each.name for each in spec.versions))
+    return CrdNames(spec.group, names, tuple(each.name for each in spec.versions))
 
 
 def _lacks(spec: _Spec, wanted: Sequence[str]) -> str:
@@ -90,7 +90,7 @@ def _lacks(spec: _Spec, wanted: Sequence[str]) -> str:
 def _chosen(
     spec: _Spec, asked: list[str | None], versions: Sequence[str], notes: list[str]
 ) -> list[_Version]:
-    """The versions to generate. Where `asked` leaves the choice open, `versions` makes it."""
+    """The versions to generate. A `None` in `asked` stands for `versions`, or the stored one."""
     by_name = {each.name: each for each in spec.versions}
     open_choice = [each for each in versions if each in by_name]
     if None in asked and not open_choice:
@@ -146,10 +146,10 @@ def read_crds(
     crds = [(name, spec) for name, data in files.items() for spec in _crds(data, name)]
     if not crds:
         raise DecodeError(f"there is no CustomResourceDefinition in {', '.join(files)}")
-    selection.check([_offer(spec) for _, spec in crds])
-    crds = [(name, spec) for name, spec in crds if selection.versions_of(_offer(spec))]
+    selection.check([_names_of(spec) for _, spec in crds])
+    crds = [(name, spec) for name, spec in crds if selection.versions_of(_names_of(spec))]
     for version in versions:
-        if not any(version in _offer(spec).versions for _, spec in crds):
+        if not any(version in _names_of(spec).versions for _, spec in crds):
             raise DecodeError(f"{crds[0][0]}: {_lacks(crds[0][1], [version])}")
 
     source = Source()
@@ -157,7 +157,7 @@ def read_crds(
     for name, spec in crds:
         if not spec.versions:
             raise DecodeError(f"{name}: {_lacks(spec, ())}")
-        chosen = _chosen(spec, selection.versions_of(_offer(spec)), versions, source.notes)
+        chosen = _chosen(spec, selection.versions_of(_names_of(spec)), versions, source.notes)
         for version_spec in chosen:
             kind = _kind(spec, version_spec, name)
             if version_spec is not chosen[-1]:

@@ -15,27 +15,28 @@ from controllerkit.codegen._source import Json, Node, Source, checked
 from controllerkit.kinds.core import v1 as core
 from controllerkit.objects import Condition, ObjectMeta
 
-# In a fitted schema, the built-in class. Its `properties` are then only those that differ.
+# The key under which a fitted schema holds its built-in class. The schema's `properties` are then
+# only those that differ from that class.
 BASE = "x-controllerkit-base"
 
 # The share of a class's fields that a schema must have: CRDs from older releases lack some.
-_ENOUGH = 0.6
-_ENOUGH_FOR_A_PART = 0.4
+_MIN_SHARE = 0.6
+_MIN_SHARE_IF_NESTED = 0.4
 # How many fields, at any depth, must agree where the property's name gives no hint.
-_EVIDENCE_IF_EXACT = 3
-_EVIDENCE = 8
+_MIN_MATCHES_IF_EXACT = 3
+_MIN_MATCHES = 8
 
 _SCALARS = {types.StrType: "string", types.IntType: "integer", types.BoolType: "boolean"}
 
 
 class _Misfit(Exception):
-    """The built-in class would not read all that the schema allows, or is another thing."""
+    """The schema allows values that the built-in class cannot read, or describes another type."""
 
 
 class _Fit(NamedTuple):
     schema: Json
     differs: bool
-    evidence: int
+    matches: int
 
 
 class BuiltIns:
@@ -44,10 +45,11 @@ class BuiltIns:
     def __init__(self, source: Source) -> None:
         self._definitions = source.definitions
         self._structs: dict[type, types.StructType] = {}
-        self._held_as: dict[type, set[str]] = defaultdict(set)
+        self._property_names: dict[type, set[str]] = defaultdict(set)
         self._collect(types.type_info(core.PodTemplateSpec), "template")
         self._collect(types.type_info(Condition), "conditions")
-        # Outside a claim, `limits` and `requests` are those of a container.
+        # This class has the fields of `ResourceRequirements`. Outside a PersistentVolumeClaim,
+        # `limits` and `requests` are a container's.
         del self._structs[core.VolumeResourceRequirements]
         self._fields = {
             cls: {field.encode_name for field in struct.fields}
@@ -59,7 +61,7 @@ class BuiltIns:
             if isinstance(member, types.ListType):
                 self._collect(member.item_type, wire)
             elif isinstance(member, types.StructType) and not _is(member, ObjectMeta):
-                self._held_as[member.cls].add(wire)
+                self._property_names[member.cls].add(wire)
                 if member.cls not in self._structs:
                     self._structs[member.cls] = member
                     for field in member.fields:
@@ -71,16 +73,21 @@ class BuiltIns:
         ranked = []
         for cls, fields in self._fields.items():
             common = len(names & fields)
-            if common < _ENOUGH * len(fields) or len(names - fields) > common / 2 or not common:
+            if common < _MIN_SHARE * len(fields) or len(names - fields) > common / 2 or not common:
                 continue
             try:
                 fit = self._fit(schema, self._structs[cls], path)
             except _Misfit:
                 continue
-            # A common word such as `options` proves nothing about a small schema that has more.
-            hinted = wire in self._held_as[cls] and (names <= fields or common > _EVIDENCE_IF_EXACT)
-            if hinted or fit.evidence >= (_EVIDENCE_IF_EXACT if names == fields else _EVIDENCE):
-                rank = -len(names ^ fields), fit.evidence, hinted, _mentions(cls, wire, schema)
+            # The property's name counts as a hint, except for a small schema with extra fields: a
+            # common name such as `options` would match by chance.
+            hinted = wire in self._property_names[cls] and (
+                names <= fields or common > _MIN_MATCHES_IF_EXACT
+            )
+            if hinted or fit.matches >= (
+                _MIN_MATCHES_IF_EXACT if names == fields else _MIN_MATCHES
+            ):
+                rank = -len(names ^ fields), fit.matches, hinted, _mentions(cls, wire, schema)
                 ranked.append((rank, fit.schema))
         ranked.sort(key=lambda each: each[0], reverse=True)
         if not ranked or (len(ranked) > 1 and ranked[0][0] == ranked[1][0]):
@@ -115,7 +122,7 @@ class BuiltIns:
             fits = node.type == _SCALARS.get(type(wanted), "none") and not node.is_int_or_string
         if not fits:
             raise _Misfit
-        return _Fit(schema, differs=False, evidence=0)
+        return _Fit(schema, differs=False, matches=0)
 
     def _fit_elements(self, schema: Json, keyword: str, expected: types.Type, path: str) -> _Fit:
         element = schema.get(keyword)
@@ -133,11 +140,16 @@ class BuiltIns:
         added = {wire: each for wire, each in properties.items() if wire not in fields}
         common = len(properties) - len(added)
         # CRDs list few of a template's metadata fields, or none.
-        too_few = common < _ENOUGH_FOR_A_PART * len(fields) and not _is(struct, ObjectMeta)
-        if too_few or len(added) > common or node.additional_properties or not node.is_spellable:
+        too_few = common < _MIN_SHARE_IF_NESTED * len(fields) and not _is(struct, ObjectMeta)
+        if (
+            too_few
+            or len(added) > common
+            or node.additional_properties
+            or not node.has_valid_field_names
+        ):
             raise _Misfit
 
-        changed, evidence = {}, common
+        changed, matches = {}, common
         for wire, field in fields.items():
             always_written = field.required or (field.default == "" and _is(struct, Condition))
             if wire not in properties:
@@ -145,7 +157,7 @@ class BuiltIns:
                     raise _Misfit
                 continue
             fit = self._fit(properties[wire], field.type, f"{path}.{wire}")
-            evidence += fit.evidence
+            matches += fit.matches
             member = self._resolved(properties[wire], path)
             may_lack = member.nullable or wire not in (node.required or ())
             refuses_empty = member.min_length or member.pattern or member.enum
@@ -158,7 +170,7 @@ class BuiltIns:
             "properties": changed | added,
             "required": [wire for wire in node.required or () if wire in added],
         }
-        return _Fit(fitted, bool(changed or added), evidence)
+        return _Fit(fitted, bool(changed or added), matches)
 
 
 def _is(struct: types.StructType, cls: type) -> bool:
@@ -166,9 +178,9 @@ def _is(struct: types.StructType, cls: type) -> bool:
 
 
 def _mentions(cls: type, wire: str, schema: Json) -> tuple[bool, bool]:
-    """Whether the property's name, and its fields' descriptions, tell the class from its twins.
+    """Whether the property's name, and its fields' descriptions, mention the class's subject.
 
-    A `SecretKeySelector` and a `ConfigMapKeySelector` have the same fields.
+    This breaks ties: a `SecretKeySelector` and a `ConfigMapKeySelector` have the same fields.
     """
     subject = re.findall(r"ConfigMap|[A-Z][a-z]*", cls.__name__)[0].lower()
     return subject in wire.lower(), subject in str(schema.get("properties")).lower()

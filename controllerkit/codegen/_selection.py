@@ -6,8 +6,8 @@ from typing import NamedTuple
 from controllerkit._text import suggestion
 
 
-class Offer(NamedTuple):
-    """What one CRD has: `names` are its kind, plural and short names."""
+class CrdNames(NamedTuple):
+    """What a CRD can be selected by. `names` are its kind, plural and short names."""
 
     group: str
     names: tuple[str, ...]
@@ -20,44 +20,44 @@ class Selection(NamedTuple):
     kinds: Sequence[str] = ()
     groups: Sequence[str] = ()
 
-    def versions_of(self, offer: Offer) -> list[str | None]:
+    def versions_of(self, crd: CrdNames) -> list[str | None]:
         """The versions that are asked of this CRD, in order. `None` leaves the choice open."""
         if not self.kinds and not self.groups:
             return [None]
-        asked = [each for text in self.groups for each in _by_group(text, offer)]
-        return asked + [each for text in self.kinds for each in _by_kind(text, offer)]
+        asked = [each for text in self.groups for each in _by_group(text, crd)]
+        return asked + [each for text in self.kinds for each in _by_kind(text, crd)]
 
-    def check(self, offers: Sequence[Offer]) -> None:
+    def check(self, crds: Sequence[CrdNames]) -> None:
         """Raise `ValueError` for a name that chooses nothing."""
         for text in self.groups:
-            if not any(_by_group(text, offer) for offer in offers):
-                known = {f"{each.group}/{version}" for each in offers for version in each.versions}
+            if not any(_by_group(text, crd) for crd in crds):
+                known = {f"{each.group}/{version}" for each in crds for version in each.versions}
                 has = ", ".join(sorted(known))
                 raise ValueError(f"the files have no group {text!r}; they have {has}")
         for text in self.kinds:
-            if not any(_by_kind(text, offer) for offer in offers):
+            if not any(_by_kind(text, crd) for crd in crds):
                 spellings = {
                     spelling
-                    for group, (kind, *_), versions in offers
+                    for group, (kind, *_), versions in crds
                     for spelling in (kind, *(f"{group}/{version}/{kind}" for version in versions))
                 }
                 hint = suggestion(text, sorted(spellings))
                 raise ValueError(f"the files have no kind {text!r}{hint}")
 
 
-def _by_group(text: str, offer: Offer) -> list[str | None]:
+def _by_group(text: str, crd: CrdNames) -> list[str | None]:
     group, _, version = text.partition("/")
-    return [version or None] if group == offer.group and version in ("", *offer.versions) else []
+    return [version or None] if group == crd.group and version in ("", *crd.versions) else []
 
 
-def _by_kind(text: str, offer: Offer) -> list[str | None]:
+def _by_kind(text: str, crd: CrdNames) -> list[str | None]:
     """`Widget`, `wdg`, `widgets.example.com`, `widgets.v1.example.com`, `example.com/v1/Widget`."""
     if text.count("/") == 2:
         group, version, name = text.split("/")
         text = f"{name}.{version}.{group}"
     name, _, qualifier = text.lower().partition(".")
-    if name not in map(str.lower, offer.names):
+    if name not in map(str.lower, crd.names):
         return []
-    if not qualifier or f"{offer.group}.".startswith(f"{qualifier}."):
+    if not qualifier or f"{crd.group}.".startswith(f"{qualifier}."):
         return [None]
-    return [each for each in offer.versions if qualifier in (each, f"{each}.{offer.group}")]
+    return [each for each in crd.versions if qualifier in (each, f"{each}.{crd.group}")]

@@ -74,7 +74,10 @@ class Shapes:
 
 
 def _has_keys(item: Shape, keys: list[str] | None) -> bool:
-    """A list's keys must be required or have defaults, and a built-in class states no defaults."""
+    """Whether the item's class can keep the list's map keys.
+
+    A map key must be required or have a default, and built-in classes declare no defaults.
+    """
     if item.base is None or not keys:
         return True
     required = {each.encode_name for each in msgspec.structs.fields(item.base) if each.required}
@@ -82,16 +85,16 @@ def _has_keys(item: Shape, keys: list[str] | None) -> bool:
 
 
 def _identity(shape: Shape, node: Node) -> bytes:
-    """All that decides the text of a class, but for its docstrings."""
-    fields = {wire: _essence(each) for wire, each in shape.schema["properties"].items()}
+    """Everything that decides a class's source, except its docstrings."""
+    fields = {wire: _comparable(each) for wire, each in shape.schema["properties"].items()}
     flags = bool(node.preserve_unknown_fields), bool(node.embedded_resource)
     whole = id(shape.base), fields, sorted(node.required or ()), flags
     return msgspec.json.encode(whole, order="sorted")
 
 
-def _essence(schema: Any) -> Any:
+def _comparable(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     node = checked(schema, Node, "")
     own = msgspec.structs.replace(node, description=None, items=None, additional_properties=None)
-    return own, id(schema.get(_SHAPE)), [_essence(schema.get(each)) for each in _ELEMENTS]
+    return own, id(schema.get(_SHAPE)), [_comparable(schema.get(each)) for each in _ELEMENTS]

@@ -1,8 +1,9 @@
-"""The shared form: equal schemas are one class, and a class is named after its property.
+"""`types --shared`: equal schemas become one class, which is named after its property.
 
-Every property of every class gets a name for what it holds. The shortest name of a shape is its
-class's, and the others are aliases, so a name does not depend on which schemas happen to be equal.
-The module records the place of each name. Given that record, a name stays with its place.
+Each property that holds an object gets a name for that object's class. Where equal schemas have
+several names, the shortest is the class and the others are aliases, so no name depends on which
+schemas happen to be equal. A comment in the module records the path of each name. When the module
+is regenerated, those comments keep each name on its path.
 """
 
 import builtins
@@ -26,7 +27,7 @@ from controllerkit.errors import DecodeError
 _Path = tuple[str, ...]
 
 _LONGEST_NAME = 40
-# These say nothing without their parent's name.
+# These words are too vague as class names, so they always take their parent's name too.
 _VAGUE = ("Spec", "Status", "Metadata")
 _PLURALS = (
     (r"(alias|status|ss|x|ch|sh)es$", r"\1"),
@@ -57,7 +58,11 @@ def shared(source: Source, earlier: str = "") -> Source:
 
 
 def _with_distinct_names(kinds: list[KindSource]) -> list[KindSource]:
-    """Of one kind's versions, the last has the plain name. Equal kinds take their group's."""
+    """Give each kind a class name of its own.
+
+    The last version of a kind gets the plain name, and the others add their version. Kinds of one
+    name in different groups start with the group.
+    """
     named: list[KindSource] = []
     for kind in reversed(kinds):
         group, version, title = kind.gvk
@@ -154,9 +159,10 @@ def _singular(wire: str) -> str:
 
 
 def _candidates(words: _Path, kind_first: bool) -> Iterator[str]:
-    """Names for a place, the best first. `words` are its kind's name and those of its parents.
+    """Yield class names for a property, best first.
 
-    `kind_first` says that another kind has the shortest name, so the kind tells them apart best.
+    `words` are the names on its path, from the kind down. With `kind_first`, another kind already
+    uses the shortest name, so a name that starts with our kind is tried next.
     """
     kind, *_, own = words
     endings = [words[-count:] for count in range(2 if own in _VAGUE else 1, 4)]

@@ -42,7 +42,7 @@ class KindSource:
 
 
 class SharedName(NamedTuple):
-    """A name of the shared form, and the place that it stands for: a kind, then properties.
+    """A name in a `--shared` module, with the path that it stands for: a kind, then properties.
 
     It is an alias of the definition `same_as`, or else a class, which may extend a built-in `base`.
     """
@@ -55,9 +55,10 @@ class SharedName(NamedTuple):
 
 @dataclass
 class Source:
-    """Kinds, and by name the schemas that they use. `notes` are for the user.
+    """The kinds to generate, and the schemas that they use.
 
-    `shared` and `provided` (the built-in classes in use) are by definition too.
+    `definitions`, `shared` and `provided` (the built-in classes in use) are keyed by the
+    definition's name. `notes` are printed for the user.
     """
 
     kinds: list[KindSource] = field(default_factory=list)
@@ -114,12 +115,16 @@ class Node(msgspec.Struct, rename="camel"):
         return None if ref is None else str(ref).rpartition("/")[2]
 
     @property
-    def is_spellable(self) -> bool:
+    def has_valid_field_names(self) -> bool:
         return all(map(can_be_field, self.properties or ()))
 
     @property
     def is_struct(self) -> bool:
-        return bool(self.properties) and self.is_spellable and self.type in ("object", "", None)
+        return (
+            bool(self.properties)
+            and self.has_valid_field_names
+            and self.type in ("object", "", None)
+        )
 
     @property
     def is_int_or_string(self) -> bool:

@@ -1,4 +1,4 @@
-"""Spells foreign names and text in Python. Whatever they hold, they never become code."""
+"""Turns a schema's names and text into Python source. Whatever they hold never becomes code."""
 
 import keyword
 import re
@@ -48,7 +48,7 @@ def class_name(text: str) -> str:
 
 
 def place_comment(name: str, path: tuple[str, ...]) -> str:
-    """The line that records which place a name stands for."""
+    """The comment that records which schema path a class name stands for."""
     return f"# {name}: {'/'.join(quote(step, safe='') for step in path)}"
 
 

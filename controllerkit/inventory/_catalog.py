@@ -11,10 +11,10 @@ from controllerkit.objects import GVK, Key, Kind, decoder, gvk_of
 
 
 class Stored(NamedTuple):
-    """`kind` as the file spells it, and the namespace in which a bare name is looked up.
+    """A kind as the file has it. A bare name is looked up in `namespace`.
 
-    `unlisted` says that a cluster's kind has never been listed. `no_records` says that another
-    source has never given any, which may also be because it has none.
+    `unlisted` is true if a cluster's kind has never been listed. `no_records` is true if another
+    source has never stored a record, which may also be because it has none.
     """
 
     kind: str
@@ -45,7 +45,7 @@ def as_gvk(kind: str) -> GVK:
 
 
 async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
-    """`expected` are the kinds of a running collector, which may not be in the file yet."""
+    """Look up `kind`. `expected` are a running collector's kinds, which the file may still lack."""
     wanted = spelling(kind)
     kinds, source, namespace = json.loads(
         await db.value(
@@ -72,7 +72,8 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
         return Stored(name, bool(namespaced), (namespace or "") if namespaced else "", not listed)
     held = [each[0] for each in kinds]
     known = {*held, *(name for each in kinds for name in each[1])}
-    # Other sources declare no kinds, and "cm" may yet turn out to mean what is wanted.
+    # The kind may still appear: other sources declare no kinds, and a collector's short name such
+    # as "cm" is not resolved until it reaches discovery.
     if source != KUBERNETES or not known.issuperset(expected):
         return Stored(wanted, unlisted=source == KUBERNETES, no_records=not kinds)
     hint = suggestion(wanted, sorted(known))

@@ -28,7 +28,7 @@ class _State(NamedTuple):
 
 
 class _Origin:
-    """The stored kind `name`, from which changes are made."""
+    """Makes the `Change` objects of one stored kind, and decodes their objects."""
 
     resource = None
 
@@ -65,7 +65,7 @@ class Changes:
         self._id = 0
         self._snapshot_size = 0
         self._taken: deque[Change[Any]] = deque()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._open = False
 
     async def __aenter__(self) -> Self:
@@ -80,15 +80,15 @@ class Changes:
             await self.__aexit__()
             raise
         self._open = True
-        self._store.listeners.add(self._news.set)
-        self._news.set()
+        self._store.listeners.add(self._changed.set)
+        self._changed.set()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
         self._taken.clear()
-        self._store.listeners.discard(self._news.set)
-        self._news.set()
+        self._store.listeners.discard(self._changed.set)
+        self._changed.set()
         await finish(self._unsubscribe())
 
     def __aiter__(self) -> Self:
@@ -98,7 +98,7 @@ class Changes:
 
     async def __anext__(self) -> Change[Any]:
         while self._open and not self._taken:
-            await self._news.wait()
+            await self._changed.wait()
             # Taking removes rows from the backlog, so it must not be interrupted halfway.
             await finish(self._take())
         if not self._open:
@@ -121,9 +121,9 @@ class Changes:
                 id=self._id,
             )
             if last is None:
-                # No write can commit while we hold the turn, so no news is cleared unseen.
+                # No write can commit while we hold the store's lock, so no change is missed.
                 if self._open and not self._store.closed:
-                    self._news.clear()
+                    self._changed.clear()
                 return
             await db.run(
                 "DELETE FROM backlog WHERE stream = :id AND id <= :last", id=self._id, last=last

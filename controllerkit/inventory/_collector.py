@@ -73,20 +73,20 @@ class Collector(ABC):
         self.owner = owner
         self.name = name or key
         self.db = Database(path)
-        self.db._unreached = True
+        self.db._never_had_parity = True
         self.reason = "not started"
         """Why there is no parity; empty while there is."""
         self.error: BaseException | None = None
         """The failure behind `reason`, if there was one."""
         self._source = "records from " + (source or f"{kind} {key}".lstrip())
         self._adopt = adopt
-        self._afresh = False  # From a reset until the next parity.
+        self._reset_until_parity = False
         self._halting = False
         self._failures = 0
         self._handlers: dict[object, Callable[[Any], object]] = {}
         self._log = Logger(collector=self.name)
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._failed(error))
-        self._turn = asyncio.Lock()
+        self._start_stop_lock = asyncio.Lock()
         self._running: tuple[Store, AsyncExitStack] | None = None
 
     @abstractmethod
@@ -124,7 +124,7 @@ class Collector(ABC):
 
     async def start(self) -> None:
         """Check and lock the file, and start collecting. This does not wait for the source."""
-        async with self._turn:
+        async with self._start_stop_lock:
             if self._running is not None:
                 raise RuntimeError(f"the collector {self.name} is already running")
             async with AsyncExitStack() as stack:
@@ -179,7 +179,7 @@ class Collector(ABC):
         await self.shutdown()
 
     async def _open_source(self, stack: AsyncExitStack) -> None:  # noqa: B027
-        """The ready-made collectors' part of `start`."""
+        """A hook for the built-in collectors to open their source during `start`."""
 
     def _is_ours(self, meta: dict[str, str]) -> bool:
         """Whether a file with this `meta` holds this collector's source."""
@@ -193,7 +193,7 @@ class Collector(ABC):
         await self.db._remove(check)
 
     def _refuse_unless_adopting(self, found: str, wanted: str) -> None:
-        if not (self._adopt or self._afresh):
+        if not (self._adopt or self._reset_until_parity):
             raise unusable(
                 self.db.path,
                 f"it belongs to another source ({found}, not {wanted}); choose another file, or"
@@ -201,7 +201,7 @@ class Collector(ABC):
             )
 
     def _refuse_from_collect(self) -> None:
-        """Stopping waits for `collect` to end, and no cancellation could break that wait."""
+        """Raise if called from `collect`: stopping waits for `collect`, so it would deadlock."""
         if any(self._tasks[each] is _collecting.get() for each in self._tasks):
             raise RuntimeError(
                 "collect cannot stop its own collector; raise or return to be called again"
@@ -218,7 +218,7 @@ class Collector(ABC):
         await self._tasks.close()
 
     async def _shutdown(self) -> None:
-        async with self._turn:
+        async with self._start_stop_lock:
             if self._running is not None:
                 (_, stack), self._running = self._running, None
                 async with stack:
@@ -226,8 +226,8 @@ class Collector(ABC):
                     await self._halt(str(gone), gone)
 
     async def _reset(self) -> None:
-        async with self._turn:
-            self._afresh = True
+        async with self._start_stop_lock:
+            self._reset_until_parity = True
             if self._running is not None:
                 await self._halt("collecting")
                 self._launch(self._running[0])
@@ -238,7 +238,7 @@ class Collector(ABC):
         _collecting.set(task)
         while True:
             try:
-                if self._afresh:
+                if self._reset_until_parity:
                     await store.forget_versions()
                 await self.collect(Writer(store))
                 raise Error("the collector stopped following its source: collect returned")
@@ -262,7 +262,7 @@ class Collector(ABC):
     def _report(self, reason: str, error: BaseException | None = None) -> None:
         self.error = error
         if not reason:
-            self._failures, self._afresh, self.db._unreached = 0, False, False
+            self._failures, self._reset_until_parity, self.db._never_had_parity = 0, False, False
         if reason == self.reason:
             return
         self.reason = reason

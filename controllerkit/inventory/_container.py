@@ -29,7 +29,7 @@ class Container:
         self._open = False
         self._collectors: dict[OwnerId, Collector] = {}
         self._holders: Supervisor[OwnerId] = Supervisor()
-        self._turns: WeakValueDictionary[OwnerId, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[OwnerId, asyncio.Lock] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
         if self._open:
@@ -52,14 +52,14 @@ class Container:
 
     async def add(self, collector: Collector) -> None:
         """Start `collector`. `ValueError` if its owner has one. A failed start adds nothing."""
-        async with self._turn(_owner_of(collector)) as owner:
+        async with self._locked(_owner_of(collector)) as owner:
             if owner in self._collectors:
                 raise ValueError(f"{collector.name} already has a collector; use replace")
             await self._start(owner, collector)
 
     async def replace(self, collector: Collector) -> Collector | None:
         """Shut the owner's collector down and return it, after starting `collector` instead."""
-        async with self._turn(_owner_of(collector)) as owner:
+        async with self._locked(_owner_of(collector)) as owner:
             previous = await self._stop(owner)
             await self._start(owner, collector)
             return previous
@@ -69,7 +69,7 @@ class Container:
 
         A file that holds another source's rows is not removed: that raises `InventoryError`.
         """
-        async with self._turn(owner) as identity:
+        async with self._locked(owner) as identity:
             previous = await self._stop(identity)
             if previous is not None and remove_files:
                 await previous._remove_files()
@@ -96,10 +96,10 @@ class Container:
         return await query_all(self.list(), kind, options, where)
 
     @asynccontextmanager
-    async def _turn(self, owner: Any) -> AsyncIterator[OwnerId]:
+    async def _locked(self, owner: Any) -> AsyncIterator[OwnerId]:
         identity = identify(owner)
         # The lock lives only as long as some call holds it or waits for it.
-        lock = self._turns.setdefault(identity, asyncio.Lock())
+        lock = self._locks.setdefault(identity, asyncio.Lock())
         async with lock:
             yield identity
 

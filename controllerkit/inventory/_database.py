@@ -50,7 +50,7 @@ class Database:
         self._open = False
         self._store: Store | None = None
         self._expected: Collection[str] = ()
-        self._unreached = False  # Its collector has never had parity.
+        self._never_had_parity = False
         self._idle: builtins.list[Connection] = []
         self._permits = asyncio.Semaphore(_READERS)
 
@@ -218,7 +218,7 @@ class Database:
 
     async def _find(self, db: Connection, kind: Kind) -> Stored:
         stored = await find(db, kind, self._expected)
-        if stored.unlisted or (stored.no_records and self._unreached):
+        if stored.unlisted or (stored.no_records and self._never_had_parity):
             raise NotCollected(f'the inventory {self.path} has not collected "{stored.kind}" yet')
         return stored
 

@@ -19,21 +19,24 @@ _encode = msgspec.json.Encoder().encode
 
 
 async def send_changes(collector: Collector, stream: Changes, response: web.StreamResponse) -> None:
-    """A PARITY line follows the snapshot, and comes again when parity changes or nothing does."""
+    """Write the stream. A PARITY line follows the snapshot, and each change of parity.
+
+    It is also repeated as a heartbeat.
+    """
 
     async def send(line: dict[str, Any]) -> None:
         async with asyncio.timeout(STALL_SECONDS):
             await response.write(_encode(line) + b"\n")
 
-    snapshot, told = stream._snapshot_size, None
+    snapshot, announced = stream._snapshot_size, None
     now = asyncio.get_running_loop().time
     due = now()
-    unsubscribe = collector.subscribe(lambda _: stream._news.set())
+    unsubscribe = collector.subscribe(lambda _: stream._changed.set())
     try:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(None if snapshot else due):
-                    await stream._news.wait()
+                    await stream._changed.wait()
             # Read first: parity may be announced only after every change that led up to it.
             reason = collector.reason
             await finish(stream._take())
@@ -43,11 +46,11 @@ async def send_changes(collector: Collector, stream: Changes, response: web.Stre
                 head = {"type": change.type, "initial": change.initial, **change.key._asdict()}
                 await send({**head, "object": change.object})
                 snapshot -= change.initial
-            if not snapshot and (reason != told or now() >= due) and (drained or reason):
+            if not snapshot and (reason != announced or now() >= due) and (drained or reason):
                 await send({"type": "PARITY", "parity": not reason, "reason": reason})
-                told, due = reason, now() + HEARTBEAT_SECONDS
-            if collector.reason != told:
-                stream._news.set()
+                announced, due = reason, now() + HEARTBEAT_SECONDS
+            if collector.reason != announced:
+                stream._changed.set()
     except InventoryError as error:
         await send({"type": "ERROR", "error": str(error)})
     finally:

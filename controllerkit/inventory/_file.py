@@ -20,9 +20,8 @@ from controllerkit.errors import Error
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"ckiv")
 KUBERNETES = "kubernetes"  # The `source` of a cluster's mirror.
-UNLISTED = (
-    "unlisted "  # Before a kind, the `meta` name that stands until its first listing commits.
-)
+# `meta` has a row named `unlisted <kind>` until that kind's first listing commits.
+UNLISTED = "unlisted "
 
 # Released files must open for ever. docs/compatibility.md says what may change within a version.
 # `body` comes last, so that reading the other columns never follows a large object's pages.
@@ -78,7 +77,7 @@ class InventoryError(Error):
 
 
 class NotCollected(InventoryError):
-    """The source has never been listed, so an empty answer would pass for the truth."""
+    """The source has never been listed, so an empty result would be misleading."""
 
 
 def unusable(path: Path, cause: str) -> InventoryError:
@@ -236,7 +235,7 @@ async def remove_files(path: Path, check: Callable[[dict[str, str]], None]) -> N
                 check(dict(await reader.run("SELECT name, value FROM meta")))
             finally:
                 await reader.close()
-        # The file proves whose the others are, so it stays until they are gone.
+        # The database goes after its WAL files, because only it proves that they are ours.
         with explained(path):
             for each in (Path(f"{path}-wal"), Path(f"{path}-shm"), path, lock):
                 each.unlink(missing_ok=True)
@@ -248,10 +247,11 @@ def _create(path: Path) -> None:
 
 
 async def _lock(path: Path, stack: AsyncExitStack) -> None:
-    """An open transaction on an empty file: it ends with the process, and also holds within it.
+    """Take the writer's lock: an open transaction on an empty SQLite file.
 
-    Only its holder may remove the file, and whoever locks it checks that it is still there.
-    Otherwise two writers could lock two different files.
+    The lock ends with the process, and also excludes other writers in this process. Only its holder
+    may remove the lock file, and whoever locks it checks that it is still there. Otherwise two
+    writers could lock two different files.
     """
     name = Path(f"{path}-lock")
     with explained(path):

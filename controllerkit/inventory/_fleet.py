@@ -1,4 +1,4 @@
-"""One query over many collectors. Only their files are read, so no source can delay it."""
+"""One query over many collectors. It reads only their files, so a slow source cannot delay it."""
 
 import asyncio
 from collections.abc import Sequence

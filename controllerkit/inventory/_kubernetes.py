@@ -1,7 +1,7 @@
-"""A collector for any kinds of one cluster, on the one list-and-watch loop.
+"""A collector for any kinds of one cluster, with one reflector for each kind.
 
-Objects go to the file as bytes, a piece of a list or a read of events at a time, so memory does
-not grow with the number of rows. There is parity only while every kind is stored and watched.
+Objects go to the file as bytes, one piece of a list or one batch of events at a time, so memory
+does not grow with the number of rows. There is parity only while every kind is stored and watched.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from controllerkit.watch import Reflector, ServerSource, State, cut_managed_fiel
 _NAMESPACES = ApiResource(GVK("", "v1", "Namespace"), "namespaces", namespaced=False)
 _SECRET = "v1/Secret"
 _COPIES_OF_SECRETS = ("objectset.rio.cattle.io/applied", "openshift.io/token-secret.value")
-_BYTES_TO_A_STATEMENT = 2**19  # A list may arrive in pieces too small for a statement each.
+_BYTES_TO_A_STATEMENT = 2**19  # Small pieces of a list are gathered into one INSERT.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -119,7 +119,7 @@ class KubernetesCollector(Collector):
         return self._client if self._client.raw.hooks is None else nullcontext()
 
     async def _identity(self) -> str:
-        """A cluster has no ID of its own, but this namespace lives exactly as long as it does."""
+        """The cluster's ID, which is the UID of `kube-system`; empty if that cannot be read."""
         try:
             found = await self._client.raw.get(_NAMESPACES, Key("", "kube-system"))
         except (Forbidden, KindNotServed):
@@ -149,10 +149,11 @@ class KubernetesCollector(Collector):
         # An address alone does not prove that the versions are from this cluster.
         if known_by == "server" and not foreign:
             await store.forget_versions()
-        # The rows to come may be another cluster's than the one whose ID the file has.
+        # Drop the stored cluster ID if we cannot read ours, since new rows may be another
+        # cluster's.
         await store.claim({"cluster": None, **ours}, clear=foreign)
 
-    def _judge(self) -> None:
+    def _update_parity(self) -> None:
         if self._halting:
             return
         behind = [each for each in self._mirrors if each.reflector.state is not State.RUNNING]
@@ -172,7 +173,7 @@ class _AlreadyMirrored(Exception):
 
 
 class _Mirror(ServerSource):
-    """One kind: both the source that the loop reads and the sink that it feeds."""
+    """One kind's mirror. It is both the reflector's source and its sink."""
 
     def __init__(self, collector: KubernetesCollector, store: Store, kind: Kind) -> None:
         super().__init__(collector._client, kind, collector._options)
@@ -190,13 +191,13 @@ class _Mirror(ServerSource):
 
     async def run(self) -> None:
         try:
-            self._collector._judge()
+            self._collector._update_parity()
             await self.reflector.run()
         except _AlreadyMirrored:
-            self._collector._judge()
+            self._collector._update_parity()
         except Exception:
             self.reflector.state = State.DISCONNECTED
-            self._collector._judge()
+            self._collector._update_parity()
             raise
         finally:
             self.reflector.state = State.DISCONNECTED
@@ -204,7 +205,7 @@ class _Mirror(ServerSource):
                 await finish(self.listing.discard())
 
     async def resolve(self, *, refresh: bool) -> ApiResource:
-        """The loop comes here first, and again after each failure."""
+        """The reflector calls this at its start, and again after each failure."""
         collector = self._collector
         reconnecting, self._reconnecting = self._reconnecting, True
         resource = await super().resolve(refresh=refresh)
@@ -213,15 +214,15 @@ class _Mirror(ServerSource):
         if (kind := str(resource.gvk)) == self.kind:
             return resource
         # Before any await, so that of two spellings of one kind exactly one goes on.
-        twin = next((each for each in collector._mirrors if each.kind == kind), None)
-        if twin is not None:
+        same_kind = next((each for each in collector._mirrors if each.kind == kind), None)
+        if same_kind is not None:
             collector._mirrors.remove(self)
-            twin._names |= self._names
+            same_kind._names |= self._names
         self.kind = kind
-        version = await (twin or self)._declare(resource)
+        version = await (same_kind or self)._declare(resource)
         if all(each.kind for each in collector._mirrors):
             await self._store.retain([each.kind for each in collector._mirrors])
-        if twin is not None:
+        if same_kind is not None:
             raise _AlreadyMirrored
         # A kind that was missing has been installed anew, and its old version means nothing.
         self.reflector.version = None if refresh else version or None
@@ -243,8 +244,8 @@ class _Mirror(ServerSource):
     async def begin_list(self, resource: ApiResource | None, *, rewound: bool) -> None:
         if self.reflector.state is State.RUNNING:
             self.reflector.state = State.STARTING
-            self._collector._judge()
-        # Whatever made this listing necessary still holds if the process dies halfway through.
+            self._collector._update_parity()
+        # Clear the stored version first, so that a process that dies halfway lists again.
         await self._store.apply(self.kind, [], None)
         if self.listing is not None:
             await self.listing.discard()
@@ -284,10 +285,10 @@ class _Mirror(ServerSource):
         await self._store.apply(self.kind, rows, version or None)
 
     def state_changed(self, state: State, error: Error | None) -> None:
-        self._collector._judge()
+        self._collector._update_parity()
 
     def went_back(self) -> None:
-        """A listing compares whole rows, so it needs no warning."""
+        """A restored etcd needs no handling here, because a listing compares whole rows."""
 
 
 def _row_maker(gvk: GVK, secret_values: bool) -> Callable[[Members], Row]:
@@ -308,7 +309,7 @@ def _row_maker(gvk: GVK, secret_values: bool) -> Callable[[Members], Row]:
 
 
 def _cut_secret_values(members: Members) -> None:
-    """`kubectl apply` and its like also keep the whole object, as JSON, in an annotation."""
+    """Remove a Secret's data, and annotations that may hold a copy, as `kubectl apply` writes."""
     members.pop("data", None)
     metadata = msgspec.json.decode(members["metadata"])
     annotations = metadata.get("annotations") or {}

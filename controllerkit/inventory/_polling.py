@@ -60,7 +60,7 @@ class PollingCollector(Collector):
     @asynccontextmanager
     async def _poll(self, *, storing: bool) -> AsyncIterator[Records]:
         def check_whole() -> None:
-            """What a fetch gives after swallowing a cancellation is not the whole source."""
+            """Raise if `fetch` swallowed a cancellation, since its result may be incomplete."""
             if limit.expired():
                 raise TimeoutError
             if storing and self._halting:

@@ -17,14 +17,14 @@ _MAX_ODD_KEYS = 2
 
 # SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
 _BODY = "CASE WHEN json_valid(o.body) THEN o.body END"
-# Older SQLite cuts text short at a NUL, so JSON is first respelt as by `_without_nul`.
-_RESPELT = (
+# Older SQLite cuts text short at a NUL, so NULs in JSON are escaped as `_without_nul` does.
+_ESCAPED = (
     r"replace(replace(replace({}, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
     r" '\u0000', '\u0001\u0001')"
 )
-_RESPELT_BODY = (
+_ESCAPED_BODY = (
     r"CASE WHEN NOT json_valid(o.body) THEN NULL WHEN o.body NOT GLOB '*\u000[01]*' THEN o.body"
-    f" ELSE {_RESPELT.format('o.body')} END"
+    f" ELSE {_ESCAPED.format('o.body')} END"
 )
 _PLAIN_KEY = re.compile(r'[^"\\<>&\x00-\x1f\u2028\u2029]+')
 _NUMBER = "('integer', 'real')"
@@ -54,7 +54,7 @@ class Query:
         self._options = options
         self._values: dict[str, Any] = {"kind": kind}
         self._conditions = ["o.kind = :kind"]
-        self._ways: list[str] = []  # Indexed ways to find a superset of the result.
+        self._indexed_queries: list[str] = []  # Each finds a superset of the result.
         if options.namespace is not None:
             self._values["namespace"] = options.namespace
             self._conditions.append("o.namespace = :namespace")
@@ -104,17 +104,17 @@ class Query:
         tell. If every label is common, walking the kind in key order fills a page sooner.
         """
         tables = "objects AS o"
-        ways = list(self._ways)
-        if ways and self._options.namespace is not None:
-            ways.append("SELECT 1 FROM objects WHERE kind = :kind AND namespace = :namespace")
-        for most in (256, 2048, 16384) if ways else ():
+        queries = list(self._indexed_queries)
+        if queries and self._options.namespace is not None:
+            queries.append("SELECT 1 FROM objects WHERE kind = :kind AND namespace = :namespace")
+        for most in (256, 2048, 16384) if queries else ():
             counts = [
-                await db.value(f"SELECT count(*) FROM ({way} LIMIT {most})", self._values)
-                for way in ways
+                await db.value(f"SELECT count(*) FROM ({query} LIMIT {most})", self._values)
+                for query in queries
             ]
             if min(counts) < most:
-                if (best := counts.index(min(counts))) < len(self._ways):
-                    tables = f"({ways[best]}) AS l CROSS JOIN objects AS o ON o.id = l.object"
+                if (best := counts.index(min(counts))) < len(self._indexed_queries):
+                    tables = f"({queries[best]}) AS l CROSS JOIN objects AS o ON o.id = l.object"
                 break
         return f"FROM {tables} WHERE {' AND '.join(self._conditions)}"
 
@@ -143,7 +143,9 @@ class Query:
                 self._conditions.append(f"NOT {found}")
             else:
                 self._conditions.append(found)
-                self._ways.append(f"SELECT object FROM labels WHERE kind = :kind AND {test}")
+                self._indexed_queries.append(
+                    f"SELECT object FROM labels WHERE kind = :kind AND {test}"
+                )
 
     def _add_fields(self) -> None:
         """A field selector compares text, and a missing field is empty."""
@@ -160,23 +162,23 @@ class Query:
             self._conditions.append(f"{text} {'=' if equal else '!='} {self._bind(wanted)}")
 
     def _text(self, path: str) -> str:
-        sort, value = self._field(tuple(path.split(".")))
+        type_, value = self._field(tuple(path.split(".")))
         return (
-            f"CASE {sort} WHEN 'true' THEN 'true' WHEN 'false' THEN 'false'"
+            f"CASE {type_} WHEN 'true' THEN 'true' WHEN 'false' THEN 'false'"
             f" ELSE nullif({value} || '', '') END"
         )
 
     def _field(self, steps: Steps, document: str | None = None) -> tuple[str, str]:
-        """The SQL for a field's JSON type, and for its value with text respelt.
+        """The SQL for a field's JSON type, and for its value with NULs escaped.
 
-        The path starts at `document`, which is respelt already, or else at the body.
+        The path starts at `document`, which is escaped already, or else at the body.
         """
         if document or any(isinstance(s, str) and not _PLAIN_KEY.fullmatch(s) for s in steps):
-            at = ", ".join(self._at(steps, document or _RESPELT_BODY))
+            at = ", ".join(self._at(steps, document or _ESCAPED_BODY))
             return f"json_type({at})", f"json_extract({at})"
-        # Respelling only the field is faster. Given two paths, json_extract leaves it as JSON.
+        # Escaping only the field is faster. Given two paths, json_extract leaves it as JSON.
         body, route = self._at(steps, _BODY)
-        field = _RESPELT.format(f"json_extract({body}, {route}, {route})")
+        field = _ESCAPED.format(f"json_extract({body}, {route}, {route})")
         return f"json_type({body}, {route})", f"json_extract({field}, '$[0]')"
 
     def _at(self, steps: Steps, document: str) -> tuple[str, str]:
@@ -211,30 +213,30 @@ class Query:
         joins: list[str] = []
         while None in steps:
             split, name = steps.index(None), f"each{len(joins)}"
-            at = ", ".join(self._at(steps[:split], document or _RESPELT_BODY))
+            at = ", ".join(self._at(steps[:split], document or _ESCAPED_BODY))
             joins.append(f"json_each({at}) AS {name}")
             guards.append(f"{name}.key IS NOT NULL")  # Of a scalar, json_each gives the scalar.
             steps = steps[split + 1 :]
             document = f"CASE WHEN {name}.atom IS NULL THEN {name}.value END"
-        sort, value = self._field(steps, document) if steps else (f"{name}.type", f"{name}.value")
-        test = self._comparison(predicate, f"coalesce({sort}, 'null')", value)
+        type_, value = self._field(steps, document) if steps else (f"{name}.type", f"{name}.value")
+        test = self._comparison(predicate, f"coalesce({type_}, 'null')", value)
         if joins:
             test = (
                 f"EXISTS (SELECT 1 FROM {', '.join(joins)} WHERE {' AND '.join([*guards, test])})"
             )
         return f"NOT {test}" if op == "!=" else test
 
-    def _comparison(self, predicate: Predicate, sort: str, value: str) -> str:
-        """`sort` and `value` are the SQL for the field's JSON type and its value."""
+    def _comparison(self, predicate: Predicate, type_: str, value: str) -> str:
+        """`type_` and `value` are the SQL for the field's JSON type and its value."""
         op, values = predicate._op, [_without_nul(each) for each in predicate._values]
         if op in ("<", "<=", ">", ">="):
-            sorts = "('text')" if isinstance(values[0], str) else _NUMBER
-            return f"({sort} IN {sorts} AND {value} {op} {self._bind(values[0])})"
+            types = "('text')" if isinstance(values[0], str) else _NUMBER
+            return f"({type_} IN {types} AND {value} {op} {self._bind(values[0])})"
         constants = [as_json(each) for each in values if isinstance(each, bool | None)]
         plain = [each for each in values if not isinstance(each, bool | None)]
         return (
-            f"CASE WHEN {sort} IN ('text', 'integer', 'real') THEN {value} {self._among(plain)}"
-            f" ELSE {sort} {self._among(constants)} END"
+            f"CASE WHEN {type_} IN ('text', 'integer', 'real') THEN {value} {self._among(plain)}"
+            f" ELSE {type_} {self._among(constants)} END"
         )
 
     def _after(self, token: str) -> str:
@@ -257,7 +259,7 @@ class Query:
 
 
 def _without_nul(value: Scalar) -> Scalar:
-    """Respell text so that it has no NUL. Distinct texts stay distinct, and keep their order."""
+    """Escape NULs in text. Distinct texts stay distinct, and keep their order."""
     if isinstance(value, str):
         return value.replace("\x01", "\x01\x02").replace("\0", "\x01\x01")
     return value

@@ -18,13 +18,13 @@ from controllerkit.inventory._file import UNLISTED, Connection, InventoryError, 
 from controllerkit.objects import Key
 
 BATCH = 500
-SNAPSHOT = "SNAPSHOT"  # The type in a backlog of what was stored when its stream began.
+SNAPSHOT = "SNAPSHOT"  # The backlog type of rows that were stored before the stream began.
 
 _INDEX = "INSERT INTO labels SELECT new.kind, key, value, new.id FROM json_each(new.labels);"
 _UNINDEX = """
     DELETE FROM labels WHERE kind = old.kind AND object = old.id
         AND (key, value) IN (SELECT key, value FROM json_each(old.labels));"""
-_TELL = """
+_NOTIFY = """
     INSERT INTO backlog (stream, type, namespace, name, body, previous)
         SELECT id, '{0}', {1}.namespace, {1}.name, {1}.body, {2}
         FROM streams WHERE kind = {1}.kind;"""
@@ -37,13 +37,13 @@ CREATE TEMP TABLE backlog (
 CREATE INDEX temp.backlog_by_stream ON backlog (stream);
 
 CREATE TEMP TRIGGER added AFTER INSERT ON main.objects
-    BEGIN {_INDEX} {_TELL.format("ADD", "new", "NULL")} END;
+    BEGIN {_INDEX} {_NOTIFY.format("ADD", "new", "NULL")} END;
 CREATE TEMP TRIGGER updated AFTER UPDATE ON main.objects
-    BEGIN {_TELL.format("UPDATE", "new", "old.body")} END;
+    BEGIN {_NOTIFY.format("UPDATE", "new", "old.body")} END;
 CREATE TEMP TRIGGER relabelled AFTER UPDATE ON main.objects WHEN old.labels != new.labels
     BEGIN {_UNINDEX} {_INDEX} END;
 CREATE TEMP TRIGGER deleted AFTER DELETE ON main.objects
-    BEGIN {_UNINDEX} {_TELL.format("DELETE", "old", "NULL")} END;
+    BEGIN {_UNINDEX} {_NOTIFY.format("DELETE", "old", "NULL")} END;
 
 -- Inserting here applies puts and deletes (no body) in their order, in one statement.
 CREATE TEMP VIEW incoming AS SELECT kind, namespace, name, uid, labels, body FROM main.objects;
@@ -106,7 +106,7 @@ class Store:
         self.listeners: set[Callable[[], None]] = set()
         self.closed = False
         self._db = connection
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def open(self) -> None:
         await self._db.script(_SESSION)
@@ -115,13 +115,13 @@ class Store:
         """Refuse new transactions, and wait for the running one."""
         self.closed = True
         self._wake()
-        async with self._turn:
+        async with self._lock:
             pass
 
     @asynccontextmanager
     async def scratch(self, mode: str = "DEFERRED") -> AsyncIterator[Connection]:
         """A transaction that changes only the temporary database."""
-        async with self._turn:
+        async with self._lock:
             if self.closed:
                 raise unusable(self.path, "its collector has been shut down")
             async with self._db.transaction(mode):
@@ -297,12 +297,12 @@ class Listing:
             await _set_version(db, kind, version)
 
     async def discard(self) -> None:
-        """Give the space back."""
+        """Drop the listing's temporary table."""
         try:
             async with self._store.scratch() as db:
                 await self._drop(db)
         except InventoryError:
-            return  # It goes with the connection, and the error that led here says more.
+            return  # The table goes with the connection, and the first error says more.
 
     async def _drop(self, db: Connection) -> None:
         await self._unguard(db)

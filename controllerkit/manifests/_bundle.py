@@ -85,17 +85,17 @@ async def generate(
     settings = container_settings(env or {}, env_from, requests or {}, limits or {})
     install = Install(name, namespace, image, replicas, tuple(command), settings)
     if fleet and manager.fleet is None:
-        raise ValueError("the manager has no fleet")
-    rights = await Roles.of(manager, namespace, kinds, members=fleet)
-    servers = Servers(install, rights, manager.namespaces or None)
+        raise ValueError("the manager has no fleet; give it fleet=, or leave this option out")
+    roles = await Roles.of(manager, namespace, kinds, members=fleet)
+    servers = Servers(install, roles, manager.namespaces or None)
     notes: list[str] = []
     objects = [
-        *definitions(rights, servers, crds, notes),
+        *definitions(roles, servers, crds, notes),
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": install.metadata()},
-        *rights.objects(name),
+        *roles.objects(name),
     ]
     if not fleet:
-        objects += servers.supports()
+        objects += servers.services_and_certificate()
         objects += workload(install, manager, servers.listeners, notes)
         objects += servers.configurations
         if manager.fleet is not None:
@@ -103,12 +103,12 @@ async def generate(
     for each in objects:
         if each["kind"] != "CustomResourceDefinition":
             each["metadata"]["labels"] = install.labels()
-    for kind, place in rights.catalogue.guessed.items():
+    for kind, place in roles.catalogue.guessed.items():
         notes.append(
             f'the roles take {kind} to be namespaced and its plural to be "{place.plural}"; '
             "if not, give the kind as a class"
         )
-    if manager.builder is not None and not rights.built:
+    if manager.builder is not None and not roles.built:
         notes.append(
             "the roles lack what the builder's controllers need; add its kinds with --kind"
         )

@@ -5,20 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controllerkit._text import suggestion
-from controllerkit.objects import Quantity
+from controllerkit.objects import CONTAINER_RESOURCES, Quantity, is_container_resource
 
 Json = dict[str, Any]
 
 _VARIABLE = re.compile(r"[-._a-zA-Z][-._a-zA-Z0-9]*")
 _SOURCE = re.compile(r"(secret|configmap)/([a-z0-9](?:[-a-z0-9.]{0,251}[a-z0-9])?)")
 _REFERENCES = {"secret": "secretRef", "configmap": "configMapRef"}
-_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 # No limits by default: the memory that caches need depends on the cluster.
 _REQUESTS = {"cpu": "100m", "memory": "128Mi"}
 
 
 def literal(text: str) -> str:
-    """The kubelet expands `$(NAME)` in commands and variables, and reads `$$` as one `$`."""
+    """Escape `$` as `$$`, since the kubelet expands `$(NAME)` in commands and variables."""
     return text.replace("$", "$$")
 
 
@@ -55,10 +54,9 @@ def _source(source: str) -> Json:
 
 def _amounts(given: Mapping[str, str]) -> dict[str, str]:
     for name, amount in given.items():
-        if name not in _RESOURCES and "/" not in name and not name.startswith("hugepages-"):
-            raise ValueError(
-                f"{name!r} is not a container's resource{suggestion(name, _RESOURCES)}"
-            )
+        if not is_container_resource(name):
+            hint = suggestion(name, CONTAINER_RESOURCES)
+            raise ValueError(f"{name!r} is not a container's resource{hint}")
         if Quantity(amount) < Quantity(0):
             raise ValueError(f"{name} cannot be negative, as {amount} is")
     return {name: str(amount) for name, amount in given.items()}

@@ -11,7 +11,7 @@ from controllerkit.objects import Kind, KindInfo, Resource, crd_name
 
 
 class Converted(NamedTuple):
-    """A kind's classes with its hub first, and what its CRD needs to reach their converters."""
+    """A kind that has converters: its classes, conversion hub first, and its CRD's settings."""
 
     classes: list[type[Resource]]
     address: Json
@@ -19,25 +19,25 @@ class Converted(NamedTuple):
 
 
 class Servers:
-    """The runnables that have `port`, `cert_dir` and `configurations`, and the `kinds` they judge.
+    """A manager's webhook servers: the runnables with `port`, `cert_dir` and `configurations`.
 
-    cert-manager issues their one certificate, and puts its authority into the configurations and
-    into the CRDs of the `converted` kinds.
+    `kinds` are the kinds that they review. cert-manager issues one certificate for all of them, and
+    injects its CA into the webhook configurations and into the CRDs of the `converted` kinds.
     """
 
-    def __init__(self, install: Install, rights: Roles, namespaces: Sequence[str] | None) -> None:
+    def __init__(self, install: Install, roles: Roles, namespaces: Sequence[str] | None) -> None:
         self.kinds: list[Kind] = []
         self.listeners: list[Listener] = []
         self.configurations: list[Json] = []
         self.converted: list[Converted] = []
         self._install = install
-        self._catalogue = rights.catalogue
+        self._catalogue = roles.catalogue
         self._admitting: list[Listener] = []
-        for each in rights.runnables:
+        for each in roles.runnables:
             if all(hasattr(each, name) for name in ("port", "cert_dir", "configurations")):
                 self._add(each, namespaces)
 
-    def supports(self) -> list[Json]:
+    def services_and_certificate(self) -> list[Json]:
         if not self.listeners:
             return []
         install, name = self._install, self._install.webhooks_name
@@ -45,9 +45,10 @@ class Servers:
         if self._admitting:
             services[name] = {"selector": install.labels(), "ports": _ports(self._admitting)}
         if converting := [each for each in self.listeners if each.converts]:
-            # A Pod is ready once its caches are, and they need conversion: so this Service includes
-            # unready Pods. Admission must not share it, since it also keeps terminating ones.
-            # Its selector passes over the Pods of an earlier release that lack a version.
+            # A Pod is ready only once its caches have synced, and syncing needs conversion, so this
+            # Service must include unready Pods. That also includes terminating Pods, so admission
+            # has a Service of its own. The version labels in the selector exclude Pods of an
+            # earlier release that cannot convert every version.
             versions = {key: value for each in converting for key, value in each.converts.items()}
             services[install.conversion_name] = {
                 "selector": install.labels() | versions,

@@ -10,10 +10,10 @@ Json = dict[str, Any]
 
 
 def moved_entries(obj: Json) -> list[Json] | None:
-    """The object's entries, all in its own version; `None` if they are so already.
+    """The object's `managedFields`, rewritten to its `apiVersion`; `None` if none is older.
 
-    A field that has the same path in both versions keeps its managers. One that has moved or gone
-    loses them, since only the converter knows where it went.
+    A field that has the same path in both versions keeps its managers. A field that has moved or
+    gone loses them, since only the converter knows where it went.
     """
     version, entries = obj["apiVersion"], obj["metadata"].get("managedFields") or []
     if all(entry.get("apiVersion") == version for entry in entries):
@@ -33,7 +33,10 @@ def moved_entries(obj: Json) -> list[Json] | None:
 
 
 def _existing(fields: Json, value: Any) -> Json:
-    """The part of a field set that names what `value` has. An empty set owns a value whole."""
+    """The part of a `fieldsV1` set that names fields which `value` has.
+
+    An empty set means that the manager owns the whole value.
+    """
     result = {}
     for step, inner in fields.items():
         if not step.startswith("f:"):
@@ -48,7 +51,7 @@ def _existing(fields: Json, value: Any) -> Json:
 
 def _union(one: Json, other: Json) -> Json:
     if not one or not other:
-        # One side owns this field itself, which beside children is written as ".".
+        # An empty set owns the field itself. Next to child fields, `fieldsV1` writes that as ".".
         children = one or other
         return {".": {}, **children} if children else {}
     return one | {

@@ -1,19 +1,22 @@
 """Rewrites every object of a kind in its storage version, so that an old version can be dropped.
 
-It keeps no state: a rewrite of what is already migrated stores nothing, so a run that was killed
-is simply run again. The server does not check `storedVersions`, and dropping a version with one
-object left in it breaks every list. So that field is trimmed last, and only if nothing failed.
+A migration keeps no state. Rewriting an object that is already migrated stores nothing, so a run
+that was killed is simply run again. The server never checks `storedVersions` against etcd, and
+dropping a version with one object left in it breaks every list. So that field is trimmed last, and
+only if no object failed.
 """
 
 import asyncio
 import base64
 import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
-from controllerkit._tasks import deadline
+from controllerkit._tasks import deadline, together
 from controllerkit._text import printable
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import (
@@ -28,6 +31,7 @@ from controllerkit.errors import (
 from controllerkit.migration._owners import moved_entries
 from controllerkit.objects import GVK, Key, Kind, ListOptions, kind_info
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 _CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
@@ -35,7 +39,7 @@ _WORKERS = 8
 _ATTEMPTS = 20
 _PAGE_SIZE = 500
 _MOST_FAILURES = 20
-_PATIENCE_SECONDS = 60
+_STORAGE_VERSION_SECONDS = 60
 
 
 class _Names(msgspec.Struct):
@@ -63,18 +67,23 @@ async def migrate_storage(
     name, spec = definition["metadata"]["name"], definition["spec"]
     [storage] = [version for version in spec["versions"] if version["storage"]]
     if not storage["served"]:
-        raise ConfigError(f"{name} does not serve {storage['name']}, its storage version")
-    resource = await _once_stored_as(
+        raise ConfigError(
+            f"{name} does not serve {storage['name']}, its storage version; "
+            "set served: true on that version"
+        )
+    resource = await _wait_for_storage_version(
         client, GVK(spec["group"], storage["name"], spec["names"]["kind"])
     )
     keys = await _keys(client, resource)
     await _rewrite_all(client, resource, keys, progress or (lambda done, total: None))
-    await _trim(client, definition, storage["name"])
+    trim = partial(_trim_stored_versions, client, definition, storage["name"])
+    if not await _retry_conflicts(trim):
+        raise Conflict(f"the CRD {name} changed meanwhile; migrate again", 409, "Conflict")
     return len(keys)
 
 
 async def _definition(client: Client, kind: Kind) -> Json:
-    # A class tells its CRD's name by itself, also if its own version is no longer served.
+    # A class gives its CRD's name without discovery, so its own version need not be served.
     found = kind_info(kind) or await client.resolve(kind)
     name = f"{found.plural}.{found.gvk.group}".rstrip(".")
     if (definition := await client.get(_CRD, name)) is None:
@@ -82,11 +91,11 @@ async def _definition(client: Client, kind: Kind) -> Json:
     return definition
 
 
-async def _once_stored_as(client: Client, gvk: GVK) -> ApiResource:
-    """Wait until the server has taken in the CRD's storage version. Discovery has a hash of it."""
+async def _wait_for_storage_version(client: Client, gvk: GVK) -> ApiResource:
+    """Wait until the server writes this version, which `storageVersionHash` in discovery shows."""
     wanted = base64.b64encode(hashlib.sha256(str(gvk).encode()).digest()[:8]).decode()
     overdue = WaitTimeout(f"the API server does not yet store {gvk.kind} as {gvk.version}")
-    async with deadline(_PATIENCE_SECONDS, lambda: overdue):
+    async with deadline(_STORAGE_VERSION_SECONDS, lambda: overdue):
         while True:
             try:
                 resource = await client.resolve(gvk, refresh=True)
@@ -102,7 +111,7 @@ async def _once_stored_as(client: Client, gvk: GVK) -> ApiResource:
 
 
 async def _keys(client: Client, resource: ApiResource) -> list[Key]:
-    """All keys first, since a list's continue token would expire during a long migration."""
+    """List all keys up front, since a continue token would expire during a long migration."""
     keys: list[Key] = []
     options = ListOptions(limit=_PAGE_SIZE)
     while True:
@@ -127,7 +136,7 @@ async def _rewrite_all(
             if len(failures) >= _MOST_FAILURES:
                 return
             try:
-                await _rewrite(client, resource.gvk, key)
+                await _retry_conflicts(partial(_rewrite, client, resource.gvk, key))
             except ApiError as error:
                 failures.append(printable(f"{key}: {error}"))
             else:
@@ -136,12 +145,7 @@ async def _rewrite_all(
 
     progress(0, len(keys))
     waiting = iter(keys)
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_WORKERS):
-                group.create_task(work(waiting))
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    await together(work(waiting) for _ in range(_WORKERS))
     if failures:
         raise Error(
             f"{len(keys) - done} of {len(keys)} {resource} are not migrated, so the old versions "
@@ -150,41 +154,35 @@ async def _rewrite_all(
 
 
 async def _rewrite(client: Client, gvk: GVK, key: Key) -> None:
-    """A patch that changes nothing is still stored, if the object was in another version."""
-    for attempt in range(1, _ATTEMPTS + 1):
-        if (obj := await client.get(gvk, key)) is None:
-            return
-        metadata = {"resourceVersion": obj["metadata"]["resourceVersion"]}
-        if (entries := moved_entries(obj)) is not None:
-            metadata["managedFields"] = entries
-        try:
-            await client.patch(gvk, key, {"metadata": metadata})
-        except NotFound:
-            return
-        except Conflict:
-            if attempt == _ATTEMPTS:
-                raise
-        else:
-            return
+    """The server stores even a patch that changes nothing, if the object is in an old version."""
+    if (obj := await client.get(gvk, key)) is None:
+        return
+    metadata = {"resourceVersion": obj["metadata"]["resourceVersion"]}
+    if (entries := moved_entries(obj)) is not None:
+        metadata["managedFields"] = entries
+    with suppress(NotFound):
+        await client.patch(gvk, key, {"metadata": metadata})
 
 
-async def _trim(client: Client, began: Json, version: str) -> None:
+async def _trim_stored_versions(client: Client, began: Json, version: str) -> bool:
+    """Leave only `version` in `storedVersions`. Return false if the CRD is no longer `began`."""
     name = began["metadata"]["name"]
-    for attempt in range(1, _ATTEMPTS + 1):
-        now = await client.get(_CRD, name)
-        # The storage version may have been changed and changed back, which only this would show.
-        if now is None or any(
-            now["metadata"][field] != began["metadata"][field] for field in ("uid", "generation")
-        ):
-            raise Conflict(f"the CRD {name} changed meanwhile; migrate again", 409, "Conflict")
-        if now["status"]["storedVersions"] == [version]:
-            return
+    now = await client.get(_CRD, name)
+    # Someone may have changed the storage version and changed it back. Only the generation
+    # shows that.
+    if now is None or any(
+        now["metadata"][field] != began["metadata"][field] for field in ("uid", "generation")
+    ):
+        return False
+    if now["status"]["storedVersions"] != [version]:
         guard = {"resourceVersion": now["metadata"]["resourceVersion"]}
         patch = {"metadata": guard, "status": {"storedVersions": [version]}}
-        try:
-            await client.patch(_CRD, name, patch, subresource="status")
-        except Conflict:
-            if attempt == _ATTEMPTS:
-                raise
-        else:
-            return
+        await client.patch(_CRD, name, patch, subresource="status")
+    return True
+
+
+async def _retry_conflicts(step: Callable[[], Awaitable[T]]) -> T:
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(Conflict):
+            return await step()
+    return await step()

@@ -38,7 +38,7 @@ from controllerkit.objects._meta import (
     OwnerReference,
 )
 from controllerkit.objects._options import ListOptions
-from controllerkit.objects._quantity import Quantity
+from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_container_resource
 from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
@@ -47,6 +47,7 @@ from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import first_document
 
 __all__ = [
+    "CONTAINER_RESOURCES",
     "CONVERSION_PATH",
     "GVK",
     "SELECTABLE",
@@ -87,6 +88,7 @@ __all__ = [
     "from_dict",
     "guess_plural",
     "gvk_of",
+    "is_container_resource",
     "item_key",
     "item_origins",
     "json_patch",

@@ -88,8 +88,8 @@ def check_versions(classes: Sequence[type[Resource]]) -> None:
         for keyword in ("plural", "scope"):
             if getattr(declared, keyword) != getattr(first, keyword):
                 raise TypeError(f"{both} are versions of one kind, and need the same {keyword}=")
-        if (twin := by_version.setdefault(declared.gvk.version, cls)) is not cls:
-            raise TypeError(f"{twin.__name__} and {cls.__name__} are both {declared.gvk}")
+        if (other := by_version.setdefault(declared.gvk.version, cls)) is not cls:
+            raise TypeError(f"{other.__name__} and {cls.__name__} are both {declared.gvk}")
 
 
 def webhook_address(client_config: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -111,8 +111,8 @@ def _checked(cls: type[Resource]) -> type[Resource]:
 
 
 def _check_same_schemas(classes: list[type[Resource]], versions: list[Json]) -> None:
-    """Without a webhook the server only relabels an object, and prunes what the schema lacks."""
-    shapes = [_undescribed(version["schema"]["openAPIV3Schema"]) for version in versions]
+    """Refuse differing schemas: with no webhook, the server would prune what a version lacks."""
+    shapes = [_without_descriptions(version["schema"]["openAPIV3Schema"]) for version in versions]
     for cls, shape in zip(classes, shapes, strict=True):
         if shape != shapes[0]:
             raise TypeError(
@@ -122,19 +122,21 @@ def _check_same_schemas(classes: list[type[Resource]], versions: list[Json]) -> 
             )
 
 
-def _undescribed(schema: Json) -> Json:
+def _without_descriptions(schema: Json) -> Json:
     result = {key: value for key, value in schema.items() if key != "description"}
     for key in result.keys() & {"items", "additionalProperties"}:
-        result[key] = _undescribed(result[key])
+        result[key] = _without_descriptions(result[key])
     if "properties" in result:
-        result["properties"] = {k: _undescribed(v) for k, v in result["properties"].items()}
+        result["properties"] = {
+            k: _without_descriptions(v) for k, v in result["properties"].items()
+        }
     if "required" in result:
         result["required"] = sorted(result["required"])
     return result
 
 
 def _merged_names(names: Json, more: Json) -> Json:
-    """Short names and categories belong to the kind, whichever version declares them."""
+    """Merge the short names and categories of all versions, since a CRD has one list of each."""
     return more | {
         key: list(dict.fromkeys([*value, *more.get(key, ())]))
         for key, value in names.items()
@@ -196,7 +198,7 @@ def _version(cls: type[Resource], *, storage: bool) -> Json:
 
 
 def _selectable(fields: Sequence[str], schema: Json) -> list[Json]:
-    """A path may be written as in a field selector, without its first dot."""
+    """A version's `selectableFields`. As in a field selector, a path may omit its first dot."""
     paths = list(dict.fromkeys(f".{field.removeprefix('.')}" for field in fields))
     if len(paths) > _MAX_SELECTABLE:
         raise Unfit(f"selectable_fields takes at most {_MAX_SELECTABLE} paths")

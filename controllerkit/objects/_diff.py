@@ -1,8 +1,9 @@
 """Comparing JSON values: which fields changed, which patch makes a change, and whose change it is.
 
-Reading an object into a class and writing it back is not neutral: defaults appear, nulls vanish and
-times are respelt. Others also write meanwhile. So both kinds of patch take three values: the edits
-are found between `before` and `after`, and are then addressed to `stored`, the server's own form.
+Reading an object into a class and writing it back changes it: defaults appear, nulls vanish and
+times are reformatted. Others also write meanwhile. So both kinds of patch take three values: the
+edits are found between `before` and `after`, and are then addressed to `stored`, the server's own
+form.
 """
 
 from collections.abc import Iterable, Iterator
@@ -49,8 +50,7 @@ def json_pointer(path: Iterable[object]) -> str:
 
 def json_patch(stored: Any, before: Any, after: Any, path: str = "") -> Iterator[Object]:
     """The JSON patch operations that do to `stored` what turned `before` into `after`."""
-    # To Python, True equals 1.
-    if before == after and (after is _ABSENT or _canonical(before) == _canonical(after)):
+    if before is after or same_json(before, after):
         return
     if after is _ABSENT:
         if stored is not _ABSENT:
@@ -144,17 +144,22 @@ def within_body(old: Any, new: Any, sent: Any, merges_lists: bool) -> bool:
 
 
 def item_key(item: Any, *, across_edits: bool = False) -> str:
-    """What tells a list's item from the others, or "". Only a schema knows, so this is a guess.
+    """A list item's merge key and its value, or "". Without the schema this is a guess.
 
     By default it is the field that the server usually merges by. A program may edit that field and
-    still mean the same item, as when it moves a mount. So `across_edits` goes only by fields that
-    name an item, and `type` names only a condition.
+    still mean the same item, as when it changes a `mountPath`. So `across_edits` uses only fields
+    that name an item, and `type` only for a condition.
     """
     if isinstance(item, dict):
         for name in _NAMING_KEYS if across_edits else _MERGE_KEYS:
             if name in item and not (across_edits and name == "type" and "status" not in item):
                 return f"{name}={item[name]!r}"
     return ""
+
+
+def same_json(one: Any, other: Any) -> bool:
+    """Whether two values are equal as JSON. `==` is not enough, since `True == 1` in Python."""
+    return bool(one == other) and _canonical(one) == _canonical(other)
 
 
 def _all(type_: type, *values: Any) -> bool:

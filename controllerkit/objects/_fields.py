@@ -9,8 +9,9 @@ _TERMS = re.compile(r"(?:\\.?|[^\\,])+", re.DOTALL)
 _TERM = re.compile(r"([^=!,\\]+)(!=|==|=)((?:\\[\\,=]|[^\\,=])*)")
 _PATH = re.compile(r"[^\s=!,\\]+")
 
-# Built-in kinds select on Go values, which have a zero where JSON has nothing, and a few of their
-# selectors are not paths. Each entry: the kind, the paths to try, and the zero.
+# The server selects built-in kinds on Go structs, where a missing field has a zero value, and a few
+# of their selectors are not JSON paths. Each entry has the kind, the paths to try, and the zero
+# value.
 SELECTABLE = {
     "spec.hostNetwork": ("Pod", ("spec.hostNetwork",), "false"),
     "spec.host": ("Pod", ("spec.nodeName",), ""),

@@ -14,7 +14,7 @@ from controllerkit.objects._struct import INLINE, WITH_INLINE_FIELD
 
 
 def gatherer(cls: type[Any]) -> Callable[[Any], None] | None:
-    """What changes the decoded JSON of `cls` in place; `None` if it holds no inline field."""
+    """A function that edits the decoded JSON of `cls` in place; `None` without inline fields."""
     if not WITH_INLINE_FIELD:
         return None
     root = types.type_info(cls)

@@ -97,7 +97,7 @@ def _files(path: Path) -> Iterator[tuple[bytes, str]]:
 
 
 def _documents(text: str) -> list[tuple[int, Any]]:
-    """JSON is tried first, since YAML has no documents in a row and no escaped surrogate pairs."""
+    """Parse as JSON first: YAML refuses concatenated JSON objects and escaped surrogate pairs."""
     as_json = None
     if re.match(r"\s*[{[]", text):
         try:
@@ -109,12 +109,12 @@ def _documents(text: str) -> list[tuple[int, Any]]:
     try:
         return list(_yaml_documents(text))
     except YamlError as error:
-        # The parser that came further has met the real mistake.
+        # Report the error of the parser that got further, which is the likelier format.
         raise as_json if as_json and as_json.line > error.line else error from None
 
 
 def _yaml_documents(text: str) -> Iterator[tuple[int, Any]]:
-    # kubectl ends the last line, which shows in a block of text at the end of a file.
+    # kubectl adds a missing final newline, which changes a block scalar at the end of a file.
     for node in yaml_nodes(text if text.endswith("\n") else text + "\n"):
         _check_separated(node)
         yield node.line, value_of(node)

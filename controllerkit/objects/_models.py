@@ -15,7 +15,8 @@ from controllerkit.objects._stored import stored_time
 
 _VERSIONED = re.compile(r"([A-Za-z]*?)(V\d+(?:(?:alpha|beta)\d+)?)(\w+)")
 _OPERATION = re.compile(r"(?:create|read)_(?:namespaced_)?(\w+)")
-# These are sent only to a subresource in another group, so no generated API tells their own.
+# These kinds are sent only to a subresource in another group, so no generated API reveals their own
+# group.
 _SUBRESOURCE_KINDS = (
     GVK("autoscaling", "v1", "Scale"),
     GVK("policy", "v1", "Eviction"),

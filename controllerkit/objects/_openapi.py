@@ -104,7 +104,7 @@ class SchemaBuilder:
         """The schema of a whole object."""
         schema = self._struct(cls, "")
         if "status" in schema["properties"]:
-            # An object is created without its status, and has none until its controller says so.
+            # An object is created without a status, so `status` can have no default.
             schema["properties"]["status"].pop("default", None)
             if "status" in schema.get("required", ()):
                 raise Unfit("status: new objects have none, so declare it `... | None = None`")
@@ -218,7 +218,11 @@ def _is_optional(annotation: Any) -> bool:
 
 
 def _int_or_string(members: list[Json]) -> Json:
-    """A bound or a pattern binds only values of its own type. An enum or a format binds all."""
+    """The schema of `int | str`, with each member's constraints.
+
+    A bound or a pattern applies only to values of its own type, so it can stay. An enum or a format
+    would apply to both types, so a string enum becomes a pattern and the rest is dropped.
+    """
     schema: Json = to_json(_INT_OR_STRING)
     if len(members) == 2:
         for member in members:

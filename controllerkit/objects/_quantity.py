@@ -6,6 +6,7 @@ import re
 from decimal import Decimal
 from typing import TypeAlias
 
+CONTAINER_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _NUMBER = r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))"
 _SYNTAX = re.compile(_NUMBER + r"(?:([KMGTPE]i)|[eE]([+-]?[0-9]{1,10})|([numkMGTPE]))?")
 _LOOSE_EXPONENT = re.compile(f"{_NUMBER}[eE]{_NUMBER}")
@@ -112,7 +113,7 @@ class Quantity:
         return self * -1
 
     def _result(self, value: Decimal) -> "Quantity":
-        """Spell a result with the largest suffix that leaves a whole number."""
+        """Format a result with the largest suffix that leaves a whole number."""
         value = _parse(str(value))
         if not value or value.adjusted() > 20:
             return Quantity(value or 0)
@@ -129,6 +130,11 @@ class Quantity:
 
 
 _AMOUNTS = (Quantity, str, int, float, Decimal)
+
+
+def is_container_resource(name: str) -> bool:
+    """Whether a container's `requests` and `limits` may have this key."""
+    return name in CONTAINER_RESOURCES or "/" in name or name.startswith("hugepages-")
 
 
 def stored_quantity(amount: _Amount) -> Quantity:

@@ -103,7 +103,8 @@ class Resource(Struct):
                 declared = declared._replace(gvk=gvk)
             else:
                 declared = Declaration(gvk, guess_plural(gvk.kind))
-        # A new version that is derived from a retired one must not be born retired.
+        # `deprecated` and `served` are not inherited, since a new version often subclasses the old
+        # one.
         declared = declared._replace(deprecated=None, served=True)._replace(**keywords)
         if not isinstance(declared.deprecated, str | None):
             raise TypeError(f'class {name}: deprecated takes a warning\'s text, such as "use v2"')

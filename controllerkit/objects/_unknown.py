@@ -10,13 +10,12 @@ from typing import Any
 import msgspec
 
 from controllerkit.objects._decode import decoder
-from controllerkit.objects._diff import item_key
+from controllerkit.objects._diff import item_key, same_json
 from controllerkit.objects._encode import to_dict, to_json
 from controllerkit.objects._kinds import Kind
 from controllerkit.objects._struct import INLINE
 
 _TYPE = ("apiVersion", "kind")
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +32,7 @@ def keep_unknown(kind: Kind, stored: dict[str, Any], new: dict[str, Any]) -> dic
 
 
 class _Set(list[Any]):
-    """A set as it is written: sorted, so its positions are not those of the stored list."""
+    """The JSON of a Python set. It is sorted, so its positions differ from the stored list's."""
 
 
 def _mark_sets(value: Any, known: Any) -> Any:
@@ -55,8 +54,9 @@ def _mark_sets(value: Any, known: Any) -> Any:
 
 
 def _restore(stored: Any, known: Any, new: Any) -> Any:
-    if _same(new, known):
-        # What was not touched keeps its spelling, or a custom resource would change.
+    if same_json(new, known):
+        # Send an untouched value exactly as stored. For a custom resource, another spelling of the
+        # same value counts as a change.
         return to_json(stored)
     if isinstance(known, _Set) and isinstance(stored, list):
         return _restore_set(stored, known, new)
@@ -67,7 +67,7 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
         result = {
             name: value
             for name, value in new.items()
-            if name in stored or name not in known or not _same(value, known[name])
+            if name in stored or name not in known or not same_json(value, known[name])
         }
         for name, value in stored.items():
             if name not in known:
@@ -82,11 +82,6 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
             for at, item in enumerate(new)
         ]
     return new
-
-
-def _same(one: Any, other: Any) -> bool:
-    """To Python alone, `True` equals 1."""
-    return bool(one == other) and _canonical(one) == _canonical(other)
 
 
 def _restore_set(stored: list[Any], known: list[Any], new: Any) -> Any:

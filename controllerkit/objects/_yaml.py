@@ -20,8 +20,8 @@ _MAX_ALIASED_VALUES = 1_000_000
 _CHARACTERS_PER_VALUE = 64
 _CORE_TAGS = {"!", *(TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
 
-# Mistakes that are hard to see, and that the parser describes in its own terms only.
-_SLIPS = (
+# Mistakes that are hard to see in an editor, and for which the parser's message does not help.
+_COMMON_MISTAKES = (
     (r" *\t\s*[^#\s]", "is indented with a tab; indent with spaces"),
     (r" *\xa0|[^#\"']*:\xa0", "has a no-break space (U+00A0); retype it as a plain one"),
     (r"```", "is a Markdown fence; remove it"),
@@ -85,18 +85,18 @@ def _parse(data: bytes, first_line: int, composer: "_Composer") -> Iterator[Yaml
         cause = re.sub(r" '[^']{3,}'$", "", error.problem or "it does not parse")
         if error.context and error.context_mark:
             cause += f" ({error.context} from line {error.context_mark.line + first_line})"
-        failure = _slip(data, line, first_line)
+        failure = _common_mistake(data, line, first_line)
         raise failure or YamlError(f"not valid YAML: {cause}", line + first_line, column) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + first_line
         raise YamlError(f"not valid YAML: {error.reason}", line) from None
 
 
-def _slip(data: bytes, failed_at: int, first_line: int) -> YamlError | None:
-    """A known slip on the line where parsing failed, or on the one before."""
+def _common_mistake(data: bytes, failed_at: int, first_line: int) -> YamlError | None:
+    """The error for a common mistake on the line where parsing failed, or on the one before."""
     start = max(failed_at - 1, 0)
     for number, line in enumerate(data.splitlines()[start : failed_at + 1], start + first_line):
-        for pattern, cause in _SLIPS:
+        for pattern, cause in _COMMON_MISTAKES:
             if re.match(pattern, line.decode()):
                 return YamlError(f"not valid YAML: line {number} {cause}", number)
     return None

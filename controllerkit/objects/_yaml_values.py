@@ -123,7 +123,7 @@ def _resolve(text: str) -> Any:
 
 
 def _in_json(value: Any, line: int) -> Any:
-    """A number after its way through Go's JSON, where whole numbers of 64 bits are integers."""
+    """A number as Go's JSON round trip leaves it: a whole one that fits 64 bits is an integer."""
     if type(value) is float:
         if not math.isfinite(value):
             raise YamlError(f"JSON cannot hold the number {value}", line)
@@ -162,7 +162,7 @@ def _key(node: YamlNode) -> str:
 
 
 def _float_key(number: float) -> str:
-    """Go writes the shortest digits that tell this number apart from others of 32 bits."""
+    """A float as Go writes a key: with the fewest digits that identify it as a float32."""
 
     def single(value: float) -> float:
         try:

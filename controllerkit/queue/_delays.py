@@ -11,7 +11,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Delays(Generic[K]):
-    """Calls `ready(key)` at the time in `due[key]`. Deleting a key from `due` calls that off."""
+    """Calls `ready(key)` at the time in `due[key]`. Deleting a key from `due` cancels that."""
 
     def __init__(self, ready: Callable[[K], None]) -> None:
         self.due: dict[K, float] = {}
@@ -28,7 +28,7 @@ class Delays(Generic[K]):
             return
         self.due[key] = when
         heapq.heappush(self._heap, (when, next(self._order), key))
-        # Delays that were called off stay in the heap; a busy key must not pile them up.
+        # Cancelled delays stay in the heap. Rebuild it, so that a busy key cannot pile them up.
         if len(self._heap) > 2 * len(self.due) + 64:
             self._heap = [(due, next(self._order), key) for key, due in self.due.items()]
             heapq.heapify(self._heap)

@@ -15,7 +15,7 @@ from controllerkit.variants._marks import (
     TARGET_ANNOTATION,
     Identity,
     annotations_of,
-    is_claim,
+    is_ownership_mark,
     labels_of,
 )
 from controllerkit.variants._traffic import Survey, relabelled, route
@@ -41,10 +41,10 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
     spec = copy.deepcopy(source["spec"])
     spec.pop("paused", None)
     spec["replicas"] = file.replicas
-    # A selector is immutable. This one holds whatever the file or the source later become.
+    # A selector is immutable, so use one that stays valid however the file or the source change.
     spec["selector"] = {"matchLabels": {ID_LABEL: marks[ID_LABEL]}}
     template = spec["template"]
-    annotations = _unclaimed(annotations_of(template))
+    annotations = _without_ownership_marks(annotations_of(template))
     template["metadata"] = {"labels": routing.labels}
     if annotations:
         template["metadata"]["annotations"] = annotations
@@ -55,7 +55,11 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
             raise changes.where.error(f"Deployment {name} has no such container{hint}")
         _change(containers[container], changes)
 
-    labels = {k: v for k, v in _unclaimed(labels_of(source)).items() if k not in routing.withheld}
+    labels = {
+        k: v
+        for k, v in _without_ownership_marks(labels_of(source)).items()
+        if k not in routing.withheld
+    }
     notes = {SOURCE_ANNOTATION: name, TARGET_ANNOTATION: file.target}
     if file.label_changes:
         notes[LABELS_ANNOTATION] = ",".join(sorted(file.label_changes))
@@ -66,16 +70,16 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
             "name": identity.name(name),
             "namespace": source["metadata"]["namespace"],
             "labels": relabelled(labels, file.label_changes) | marks,
-            "annotations": _unclaimed(annotations_of(source)) | notes,
+            "annotations": _without_ownership_marks(annotations_of(source)) | notes,
         },
         "spec": spec,
     }
-    hazards = _hazards(template, labels_of(source["spec"]["template"]))
-    return Clone(source, body, routing.services, [*routing.warnings, *dict.fromkeys(hazards)])
+    side_effects = _side_effects(template, labels_of(source["spec"]["template"]))
+    return Clone(source, body, routing.services, [*routing.warnings, *dict.fromkeys(side_effects)])
 
 
-def _unclaimed(marks: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in marks.items() if not is_claim(key)}
+def _without_ownership_marks(marks: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in marks.items() if not is_ownership_mark(key)}
 
 
 def _containers(pod: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -107,7 +111,7 @@ def _put(holder: dict[str, Any], key: str, value: object) -> None:
         holder.pop(key, None)
 
 
-def _hazards(template: Mapping[str, Any], original: Mapping[str, str]) -> Iterator[str]:
+def _side_effects(template: Mapping[str, Any], original: Mapping[str, str]) -> Iterator[str]:
     """What a copied Pod still shares with the source's Pods, or loses with their labels."""
     pod = template["spec"]
     for volume in pod.get("volumes", ()):

@@ -5,15 +5,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from controllerkit._text import suggestion
-from controllerkit.objects import ListOptions, Quantity, Selector, as_key
-from controllerkit.variants._marks import PREFIX, is_claim
+from controllerkit.objects import (
+    CONTAINER_RESOURCES,
+    ListOptions,
+    Quantity,
+    Selector,
+    as_key,
+    is_container_resource,
+)
+from controllerkit.variants._marks import PREFIX, is_ownership_mark
 from controllerkit.variants._yaml import Node, load, quoted
 
 _OF_CONTAINERS = ("image", "env", "resources", "command", "args")
 CHANGES = ("replicas", *_OF_CONTAINERS, "labels")
 _TOP_LEVEL = ("experiment", "variant", "target", "allow", "traffic", "changes")
 _TRAFFIC = ("isolated", "shared")
-_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 _ENV_NAME = re.compile(r"[ -<>-~]+")
 
 
@@ -54,14 +60,14 @@ class VariantFile:
 
 def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) -> VariantFile:
     """Read a variant file, or raise `VariantError` with the file, the line and the cause."""
-    ceiling = _callers_allowlist(allow)
+    callers = _callers_allowlist(allow)
     top = load(source, file).fields(_TOP_LEVEL, required=("experiment", "variant", "target"))
     listed = set(CHANGES)
     if "allow" in top:
         listed = {_one_of(item, CHANGES) for item in top["allow"].items()}
 
     def permit(change: str, node: Node) -> None:
-        for allowed, whose in ((ceiling, "the caller allows"), (listed, 'the file\'s "allow" has')):
+        for allowed, whose in ((callers, "the caller allows"), (listed, 'the file\'s "allow" has')):
             if change not in allowed:
                 rest = ", ".join(name for name in CHANGES if name in allowed)
                 has = f"only {rest}" if rest else "nothing"
@@ -85,8 +91,8 @@ def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) ->
             permit(change, value)
         containers[name] = _container(node, fields)
     return VariantFile(
-        _title(top["experiment"]),
-        _title(top["variant"]),
+        _name(top["experiment"]),
+        _name(top["variant"]),
         *_target(top["target"]),
         shared="traffic" in top and _one_of(top["traffic"], _TRAFFIC) == "shared",
         replicas=replicas,
@@ -105,7 +111,7 @@ def _callers_allowlist(allow: Iterable[str] | None) -> set[str]:
     return allowed
 
 
-def _title(node: Node) -> str:
+def _name(node: Node) -> str:
     text = node.text().strip()
     if not text or not text.isprintable() or len(text) > 1000:
         raise node.error("expected a name of 1 to 1000 printable characters on one line")
@@ -182,7 +188,7 @@ def _label(key: str, node: Node) -> str | None:
         Selector.parse({key: value or ""})
     except ValueError as error:
         raise node.error(str(error)[:400]) from None
-    if key.startswith(PREFIX) or (value is not None and is_claim(key)):
+    if key.startswith(PREFIX) or (value is not None and is_ownership_mark(key)):
         raise node.error("cannot be changed: it says which tool owns the variant")
     return value
 
@@ -196,8 +202,9 @@ def _variable(name: str, node: Node) -> str | None:
 
 
 def _quantity(resource: str, node: Node) -> str | None:
-    if resource not in _RESOURCES and "/" not in resource and not resource.startswith("hugepages-"):
-        hint = suggestion(resource[:80], _RESOURCES) or "; others are named as in example.com/gpu"
+    if not is_container_resource(resource):
+        hint = suggestion(resource[:80], CONTAINER_RESOURCES)
+        hint = hint or "; others are named as in example.com/gpu"
         raise node.error(f"unknown resource {quoted(resource)}{hint}")
     if node.is_null:
         return None

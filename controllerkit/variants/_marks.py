@@ -28,7 +28,7 @@ LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 # Keys by which a tool decides that an object is its own, to update or to prune.
-_CLAIMING_KEYS = {
+_OWNERSHIP_KEYS = {
     "app.kubernetes.io/instance",
     "app.kubernetes.io/managed-by",
     LAST_APPLIED,
@@ -39,7 +39,7 @@ _CLAIMING_KEYS = {
     "heritage",
     "release",
 }
-_CLAIMING_DOMAINS = (
+_OWNERSHIP_DOMAINS = (
     "applyset.kubernetes.io",
     "argocd.argoproj.io",
     "cattle.io",
@@ -93,10 +93,10 @@ class Identity:
         return self.name(source)
 
 
-def is_claim(key: str) -> bool:
+def is_ownership_mark(key: str) -> bool:
     """Whether this label or annotation ties an object to the tool that deployed it."""
     domain = "." + key.rpartition("/")[0]
-    return key in _CLAIMING_KEYS or any(domain.endswith("." + d) for d in _CLAIMING_DOMAINS)
+    return key in _OWNERSHIP_KEYS or any(domain.endswith("." + d) for d in _OWNERSHIP_DOMAINS)
 
 
 def labels_of(obj: Mapping[str, Any]) -> dict[str, str]:

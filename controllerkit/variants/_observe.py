@@ -10,7 +10,7 @@ from controllerkit.client import Client
 from controllerkit.objects import GVK, ListOptions
 from controllerkit.variants._errors import RolloutFailed
 from controllerkit.variants._marks import Identity
-from controllerkit.variants._readiness import Judge, Object, Readiness, Rollout
+from controllerkit.variants._readiness import Object, Readiness, Rollout, RolloutTracker
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
 from controllerkit.watch import Informer
 
@@ -28,7 +28,7 @@ class Observer:
         self._identity = identity
         self.scope = ListOptions(namespace=namespace, labels=identity.labels)
         self._expected = set(expected)
-        self._judge = Judge()
+        self._tracker = RolloutTracker()
 
     async def deployments(self) -> list[dict[str, Any]]:
         """The variant's Deployments."""
@@ -36,7 +36,8 @@ class Observer:
 
     async def probe(self) -> Readiness:
         """Ask the server."""
-        # Owners first, so that nothing is older than the object that it is judged against.
+        # List owners first, so that no ReplicaSet or Pod is older than the owner it is compared
+        # with.
         return self._assess(*[await self._list(kind) for kind in _KINDS])
 
     async def until_ready(self, on_progress: Callable[[Readiness], object] | None) -> Readiness:
@@ -52,7 +53,7 @@ class Observer:
                 changed.clear()
                 readiness = self._assess(*[cache.list() for cache in caches])
                 if readiness.failed:
-                    # The three caches move apart, and may together show what never was.
+                    # The three caches lag by different amounts, so confirm a failure on the server.
                     readiness = await self.probe()
                 previous, self.last = self.last, readiness
                 if on_progress is not None and readiness != previous:
@@ -74,7 +75,7 @@ class Observer:
         self._expected.update(own)
         return Readiness(
             tuple(
-                self._judge.assess(own[name], replica_sets, pods)
+                self._tracker.assess(own[name], replica_sets, pods)
                 if name in own
                 else Rollout(name, "failed", "it was deleted")
                 for name in sorted(self._expected)

@@ -22,7 +22,7 @@ from controllerkit.variants._marks import (
     TARGET_ANNOTATION,
     Identity,
     annotations_of,
-    is_claim,
+    is_ownership_mark,
     labels_of,
 )
 from controllerkit.variants._observe import Observer
@@ -36,9 +36,9 @@ from controllerkit.variants._writes import (
     Changes,
     Object,
     Stage,
+    dry_run_write,
     patch,
     patch_if_there,
-    rehearse,
 )
 from controllerkit.variants._yaml import MAX_BYTES
 
@@ -141,14 +141,14 @@ class Provisioner:
             added = {k: v for k, v in labels.items() if labels_of(live).get(k) != v}
             if not added:
                 return _typed([live])[0]
-            for key in filter(is_claim, added):
+            for key in filter(is_ownership_mark, added):
                 raise VariantError(f"cannot set {key}: it says which tool owns the variant")
             found = await survey(self._client, self._namespace)
             for holder in (live, live["spec"]["template"]):
-                for claimant in relabelling_changes(found, labels_of(holder), added):
-                    keys = ", ".join(sorted(claimant.keys & added.keys()))
+                for each in relabelling_changes(found, labels_of(holder), added):
+                    keys = ", ".join(sorted(each.keys & added.keys()))
                     raise VariantError(
-                        f"cannot set {keys}: it would change whether the selector of {claimant} "
+                        f"cannot set {keys}: it would change whether the selector of {each} "
                         "matches the variant"
                     )
             changes: Changes = {("metadata", "labels", k): v for k, v in added.items()}
@@ -259,7 +259,7 @@ class Provisioner:
         strays = await self._strays({each.body["metadata"]["name"] for each in clones})
         prepared: list[tuple[Plan, Object, Object]] = []
         for each in clones:
-            action, stored = await rehearse(self._client, self._identity, each.body)
+            action, stored = await dry_run_write(self._client, self._identity, each.body)
             plan = Plan(
                 source=Key.of(each.source),
                 variant=Key.of(each.body),

@@ -51,8 +51,8 @@ class Readiness:
         return "\n".join(lines) or "the variant has not been applied"
 
 
-class Judge:
-    """Assesses Deployments again and again, remembering which were seen replacing their Pods."""
+class RolloutTracker:
+    """Assesses Deployments repeatedly, and remembers which were seen replacing their Pods."""
 
     def __init__(self) -> None:
         self._replacing: set[tuple[str, int]] = set()
@@ -60,7 +60,7 @@ class Judge:
     def assess(
         self, deployment: Object, replica_sets: Sequence[Object], pods: Sequence[Object]
     ) -> Rollout:
-        """Judge a Deployment. ReplicaSets and Pods that are not its own are ignored."""
+        """Assess a Deployment. ReplicaSets and Pods that are not its own are ignored."""
         metadata, status = deployment["metadata"], deployment.get("status", {})
         desired = deployment["spec"].get("replicas", 1)
         updated, available = status.get("updatedReplicas", 0), status.get("availableReplicas", 0)
@@ -84,7 +84,7 @@ class Judge:
     def _problems(
         self, deployment: Object, replica_sets: Sequence[Object], pods: Sequence[Object]
     ) -> Iterator[tuple[bool, str]]:
-        """Yield (fatal, cause), for the newest revision only: an update may be the cure."""
+        """Yield (fatal, cause) for the newest revision only, since it may fix an older one."""
         revision = annotations_of(deployment).get(_REVISION)
         own = _owned(replica_sets, deployment)
         current = next((r for r in own if annotations_of(r).get(_REVISION) == revision), None)
@@ -98,7 +98,9 @@ class Judge:
         old = [pod for other in own if other is not current for pod in _owned(pods, other)]
         # Old Pods hold quota until they end, so a rollout that can retire them may yet fit.
         attempt = (deployment["metadata"]["uid"], deployment["metadata"]["generation"])
-        if any(_ending(pod) for pod in (*old, *new)) or (old and (new or _may_dip(deployment))):
+        if any(_terminating(pod) for pod in (*old, *new)) or (
+            old and (new or _allows_unavailable(deployment))
+        ):
             self._replacing.add(attempt)
         failure = _condition(current, "ReplicaFailure")
         short = current["spec"].get("replicas", 1) > current.get("status", {}).get("replicas", 0)
@@ -107,7 +109,7 @@ class Judge:
             fatal = _over_quota(message) and attempt not in self._replacing
             yield fatal, f"cannot create Pods: {message}"
         for pod in new:
-            if not _ending(pod):
+            if not _terminating(pod):
                 yield from _pod_problems(pod)
 
 
@@ -127,7 +129,7 @@ def _pod_problems(pod: Object) -> Iterator[tuple[bool, str]]:
         yield False, f"Pod {name} is not scheduled: {detail}"
 
 
-def _may_dip(deployment: Object) -> bool:
+def _allows_unavailable(deployment: Object) -> bool:
     """Whether the strategy retires an old Pod before a new one is ready."""
     rolling = deployment["spec"].get("strategy", {}).get("rollingUpdate")
     if rolling is None:
@@ -143,7 +145,7 @@ def _over_quota(message: str) -> bool:
     return "exceeded quota" in message or "failed quota" in message
 
 
-def _ending(pod: Object) -> bool:
+def _terminating(pod: Object) -> bool:
     return bool(pod["metadata"].get("deletionTimestamp"))
 
 

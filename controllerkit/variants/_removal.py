@@ -17,7 +17,7 @@ async def remove(
 ) -> None:
     """Delete these Deployments, then whatever of the variant is left in `scope` with no owner."""
     await _delete(client, deployments)
-    # Left are orphans, and what a controller created just as its owner was being deleted.
+    # What remains are orphans, and objects that a controller created as their owner was deleted.
     abandoned = await _abandoned(client, REPLICA_SETS, DEPLOYMENTS, scope)
     await _delete(client, [each for each in abandoned if _generated(identity, each)])
     for pod in await _abandoned(client, PODS, REPLICA_SETS, scope):
@@ -27,7 +27,8 @@ async def remove(
 
 
 async def _delete(client: Client, objects: Sequence[Object]) -> None:
-    # Begin them all, so that one held by a finalizer keeps no other running.
+    # Start every deletion before waiting, so that a finalizer on one does not keep the others
+    # running.
     for each in objects:
         # A conflict means that the name has passed to a successor, so this one is gone already.
         with suppress(Conflict):

@@ -15,7 +15,7 @@ from controllerkit.variants._traffic import (
     BUDGET,
     POLICY,
     SERVICE,
-    Claimant,
+    PodSelector,
     Survey,
 )
 
@@ -33,8 +33,10 @@ _OPTIONAL = (
 
 
 async def survey(client: Client, namespace: str) -> Survey:
-    """Look at a namespace. Isolation rests on Services, Deployments and autoscalers, so being
-    forbidden to list those is an error. For other kinds it is noted as a gap.
+    """Find the Pod selectors in a namespace.
+
+    Isolation depends on Services, Deployments and autoscalers, so being forbidden to list those is
+    an error. For other kinds it is noted in `gaps`.
     """
     here = ListOptions(namespace=namespace)
     found = Survey()
@@ -42,21 +44,23 @@ async def survey(client: Client, namespace: str) -> Survey:
         spec = service["spec"]
         if spec.get("selector") and spec.get("type") != "ExternalName":
             name = service["metadata"]["name"]
-            found.claimants.append(Claimant(SERVICE, name, Selector.parse(spec["selector"])))
-    found.claimants += _claimants(DEPLOYMENTS, await client.list(DEPLOYMENTS, here))
+            found.selectors.append(PodSelector(SERVICE, name, Selector.parse(spec["selector"])))
+    found.selectors += _selectors_of(DEPLOYMENTS, await client.list(DEPLOYMENTS, here))
     for kind in _OPTIONAL:
-        found.claimants += _claimants(kind, await _if_allowed(client, kind, here, found))
+        found.selectors += _selectors_of(kind, await _if_allowed(client, kind, here, found))
     for autoscaler in await client.list(_AUTOSCALERS, here):
         if selector := await _scaled_pods(client, autoscaler, found):
-            found.claimants.append(Claimant(AUTOSCALER, autoscaler["metadata"]["name"], selector))
+            found.selectors.append(
+                PodSelector(AUTOSCALER, autoscaler["metadata"]["name"], selector)
+            )
     await _add_policies(client, namespace, found)
     return found
 
 
-def _claimants(kind: GVK, objects: list[dict[str, Any]]) -> Iterator[Claimant]:
+def _selectors_of(kind: GVK, objects: list[dict[str, Any]]) -> Iterator[PodSelector]:
     for obj in objects:
         if (selector := obj.get("spec", {}).get("selector")) is not None:
-            yield Claimant(kind.kind, obj["metadata"]["name"], Selector.parse(selector))
+            yield PodSelector(kind.kind, obj["metadata"]["name"], Selector.parse(selector))
 
 
 async def _if_allowed(
@@ -78,9 +82,9 @@ async def _scaled_pods(
     target = autoscaler["spec"]["scaleTargetRef"]
     group, _, version = target.get("apiVersion", "").rpartition("/")
     if group == "apps":
-        for claimant in found.claimants:
-            if (claimant.kind, claimant.name) == (target["kind"], target["name"]):
-                return claimant.selector
+        for each in found.selectors:
+            if (each.kind, each.name) == (target["kind"], target["name"]):
+                return each.selector
     try:
         resource = await client.resolve(GVK(group, version or "v1", target["kind"]))
         root = f"/apis/{group}" if group else "/api"
@@ -117,7 +121,7 @@ async def _add_policies(client: Client, namespace: str, found: Survey) -> None:
         name = key.name if local else str(key)
         if local:
             found.policies.append(
-                Claimant(POLICY, name, Selector.parse(spec.get("podSelector", {})))
+                PodSelector(POLICY, name, Selector.parse(spec.get("podSelector", {})))
             )
         for peer in _peers(spec):
             namespaces = peer.get("namespaceSelector")
@@ -127,7 +131,7 @@ async def _add_policies(client: Client, namespace: str, found: Survey) -> None:
                 else Selector.parse(namespaces).matches(namespace_labels)
             )
             if near and peer.get("podSelector"):
-                found.peers.append(Claimant(POLICY, name, Selector.parse(peer["podSelector"])))
+                found.peers.append(PodSelector(POLICY, name, Selector.parse(peer["podSelector"])))
 
 
 def _peers(spec: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from controllerkit.objects import Selector
 from controllerkit.variants._errors import VariantError
-from controllerkit.variants._marks import ID_LABEL, PREFIX, is_claim, labels_of
+from controllerkit.variants._marks import ID_LABEL, PREFIX, is_ownership_mark, labels_of
 
 SERVICE = "Service"
 AUTOSCALER = "HorizontalPodAutoscaler"
@@ -21,7 +21,7 @@ _OVERLAP = "they stay the variant's, but kubectl logs and the like may pick them
 
 
 @dataclass(frozen=True)
-class Claimant:
+class PodSelector:
     """An object that picks Pods by their labels."""
 
     kind: str
@@ -46,15 +46,15 @@ class Claimant:
 class Survey:
     """What picks Pods in one namespace, and what could not be looked at."""
 
-    claimants: list[Claimant] = field(default_factory=list)
-    policies: list[Claimant] = field(default_factory=list)
-    peers: list[Claimant] = field(default_factory=list)
+    selectors: list[PodSelector] = field(default_factory=list)
+    policies: list[PodSelector] = field(default_factory=list)
+    peers: list[PodSelector] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
 
     @property
-    def everything(self) -> list[Claimant]:
+    def everything(self) -> list[PodSelector]:
         """Every selector that was found."""
-        return [*self.claimants, *self.policies, *self.peers]
+        return [*self.selectors, *self.policies, *self.peers]
 
 
 @dataclass(frozen=True)
@@ -80,17 +80,17 @@ def route(
     `changes` are the file's. A label that it sets is never withheld.
     """
     original = labels_of(source["spec"]["template"])
-    used = {key for claimant in survey.everything for key in claimant.keys}
-    copied = {k: v for k, v in original.items() if k in used or not is_claim(k)}
+    used = {key for each in survey.everything for key in each.keys}
+    copied = {k: v for k, v in original.items() if k in used or not is_ownership_mark(k)}
     labels = relabelled(copied, changes) | dict(marks)
-    # The variant's own Deployment, and what someone aimed at it by its marks, are meant to pick it.
-    others = [c for c in survey.claimants if not any(key in marks for key in c.needs)]
+    # A selector on the variant's own labels is meant to match it, so it is not isolated from those.
+    others = [c for c in survey.selectors if not any(key in marks for key in c.needs)]
     withheld: set[str] = set()
     if not shared:
-        own = Claimant("Deployment", "", Selector.parse(source["spec"]["selector"]))
+        own = PodSelector("Deployment", "", Selector.parse(source["spec"]["selector"]))
         withheld = _isolate(labels, own.needs, others, kept=set(changes))
         labels = {key: value for key, value in labels.items() if key not in withheld}
-    selecting = _selecting(survey.claimants, labels)
+    selecting = _selecting(survey.selectors, labels)
     services = sorted(c.name for c in selecting if c.kind == SERVICE)
     warnings = [
         f"{c} also selects the variant's Pods: {_EFFECTS.get(c.kind, _OVERLAP)}"
@@ -109,25 +109,25 @@ def relabelled(labels: Mapping[str, str], changes: Mapping[str, str | None]) -> 
 
 
 def _isolate(
-    labels: Mapping[str, str], start: set[str], others: list[Claimant], kept: set[str]
+    labels: Mapping[str, str], start: set[str], others: list[PodSelector], kept: set[str]
 ) -> set[str]:
     withheld = {key for key in start - kept if not key.startswith(PREFIX)}
     # Losing a label can satisfy a "notin" or "!" selector, so look again after each loss.
     while True:
         left = {key: value for key, value in labels.items() if key not in withheld}
         selecting = _selecting(others, left)
-        if not (more := {key for claimant in selecting for key in claimant.needs} - kept):
+        if not (more := {key for each in selecting for key in each.needs} - kept):
             break
         withheld |= more
-    for claimant in selecting:
+    for each in selecting:
         # A budget for a whole namespace is common, and sends no traffic: it earns a warning.
-        if claimant.kind == BUDGET:
+        if each.kind == BUDGET:
             continue
         how, fix = "Pods by the labels that they lack", "narrow its selector"
-        if claimant.needs:
+        if each.needs:
             how, fix = "the labels that the file sets", "set other labels"
         raise VariantError(
-            f'cannot isolate the variant: {claimant} selects {how} ("{claimant.selector}"); '
+            f'cannot isolate the variant: {each} selects {how} ("{each.selector}"); '
             f'{fix}, or accept it with "traffic: shared"'
         )
     return withheld
@@ -143,20 +143,20 @@ def _policy_warnings(
     )
     return [
         f"{POLICY} {name} {text}"
-        for claimants, one, other, text in texts
+        for selectors, one, other, text in texts
         for name in sorted(
-            {c.name for c in _selecting(claimants, one) if not c.selector.matches(other)}
+            {c.name for c in _selecting(selectors, one) if not c.selector.matches(other)}
         )
     ]
 
 
 def relabelling_changes(
     survey: Survey, labels: Mapping[str, str], added: Mapping[str, str]
-) -> list[Claimant]:
+) -> list[PodSelector]:
     """What would start or stop selecting a holder of `labels` once it has `added` too."""
     after = {**labels, **added}
     return [c for c in survey.everything if c.selector.matches(labels) != c.selector.matches(after)]
 
 
-def _selecting(claimants: Iterable[Claimant], labels: Mapping[str, str]) -> list[Claimant]:
-    return [claimant for claimant in claimants if claimant.selector.matches(labels)]
+def _selecting(selectors: Iterable[PodSelector], labels: Mapping[str, str]) -> list[PodSelector]:
+    return [each for each in selectors if each.selector.matches(labels)]

@@ -33,15 +33,15 @@ Object = dict[str, Any]
 Changes = dict[tuple[str, ...], Any]
 
 
-async def rehearse(client: Client, identity: Identity, body: Object) -> tuple[Action, Object]:
+async def dry_run_write(client: Client, identity: Identity, body: Object) -> tuple[Action, Object]:
     """Dry-run a variant: say what writing it would do, and what the server would store."""
-    live = await _own(client, identity, body)
+    live = await _get_if_ours(client, identity, body)
     if live is None:
         try:
             return "create", await client.create(body, dry_run=True, field_manager=FIELD_MANAGER)
         except AlreadyExists:
-            return await rehearse(client, identity, body)
-    stored = await patch(client, live, _become(live, body), dry_run=True)
+            return await dry_run_write(client, identity, body)
+    stored = await patch(client, live, _changes_to_match(live, body), dry_run=True)
     return "unchanged" if _settings(stored) == _settings(live) else "update", stored
 
 
@@ -64,7 +64,7 @@ async def patch(
 
 
 class Stage(Enum):
-    """How far an attempt has come. Only a written one can be kept for being ready."""
+    """How far an attempt has come. Readiness ends an attempt only once it is `WRITTEN`."""
 
     WRITING = auto()
     WRITTEN = auto()
@@ -88,12 +88,15 @@ class Attempt:
     async def write(self, body: Object) -> Object:
         """Create or update one variant. A request that has begun is seen to its end."""
         key = Key.of(body)
-        live = await _own(self._client, self._identity, body)
-        # An abandoned request could land after the undo had looked for it.
+        live = await _get_if_ours(self._client, self._identity, body)
+        # `finish` sees each request through. A cancelled one could arrive after the undo had looked
+        # for it.
         if live is not None:
             if not self._stamped(live):
                 self._before[key] = live
-            return await finish(patch(self._client, live, _become(live, body, self._token)))
+            return await finish(
+                patch(self._client, live, _changes_to_match(live, body, self._token))
+            )
         self._before[key] = None
         annotations = annotations_of(body) | {ATTEMPT_ANNOTATION: self._token}
         stamped = body | {"metadata": body["metadata"] | {"annotations": annotations}}
@@ -141,7 +144,7 @@ class Attempt:
                     )
                 else:
                     token = annotations_of(before).get(ATTEMPT_ANNOTATION, "")
-                    changes = _become(live, before, token)
+                    changes = _changes_to_match(live, before, token)
                     changes["metadata", "resourceVersion"] = version
                     await patch_if_there(client, live, changes)
                 return live
@@ -163,7 +166,7 @@ async def patch_if_there(client: Client, deployment: Object, changes: Changes) -
         return None
 
 
-async def _own(client: Client, identity: Identity, body: Object) -> Object | None:
+async def _get_if_ours(client: Client, identity: Identity, body: Object) -> Object | None:
     key = Key.of(body)
     live = await client.get(DEPLOYMENTS, key)
     if live is not None and not identity.made(live):
@@ -186,8 +189,11 @@ def _settings(deployment: Object) -> tuple[Object, str, dict[str, str | None]]:
     return deployment["spec"], annotations_of(deployment).get(TARGET_ANNOTATION, ""), labels
 
 
-def _become(live: Object, wanted: Object, token: str | None = None) -> Changes:
-    """Of the Deployment's own labels, only those that either version's file names are changed."""
+def _changes_to_match(live: Object, wanted: Object, token: str | None = None) -> Changes:
+    """The changes that make `live` match `wanted`.
+
+    A label of the Deployment itself is changed only if the old or the new file names it.
+    """
     spec, target, _ = _settings(wanted)
     changes: Changes = {
         ("spec",): spec,

@@ -39,13 +39,13 @@ class Node:
     def text(self) -> str:
         """The scalar as typed."""
         if not isinstance(self.value, str) or self.is_blank or self.is_null:
-            raise self.error(f"expected text, found {self._sort}")
+            raise self.error(f"expected text, found {self._type_name}")
         return self.value
 
     def items(self) -> "list[Node]":
         """The entries of a list."""
         if not isinstance(self.value, list):
-            raise self.error(f"expected a list, found {self._sort}")
+            raise self.error(f"expected a list, found {self._type_name}")
         return [replace(item, path=f"{self.path}[{i}]") for i, item in enumerate(self.value)]
 
     def fields(
@@ -54,7 +54,7 @@ class Node:
         """The entries of a mapping. A key with nothing under it counts as an empty mapping."""
         entries = {} if self.is_blank or self.is_null else self.value
         if not isinstance(entries, dict):
-            raise self.error(f"expected a mapping, found {self._sort}")
+            raise self.error(f"expected a mapping, found {self._type_name}")
         for key, entry in entries.items():
             if known is not None and key not in known:
                 hint = suggestion(key[:80], known) or f"; the keys are {', '.join(known)}"
@@ -66,7 +66,7 @@ class Node:
         return {key: replace(entry, path=prefix + key[:80]) for key, entry in entries.items()}
 
     @property
-    def _sort(self) -> str:
+    def _type_name(self) -> str:
         if self.is_blank or self.is_null:
             return "nothing"
         if isinstance(self.value, str) and ":\xa0" in self.value:

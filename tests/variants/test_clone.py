@@ -10,7 +10,7 @@ from controllerkit.variants import VariantError
 from controllerkit.variants._clone import clone
 from controllerkit.variants._file import parse
 from controllerkit.variants._marks import Identity
-from controllerkit.variants._traffic import Claimant, Survey
+from controllerkit.variants._traffic import PodSelector, Survey
 from tests.variants.support import deployment, file
 
 CLAIMS = dict.fromkeys(
@@ -38,11 +38,11 @@ CLAIMS = dict.fromkeys(
 )
 
 
-def cloned(source=None, text=None, claimants=()):
+def cloned(source=None, text=None, selectors=()):
     source = source or deployment()
     source["metadata"]["namespace"] = "shop"
     untouched = copy.deepcopy(source)
-    survey = Survey([Claimant(kind, "c", Selector.parse(s)) for kind, s in claimants])
+    survey = Survey([PodSelector(kind, "c", Selector.parse(s)) for kind, s in selectors])
     result = clone(source, parse(text or file(), "v.yaml"), survey)
     assert source == untouched
     return result
@@ -134,17 +134,17 @@ def test_the_derivation_of_names_and_labels_never_changes():
 
 def test_isolation_withholds_only_the_labels_that_something_selects_by():
     assert pod_labels(cloned()) == {"tier", "team"}
-    assert pod_labels(cloned(claimants=[("Service", "app=checkout,tier=web")])) == {"tier", "team"}
-    assert pod_labels(cloned(claimants=[("Service", "tier=web")])) == {"team"}
+    assert pod_labels(cloned(selectors=[("Service", "app=checkout,tier=web")])) == {"tier", "team"}
+    assert pod_labels(cloned(selectors=[("Service", "tier=web")])) == {"team"}
 
 
 def test_isolation_escapes_a_selector_that_matches_only_once_a_label_is_withheld():
-    assert pod_labels(cloned(claimants=[("Deployment", "team=payments,!app")])) == {"tier"}
+    assert pod_labels(cloned(selectors=[("Deployment", "team=payments,!app")])) == {"tier"}
 
 
 def test_a_variant_that_cannot_be_isolated_is_refused():
     with pytest.raises(VariantError, match="cannot isolate the variant: Deployment c"):
-        cloned(claimants=[("Deployment", "app notin (checkout)")])
+        cloned(selectors=[("Deployment", "app notin (checkout)")])
 
 
 def test_isolation_keeps_a_label_that_the_file_sets_and_withholds_others():
@@ -158,19 +158,19 @@ def test_isolation_keeps_a_label_that_the_file_sets_and_withholds_others():
 
 
 def test_a_label_cannot_bring_traffic_to_an_isolated_variant():
-    changes, claimants = {"labels": {"app": "cart"}}, [("Service", "app=cart")]
+    changes, selectors = {"labels": {"app": "cart"}}, [("Service", "app=cart")]
     with pytest.raises(VariantError, match="Service c selects the labels that the file sets"):
-        cloned(text=file(changes=changes), claimants=claimants)
-    assert cloned(None, file(changes=changes, traffic="shared"), claimants).services == ["c"]
+        cloned(text=file(changes=changes), selectors=selectors)
+    assert cloned(None, file(changes=changes, traffic="shared"), selectors).services == ["c"]
 
 
 def test_a_budget_for_the_whole_namespace_earns_a_warning():
-    [warning] = cloned(claimants=[("PodDisruptionBudget", "")]).warnings
+    [warning] = cloned(selectors=[("PodDisruptionBudget", "")]).warnings
     assert "PodDisruptionBudget c also selects" in warning
 
 
 def test_a_service_aimed_at_the_variants_marks_may_select_it():
-    assert cloned(claimants=[("Service", "controllerkit.dev/variant=more")]).services == ["c"]
+    assert cloned(selectors=[("Service", "controllerkit.dev/variant=more")]).services == ["c"]
 
 
 def test_sharing_keeps_a_tools_label_on_pods_when_a_service_needs_it():

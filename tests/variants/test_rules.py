@@ -2,7 +2,7 @@
 
 import pytest
 
-from controllerkit.variants._readiness import Judge
+from controllerkit.variants._readiness import RolloutTracker
 
 QUOTA = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota: small"}
 
@@ -35,32 +35,39 @@ def waiting(owner, reason):
 )
 def test_a_rollout_is_ready_only_when_every_count_agrees(status, message):
     done = {"replicas": 2, "updatedReplicas": 2, "availableReplicas": 2}
-    assert Judge().assess(obj("d", **done), [], []).state == "ready"
-    rollout = Judge().assess(obj("d", **done | status), [], [])
+    assert RolloutTracker().assess(obj("d", **done), [], []).state == "ready"
+    rollout = RolloutTracker().assess(obj("d", **done | status), [], [])
     assert (rollout.state, rollout.message) == ("progressing", message)
 
 
 def test_only_the_newest_revision_can_fail_a_rollout():
     sets = [obj("old", "d", "1", conditions=[QUOTA]), obj("new", "d")]
-    assert Judge().assess(obj("d"), sets, [waiting("old", "ErrImagePull")]).state == "progressing"
-    assert Judge().assess(obj("d"), sets, [waiting("new", "ErrImagePull")]).state == "failed"
+    assert (
+        RolloutTracker().assess(obj("d"), sets, [waiting("old", "ErrImagePull")]).state
+        == "progressing"
+    )
+    assert (
+        RolloutTracker().assess(obj("d"), sets, [waiting("new", "ErrImagePull")]).state == "failed"
+    )
 
 
 def test_a_crash_loop_is_named_but_may_yet_pass():
-    rollout = Judge().assess(obj("d"), [obj("new", "d")], [waiting("new", "CrashLoopBackOff")])
+    rollout = RolloutTracker().assess(
+        obj("d"), [obj("new", "d")], [waiting("new", "CrashLoopBackOff")]
+    )
     assert rollout.state == "progressing"
     assert "CrashLoopBackOff" in rollout.message
 
 
 def test_a_quota_fails_an_update_that_cannot_start():
     sets = [obj("old", "d", "1"), obj("new", "d", conditions=[QUOTA])]
-    assert Judge().assess(obj("d"), sets, [obj("pod", "old")]).state == "failed"
+    assert RolloutTracker().assess(obj("d"), sets, [obj("pod", "old")]).state == "failed"
 
 
 def test_a_quota_does_not_fail_an_update_that_frees_quota_as_it_goes():
-    judge = Judge()
+    tracker = RolloutTracker()
     sets = [obj("old", "d", "1"), obj("new", "d", conditions=[QUOTA], replicas=1)]
     for pods in ([obj("a", "old"), obj("b", "new")], [obj("b", "new")]):
-        rollout = judge.assess(obj("d"), sets, pods)
+        rollout = tracker.assess(obj("d"), sets, pods)
         assert rollout.state == "progressing"
         assert "exceeded quota" in rollout.message

@@ -1,4 +1,4 @@
-"""Named sets of objects: applied in order, recorded ahead, and pruned by proof of membership."""
+"""Named sets of objects: recorded first, applied in order, and pruned only if they are members."""
 
 from controllerkit.apply.sets._direct import apply_set, delete_set
 from controllerkit.apply.sets._marks import RECORD_LABEL, SET_LABEL, SetName, is_in_a_set

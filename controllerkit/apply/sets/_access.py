@@ -11,10 +11,17 @@ from controllerkit.watch import Entry
 
 
 class Access(Protocol):
-    """Any answer may be stale, since every write that rests on one is guarded by its version."""
+    """A set's reads and applies.
+
+    A read may be stale, because every write that depends on one carries its `resourceVersion`.
+    """
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
-        """A member. `None` may also mean that it has no mark, or was not `expected` to exist."""
+        """Read an object of the set.
+
+        Besides a missing object, `None` may stand for one without a set's label, or one that is not
+        `expected` to exist and so was not looked up.
+        """
 
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         """As `get`, but `None` if that would take a request."""
@@ -23,7 +30,7 @@ class Access(Protocol):
         """The objects with the set's label that are known without a request."""
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
-        """A part of the set's record."""
+        """Read one ConfigMap of the set's record."""
 
     async def apply(
         self, desired: Desired, live: Entry | None, check: Check, dry_run: bool

@@ -43,8 +43,10 @@ class _Direct:
 
 
 def _open(client: Client, name: str, record_namespace: str | None) -> ObjectSet:
-    home = client.namespace if record_namespace is None else record_namespace
-    return ObjectSet(client, _Direct(client), SetName(client.raw.field_manager, home, name), home)
+    if record_namespace is None:
+        record_namespace = client.namespace
+    set_name = SetName(client.raw.field_manager, record_namespace, name)
+    return ObjectSet(client, _Direct(client), set_name, record_namespace)
 
 
 async def apply_set(
@@ -86,10 +88,10 @@ async def delete_set(
     later call goes on from there.
     """
     check_positive("timeout", timeout, optional=True)
-    doomed, pause = _open(client, name, record_namespace), 0.05
+    object_set, pause = _open(client, name, record_namespace), 0.05
     waiting: str | None = "the server has not answered"
     async with deadline(timeout, lambda: WaitTimeout(f"timed out after {timeout:g} s: {waiting}")):
-        while (waiting := await doomed.delete()) is not None:
+        while (waiting := await object_set.delete()) is not None:
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
-    return doomed.result
+    return object_set.result

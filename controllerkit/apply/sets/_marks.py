@@ -27,7 +27,7 @@ _LONGEST_NAME = 253
 
 @dataclass(frozen=True)
 class SetName:
-    """What tells a set from all others. `owner` is a reconciled key, or the record's namespace."""
+    """A set's identity. `owner` is the reconciled key, or else the record's namespace."""
 
     field_manager: str
     owner: str
@@ -43,7 +43,7 @@ class SetName:
 
     @cached_property
     def id(self) -> str:
-        """The value of the set's labels: the start of its name, for people, and a hash."""
+        """The value of the set's labels: a readable prefix of its name, and a hash."""
         text = "\0".join((self.field_manager, self.owner, self.name))
         start = re.sub("[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "set"
         return f"{start}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
@@ -60,7 +60,7 @@ def is_in_a_set(entry: Entry, field_manager: str) -> bool:
 
 
 def marked_by(whole: dict[str, Any]) -> str | None:
-    """The field manager that applied the object's mark, or `None` if the label is only a copy."""
+    """The field manager that applied the set label, or `None` if the label was only copied."""
     for record in whole["metadata"].get("managedFields") or ():
         if record.get("operation") == "Apply" and _has_mark(record.get("fieldsV1") or {}):
             return str(record.get("manager"))

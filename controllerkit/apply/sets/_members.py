@@ -11,7 +11,7 @@ from typing import Any
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply.sets._marks import INITIAL, PRUNE, RECREATE, SET_LABEL, SetName
-from controllerkit.apply.sets._result import Identity, Reference
+from controllerkit.apply.sets._result import Identity, Reference, group_kind
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed
 from controllerkit.objects import GVK, Key, Kind, as_key, kind_of, origins_of, to_dict
@@ -24,12 +24,20 @@ _YIELD_EVERY = 100
 
 
 class BadObjects(DecodeError, ValueError):
-    """The objects cannot be a set. They often come from files, so a later try may go better."""
+    """The objects given for a set are invalid.
+
+    This is a `DecodeError`, which a controller retries, because the objects often come from files
+    that someone may correct.
+    """
 
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """One object of a set. `served` is false if `resource` is only what a CRD in the set says."""
+    """One object of a set.
+
+    If `served` is false, the server does not know the kind yet, and `resource` comes from a CRD in
+    the same set.
+    """
 
     reference: Reference
     kind: Kind
@@ -60,7 +68,7 @@ class Member:
 
 @dataclass
 class Members:
-    """`unserved` has the objects whose kinds neither the server nor a CRD of the set knows."""
+    """A set's objects. `unserved` has those whose kind neither the server nor the set defines."""
 
     known: list[Member] = field(default_factory=list)
     unserved: list[tuple[Reference, Error]] = field(default_factory=list)
@@ -86,10 +94,10 @@ async def members_of(
         served = isinstance(found := resources[gvk], ApiResource)
         resource = found if served else declared.get(gvk, found)
         metadata = body["metadata"]
-        with _blaming(origin):
+        with _errors_at(origin):
             namespaced = isinstance(resource, Error) or resource.namespaced
-            home = (metadata.get("namespace") or namespace) if namespaced else ""
-            reference = Reference(gvk, as_key(Key(home, metadata["name"]), ""))
+            its_namespace = (metadata.get("namespace") or namespace) if namespaced else ""
+            reference = Reference(gvk, as_key(Key(its_namespace, metadata["name"]), ""))
             if reference.identity in seen:
                 first = seen[reference.identity]
                 raise ValueError(f"{reference} is given twice; the first is at {first}")
@@ -100,14 +108,14 @@ async def members_of(
             member = Member(reference, kind, body, resource, served, take_over)
             _ = member.desired(resource).initial  # This raises for a wrong annotation.
         members.known.append(member)
-        members.definitions |= {defined[::2]: member for defined, _ in _declared_by(body)}
+        members.definitions |= {group_kind(defined): member for defined, _ in _declared_by(body)}
         if len(seen) % _YIELD_EVERY == 0:
             await asyncio.sleep(0)
     return members
 
 
 @contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def _errors_at(origin: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -115,7 +123,7 @@ def _blaming(origin: str) -> Iterator[None]:
 
 
 async def _marked(name: SetName, objects: Iterable[Any]) -> list[tuple[str, Kind, dict[str, Any]]]:
-    """Each object's origin and kind, and a copy of it that has the set's mark."""
+    """Each object's file and line or position, its kind, and a copy with the set's label."""
     if not isinstance(objects, Iterable) or isinstance(
         objects, Mapping | str | bytes | os.PathLike
     ):
@@ -129,7 +137,7 @@ async def _marked(name: SetName, objects: Iterable[Any]) -> list[tuple[str, Kind
     marked = []
     for number, obj in enumerate(listed, 1):
         origin = origins.get(id(obj)) or f"object {number}"
-        with _blaming(origin):
+        with _errors_at(origin):
             marked.append((origin, kind_of(obj), _with_mark(to_dict(obj), name)))
         if number % _YIELD_EVERY == 0:
             await asyncio.sleep(0)
@@ -156,7 +164,7 @@ def _with_mark(body: dict[str, Any], name: SetName) -> dict[str, Any]:
 
 
 def _declared_by(body: dict[str, Any]) -> list[tuple[GVK, ApiResource]]:
-    """What the server will serve, if this is a CRD. A malformed one is the server's to refuse."""
+    """The resources that `body` defines, if it is a CRD. The server will refuse a malformed one."""
     if (body["apiVersion"].rpartition("/")[0], body["kind"]) != CRD:
         return []
     try:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
+from controllerkit._tasks import together
 from controllerkit.errors import ApiError, Error, LeadershipLost, Unreachable
 from controllerkit.objects import GVK
 
@@ -21,7 +22,7 @@ class Phase(enum.IntEnum):
     CONFIGURATION = enum.auto()
     WORKLOADS = enum.auto()
     CUSTOM = enum.auto()
-    # These put a Pod, which is not running yet, in the way of other requests.
+    # These send other requests through a Pod that is not running yet, so they go last.
     WEBHOOKS = enum.auto()
 
 
@@ -40,7 +41,7 @@ _KINDS = {
     """,
 }
 _PHASES = {kind: phase for phase, kinds in _KINDS.items() for kind in kinds.split()}
-# Kubernetes' own groups with a dot. Others that end in k8s.io, such as Gateway API's, are CRDs.
+# The built-in groups that have a dot. Others that end in k8s.io, such as Gateway API's, are CRDs.
 _OWN_GROUPS = {
     f"{name}.k8s.io"
     for name in (
@@ -84,7 +85,11 @@ class Failures:
         self._errors.append((str(what), error))
 
     async def attempt(self, items: Sequence[T], work: Callable[[T], Awaitable[None]]) -> None:
-        """Do the work for each item, several at once. It ends early only if all would fail."""
+        """Run `work` for each item, several at once, and collect the errors.
+
+        It stops early only when the rest would fail too: the Lease is lost, or the server has left
+        many requests unanswered.
+        """
         pending = iter(items)
 
         async def worker() -> None:
@@ -99,16 +104,12 @@ class Failures:
                         raise
                     self.add(item, error)
                 if count % _YIELD_EVERY == 0:
-                    await asyncio.sleep(0)  # Work that is answered from a cache never waits.
+                    await asyncio.sleep(0)  # Cached work never yields to the loop by itself.
 
         if len(items) == 1:
-            return await worker()
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in items[:_AT_ONCE]:
-                    tasks.create_task(worker())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+            await worker()
+        else:
+            await together(worker() for _ in items[:_AT_ONCE])
 
     def check(self) -> None:
         """Raise an error of the narrowest class that all failures share, if there are any."""
@@ -131,6 +132,6 @@ class Failures:
 
 
 def _cause_types(error: Error) -> frozenset[str]:
-    """A controller tells by these whether an error only means that a namespace is being deleted."""
+    """The reasons in an error's causes, by which a controller knows a terminating namespace."""
     causes = error.details.get("causes") if isinstance(error, ApiError) else None
     return frozenset(str(cause.get("reason")) for cause in causes or ())

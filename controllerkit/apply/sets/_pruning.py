@@ -1,7 +1,7 @@
-"""Deletes the objects that have left a set, in the reverse of the order in which they are applied.
+"""Deletes the objects that have left a set, in the reverse of the order of applying.
 
-An object is touched only if it proves to be a member, and each write is guarded by the version
-that gave the proof.
+An object is touched only if our own field manager applied the set's label to it. Each write carries
+the `resourceVersion` at which that was checked.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from controllerkit.apply.sets._marks import PRUNE, SET_LABEL, SetName
 from controllerkit.apply.sets._members import CRD, NAMESPACE
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases
 from controllerkit.apply.sets._record import Recorded
-from controllerkit.apply.sets._result import Reference, SetResult
+from controllerkit.apply.sets._result import Reference, SetResult, group_kind
 from controllerkit.client import ApiResource, Client, Write
 from controllerkit.errors import ApiError, Conflict, KindNotServed, NotFound
 from controllerkit.objects import GVK
@@ -29,9 +29,10 @@ _ADMISSION_LAG = 3.0
 
 
 class Pruner:
-    """One pass. `gone` can leave the record, and `going` is being deleted.
+    """One pass over the objects that have left a set.
 
-    `staying` has the objects that the set still holds, and `record_namespace` their record.
+    Afterwards `gone` has those that can leave the record, and `terminating` those whose deletion is
+    under way. `staying` are the objects that the set still holds.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Pruner:
         dry_run: bool = False,
     ) -> None:
         self.gone: set[Recorded] = set()
-        self.going: dict[Reference, Entry] = {}
+        self.terminating: dict[Reference, Entry] = {}
         self._client = client
         self._access = access
         self._name = name
@@ -58,21 +59,25 @@ class Pruner:
         self._resources: dict[GVK, ApiResource | None] = {}
         self._retry_until = 0.0
 
-    async def prune(self, leaving: list[Recorded], failures: Failures, *, in_turn: bool) -> None:
-        """With `in_turn`, a phase starts only when the one before it is gone."""
+    async def prune(
+        self, leaving: list[Recorded], failures: Failures, *, wait_for_phases: bool
+    ) -> None:
+        """With `wait_for_phases`, a phase starts only when the previous one's objects are gone."""
         phases = in_phases(leaving)
         for phase in reversed(phases):
-            await failures.attempt(phases[phase], self._remove_patiently)
+            await failures.attempt(phases[phase], self._remove_with_retries)
             if phase is Phase.WEBHOOKS and self._result.pruned and not self._dry_run:
                 self._retry_until = asyncio.get_running_loop().time() + _ADMISSION_LAG
             # The controller that must finalize a custom object may be among the workloads.
             needs_its_controller = phase is Phase.CUSTOM and Phase.WORKLOADS in phases
-            if (in_turn or needs_its_controller) and not self.gone.issuperset(phases[phase]):
+            if (wait_for_phases or needs_its_controller) and not self.gone.issuperset(
+                phases[phase]
+            ):
                 break
         self._result.pruned.sort()
         self._result.released.sort()
 
-    async def _remove_patiently(self, recorded: Recorded) -> None:
+    async def _remove_with_retries(self, recorded: Recorded) -> None:
         while True:
             try:
                 return await self._remove(recorded)
@@ -96,12 +101,12 @@ class Pruner:
         if resource is None or resource.namespaced != bool(reference.key.namespace):
             self.gone.add(recorded)
             return
-        # A cache's miss is not enough to forget an object.
+        # A cache miss does not prove that the object is gone, so the server is asked as well.
         live = await self._access.peek(resource, reference.key)
         for attempt in range(1, _ATTEMPTS + 1):
             live = live or await read(self._client, resource, reference.key)
             try:
-                if live is None or await self._let_go(resource, reference, live):
+                if live is None or await self._delete_or_release(resource, reference, live):
                     self.gone.add(recorded)
                 return
             except Conflict:
@@ -109,13 +114,16 @@ class Pruner:
                     raise
                 live = None
 
-    async def _let_go(self, resource: ApiResource, reference: Reference, live: Entry) -> bool:
-        """Whether the set is now rid of the object."""
-        # An object that two API groups serve, such as an Event, may have changed only its group.
+    async def _delete_or_release(
+        self, resource: ApiResource, reference: Reference, live: Entry
+    ) -> bool:
+        """Return whether the object can leave the record: it is gone, released or no member."""
+        # Two API groups can serve one object, such as an Event. If its UID stays in the set, only
+        # its group has changed.
         if not self._name.marks(live) or live.uid in self._staying_uids:
             return True
         stored = msgspec.json.decode(live.data)
-        default = "disabled" if reference.gvk[::2] in HOLDS_DATA else "enabled"
+        default = "disabled" if group_kind(reference.gvk) in HOLDS_DATA else "enabled"
         if (stored["metadata"].get("annotations") or {}).get(PRUNE, default) != "enabled":
             await self._release(resource, live)
             self._result.released.append(reference)
@@ -127,11 +135,13 @@ class Pruner:
             self._result.pruned.append(reference)
             if is_gone:
                 return True
-        # Through a controller this read subscribes, so that the object's end wakes the key.
+        # In a controller this read subscribes the key, so that it runs when the object is gone.
         seen = await self._access.get(resource, live.key, expected=False)
-        if not _is(live, seen) and not _is(live, await read(self._client, resource, live.key)):
+        if not _same_object(live, seen) and not _same_object(
+            live, await read(self._client, resource, live.key)
+        ):
             return True
-        self.going[reference] = live
+        self.terminating[reference] = live
         return False
 
     async def _delete(self, resource: ApiResource, live: Entry) -> bool:
@@ -145,10 +155,11 @@ class Pruner:
             reply = await self._client.raw.write(write)
         except NotFound:
             return True
-        # A Status says that the object is gone. Some kinds answer with the object even then.
+        # A Status in reply means that the object is gone. Some kinds reply with the object even
+        # when it is gone, so that case needs a read.
         if self._dry_run or msgspec.json.decode(reply).get("status") == "Success":
             return True
-        return not _is(live, await read(self._client, resource, live.key))
+        return not _same_object(live, await read(self._client, resource, live.key))
 
     async def _release(self, resource: ApiResource, live: Entry) -> None:
         patch = {"metadata": {"resourceVersion": live.version, "labels": {SET_LABEL: None}}}
@@ -158,13 +169,13 @@ class Pruner:
 
     def _holds_members(self, reference: Reference, stored: dict[str, Any]) -> bool:
         """Deleting a Namespace or a CRD would also delete the set's objects or record in it."""
-        if reference.gvk[::2] == NAMESPACE:
+        if group_kind(reference.gvk) == NAMESPACE:
             if reference.key.name == self._record_namespace:
                 return True
             return any(each.reference.key.namespace == reference.key.name for each in self._staying)
-        if reference.gvk[::2] == CRD:
+        if group_kind(reference.gvk) == CRD:
             defined = stored["spec"]["group"], stored["spec"]["names"]["kind"]
-            return any(each.gvk[::2] == defined for each in self._staying)
+            return any(group_kind(each.gvk) == defined for each in self._staying)
         return False
 
     async def _in_any_version(self, gvk: GVK) -> ApiResource | None:
@@ -185,5 +196,5 @@ class Pruner:
         return None
 
 
-def _is(live: Entry, other: Entry | None) -> bool:
+def _same_object(live: Entry, other: Entry | None) -> bool:
     return other is not None and other.uid == live.uid

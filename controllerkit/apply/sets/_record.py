@@ -3,8 +3,9 @@
 An object is recorded before it is applied and stays recorded until it is gone, so a crash at any
 point leaks nothing. The record only says where to look; it proves nothing about an object.
 
-A long record continues in further ConfigMaps. An object never moves between them, and each says
-that another follows before that one is made, so they need not be written at once.
+A long record is split over several ConfigMaps, which cannot be written atomically. That is safe
+because an entry never moves between them, and each is marked `continued` before the next one is
+created.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from controllerkit.watch import Entry
 
 _CONFIG_MAP = GVK("", "v1", "ConfigMap")
 _FORMAT = "1"
-# Half of what a ConfigMap holds, so that lines have room to grow by a longer version.
+# Half of a ConfigMap's limit, which leaves room for entries whose API version gets longer.
 _PART_BYTES = 512 * 1024
 _UID_BYTES = 36
 _ATTEMPTS = 8
@@ -65,7 +66,7 @@ class _Stored(msgspec.Struct):
 
 
 class Record:
-    """Call `load` first."""
+    """The record of one set. Call `load` before anything else."""
 
     def __init__(self, client: Client, access: Access, name: SetName, namespace: str) -> None:
         self.entries: Entries = {}
@@ -92,8 +93,8 @@ class Record:
         new = {each.identity: Recorded(each) for each in references}
         await self._change(lambda entries: new | entries)
 
-    async def settle(self, applied: Iterable[Recorded], gone: Iterable[Recorded]) -> None:
-        """Note the UIDs of the applied objects, and forget others. An empty record is deleted."""
+    async def update(self, applied: Iterable[Recorded], gone: Iterable[Recorded]) -> None:
+        """Store the applied objects' UIDs and drop the `gone` ones. An empty record is deleted."""
         new, old = {each.reference.identity: each for each in applied}, set(gone)
         # An entry that has changed since we read it was applied again by another process.
         await self._change(lambda entries: {k: v for k, v in entries.items() if v not in old} | new)
@@ -102,7 +103,7 @@ class Record:
         for attempt in range(1, _ATTEMPTS + 1):
             entries = change(self.entries)
             try:
-                await self._store(self._divided(entries))
+                await self._store(self._split(entries))
             except Conflict:
                 if attempt == _ATTEMPTS:
                     raise
@@ -111,7 +112,7 @@ class Record:
                 self.entries = entries
                 return
 
-    def _divided(self, entries: Entries) -> list[Entries]:
+    def _split(self, entries: Entries) -> list[Entries]:
         shares = [{at: entries[at] for at in p.entries if at in entries} for p in self._parts]
         new = [each for at, each in entries.items() if at not in self.entries]
         for number in itertools.count():
@@ -145,13 +146,13 @@ class Record:
         lines = b",\n".join(sorted(map(_line, part.entries.values())))
         data = {"format": _FORMAT, "set": name.name, "owner": name.owner}
         data |= {"fieldManager": name.field_manager, "objects": f"[\n{lines.decode()}\n]\n"}
-        # It is always sent, so that it is ours to change even after someone's edit.
+        # Send `continued` even when false, so that we take the field back if someone edits it.
         data["continued"] = "true" if part.continued else "false"
         metadata = {
             "name": key.name,
             "namespace": key.namespace,
             "labels": {RECORD_LABEL: name.id},
-            # No object has the version 1, so that one can only create.
+            # No object has resourceVersion 1, so such an apply can create but never overwrite.
             "resourceVersion": part.version or "1",
         }
         body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
@@ -166,7 +167,8 @@ class Record:
         data = msgspec.json.decode(entry.data, type=_Stored).data
         what = f'the record of {self._name}, the ConfigMap "{entry.key}",'
         if (found := data.get("format", _FORMAT)) != _FORMAT:
-            raise DecodeError(printable(f'{what} has the format "{found}" of a newer release'))
+            cause = f'has the format "{found}" of a newer release; upgrade controllerkit'
+            raise DecodeError(printable(f"{what} {cause}"))
         try:
             rows = msgspec.json.decode(data["objects"], type=list[tuple[str, str, str, str]])
             kinds = {kind: GVK.parse(kind) for kind in {row[0] for row in rows}}

@@ -11,6 +11,10 @@ from controllerkit.watch import Entry
 Identity = tuple[str, str, Key]
 
 
+def group_kind(gvk: GVK) -> tuple[str, str]:
+    return gvk.group, gvk.kind
+
+
 class Reference(NamedTuple):
     """One object of a set."""
 
@@ -45,7 +49,7 @@ class SetResult:
         names = ("created", "changed", "unchanged", "pruned", "released")
         return f"<{', '.join(f'{len(getattr(self, name))} {name}' for name in names)}>"
 
-    def add(self, reference: Reference, action: str, kind: Kind, stored: Entry) -> None:
+    def _add(self, reference: Reference, action: str, kind: Kind, stored: Entry) -> None:
         lists = {"created": self.created, "unchanged": self.unchanged}
         lists.get(action, self.changed).append(reference)
         self.kinds.add(reference.gvk)

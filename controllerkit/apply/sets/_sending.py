@@ -14,19 +14,20 @@ from controllerkit.apply.sets._marks import SET_LABEL, SetName, marked_by
 from controllerkit.apply.sets._members import NAMESPACE, Member, Members
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases
 from controllerkit.apply.sets._record import Record
-from controllerkit.apply.sets._result import Identity
+from controllerkit.apply.sets._result import Identity, group_kind
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import AlreadyExists, ApiError, Error, Invalid, KindNotServed, NotFound
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import Entry
 
 _SERVED_WITHIN = 30.0
-# The server shows nowhere when it has begun to use a CRD's new schema.
+# The server gives no sign of when it starts to use a CRD's new schema, so a refused object of that
+# kind is retried for this long.
 _SCHEMA_WITHIN = 3.0
 
 
 class Sender:
-    """One call's applies. `applied` has their results, and `postponed` those that must wait."""
+    """The applies of one call. `applied` has the results, and `postponed` those that must wait."""
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Sender:
         self._dry_run = dry_run
         self._expected = set(record.entries)
         self._served: dict[GVK, ApiResource | Error] = {}
-        self._settled_at: dict[GVK, float] = {}
+        self._retry_until: dict[GVK, float] = {}
 
     async def send_all(self, failures: Failures) -> None:
         pending = (m for m in self._members.known if m.reference.identity not in self.applied)
@@ -66,12 +67,12 @@ class Sender:
         except Postponed as postponed:
             self.postponed.append(postponed)
         except (KindNotServed, NotFound):
-            if not (self._dry_run and self._needs_what_would_be_made(member)):
+            if not (self._dry_run and self._depends_on_dry_run_object(member)):
                 raise
             body = msgspec.json.encode(member.desired(member.resource).body)
             identity, entry = member.reference.identity, entry_of(body, self._name.field_manager)
-            moves = identity in self._expected and not member.served  # To a new version.
-            self.applied[identity] = Applied("changed" if moves else "created", entry)
+            new_version = identity in self._expected and not member.served
+            self.applied[identity] = Applied("changed" if new_version else "created", entry)
 
     async def _apply(self, member: Member) -> Applied:
         resource = self._served.get(member.gvk, member.resource if member.served else None)
@@ -85,11 +86,12 @@ class Sender:
                 return await self._access.apply(desired, live, check, self._dry_run)
             except (ApiError, KindNotServed) as error:
                 by_schema = not isinstance(error, ApiError) or error.status in (400, 422, 500)
-                if not by_schema or _now() >= self._settled_at.get(member.gvk, 0):
+                if not by_schema or _now() >= self._retry_until.get(member.gvk, 0):
                     raise
             await asyncio.sleep(0.25)
 
     async def _check(self, member: Member, resource: ApiResource, live: Entry | None) -> None:
+        """Raise `AlreadyExists` if the live object is not ours to overwrite."""
         if live is None or self._name.marks(live):
             return
         if (mark := live.labels.get(SET_LABEL)) is not None:
@@ -110,19 +112,19 @@ class Sender:
 
     async def _await_kind(self, member: Member) -> None:
         """Wait until the server serves the member's kind as the set's CRD for it says."""
-        gvk, definition = member.gvk, self._members.definitions.get(member.gvk[::2])
+        gvk, definition = member.gvk, self._members.definitions.get(group_kind(member.gvk))
         if definition is None or not (applied := self.applied.get(definition.reference.identity)):
             return
         if member.served and applied.action == "unchanged":
             return
         try:
-            self._served[gvk] = await self._once_served(gvk, definition)
+            self._served[gvk] = await self._wait_until_served(gvk, definition)
         except Error as error:
             self._served[gvk] = error  # It is reported for each object of the kind.
         if applied.action == "changed":
-            self._settled_at[gvk] = _now() + _SCHEMA_WITHIN
+            self._retry_until[gvk] = _now() + _SCHEMA_WITHIN
 
-    async def _once_served(self, gvk: GVK, definition: Member) -> ApiResource:
+    async def _wait_until_served(self, gvk: GVK, definition: Member) -> ApiResource:
         end, pause = _now() + _SERVED_WITHIN, 0.02
         while _now() < end:
             entry = await read(self._client, definition.resource, definition.reference.key)
@@ -138,12 +140,12 @@ class Sender:
             pause = min(pause * 2, 0.5)
         raise KindNotServed(f'"{gvk}" is not served {_SERVED_WITHIN:g} s after its CRD was applied')
 
-    def _needs_what_would_be_made(self, member: Member) -> bool:
-        """A dry run makes no Namespace or CRD, so the server cannot judge the objects in them."""
-        home = self.applied.get((*NAMESPACE, Key("", member.reference.key.namespace)))
-        if home is not None and home.action == "created":
+    def _depends_on_dry_run_object(self, member: Member) -> bool:
+        """Whether the member needs a Namespace or CRD that the dry run has not really created."""
+        namespace = self.applied.get((*NAMESPACE, Key("", member.reference.key.namespace)))
+        if namespace is not None and namespace.action == "created":
             return True
-        definition = self._members.definitions.get(member.gvk[::2])
+        definition = self._members.definitions.get(group_kind(member.gvk))
         defined = definition is not None and definition.reference.identity in self.applied
         return defined and not member.served
 

@@ -63,19 +63,24 @@ class ObjectSet:
         staying = []
         for member in members.known:
             if (applied := sender.applied.get(member.reference.identity)) is not None:
-                self.result.add(member.reference, applied.action, member.kind, applied.entry)
+                self.result._add(member.reference, applied.action, member.kind, applied.entry)
                 staying.append(Recorded(member.reference, applied.entry.uid))
 
-        home = self._record_namespace
         pruner = Pruner(
-            client, access, name, self.result, staying, record_namespace=home, dry_run=dry_run
+            client,
+            access,
+            name,
+            self.result,
+            staying,
+            record_namespace=self._record_namespace,
+            dry_run=dry_run,
         )
         if not failures and not sender.postponed:
             known = unrecorded | record.entries
             leaving = [each for at, each in known.items() if at not in sender.applied]
-            await pruner.prune(leaving, failures, in_turn=False)
+            await pruner.prune(leaving, failures, wait_for_phases=False)
         if not dry_run:
-            await record.settle(staying, pruner.gone)
+            await record.update(staying, pruner.gone)
         failures.check()
         if sender.postponed:
             raise min(sender.postponed, key=lambda each: each.after)
@@ -93,14 +98,14 @@ class ObjectSet:
             await record.load(live=True)
         leaving = list((unrecorded | record.entries).values())
         pruner = Pruner(self._client, self._access, self._name, self.result)
-        await pruner.prune(leaving, failures, in_turn=True)
-        await record.settle((), pruner.gone)
+        await pruner.prune(leaving, failures, wait_for_phases=True)
+        await record.update((), pruner.gone)
         failures.check()
         if not record.entries and pruner.gone.issuperset(leaving):
             return None
         going = sorted(
             f"{reference} (finalizers: {', '.join(live.finalizers) or 'none'})"
-            for reference, live in pruner.going.items()
+            for reference, live in pruner.terminating.items()
         )
         more = f" and {len(going) - _MOST_NAMED} more" if len(going) > _MOST_NAMED else ""
         named = ", ".join(going[:_MOST_NAMED]) or "its objects"
@@ -127,8 +132,8 @@ class ObjectSet:
             await self._record.add(references)
         except NotFound:
             # The record's namespace may be one that the set itself brings.
-            home = (*NAMESPACE, Key("", self._record_namespace))
-            own = [member for member in members.known if member.reference.identity == home]
+            namespace = (*NAMESPACE, Key("", self._record_namespace))
+            own = [member for member in members.known if member.reference.identity == namespace]
             if not own:
                 raise
             await sender.send(own[0])

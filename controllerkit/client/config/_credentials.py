@@ -1,4 +1,4 @@
-"""Who the client is. Each request asks anew, so a rotated credential is used at once."""
+"""The client's credentials. Each request fetches them, so a rotated one is used at once."""
 
 import copy
 import re
@@ -8,7 +8,7 @@ from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client.config._kubeconfig import file_stamp, read_file
-from controllerkit.client.config._tls import Tls, Trust, as_text
+from controllerkit.client.config._tls import Tls, Trust, decode_text
 from controllerkit.errors import ConfigError
 
 Headers = tuple[tuple[str, str], ...]
@@ -17,14 +17,14 @@ _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 def header_text(text: str, what: str) -> str:
-    """Return `text` as a header's value, without quoting it if it cannot be one."""
+    """Return `text` as a header's value. The error for a bad one does not quote it."""
     if _CONTROL.search(text := text.strip()):
         raise ConfigError(f"{what} contains a line break or another control character")
     return text
 
 
 class Identity(Opaque):
-    """What one request presents. `tls` is `None` on plain http."""
+    """The credentials of one request. `tls` is `None` on plain http."""
 
     authorization: str = ""
     tls: Tls | None = None
@@ -40,7 +40,7 @@ class Credentials:
         return Identity()
 
     async def renew(self, refused: Identity) -> bool:
-        """After a 401: say whether there is now something else to try."""
+        """Refresh after a 401, and return whether the credentials now differ from `refused`."""
         return await self.current() != refused
 
     async def close(self) -> None:
@@ -115,7 +115,9 @@ class FileCredentials(Credentials):
         if self._token_file:
             what = f"the token file {printable(self._token_file)}"
             try:
-                token = header_text(as_text(read_file(self._token_file, "the token file")), what)
+                token = header_text(
+                    decode_text(read_file(self._token_file, "the token file")), what
+                )
                 if not token:
                     raise ConfigError(f"{what} is empty")
             except ConfigError:

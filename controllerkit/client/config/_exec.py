@@ -18,7 +18,7 @@ from controllerkit._tasks import finish
 from controllerkit._text import printable
 from controllerkit.client.config._credentials import Credentials, Identity, header_text
 from controllerkit.client.config._kubeconfig import Cluster, Exec
-from controllerkit.client.config._tls import Tls, Trust, as_text
+from controllerkit.client.config._tls import Tls, Trust, decode_text
 from controllerkit.errors import ConfigError
 
 _V1 = "client.authentication.k8s.io/v1"
@@ -40,7 +40,7 @@ class _Reply(msgspec.Struct, rename="camel"):
 
 
 class ExecCredentials(Credentials):
-    """Runs the plugin on first need. Its standard error is ours, as it may ask for a login."""
+    """Runs the plugin at first use. It shares our standard error, where it may ask for a login."""
 
     def __init__(self, trust: Trust, plugin: Exec, cluster: Cluster, timeout: float) -> None:
         if not plugin.command:
@@ -78,7 +78,7 @@ class ExecCredentials(Credentials):
 
     def _accept(self, output: bytes) -> None:
         try:
-            reply = msgspec.json.decode(as_text(output), type=_Reply)
+            reply = msgspec.json.decode(decode_text(output), type=_Reply)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ConfigError(f"it did not print an ExecCredential ({error})") from None
         if reply.kind != "ExecCredential" or reply.api_version != self._plugin.api_version:
@@ -125,9 +125,7 @@ class ExecCredentials(Credentials):
         try:
             await asyncio.wait_for(output.complete.wait(), seconds)
         except TimeoutError:
-            fix = (
-                "log in first" if on_terminal else "if it is slow, raise the client's timeout"
-            )
+            fix = "log in first" if on_terminal else "if it is slow, raise the client's timeout"
             raise ConfigError(f"it did not finish within {seconds:g} s; {fix}") from None
         finally:
             if not (on_terminal or output.ended) and hasattr(os, "killpg"):

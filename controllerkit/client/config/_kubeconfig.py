@@ -150,17 +150,17 @@ def merge(paths: Iterable[str]) -> Kubeconfig:
 
 
 def parse_kubeconfig(content: str | bytes, trusted: bool) -> Kubeconfig:
-    """Read a kubeconfig that is no file. Paths in a trusted one start at the working directory."""
+    """Read a kubeconfig given as content. Relative paths start at the working directory."""
     file = _parse(content)
     del content  # Some log formatters print the locals of a traceback.
     given = Kubeconfig(from_files=False)
     _add(given, file, "the kubeconfig", os.getcwd() if trusted else os.sep)
-    if not trusted and (reach := next(_local_reach(given), None)):
-        raise ConfigError(printable(f"the kubeconfig is refused, as it is not trusted: {reach}"))
+    if not trusted and (use := next(_local_uses(given), None)):
+        raise ConfigError(printable(f"the kubeconfig is refused, as it is not trusted: {use}"))
     return given
 
 
-def _local_reach(given: Kubeconfig) -> Iterator[str]:
+def _local_uses(given: Kubeconfig) -> Iterator[str]:
     """Each way in which a kubeconfig would use this machine's programs or files."""
     for name, cluster in given.clusters.items():
         if cluster.certificate_authority:
@@ -201,7 +201,7 @@ def _add(merged: Kubeconfig, file: _File | str, origin: str, folder: str) -> Non
 
 
 def _parse(content: str | bytes) -> _File | str:
-    """Return the file, or what is wrong with it. A traceback from here would hold its content."""
+    """Return the parsed file, or a message. Raising would put credentials in a traceback."""
     if len(content) > _MAX_FILE_BYTES:
         return "it is larger than 64 MiB"
     try:

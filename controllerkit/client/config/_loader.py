@@ -63,7 +63,7 @@ def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> 
 
 
 def config_from(given: Kubeconfig, context: str | None, timeout: float) -> Config:
-    """The settings of a kubeconfig that is no file. Nothing comes from the Pod that we run in."""
+    """The settings of a kubeconfig given as content. The Pod's own namespace is never used."""
     if name := context or given.current_context:
         return _from_context(given, name, timeout)
     raise _no_context(given)
@@ -117,7 +117,7 @@ def _from_context(merged: Kubeconfig, name: str, timeout: float) -> Config:
         return _build(merged.clusters[context.cluster], user, namespace, timeout)
     except ConfigError as error:
         cause = str(error)
-    # Raised outside the handler, it has no link to the frames whose locals hold credentials.
+    # Raised outside the `except`, the error has no context whose frames hold credentials.
     raise ConfigError(printable(f'context "{name}" of {_origin(merged)}: {cause}'))
 
 

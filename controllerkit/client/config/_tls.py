@@ -1,5 +1,6 @@
 """TLS contexts that trust what kubectl trusts, and leave no key on disk."""
 
+import json
 import os
 import re
 import ssl
@@ -15,14 +16,13 @@ _T = TypeVar("_T")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\sA-Za-z0-9+/=]+-----END CERTIFICATE-----")
 
 
-def as_text(content: bytes) -> str:
-    """Decode a small text file, whichever editor saved it."""
-    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+def decode_text(content: bytes) -> str:
+    """Decode UTF-8 or UTF-16, with or without a byte-order mark. Bad bytes are replaced."""
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
 class Trust:
-    """Which servers to believe: those signed by `authority`, or without one by the system's."""
+    """The certificate authorities to trust: the PEM bundle `authority`, or else the system's."""
 
     def __init__(self, authority: bytes | None, verify: bool = True) -> None:
         self.authority = authority
@@ -48,7 +48,7 @@ class Trust:
 
 
 class Tls:
-    """Makes the contexts for one trust and, if there is one, one PEM client certificate."""
+    """Makes the TLS contexts for one `Trust` and an optional PEM client certificate."""
 
     def __init__(self, trust: Trust, certificate: bytes = b"", key: bytes = b"") -> None:
         self._trust, self._certificate, self._key = trust, certificate, key
@@ -56,10 +56,10 @@ class Tls:
         self.context(http2=True)  # Reports a bad certificate now.
 
     def _reset(self) -> None:
-        # A connection that was made under another generation takes no new request.
+        # The pool compares generations, and retires connections that were made under an older one.
         self.generation = object()
         self._authority = self._working = self._trust.authority
-        self._namesakes: list[bytes] | None = None
+        self._same_name_authorities: list[bytes] | None = None
         self._contexts: dict[tuple[bytes | None, bool], ssl.SSLContext] = {}
 
     def refresh(self) -> None:
@@ -84,9 +84,9 @@ class Tls:
         try:
             return await connect(self._context(first, http2))
         except ssl.SSLCertVerificationError:
-            if self._namesakes is None:
-                self._namesakes = _namesakes(self._authority or b"")
-            for authority in [self._authority, *self._namesakes]:
+            if self._same_name_authorities is None:
+                self._same_name_authorities = _same_name_authorities(self._authority or b"")
+            for authority in [self._authority, *self._same_name_authorities]:
                 if authority != first:
                     with suppress(ssl.SSLCertVerificationError):
                         connected = await connect(self._context(authority, http2))
@@ -100,15 +100,15 @@ class Tls:
             context = _new_context(authority, self._trust.verify)
             context.set_alpn_protocols(["h2", "http/1.1"] if http2 else ["http/1.1"])
             if self._certificate:
-                self._present(context)
+                self._load_certificate(context)
             self._contexts[authority, http2] = context
         return context
 
-    def _present(self, context: ssl.SSLContext) -> None:
+    def _load_certificate(self, context: ssl.SSLContext) -> None:
         try:
             with (
-                _private_file(as_text(self._certificate).encode()) as certificate,
-                _private_file(as_text(self._key).encode()) as key,
+                _private_file(decode_text(self._certificate).encode()) as certificate,
+                _private_file(decode_text(self._key).encode()) as key,
             ):
                 # Without a password, OpenSSL would prompt for one.
                 context.load_cert_chain(certificate, key, password=b"")
@@ -134,17 +134,17 @@ def _new_context(authority: bytes | None, verify: bool) -> ssl.SSLContext:
         context.load_default_certs()
     else:
         try:
-            blocks = _CERTIFICATE.findall(as_text(authority))
+            blocks = _CERTIFICATE.findall(decode_text(authority))
             context.load_verify_locations(cadata="\n".join(blocks))
         except (ssl.SSLError, ValueError, TypeError):
             raise ConfigError("the certificate-authority is not a PEM certificate") from None
     return context
 
 
-def _namesakes(bundle: bytes) -> list[bytes]:
+def _same_name_authorities(bundle: bytes) -> list[bytes]:
     """The authorities of a bundle that share their name with another."""
     by_name: dict[str, list[bytes]] = {}
-    for block in dict.fromkeys(_CERTIFICATE.findall(as_text(bundle))):
+    for block in dict.fromkeys(_CERTIFICATE.findall(decode_text(bundle))):
         for parsed in _new_context(block.encode(), verify=True).get_ca_certs():
             by_name.setdefault(str(parsed["subject"]), []).append(block.encode())
     return [block for blocks in by_name.values() if len(blocks) > 1 for block in blocks]

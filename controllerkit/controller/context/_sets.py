@@ -27,8 +27,8 @@ from controllerkit.errors import Error, NotReady
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
 
-# A kind, the label that narrows its cache, and the cache's namespace, if it has one.
-_Place = tuple[GVK, str, str | None]
+# A kind, the label that its cache selects, and the cache's namespace (`None` for all).
+_CacheId = tuple[GVK, str, str | None]
 
 
 class TrackedSet:
@@ -46,21 +46,21 @@ class TrackedSet:
             # The same key runs in other clusters, and may write here too.
             owner += f" in {runs_in}"
         self._name = SetName(shared.field_manager, owner, name)
-        home = shared.client.namespace if record_namespace is None else record_namespace
-        self._set = ObjectSet(shared.client, self, self._name, home)
+        namespace = shared.client.namespace if record_namespace is None else record_namespace
+        self._set = ObjectSet(shared.client, self, self._name, namespace)
         # A manager that is limited to namespaces may not be allowed to watch all of them.
         self._limited = shared.cluster.caches.namespaces is not None
-        self._caches: dict[_Place, Cache | Error] = {}
-        self._starting: dict[_Place, asyncio.Lock] = {}
+        self._caches: dict[_CacheId, Cache | Error] = {}
+        self._starting: dict[_CacheId, asyncio.Lock] = {}
         self._watched = {(c.gvk, c.options.namespace): c for c in self._subscribed_caches()}
 
     async def apply_set(
-        self, objects: Iterable[Any], namespace: str | None, *, dry_run: bool, **terms: Any
+        self, objects: Iterable[Any], namespace: str | None, *, dry_run: bool, **keywords: Any
     ) -> SetResult:
         with self._unsubscribing(complete=not dry_run):
             try:
                 namespace = namespace or self._view.namespace
-                return await self._set.apply(objects, namespace, dry_run=dry_run, **terms)
+                return await self._set.apply(objects, namespace, dry_run=dry_run, **keywords)
             except Postponed as wait:
                 raise NotReady(wait.reason, str(wait), after=wait.after) from None
 
@@ -73,15 +73,15 @@ class TrackedSet:
         return self._set.result
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
-        cache = await self._watch(self._place(resource, key))
+        cache = await self._watch(self._cache_id(resource, key))
         entry = cache.get(key)
         if entry is not None and entry.labels.get(SET_LABEL) != self._name.id:
-            # It is another set's, and can be made once that set has pruned it.
+            # The object is another set's. Run this key again when that set has pruned it.
             self._shared.tracker.subscribe(self._view.run, self._shared.readers[cache], key)
         return entry
 
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
-        gvk, _, namespace = self._place(resource, key)
+        gvk, _, namespace = self._cache_id(resource, key)
         cache = self._watched.get((gvk, namespace))
         return cache.get(key) if cache is not None and cache.state is State.RUNNING else None
 
@@ -96,23 +96,23 @@ class TrackedSet:
     async def apply(
         self, desired: Desired, live: Entry | None, check: Check, dry_run: bool
     ) -> Applied:
-        cache = self._caches[self._place(desired.resource, desired.key)]
+        cache = self._caches[self._cache_id(desired.resource, desired.key)]
         assert isinstance(cache, Cache)
         return await self._children.send(cache, desired, live, check=check, dry_run=dry_run)
 
-    def _place(self, resource: ApiResource, key: Key) -> _Place:
+    def _cache_id(self, resource: ApiResource, key: Key) -> _CacheId:
         return resource.gvk, SET_LABEL, (key.namespace or None) if self._limited else None
 
-    async def _watch(self, place: _Place) -> Cache:
-        """The current cache of a place. One that cannot start is tried only once in a call."""
-        if place not in self._caches:
-            async with self._starting.setdefault(place, asyncio.Lock()):
-                if place not in self._caches:
+    async def _watch(self, cache_id: _CacheId) -> Cache:
+        """Start or reuse a cache. One that fails to start is not tried again in this call."""
+        if cache_id not in self._caches:
+            async with self._starting.setdefault(cache_id, asyncio.Lock()):
+                if cache_id not in self._caches:
                     try:
-                        self._caches[place] = await self._subscribe(*place)
+                        self._caches[cache_id] = await self._subscribe(*cache_id)
                     except Error as error:
-                        self._caches[place] = error
-        if isinstance(cache := self._caches[place], Error):
+                        self._caches[cache_id] = error
+        if isinstance(cache := self._caches[cache_id], Error):
             raise cache.with_traceback(None)
         await self._view.make_current(cache)
         return cache
@@ -127,7 +127,7 @@ class TrackedSet:
         return cache.query(ListOptions(labels={label: self._name.id}), None)
 
     def _subscribed_caches(self) -> list[Cache]:
-        """Those in which this run or an earlier one has subscribed to the set's objects."""
+        """The caches in which this run or an earlier one subscribed to the set's objects."""
         mine = f"{SET_LABEL}={self._name.id}"
         reads = self._shared.tracker.reads.get(self._view.run.key, ())
         found = {r for r, what in reads if isinstance(what, Query) and str(what.labels) == mine}
@@ -136,9 +136,10 @@ class TrackedSet:
 
     @contextmanager
     def _unsubscribing(self, *, complete: bool) -> Iterator[None]:
-        """Let go of kinds that the set no longer holds, and of caches that cannot be read.
+        """Unsubscribe from kinds that the set no longer holds, and from unreadable caches.
 
-        The run's end would not do so if it then waits or fails, which keeps its subscriptions.
+        This cannot be left to the end of the run, because a run that waits or fails keeps all of
+        its subscriptions.
         """
         finished = False
         try:
