@@ -1,5 +1,6 @@
 """Every error that controllerkit raises, named for what the caller does next."""
 
+import math
 from typing import Any
 
 
@@ -95,8 +96,8 @@ class NotReady(Exception):
     def __init__(self, reason: str, message: str = "", after: float | None = None) -> None:
         if not (isinstance(reason, str) and reason):
             raise ValueError(f'a reason is text such as "WaitingForDatabase", got {reason!r}')
-        if after is not None and not 0 <= after < float("inf"):
-            raise ValueError(f"after must be a number of seconds, 0 or more, got {after}")
+        if after is not None and not (isinstance(after, int | float) and 0 <= after < math.inf):
+            raise ValueError(f"after must be a number of seconds, 0 or more, got {after!r}")
         super().__init__(reason, message, after)
         self.reason = reason
         self.message = message

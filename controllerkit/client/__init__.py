@@ -1,4 +1,7 @@
-"""Talking to the API server: kubeconfig, credentials, transport, discovery and `Client`."""
+"""Talking to the API server: kubeconfig, credentials, transport, discovery and `Client`.
+
+This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
+"""
 
 from controllerkit.client._client import Client
 from controllerkit.client._history import History, version_number

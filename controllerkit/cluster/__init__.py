@@ -1,4 +1,7 @@
-"""One cluster as controllers see it: a client, caches, cached reads and Events."""
+"""One cluster as controllers see it: a client, caches, cached reads and Events.
+
+This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
+"""
 
 from controllerkit.cluster._cluster import RELIST_PATIENCE, Cluster, scoped_key
 from controllerkit.cluster._clusters import Clusters

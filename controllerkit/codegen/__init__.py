@@ -1,4 +1,7 @@
-"""Generates `Resource` classes from CRD files or from a cluster's OpenAPI documents."""
+"""Generates `Resource` classes from CRD files or from a cluster's OpenAPI documents.
+
+This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
+"""
 
 from controllerkit.codegen._built_in import built_in_package
 from controllerkit.codegen._classes import module_source

@@ -1,4 +1,8 @@
-"""Objects and their names: keys, typed kinds, selectors, CRDs and YAML. None needs a cluster."""
+"""Objects and their names: keys, typed kinds, selectors, CRDs and YAML. None needs a cluster.
+
+This package is internal, with one exception. Modules that `controllerkit types` wrote import it as
+`ck`, so the names that they use, such as `MicroTime`, must stay here for good.
+"""
 
 from controllerkit.objects._apply_body import apply_body
 from controllerkit.objects._conditions import (

@@ -98,6 +98,11 @@ def webhook_address(client_config: Mapping[str, Any], path: str) -> dict[str, An
     if not isinstance(config, dict) or ("url" in config) == ("service" in config):
         raise ValueError('a webhook\'s client configuration needs either "url" or "service"')
     holder, key = (config, "url") if "url" in config else (config["service"], "path")
+    if not (isinstance(holder, dict) and isinstance(holder.get(key, ""), str)):
+        raise ValueError(
+            'in a webhook\'s client configuration, "url" is text, and "service" is a mapping '
+            'such as {"namespace": ..., "name": ..., "port": ...}'
+        )
     base = holder.get(key, "").rstrip("/")
     holder[key] = base if base.endswith(path) else base + path
     return config

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 from structlog.testing import capture_logs
@@ -241,6 +241,31 @@ async def test_repeated_events_are_folded(kube_client, kube_namespace, running, 
     [event] = await kube_client.list("events.k8s.io/v1/Event", options)
     assert (event["reason"], event["type"], event["series"]["count"]) == ("Checked", "Warning", 50)
     assert len(proxy.sent(resource="events")) < 6
+
+
+async def test_an_event_in_a_terminating_namespace_is_dropped_without_a_warning(
+    kube_client, running, proxy
+):
+    async def reconcile(key, ctx):
+        if (obj := await ctx.get(Gadget, key)) is not None:
+            ctx.event(obj, "Seen", "hello")
+
+    held = gadget("a")
+    held.metadata.finalizers = ["tests.example.com/hold"]
+    await kube_client.create(held)
+    await kube_client.delete("v1/Namespace", kube_client.namespace)
+
+    async def refuses_new_objects():
+        with suppress(ck.Forbidden):
+            return not await kube_client.create(gadget("b"), dry_run=True)
+        return True
+
+    await eventually(refuses_new_objects)
+    with capture_logs() as lines:
+        async with running(ck.Controller(Gadget, reconcile)):
+            await eventually(lambda: [r for r in proxy.sent(resource="events") if r.status == 403])
+    await kube_client.patch(Gadget, "a", {"metadata": {"finalizers": None}})
+    assert "cannot record Events" not in [line["event"] for line in lines]
 
 
 async def test_events_that_cannot_be_written_neither_block_nor_fail(kube_client, running, proxy):

@@ -88,7 +88,7 @@ async def test_it_adds_to_the_subscriptions_and_keeps_the_finalizer(gadgets, kub
 
 
 def test_bad_arguments_are_refused_and_it_survives_a_copy():
-    for arguments in (("",), (None,), ("A", "", -1), ("A", "", float("nan"))):
+    for arguments in (("",), (None,), ("A", "", -1), ("A", "", float("nan")), ("A", "", "5s")):
         with pytest.raises(ValueError, match=r"a reason is|after must"):
             ck.NotReady(*arguments)
     copy = pickle.loads(pickle.dumps(ck.NotReady("A", "b", after=2)))

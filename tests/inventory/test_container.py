@@ -80,7 +80,7 @@ async def test_calls_for_one_owner_take_turns(container, path):
     collectors = [Manual("a", path) for _ in range(5)]
     replaced = await asyncio.gather(*map(container.replace, collectors), container.delete("a"))
     assert replaced == [None, *collectors]
-    assert not container._turns
+    assert not container._locks
 
 
 async def test_a_slow_or_dead_source_delays_no_other(container, tmp_path):

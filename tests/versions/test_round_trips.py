@@ -282,6 +282,8 @@ async def later(obj):
         (lambda: ck.crd(KIND.New, KIND.Old), "needs a conversion webhook"),
         (lambda: ck.crd(KIND.New, backup_kind("example.com").New), "are both example.com/v2"),
         (lambda: ck.crd(KIND.New, KIND.Old, conversion={}), 'either "url" or "service"'),
+        (lambda: ck.crd(KIND.New, KIND.Old, conversion={"service": "a"}), "is a mapping"),
+        (lambda: ck.crd(KIND.New, KIND.Old, conversion={"url": None}), '"url" is text'),
     ],
 )
 def test_versions_that_cannot_work_together_are_refused_at_once(make, cause):
