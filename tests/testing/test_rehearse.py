@@ -10,9 +10,10 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.apps.v1 import Deployment
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
-from controllerkit.testing import rehearse
+from controllerkit.testing import install, rehearse
 from controllerkit.testing._rehearsal._merge import json_patched
 from examples.webapp.main import WebApp, WebAppSpec, manager
+from tests.support.operators import new_kinds, thing
 
 NOON = datetime(2031, 3, 4, 12, tzinfo=UTC)
 
@@ -235,6 +236,46 @@ async def test_a_kind_without_a_class_is_known_from_an_object_or_a_crd():
     assert "namespace" not in run.applied[0]["metadata"]
     run = await doing(lambda ctx: ctx.apply(zone), controller={"owns": ["example.com/v1/Zone"]})
     assert run.applied[0]["metadata"]["namespace"] == "default"
+
+
+async def test_a_given_crd_fills_in_the_defaults_that_the_server_does(kube_client):
+    def number(default, **more):
+        return {"type": "integer", "default": default, **more}
+
+    def group(**properties):
+        return {"type": "object", "properties": properties}
+
+    port = group(number=number(80))
+    spec = group(
+        tls=group(port=port | {"default": {}}) | {"default": {}},
+        absent=port,
+        ports={"type": "array", "items": port},
+        named={"type": "object", "additionalProperties": port},
+        zero=number(1),
+        null=number(2),
+        nullable=number(3, nullable=True),
+    )
+    [(kind, crd)] = new_kinds(1).items()
+    schema = group(spec=spec, status=group(runs=number(0)) | {"default": {}})
+    crd["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": schema}
+    stated = {"ports": [{}, {"number": 1}], "named": {"a": {}}, "zero": 0}
+    obj = thing(kind, "a", spec=stated | {"null": None, "nullable": None})
+    await install(kube_client, crd)
+    stored, seen = await kube_client.create(obj), []
+
+    async def reconcile(key, ctx):
+        seen.append(await ctx.get(kind, key))
+        async with ctx.status(await ctx.get(kind, key)) as status:
+            status["runs"] += 1
+
+    controller = ck.Controller(kind, reconcile)
+    run = await rehearse(controller, obj, given=[crd, thing(kind, "b", spec={})])
+    assert (seen[0]["spec"], seen[0]["status"]) == (stored["spec"], stored["status"])
+    assert run.applied == []  # The status is no child, even where it is not a subresource.
+    [other] = [each for each in run.objects if each["metadata"]["name"] == "b"]
+    assert other["spec"]["tls"] == {"port": {"number": 80}}
+    # The default status does not replace the one that the first run wrote.
+    assert (await rehearse(controller, obj, given=run.objects)).status == {"runs": 2}
 
 
 async def test_a_set_with_a_crd_is_applied_in_order_and_pruned_in_the_next_call():

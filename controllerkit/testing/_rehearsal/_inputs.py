@@ -21,7 +21,8 @@ class Inputs:
     def add_given(self, given: Iterable[Any]) -> None:
         """Of two with one key, the later counts."""
         for obj in given:
-            self._store.give(self._kinds.resolve(kind_of(obj), guess=True), *self._read(obj))
+            resource, (key, data) = self._kinds.resolve(kind_of(obj), guess=True), self._read(obj)
+            self._store.give(resource, key, self._kinds.with_defaults(resource, data))
 
     def add_subject(self, controller: Reconciler[Any], subject: Any, field_manager: str) -> Any:
         """Store the reconciled object, unless only its key was given, and return the key."""
@@ -35,7 +36,11 @@ class Inputs:
             if (found := self._kinds.resolve(kind_of(subject), guess=True)) != resource:
                 raise TypeError(f"{controller!r} reconciles {resource.gvk}, not {found.gvk}")
             key, obj = self._read(subject)
-            if (before := self._store.objects.get(place_of(resource, key))) is not None:
+            before = self._store.objects.get(place_of(resource, key))
+            if before is not None and "status" in before:
+                obj.setdefault("status", before["status"])
+            obj = self._kinds.with_defaults(resource, obj)
+            if before is not None:
                 obj = _as_edit(before, obj)
             if "deletionTimestamp" in obj["metadata"] and controller.finalizer is not None:
                 obj["metadata"].setdefault("finalizers", [controller.finalizer.name])
@@ -67,10 +72,9 @@ class Inputs:
 
 
 def _as_edit(before: Json, obj: Json) -> Json:
-    """The reconciled object is also among the given ones, and keeps what it does not state."""
-    kept = {"status": before["status"]} if "status" in before else {}
+    """The reconciled object is also among the given ones, and keeps the metadata that it omits."""
     metadata = before["metadata"] | obj["metadata"]
     if (generation := before["metadata"].get("generation")) is not None:
         content = {*before, *obj} - {"metadata", "status"}
         metadata["generation"] = generation + any(before.get(n) != obj.get(n) for n in content)
-    return kept | obj | {"metadata": metadata}
+    return obj | {"metadata": metadata}

@@ -22,6 +22,7 @@ class Kinds:
         self.classes: dict[GVK, type] = {}
         self._resources: dict[Kind, ApiResource] = {}
         self._by_path: dict[tuple[str, str], ApiResource] = {}
+        self._schemas: dict[GVK, dict[str, Any]] = {}
 
     def declare(self, declared: Iterable[Kind], objects: list[Any]) -> None:
         """Learn the kinds that controllers name, and those of the given objects."""
@@ -55,6 +56,12 @@ class Kinds:
             has_status = "status" in (version.get("subresources") or ())
             namespaced = spec["scope"] == "Namespaced"
             self._add(_resource(gvk, spec["names"]["plural"], namespaced, has_status))
+            self._schemas[gvk] = (version.get("schema") or {}).get("openAPIV3Schema") or {}
+
+    def with_defaults(self, resource: ApiResource, obj: dict[str, Any]) -> dict[str, Any]:
+        """The object with the defaults of its CRD, if that was given."""
+        filled: dict[str, Any] = _with_defaults(obj, self._schemas.get(resource.gvk, {}))
+        return filled
 
     def _add(self, resource: ApiResource) -> None:
         self._resources[resource.gvk] = self._by_path[resource.gvk.group, resource.plural] = (
@@ -88,3 +95,18 @@ def _known_anywhere(kind: Kind) -> ApiResource | None:
 def _resource(gvk: GVK, plural: str, namespaced: bool, has_status: bool) -> ApiResource:
     subresources = _OTHER_SUBRESOURCES | ({"status"} if has_status else set())
     return ApiResource(gvk, plural, namespaced, _VERBS, subresources)
+
+
+def _with_defaults(value: Any, schema: dict[str, Any]) -> Any:
+    """As on the server, defaults nest, and a null counts as missing unless it is `nullable`."""
+    if value is None and not schema.get("nullable"):
+        value = schema.get("default")
+    if isinstance(value, list):
+        return [_with_defaults(item, schema.get("items") or {}) for item in value]
+    if not isinstance(value, dict):
+        return value
+    known, others = schema.get("properties") or {}, schema.get("additionalProperties")
+    others = others if isinstance(others, dict) else {}
+    defaults = {name: part["default"] for name, part in known.items() if "default" in part}
+    members = (defaults | value).items()
+    return {name: _with_defaults(each, known.get(name, others)) for name, each in members}

@@ -81,11 +81,12 @@ async def rehearse(
     `given` holds all the other objects that exist, and is never changed. Of two with one key, the
     later counts, and one without a namespace gets that of `obj`. A child with an owner reference
     to `obj` counts as made by this controller. If `obj` is also in `given`, it is an edit of that
-    object, and keeps the metadata and the status that it does not state.
+    object, and keeps the metadata and the status that it does not state. If a CRD is in `given`,
+    its defaults are filled into `obj` and the given objects, but not into what the run writes.
 
     A rehearsal tracks UIDs, versions, generations, finalizers and the ownership of fields. It has
-    no defaults, validation, admission, RBAC or garbage collection. An apply merges a list by its
-    items' `uid`, `name` or `type`, and replaces any other list. It serves the built-in kinds,
+    no other defaults, validation, admission, RBAC or garbage collection. An apply merges a list by
+    its items' `uid`, `name` or `type`, and replaces any other list. It serves the built-in kinds,
     classes, and kinds that are declared or given; without a class or a CRD, a kind is namespaced.
 
     These need a server, and raise `NotImplementedError` even if the reconcile catches it: the
@@ -283,7 +284,7 @@ def _result(run: _OneRun, backend: Backend) -> Rehearsal:
             continue
         if write.verb == "delete":
             deleted[place] = typed(store.removed.get(place, last))
-        elif not (place == own and _edits_only_finalizers(write.body)):
+        elif not _is_bookkeeping(write.body, is_subject=place == own):
             applied[place] = objects.get(place) or typed(last)
     subject = objects.get(own) if own else None
     result = run.report.result
@@ -302,9 +303,12 @@ def _result(run: _OneRun, backend: Backend) -> Rehearsal:
     )
 
 
-def _edits_only_finalizers(body: Any) -> bool:
-    fields = {*body, *body.get("metadata", ())} if isinstance(body, dict) else None
-    return fields == {"metadata", "finalizers", "resourceVersion"}
+def _is_bookkeeping(body: Any, *, is_subject: bool) -> bool:
+    """Whether a patch edits only the subject's finalizers, or a status that has no subresource."""
+    fields = {*body, *body.get("metadata", ())} if isinstance(body, dict) else set()
+    edited = fields - {"metadata", "resourceVersion"}
+    is_guarded = "resourceVersion" in fields
+    return edited == {"status"} or (is_subject and is_guarded and edited == {"finalizers"})
 
 
 def _events(stored: list[Json]) -> "list[Event]":
