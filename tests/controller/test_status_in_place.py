@@ -1,5 +1,7 @@
 """A kind without the status subresource, where each write of the status is a new generation."""
 
+import json
+
 import pytest
 
 import controllerkit as ck
@@ -32,3 +34,24 @@ async def test_a_status_does_not_chase_the_generation_that_it_raises(
     assert ck.readiness(stored)
     if status:
         assert stored["status"]["observedGeneration"] == stored["metadata"]["generation"]
+
+
+async def test_a_refused_status_names_the_rule_that_allows_it(control_plane, kube_client):
+    [(kind, crd)] = new_kinds(1).items()
+    await install(kube_client, crd)
+    await kube_client.create(thing(kind, "a"))
+
+    async def reconcile(key, ctx):
+        async with ctx.status(await ctx.get(kind, key)) as status:
+            status["seen"] = True
+
+    async def run(rules):
+        controller = ck.Controller(kind, reconcile, rbac=rules, max_retries=0)
+        manager = ck.Manager(controller, namespaces=[kube_client.namespace])
+        async with control_plane.client_for(manager), manager:
+            await settle(manager)
+
+    with pytest.raises(ck.Forbidden, match="no status subresource") as refused:
+        await run([])
+    await run(json.loads(str(refused.value).split("rbac=")[1]))
+    assert (await kube_client.get(kind, "a"))["status"] == {"seen": True}

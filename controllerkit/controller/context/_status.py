@@ -147,7 +147,12 @@ class StatusEdit:
             generation, wanted = form.read["metadata"].get("generation"), after
             if subresource is None and generation is not None:
                 wanted = for_next_generation(self._before, after, generation)
-            return await patch_guarded(client, resource, stored, compute, subresource)
+            try:
+                return await patch_guarded(client, resource, stored, compute, subresource)
+            except Forbidden as error:
+                if subresource is None and "cannot patch resource" in str(error):
+                    error.args = (f"{error}; {_rule_for_status_in_place(resource)}",)
+                raise
 
         resource = await client.resolve(form.kind)
         reply = await send(resource, self._latest(after))
@@ -204,6 +209,13 @@ class StatusEdit:
     def _unread(self) -> Stored:
         """A state without a version, which makes a guarded patch read the object first."""
         return {"metadata": {**self._form.read["metadata"], "resourceVersion": None}}
+
+
+def _rule_for_status_in_place(resource: ApiResource) -> str:
+    """Generated roles allow only the subresource, since they are made without seeing the CRD."""
+    group, plural = resource.gvk.group, resource.plural
+    rule = f'{{"apiGroups": ["{group}"], "resources": ["{plural}"], "verbs": ["patch"]}}'
+    return f"this kind has no status subresource, so writing its status needs rbac=[{rule}]"
 
 
 def _status_in(data: bytes) -> Stored:
