@@ -119,6 +119,14 @@ async def test_a_session_follows_edits_and_never_reaches_the_users_cluster(tmp_p
                 with pytest.raises(ck.Forbidden, match="no bad notes"):
                     await client.apply(note("bad"), force=True)
 
+                pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "db"}}
+                await client.create(pod | {"spec": {"containers": [{"name": "a", "image": "a"}]}})
+                await ck.until(client, "v1/Pod", "db", ck.readiness, timeout=60)
+                result = await client.exec("db", ["ls"])
+                [line] = [each async for each in client.logs("db")]
+                assert (result.exit_code, result.stderr.decode().strip()) == (126, line)
+                assert "no container runs" in line
+
                 save("TEXT = 'two")
                 await dev.says(r"parts/text\.py changed(?s:.*)text\.py:1: SyntaxError")
                 await dev.says("save a file to start it again")
@@ -166,6 +174,15 @@ async def test_saves_are_seen_however_they_are_made_and_other_files_are_not(tmp_
     late = Sources()  # The file was saved while the operator was being imported.
     late.add([str(tmp_path)], file.stat().st_mtime_ns)
     assert await late.changed() == [str(file)]
+
+
+async def test_a_saved_template_counts_and_its_backup_does_not(tmp_path):
+    folder, sources = tmp_path / "templates" / "web", Sources()
+    (folder / "__pycache__").mkdir(parents=True)
+    sources.add([str(tmp_path)], 0)
+    for name in ("pod.yaml.j2", "pod.yaml.j2~", ".pod.yaml.j2.swp", "__pycache__/a.pyc"):
+        (folder / name).write_text("1")
+    assert await sources.changed() == [str(folder / "pod.yaml.j2")]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from controllerkit.cli._common import console, say, until_signalled
 from controllerkit.cli._dev._operator import ACCOUNT, HOME
 from controllerkit.cli._dev._sources import Sources
 from controllerkit.cli._trace import say_with_time
-from controllerkit.client import Client
+from controllerkit.client import Client, ExecResult
 from controllerkit.errors import Error
 from controllerkit.testing import ControlPlane, Kubelet, install
 
@@ -28,6 +28,9 @@ Json = dict[str, Any]
 
 # An operator that takes longer to drain is killed, since the new code is waiting.
 _DRAIN_SECONDS = 3
+# Without an answer from the stand-in kubelet, `exec` and `logs` would fail with a bare 500.
+_NO_CONTAINER = "no container runs under `controllerkit dev`"
+_CANNOT_EXECUTE = ExecResult(exit_code=126, stderr=f"{_NO_CONTAINER}\n".encode())
 
 
 def develop(plane: ControlPlane, target: str, objects: list[Json], kinds: Sequence[str]) -> None:
@@ -64,7 +67,14 @@ class _Session:
         } | {"KUBECONFIG": str(own)}
 
     async def run(self) -> None:
-        async with self._plane.client() as admin, Kubelet(admin, node="dev"):
+        admin = self._plane.client()
+        kubelet = Kubelet(
+            admin,
+            node="dev",
+            on_exec=lambda *_: _CANNOT_EXECUTE,
+            on_logs=lambda *_: [_NO_CONTAINER],
+        )
+        async with admin, kubelet:
             await install(admin, *self._definitions)
             while True:
                 files = await self._run_until_saved(admin)

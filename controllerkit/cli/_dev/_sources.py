@@ -1,7 +1,8 @@
-"""Notices when the operator's Python files are saved.
+"""Notices when the operator's Python files or templates are saved.
 
-It looks only into the folders from which the operator imports, and not below them. That is few
-enough to poll, which works on every file system, and costs nothing in a large repository.
+It looks only into the folders from which the operator imports, and into a `templates` folder in one
+of those. That is few enough to poll, which works on every file system, and costs nothing in a large
+repository.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,15 +55,22 @@ class Sources:
 def _scan(folders: Iterable[str]) -> dict[str, Stamp]:
     stamps = {}
     for folder in folders:
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if _is_source(entry.name):
-                    with suppress(OSError):
-                        found = entry.stat()
-                        stamps[entry.path] = (found.st_mtime_ns, found.st_size, found.st_ino)
+        for path in _files(folder):
+            with suppress(OSError):
+                found = os.stat(path)
+                stamps[path] = (found.st_mtime_ns, found.st_size, found.st_ino)
     return stamps
 
 
+def _files(folder: str) -> Iterator[str]:
+    with suppress(OSError):
+        names = (name for name in os.listdir(folder) if name.endswith(".py"))
+        yield from (os.path.join(folder, name) for name in filter(_is_source, names))
+    for parent, children, files in os.walk(os.path.join(folder, "templates")):
+        children[:] = filter(_is_source, children)
+        yield from (os.path.join(parent, name) for name in filter(_is_source, files))
+
+
 def _is_source(name: str) -> bool:
-    """An editor's lock files, such as `.#main.py`, are not."""
-    return name.endswith(".py") and not name.startswith(".")
+    """An editor's lock files and backups, such as `.#main.py` and `web.yaml~`, are not."""
+    return not name.startswith((".", "#", "__pycache__")) and not name.endswith("~")
