@@ -21,6 +21,8 @@ def test_the_tutorials_project_passes_its_tests_after_the_tutorials_edits(tmp_pa
     command = re.search(r"(?m)^controllerkit new .*", TUTORIAL)[0].split()
     passes(tmp_path, *command)
     project = tmp_path / command[2]
+    [quoted] = re.findall(r"```py\n(.*?)```", TUTORIAL, re.DOTALL)
+    assert quoted in (project / "shop_operator" / "main.py").read_text()
     for name, diff in re.findall(r"```diff\n--- (\S+)\n(.*?)```", TUTORIAL, re.DOTALL):
         text = (project / name).read_text()
         for hunk in diff.split("@@\n"):
