@@ -1,4 +1,4 @@
-"""One ConversionReview in, one out. A failure names its object, and nothing is converted by half.
+"""Answers ConversionReviews. If one object fails, the whole review does, and names that object.
 
 One object that cannot be converted fails every list of its kind and stalls the watches, and the
 API server then asks again every second. So failures are remembered by key: for `health()`, for the
@@ -26,7 +26,7 @@ Json = dict[str, Any]
 _API_VERSION = "apiextensions.k8s.io/v1"
 _REMEMBERED = 100
 _QUIET_SECONDS = 60  # Between two log lines about one object.
-_FORGET_SECONDS = 120  # An object that the server no longer asks about is gone, or was refused.
+_FORGET_SECONDS = 120  # If the server stops asking, the object is gone or was never stored.
 
 
 class _Metadata(msgspec.Struct):
@@ -42,7 +42,7 @@ class _Head(msgspec.Struct, rename="camel"):
     metadata: _Metadata | None = None
 
 
-class _Question(msgspec.Struct):
+class _ConversionRequest(msgspec.Struct):
     uid: Annotated[str, msgspec.Meta(min_length=1)]
     desired: str = msgspec.field(name="desiredAPIVersion")
     objects: list[Json] = []
@@ -51,7 +51,7 @@ class _Question(msgspec.Struct):
 class _Review(msgspec.Struct, rename="camel"):
     api_version: Literal["apiextensions.k8s.io/v1"]
     kind: Literal["ConversionReview"]
-    request: _Question
+    request: _ConversionRequest
 
 
 class Failure(NamedTuple):
@@ -88,40 +88,40 @@ class Conversion:
         recent = [each for each in self._failures.values() if each.seen_at > since]
         return list({(each.kind, each.key): each for each in recent}.values())
 
-    def parse(self, body: bytes) -> _Question:
+    def parse(self, body: bytes) -> _ConversionRequest:
         try:
-            question = msgspec.json.decode(body, type=_Review).request
-            msgspec.convert(question.objects, list[_Head])
+            request = msgspec.json.decode(body, type=_Review).request
+            msgspec.convert(request.objects, list[_Head])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise DecodeError(f"not an {_API_VERSION} ConversionReview: {error}") from None
         except RecursionError:
             raise DecodeError("the review is nested too deeply") from None
-        return question
+        return request
 
-    async def answer(self, question: _Question) -> bytes:
+    async def answer(self, request: _ConversionRequest) -> bytes:
         converted, error = await anyio.to_thread.run_sync(
-            self._convert, question, limiter=self._threads, abandon_on_cancel=True
+            self._convert, request, limiter=self._threads, abandon_on_cancel=True
         )
         if self._failures:
-            for obj in question.objects[: len(converted)]:
-                self._failures.pop(_subject(obj, question.desired), None)
-        response: Json = {"uid": question.uid}
+            for obj in request.objects[: len(converted)]:
+                self._failures.pop(_subject(obj, request.desired), None)
+        response: Json = {"uid": request.uid}
         if error is None:
             response |= {"result": {"status": "Success"}, "convertedObjects": converted}
         else:
-            message = self._report(question.objects[len(converted)], question.desired, error)
+            message = self._report(request.objects[len(converted)], request.desired, error)
             response |= {"result": {"status": "Failure", "message": message}}
         review = {"apiVersion": _API_VERSION, "kind": "ConversionReview", "response": response}
         return msgspec.json.encode(review)
 
-    def _convert(self, question: _Question) -> tuple[list[Json], Exception | None]:
+    def _convert(self, request: _ConversionRequest) -> tuple[list[Json], Exception | None]:
         """The objects up to the first that fails, and its error."""
         converted: list[Json] = []
-        for obj in question.objects:
+        for obj in request.objects:
             try:
                 if (versions := self.kinds.get(_kind(obj["apiVersion"], obj["kind"]))) is None:
                     raise Unconvertible("there is no Converter for this kind")
-                converted.append(versions.convert(obj, question.desired))
+                converted.append(versions.convert(obj, request.desired))
             except Exception as error:
                 return converted, error
         return converted, None
@@ -139,7 +139,7 @@ class Conversion:
             logged_at = now
         if kind in self.kinds:
             self.failed[kind] += 1
-            # A draft that fails is one refused request, and no stored object.
+            # A draft is not a stored object. Its failure refuses one request, and is then over.
             if not is_draft(obj.get("metadata") or {}):
                 self._failures[subject] = Failure(kind, key, message, now, logged_at)
         return message

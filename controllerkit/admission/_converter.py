@@ -138,15 +138,16 @@ class _Direction:
         except Unconvertible:
             if whole == obj or self._model is None:
                 raise
-            # A function that parses a required field cannot take an empty one. The server converts
-            # the whole object just before its draft, and keeps none of a draft's values.
+            # The user's function may reject the empty values that filled the draft. So fill it from
+            # the last whole object, which the server converts just before its draft. Wrong values
+            # do no harm, since the server keeps none of a draft's.
             return self._call(_drafts.filled(obj, self.shape, self._model))
         if whole == obj:
             self._model = obj
         return result
 
     def normal(self, obj: Json, draft: bool) -> Json:
-        """The object with its class's defaults, and all else as it came."""
+        """The object with its class's defaults added, and otherwise unchanged."""
         whole = _drafts.filled(obj, self.shape) if draft else obj
         result: Json = _with_defaults(obj, whole, to_dict(self._read(whole)))
         return result

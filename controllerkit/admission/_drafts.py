@@ -34,9 +34,9 @@ _EMPTY: dict[type[types.Type], Any] = {
 
 
 def is_draft(metadata: Mapping[str, Any]) -> bool:
-    """An object on its way to or from etcd has a UID, and no `resourceVersion`.
+    """Whether this is not an object on its way to or from etcd, which has a UID and no version.
 
-    What is converted for an admission webhook looks like a draft too, and comes back whole.
+    An object that is converted for an admission webhook counts as a draft too, and loses nothing.
     """
     return "resourceVersion" in metadata or "uid" not in metadata
 

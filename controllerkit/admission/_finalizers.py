@@ -1,7 +1,7 @@
-"""Knows a manager's own removal of its own finalizer, which no hook may hold up.
+"""Recognises the update in which a manager removes its own finalizer, so that hooks can skip it.
 
-A rule that is newer than an object may refuse every update of it. If that included this one, the
-object could never go, although its clean-up is done.
+A validator that is newer than an object may refuse every update of it. If it refused this one too,
+the object could never be deleted, although its clean-up is done.
 """
 
 from typing import Any
@@ -50,7 +50,7 @@ class OwnRemovals:
             try:
                 self._user = await user_of(self._manager.client) or None
             except Error as error:
-                log.warning("cannot learn who this manager is", error=describe(error))
+                log.warning("cannot learn this manager's user name", error=describe(error))
         return self._user
 
 

@@ -1,4 +1,4 @@
-"""What a version cannot express, kept in an annotation and put back on the way home.
+"""What a version cannot express, kept in an annotation and restored by the reverse conversion.
 
 A conversion is followed by its reverse. Where the result differs from the original, a `Change`
 records the original value and what the reverse gave instead. Converting back is then a three-way
@@ -40,7 +40,7 @@ class Change(msgspec.Struct, omit_defaults=True):
     fields: "dict[str, Change] | None" = None
     items: "list[Change] | None" = None
     at: int | None = None
-    marked: bool = False  # See `_drafts.py`.
+    marked: bool = False  # Whether each of its fields also has a mark; see `_drafts.py`.
 
     def __post_init__(self) -> None:
         if self.items is not None and not isinstance(self.seen, list):
@@ -97,7 +97,7 @@ def restore(change: Change, converted: Json, agrees: Callable[[Json], bool]) -> 
 
 
 def _aligned(seen: list[Any], original: list[Any]) -> dict[int, int]:
-    """Most converters keep a list's order, and then no search is needed."""
+    """Map positions in `original` to those in `seen`. If the order was kept, nothing is sought."""
     if len(seen) == len(original) and all(
         isinstance(one, dict) and isinstance(other, dict) and one.items() <= other.items()
         for one, other in zip(seen, original, strict=True)
@@ -114,7 +114,7 @@ def _brief(value: Any) -> Any:
 
 
 def _sketch(item: Any) -> Any:
-    """Enough of a list's item to know it again after it was moved or edited."""
+    """A summary of a list's item, enough to recognise it after it was moved or edited."""
     if isinstance(item, dict):
         return {name: _brief(value) for name, value in item.items()}
     return _brief(item)
@@ -198,7 +198,7 @@ def _merge_list(
             rank = ranks[at]
             result.append((rank, _merge(items[rank], item, (*place, str(rank)), chosen)))
         elif not (reshape and at is not None and sketches[position] == change.seen[at]):
-            result.append((None, item))  # Otherwise the converter made it up, and it goes.
+            result.append((None, item))  # Any other item is the converter's own, and is dropped.
 
     order = [origins[position] for position in sorted(origins)]
     if reshape and order == sorted(order):  # The client has not reordered the list.

@@ -1,4 +1,4 @@
-"""One AdmissionReview in, one out. Whatever goes wrong in a hook denies the request."""
+"""Answers AdmissionReviews. Any exception in a hook denies the request."""
 
 import asyncio
 import inspect
@@ -37,7 +37,7 @@ class _Options(msgspec.Struct, rename="camel"):
     field_manager: str = ""
 
 
-class Question(msgspec.Struct, rename="camel"):
+class AdmissionRequest(msgspec.Struct, rename="camel"):
     """The `request` of an AdmissionReview, with its objects still undecoded."""
 
     uid: Annotated[str, msgspec.Meta(min_length=1)]
@@ -56,7 +56,7 @@ class Question(msgspec.Struct, rename="camel"):
 class _Review(msgspec.Struct, rename="camel"):
     api_version: Literal["admission.k8s.io/v1"]
     kind: Literal["AdmissionReview"]
-    request: Question
+    request: AdmissionRequest
 
 
 class _Names(msgspec.Struct):
@@ -79,25 +79,25 @@ class Admission:
         self._own_removals = manager and OwnRemovals(manager)
         self._threads = anyio.CapacityLimiter(THREADS)
 
-    def parse(self, body: bytes) -> Question:
+    def parse(self, body: bytes) -> AdmissionRequest:
         """Read a review that is meant for this hook, or raise `DecodeError`."""
         return _parse(self._hook, body)
 
-    async def answer(self, question: Question) -> bytes:
+    async def answer(self, asked: AdmissionRequest) -> bytes:
         """Run the hook and return the AdmissionReview that holds its verdict."""
-        user = question.user_info
+        user = asked.user_info
         request = Request(
-            operation=question.operation,
-            key=_key(question),
+            operation=asked.operation,
+            key=_key(asked),
             user=User(user.username, tuple(user.groups or ()), user.uid, user.extra or {}),
-            dry_run=bool(question.dry_run),
-            subresource=question.sub_resource or None,
-            uid=question.uid,
+            dry_run=bool(asked.dry_run),
+            subresource=asked.sub_resource or None,
+            uid=asked.uid,
             _manager=self._manager,
         )
         verdict: dict[str, Any]
         try:
-            patch = await self._run(question, request)
+            patch = await self._run(asked, request)
             verdict = {"allowed": True}
             if patch:
                 # msgspec writes bytes as base64, which is how the server wants the patch.
@@ -112,7 +112,7 @@ class Admission:
                 "webhook failed", error, path=self.path, key=str(request.key), uid=request.uid
             )
             verdict = _denied(500, f"the webhook failed; its log has the cause under {request.uid}")
-        response = {"uid": question.uid, "warnings": request.warnings, **verdict}
+        response = {"uid": asked.uid, "warnings": request.warnings, **verdict}
         review = {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
@@ -120,33 +120,33 @@ class Admission:
         }
         return msgspec.json.encode(review)
 
-    async def _run(self, question: Question, request: Request) -> list[dict[str, Any]]:
+    async def _run(self, asked: AdmissionRequest, request: Request) -> list[dict[str, Any]]:
         hook, old, new = self._hook, None, None
-        if await self._is_own_removal(question):
+        if await self._is_own_removal(asked):
             return []
-        if question.operation != "CREATE":
-            old = _decode(hook, question.old_object, "the stored object")
-        if question.operation != "DELETE":
-            new = _decode(hook, question.object, "the object")
+        if asked.operation != "CREATE":
+            old = _decode(hook, asked.old_object, "the stored object")
+        if asked.operation != "DELETE":
+            new = _decode(hook, asked.object, "the object")
         if not isinstance(hook, Mutator):
             await self._call(old, new, request)
             return []
         before = to_dict(new)
         await self._call(old, new, request)
-        sent = msgspec.json.decode(bytes(question.object))
+        sent = msgspec.json.decode(bytes(asked.object))
         after = to_dict(new)
         if isinstance(hook.kind, type):
             before, after = (keep_unknown(hook.kind, sent, form) for form in (before, after))
         return list(json_patch(sent, before, after))
 
-    async def _is_own_removal(self, question: Question) -> bool:
-        if not (self._own_removals and question.operation == "UPDATE" and question.options):
+    async def _is_own_removal(self, asked: AdmissionRequest) -> bool:
+        if not (self._own_removals and asked.operation == "UPDATE" and asked.options):
             return False
         return await self._own_removals.include(
-            question.user_info.username,
-            question.options.field_manager,
-            bytes(question.old_object),
-            bytes(question.object),
+            asked.user_info.username,
+            asked.options.field_manager,
+            bytes(asked.old_object),
+            bytes(asked.object),
         )
 
     async def _call(self, old: Any, new: Any, request: Request) -> None:
@@ -165,39 +165,39 @@ class Admission:
             )
 
 
-def _parse(hook: Hook, body: bytes) -> Question:
+def _parse(hook: Hook, body: bytes) -> AdmissionRequest:
     try:
-        question = msgspec.json.decode(body, type=_Review).request
+        asked = msgspec.json.decode(body, type=_Review).request
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DecodeError(f"not an admission.k8s.io/v1 AdmissionReview: {error}") from None
     except RecursionError:
         raise DecodeError("the review is nested too deeply") from None
-    gvk = GVK(question.kind.group, question.kind.version, question.kind.kind)
+    gvk = GVK(asked.kind.group, asked.kind.version, asked.kind.kind)
     if hook.gvk not in (None, gvk):
         raise DecodeError(f"{hook.path} is for {hook.gvk}, not {gvk}")
-    if question.operation not in hook.operations:
-        raise DecodeError(f"{hook.path} is not for {question.operation} requests")
-    if question.operation != "DELETE" and not _is_object(question.object):
-        raise DecodeError(f"a {question.operation} review needs an object")
-    if question.operation != "CREATE" and not _is_object(question.old_object):
-        raise DecodeError(f"a {question.operation} review needs an oldObject")
-    return question
+    if asked.operation not in hook.operations:
+        raise DecodeError(f"{hook.path} is not for {asked.operation} requests")
+    if asked.operation != "DELETE" and not _is_object(asked.object):
+        raise DecodeError(f"a {asked.operation} review needs an object")
+    if asked.operation != "CREATE" and not _is_object(asked.old_object):
+        raise DecodeError(f"a {asked.operation} review needs an oldObject")
+    return asked
 
 
-def _key(question: Question) -> Key:
-    """The object's own key, which the review's is not always.
+def _key(asked: AdmissionRequest) -> Key:
+    """The object's key. The name and namespace in the review are not always the object's.
 
     For each object of a deleted collection the review has no name, and for a Namespace it gives
     the name as the namespace too.
     """
-    carrier = question.object if question.operation == "CREATE" else question.old_object
+    carrier = asked.object if asked.operation == "CREATE" else asked.old_object
     try:
         names = msgspec.json.decode(carrier, type=_Named).metadata
     except (msgspec.DecodeError, UnicodeDecodeError):
         names = _Names()
-    is_namespace = (question.kind.group, question.kind.kind) == ("", "Namespace")
-    namespace = "" if is_namespace else question.namespace or names.namespace
-    return Key(namespace, question.name or names.name)
+    is_namespace = (asked.kind.group, asked.kind.kind) == ("", "Namespace")
+    namespace = "" if is_namespace else asked.namespace or names.namespace
+    return Key(namespace, asked.name or names.name)
 
 
 def _decode(hook: Hook, raw: msgspec.Raw, what: str) -> Any:

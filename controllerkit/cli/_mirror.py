@@ -187,7 +187,7 @@ def _say_parity(collector: "Collector") -> None:
 
 
 def _token(path: Path | None) -> str | None:
-    """Never from an argument, which every user of the machine can read."""
+    """The token from a file or the environment. An argument would be visible to every user."""
     if path is None:
         return os.environ.get(_TOKEN) or None
     try:

@@ -95,7 +95,7 @@ async def _watch(
 
 
 def _report_trouble(cache: "Cache") -> None:
-    """A quiet screen must not pass for a quiet cluster."""
+    """Say when the watch fails, so that no output is not mistaken for no changes."""
     said = ""
 
     def report() -> None:
@@ -109,7 +109,7 @@ def _report_trouble(cache: "Cache") -> None:
 
 
 def _when_reader_leaves(end: Callable[[], None]) -> None:
-    """Otherwise `watch | head -1` would go on until the next change."""
+    """Call `end` when the output pipe closes, or `watch | head -1` would wait for a change."""
     import asyncio
 
     loop, out = asyncio.get_running_loop(), sys.stdout.fileno()
@@ -127,7 +127,7 @@ def _when_reader_leaves(end: Callable[[], None]) -> None:
 
 
 def _write(line: str) -> None:
-    """Unbuffered, and open to Ctrl-C, which asyncio would put off until a full pipe has room."""
+    """Write without a buffer, and let Ctrl-C interrupt. asyncio would wait for a full pipe."""
     data = memoryview(line.encode(sys.stdout.encoding, "backslashreplace"))
     handler = signal.getsignal(signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler if callable(handler) else handler)
@@ -152,7 +152,7 @@ def _changed(change: "Change[Any]") -> list["FieldPath"]:
 
 
 def _as_json(change: "Change[Any]") -> str:
-    """All in ASCII, so that no control character is left."""
+    """One line of JSON, escaped to ASCII so that no control character reaches the terminal."""
     record = {
         "type": change.type,
         "kind": str(change.gvk),

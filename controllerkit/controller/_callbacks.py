@@ -26,7 +26,7 @@ def check_arguments(callback: Any, what: str, *names: str) -> None:
     try:
         signature = inspect.signature(callback)
     except ValueError:
-        return  # Some built-ins, such as `set.add`, do not tell.
+        return  # Some built-ins, such as `set.add`, have no signature to check.
     try:
         signature.bind(*names)
     except TypeError:
@@ -91,5 +91,8 @@ def refusing_dropped_calls(cleanup: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_blocking(reconcile: object) -> bool:
-    """Whether `reconcile(key, ctx)` gets a `SyncContext`. A lambda passes its `Context` on."""
+    """Whether `reconcile(key, ctx)` gets a `SyncContext`.
+
+    A lambda does not: it is taken to pass its `Context` on to an async function.
+    """
     return not is_async(reconcile) and getattr(reconcile, "__name__", "") != "<lambda>"

@@ -1,4 +1,8 @@
-"""Finalizers. Each edit of the list is guarded, so nobody else's is lost or brought back."""
+"""Finalizers, and adding one to an object or removing it.
+
+Each patch names the resourceVersion from which it was computed, so that another controller's
+finalizer is never dropped or brought back.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable

@@ -1,7 +1,7 @@
 """The wrapper that sends a terminating object to `cleanup`, and the others to `reconcile`.
 
-That holds whatever `when` says, and also for a stray: an object that has left the controller's
-selector and still has its finalizer.
+That holds whatever `when` says, and also for an object that has left the controller's selector or
+the manager's namespaces but still has the finalizer.
 """
 
 from collections.abc import Callable
@@ -43,11 +43,12 @@ class Finalizing:
         await cluster.make_current(own, key.namespace)
         entry = own.get(key)
         selected = entry is not None
-        stray = sources.strays.find(key) if entry is None and sources.strays else None
-        if stray is not None:
-            # Our own watch may lag, and must not bring a live state after the clean-up began.
+        left_behind = sources.unselected.find(key) if entry is None and sources.unselected else None
+        if left_behind is not None:
+            # The controller's own watch may lag behind the one that found this object. Bring it up
+            # to date now, or an older event would cause a reconcile after the clean-up has begun.
             await cluster.caches.writer(own).refresh(key)
-            selected, entry = own.get(key) is not None, own.get(key) or stray
+            selected, entry = own.get(key) is not None, own.get(key) or left_behind
         if entry is None or (not entry.terminating and is_in_place(finalizer, entry)):
             return await self._reconcile(key)
         client = self._client()
@@ -55,7 +56,7 @@ class Finalizing:
         if not entry.terminating:
             if await set_finalizer(client, resource, finalizer, entry, present=True):
                 return await self._reconcile(key)
-            return None  # It is being deleted, and the watch will say so.
+            return None  # The object is being deleted. The watch will report that and wake the key.
         run = view.tracker.begin(key)
         run.cleaning = True
         ctx = Context(RunView(view, run))
@@ -74,7 +75,7 @@ class Finalizing:
         return result
 
     def _client(self) -> Client:
-        """An informer may follow another cluster than the manager's. It is edited there."""
+        """The client for the object's own cluster, which a user's informer may have chosen."""
         view = self._view
         if (foreign := view.foreign_client()) is None:
             return view.client
@@ -110,7 +111,7 @@ async def release_finalizers(controller: Controller, cluster: Cluster) -> None:
         cache = await pool.acquire_outside(resource.gvk, namespace)
         try:
             await cluster.guard(cache.wait_synced(cluster.sync_timeout))
-            await cluster.guard(cache.relist())  # It may be shared, and lag.
+            await cluster.guard(cache.relist())  # A cache that others hold already may be behind.
             await for_each([e for e in cache.entries() if holds(finalizer, e, False)], release)
         finally:
             await pool.release(cache)

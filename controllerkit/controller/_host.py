@@ -12,7 +12,7 @@ from controllerkit.watch import State
 
 
 class Phase(Enum):
-    """The life of a runnable. It never goes back."""
+    """The stages of a runnable's life, in order. A halted one is never started again."""
 
     NEW = auto()
     WORKING = auto()

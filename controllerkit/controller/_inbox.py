@@ -1,4 +1,4 @@
-"""The way by which keys reach a reconciler from any thread, whether it runs or not.
+"""The inbox, which takes a reconciler's keys from any thread, whether the reconciler runs or not.
 
 No key is lost. While nothing runs, keys wait here; what a stopped runner leaves in its queue comes
 back here, or goes on to the successor's inbox.
@@ -33,7 +33,7 @@ class Inbox:
     def attach(self, receiver: Receiver, name: str) -> None:
         with self._lock:
             if self.receiver is not None:
-                raise ValueError(f'"{name}" is already running')
+                raise ValueError(f'"{name}" is already running; stop it before starting it again')
             self.receiver, self.successor = receiver, None
             backlog, self._backlog = self._backlog, {}
         for pending in backlog.values():

@@ -38,20 +38,22 @@ class NamespaceGate:
         self._awaits_cleanup = awaits_cleanup
         self._troubled: list[Cache] = []
         self._parked: dict[str, dict[Key, None]] = {}
-        # Deleted keys that left the scope, with whether their last run has begun.
+        # Keys outside the scope whose objects were really deleted. Each is owed one last run, and
+        # the value says whether that run has begun.
         self._deleted: BoundedDict[Key, bool] = BoundedDict(_REMEMBERED_DELETES)
         view.deleted = self._deleted
 
     def update(self) -> None:
         """Call this whenever the state of a cache may have changed."""
         self._troubled = [cache for cache in self._declared if cache.troubled]
-        # Without trouble and with a fixed scope, the workers need not ask.
+        # While all caches work and the scope is fixed, the workers skip this check of each key.
         self._schedule.withholds = self.withholds if self._troubled or self._own.dynamic else None
-        for namespace in [each for each in self._parked if not self.trouble_in(each)]:
+        for namespace in [each for each in self._parked if not self.pause_in(each)]:
             for key in self._parked.pop(namespace):
                 self._schedule.queue.add(key)
 
-    def trouble_in(self, namespace: str) -> Status | None:
+    def pause_in(self, namespace: str) -> Status | None:
+        """Why this namespace is paused, if it is."""
         for cache in self._troubled:
             if (informer := cache.paused_in(namespace)) is not None:
                 reflector = informer.reflector
@@ -61,6 +63,7 @@ class NamespaceGate:
         return None
 
     def withholds(self, key: Key) -> bool:
+        """Whether the key must not run now. A worker asks this right before it would run it."""
         if not self._own.excludes(key.namespace):
             return any(cache.paused_in(key.namespace) for cache in self._troubled)
         if self._awaits_cleanup(key):
@@ -76,7 +79,7 @@ class NamespaceGate:
         return self._own.excludes(key.namespace) and not self._awaits_cleanup(key)
 
     def set_aside(self, key: Key) -> None:
-        """Take a key that `withholds` has refused."""
+        """Park a key that `withholds` has refused, or forget it if it is outside the scope."""
         if self._own.excludes(key.namespace):
             self._deleted.pop(key, None)
             self._outcomes.forget(key)

@@ -52,7 +52,8 @@ class Outcomes:
         self._schedule = schedule
         self._queue = schedule.queue
         self._tracker = tracker
-        # A key whose object does not exist keeps its subscriptions, but those must not pile up.
+        # A key whose object does not exist keeps its subscriptions. So that they cannot pile up,
+        # only the most recent such keys are kept.
         self._absent: BoundedDict[Hashable, None] = BoundedDict(REMEMBERED_ABSENT, self._expire)
 
     async def returned(self, run: Run, result: object) -> None:
@@ -127,13 +128,14 @@ class Outcomes:
         return True
 
     def _expire(self, key: Hashable) -> None:
-        """A key that is yet to run is left alone. That run notes it again."""
+        """Forget the oldest absent key, unless it has work left. Its next run notes it again."""
         idle = key not in self._schedule.running and self._queue.pending(key) is None
         idle = idle and not self._tracker.tasks.is_alive(key)
         if idle and self.exists is not None and not self.exists(key):
             self.forget(key)
 
     def _follow_success(self, run: Run, after: float | None) -> None:
+        """Queue the key again for changes during its run. Slow it if they are all its own."""
         key, activity, causes = run.key, run.record(), self._schedule.causes
         wakes = self._tracker.self_wakes.pop(key, 0) + 1
         absent = self._note_if_absent(key)
@@ -146,7 +148,8 @@ class Outcomes:
             self._queue.add_after(key, UNWATCHED_SECONDS)
         if not (changes := activity.changes):
             return
-        # The exact test decodes objects, so it waits until its answer matters.
+        # To prove that a change was the run's own write, objects must be decoded. So a cheap guess
+        # is used until the key has woken itself so often that it is about to be slowed.
         is_own = activity.writes.caused if wakes > SELF_WAKES else activity.writes.candidates
         foreign = next(filterfalse(is_own, changes), None)
         if foreign is not None or after == 0:
@@ -204,7 +207,7 @@ class Outcomes:
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
-    """A traceback keeps alive all that its run had read."""
+    """Free the memory of a failed run: its traceback refers to every object that it had read."""
     while error is not None and error.__traceback__ is not None:
         error.__traceback__ = None
         error = error.__cause__ or error.__context__

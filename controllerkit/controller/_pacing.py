@@ -1,8 +1,9 @@
-"""Giving the event loop a rest after a reconcile or a task has held it.
+"""Keeps reconciles and tasks that block the event loop from starving its other work.
 
-A renewal or a webhook's call takes dozens of turns of the loop. If each turn ran a blocking step of
-every worker, that would take minutes. So each step is timed, and after a long one the controllers
-that were seen to block take no step until the loop's other work is done.
+A step is what a coroutine does between two awaits, and a turn is one iteration of the loop. A Lease
+renewal or a webhook call needs dozens of turns. If each turn also ran a blocking step of every
+worker, that would take minutes. So each step is timed, and long ones are followed by a rest: the
+controllers that were seen to block take no step until the loop's other work is done.
 """
 
 import asyncio
@@ -15,10 +16,11 @@ from typing import Any
 _LONG_STEP_SECONDS = 0.0025
 # Long steps that add up to this in one turn are followed by a rest.
 _LONG_TURN_SECONDS = 0.02
-# A rest goes on, tick by tick, while the loop uses this much CPU in a tick.
+# A rest is extended, one tick at a time, for as long as the loop uses this much CPU in a tick.
 _BUSY_SECONDS = 0.0005
 _TICK_SHARE, _LONGEST_TICK, _LONGEST_REST = 0.05, 0.025, 1.0
-# A run under way may be inside a timeout, so it goes ahead of new runs and never waits very long.
+# A run that has begun may be inside a timeout. So it resumes ahead of new runs, and its wait has a
+# limit.
 _HEAD_START_SECONDS = 5.0
 _LONGEST_WAIT_SECONDS = 10.0
 
@@ -31,7 +33,7 @@ class Pacer:
     def __init__(self) -> None:
         self._resting = False
         self._blockers: set[object] = set()
-        self._held = 0.0  # By long steps, in this turn.
+        self._held = 0.0  # Seconds for which long steps have held the loop in this turn.
         self._waiting: list[tuple[float, asyncio.Future[None]]] = []
         self._tick: asyncio.TimerHandle | None = None
 
@@ -109,7 +111,7 @@ class Pacer:
         self._tick = loop.call_later(tick, look)
 
     def _resume(self) -> None:
-        """Wake all, in order. Those behind the next long step go back to waiting."""
+        """End the rest and wake the waiters in order. If one blocks, the others wait again."""
         waiting, self._waiting, self._resting, self._tick = self._waiting, [], False, None
         if not waiting:
             self._blockers.clear()
@@ -119,7 +121,7 @@ class Pacer:
 
 
 def paced_work(frame: types.FrameType) -> Work | None:
-    """The coroutine that this frame paces, if it is such a frame."""
+    """If this is the pacer's frame, the coroutine that it drives. Stack traces go on from there."""
     return frame.f_locals["work"] if is_paced(frame) else None
 
 

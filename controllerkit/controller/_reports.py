@@ -1,4 +1,7 @@
-"""A report of each run, for the tools that show or test reconciles. Unasked, it costs nothing."""
+"""A report of each run, for the tools that show or test reconciles.
+
+Reports come from a wrapper around the callback, so they cost nothing unless a tool asks for them.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -43,7 +46,10 @@ def wrapping_runs(wrapper: Wrapper) -> Iterator[None]:
 
 
 def current_wrapper() -> Wrapper:
-    """What the enclosing blocks ask for. A manager keeps it, since its tasks inherit no context."""
+    """The wrappers of all enclosing `wrapping_runs` blocks, as one.
+
+    A manager takes this when it is entered, since its tasks inherit no context variables.
+    """
     wrappers = _wrappers.get()
 
     def wrap(call: Callback) -> Callback:

@@ -25,12 +25,13 @@ from controllerkit.watch import Reply
 
 KeyFilter = Callable[[Any], bool]
 
-# The cause in an `AlreadyExists` for an object whose name is about to be free.
+# The cause that we put into an `AlreadyExists` when the existing object is being deleted.
 LEAVING = "Terminating"
 
 CANCEL_GRACE_SECONDS = 2.0
 _SECONDS_BETWEEN_YIELDS = 0.0003
-# No watch of the run's may report that a namespace or a CRD is back.
+# How soon to run a key again whose write was refused because something is being deleted. It needs
+# a timer, since the key may watch nothing that shows when the namespace or the CRD is back.
 _DELETION_SECONDS = 30
 
 
@@ -54,23 +55,24 @@ class Requeue:
 
 
 class Revoked(Error):
-    """What a thread or a task is told when it goes on after its cancellation."""
+    """Raised in a thread or a task that uses its context or writes after it was cancelled."""
 
     def __str__(self) -> str:
         return "this work timed out, was stopped or lost its lease, and may do nothing more"
 
 
-class OfOneRun:
-    """A context, or a part of one, that is good only for the run that was given it."""
+class RunScoped:
+    """Marks a context, or a part of one, that is valid only during the run that was given it."""
 
     __slots__ = ()
 
 
 def not_ready(error: BaseException, *, cleaning: bool = False) -> NotReady | None:
-    """The wait that this error means, also if a task group has wrapped nothing but such errors.
+    """The `NotReady` that this error amounts to, or `None` if it is a real failure.
 
-    A refusal that only says that something is being deleted is a wait too. A clean-up that cannot
-    write holds up the very deletion that refuses it, so there it stays an error.
+    An exception group counts if all of its members do. So does a write that the server refused only
+    because something is being deleted, except in a `cleanup`: there the refusal holds up that very
+    deletion, so it stays an error.
     """
     if isinstance(error, BaseExceptionGroup):
         waits = [not_ready(each, cleaning=cleaning) for each in error.exceptions]
@@ -129,7 +131,7 @@ class ObjectChange(msgspec.Struct, gc=False):
 class Schedule:
     """Which keys wait, which run, and what woke each.
 
-    Only a reconciler whose runs have a context or a cache is `tracked`, and keeps causes.
+    A schedule is `tracked` if its runs have a context or a cache. Only then are causes recorded.
     """
 
     def __init__(
@@ -151,13 +153,13 @@ class Schedule:
         self.tracked = tracked
         self.log = Logger(controller=name)
         self.queue: WorkersQueue[Any] = WorkersQueue(rate_limiter)
-        self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that still has runs.
+        self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that is still draining.
         self.causes: dict[Hashable, Trigger | ObjectChange] = {}
         self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
         self.withholds: KeyFilter | None = None  # Keys that may not run in their namespace now.
         self.waiters: list[asyncio.Event] = []
-        self.yield_at = 0.0
-        self.long_lists = asyncio.Lock()
+        self.yield_at = 0.0  # When a busy worker must next yield to the event loop.
+        self.long_lists = asyncio.Lock()  # Long lists are decoded one at a time.
 
     def add(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
         self.causes[key] = cause
@@ -227,13 +229,13 @@ class Run(msgspec.Struct, eq=False):
     activity: Activity | None = None
     # How many of its calls wait for the manager, which therefore must not wait for it.
     manager_calls: int = 0
-    # Gives the key to a successor of its controller that asked for it during this run.
+    # Called when it ends, if a successor of its controller is waiting for this key.
     pass_on: Callable[[], None] | None = None
     cancelled: bool = False
     # Whether it calls a finalizer's `cleanup`, which may still create children.
     cleaning: bool = False
     reported_stuck: bool = False
-    # The thread of a plain function, from the call until its return; 0 until that has begun.
+    # The ID of the thread in which its plain function runs, or 0 while that thread is starting.
     thread: int | None = None
     # Whether its code goes on although it was cancelled. The fence then refuses its writes.
     revoked: bool = False
@@ -242,12 +244,12 @@ class Run(msgspec.Struct, eq=False):
 
     @property
     def active(self) -> bool:
-        """False once it has ended, as seen by a task that it left behind."""
+        """Whether the run is still going. A task that it left behind may ask after its end."""
         return self.schedule.running.get(self.key) is self
 
     @property
     def shard_key(self) -> Any:
-        """What its shard goes by. All keys of one cluster of the fleet stay together."""
+        """The key that decides its shard. All keys of one cluster of the fleet share a shard."""
         return self.key if self.schedule.cluster is None else Key("", self.schedule.cluster)
 
     def record(self) -> Activity:
@@ -270,7 +272,7 @@ class Run(msgspec.Struct, eq=False):
             self.task.cancel()
 
     def waits_at(self) -> list[str]:
-        """The awaits or calls in which it stands, outermost first, from the user's code."""
+        """The stack at which the run waits, outermost frame first, without this package's."""
         if self.thread is not None:
             return _calls_in(self.thread) or ["a thread"]
         places = []

@@ -1,4 +1,4 @@
-"""A reconciler while it runs: its parts, put together.
+"""The runner, which puts together the parts of a reconciler while it runs in one cluster.
 
 Sources and the inbox add keys to the schedule. Workers take them and call the callback, inside
 its wrappers. The tracker notes what each run read and wrote, and the outcomes decide what follows.
@@ -77,7 +77,8 @@ class Runner:
         if controller is not None:
             self.sources = Sources(controller, self.inbox, self.view, self.workers, self.outcomes)
         self._call = self._callback()
-        # Keys fed by hand that were another replica's. No cache would bring them back.
+        # Keys from `enqueue` whose shard was another replica's. They are queued again if the shard
+        # moves here, since no cache would produce them.
         self._unclaimed: BoundedDict[Hashable, None] = BoundedDict(_REMEMBERED_UNCLAIMED)
         self._receiver = Receiver(
             threading.get_ident(),
@@ -97,10 +98,10 @@ class Runner:
         return bool(self.work())
 
     @property
-    def lineage(self) -> Hashable:
-        """Keys pass to a successor for which this is equal.
+    def handover_id(self) -> Hashable:
+        """A stopped runner hands its waiting keys to a new one with the same ID.
 
-        To a controller of the same name and another kind, they would look like deleted objects.
+        The kind is part of it: a controller of another kind would take them for deleted objects.
         """
         return self.name, self.schedule.cluster, self.sources and self.sources.group_kind
 
@@ -119,13 +120,13 @@ class Runner:
         return [*self.runs(among), *self.tasks.runs(among)]
 
     def status(self) -> Status:
-        trouble = self.sources and self.sources.trouble()
-        return trouble or Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
+        problem = self.sources and self.sources.problem()
+        return problem or Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
-    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
         self.schedule.accepts = accepts
         if self.sources is not None:
-            await self.sources.start(patient=patient)
+            await self.sources.start(tolerant=tolerant)
 
     async def open(self) -> None:
         pass
@@ -136,13 +137,13 @@ class Runner:
                 same = (other.name, other.schedule.cluster) == (self.name, self.schedule.cluster)
                 if same and (other.schedule.running or other.tasks.any_alive):
                     self.follow(other)
-            self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.lineage, []))
+            self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.handover_id, []))
             call = self.schedule.runtime.wrap(traced(self.name, self._call))
             with with_origin(self.view.cluster.origin):
                 self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
 
     def follow(self, predecessor: "Runner") -> None:
-        """Take no key while `predecessor` holds it."""
+        """Share the running keys and tasks of the runner that this replaces, so none runs twice."""
         self.schedule.running = predecessor.schedule.running
         self.tasks.follow(predecessor.tasks)
 
@@ -176,7 +177,7 @@ class Runner:
 
     async def stop(self, timeout: float) -> None:
         if finished := self.tasks.finished():
-            self.schedule.runtime.finished_tasks[self.lineage] = finished
+            self.schedule.runtime.finished_tasks[self.handover_id] = finished
         self._hand_over()
 
     async def wait_idle(self) -> None:

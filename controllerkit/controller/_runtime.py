@@ -30,7 +30,7 @@ class Clock:
 
 
 class Runtime:
-    """`finished_tasks` has what stopped controllers leave to their successors, by lineage.
+    """`finished_tasks` has the done tasks of stopped runners, so a successor does not repeat them.
 
     `wrap` is put around each controller's callback, by a tool that shows or tests its runs.
     """

@@ -18,7 +18,7 @@ from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._predicates import Watch, on_entries
 from controllerkit.controller._run import KeyFilter, Run, Trigger
-from controllerkit.controller._strays import Strays
+from controllerkit.controller._unselected import UnselectedObjects
 from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.errors import DecodeError
@@ -51,7 +51,7 @@ class Sources:
         outcomes: Outcomes,
     ) -> None:
         self.controller = controller
-        self.strays: Strays | None = None
+        self.unselected: UnselectedObjects | None = None
         self.gate: NamespaceGate | None = None
         self._inbox = inbox
         self._view = view
@@ -61,7 +61,7 @@ class Sources:
         self._outcomes = outcomes
         self._declared: dict[Cache, None] = {}
         self._others: list[Source] = []
-        self._deleted: dict[Key, None] = {}  # Before the workers began, oldest first.
+        self._deleted: dict[Key, None] = {}  # Keys deleted before the workers began, oldest first.
         self._feeding = False
         self._changed = asyncio.Event()
         self._subscriptions: list[Callable[[], None]] = []
@@ -75,14 +75,17 @@ class Sources:
         gvk = (own and own.gvk) or gvk_of(self.controller.kind)
         return (gvk.group, gvk.kind) if gvk else None
 
-    async def start(self, *, patient: bool) -> None:
-        """Sync the caches and queue what they hold. If `patient`, that may happen later."""
+    async def start(self, *, tolerant: bool) -> None:
+        """Sync the caches and queue what they hold.
+
+        If `tolerant`, a kind that cannot be read is no error, and the sync goes on afterwards.
+        """
         await self._acquire_all()
         self._subscriptions += [cache.observe(self.update) for cache in self._declared]
         timeout = self._view.cluster.sync_timeout
-        for cache in () if patient else self._declared:
+        for cache in () if tolerant else self._declared:
             await cache.wait_synced(timeout)
-        if not patient or await self._settles_soon(timeout):
+        if not tolerant or await self._settles_soon(timeout):
             await self._feed()
         else:
             self._tasks.spawn(f"{self._schedule.name} waiting", self._feed_when_synced())
@@ -91,8 +94,8 @@ class Sources:
         await self._tasks.close()
         while self._subscriptions:
             self._subscriptions.pop()()
-        if self.strays is not None:
-            await self.strays.close()
+        if self.unselected is not None:
+            await self.unselected.close()
 
     def update(self) -> None:
         """Pause or resume the workers, as the state of the cluster and the caches calls for."""
@@ -102,7 +105,7 @@ class Sources:
         if self.gate is not None:
             self.gate.update()
 
-    def trouble(self) -> Status | None:
+    def problem(self) -> Status | None:
         """Why the controller takes no keys, or works from a cache that may be behind."""
         failing = [cache for cache in self._declared if cache.state is not State.RUNNING]
         if failing:
@@ -111,7 +114,10 @@ class Sources:
         return None if self._feeding else Status(State.STARTING)
 
     def scoped(self, key: Key) -> Key:
-        """Give a key that was fed by hand its kind's scope, or it would read as deleted."""
+        """Add or drop the namespace of a key from `enqueue`, to fit its kind's scope.
+
+        A key that did not fit would match no object, and its run would take that for a deletion.
+        """
         resource = self.own.resource if self._feeding else None
         if resource is None or resource.namespaced == bool(key.namespace):
             return key
@@ -134,8 +140,8 @@ class Sources:
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
         add = self._schedule.queue.add
-        if self.strays is not None:
-            self.strays.replay(among)
+        if self.unselected is not None:
+            self.unselected.replay(among)
         for cache, keys_of in [Source(self.own, own_key), *self._others]:
             for count, entry in enumerate(list(cache.entries()), 1):
                 for key in keys_of(entry):
@@ -154,9 +160,10 @@ class Sources:
         else:
             own = await self._acquire(controller.kind, controller.options)
         self.own = view.own = own
-        self._outcomes.exists, self._outcomes.on_failure = own.get, self._report_misfit
+        self._outcomes.exists, self._outcomes.on_failure = own.get, self._report_decode_error
         view.tracker.tasks.object_of = own.get
-        # A kind that is also declared elsewhere is read beyond the controller's own options.
+        # If `owns`, `reads` or `watches` name the controller's own kind too, reads of that kind use
+        # the wider cache, which the controller's `options` do not narrow.
         by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
         for kind in (*controller.owns, *controller.reads):
             by_identity[await pool.identify(kind)] = await self._acquire(kind)
@@ -172,9 +179,9 @@ class Sources:
         owned = dict.fromkeys(view.caches[kind] for kind in controller.owns)
         self._others[:0] = [Source(cache, self._owner_of) for cache in owned]
         if controller.finalizer is not None:
-            self.strays = Strays(view, controller.kind, own, controller.finalizer)
-            if (unselected := await self.strays.acquire()) is not None:
-                self._others.append(Source(self._declare(unselected), self.strays.key_of))
+            self.unselected = UnselectedObjects(view, controller.kind, own, controller.finalizer)
+            if (unselected := await self.unselected.acquire()) is not None:
+                self._others.append(Source(self._declare(unselected), self.unselected.key_of))
 
     async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
         return self._declare(await self._view.cluster.caches.acquire(kind, options))
@@ -213,15 +220,17 @@ class Sources:
         self._subscriptions.append(self.own.subscribe(self._own_changed))
         for source in self._others:
             self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
-        strays = self.strays
-        is_stray = strays.find if strays is not None else lambda key: None
-        self.gate = NamespaceGate(self._view, self._outcomes, self.own, self._declared, is_stray)
+        unselected = self.unselected
+        awaits_cleanup = unselected.find if unselected is not None else lambda key: None
+        self.gate = NamespaceGate(
+            self._view, self._outcomes, self.own, self._declared, awaits_cleanup
+        )
         self._subscriptions.append(self.own.observe_leaving(self.gate.left))
-        if strays is not None:
-            self._subscriptions.append(self.own.observe_leaving(strays.left))
-            strays.start()
+        if unselected is not None:
+            self._subscriptions.append(self.own.observe_leaving(unselected.left))
+            unselected.start()
         self._feeding = True
-        for pending in self._schedule.queue.take_pending():  # Only now is their scope known.
+        for pending in self._schedule.queue.take_pending():  # The kind's scope is now known.
             self._schedule.restore(pending._replace(key=self.scoped(pending.key)))
         await self.replay()
         if self.controller.resync is not None:
@@ -239,7 +248,7 @@ class Sources:
         try:
             return bool(self._when(old, new))
         except Exception as error:
-            # The reconcile reports an object that does not fit; a run too many is harmless.
+            # An extra run is harmless. If the object does not fit its class, that run reports it.
             if not isinstance(error, DecodeError):
                 self._schedule.log.failure("`when` failed", error, key=str(new.key))
             return True
@@ -301,14 +310,14 @@ class Sources:
             self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
             return ()
 
-    def _report_misfit(self, run: Run, error: BaseException) -> None:
+    def _report_decode_error(self, run: Run, error: BaseException) -> None:
         """Record an Event if the run failed because its own object does not fit its class."""
         entry, resource = self.own.get(run.key), self.own.resource
         if not isinstance(error, DecodeError) or entry is None or resource is None:
             return
         try:
             self.decode(entry)
-        except DecodeError as misfit:
+        except DecodeError as decode_error:
             gvk, metadata = resource.gvk, {**entry.key._asdict(), "uid": entry.uid}
             obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
-            self._view.event(obj, "DecodeFailed", str(misfit), True)
+            self._view.event(obj, "DecodeFailed", str(decode_error), True)

@@ -79,7 +79,8 @@ class Workers:
     async def drain(self, timeout: float | None, among: KeyFilter | None, spare: bool) -> None:
         """Let runs finish for `timeout`, then cancel them, and wait a little for that.
 
-        With `spare`, runs that wait for the manager are neither awaited nor cancelled.
+        With `spare`, a run that is inside a call such as `manager.restart` is neither awaited nor
+        cancelled, since that call may be the one that drains it.
         """
         schedule, log = self._schedule, self._schedule.log
 
@@ -98,7 +99,7 @@ class Workers:
                 log.error("reconcile ignores cancellation", key=str(run.key), at=run.waits_at()[0])
 
     async def close(self) -> None:
-        """A worker whose run ignored its cancellation is left behind."""
+        """End the workers. One whose run has ignored its cancellation is left behind."""
         self.halt()
         await self._tasks.stop(*self._idle_tasks())
 
@@ -140,7 +141,8 @@ class Workers:
             finally:
                 del running[key]
                 done(key)
-                run.activity = None  # A timer that the run has cancelled keeps it alive a while.
+                # A cancelled timer's context keeps the run alive for a while, so free what it read.
+                run.activity = None
                 if run.pass_on or waiters or self.phase is halted or task.cancelling():
                     self._released(run)
             now = monotonic()
@@ -189,7 +191,7 @@ class Workers:
         self._schedule.notify()
 
     def _replace_task(self, name: str, error: BaseException) -> None:
-        """A callback can end its worker, by cancelling the task that it runs in."""
+        """Start a task again that has died. A callback can kill its worker by cancelling it."""
         if self.phase is Phase.WORKING:
             self._schedule.log.failure("a worker ended; starting another", error)
             is_worker = name != self._watchdog_name()

@@ -16,7 +16,7 @@ def check_name(name: str) -> None:
 
 
 def check_type(what: str, given: object, wanted: type, example: str = "") -> None:
-    """The module is named, since the setting `Lease` has a namesake among the kinds."""
+    """The error names the given value's module, to tell the kind `Lease` from `ck.Lease`."""
     if not isinstance(given, wanted):
         found = f"{type(given).__module__}.{type(given).__name__}".removeprefix("builtins.")
         raise TypeError(f"{what} takes controllerkit.{wanted.__name__}{example}, not {found}")

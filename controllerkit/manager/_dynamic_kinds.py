@@ -120,7 +120,7 @@ class DynamicKinds:
             await group.start(
                 [each for each in built if not (each in ours and each in group)],
                 replacing=[each for each in self._built if each not in wanted],
-                patient=True,
+                tolerant=True,
                 when_synced=relist if force else None,
             )
             self.current, self._built, self._per_kind = gvks, built, build.made

@@ -1,4 +1,4 @@
-"""What a manager does around each write: check that the writer may, and tell its run."""
+"""The fence. It checks that each write is allowed, and records the reply in the writer's run."""
 
 from controllerkit.controller import Revoked, current_run, record_write
 from controllerkit.manager._group import RunnableGroup
@@ -7,7 +7,7 @@ from controllerkit.watch import Reply
 
 
 class Fence:
-    """A replica that cannot be sure of what it holds starts no write."""
+    """Refuses a write unless the Lease or shard that it needs is held, and was renewed in time."""
 
     def __init__(self, group: RunnableGroup) -> None:
         self._group = group

@@ -34,8 +34,11 @@ class Stage(Enum):
 
 
 @dataclass(eq=False)
-class Member:
-    """`given` is what the user passed. `gone` is set once its name and its keys are free."""
+class GroupMember:
+    """A runnable in the group, with the object that the user has `given` for it.
+
+    `gone` is set once a successor may take its name and its keys.
+    """
 
     given: Any
     runnable: Runnable
@@ -59,17 +62,17 @@ class RunnableGroup:
         self.abandoned: list[Run] = []  # Runs that ignored their cancellation at the end.
         self._manager = manager
         self._launch = launch
-        self._members: dict[Member, Hashable] = {}  # With the identity of what was given.
-        self._deferred: list[tuple[list[Member], InitialSync | None]] = []
-        self._preparing: Supervisor[Member] = Supervisor(lambda member, error: None)
-        self._tasks: Supervisor[Member] = Supervisor()
+        self._members: dict[GroupMember, Hashable] = {}  # With the identity of what was given.
+        self._deferred: list[tuple[list[GroupMember], InitialSync | None]] = []
+        self._preparing: Supervisor[GroupMember] = Supervisor(lambda member, error: None)
+        self._tasks: Supervisor[GroupMember] = Supervisor()
         self._closing = False
 
     def __contains__(self, given: object) -> bool:
         return bool(self._find([given]))
 
-    def members(self) -> list[Member]:
-        """Those that stay come first, and each before its successor."""
+    def members(self) -> list[GroupMember]:
+        """All runnables, oldest first, but with those that are being stopped at the end."""
         return sorted(self._members, key=lambda member: member.stage is Stage.LEAVING)
 
     def runners(self) -> list[Runner]:
@@ -95,10 +98,13 @@ class RunnableGroup:
         initial_sync: InitialSync | None = None,
         *,
         replacing: Sequence[Any] = (),
-        patient: bool = False,
+        tolerant: bool = False,
         when_synced: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`replacing` are stopped once the new ones are synced, and pass on their keys."""
+        """Start a batch. `replacing` are stopped once the batch is synced, and pass on their keys.
+
+        If `tolerant`, a controller whose kind cannot be read yet waits, and fails no start.
+        """
         await self._wait_until_gone(given)
         if self._closing:
             raise Error("the manager is stopping")
@@ -106,15 +112,15 @@ class RunnableGroup:
             raise ValueError(f'"{running[0].runnable.name}" is already running')
         staying = set(self._present(self._members)) - set(self._find(replacing))
         names = check_names(given, (member.runnable.name for member in staying))
-        batch: list[Member] = []
-        later: list[Member] = []
+        batch: list[GroupMember] = []
+        later: list[GroupMember] = []
         try:
             for each, name in zip(given, names, strict=True):
-                batch.append(Member(each, self._launch(each, name)))
+                batch.append(GroupMember(each, self._launch(each, name)))
                 self._members[batch[-1]] = identity(each)
-            # With nothing to wait for, one that is synced does not wait for the others either.
-            eager = patient and not (replacing or initial_sync or when_synced)
-            await together(self._prepare(member, patient, eager) for member in batch)
+            # If no step needs the whole batch, each runnable begins as soon as it is synced.
+            eager = tolerant and not (replacing or initial_sync or when_synced)
+            await together(self._prepare(member, tolerant, eager) for member in batch)
             if when_synced is not None:
                 await when_synced()
             await self._replace(replacing, batch)
@@ -128,14 +134,14 @@ class RunnableGroup:
             self._deferred = [entry for entry in self._deferred if entry[0] is not later]
             # A shutdown that comes meanwhile must not hide why the start failed.
             with suppress(asyncio.CancelledError):
-                await finish(self._dismiss(batch))
+                await finish(self._remove(batch))
             raise
         for member in self._present(batch):
             member.stage = Stage.JOINED
 
     async def stop(self, given: Sequence[Any]) -> None:
-        """Those that do not run are ignored."""
-        await self._dismiss(self._find(given))
+        """Drain and stop these runnables. Any that is not running is ignored."""
+        await self._remove(self._find(given))
         await self._wait_until_gone(given)
 
     async def begin_deferred(self) -> None:
@@ -144,7 +150,7 @@ class RunnableGroup:
             await self._begin(*self._deferred.pop(0))
 
     def halt(self) -> None:
-        """Begin the shutdown: no run starts, and `close` takes over those that were leaving."""
+        """Begin the shutdown: no run starts, and stops under way are left for `close` to finish."""
         self._closing = True
         self._tasks.cancel(*self._tasks)
         for member in self._members:
@@ -161,10 +167,10 @@ class RunnableGroup:
         self.abandoned = [run for runner in runners for run in runner.work()]
         self._members.clear()
 
-    def _present(self, members: Iterable[Member]) -> list[Member]:
+    def _present(self, members: Iterable[GroupMember]) -> list[GroupMember]:
         return [m for m in members if m in self._members and m.stage is not Stage.LEAVING]
 
-    def _find(self, given: Sequence[Any]) -> list[Member]:
+    def _find(self, given: Sequence[Any]) -> list[GroupMember]:
         wanted = set(map(identity, given))
         return self._present(member for member, found in self._members.items() if found in wanted)
 
@@ -174,32 +180,35 @@ class RunnableGroup:
             if found in wanted and member.stage is Stage.LEAVING:
                 await member.gone.wait()
 
-    async def _prepare(self, member: Member, patient: bool, eager: bool) -> None:
-        """This has a task of its own, so that a stop can end it before it acquires anything."""
+    async def _prepare(self, member: GroupMember, tolerant: bool, eager: bool) -> None:
+        """Sync a runnable's caches, in a task of its own so that a stop can cancel just that."""
         if self._present([member]) and not self._closing:
             coordinator = self.coordinator_of(member.runnable)
             accepts = coordinator.accepts if coordinator else None
-            task = self._preparing.spawn(member, member.runnable.prepare(accepts, patient=patient))
+            task = self._preparing.spawn(
+                member, member.runnable.prepare(accepts, tolerant=tolerant)
+            )
             await self._preparing.wait(member)
             if not task.cancelled():
                 task.result()
                 return await self._begin([member], None) if eager else None
         raise Error(f'"{member.runnable.name}" was stopped while it started')
 
-    async def _replace(self, old: Sequence[Any], batch: list[Member]) -> None:
-        successors = {runner.lineage: runner.inbox for runner in _runners(batch)}
+    async def _replace(self, old: Sequence[Any], batch: list[GroupMember]) -> None:
+        successors = {runner.handover_id: runner.inbox for runner in _runners(batch)}
         for runner in _runners(self._find(old)):
-            runner.inbox.successor = successors.get(runner.lineage)
+            runner.inbox.successor = successors.get(runner.handover_id)
         await self.stop(old)
 
-    async def _begin(self, batch: list[Member], initial_sync: InitialSync | None) -> None:
+    async def _begin(self, batch: list[GroupMember], initial_sync: InitialSync | None) -> None:
         starting = [member for member in batch if member.stage is Stage.JOINING]
         for member in batch:
             try:
                 if self._present([member]):
                     await member.runnable.open()
             except Error:
-                # Only the caller of `start` is told of a stop. A takeover goes on without it.
+                # A runnable may be stopped while it opens. That fails the `start` call that waits
+                # for it, but a replica that has just won the lease goes on with the others.
                 if member in starting or self._present([member]):
                     raise
         if initial_sync is not None:
@@ -209,7 +218,7 @@ class RunnableGroup:
             if self.may_begin(member.runnable):
                 member.runnable.begin(leaving)
 
-    async def _dismiss(self, members: list[Member]) -> None:
+    async def _remove(self, members: list[GroupMember]) -> None:
         if self._closing:
             return
         members = self._present(members)
@@ -219,13 +228,13 @@ class RunnableGroup:
         for member in members:
             member.stage = Stage.LEAVING
             member.runnable.halt()
-            task = self._tasks.spawn(member, self._see_off(member, members))
-            # Also if a shutdown takes over, or whoever waits would wait for ever.
+            task = self._tasks.spawn(member, self._drain_and_close(member, members))
+            # A callback also runs if a shutdown cancels the task, so no waiter is left hanging.
             task.add_done_callback(member.announce_end)
         for member in members:
             await member.gone.wait()
 
-    async def _see_off(self, member: Member, batch: list[Member]) -> None:
+    async def _drain_and_close(self, member: GroupMember, batch: list[GroupMember]) -> None:
         runnable = member.runnable
         await self._preparing.stop(member)
         await runnable.drain(self.drain_timeout, spare=True)
@@ -235,12 +244,13 @@ class RunnableGroup:
         await runnable.stop(self.drain_timeout)
         for runner in runnable.runners():
             if runner.busy:
-                # These runs wait for the manager, and keep their caches until they end.
+                # These runs are inside a call to the manager, which may be this very stop. Let that
+                # call return, and keep their caches until they end.
                 member.gone.set()
                 await runner.wait_idle()
         await runnable.close()
         del self._members[member]
 
 
-def _runners(members: Iterable[Member]) -> list[Runner]:
+def _runners(members: Iterable[GroupMember]) -> list[Runner]:
     return [runner for member in members for runner in member.runnable.runners()]

@@ -1,4 +1,4 @@
-"""A second event loop, for the little that must go on while the user's code blocks the first."""
+"""A second event loop in a thread, for probes and renewals while user code blocks the first."""
 
 import asyncio
 import concurrent.futures

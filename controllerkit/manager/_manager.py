@@ -185,7 +185,10 @@ class Manager:
     def _launch(self, given: Any, name: str) -> Runnable:
         if isinstance(given, Controller) and given.per_cluster:
             if self._members is None:
-                raise ValueError(f'"{name}" is per_cluster, and the manager has no `fleet`')
+                raise ValueError(
+                    f'"{name}" is per_cluster, and the manager has no `fleet`; '
+                    "give it one with fleet=controllerkit.Fleet()"
+                )
             return self._members.launch(given, self, self._runtime, self.drain_timeout)
         if isinstance(given, Reconciler):
             return Runner(given, self, self._clusters, self._hub, self._runtime)
@@ -208,7 +211,7 @@ class Manager:
         """Whether it runs and holds its lease. Without a lease, whether it runs."""
         alive = self._phase not in (ManagerPhase.NEW, ManagerPhase.STOPPED)
         election = self._replicas.election if self._replicas else None
-        return alive and (election is None or election.holder.sure)
+        return alive and (election is None or election.holder.valid)
 
     async def __aenter__(self) -> Self:
         if self._phase is not ManagerPhase.NEW:
@@ -376,7 +379,7 @@ class Manager:
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:
-            task.add_done_callback(_log_unheard)
+            task.add_done_callback(_log_unawaited_failure)
             if cancellable:
                 await finish(self._cancel_operations([number], self.drain_timeout))
             raise
@@ -475,6 +478,6 @@ def scope_of(manager: Manager) -> tuple[str, ...] | ListOptions | None:
     return manager._scope
 
 
-def _log_unheard(task: asyncio.Task[Any]) -> None:
+def _log_unawaited_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and (error := task.exception()) is not None:
         log.failure("a start, stop or restart failed after its caller had left", error)

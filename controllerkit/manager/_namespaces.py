@@ -1,4 +1,4 @@
-"""Changing a manager's namespaces by hand."""
+"""`Manager.set_namespaces`."""
 
 from contextlib import suppress
 
@@ -13,7 +13,7 @@ from controllerkit.watch import Cache
 async def set_namespaces(
     clusters: Clusters, group: RunnableGroup, names: tuple[str, ...] | None
 ) -> bool:
-    """The scope changes in one step, in every cluster. The rest only waits for what follows."""
+    """Change the scope of every cluster at once, then wait for the drains and the new lists."""
     hub, before = clusters.hub, clusters.hub.caches.namespaces
     if (None if before is None else set(before)) == (None if names is None else set(names)):
         return False
@@ -29,6 +29,7 @@ async def set_namespaces(
             with suppress(Error, RuntimeError):  # It has failed, or was released meanwhile.
                 await cache.wait_readable(informer.namespace, hub.sync_timeout)
 
-    syncing = [sync(cache) for cache in hub.caches if cache.dynamic]  # A member may be silent.
+    # Only the hub's caches are awaited, since a member of the fleet may not answer.
+    syncing = [sync(cache) for cache in hub.caches if cache.dynamic]
     await together([*map(drain, group.runners()), *syncing])
     return True

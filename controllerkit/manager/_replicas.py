@@ -20,7 +20,10 @@ from controllerkit.manager.sharding._sharding import Sharding
 
 
 class Replicas:
-    """The calls come in the order `prepare`, `run`, `halt`, `release`; the last two always do."""
+    """The order of calls is `prepare`, `run`, `halt`, `release`.
+
+    The last two are called even if the start has failed.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,8 @@ class Replicas:
             await self._tasks.wait(*self._tasks)
 
     async def halt(self) -> None:
-        # The group forgets its members when it closes, even those that would not stop.
+        # `release` must know of runnables that would not stop, and by then the group has forgotten
+        # them. So they are noted now.
         self._stopping = {each: self._group.governed_by(each) for each in self._group.coordinators}
         self._tasks.cancel(*self._tasks)
         if await self._tasks.wait(*self._tasks, timeout=GRACE_SECONDS):

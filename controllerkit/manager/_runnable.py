@@ -24,7 +24,7 @@ class OtherWork(NamedTuple):
 
     needs_lease: bool = True
     shardable: bool = False
-    shard_key: Key | None = None  # What its shard goes by, if it is shardable.
+    shard_key: Key | None = None  # The key that decides its shard, if it is shardable.
 
 
 class Runnable(Work, Protocol):
@@ -40,8 +40,8 @@ class Runnable(Work, Protocol):
 
     def runners(self) -> list[Runner]: ...
 
-    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
-        """Sync its caches. If `patient`, a kind that cannot be read yet is no error.
+    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
+        """Sync its caches. If `tolerant`, a kind that cannot be read yet is no error.
 
         Keys that `accepts` refuses are another replica's.
         """
@@ -64,10 +64,10 @@ class Runnable(Work, Protocol):
     async def drain(
         self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
     ) -> None:
-        """Let its runs finish. With `spare`, those that wait for the manager go on."""
+        """Let its runs finish. With `spare`, those inside a call to the manager are left alone."""
 
     async def stop(self, timeout: float) -> None:
-        """End what other runnables' last runs could still use, and give up its keys."""
+        """End a service, or hand on a controller's waiting keys. All runnables drain first."""
 
     async def close(self) -> None:
         """Release its caches and its tasks."""
@@ -76,7 +76,7 @@ class Runnable(Work, Protocol):
 class Coordinator(Protocol):
     """Says who may work on what: an election, or shards.
 
-    The calls come in the order `prepare`, `run`, `release`. The last one always does.
+    The order of calls is `prepare`, `run`, `release`. The last is called even if the others failed.
     """
 
     @property
@@ -85,7 +85,7 @@ class Coordinator(Protocol):
 
     @property
     def accepts(self) -> KeyFilter | None:
-        """Tells which of their keys are this replica's, unless all are."""
+        """A filter for the keys that are this replica's, or `None` if all are."""
 
     @property
     def in_transition(self) -> bool:
@@ -102,18 +102,18 @@ class Coordinator(Protocol):
     async def run(self) -> None: ...
 
     async def release(self, runnables: Sequence[Runnable]) -> None:
-        """Give up what none of these still works under. A failure is logged, not raised."""
+        """Give up the Leases that none of these still needs. A failure is logged, not raised."""
 
 
 def identity(runnable: object) -> Hashable:
-    """A runnable need not be hashable, and each mention of a method makes a new object."""
+    """A key for a runnable, which may be unhashable, or a bound method that is new at each use."""
     if isinstance(runnable, MethodType):
         return id(runnable.__self__), id(runnable.__func__)
     return id(runnable)
 
 
 def name_of(runnable: Any) -> str:
-    """Raise `TypeError` for what is no runnable."""
+    """The runnable's name. Raises `TypeError` if it is not a runnable."""
     if isinstance(runnable, Reconciler):
         return runnable.name
     is_context = isinstance(runnable, AbstractAsyncContextManager)

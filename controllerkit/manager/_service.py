@@ -17,7 +17,7 @@ from controllerkit.watch import Cache, State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
-# What code outside any run counts as. A service that runs on every replica needs no lease.
+# Tells the fence what a write from outside any run needs: by default, the lease.
 current_work: ContextVar[OtherWork] = ContextVar("controllerkit_work", default=OtherWork())  # noqa: B039
 
 
@@ -50,7 +50,7 @@ class Service:
     def runners(self) -> list[Runner]:
         return []
 
-    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
         pass
 
     async def open(self) -> None:
@@ -107,7 +107,7 @@ class Service:
             try:
                 await asyncio.Future()
             except asyncio.CancelledError:
-                # Being stopped is its ordinary end, so its block is left without an error.
+                # Cancellation is how a service is stopped, so its `__aexit__` is shown no error.
                 task = asyncio.current_task()
                 assert task is not None
                 task.uncancel()
@@ -132,7 +132,7 @@ class WebhookService(Service):
     def status(self) -> Status:
         return Status(super().status().state, self._endpoints.failure_summary())
 
-    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
         self._endpoints.manager = self._manager
         if self._endpoints.converts:
             await super().open()

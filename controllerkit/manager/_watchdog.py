@@ -16,8 +16,8 @@ from controllerkit.controller import is_paced
 _PING_SECONDS = 0.5
 _ANSWER_SECONDS = 0.02
 _SAMPLE_SECONDS = 0.1
-# How long a call must block to be warned of: in a reconcile or a task, in other async code of the
-# user's, and anywhere else, such as in a filter that we call.
+# For how many seconds a call may block before a warning: in a reconcile or a task, in the user's
+# other async code, and anywhere else, such as in a filter that we call.
 _IN_A_RUN, _IN_ASYNC_CODE, _ELSEWHERE = 0.1, 1.0, 5.0
 _OURS = ("controllerkit", "asyncio")
 _REMEMBERED_PLACES = 256
@@ -35,7 +35,7 @@ class _Ping(NamedTuple):
 
 
 class Watchdog:
-    """Any thread may ask it. A loop that is blocked for more than `limit` seconds is `stuck`."""
+    """Safe from any thread. A loop that is blocked for more than `limit` seconds is `stuck`."""
 
     _loop: asyncio.AbstractEventLoop
     _loop_thread: int
@@ -92,7 +92,7 @@ class Watchdog:
                 self._follow_block(answered)
 
     def _follow_block(self, answered: threading.Event) -> None:
-        """A line is blamed only if one call of its function lasts from sample to sample."""
+        """Sample the loop's stack until it answers. Blame a line only if the same call persists."""
         first, since, reported_stuck = self._suspect(), monotonic(), False
         while not answered.wait(_SAMPLE_SECONDS) and self._loop.is_running():
             suspect = self._suspect()
@@ -109,7 +109,10 @@ class Watchdog:
                 log.error("blocked for longer than block_timeout", error=self.describe())
 
     def _suspect(self) -> _Suspect | None:
-        """The innermost coroutine made the blocking call, unless it is ours or called us."""
+        """The user's line that blocks: the first at or below the innermost coroutine's frame.
+
+        It is given longer before a warning if that coroutine is ours, or is calling our code.
+        """
         innermost = sys._current_frames().get(self._loop_thread)
         stack = list(traceback.walk_stack(innermost)) if innermost else []
         is_coroutine = [bool(frame.f_code.co_flags & inspect.CO_COROUTINE) for frame, _ in stack]

@@ -1,6 +1,6 @@
 """A script that installs conda-forge packages: `FOLDER SPEC...` fills `FOLDER/prefix`.
 
-It runs apart because py-rattler cannot be interrupted, and keeps threads and sockets for good.
+It is a separate process, since py-rattler cannot be interrupted and never frees its threads.
 """
 
 import asyncio

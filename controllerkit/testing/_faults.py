@@ -1,4 +1,4 @@
-"""What a proxy is to do wrong, to which requests, and how often."""
+"""The faults of a proxy: what each does, to which requests, and how often."""
 
 import enum
 import json
@@ -26,7 +26,7 @@ class Action(enum.Enum):
 
 
 REACH_OPEN_WATCHES = (Action.SILENCE, Action.CUT, Action.END_WATCH)
-FATES = (Action.ANSWER, Action.LOSE_REPLY, *REACH_OPEN_WATCHES)
+ENDINGS = (Action.ANSWER, Action.LOSE_REPLY, *REACH_OPEN_WATCHES)
 """The actions that decide how a request ends. A request meets at most one."""
 
 

@@ -1,4 +1,4 @@
-"""As much HTTP/1.1 as a proxy needs. A server library would mend the replies that we break."""
+"""As much HTTP/1.1 as a proxy needs. A server library could not send broken replies."""
 
 import asyncio
 from collections.abc import AsyncGenerator

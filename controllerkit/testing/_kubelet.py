@@ -132,7 +132,7 @@ class Kubelet:
             elif (status := self._status(pod)) != pod.get("status"):
                 await ctx.client.update(pod | {"status": status}, subresource="status")
         except (Conflict, NotFound):
-            pass  # The change that we lost to wakes this key again.
+            pass  # Somebody else changed the Pod first, and that change wakes this key again.
 
     async def _bind(self, key: Key, uid: str, node: str) -> None:
         binding = {

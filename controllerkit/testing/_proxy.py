@@ -13,7 +13,7 @@ from controllerkit._tasks import Supervisor, finish
 from controllerkit.client import Client
 from controllerkit.manager import Manager
 from controllerkit.objects import Kind
-from controllerkit.testing._accepted import Accepted
+from controllerkit.testing._connection import ClientConnection
 from controllerkit.testing._control_plane import ControlPlane
 from controllerkit.testing._faults import (
     REACH_OPEN_WATCHES,
@@ -25,7 +25,7 @@ from controllerkit.testing._faults import (
 )
 from controllerkit.testing._grants import client_for
 from controllerkit.testing._processes import Port
-from controllerkit.testing._relay import Hub, Relay
+from controllerkit.testing._relay import ProxyState, Relay
 from controllerkit.testing._requests import REVIEW_GROUPS, WRITES, Match, Request, matcher
 
 _WATCH = ("watch",)
@@ -61,7 +61,7 @@ class FaultProxy:
         self._protocols = ["h2", "http/1.1"] if http2 else ["http/1.1"]
         self._logs = [self.requests]
         self._failures: list[BaseException] = []
-        self._entered: Hub | None = None
+        self._entered: ProxyState | None = None
         self._listener: socket.socket | None = None
 
     async def __aenter__(self) -> Self:
@@ -72,7 +72,7 @@ class FaultProxy:
         tls = servers.credentials.server_tls()
         tls.set_alpn_protocols(self._protocols)
         self._port = Port()
-        self._entered = Hub(
+        self._entered = ProxyState(
             servers.port,
             tls,
             cache(servers.credentials.client_tls),
@@ -88,10 +88,10 @@ class FaultProxy:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        hub, self._entered = self._hub, None
+        state, self._entered = self._state, None
         self._stop_listening()
         self._port.close()
-        await finish(hub.tasks.close())
+        await finish(state.tasks.close())
         # A `where` that raises would otherwise look like one more cut connection.
         if failures := self._failures:
             self._failures = []
@@ -201,14 +201,14 @@ class FaultProxy:
     def cut_connections(self, **match: Unpack[Match]) -> int:
         """Cut, once and now, every connection or else the matching requests. Say how many."""
         matches = matcher(match)
-        doomed: Sequence[Relay | Accepted]
+        chosen: Sequence[Relay | ClientConnection]
         if match:
-            doomed = [relay for relay in self._relays() if matches(relay.request)]
+            chosen = [relay for relay in self._relays() if matches(relay.request)]
         else:
-            doomed = [key for key in self._hub.tasks if isinstance(key, Accepted)]
-        for each in doomed:
+            chosen = [key for key in self._state.tasks if isinstance(key, ClientConnection)]
+        for each in chosen:
             each.cut()
-        return len(doomed)
+        return len(chosen)
 
     def refuse_connections(self) -> Fault:
         """Be a server that is down: cut every connection, and refuse new ones."""
@@ -259,28 +259,28 @@ class FaultProxy:
         return self._add(Rule(Action.END_WATCH, matches, times, payload=event.encode()))
 
     @property
-    def _hub(self) -> Hub:
+    def _state(self) -> ProxyState:
         return self._require_running()
 
-    def _require_running(self) -> Hub:
+    def _require_running(self) -> ProxyState:
         if self._entered is None:
             raise RuntimeError("this FaultProxy is not running; enter it with `async with` first")
         return self._entered
 
     def _relays(self) -> list[Relay]:
-        return self._hub.relays()
+        return self._state.relays()
 
     def _record(self, request: Request) -> None:
         for log in self._logs:
             log.append(request)
 
     def _add(self, rule: Rule) -> Fault:
-        self._hub.rules.append(rule)
+        self._state.rules.append(rule)
         if rule.action in REACH_OPEN_WATCHES:
             for relay in self._relays():
                 request = relay.request
-                if request.verb == "watch" and not relay.fate and rule.applies(request):
-                    relay.doom(rule)
+                if request.verb == "watch" and not relay.ending and rule.applies(request):
+                    relay.end_with(rule)
         return Fault(rule, self._remove)
 
     def _remove(self, rule: Rule) -> None:
@@ -309,4 +309,4 @@ class FaultProxy:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-            Accepted(self._hub, listener.accept()[0])
+            ClientConnection(self._state, listener.accept()[0])

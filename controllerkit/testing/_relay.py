@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Protocol
 from h2.exceptions import ProtocolError
 
 from controllerkit._tasks import Supervisor
-from controllerkit.testing._faults import FATES, Action, Rule
+from controllerkit.testing._faults import ENDINGS, Action, Rule
 from controllerkit.testing._http import BROKEN, Head, read_body, read_head
 from controllerkit.testing._requests import WRITES, Request, read_request
 
@@ -24,7 +24,7 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass
-class Hub:
+class ProxyState:
     """What the connections of one proxy share."""
 
     port: int
@@ -76,9 +76,11 @@ class Downstream(Protocol):
 class Upstream:
     """HTTP/1.1 connections to the API server, as the user of one client's connection."""
 
-    def __init__(self, hub: Hub, owner: object, certificate: dict[str, Any] | None) -> None:
+    def __init__(
+        self, state: ProxyState, owner: object, certificate: dict[str, Any] | None
+    ) -> None:
         self.owner = owner
-        self._hub = hub
+        self._state = state
         self._serial = int(certificate["serialNumber"], 16) if certificate else None
         self._idle: list[_Streams] = []
         self._closed = False
@@ -89,8 +91,8 @@ class Upstream:
             if not (writer.is_closing() or reader.at_eof()):
                 return reader, writer
             writer.transport.abort()
-        tls = self._hub.client_tls(self._serial)
-        return await asyncio.open_connection("127.0.0.1", self._hub.port, ssl=tls, limit=1 << 20)
+        tls = self._state.client_tls(self._serial)
+        return await asyncio.open_connection("127.0.0.1", self._state.port, ssl=tls, limit=1 << 20)
 
     def put_back(self, streams: _Streams) -> None:
         self._idle.append(streams)
@@ -104,14 +106,14 @@ class Upstream:
 
 
 class Relay:
-    """Records a request and passes it on, in a task of the hub, whose key it is.
+    """Records a request and passes it on, in a task that the proxy keeps under this object.
 
     `upgrading` is the client's side of the connection, if the request asks for another protocol.
     """
 
     def __init__(
         self,
-        hub: Hub,
+        state: ProxyState,
         upstream: Upstream,
         client: Downstream,
         head: Head,
@@ -121,25 +123,25 @@ class Relay:
         self._upgrading = upgrading
         self._loop = asyncio.get_running_loop()
         self.request = read_request(head, body, self._loop.time())
-        hub.record(self.request)
-        self.fate = hub.hit(self.request, *FATES)
+        state.record(self.request)
+        self.ending = state.hit(self.request, *ENDINGS)
         self.upstream = upstream
         self.wake = asyncio.Event()
         self.ended = False
-        self._hub, self._client = hub, client
+        self._state, self._client = state, client
         self._server: _Streams | None = None
         self._must_deliver = self.request.verb in WRITES
         self._client_left = False
         self._sent = 0
-        hub.tasks.spawn(self, self._run(head, body))
+        state.tasks.spawn(self, self._run(head, body))
 
     @property
     def silent(self) -> bool:
-        return self._fated(Action.SILENCE) is not None
+        return self._ends_with(Action.SILENCE) is not None
 
-    def doom(self, rule: Rule) -> None:
-        """Give the open watch its fate. Bytes count from now."""
-        self.fate, self._sent = rule, 0
+    def end_with(self, rule: Rule) -> None:
+        """Make this rule end the open watch. Its `after_bytes` are counted from now."""
+        self.ending, self._sent = rule, 0
         rule.hits += 1
         self.wake.set()
 
@@ -150,7 +152,7 @@ class Relay:
 
     def stop(self) -> None:
         self.ended = True
-        self._hub.tasks.cancel(self)
+        self._state.tasks.cancel(self)
 
     def client_left(self) -> None:
         self._client_left = True
@@ -176,21 +178,21 @@ class Relay:
     async def _exchange(self, request: Request, head: Head, body: bytes) -> None:
         await self._delay(request, Action.DELAY_REQUEST)
         reply = None
-        if not self._fated(Action.ANSWER, Action.SILENCE):
+        if not self._ends_with(Action.ANSWER, Action.SILENCE):
             reply = await self._forward(request, head, body)
         self._must_deliver = False
         if self._client_left:
             raise _Cut
         await self._delay(request, Action.DELAY_REPLY)
 
-        if (answer := self._fated(Action.ANSWER)) and answer.head:
+        if (answer := self._ends_with(Action.ANSWER)) and answer.head:
             request.status = answer.head.status
             await self._client.send_head(answer.head)
             if request.method != "HEAD":
                 await self._client.send_body(answer.payload)
         elif reply is None:
             await self._fall_silent()
-        elif self._fated(Action.LOSE_REPLY):
+        elif self._ends_with(Action.LOSE_REPLY):
             raise _Cut
         else:
             await self._reply(request, *reply)
@@ -221,7 +223,7 @@ class Relay:
             else:
                 async for piece in pieces:
                     await self._send(piece)
-        if self._fated(Action.CUT):
+        if self._ends_with(Action.CUT):
             raise _Cut
 
     async def _tunnel(self, from_server: asyncio.StreamReader) -> NoReturn:
@@ -237,24 +239,24 @@ class Relay:
                 to_server.transport.abort()
 
         key = (self, "tunnel")
-        self._hub.tasks.spawn(key, forward())
+        self._state.tasks.spawn(key, forward())
         try:
             while data := await from_server.read(1 << 16):
                 await self._send(data)
         finally:
-            await self._hub.tasks.stop(key)
+            await self._state.tasks.stop(key)
         raise _Cut
 
     async def _watch(self, request: Request, pieces: AsyncIterator[bytes], lines: bool) -> None:
         events: deque[_Held] = deque()
         key = (self, "events")
-        source = self._hub.tasks.spawn(key, self._collect(request, pieces, lines, events))
+        source = self._state.tasks.spawn(key, self._collect(request, pieces, lines, events))
         source.add_done_callback(lambda _: self.wake.set())
         try:
             while True:
-                if self._fated(Action.SILENCE):
+                if self._ends_with(Action.SILENCE):
                     await self._fall_silent()
-                if end := self._fated(Action.END_WATCH):
+                if end := self._ends_with(Action.END_WATCH):
                     self._hang_up()
                     await self._send(end.payload)
                     return
@@ -269,7 +271,7 @@ class Relay:
                 else:
                     return
         finally:
-            await self._hub.tasks.stop(key)
+            await self._state.tasks.stop(key)
 
     async def _collect(
         self, request: Request, pieces: AsyncIterator[bytes], lines: bool, events: deque[_Held]
@@ -288,16 +290,16 @@ class Relay:
         return True
 
     def _queue(self, request: Request, event: bytes, events: deque[_Held]) -> None:
-        # Bookmarks come when they like, so they use up no `times`. They are still dropped, or the
-        # client would resume after the events that it missed.
+        # Bookmarks arrive at any moment, so they do not count towards `times`. They are dropped all
+        # the same, or the client would resume from a version after the events that it missed.
         count = not event.startswith(b'{"type":"BOOKMARK"')
-        if not self._hub.hit(request, Action.DROP_EVENT, count=count):
-            rule = self._hub.hit(request, Action.DELAY_EVENT, count=count)
+        if not self._state.hit(request, Action.DROP_EVENT, count=count):
+            rule = self._state.hit(request, Action.DELAY_EVENT, count=count)
             events.append(_Held(self._loop.time() + (rule.amount if rule else 0), rule, event))
             self.wake.set()
 
     async def _delay(self, request: Request, action: Action) -> None:
-        if rule := self._hub.hit(request, action):
+        if rule := self._state.hit(request, action):
             held = _Held(self._loop.time() + rule.amount, rule)
             while not self._is_due(held):
                 await self._sleep(held.due)
@@ -316,12 +318,12 @@ class Relay:
         while True:
             await self._sleep(math.inf)
 
-    def _fated(self, *actions: Action) -> Rule | None:
-        return self.fate if self.fate and self.fate.action in actions else None
+    def _ends_with(self, *actions: Action) -> Rule | None:
+        return self.ending if self.ending and self.ending.action in actions else None
 
     def _allowance(self) -> int | None:
         """How many more bytes of the body may pass before a cut."""
-        cut = self._fated(Action.CUT)
+        cut = self._ends_with(Action.CUT)
         return int(cut.amount) - self._sent if cut else None
 
     async def _send(self, data: bytes) -> None:

@@ -165,7 +165,7 @@ class Servers:
             and (snapshot / "member").is_dir()
         ):
             raise ValueError(f"{snapshot!r} is not a snapshot of this control plane")
-        # The other programs hold caches from what is about to become the future.
+        # The other programs restart too, since their caches are newer than the snapshot.
         self.group.kill(CONTROLLER_MANAGER, *self.api_ports, ETCD)
         shutil.rmtree(self._data)
         shutil.copytree(snapshot, self._data)

@@ -15,7 +15,7 @@ from controllerkit.manager import Manager, ManagerPhase, snapshot_of
 from controllerkit.watch import UNREADABLE, State
 
 _POLL_SECONDS = 0.002
-# A failure may pass, so `settle` sits out short backoffs, this many times for a key.
+# A failure may be transient, so `settle` waits through short backoffs, this many times for a key.
 _SHORT_BACKOFF_SECONDS = 0.5
 _RETRIES = 10
 
@@ -31,7 +31,7 @@ async def settle(manager: Manager, timeout: float = 10) -> None:
     given up, its error is raised. After `timeout` seconds, that error is raised too, or else a
     `WaitTimeout` that says what is busy.
     """
-    watcher = _Watcher(manager, sits_out_backoff=True)
+    watcher = _Watcher(manager, waits_for_retries=True)
     try:
         async with watcher.within(timeout):
             await watcher.until_quiet()
@@ -54,7 +54,7 @@ async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> N
     """
     if not (isinstance(seconds, int | float) and 0 <= seconds < math.inf):
         raise ValueError(f"seconds must be a finite number, 0 or more, got {seconds!r}")
-    watcher = _Watcher(manager, sits_out_backoff=False)
+    watcher = _Watcher(manager, waits_for_retries=False)
     async with watcher.within(timeout):
         await watcher.until_quiet()
         while seconds > 0:
@@ -70,11 +70,11 @@ async def skip_ahead(manager: Manager, seconds: float, timeout: float = 10) -> N
 
 
 class _Watcher:
-    def __init__(self, manager: Manager, *, sits_out_backoff: bool) -> None:
+    def __init__(self, manager: Manager, *, waits_for_retries: bool) -> None:
         if not isinstance(manager, Manager):
             raise TypeError(f"expected a Manager, not {type(manager).__name__}")
         self._manager = manager
-        self._sits_out_backoff = sits_out_backoff
+        self._waits_for_retries = waits_for_retries
         self._first_retries: dict[tuple[Runner, Hashable], int] = {}
         self._doing = "objects keep changing"
 
@@ -92,7 +92,7 @@ class _Watcher:
         return deadline(timeout, overdue)
 
     async def until_quiet(self) -> None:
-        """Quiet is a fresh list of every kind that brings no change, or causes no run."""
+        """List every kind again, and repeat until that brings no change or causes no run."""
         await self.until_idle()
         while True:
             changes: list[None] = []
@@ -149,7 +149,7 @@ class _Watcher:
                     yield f"{cache.name} is being listed"
         for runner, status, runs in snapshot.controllers:
             for run in runs:
-                if not self._is_hopeless(runner, run.key):
+                if not self._is_out_of_retries(runner, run.key):
                     yield f"{runner.name} runs {run.key} at {run.waits_at()[0]}"
             for task in runner.tasks.stopping():
                 yield f"{runner.name} waits for a task of {task.key} at {task.waits_at()[0]}"
@@ -162,12 +162,12 @@ class _Watcher:
             ):
                 continue
             for key, delay, retries, _ in runner.queue.all_pending():
-                soon = retries and self._sits_out_backoff and delay <= _SHORT_BACKOFF_SECONDS
-                if (soon or not delay) and not self._is_hopeless(runner, key):
+                soon = retries and self._waits_for_retries and delay <= _SHORT_BACKOFF_SECONDS
+                if (soon or not delay) and not self._is_out_of_retries(runner, key):
                     yield f"{runner.name} has yet to run {key}"
 
-    def _is_hopeless(self, runner: Runner, key: Hashable) -> bool:
-        if not self._sits_out_backoff:
+    def _is_out_of_retries(self, runner: Runner, key: Hashable) -> bool:
+        if not self._waits_for_retries:
             return False
         retries = runner.queue.retries(key)
         return retries - self._first_retries.setdefault((runner, key), retries) >= _RETRIES
@@ -176,7 +176,7 @@ class _Watcher:
         return sum(sum(runner.workers.durations.counts) for runner in self.runners())
 
     def _clusters(self) -> list[Cluster]:
-        """A cluster that is down has nothing to do now."""
+        """The clusters that answer. Nothing can be done in the others, so they are not awaited."""
         clusters = snapshot_of(self._manager).clusters.all()
         return [each for each in clusters if each.state is State.RUNNING]
 
@@ -192,7 +192,7 @@ class _Watcher:
 
 
 async def _await_new_kinds(cluster: Cluster) -> None:
-    """A cache looks for a missing kind only every few seconds, and it may have just come."""
+    """Wait for caches whose kind has just been installed. They look only every few seconds."""
     for cache in cluster.caches:
         with suppress(KindNotServed):
             while cache.state is State.WAITING_FOR_KIND and cache in cluster.caches:

@@ -92,10 +92,10 @@ def _give_address(stack: AsyncExitStack, server: Webhooks) -> Json:
 
 
 async def _register(stack: AsyncExitStack, client: Client, configuration: Json) -> None:
-    """The server takes a moment to notice a configuration, and nothing reports that it has.
+    """Apply a webhook configuration, and wait until the API server enforces it.
 
-    So each gets one more hook, which matches only our probe. Its condition cannot be evaluated,
-    and the server therefore refuses the probe without calling anybody.
+    Nothing reports when it does, so the configuration gets one more hook, which matches only our
+    probe. Its condition cannot be evaluated, so the server refuses the probe without any call.
     """
     token = secrets.token_hex(8)
     rule = {"apiGroups": ["node.k8s.io"], "apiVersions": ["v1"], "resources": ["runtimeclasses"]}

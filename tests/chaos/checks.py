@@ -43,7 +43,7 @@ class Checks:
         self._reported: set[tuple[str, str]] = set()
 
     async def converge(self, *, copies_only: bool = False) -> bool:
-        """Wait until all is well, or report what is not. What lasts is reported only once."""
+        """Wait until every check passes, or report the failures. A lasting one is reported once."""
         now = asyncio.get_running_loop().time
         deadline, pause = now() + self._patience, 0.05
         while True:

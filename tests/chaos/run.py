@@ -1,4 +1,8 @@
-"""The run: rounds of a storm, a calm in which everything is checked, and three drills.
+"""The chaos run. Each round has a storm, a calm and three drills.
+
+A storm is a time of random writes and faults of the proxy. It includes one upheaval, such as a
+restart of the API servers, and mishaps of the replicas, such as a kill. In the calm that follows,
+everything must converge and is checked. A drill stages one race that chance would rarely produce.
 
 The seed fixes each round's writes, faults and upheaval. It cannot fix how they interleave, so a
 failure may need a few tries to come back.
@@ -75,7 +79,7 @@ async def run(plane: ControlPlane, plan: Plan, say: Callable[[str], None] = prin
         servers = await stack.enter_async_context(ApiServers(plane).running(plan.api_servers))
         proxy = FaultProxy(plane, namespace=world.home, http2=plan.http2)
         await stack.enter_async_context(proxy)
-        proxy._hub.port = servers.steady.port
+        proxy._state.port = servers.steady.port
         replicas = fleet = None
         if plan.fleet:
             fleet = ChangingFleet(proxy, admin, world, report)

@@ -141,7 +141,7 @@ class Subjects:
         return caches_of(self.manager)
 
     def _observer(self, kind: ck.GVK) -> ck.Controller:
-        """A controller that writes only Events, so that no echo makes up for a lost run."""
+        """A controller that writes only Events, so no own write can hide a lost run."""
         # Taken now, so that a run which outlasts its kind leaves no note for the next controller.
         reconciled = self.reconciled[kind]
         # Always the same Event: the manager remembers thousands, which would look like a leak.

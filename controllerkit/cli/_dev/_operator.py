@@ -40,7 +40,7 @@ _SECONDS_BETWEEN_REPORTS = 1
 
 
 class _Session:
-    """The line to the session, which learns from it where the code is and when it has started."""
+    """The socket to the parent process. It tells where the code is, and when that has started."""
 
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
@@ -54,7 +54,7 @@ class _Session:
             self._socket.sendall(f"{message}\n".encode())
 
     def _attend(self) -> None:
-        """Code may import more later, or hang while it is imported. And the session may die."""
+        """Report new import folders, also while an import hangs. Exit if the parent has died."""
         self._socket.settimeout(_SECONDS_BETWEEN_REPORTS)
         known = 0
         while True:
@@ -93,7 +93,8 @@ async def _installed(
 ) -> AsyncIterator[Manager]:
     _quieten_library()
     roles = await Roles.of(manager, HOME, kinds)
-    address, manager.http = manager.http, None  # It need not be one that would do in a Pod.
+    # `generate` refuses an address that would not work in a Pod, and here any will do.
+    address, manager.http = manager.http, None
     definitions = await _definitions(manager, kinds)
     manager.http = address and _on_loopback(address)
     async with admin:
@@ -134,7 +135,7 @@ async def _grant(admin: Client, roles: Roles) -> None:
 
 
 async def _free_leases(admin: Client, manager: Manager) -> None:
-    """The last process is dead. If it was killed, this one would wait for its leases to expire."""
+    """Delete the previous process's Leases. If it was killed, this one would wait them out."""
     if (lease := manager.lease) is not None:
         await admin.delete(_LEASE, Key(lease.namespace or HOME, lease.name))
     if (shards := manager.shards) is not None:

@@ -121,7 +121,7 @@ class _Session:
                 await self._apply_files(admin)
 
     async def _apply_files(self, admin: Client) -> None:
-        """One that is refused is tried again after the next save, which may mend the schema."""
+        """Apply the `-f` objects. A refused one is retried after the next save."""
         for obj in list(self._unapplied):
             try:
                 await admin.apply(obj, force=True)

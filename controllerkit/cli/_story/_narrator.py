@@ -21,7 +21,7 @@ _LULL_SECONDS = 0.15
 
 
 class Narrator:
-    """Reconciles only leave a note here. The story's task prints, so it meets a closed pipe."""
+    """Collects reconciles and prints them from the demo's own task, so a closed pipe ends that."""
 
     def __init__(self, console: Console) -> None:
         self.checks = 0
@@ -91,7 +91,7 @@ class Narrator:
         return not running and monotonic() - self._ended > _LULL_SECONDS
 
     def _tell_runs(self, *, idle_too: bool) -> None:
-        """Equal runs in a row share a line, so idle ones wait to see if more follow."""
+        """Print the collected runs. Repeats share a line, so trailing idle ones may be held."""
         count = len(self._lines)
         while not idle_too and count and self._lines[count - 1].idle:
             count -= 1

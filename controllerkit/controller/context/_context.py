@@ -11,7 +11,7 @@ from controllerkit.apply import Recreate, SetResult
 from controllerkit.client import Client
 from controllerkit.cluster import decode_all, scoped_key
 from controllerkit.controller._host import ManagerView
-from controllerkit.controller._run import OfOneRun
+from controllerkit.controller._run import RunScoped
 from controllerkit.controller.context._children import Children
 from controllerkit.controller.context._sets import TrackedSet
 from controllerkit.controller.context._status import StatusEdit
@@ -34,7 +34,7 @@ class HasStatus(Protocol[S_co]):
     def status(self) -> S_co | None: ...
 
 
-class Context(OfOneRun):
+class Context(RunScoped):
     """The second argument of a reconcile, good for that one run.
 
     Reads come from the cache, include this manager's earlier writes, and wake the key when what

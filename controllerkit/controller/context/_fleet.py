@@ -46,7 +46,7 @@ class FleetViews:
     def view(self, run: Run, name: str | None) -> ClusterView:
         """The view of a member, or of the hub for `None`."""
         if self._closed:
-            raise RuntimeError(f'"{self.home.schedule.name}" has stopped, and its context with it')
+            raise RuntimeError(f'"{self.home.schedule.name}" has stopped, so its `ctx` is unusable')
         cluster = self._clusters.hub
         if name is not None:
             self._subscribe(run, f'"{name}"')

@@ -1,4 +1,4 @@
-"""The context of a plain function. It decides nothing: each method waits for that of `Context`."""
+"""The context of a plain function. Each method calls its namesake in `Context`, and blocks."""
 
 import builtins
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.controller._host import Health, ManagerView
-from controllerkit.controller._run import OfOneRun, current_run
+from controllerkit.controller._run import RunScoped, current_run
 from controllerkit.controller.context._context import Context, HasStatus
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
@@ -36,7 +36,7 @@ def with_sync_context(callback: Callable[..., Any]) -> Callable[[Any, Context], 
     return call
 
 
-class SyncManagerView(OfOneRun):
+class SyncManagerView(RunScoped):
     """`ManagerView` without `await`."""
 
     def __init__(self, manager: ManagerView, portal: Portal) -> None:
@@ -82,7 +82,7 @@ class SyncManagerView(OfOneRun):
         return self._portal.call(self._manager.health)
 
 
-class SyncContext(OfOneRun):
+class SyncContext(RunScoped):
     """The second argument of a plain `def reconcile`: all of `Context`, without `await`.
 
     Any thread may use it, until the function returns. Once the run has timed out or was cancelled,
@@ -205,7 +205,7 @@ class SyncContext(OfOneRun):
         *,
         record_namespace: str | None = None,
     ) -> SetResult:
-        # A generator is the caller's code, and may block.
+        # A generator is the user's code and may block, so it is run here and not on the event loop.
         given = builtins.list(objects) if isinstance(objects, Iterator) else objects
         return self._portal.wait(
             lambda: self._ctx.apply_set(

@@ -187,7 +187,7 @@ class ClusterView:
         try:
             await self.cluster.guard(cache.wait_synced(self.cluster.sync_timeout, partly=True))
             if self._closed:
-                raise RuntimeError(f'"{self.schedule.name}" has stopped, and its context with it')
+                raise RuntimeError(f'"{self.schedule.name}" has stopped, so its `ctx` is unusable')
         except BaseException:
             await pool.release(cache)
             raise

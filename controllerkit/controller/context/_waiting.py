@@ -1,4 +1,4 @@
-"""Ending a run because an object is missing or not ready, and the words for why a run ended."""
+"""Ending a run because an object is missing or not ready, and a condition's text for an error."""
 
 import re
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def missing(gvk: GVK | None, key: Key) -> NotReady:
 
 
 def require_ready(objects: Iterable[Any]) -> None:
-    """A failure comes first, wherever it stands: waiting for the others would hide it."""
+    """Raise for a failed object before any unready one, since waiting would hide the failure."""
     unready = [(obj, found) for obj in objects if not (found := readiness(obj))]
     for obj, found in unready:
         if found.failed:
@@ -43,7 +43,10 @@ def _sentence(obj: Any, state: str, found: Readiness) -> str:
 
 
 def reason_and_message(error: BaseException) -> tuple[str, str]:
-    """What a condition may say of `error`. The text of a foreign exception may hold secrets."""
+    """A condition's reason and message for `error`.
+
+    An exception that is not ours gives only its class, since its text may hold secrets.
+    """
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, NotReady):

@@ -9,7 +9,7 @@ import msgspec
 
 from controllerkit.controller._arguments import check_printable_name
 from controllerkit.controller._callbacks import check_arguments
-from controllerkit.controller._run import OfOneRun
+from controllerkit.controller._run import RunScoped
 from controllerkit.objects import Resource
 
 _DEEPEST = 32
@@ -17,7 +17,7 @@ _COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class Arguments:
-    """They are compared as they were given, so a task may change its own dict or list."""
+    """A task's arguments. Comparisons use a copy, so the task may change a dict or list of them."""
 
     __slots__ = ("_as_given", "values")
 
@@ -48,7 +48,7 @@ def check_call(fn: Any, args: tuple[Any, ...]) -> None:
 
 def _refuse_changing(values: Iterable[Any], depth: int) -> None:
     for value in values:
-        if isinstance(value, OfOneRun):
+        if isinstance(value, RunScoped):
             raise TypeError(
                 f"a {type(value).__name__} belongs to one run, so it cannot be a task's argument; "
                 "the task is given a context of its own"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from controllerkit._log import Logger
 from controllerkit.client import Client
-from controllerkit.controller._run import OfOneRun
+from controllerkit.controller._run import RunScoped
 from controllerkit.controller.threads._client import SyncClient
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class ThreadStopping(threading.Event):
         return self.is_set()
 
 
-class TaskContext(OfOneRun):
+class TaskContext(RunScoped):
     """The first argument of an `async def` task, which is cancelled when it must stop."""
 
     __slots__ = ("_client", "_run", "_stopping")
@@ -61,7 +61,7 @@ class TaskContext(OfOneRun):
     def __init__(self, client: Client, run: Attempt) -> None:
         self._client = client
         self._run = run
-        self._stopping: asyncio.Event | None = None  # Few tasks ask for it, and it is large.
+        self._stopping: asyncio.Event | None = None  # Made at first use, to save memory.
 
     @property
     def client(self) -> Client:
@@ -82,7 +82,7 @@ class TaskContext(OfOneRun):
         return self._stopping
 
 
-class SyncTaskContext(OfOneRun):
+class SyncTaskContext(RunScoped):
     """The first argument of a plain `def` task, which has a thread and must watch `stopping`."""
 
     def __init__(self, client: SyncClient, run: Attempt) -> None:

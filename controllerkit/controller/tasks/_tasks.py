@@ -18,28 +18,29 @@ from controllerkit.client import Client
 from controllerkit.controller._run import CANCEL_GRACE_SECONDS, KeyFilter, Run, Schedule, Trigger
 from controllerkit.controller.dependencies._activity import NamedTasks
 from controllerkit.controller.tasks._arguments import Arguments, check_call, check_name
-from controllerkit.controller.tasks._job import Counts, Job, TaskRun, TaskState, attempts
+from controllerkit.controller.tasks._attempts import Counts, TaskEntry, TaskRun, TaskState, attempts
 from controllerkit.controller.tasks._task import Task
 from controllerkit.errors import NotReady
 from controllerkit.watch import Entry
 
 
 class Tasks:
-    """A controller sets `object_of`, which needs its cache.
+    """A controller sets `object_of` to look up a key's object in its cache.
 
-    A rehearsal sets `stand_in`, which is then given each new task and its arguments, and none runs.
+    `rehearse` sets `intercept`. That is then given each new task and its arguments, and none runs.
     """
 
     def __init__(self, schedule: Schedule) -> None:
-        self.wanted: dict[Hashable, dict[str, Job]] = {}
+        self.wanted: dict[Hashable, dict[str, TaskEntry]] = {}
         self.object_of: Callable[[Any], Entry | None] | None = None
-        self.stand_in: Callable[[Task[Any], tuple[Any, ...]], None] | None = None
+        self.intercept: Callable[[Task[Any], tuple[Any, ...]], None] | None = None
         self._schedule = schedule
         self._alive: dict[Hashable, dict[str, TaskRun]] = {}  # Shared with a predecessor.
-        self._supervisor: Supervisor[Job] = Supervisor(self._crashed)
+        self._supervisor: Supervisor[TaskEntry] = Supervisor(self._crashed)
         self._halted = False
         self._errors = 0
-        # For callbacks. A caller's context would keep its run alive, with all that it has read.
+        # Done-callbacks get this empty context. By default they would copy the caller's, and so
+        # keep its run in memory, with all that it has read, for as long as the task lasts.
         self._context = contextvars.Context()
 
     @property
@@ -55,24 +56,27 @@ class Tasks:
         if not run.active:
             raise RuntimeError(f'cannot ensure the task "{name}": its context\'s run has ended')
         key, named = run.key, _named_by(run)
-        uid, job = self._uid(key), self.wanted.get(key, {}).get(name)
-        if job is not None and _is_outdated(job, client):
+        uid, entry = self._uid(key), self.wanted.get(key, {}).get(name)
+        if entry is not None and _is_outdated(entry, client):
             self._drop(key, name)
-            job = None
-        if job is None or job.uid != uid or not job.arguments.match(args):
-            if job is not None and job.uid == uid and name in named.names:
-                raise ValueError(f'this run has named the task "{name}" with other arguments')
+            entry = None
+        if entry is None or entry.uid != uid or not entry.arguments.match(args):
+            if entry is not None and entry.uid == uid and name in named.names:
+                raise ValueError(
+                    f'this run has named the task "{name}" with other arguments; '
+                    "give each task a name of its own"
+                )
             self._drop(key, name)
-            job = Job(key, Task(name), fn, Arguments(args), client, uid, run.cleaning)
+            entry = TaskEntry(key, Task(name), fn, Arguments(args), client, uid, run.cleaning)
             if not (named.object_gone or run.cancelled):
-                self.wanted.setdefault(key, {})[name] = job
-                if self.stand_in is None:
+                self.wanted.setdefault(key, {})[name] = entry
+                if self.intercept is None:
                     self._start(key, name)
                 else:
-                    self.stand_in(job.task, args)
+                    self.intercept(entry.task, args)
         named.names.add(name)
-        named.unfinished |= not job.task.done
-        return job.task
+        named.unfinished |= not entry.task.done
+        return entry.task
 
     def commit(self, run: Run) -> None:
         """Stop the key's tasks that this successful run did not name."""
@@ -84,19 +88,19 @@ class Tasks:
             self._drop(key, name)
 
     def object_gone(self, key: Hashable) -> None:
-        """A run under way has read the object, and must start nothing more for it."""
+        """Stop a deleted object's tasks, and let a run that still has the object start no more."""
         self.forget(key)
         if (run := self._schedule.running.get(key)) is not None:
             _named_by(run).object_gone = True
 
     def begin_cleanup(self, run: Run) -> NamedTasks:
-        """Stop the tasks of the object's life, and raise `NotReady` until they have ended."""
+        """Stop the tasks that `reconcile` started, and raise `NotReady` until they have ended."""
         key, named = run.key, _named_by(run)
-        for name, job in list(self.wanted.get(key, {}).items()):
-            if not job.of_cleanup:
+        for name, entry in list(self.wanted.get(key, {}).items()):
+            if not entry.of_cleanup:
                 self._drop(key, name)
         for name, other in self._alive.get(key, {}).items():
-            if not other.job.of_cleanup:
+            if not other.entry.of_cleanup:
                 other.pass_on = partial(self._schedule.add, key, Trigger.TASK)
                 raise NotReady("StoppingTasks", f'the task "{name}" has yet to end')
         return named
@@ -110,28 +114,33 @@ class Tasks:
         return key in self._alive
 
     def stopping(self) -> list[TaskRun]:
-        return [run for run in self.runs() if run.job.state is TaskState.STOPPING]
+        return [run for run in self.runs() if run.entry.state is TaskState.STOPPING]
 
     def describe(self, key: Hashable) -> list[str]:
         alive = self._alive.get(key, {})
-        jobs = [*(run.job for run in alive.values()), *self.wanted.get(key, {}).values()]
-        return [_describe(job, alive.get(job.task.name)) for job in dict.fromkeys(jobs)]
+        entries = [*(run.entry for run in alive.values()), *self.wanted.get(key, {}).values()]
+        return [_describe(entry, alive.get(entry.task.name)) for entry in dict.fromkeys(entries)]
 
     def counts(self) -> Counts:
-        jobs = {job for jobs in self.wanted.values() for job in jobs.values()}
-        states = Counter(job.state for job in jobs.union(self._supervisor))
+        entries = {entry for entries in self.wanted.values() for entry in entries.values()}
+        states = Counter(entry.state for entry in entries.union(self._supervisor))
         return Counts({state: states[state] for state in TaskState}, self._errors)
 
     def follow(self, predecessor: "Tasks") -> None:
         self._alive = predecessor._alive
 
-    def finished(self) -> list[Job]:
-        return [job for jobs in self.wanted.values() for job in jobs.values() if job.task.done]
+    def finished(self) -> list[TaskEntry]:
+        return [
+            entry
+            for entries in self.wanted.values()
+            for entry in entries.values()
+            if entry.task.done
+        ]
 
-    def inherit(self, finished: list[Job]) -> None:
-        for job in finished:
-            if job.uid == self._uid(job.key):
-                self.wanted.setdefault(job.key, {})[job.task.name] = job
+    def inherit(self, finished: list[TaskEntry]) -> None:
+        for entry in finished:
+            if entry.uid == self._uid(entry.key):
+                self.wanted.setdefault(entry.key, {})[entry.task.name] = entry
 
     def halt(self) -> None:
         """Stop every task, and queue its key, so that a successor is asked to start it again."""
@@ -143,11 +152,13 @@ class Tasks:
     async def drain(self, timeout: float, among: KeyFilter | None) -> None:
         """Stop these keys' tasks. Those that take more than `timeout` may write nothing more."""
         self._stop(among)
-        for job in await self._supervisor.wait(*(r.job for r in self.runs(among)), timeout=timeout):
-            self._run_of(job).cancel()
-        left = (run.job for run in self.runs(among))
-        for job in await self._supervisor.wait(*left, timeout=CANCEL_GRACE_SECONDS):
-            run = self._run_of(job)
+        for entry in await self._supervisor.wait(
+            *(r.entry for r in self.runs(among)), timeout=timeout
+        ):
+            self._run_of(entry).cancel()
+        left = (run.entry for run in self.runs(among))
+        for entry in await self._supervisor.wait(*left, timeout=CANCEL_GRACE_SECONDS):
+            run = self._run_of(entry)
             Logger(**run.log_fields()).error("task does not stop", at=run.waits_at()[0])
 
     async def wait_until_ended(self) -> None:
@@ -157,23 +168,23 @@ class Tasks:
         entry = self.object_of(key) if self.object_of is not None else None
         return entry.uid if entry is not None else None
 
-    def _run_of(self, job: Job) -> TaskRun:
-        return self._alive[job.key][job.task.name]
+    def _run_of(self, entry: TaskEntry) -> TaskRun:
+        return self._alive[entry.key][entry.task.name]
 
     def _stop(self, among: KeyFilter | None) -> set[Hashable]:
         keys = self.wanted if among is None else filter(among, self.wanted)
-        jobs = [job for key in keys for job in self.wanted[key].values() if not job.over]
-        for job in jobs:
-            self._drop(job.key, job.task.name)
-        return {job.key for job in jobs}
+        entries = [entry for key in keys for entry in self.wanted[key].values() if not entry.over]
+        for entry in entries:
+            self._drop(entry.key, entry.task.name)
+        return {entry.key for entry in entries}
 
     def _drop(self, key: Hashable, name: str) -> None:
-        if (job := _pop(self.wanted, key, name)) is not None and job in self._supervisor:
-            self._run_of(job).stop()
+        if (entry := _pop(self.wanted, key, name)) is not None and entry in self._supervisor:
+            self._run_of(entry).stop()
 
     def _start(self, key: Hashable, name: str) -> None:
-        schedule, job = self._schedule, self.wanted.get(key, {}).get(name)
-        if job is None or job.state is not TaskState.PENDING:
+        schedule, entry = self._schedule, self.wanted.get(key, {}).get(name)
+        if entry is None or entry.state is not TaskState.PENDING:
             return
         if self._halted or (schedule.accepts is not None and not schedule.accepts(key)):
             self._drop(key, name)
@@ -182,36 +193,39 @@ class Tasks:
         elif (earlier := self._alive.get(key, {}).get(name)) is not None:
             earlier.pass_on = partial(self._start, key, name)
         else:
-            job.state = TaskState.RUNNING
+            entry.state = TaskState.RUNNING
             work = schedule.runtime.pacer.run(lambda: attempts(run, self._count), self)
-            task = self._supervisor.spawn(job, work)
-            run = TaskRun(schedule, key, task, monotonic(), job=job)
+            task = self._supervisor.spawn(entry, work)
+            run = TaskRun(schedule, key, task, monotonic(), entry=entry)
             self._alive.setdefault(key, {})[name] = run
             task.add_done_callback(lambda _: self._ended(run), context=self._context)
 
     def _count(self) -> None:
         self._errors += 1
 
-    def _crashed(self, job: Job, error: BaseException) -> None:
-        if job.state is not TaskState.STOPPING:
-            Logger(**self._run_of(job).log_fields()).failure("task ended unexpectedly", error)
+    def _crashed(self, entry: TaskEntry, error: BaseException) -> None:
+        if entry.state is not TaskState.STOPPING:
+            Logger(**self._run_of(entry).log_fields()).failure("task ended unexpectedly", error)
 
     def _ended(self, run: TaskRun) -> None:
-        job, name = run.job, run.job.task.name
+        entry, name = run.entry, run.entry.task.name
         _pop(self._alive, run.key, name)
-        if self.wanted.get(run.key, {}).get(name) is job:
-            if not job.over:  # It lost its shard, or something else cancelled it.
+        if self.wanted.get(run.key, {}).get(name) is entry:
+            if not entry.over:  # It lost its shard, or something else cancelled it.
                 _pop(self.wanted, run.key, name)
             self._schedule.add(run.key, Trigger.TASK)
         if run.pass_on is not None:
             run.pass_on()
 
 
-def _is_outdated(job: Job, client: Client) -> bool:
-    """Whether its cluster has another client now. What is over stands, if on the same server."""
-    if job.client.raw.link is client.raw.link:
+def _is_outdated(entry: TaskEntry, client: Client) -> bool:
+    """Whether the task must start afresh, because its cluster has been given another client.
+
+    A task that has ended need not, if the new client leads to the same server.
+    """
+    if entry.client.raw.link is client.raw.link:
         return False
-    return not job.over or job.client.server != client.server
+    return not entry.over or entry.client.server != client.server
 
 
 def _named_by(run: Run) -> NamedTasks:
@@ -228,10 +242,10 @@ def _pop(by_key: dict[Hashable, dict[str, Any]], key: Hashable, name: str) -> An
     return found
 
 
-def _describe(job: Job, run: TaskRun | None) -> str:
-    text = f"{job.task.name}: {job.state}"
-    if run is not None and job.state is TaskState.RUNNING:
+def _describe(entry: TaskEntry, run: TaskRun | None) -> str:
+    text = f"{entry.task.name}: {entry.state}"
+    if run is not None and entry.state is TaskState.RUNNING:
         text += f" for {monotonic() - run.started:.1f} s"
-    if run is not None and job.state in (TaskState.RUNNING, TaskState.STOPPING):
+    if run is not None and entry.state in (TaskState.RUNNING, TaskState.STOPPING):
         text += f", at {run.waits_at()[0]}"
-    return text if job.task.error is None else f"{text}; last error: {describe(job.task.error)}"
+    return text if entry.task.error is None else f"{text}; last error: {describe(entry.task.error)}"

@@ -1,4 +1,4 @@
-"""The client for plain functions: each method waits for the one of `Client` that has its name."""
+"""The client for plain functions: each method calls its namesake in `Client`, and blocks."""
 
 import builtins
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -15,7 +15,7 @@ from controllerkit.client import (
     WatchEvent,
     WriteHooks,
 )
-from controllerkit.controller._run import OfOneRun
+from controllerkit.controller._run import RunScoped
 from controllerkit.controller.threads._portal import Portal
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-class SyncClient(OfOneRun):
+class SyncClient(RunScoped):
     """`Client` without `await`, as `ctx.client` gives it to a plain function.
 
     Any thread may use it, until that function returns.

@@ -1,4 +1,4 @@
-"""The threads of one manager's plain functions. There is always one for a call that wants one.
+"""The threads of one manager's plain functions. The pool grows as needed, so no call waits.
 
 anyio's pool takes several turns of the event loop for each call, which costs 32 workers with a
 20 ms call a sixth of their throughput. The standard library's never lets an idle thread go.

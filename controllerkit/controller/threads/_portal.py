@@ -28,13 +28,14 @@ _END: Any = object()
 
 
 class Portal:
-    """One run's way from any thread to its event loop. Each call is a task there."""
+    """Lets any thread make calls on the event loop for one run. Each call is a task there."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._loop = asyncio.get_running_loop()
         self._loop_thread = get_ident()
-        # The fence and the tracker find the run in here, even if the user's own pool calls.
+        # Calls run in this context, so that the fence and the tracker find the run even if the call
+        # comes from a thread that the user started.
         self._context = contextvars.copy_context()
         self._calls: dict[asyncio.Task[Any], _Answers] = {}
         self._generators: set[AsyncGenerator[Any, None]] = set()
@@ -63,7 +64,7 @@ class Portal:
             self.wait(block.__aexit__, None, None, None)
 
     def iterate(self, make: Callable[[], AsyncGenerator[T, None]]) -> Generator[T, None, None]:
-        """What the thread leaves open is closed with the portal."""
+        """Iterate over an async generator. If the thread leaves it open, `close` closes it."""
 
         def begin() -> AsyncGenerator[T, None]:
             self._generators.add(source := make())
@@ -84,7 +85,7 @@ class Portal:
     def cancel_calls(self) -> None:
         for task, answers in self._calls.items():
             task.cancel()
-            # One that is cancelled before its first step would never answer.
+            # A task that is cancelled before it starts never answers, and its thread would hang.
             task.add_done_callback(partial(self._refuse, answers))
 
     def _refuse(self, answers: _Answers, _: object) -> None:
@@ -161,7 +162,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
         else:
             import anyio.to_thread
 
-            # With no portal, its way back is `anyio.from_thread`, which needs a thread of anyio's.
+            # A function without a `ctx` may call `anyio.from_thread`, which needs anyio's threads.
             await anyio.to_thread.run_sync(enter, limiter=anyio.CapacityLimiter(1))
     except asyncio.CancelledError:
         run.revoked = True

@@ -1,7 +1,7 @@
 """Renewing a Lease from another thread, while the event loop is blocked and cannot.
 
-These renewals compare and swap like the others, so they prove as much. They end for good once the
-loop counts as stuck, and so a wedged process never holds on to its Lease.
+These renewals compare and swap like the ordinary ones, so they are just as safe. They stop for good
+once the loop has been blocked for `block_timeout`, so a hung process does not keep its Lease.
 """
 
 import asyncio
@@ -17,15 +17,15 @@ _ANSWER_SECONDS = 0.05
 
 
 class Held(Protocol):
-    """The holder, as far as another thread may use it."""
+    """The part of a `LeaseHolder` that is safe to use from another thread."""
 
     name: str
     labels: Mapping[str, str]
-    # The names of further Leases that are good for as long as this one is.
-    vouches_for: Callable[[], Collection[str]]
+    # The names of the shards' Leases, which are not renewed: each is valid for as long as this is.
+    dependent_leases: Callable[[], Collection[str]]
 
     @property
-    def sure(self) -> bool: ...
+    def valid(self) -> bool: ...
 
     @property
     def renewed_at(self) -> float: ...
@@ -36,7 +36,7 @@ class Held(Protocol):
 
 
 async def back_up(held: Held, leases: Leases, watchdog: Watchdog) -> None:
-    """Until cancelled, or until the holder is no longer sure."""
+    """Run the backup thread until this is cancelled, or the Lease has been lost."""
     async with LoopThread(f"lease {held.name}") as thread:
         await thread.run(_renew_when_blocked(held, leases, watchdog))
 
@@ -44,7 +44,7 @@ async def back_up(held: Held, leases: Leases, watchdog: Watchdog) -> None:
 async def _renew_when_blocked(held: Held, leases: Leases, watchdog: Watchdog) -> None:
     period, deadline = leases.settings.retry_period, leases.settings.renew_deadline
     slack = min(period / 2, (deadline - period) / 4)
-    while held.sure:
+    while held.valid:
         overdue = clock() > held.renewed_at + period + slack
         if watchdog.stuck:
             held.abandon(f"{watchdog.describe()}, which is longer than block_timeout")
@@ -54,13 +54,13 @@ async def _renew_when_blocked(held: Held, leases: Leases, watchdog: Watchdog) ->
 
 
 async def _renew(held: Held, leases: Leases) -> None:
-    """The watch is blocked too, so only a list can show that no Lease of ours was taken away."""
-    sent, needed = clock(), (held.name, *held.vouches_for())
+    """Renew once. The watch is blocked too, so list first to see that no Lease was taken away."""
+    sent, needed = clock(), (held.name, *held.dependent_leases())
     try:
         async with leases.on_this_loop() as here:
             found = await here.read_all()
-            if held.sure and all(here.is_mine(found.get(name)) for name in needed):
+            if held.valid and all(here.is_mine(found.get(name)) for name in needed):
                 await here.claim(held.name, found[held.name], held.labels)
                 held.extend(sent)
-    except Exception as error:  # The loop may come back in time, so nothing here loses the Lease.
+    except Exception as error:  # Not fatal: the event loop may yet resume and renew in time.
         leases.warn("cannot renew the lease while the event loop is blocked", error)

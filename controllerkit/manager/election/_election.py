@@ -47,14 +47,14 @@ class Election:
 
     @property
     def in_transition(self) -> bool:
-        taking = self.holder.sure or self.holder.rival() is None
+        taking = self.holder.valid or self.holder.held_by_another() is None
         return self._stage is not _Stage.LEADING and taking
 
     def governs(self, work: Work) -> bool:
         return True
 
     def check_write(self, key: Any) -> None:
-        if not self.holder.sure:
+        if not self.holder.valid:
             raise LeadershipLost(
                 f"refusing to write: this replica does not hold {self.holder}; "
                 "what must write on every replica needs needs_lease=False"
@@ -71,7 +71,7 @@ class Election:
         log.info("leading", lease=self.holder.name, identity=self._leases.identity)
         await self._clusters.catch_up()
         try:
-            if self.holder.sure:
+            if self.holder.valid:
                 self._stage, self.admits = _Stage.STARTING, True
                 await self._group.begin_deferred()
         finally:

@@ -1,7 +1,8 @@
-"""Holding one Lease, from winning it to giving it up or losing it. Neither end is ever undone.
+"""Holding one Lease, from winning it to releasing or losing it. A holder never wins it back.
 
-The holder is sure for `renew_deadline` from the moment when it *sent* its last good renewal. Others
-wait the longer `duration` from the moment when they *saw* that renewal, so the two never overlap.
+The holder counts the Lease as `valid` for `renew_deadline` from when it *sent* its last successful
+renewal. Others wait the longer `duration` from when they *saw* that renewal, so two replicas never
+both believe that they hold it.
 """
 
 import asyncio
@@ -35,15 +36,17 @@ class LeaseHolder:
     ) -> None:
         self.name = name
         self.labels = labels
-        self.vouches_for: Callable[[], Collection[str]] = tuple
+        self.dependent_leases: Callable[[], Collection[str]] = tuple
         self._watchdog = watchdog
         self._leases = leases
         self._settings = leases.settings
         self._on_lost = on_lost
         self._record: Record | None = None
-        self._may_hold = False  # Also after a claim whose answer never came.
-        self._sure_until = float("-inf")
-        self._lock = threading.Lock()  # Held to change `_sure_until`.
+        self._may_hold = (
+            False  # True from the first claim, since one with no reply may have landed.
+        )
+        self._valid_until = float("-inf")
+        self._lock = threading.Lock()  # Held to change `_valid_until`.
         self._last_error: Error | str | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._lose(error))
@@ -52,26 +55,26 @@ class LeaseHolder:
         return f'the Lease "{self._leases.namespace}/{self.name}"'
 
     @property
-    def sure(self) -> bool:
-        return clock() < self._sure_until
+    def valid(self) -> bool:
+        return clock() < self._valid_until
 
     @property
     def renewed_at(self) -> float:
-        return self._sure_until - self._settings.renew_deadline
+        return self._valid_until - self._settings.renew_deadline
 
     def extend(self, sent: float) -> None:
-        """Count a good renewal that was sent at that time, unless it has come too late."""
+        """Record a successful renewal that was `sent` then, unless the deadline has passed."""
         with self._lock:
-            if self.sure:
-                self._sure_until = max(self._sure_until, sent + self._settings.renew_deadline)
+            if self.valid:
+                self._valid_until = max(self._valid_until, sent + self._settings.renew_deadline)
 
     def abandon(self, cause: str) -> None:
         """Close the fence at once, and tell the event loop whenever it runs again."""
         with self._lock:
-            self._sure_until, self._last_error = float("-inf"), cause
+            self._valid_until, self._last_error = float("-inf"), cause
         self._loop.call_soon_threadsafe(self._lose, LeadershipLost(f"{self} was given up: {cause}"))
 
-    def rival(self) -> Record | None:
+    def held_by_another(self) -> Record | None:
         """The Lease, while another holds it and it has not run out."""
         seen = self._leases.get(self.name)
         held = seen and seen.holder not in ("", self._leases.identity) and clock() < seen.expires
@@ -81,8 +84,8 @@ class LeaseHolder:
         """Return once the Lease is ours. It is then renewed until `stop`."""
         leases = self._leases
         while True:
-            while rival := self.rival():
-                await leases.wait(rival.expires)
+            while other := self.held_by_another():
+                await leases.wait(other.expires)
             seen = leases.get(self.name)
             sent, self._may_hold = clock(), True
             try:
@@ -94,7 +97,7 @@ class LeaseHolder:
                     break
             await leases.wait_past(self.name, seen)
         self._loop = asyncio.get_running_loop()
-        self._sure_until = sent + self._settings.renew_deadline
+        self._valid_until = sent + self._settings.renew_deadline
         self._set_alarm()
         self._tasks.spawn("renewals", self._renew(sent + self._settings.retry_period))
         self._tasks.spawn("backup", back_up(self, leases, self._watchdog))
@@ -122,11 +125,12 @@ class LeaseHolder:
         leases, period = self._leases, self._settings.retry_period
         while True:
             seen = leases.get(self.name)
-            # News of another holder may be old, so it only brings the next renewal forward.
+            # If the watch shows another holder, it may only be lagging. So renew early, and let the
+            # server's answer decide.
             while clock() < due and ((now := leases.get(self.name)) is seen or leases.is_mine(now)):
                 await leases.wait(due)
             sent = clock()
-            if not self.sure:
+            if not self.valid:
                 raise self._lapse()
             try:
                 await self._rewrite(lambda over: leases.claim(self.name, over, self.labels))
@@ -138,13 +142,16 @@ class LeaseHolder:
                 if self.renewed_at < sent:  # Otherwise it hung because the loop was blocked.
                     leases.warn("cannot renew the lease; still trying", error)
                 continue
-            if not self.sure:
+            if not self.valid:
                 raise self._lapse()
             self.extend(sent)
             self._last_error, due = None, sent + period
 
     async def _rewrite(self, write: Callable[[Record], Awaitable[Record]]) -> Record:
-        """A conflict may be no more than a new label, or a write of ours that landed late."""
+        """Write over our Lease. After a conflict, read it and try again if it is still ours.
+
+        The cause may be harmless: somebody added a label, or an earlier write of ours landed late.
+        """
         record = self._record
         for _ in range(_ATTEMPTS_AFTER_CONFLICTS):
             if record is None:
@@ -165,8 +172,10 @@ class LeaseHolder:
 
     def _set_alarm(self) -> None:
         # A timer, not a task: after a freeze it fires before any run that slept can go on.
-        if self.sure or self._alarm is None:
-            self._alarm = self._loop.call_later(max(self._sure_until - clock(), 0), self._set_alarm)
+        if self.valid or self._alarm is None:
+            self._alarm = self._loop.call_later(
+                max(self._valid_until - clock(), 0), self._set_alarm
+            )
         else:
             self._lose(self._lapse())
 
@@ -184,7 +193,7 @@ class LeaseHolder:
 
     def _end(self) -> None:
         with self._lock:
-            self._sure_until = float("-inf")
+            self._valid_until = float("-inf")
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None

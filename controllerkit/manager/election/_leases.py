@@ -41,7 +41,8 @@ def clock() -> float:
 class Record:
     """One version of a Lease. `holder` is "" if it is free, and `expires` is by `clock`.
 
-    A Lease that is deleted while held stays, as `deleted`, until its holder must have noticed.
+    If a held Lease is deleted, its record is kept as `deleted` until it would have expired, since
+    its holder may work on until then.
     """
 
     name: str
@@ -72,7 +73,7 @@ class Leases:
         self._records: dict[str, Record] = {}
         self._waiters: set[asyncio.Future[None]] = set()
         self._last_warning = ""
-        # A renewal that hangs leaves as much time again for the next one.
+        # Half of the time left for a renewal, so that one that hangs can be followed by another.
         self._timeout = (settings.renew_deadline - settings.retry_period) / 2
 
     @property
@@ -128,12 +129,12 @@ class Leases:
             self._waiters.remove(waiter)
 
     async def relist(self) -> None:
-        """Return once this knows all that the server did at the time of the call."""
+        """List again. Afterwards the records are at least as new as the time of the call."""
         assert self._cache is not None
         await self._cache.relist()
 
     async def wait_past(self, name: str, seen: Record | None, extra: float = 0) -> None:
-        """After a write over `seen`, wait for news of it, and list again if the watch has none."""
+        """Wait until the watch shows a newer version than `seen`. If it is late, list again."""
         until = clock() + self.settings.retry_period + extra
         while self.get(name) is seen:
             if clock() >= until:
@@ -142,20 +143,20 @@ class Leases:
             await self.wait(until)
 
     async def read(self, name: str) -> Record | None:
-        """Ask the server."""
+        """Get a Lease from the server, not from the watch."""
         key = Key(self.namespace, name)
         data = await self._in_time(self._client.raw.get(self._resource, key), name)
         return None if data is None else self._record(data)
 
     async def read_all(self) -> dict[str, Record]:
-        """Ask the server."""
+        """List the Leases on the server, by name."""
         options = self._selection.replace(namespace=self.namespace)
         page = await self._in_time(self._client.raw.list(self._resource, options), "*")
         records = (self._record(msgspec.json.encode(item)) for item in page.items)
         return {record.name: record for record in records}
 
     async def check_can_create(self, name: str) -> None:
-        """Raise now what would keep this replica waiting for ever, such as a missing namespace."""
+        """Try a dry run, so that a lasting cause such as a missing namespace fails the start."""
         try:
             with contextlib.suppress(AlreadyExists, Unreachable):
                 await self._write(name, None, {}, {}, dry_run=True)
@@ -243,7 +244,7 @@ class Leases:
         if new is not None:
             record, known = self._record(new.data), self._records.get(new.key.name)
             if known is not None and not known.deleted and known.spec == record.spec:
-                record = replace(record, expires=known.expires)  # A new label is no sign of life.
+                record = replace(record, expires=known.expires)  # Only metadata has changed.
             self._records[record.name] = record
         elif old is not None and (known := self._records.pop(old.key.name, None)) and known.holder:
             expires = self._expiry(known.spec)

@@ -1,4 +1,4 @@
-"""What the user says about replicas, and the names and the hash that follow from it.
+"""The settings `Lease` and `Shards`, the names and labels of their Leases, and the shard hash.
 
 Replicas of different releases meet in every rolling update, so nothing here may ever change.
 """

@@ -1,4 +1,4 @@
-"""The fleet as the user holds it."""
+"""`Fleet`, the user's handle on the clusters. `_members.py` carries out its changes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol

@@ -55,14 +55,15 @@ class Members:
     async def open(self) -> None:
         fleet, hub = self._fleet, self._clusters.hub
         if fleet._membership is not None:
-            raise RuntimeError("this fleet belongs to another running manager")
+            raise RuntimeError("this fleet belongs to another running manager; give each its own")
         fleet._membership = self
         for name, client in fleet._clients.items():
             self._join(name, client)
         if fleet.secrets is not None:
             self._secrets = ClusterSecrets(hub, fleet.secrets, fleet._clients, self._join)
             await self._secrets.start()
-        # Without this moment, the first runs after a restart would report every cluster as down.
+        # Wait briefly for the members' first answers. Otherwise the first runs after a restart
+        # would report every cluster as down.
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
                 while any(each.state is State.STARTING for each in self._clusters.members.values()):
@@ -96,7 +97,7 @@ class Members:
             raise ValueError(f'the cluster "{name}" comes from a Secret; change or delete that')
 
     def _join(self, name: str, client: Client | str | None) -> None:
-        """Give `name` this client. Text is why it has none, and `None` takes it out."""
+        """Give the cluster `name` a client, or the reason why it has none. `None` removes it."""
         clusters, cluster = self._clusters, None
         if isinstance(client, Client):
             cluster = self._connect(client, name, partial(self._state_changed, name))
@@ -108,10 +109,10 @@ class Members:
         elif isinstance(client, str):
             clusters.refused[name] = client
         if cluster is None or old is not None:
-            clusters.announce(name)  # A new cluster is announced once it has answered, or has not.
+            clusters.announce(name)  # A new cluster is announced only after its first probe.
         if old is not None:
             self._leaving[old] = None
-            self._tasks.spawn(old, self._see_off(old))
+            self._tasks.spawn(old, self._drain_and_close(old))
 
     def _state_changed(self, name: str) -> None:
         """Start a member's watch of Namespaces once it answers, if a selector needs one.
@@ -125,8 +126,8 @@ class Members:
                 pool.adopt(pool.selector.cache)
         self._clusters.announce(name)
 
-    async def _see_off(self, cluster: Cluster) -> None:
-        await together(each.let_go(cluster) for each in list(self.controllers))
+    async def _drain_and_close(self, cluster: Cluster) -> None:
+        await together(each.wait_until_drained(cluster) for each in list(self.controllers))
         await cluster.close()
         del self._leaving[cluster]
 

@@ -36,7 +36,7 @@ _RETRY_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class _Placed:
+class _ClusterRunner:
     """A runner in one cluster. `drained` is set once it is leaving and needs the client no more."""
 
     name: str
@@ -68,12 +68,13 @@ class PerCluster:
         self._registry = registry
         self._drain_timeout = drain_timeout
         self._accepts: KeyFilter | None = None
-        self._placed: dict[str, _Placed] = {}
-        self._servers: dict[str, str] = {}  # The address to which each name's keys belong.
+        self._placed: dict[str, _ClusterRunner] = {}
+        self._servers: dict[str, str] = {}  # Each cluster's last address, to notice a change.
         self._suspended: set[Cluster] = set()
-        self._starting: Supervisor[_Placed] = Supervisor()
-        self._leaving: Supervisor[_Placed] = Supervisor()
-        # Its keys go to each cluster's inbox. This one only marks the controller as running.
+        self._starting: Supervisor[_ClusterRunner] = Supervisor()
+        self._leaving: Supervisor[_ClusterRunner] = Supervisor()
+        # Keys go to each cluster's own inbox. The controller's main inbox gets a receiver that does
+        # nothing, which marks it as running so that it cannot be started twice.
         loop, ignore = asyncio.get_running_loop(), lambda *_: None
         self._receiver = Receiver(threading.get_ident(), loop, ignore, ignore, ignore)
         inbox_of(controller).attach(self._receiver, self.name)
@@ -87,13 +88,13 @@ class PerCluster:
         return bool(self._leaving)
 
     def status(self) -> Status:
-        """A cluster's trouble shows under that cluster, and does not make the manager unready."""
+        """Only the phase. Health shows a failure under its cluster, and the manager stays ready."""
         return Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
     def runners(self) -> list[Runner]:
         return [placed.runner for placed in self._placed.values()]
 
-    async def prepare(self, accepts: KeyFilter | None, *, patient: bool) -> None:
+    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
         self._accepts = accepts
         self._registry[self] = self._clusters.observers[self._update] = None
         for name in self._clusters.names():
@@ -148,7 +149,7 @@ class PerCluster:
         await self._leaving.close()
         await together(runner.close() for runner in self.runners())
 
-    async def let_go(self, cluster: Cluster) -> None:
+    async def wait_until_drained(self, cluster: Cluster) -> None:
         """Wait until no run needs this cluster, which has left."""
         for placed in list(self._placed.values()):
             if placed.cluster is cluster and placed.leaving:
@@ -158,14 +159,14 @@ class PerCluster:
         """Run in this cluster no more, until `resume`."""
         self._suspended.add(cluster)
         self._update(cluster.name or "")
-        await self.let_go(cluster)
+        await self.wait_until_drained(cluster)
 
     def resume(self, cluster: Cluster) -> None:
         self._suspended.discard(cluster)
         self._update(cluster.name or "")
 
     async def release_finalizers(self, cluster: Cluster) -> None:
-        """This is left to the replica that works on the cluster, and is fenced as its runs are."""
+        """Remove our finalizers, if this replica holds the cluster. The writes are fenced."""
         if self.phase is Phase.WORKING and self._is_ours(cluster.name or ""):
             current_work.set(
                 OtherWork(self.needs_lease, self.shardable, Key("", cluster.name or ""))
@@ -180,7 +181,7 @@ class PerCluster:
         cluster, placed = self._clusters.members.get(name), self._placed.get(name)
         server = self._servers.pop(name, None)
         if cluster is None or server not in (None, cluster.client.server):
-            # The keys that wait mean nothing to another cluster.
+            # The name is gone, or leads to another server, where the waiting keys mean nothing.
             forget_cluster(self._controller, name)
         if cluster is not None:
             self._servers[name] = cluster.client.server
@@ -197,37 +198,37 @@ class PerCluster:
 
     def _place(self, name: str, cluster: Cluster) -> None:
         runner = Runner(self._controller, self._manager, self._clusters, cluster, self._runtime)
-        placed = self._placed[name] = _Placed(name, cluster, runner)
+        placed = self._placed[name] = _ClusterRunner(name, cluster, runner)
         self._starting.spawn(placed, self._start(placed))
         if self.phase is Phase.WORKING:
             runner.begin(())  # Its workers are paused until its caches are synced.
 
-    async def _start(self, placed: _Placed) -> None:
+    async def _start(self, placed: _ClusterRunner) -> None:
         accepts = self._accepts and (lambda key: self._is_ours(placed.name))
         with with_origin(placed.cluster.origin):
             try:
-                await placed.runner.prepare(accepts, patient=True)
+                await placed.runner.prepare(accepts, tolerant=True)
             except Error as error:
                 placed.runner.schedule.log.warning("cannot start; still trying", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
                 self._retire(placed)
 
-    def _retire(self, placed: _Placed) -> None:
+    def _retire(self, placed: _ClusterRunner) -> None:
         if not placed.leaving and self.phase is not Phase.HALTED:
             placed.leaving = True
             placed.runner.halt()
-            task = self._leaving.spawn(placed, self._see_off(placed))
+            task = self._leaving.spawn(placed, self._drain_and_close(placed))
             task.add_done_callback(lambda _: placed.drained.set())
         elif not placed.leaving:
             placed.drained.set()
 
-    async def _see_off(self, placed: _Placed) -> None:
+    async def _drain_and_close(self, placed: _ClusterRunner) -> None:
         runner = placed.runner
         with with_origin(placed.cluster.origin):
             await self._starting.stop(placed)
             await runner.drain(self._drain_timeout, spare=True)
             await runner.stop(self._drain_timeout)
-            self._runtime.finished_tasks.pop(runner.lineage, None)  # They hold the old client.
+            self._runtime.finished_tasks.pop(runner.handover_id, None)  # They hold the old client.
             placed.drained.set()
             await runner.wait_idle()
             await runner.close()

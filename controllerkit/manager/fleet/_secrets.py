@@ -1,6 +1,6 @@
 """The Secrets of the hub that each stand for a cluster.
 
-Whoever can write such a Secret must not gain the operator's Pod by it, so its kubeconfig may
+The right to write such a Secret must not give control of the operator's Pod, so its kubeconfig may
 neither run a program nor name a local file. A bad one fails only its own cluster.
 """
 
@@ -25,7 +25,10 @@ class _Secret(msgspec.Struct):
 
 
 class ClusterSecrets:
-    """Calls `join(name, client)`, with text for a Secret that is refused and `None` for none."""
+    """Calls `join(name, client)` for each change.
+
+    In place of the client it passes the reason if the Secret is refused, and `None` if it is gone.
+    """
 
     def __init__(
         self,

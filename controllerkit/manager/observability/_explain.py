@@ -142,7 +142,7 @@ def _blocked_by(controller: ControllerSnapshot, key: Any) -> str:
     if runner.gate is not None and not runner.workers.paused and status.state is not State.STANDBY:
         # One namespace's trouble does not block the keys of another.
         paused_elsewhere = status.state in UNREADABLE
-        status = runner.gate.trouble_in(key.namespace) or (_WELL if paused_elsewhere else status)
+        status = runner.gate.pause_in(key.namespace) or (_WELL if paused_elsewhere else status)
     if status.state is State.RUNNING:
         return ""
     return f"{status.state}: {status.reason}" if status.reason else str(status.state)

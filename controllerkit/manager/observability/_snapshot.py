@@ -7,7 +7,7 @@ from typing import NamedTuple
 from controllerkit._text import describe
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import Clock, Health, Run, Runner, Status
-from controllerkit.manager._group import Member, RunnableGroup, Stage
+from controllerkit.manager._group import GroupMember, RunnableGroup, Stage
 from controllerkit.manager._webhook_server import WebhookEndpoints
 from controllerkit.watch import Cache, State
 
@@ -110,7 +110,7 @@ def _member(cluster: Cluster) -> Status:
 def survey(group: RunnableGroup) -> tuple[dict[str, Status], list[ControllerSnapshot]]:
     """The `runnables` and the `controllers` of a snapshot."""
 
-    def shown(member: Member, status: Status) -> Status:
+    def shown(member: GroupMember, status: Status) -> Status:
         waits = member.stage is not Stage.JOINING and not group.may_begin(member.runnable)
         if waits and status == Status(State.STARTING):
             return Status(State.STANDBY, "another replica may hold the lease")

@@ -1,7 +1,7 @@
 """The check at the start, which names every missing permission at once.
 
-It only ever adds an error that the cluster has confirmed. If anything else goes wrong, the start
-goes on, meets the same trouble, and reports it in its own words.
+It fails the start only for a permission that the cluster has denied. If the check itself fails, the
+start goes on, and whichever step meets the same problem reports it.
 """
 
 import asyncio
@@ -29,7 +29,8 @@ from controllerkit.objects import Kind, ListOptions
 _LONGEST_SECONDS = 15
 _GRANT_SECONDS = 60
 _SINGLE_REVIEWS = 200
-# A review of rules is about one namespace. Where nothing is bound, the cluster-wide ones remain.
+# A SelfSubjectRulesReview needs a namespace. For one that cannot exist, it returns only the
+# cluster-wide rules.
 _NO_NAMESPACE = "controllerkit.no-namespace"
 _EVERYTHING = Permission(None, "*", "*", "", "*")
 

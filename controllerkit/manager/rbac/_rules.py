@@ -151,7 +151,8 @@ class Rules:
         if (lease := manager.lease) is not None:
             scope = [lease.namespace or home()]
             self._grant(leases, scope, "list watch get create update", name=lease.name)
-            # A Role cannot limit `create` to one name, so that Lease is made beforehand.
+            # A Role cannot limit `create` to one name. Those who limit it to this Lease create the
+            # Lease beforehand, so the right to update it will do.
             update = Permission(scope[0], leases.group, leases.plural, lease.name, "update")
             create = update._replace(name="", verb="create")
             self.instead[create] = self.instead[create] - {create._replace(name=lease.name)} | {
@@ -199,7 +200,7 @@ class Rules:
         if own.has_status and _has_context(controller):
             self._grant(own, scope, "patch", Necessity.POSSIBLE, "/status")
         if controller.owns:
-            # An owner is read before a child is made, even where no watch needs this.
+            # Before a child is made, its owner is read from the server to see that it is not going.
             self._grant(own, scope, "get", Necessity.UNCHECKED)
             # Some clusters, OpenShift among them, ask for this to set `blockOwnerDeletion`.
             self._grant(own, scope, "update", Necessity.UNCHECKED, "/finalizers")

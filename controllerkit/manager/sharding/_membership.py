@@ -1,7 +1,7 @@
-"""Which replicas share the shards. Each holds a Lease of its own, which vouches for its shards.
+"""Which replicas share the shards. Each holds a member Lease, and its shards are valid with that.
 
-So a replica renews one Lease however many shards it has. A member counts until its Lease has been
-vacated, by itself or by a peer that saw it run out. No identity that held a shard ever returns.
+So a replica renews one Lease however many shards it has. It is a member until that Lease has been
+vacated, by itself or by a peer that saw it expire. An identity that has left never joins again.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,8 @@ class Membership:
     ) -> None:
         self._leases = leases
         self._shards = shards
-        self._last_gone = ""  # Its shards are taken one after another, and one answer serves all.
+        # The last replica that was found to have left. One request then serves all of its shards.
+        self._last_gone = ""
         labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
         self.holder = LeaseHolder(
             leases, member_lease_name(shards, leases.identity), labels, on_lost, watchdog
@@ -49,13 +50,16 @@ class Membership:
             and not (record.deleted or LEAVING_LABEL in record.labels)
         }
 
-    def is_over(self, record: Record) -> bool:
-        """Whether a peer's Lease should be given to `evict`."""
+    def should_evict(self, record: Record) -> bool:
+        """Whether this is a peer's member Lease that is vacant or has expired."""
         ended = not record.holder or record.expires <= clock()
         return ended and not record.deleted and record.name != self.holder.name
 
     async def has_left(self, identity: str) -> bool:
-        """Ask the server: the watch may know of a shard's holder, and not yet of its membership."""
+        """Whether this replica is no member, according to the server.
+
+        The watch cannot tell: it may show a new holder's shard before it shows its member Lease.
+        """
         if identity != self._last_gone:
             record = await self._leases.read(member_lease_name(self._shards, identity))
             if record is not None and record.holder:
@@ -64,7 +68,10 @@ class Membership:
         return True
 
     async def evict(self, record: Record) -> None:
-        """Vacating comes first, for it tells the others that they need not wait any longer."""
+        """Remove a peer's member Lease.
+
+        It is vacated first, since the others would wait out a Lease that is deleted while held.
+        """
         try:
             if record.holder:
                 vacated = await self._leases.vacate(record)
@@ -77,7 +84,7 @@ class Membership:
         await self._leases.wait_past(record.name, record)
 
     async def check_count(self) -> None:
-        """Raise if a replica with another count lives. Only its next renewal can prove that."""
+        """Raise if a live replica has another shard count. Wait to see if it renews or expires."""
         renewed_at: dict[str, object] = {}
         while others := [r for r in self.records() if r.holder and not self._agrees(r)]:
             for record in others:
@@ -91,7 +98,7 @@ class Membership:
                         "to change the count, stop every replica first"
                     )
             oldest = min(others, key=lambda record: record.expires)
-            if self.is_over(oldest):
+            if self.should_evict(oldest):
                 await self.evict(oldest)
             else:
                 await self._leases.wait(oldest.expires)
@@ -119,7 +126,7 @@ class Membership:
         if record := await self.holder.vacate():
             await self._leases.delete(record)
 
-    async def stand_aside(self) -> None:
+    async def mark_leaving(self) -> None:
         """Ask for no shards, but keep those still held until the membership runs out."""
         await self.holder.label({LEAVING_LABEL: "true"})
 

@@ -70,7 +70,7 @@ class Sharding:
         )
         self._membership = Membership(self._leases, shards, self._lost, watchdog)
         self._holder = self._membership.holder
-        self._holder.vouches_for = self._names_in_use
+        self._holder.dependent_leases = self._names_in_use
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.
@@ -80,7 +80,7 @@ class Sharding:
 
     @property
     def held(self) -> frozenset[int]:
-        stages = self._stages.items() if self._holder.sure else ()
+        stages = self._stages.items() if self._holder.valid else ()
         return frozenset(shard for shard, stage in stages if stage in _MAY_WRITE)
 
     def governs(self, work: Work) -> bool:
@@ -88,11 +88,11 @@ class Sharding:
 
     def accepts(self, key: Key) -> bool:
         stage = self._stages.get(self._shards.shard_of(key))
-        return stage is _Stage.WORKING and self._holder.sure
+        return stage is _Stage.WORKING and self._holder.valid
 
     def check_write(self, key: Key) -> None:
         shard = self._shards.shard_of(key)
-        if not (self._stages.get(shard) in _MAY_WRITE and self._holder.sure):
+        if not (self._stages.get(shard) in _MAY_WRITE and self._holder.valid):
             raise LeadershipLost(
                 f'refusing to write: this replica does not hold the shard of "{key}", '
                 f'"{self._leases.namespace}/{self._names[shard]}"'
@@ -112,20 +112,20 @@ class Sharding:
             await self._tasks.close()
 
     async def release(self, runnables: Sequence[Runnable]) -> None:
-        """The shards of keys that are still running are left to run out."""
-        was_member = self._holder.sure
+        """Give up the shards, except those with a key that still runs, which are left to expire."""
+        was_member = self._holder.valid
         await self._holder.stop()
         self._stages.clear()
         kept = {self._shards.shard_of(run.shard_key) for run in _runs_of(runnables)}
         try:
             if kept and was_member:
                 log.warning("not releasing shards: work still runs", numbers=sorted(kept))
-                await self._membership.stand_aside()
+                await self._membership.mark_leaving()
                 await self._vacate_all_but(kept)
             elif not kept:
                 was_last = was_member and self._membership.takers() == {self._leases.identity}
                 await self._membership.leave()
-                if was_last:  # Otherwise the peers overwrite this replica's name.
+                if was_last:  # No peer is left to take the shards' Leases, so vacate them.
                     await self._vacate_all_but(kept)
         except Error as error:
             self._leases.warn("cannot release the shards; they will run out", error)
@@ -138,7 +138,7 @@ class Sharding:
         return [self._names[shard] for shard, stage in stages if stage is not _Stage.RELEASING]
 
     async def _follow_plan(self) -> None:
-        while self._holder.sure:
+        while self._holder.valid:
             now = clock()
             self._step()
             timed = (*self._membership.records(), *(r for r in self._leases.all() if r.deleted))
@@ -149,7 +149,7 @@ class Sharding:
         """Start whatever the Leases, as they are now, call for."""
         leases, members = self._leases, self._membership.records()
         for member in members:
-            if member.name not in self._tasks and self._membership.is_over(member):
+            if member.name not in self._tasks and self._membership.should_evict(member):
                 self._spawn(member.name, self._membership.evict(member))
         present = {member.holder for member in members if member.holder} - {leases.identity}
         records = [leases.get(name) for name in self._names]
@@ -177,7 +177,7 @@ class Sharding:
         self._tasks.spawn(name, work).add_done_callback(lambda _: self._leases.wake())
 
     async def _take(self, shard: int, seen: Record | None) -> None:
-        """The shard is ours once the watch says so, whatever became of the answer."""
+        """Claim a shard. It counts as ours when the watch shows that, since a reply may be lost."""
         leases, name = self._leases, self._names[shard]
         holder = seen.holder if seen and seen.holder != leases.identity else ""
         labels = {GROUP_LABEL: self._shards.name, SHARD_LABEL: str(shard)}
@@ -203,14 +203,14 @@ class Sharding:
             return await self._leases.read(name)
 
     async def _catch_up(self) -> None:
-        # Shards come in bursts, and each catch-up lists every cache.
+        # Shards arrive in bursts, and a catch-up lists every cache, so wait for the burst to end.
         count = 0
         while count != len(self._arrived):
             count = len(self._arrived)
             await asyncio.sleep(_GATHER_SECONDS)
         batch, self._arrived = self._arrived, set()
         await self._clusters.catch_up()
-        # One that has arrived again was away meanwhile, and needs the next catch-up.
+        # A shard that was lost and taken again meanwhile needs the next catch-up.
         ready = {s for s in batch - self._arrived if self._stages.get(s) is _Stage.CATCHING_UP}
         if ready:
             self._stages.update(dict.fromkeys(ready, _Stage.WORKING))
@@ -233,7 +233,7 @@ class Sharding:
             await asyncio.sleep(_STUCK_POLL_SECONDS)
         if shard in self._stages:
             self._stages[shard] = _Stage.RELEASING
-        # A write that failed may yet land, so from here on there is no way back.
+        # A release that seems to fail may still land, so keep trying and never resume the shard.
         leases, name = self._leases, self._names[shard]
         while (seen := leases.get(name)) and leases.is_mine(seen):
             try:

@@ -1,6 +1,7 @@
 """A client that has no server. The real one's code runs down to the request, which a store answers.
 
-What takes a server is refused. The refusal is kept, so code that catches it cannot hide it.
+A call that needs a real server is refused. The refusal is also recorded and raised by `rehearse`,
+so a reconcile that catches it cannot hide it.
 """
 
 import asyncio
@@ -120,13 +121,13 @@ class _Raw(RawClient):
 
     @asynccontextmanager
     async def watch(self, *args: Any, **keywords: Any) -> AsyncIterator[Any]:
-        """It never has an event. Caches learn of the run's writes from their replies."""
+        """A watch with no events. Caches learn of the run's writes from their replies."""
         yield _Silence()
 
     async def open_list(
         self, resource: ApiResource, options: ListOptions, *, metadata_only: bool = False
     ) -> ListReply:
-        """Every cache starts with this, so it skips the way through a URL."""
+        """Every cache starts with a list, so for speed this skips building and parsing a URL."""
         page = self.backend.page(resource, options, metadata_only)
         return ListReply(Stream(_Body(msgspec.json.encode(page))), f"list {resource}")
 

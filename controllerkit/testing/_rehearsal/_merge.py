@@ -101,7 +101,7 @@ def applied(live: Any, body: Any, owned: Json, name: str = "") -> Any:
 
 
 def _rest(value: Any, owned: Json) -> Any:
-    """What others have in a value that we no longer send, or `None`."""
+    """The part of a value that others own and that stays when we stop sending it, or `None`."""
     if isinstance(value, dict) and owned:
         return applied(value, {}, owned) or None
     if isinstance(value, list) and owned:

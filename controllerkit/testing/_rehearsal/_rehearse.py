@@ -218,7 +218,7 @@ class _OneRun:
                 return None
             for runner, *_ in snapshot_of(self._manager).controllers:
                 if runner.reconciler is self.own and runner.schedule is run.schedule:
-                    self.runner, runner.tasks.stand_in = runner, self._note_task
+                    self.runner, runner.tasks.intercept = runner, self._note_task
                     runner.view.others = cast(Any, _NoFleet(self._manager.backend))
                     return await reported(key)
             return None

@@ -1,6 +1,6 @@
 """The objects of a rehearsal, and what each write makes of them.
 
-It keeps only the books that the context's own code reads: UIDs, versions, generations, field
+It maintains only what the context's own code depends on: UIDs, versions, generations, field
 ownership, finalizers and the split between status and the rest. It has no defaults, validation,
 admission, conversion or garbage collection.
 """

@@ -1,8 +1,8 @@
 """Finding objects that wait for a controller's finalizer, and that its own cache does not hold.
 
-Such a stray has left the controller's selector, or its namespace has left the manager's scope. Only
-metadata is watched for them. Outside the scope that is done in the whole cluster if permitted,
-and otherwise in each namespace that left, for as long as an object there has the finalizer.
+Such an object has left the controller's selector, or its namespace has left the manager's scope.
+Only metadata is watched to find them. Outside the scope, one watch covers the whole cluster if that
+is permitted. Otherwise each namespace that left is watched while an object there has the finalizer.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from controllerkit.objects import Key, Kind, ListOptions
 from controllerkit.watch import Cache, CacheOptions, Departure, Entry, State
 
 
-class Strays:
+class UnselectedObjects:
     def __init__(self, view: ClusterView, kind: Kind, own: Cache, finalizer: Finalizer) -> None:
         self._view = view
         self._kind = kind
@@ -59,7 +59,7 @@ class Strays:
         return (entry.key,) if self.find(entry.key) is entry else ()
 
     def replay(self, among: KeyFilter | None = None) -> None:
-        """Queue the strays outside the scope."""
+        """Queue the objects outside the scope that wait for their clean-up."""
         for cache in self._outside.values():
             for entry in cache.entries():
                 if entry.terminating and (among is None or among(entry.key)):
@@ -104,7 +104,8 @@ class Strays:
                 log.info("cannot look for finalizers outside the scope", where=where)
         finally:
             del self._outside[namespace]
-            self.replay()  # This cache may have stood in front of one that knows more.
+            # `find` preferred this cache to the cluster-wide one, which may have seen more by now.
+            self.replay()
             await pool.release(cache)
 
     def _is_needed(self, namespace: str | None, cache: Cache) -> bool:

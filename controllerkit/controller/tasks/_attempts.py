@@ -33,7 +33,7 @@ class TaskState(StrEnum):
     GIVEN_UP = "given-up"
 
 
-class Job(msgspec.Struct, eq=False):
+class TaskEntry(msgspec.Struct, eq=False):
     """A task that a key wants. `uid` is that of the key's object, if it has one."""
 
     key: Hashable
@@ -51,28 +51,28 @@ class Job(msgspec.Struct, eq=False):
         return self.state in (TaskState.DONE, TaskState.GIVEN_UP)
 
     def __repr__(self) -> str:
-        return f"<Job {self.task.name}>"  # Its arguments may be credentials.
+        return f"<TaskEntry {self.task.name}>"  # Its arguments may be credentials.
 
 
 class TaskRun(Run, eq=False, kw_only=True):
-    """A job while any of its code may run. To the fence it is a run of its key."""
+    """A task while any of its code may run. The fence treats it as a run of its key."""
 
-    job: Job
+    entry: TaskEntry
     on_stop: Callable[[], None] | None = None
 
     def log_fields(self) -> dict[str, Any]:
-        job, fields = self.job, {"controller": self.schedule.name, "key": str(self.key)}
-        return {**fields, "task": job.task.name, "attempt": job.retries + 1}
+        entry, fields = self.entry, {"controller": self.schedule.name, "key": str(self.key)}
+        return {**fields, "task": entry.task.name, "attempt": entry.retries + 1}
 
     def when_stopping(self, tell: Callable[[], None]) -> None:
         self.on_stop = tell
-        if self.job.state is TaskState.STOPPING:
+        if self.entry.state is TaskState.STOPPING:
             tell()
 
     def stop(self) -> None:
         """Ask it to end. It may still write while it does."""
-        if self.job.state is not TaskState.STOPPING and not self.job.over:
-            self.job.state = TaskState.STOPPING
+        if self.entry.state is not TaskState.STOPPING and not self.entry.over:
+            self.entry.state = TaskState.STOPPING
             if self.on_stop is not None:
                 self.on_stop()
             if self.thread is None:
@@ -94,17 +94,17 @@ class Counts(NamedTuple):
 
 
 async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
-    job, task = run.job, run.job.task
+    entry, task = run.entry, run.entry.task
     current_run.set(run)
     while True:
         run.started = monotonic()
         try:
-            if is_async(job.fn):
-                result = await job.fn(TaskContext(job.client, run), *job.arguments.values)
+            if is_async(entry.fn):
+                result = await entry.fn(TaskContext(entry.client, run), *entry.arguments.values)
             else:
                 result = await _call_in_thread(run)
         except (Exception, asyncio.CancelledError) as error:
-            if job.state is TaskState.STOPPING:
+            if entry.state is TaskState.STOPPING:
                 if not isinstance(error, asyncio.CancelledError | Error):
                     Logger(**run.log_fields()).failure("task failed while it stopped", error)
                 return
@@ -113,31 +113,31 @@ async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
             on_error()
             _note_failure(run, error)
         else:
-            if job.state is not TaskState.STOPPING:
-                job.state, task.result, task.error, task.done = TaskState.DONE, result, None, True
+            if entry.state is not TaskState.STOPPING:
+                entry.state, task.result, task.error, task.done = TaskState.DONE, result, None, True
             return
-        if job.over:
+        if entry.over:
             return
-        run.schedule.add(job.key, Trigger.TASK)
+        run.schedule.add(entry.key, Trigger.TASK)
         await asyncio.sleep(_backoff(run))
-        job.state, job.retries = TaskState.RUNNING, job.retries + 1
+        entry.state, entry.retries = TaskState.RUNNING, entry.retries + 1
 
 
 async def _call_in_thread(run: TaskRun) -> Any:
-    job, portal = run.job, Portal(run)
-    ctx = SyncTaskContext(SyncClient(job.client, portal), run)
-    return await in_thread(job.fn, ctx, *job.arguments.values, portal=portal)
+    entry, portal = run.entry, Portal(run)
+    ctx = SyncTaskContext(SyncClient(entry.client, portal), run)
+    return await in_thread(entry.fn, ctx, *entry.arguments.values, portal=portal)
 
 
 def _note_failure(run: TaskRun, error: BaseException) -> None:
-    job, give_up = run.job, isinstance(error, PermanentError)
+    entry, give_up = run.entry, isinstance(error, PermanentError)
     event = "task failed; giving up" if give_up else "task failed; will start it again"
-    before, job.task.error = job.task.error, error
+    before, entry.task.error = entry.task.error, error
     log_failed_attempt(run, event, error, before)
-    job.state = TaskState.GIVEN_UP if give_up else TaskState.BACKING_OFF
+    entry.state = TaskState.GIVEN_UP if give_up else TaskState.BACKING_OFF
 
 
 def _backoff(run: TaskRun) -> float:
     if monotonic() - run.started > _HEALTHY_SECONDS:
-        run.job.retries = 0
-    return _BACKOFF.delay(run.key, run.job.retries)
+        run.entry.retries = 0
+    return _BACKOFF.delay(run.key, run.entry.retries)

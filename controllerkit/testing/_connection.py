@@ -17,7 +17,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 
 from controllerkit.testing._http import BROKEN, LAST_CHUNK, Head, chunk, read_body, read_head
-from controllerkit.testing._relay import Hub, Relay, Upstream
+from controllerkit.testing._relay import ProxyState, Relay, Upstream
 
 
 class _Protocol(asyncio.StreamReaderProtocol):
@@ -30,25 +30,25 @@ class _Protocol(asyncio.StreamReaderProtocol):
         self._on_lost()
 
 
-class Accepted:
-    """Serves a socket in a task of the hub, whose key it is."""
+class ClientConnection:
+    """Serves one socket, in a task that the proxy's supervisor keeps under this object."""
 
-    def __init__(self, hub: Hub, accepted: socket.socket) -> None:
-        self._hub = hub
+    def __init__(self, state: ProxyState, accepted: socket.socket) -> None:
+        self._state = state
         self._unclaimed: socket.socket | None = accepted
         self._transport: asyncio.Transport | None = None
-        hub.tasks.spawn(self, self._serve(accepted)).add_done_callback(self._release)
+        state.tasks.spawn(self, self._serve(accepted)).add_done_callback(self._release)
 
     def cut(self) -> None:
         """Drop the connection now. A write that the proxy still holds is lost with it."""
-        self._hub.tasks.cancel(self)
+        self._state.tasks.cancel(self)
         for relay in self._relays():
             relay.stop()
         if self._transport is not None:
             self._transport.abort()
 
     def _relays(self) -> list[Relay]:
-        return [relay for relay in self._hub.relays() if relay.upstream.owner is self]
+        return [relay for relay in self._state.relays() if relay.upstream.owner is self]
 
     def _release(self, _: object) -> None:
         # A task that is cancelled before its first step never hands its socket to a transport.
@@ -56,7 +56,7 @@ class Accepted:
             self._unclaimed.close()
 
     def _client_left(self) -> None:
-        self._hub.tasks.cancel(self)
+        self._state.tasks.cancel(self)
         for relay in self._relays():
             relay.client_left()
 
@@ -66,20 +66,20 @@ class Accepted:
         protocol = _Protocol(reader, self._client_left)
         try:
             transport, _ = await loop.connect_accepted_socket(
-                lambda: protocol, accepted, ssl=self._hub.server_tls
+                lambda: protocol, accepted, ssl=self._state.server_tls
             )
         except OSError:
             return
         self._transport = transport
         writer = asyncio.StreamWriter(transport, protocol, reader, loop)
-        upstream = Upstream(self._hub, self, writer.get_extra_info("peercert"))
+        upstream = Upstream(self._state, self, writer.get_extra_info("peercert"))
         try:
             with contextlib.suppress(*BROKEN, ProtocolError):
                 tls = writer.get_extra_info("ssl_object")
                 if tls is not None and tls.selected_alpn_protocol() == "h2":
-                    await _Http2(self._hub, upstream, writer).serve(reader)
+                    await _Http2(self._state, upstream, writer).serve(reader)
                 else:
-                    await _Http1(self._hub, upstream, writer).serve(reader)
+                    await _Http1(self._state, upstream, writer).serve(reader)
             writer.close()
             with contextlib.suppress(OSError):
                 await writer.wait_closed()
@@ -91,8 +91,8 @@ class Accepted:
 class _Http1:
     """Serves one request after another, and is the `Downstream` of each."""
 
-    def __init__(self, hub: Hub, upstream: Upstream, writer: asyncio.StreamWriter) -> None:
-        self._hub, self._upstream, self._writer = hub, upstream, writer
+    def __init__(self, state: ProxyState, upstream: Upstream, writer: asyncio.StreamWriter) -> None:
+        self._state, self._upstream, self._writer = state, upstream, writer
         self._chunked = False
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
@@ -100,8 +100,8 @@ class _Http1:
             head = await read_head(reader)
             body = b"".join([piece async for piece in read_body(reader, head)])
             upgrading = reader if head.get("upgrade") else None
-            await self._hub.tasks.wait(
-                Relay(self._hub, self._upstream, self, head, body, upgrading)
+            await self._state.tasks.wait(
+                Relay(self._state, self._upstream, self, head, body, upgrading)
             )
             if head.get("connection").lower() == "close":
                 return
@@ -131,12 +131,12 @@ class _Http1:
 class _Http2:
     """Serves up to 100 requests at once, as the API server does."""
 
-    def __init__(self, hub: Hub, upstream: Upstream, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, state: ProxyState, upstream: Upstream, writer: asyncio.StreamWriter) -> None:
         self.h2 = H2Connection(H2Configuration(client_side=False, header_encoding="latin-1"))
         self.writer = writer
         self.window_changed = asyncio.Event()
         self.relays: dict[int, Relay] = {}
-        self._hub, self._upstream = hub, upstream
+        self._state, self._upstream = state, upstream
         self._arriving: dict[int, tuple[Head, bytearray]] = {}
 
     async def serve(self, reader: asyncio.StreamReader) -> None:
@@ -167,7 +167,7 @@ class _Http2:
                 head, body = self._arriving.pop(event.stream_id)
                 stream = _Stream(self, event.stream_id)
                 self.relays[event.stream_id] = Relay(
-                    self._hub, self._upstream, stream, head, bytes(body)
+                    self._state, self._upstream, stream, head, bytes(body)
                 )
             case events.StreamReset():
                 self._arriving.pop(event.stream_id, None)
