@@ -27,12 +27,13 @@ from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._reflector import State, state_after
 from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSource, Source
 from controllerkit.watch._store import IndexValue, Query, Store
+from controllerkit.watch._troubled import Troubled
 
 LeaveHandler = Callable[[Departure], None]
 
-_WORST_FIRST = (*UNREADABLE, State.DISCONNECTED, State.STARTING)
 _SECONDS_BETWEEN_RESOLVES = 1
-_WORTH_A_PROBE = 500  # For fewer objects, a list of their metadata is as quick.
+# With fewer objects, listing their metadata is as quick as proving that the watch is current.
+_WORTH_A_PROBE = 500
 
 
 def kind_name(kind: Kind) -> str:
@@ -43,8 +44,8 @@ class Cache:
     """`state` and `error` are those of the informer that is worst off.
 
     In a `dynamic` cache the namespaces come and go, and those two tell only of trouble with the
-    kind or the server. `recoveries` counts the times that a failing informer recovered or left.
-    `manager` is the prefix of the field managers whose `managedFields` are kept.
+    kind or the server. `manager` is the prefix of the field managers whose `managedFields` are
+    kept.
     """
 
     def __init__(
@@ -81,9 +82,7 @@ class Cache:
             compress=spec.compress,
         )
         self.dynamic = dynamic
-        self.recoveries = 0
-        # Those that are not running or not synced, with whether an error has paused them.
-        self.troubled: dict[NamespaceInformer, bool] = {}
+        self.troubled = Troubled()
         self._leave_handlers: list[LeaveHandler] = []
         self._handlers = Handlers(lambda: self.name)
         self.subscribe = self._handlers.subscribe
@@ -116,7 +115,8 @@ class Cache:
         for namespace in self._namespaces if self._is_namespaced() else [None]:
             if namespace not in self.informers:
                 informer = NamespaceInformer(self, self._source_for(namespace), namespace)
-                self.informers[namespace], self.troubled[informer] = informer, False
+                self.informers[namespace] = informer
+                self.troubled.update(informer)
                 self._tasks.spawn(informer, informer.reflector.run())
         if not (self.informers or self.resource or "resolve" in self._timers):
             self._timers.spawn("resolve", self._resolve())
@@ -128,10 +128,9 @@ class Cache:
         left = [self.informers.pop(name) for name in list(self.informers) if name not in wanted]
         self.start()
         if left:
-            self._tasks.cancel(*left)
-            self._handlers.flush_until(math.inf)  # A cancelled informer may have been at this.
-            self.recoveries += any(self.troubled.get(informer) for informer in left)
-            self.troubled = {i: failed for i, failed in self.troubled.items() if i not in left}
+            self._stop(*left)
+            # One of them may have been cancelled while it told the handlers of its list.
+            self._handlers.flush_until(math.inf)
             entries = [entry for entry in self.entries() if self.excludes(entry.key.namespace)]
             for entry in entries:
                 self.store.put(entry.key, None)
@@ -173,7 +172,7 @@ class Cache:
         return other is self or (self.gvk is not None and self.gvk == other.gvk)
 
     def excludes(self, namespace: str | None) -> bool:
-        """Whether this namespace is outside a scope that changes, so that it may have been in."""
+        """Whether the cache is dynamic, and this namespace is outside its present scope."""
         informers = self.informers
         return (
             self.dynamic and bool(namespace) and not (None in informers or namespace in informers)
@@ -181,28 +180,29 @@ class Cache:
 
     @property
     def stale(self) -> bool:
-        return any(each.contents is Contents.STALE for each in self.troubled)
+        """Whether a part may lack another replica's writes."""
+        return bool(self.troubled.stale)
+
+    @property
+    def recoveries(self) -> int:
+        """How often a failing informer has recovered or left."""
+        return self.troubled.recoveries
 
     @property
     def paused(self) -> bool:
         """Whether none of it can be read, for a cause that is not one namespace's."""
         if self.state is State.WAITING_FOR_KIND:
             return True
-        if len(self.troubled) < len(self.informers) or (
-            self.dynamic and None not in self.informers
-        ):
+        if self.dynamic and None not in self.informers:
             return False
-        return all(informer.paused for informer in self.troubled)
+        return len(self.troubled.paused) == len(self.informers)
 
     @property
     def settled(self) -> bool:
         """Whether each namespace is synced or has failed, and that leaves something to read."""
         if self.synced:
             return True
-        waiting = [each for each in self.troubled if each.contents is Contents.INCOMPLETE]
-        if self.resource is None or any(each.reflector.error is None for each in waiting):
-            return False
-        return not self.paused
+        return self.resource is not None and not self.troubled.undecided and not self.paused
 
     def paused_in(self, namespace: str) -> NamespaceInformer | None:
         """The informer of this namespace, if it cannot be read."""
@@ -220,10 +220,10 @@ class Cache:
         return lambda: self._leave_handlers.remove(handler)
 
     def check(self) -> None:
-        """Raise if reads would give answers that nothing keeps current."""
+        """Raise if the cache has stopped, or if a part of it cannot be kept current."""
         if self.closed:
             raise RuntimeError(f"the informer for {self.name} has stopped")
-        for informer in self.troubled:
+        for informer in self.troubled.faulty:
             if (error := informer.fault()) is not None:
                 # Many callers share this error, and each raise would lengthen its traceback.
                 raise error.with_traceback(None)
@@ -250,7 +250,7 @@ class Cache:
         def is_readable() -> bool:
             if self.closed:
                 self.check()
-            spanned = [each for each in self.troubled if each.serves(namespace) and each.paused]
+            spanned = [each for each in self.troubled.paused if each.serves(namespace)]
             for informer in spanned:
                 if (error := informer.reflector.error) is not None:
                     raise (informer.fault() or error).with_traceback(None)
@@ -262,7 +262,7 @@ class Cache:
     def distrust(self) -> None:
         """List again, and serve no read until that is done. It does not wait."""
         for informer in self.informers.values():
-            informer.relist(compare=bool(self.store.entries) and not self.spec.metadata_only)
+            informer.relist(compare=self._worth_comparing())
         self._mark_stale(list(self.informers.values()))
 
     async def catch_up(self, patience: float | None = None) -> None:
@@ -271,7 +271,7 @@ class Cache:
         if len(self.store.entries) >= _WORTH_A_PROBE * len(informers):
             proofs = await asyncio.gather(*(each.proves_current() for each in informers))
             informers = [each for each, proof in zip(informers, proofs, strict=True) if not proof]
-        compare = bool(self.store.entries) and not self.spec.metadata_only
+        compare = self._worth_comparing()
         await self._await_lists(
             {each: each.relist(compare=compare) for each in informers}, patience
         )
@@ -279,10 +279,15 @@ class Cache:
     async def relist(self, patience: float | None = None) -> None:
         """Return once the cache holds everything that the server did at the time of the call.
 
-        A cache that cannot be read, or has stopped, holds nobody back: it serves no reads. Nor
-        does one that is failing after `patience` seconds: it is `stale` until its list arrives.
+        It does not wait for a part that is forbidden, not served or stopped, which serves no reads
+        anyway. A part that is still failing after `patience` seconds is marked `stale` instead,
+        and serves no reads until its list arrives.
         """
         await self._await_lists({each: each.relist() for each in self.informers.values()}, patience)
+
+    def _worth_comparing(self) -> bool:
+        """Whether a list of metadata, and then of what differs, costs less than a full list."""
+        return bool(self.store.entries) and not self.spec.metadata_only
 
     async def _await_lists(
         self, wanted: dict[NamespaceInformer, int], patience: float | None
@@ -300,7 +305,7 @@ class Cache:
             return not errors or (patience is not None and all(errors))
 
         if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
-            return  # Its first reader waits for a list that begins after this call.
+            return  # Reads wait for the first sync anyway, and `relist` has restarted its list.
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if self.stale else patience):
                 await self._wait_for(lambda: not behind())
@@ -356,41 +361,41 @@ class Cache:
             # The scope was unknown at the start. One watch sees all of a cluster-scoped kind.
             informer, *others = self.informers.values()
             informer.namespace = None
-            self.informers, self.troubled = {None: informer}, {informer: False}
-            self._tasks.cancel(*others)
+            self.informers = {None: informer}
+            self._stop(*others)
         elif resource.namespaced and None in self.informers and None not in self._namespaces:
             # Its CRD was replaced by a namespaced one.
-            informer = self.informers.pop(None)
-            self.troubled.pop(informer, None)
-            self._tasks.cancel(informer)
+            self._stop(self.informers.pop(None))
             for entry in [entry for entry in self.entries() if not entry.key.namespace]:
                 self.put(entry.key, None)
             self.start()
             self._announce()
 
     def state_changed(self, informer: NamespaceInformer) -> None:
-        failed, reflector = self.troubled.pop(informer, False), informer.reflector
         if self.informers.get(informer.namespace) is informer:
-            self.recoveries += failed and not informer.paused
-            if informer.paused or reflector.state is not State.RUNNING:
-                self.troubled[informer] = informer.paused and (failed or bool(reflector.error))
+            self.troubled.update(informer)
         self._announce()
 
+    def _stop(self, *informers: NamespaceInformer) -> None:
+        self._tasks.cancel(*informers)
+        for informer in informers:
+            self.troubled.remove(informer)
+
     def _announce(self) -> None:
-        reflectors = [informer.reflector for informer in self.troubled]
-        worst = next((r for state in _WORST_FIRST for r in reflectors if r.state is state), None)
+        """Work out the cache's own state, and tell the observers."""
+        worst = self.troubled.worst()
         self.state, self.error = (worst.state, worst.error) if worst else (State.RUNNING, None)
         if not self.informers and self.resource is None:
             self.error = self._unresolved
             self.state = State.STARTING if self.error is None else state_after(self.error)
         elif self.dynamic:
             self.synced = self.settled
-            down = sum(each.state is State.DISCONNECTED for each in reflectors)
+            down = len(self.troubled.in_state[State.DISCONNECTED])
             local = self.state is not State.WAITING_FOR_KIND and down < len(self.informers)
             if self.synced and local and None not in self.informers:
                 self.state, self.error = State.RUNNING, None
         elif not self.synced:
-            self.synced = all(each.contents is not Contents.INCOMPLETE for each in self.troubled)
+            self.synced = not self.troubled.incomplete
         for observer in list(self._observers):
             observer()
 
@@ -398,7 +403,7 @@ class Cache:
         return self.resource is None or self.resource.namespaced
 
     async def _resolve(self) -> None:
-        """With no namespace to watch, no reflector finds out whether the kind is cluster-scoped."""
+        """Find out whether the kind is cluster-scoped, while there is no reflector to do so."""
         source = self._source_for(None)
         while not self.informers and self.resource is None:
             try:
@@ -446,7 +451,7 @@ class Cache:
             raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
 
     def _crashed(self, informer: NamespaceInformer, error: BaseException) -> None:
-        """A fault of our own must not leave a cache that looks current and is not."""
+        """After a bug in an informer, report it as failing and have it list again."""
         log.failure("watch failed; listing again", error, kind=self.name)
         if not self.closed and informer in self.informers.values():
             failure = Error(f"the watch of {self.name} failed: {describe(error)}")

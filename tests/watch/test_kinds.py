@@ -7,7 +7,8 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.testing import install
-from controllerkit.watch import State
+from controllerkit.watch import Cache, CacheOptions, Reflector, State
+from controllerkit.watch._namespace import NamespaceInformer
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -199,3 +200,29 @@ async def test_versions_that_are_not_numbers_are_kept_as_text(client, proxy):
         assert informer.get(ck.Key("ns", "a")).metadata.resource_version == "x-1"
     assert {watch.query["resourceVersion"] for watch in proxy.sent(verb="watch")} == {"x-2"}
     assert len(full_lists(proxy)) == 1
+
+
+async def test_a_change_of_one_namespaces_state_looks_at_no_other(kube_client, monkeypatch):
+    """Otherwise a start with n namespaces would take n * n steps."""
+    cache = Cache(kube_client, CacheOptions(MAPS), namespaces=[f"n{n}" for n in range(300)])
+    stop = cache.observe(lambda: (cache.paused, cache.settled, cache.stale, cache.check()))
+    monkeypatch.setattr(Reflector, "run", lambda _: asyncio.Event().wait())
+    looks = []
+
+    def look(informer, name):
+        looks.append(name)
+        return object.__getattribute__(informer, name)
+
+    cache.retain("test")
+    try:
+        with monkeypatch.context() as counting:
+            counting.setattr(NamespaceInformer, "__getattribute__", look)
+            for informer in cache.informers.values():
+                assert (cache.state, cache.synced) == (State.STARTING, False)
+                informer.reflector.state = State.RUNNING
+                informer.state_changed(State.RUNNING, None)
+        assert (cache.state, cache.synced) == (State.RUNNING, True)
+        assert 300 < len(looks) < 300 * 20
+    finally:
+        stop()
+        await cache.release("test")
