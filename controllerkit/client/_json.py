@@ -46,7 +46,7 @@ class _List(msgspec.Struct):
 
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_list = msgspec.json.Decoder(_List).decode
-_decode_items = msgspec.json.Decoder(list[Members]).decode
+decode_items = msgspec.json.Decoder(list[Members]).decode
 _events = msgspec.json.Decoder(RawEvent)
 _MALFORMED = (msgspec.DecodeError, ValueError, KeyError)
 _TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[\[{]++|[\]}]++|[,:"]', re.S)
@@ -81,7 +81,7 @@ def split_items(array: bytearray) -> list[Members]:
     """Return the objects of a JSON array, which are views of it."""
     try:
         try:
-            return _decode_items(array)
+            return decode_items(array)
         except RecursionError:
             return [split_members(item) for _, item in _scan(array, b"[]")]
     except _MALFORMED as error:

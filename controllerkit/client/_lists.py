@@ -1,8 +1,8 @@
 """Reads the reply to a list as it arrives, a few items at a time.
 
 Memory holds one piece of the reply, or one object if that is larger, however long the list is.
-A piece is cut where an item seems to start, and msgspec's decoding of it proves the cut. Where
-that fails, a scan of the brackets finds the true place.
+A piece is cut where an item seems to start. The guess was right if msgspec can decode the piece.
+Otherwise a slower scan of the brackets finds the place.
 """
 
 import re
@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from controllerkit.client import _limits
-from controllerkit.client._json import Members, split_items, split_list
+from controllerkit.client._json import Members, decode_items, split_items, split_list
 from controllerkit.client.transport import Stream
 from controllerkit.errors import DecodeError, Unreachable
 
@@ -22,18 +22,18 @@ _STRING_BODY = rb'(?:[^"\\]++|\\.)*+'
 _UP_TO_A_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY, re.S)
 _REST_OF_A_STRING = re.compile(_STRING_BODY, re.S)
 _ITEMS_OPEN = re.compile(rb'"items"\s*:\s*\[\Z')
-# All items begin alike: with one member's name or, if its value is text, with the next name too.
+# The bytes with which the first item begins, and so most likely every item: its first member's
+# name and, if that member is a string, its value and the next name.
 _OPENING = re.compile(rb'\[\s*(\{\s*"\w+"\s*:(?:\s*"[^"\\]{0,300}"\s*,\s*"\w+"\s*:)?)')
 _AFTER_AN_ITEM = re.compile(rb"\}\s*,\s*\Z")
 _LOOK_BACK = 64
 _QUOTE, _OPEN_ARRAY, _OPEN_OBJECT = b'"[{'
-_decode_items = msgspec.json.Decoder(list[Members]).decode
 
 
 class ListSplitter:
     """Turns the reads of a list into items, wherever they were cut.
 
-    The list's `version`, `token` and count of `remaining` items are sure after `finish`. Built-in
+    The list's `version`, `token` and count of `remaining` items are known after `finish`. Built-in
     kinds send them before their items, and then they are set early.
     """
 
@@ -41,6 +41,7 @@ class ListSplitter:
         self.version = ""
         self.token: str | None = None
         self.remaining: int | None = None
+        self.size = 0  # The bytes that were fed so far.
         self._head = b""  # All before the `[` of the items, once that was found.
         self._held = bytearray()  # From then on, that `[` and the items that were not cut off yet.
         self._due = PIECE_BYTES
@@ -51,6 +52,7 @@ class ListSplitter:
 
     def feed(self, chunk: bytes) -> list[Members]:
         self._held += chunk
+        self.size += len(chunk)
         items: list[Members] = []
         if not self._head and len(self._held) >= PIECE_BYTES // 16:
             self._find_items()
@@ -101,7 +103,7 @@ class ListSplitter:
             end = comma.start() + 1
             rest, held[end:] = held[end:], b"]"  # The rest is short, and the piece is not copied.
             with suppress(msgspec.DecodeError, ValueError, RecursionError):
-                items = _decode_items(held)
+                items = decode_items(held)
                 self._go_on_with(rest, at - end)
                 return items
             held[end:], guesses = rest, guesses - 1

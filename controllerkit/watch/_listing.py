@@ -7,7 +7,8 @@ comes in the first of these ways that works:
    that has not may be up to date or may lag, and nothing cheap tells which.
 2. A streaming list (`sendInitialEvents`), which the server makes consistent itself. It is not
    compressed and comes event by event, so it costs both sides about twice as much as that reply.
-3. More consistent pages, each asked for while the one before is still being read.
+3. More consistent pages, each asked for while the one before is still being read. They are larger
+   if the list is long and its objects are small.
 """
 
 import asyncio
@@ -23,6 +24,9 @@ from controllerkit.errors import ApiError, DecodeError, Unreachable
 from controllerkit.objects import ListOptions
 
 PAGE_SIZE = 500
+# For each page, etcd counts all the keys that remain, so its work grows with the square of a list's
+# length. A long list therefore comes in larger pages, up to a bound on the server's memory.
+_PAGES_WANTED, _LARGEST_PAGE, _LARGEST_PAGE_BYTES = 32, 5000, 2**25
 _PAGES_TO_WAIT = 4  # How long a watch cache has to reach the first page's version.
 _ATTEMPTS = 4
 _STREAM_SECONDS = 3600
@@ -66,8 +70,10 @@ class Listing:
         self._raw, self._resource, self._options = client.raw, resource, options
         self._receiver, self._metadata_only, self._failed = receiver, metadata_only, failed
         self._version = ""
-        self._token: str | None = None  # With which the pages go on. None is their start.
-        self._next: asyncio.Task[ListReply] | None = None
+        self._token: str | None = None  # The continue token for the next page, if any.
+        self._next: tuple[ListOptions, asyncio.Task[ListReply]] | None = None  # Asked for ahead.
+        self._page_size = PAGE_SIZE
+        self._items_read = 0
 
     async def run(self) -> str:
         """Give the receiver every item, and return the list's version."""
@@ -125,7 +131,7 @@ class Listing:
         # Version 0 asks for whatever the watch cache holds. It ignores the limit, which is there
         # for kinds that have no such cache and come from etcd.
         options = self._options.replace(resource_version="0", limit=PAGE_SIZE)
-        # A list of one name costs next to nothing, and bears the version of that cache.
+        # First ask for one impossible name. That is cheap, and tells the cache's version.
         namespace = (options.namespace or "default") if self._resource.namespaced else None
         nothing = options.merge(ListOptions(namespace, fields={"metadata.name": "-"}))
         peeked = await self._raw.list(self._resource, nothing, metadata_only=True)
@@ -141,7 +147,7 @@ class Listing:
         self._version, self._token = self._fresh(reply.page.version), reply.page.token
         if self._token is None:
             return self._version
-        self._failed.add("cache")  # It came from etcd, and pages can go on from it.
+        self._failed.add("cache")  # It was a page from etcd, so go on from its token.
         return ""
 
     def _fresh(self, version: str) -> str:
@@ -151,28 +157,32 @@ class Listing:
 
     async def _read_page(self, *, ahead: bool = False) -> int | None:
         """Read the next page, and return how many items remain. One that is cut is read again."""
-        options, given, attempts = self._page(self._token), 0, 0
-        reply = await (self._next or self._open(options))
-        self._next = None
+        options, opening = self._next or (self._page(self._token), None)
+        reply = await (opening or self._open(options))
+        self._next, given, attempts = None, 0, 0
         while True:
             page, read, attempts = reply.page, 0, attempts + 1
             try:
                 with closing(reply):
                     async for items in reply:
                         if ahead and self._token and page.token and self._next is None:
-                            self._next = asyncio.create_task(self._open(self._page(page.token)))
+                            following = self._page(page.token)
+                            self._next = following, asyncio.create_task(self._open(following))
                         read += len(items)
+                        # Skip the items that an earlier attempt has already given.
                         del items[: max(0, len(items) - (read - given))]
                         given += len(items)
                         await self._receiver.add(items, page.version)
-                        del items  # They pin their piece, which would overlap with the next.
+                        del items  # They hold a piece of the reply; free it before the next.
             except Unreachable:
                 if attempts == _ATTEMPTS:
                     raise
             else:
                 self._version, self._token = page.version, page.token
+                self._resize_pages(read, page.size, page.remaining)
                 return page.remaining
-            # A token names a fixed state, so its page has the same items. A first page may not.
+            # A continue token fixes the version, so its page has the same items on each attempt. A
+            # first page may have changed, so what was given of it is taken back.
             if self._token is None:
                 given = 0
                 await self._receiver.restart()
@@ -180,13 +190,22 @@ class Listing:
             await asyncio.sleep(0.05 * 2**attempts)
             reply = await self._open(options)
 
+    def _resize_pages(self, items: int, size: int, remaining: int | None) -> None:
+        """Choose the size of later pages, after one that had so many items and bytes."""
+        self._items_read += items
+        # With a selector the server does not count what remains, so the pages double instead.
+        read = self._items_read
+        wanted = read if remaining is None else (read + remaining) // _PAGES_WANTED
+        fitting = _LARGEST_PAGE_BYTES * items // size
+        self._page_size = max(PAGE_SIZE, min(wanted, fitting, _LARGEST_PAGE))
+
     async def _drop_next(self) -> None:
-        opening, self._next = self._next, None
-        if opening is not None:
-            await finish(_abandon(opening))
+        ahead, self._next = self._next, None
+        if ahead is not None:
+            await finish(_abandon(ahead[1]))
 
     def _page(self, token: str | None) -> ListOptions:
-        return self._options.merge(page_after(token))
+        return self._options.replace(limit=self._page_size, continue_token=token)
 
     def _open(self, options: ListOptions) -> Coroutine[Any, Any, ListReply]:
         return self._raw.open_list(self._resource, options, metadata_only=self._metadata_only)

@@ -25,6 +25,7 @@ def small_pages(monkeypatch):
     """Lists come in pages of three, and in no other way."""
     monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
     monkeypatch.setattr(_listing, "PAGE_SIZE", 3)
+    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 3)
 
 
 @pytest.fixture

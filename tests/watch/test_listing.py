@@ -49,6 +49,7 @@ def empty_list(version, **first):
 @pytest.fixture(autouse=True)
 def twenty_is_large(monkeypatch):
     monkeypatch.setattr(_listing, "PAGE_SIZE", 3)
+    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 3)
     monkeypatch.setattr(_lists, "PIECE_BYTES", 500)
 
 
@@ -224,3 +225,45 @@ async def test_a_list_of_large_objects_is_never_held_whole(kube_client, tmp_path
     finally:
         tracemalloc.stop()
     assert max(peaks[1], *peaks[3:]) < 5e6, peaks
+
+
+def page_sizes(proxy):
+    return [int(request.query["limit"]) for request in proxy.sent(verb="list")]
+
+
+@pytest.mark.parametrize(
+    ("labels", "limits", "sizes"),
+    [
+        (None, {"_PAGES_WANTED": 4}, [3, 5, 5, 5, 5]),
+        (None, {"_PAGES_WANTED": 1, "_LARGEST_PAGE": 9}, [3, 9, 9]),
+        (None, {"_PAGES_WANTED": 1, "_LARGEST_PAGE_BYTES": 100}, [3] * 7),
+        ("ours", {}, [3, 3, 3, 6, 9]),
+    ],
+    ids=["counted", "at most so many", "large objects", "with a selector"],
+)
+async def test_a_long_list_comes_in_larger_pages(
+    client, kube_client, proxy, small_pages, monkeypatch, labels, limits, sizes
+):
+    made = await twenty(kube_client)
+    for name, value in ({"_LARGEST_PAGE": 100} | limits).items():
+        monkeypatch.setattr(_listing, name, value)
+    async with ck.Informer(client, MAPS, ours(client).replace(labels=labels)) as informer:
+        assert versions(informer.list(ours(client))) == versions(made)
+    assert page_sizes(proxy) == sizes
+
+
+async def test_a_page_that_is_cut_is_asked_for_again_at_the_same_size(
+    client, kube_client, proxy, small_pages, monkeypatch
+):
+    """It was asked for before the page in front of it had changed the size."""
+    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 100)
+    made = await create_all(kube_client, [config_map(f"o{n}", n="x" * 999) for n in range(20)])
+
+    def is_fourth_page(request):
+        return request.verb == "list" and proxy.sent(verb="list").index(request) == 3
+
+    cut = proxy.cut_replies(3500, where=is_fourth_page, times=1)
+    async with ck.Informer(client, MAPS, ours(client)) as informer:
+        assert versions(informer.list()) == versions(made)
+    queries = [request.query for request in proxy.sent(verb="list")]
+    assert (cut.hits, queries.count(queries[3])) == (1, 2)
