@@ -56,7 +56,7 @@ class HttpServer:
             await self._handshakes.close()
             secure = [each.transport for each in self._runner.server.connections if each.transport]
         await self._runner.cleanup()
-        # Closing TLS waits for the peer's goodbye, and an idle peer may never send one.
+        # Closing TLS waits for the peer's close_notify, which an idle peer may never send.
         for transport in secure:
             transport.abort()
         await asyncio.sleep(0)

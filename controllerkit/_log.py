@@ -38,7 +38,7 @@ class Logger:
         self.error(event, exception="".join(traceback.format_exception(error)).rstrip(), **fields)
 
     def __getattr__(self, method: str) -> Any:
-        # structlog pulls in rich, which alone takes about as long to import as aiohttp.
+        # structlog imports rich, which is slow.
         import structlog
 
         fields = origin.get()() | self._bound

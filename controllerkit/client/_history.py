@@ -1,7 +1,7 @@
-"""The versions that one server has shown, shared by all who talk to it from one event loop.
+"""Detects that a server's versions went back, for all its clients in one event loop.
 
-After etcd is restored from a backup, versions start again from the backup's. A cache can tell only
-while the server is behind it, so whoever notices tells all the others.
+After etcd is restored from a backup, versions start again from the backup's. A cache can notice
+that only until the server passes the cache's version again, so the first to notice tells the rest.
 """
 
 import asyncio
@@ -68,12 +68,12 @@ class History:
         return self._reached.get(_name(resource), 0)
 
     def check_created(self, resource: ApiResource, reply: bytes, reached: int) -> None:
-        """A new object is newer than all that was `reached` before its request was sent."""
+        """Raise the alarm if a created object's version is not above what was `reached` before."""
         try:
             version = version_number(_decode_object(reply).metadata.resource_version)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return
-        # A lower mark than before means that the alarm was raised while the request was under way.
+        # If `self.reached` has fallen, the alarm was already raised during the request.
         if 0 < version <= reached <= self.reached(resource):
             self.went_back(resource)
 

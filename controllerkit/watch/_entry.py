@@ -25,8 +25,8 @@ _NOTHING: Mapping[Any, Any] = {}
 _Managers = tuple[Mapping[tuple[str, str], bytes], tuple[str, ...]]
 _UNMANAGED: _Managers = (_NOTHING, ())
 _MANAGED = b',"managedFields":['
-_PLAIN_ENTRIES = 200  # A smaller cache would not save what a compressor costs.
-_PLAIN_BYTES = 400  # The rest of an entry outweighs a smaller object.
+_PLAIN_ENTRIES = 200  # With fewer objects, the compressor would take more memory than it saves.
+_PLAIN_BYTES = 400  # Smaller objects are not compressed, since they are little of their entry.
 _LEVEL = -7  # Against level -1, this packs and reads about a third faster, into a sixth more bytes.
 _SAMPLE_EVERY = 25
 _DICTIONARY_BYTES = 16_384
@@ -147,7 +147,10 @@ class EntryMaker:
         transform: Callable[[bytes], Any] | None = None,
         compress: bool = True,
     ) -> None:
-        """Ours are the controllers of `manager`, or else `field_manager`, with all objects."""
+        """`managedFields` are kept for the controllers of `manager`, or for `field_manager`.
+
+        With `field_manager`, every entry lists its `managers`, whether or not that is among them.
+        """
         self._ours = f"{manager}/" if manager else field_manager
         self._mention = f'"{manager}/'.encode() if manager else b""
         self._transform = transform
@@ -159,11 +162,11 @@ class EntryMaker:
         self._unpack: Callable[[bytes], bytes] | None = None
 
     def set_type(self, gvk: GVK) -> None:
-        """Name the kind: items of built-in lists do not, and metadata-only ones name another."""
+        """Set the kind of entries. List items lack one, or have `PartialObjectMetadata`."""
         self._type = {"apiVersion": Raw(_encode(gvk.api_version)), "kind": Raw(_encode(gvk.kind))}
 
     def make(self, members: Members, header: Header | None = None) -> Entry:
-        """The header costs less here, after the cut, than before it."""
+        """Changes `members`. Pass `header` only if it is at hand: it is cheaper to decode here."""
         try:
             managed = cut_managed_fields(members)
         except KeyError:
@@ -180,8 +183,10 @@ class EntryMaker:
                 self._learn(self._samples, data)
         labels = header.labels
         owner = None
-        if header.owner_references:
-            owner = next((ref for ref in header.owner_references if ref.controller), None)
+        for reference in header.owner_references or ():
+            if reference.controller:
+                owner = self._share(reference, reference)
+                break
         ours, managers = self._our_fields(managed) if self._ours and managed else _UNMANAGED
         return Entry(
             Key(sys.intern(header.namespace), header.name),
@@ -190,7 +195,7 @@ class EntryMaker:
             header.generation,
             header.deletion_timestamp is not None,
             self._share(tuple(labels.items()), labels) if labels else _NOTHING,
-            owner and self._share(owner, owner),
+            owner,
             ours,
             bytes(memoryview(data)),  # Encoder and compressor both return oversized buffers.
             unpack,
@@ -229,7 +234,7 @@ class EntryMaker:
             if record.manager.startswith(self._ours) and not record.subresource
         }
         if sum(map(len, ours.values())) > _SHARED_BYTES:
-            # The table outlives its entries, and must not pin their past states.
+            # The table of shared values outlives entries, so it must not hold large ones.
             return ours, names
         return self._share(tuple(ours.items()), ours), names
 

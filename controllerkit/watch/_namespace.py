@@ -2,7 +2,7 @@
 
 Readers see the state before a relist or after it, never a part. A key can be ahead of the watch,
 because the reply to a write was stored at once: until the watch passes that version, whatever
-it says about the key is old news and is dropped.
+it says about the key is older, and is dropped.
 """
 
 import asyncio
@@ -75,7 +75,8 @@ class NamespaceInformer:
         self.source = source
         self.namespace = namespace
         self.contents = Contents.INCOMPLETE
-        self.needs_writes = False  # Until a list is under way, the next one will hold them.
+        # Whether replies to writes must be stored. A list that has yet to begin will include them.
+        self.needs_writes = False
         self.lists_begun = 0
         self.last_list = 0  # The number, in `lists_begun`, of the last list that was completed.
         self._wanted_list = 0
@@ -100,7 +101,7 @@ class NamespaceInformer:
         return not namespace or self.namespace in (None, namespace)
 
     def fault(self) -> Error | None:
-        """Why reads would give answers that nothing keeps current, if they would."""
+        """The error that reads must raise, if this part cannot be kept current."""
         error = self.reflector.error
         if self.contents is Contents.STALE:
             cause = error or "under way"
@@ -123,7 +124,7 @@ class NamespaceInformer:
 
     async def proves_current(self) -> bool:
         """Whether the watch passes the server's present version soon, as a busy kind's does."""
-        # The next change is awaited for as long as the last few took.
+        # Wait for the next change only as long as the last few changes took together.
         patience = asyncio.get_running_loop().time() - self._changed_at[0]
         if patience > _BUSY_SECONDS or self.contents is not Contents.SYNCED:
             return False
@@ -137,7 +138,7 @@ class NamespaceInformer:
         return False
 
     def gets_ahead(self, key: Key, version: int) -> bool:
-        """Whether the state of `key` at `version` is news. If so, the caller must `put` it now."""
+        """Whether `version` is newer than the cached `key`. If so, the caller must `put` it now."""
         if version:
             if version <= self._position or version <= self._ahead.get(key, 0):
                 return False
@@ -243,7 +244,7 @@ class NamespaceInformer:
         return await Comparison(self.source, receiver, self._keep).run()
 
     def _keep(self, header: Header) -> bool:
-        """Put the stored entry into the listing, if it is this very state of the object."""
+        """Put the stored entry into the listing, if it has this UID and version."""
         old = self._cache.store.entries.get(Key(header.namespace, header.name))
         if old is None or not old.version:
             return False
@@ -252,7 +253,7 @@ class NamespaceInformer:
         return unchanged
 
     def _relisted(self, members: Members) -> Entry:
-        """The stored entry itself, if the object has not changed."""
+        """The entry for a listed object: the stored one if it has not changed, else a new one."""
         header = header_of(members)
         old = self._cache.store.entries.get(Key(header.namespace, header.name))
         if old is None or (old.uid, old.version) != (header.uid, header.resource_version):

@@ -1,7 +1,8 @@
 """The reflector: the one list-and-watch loop, which feeds caches, streams, waits and the inventory.
 
-It never gives up and never spins. No list is older than the moment at which it began, so a sink
-never goes back in time unless the server itself did, and then every sink of that server is told.
+It retries every failure for ever, with growing pauses. No list is older than the moment at which it
+began, so a sink never goes back in time unless the server itself did, as after an etcd restore.
+Then every sink of that server is told.
 `running` means that the sink holds the whole kind and that a watch is open.
 """
 
@@ -29,8 +30,8 @@ from controllerkit.watch._entry import version_of
 from controllerkit.watch._listing import Receiver
 from controllerkit.watch._source import Source
 
-_STABLE_SECONDS = 5
-_SUSPICIOUS_SILENCE = 10
+_STABLE_SECONDS = 5  # A watch that lasts this long resets the backoff.
+_SUSPICIOUS_SILENCE = 10  # After so many seconds without an event, check the server's version.
 _Step: TypeAlias = "Callable[[], Awaitable[_Step]]"
 # Fills a listing more cheaply than a full list does, and returns its version, or None if it cannot.
 Shortcut = Callable[[Receiver], Awaitable[str | None]]
@@ -77,7 +78,7 @@ class Sink(Protocol):
 
 
 class _Superseded(Exception):
-    """The step in hand was cut short, because a relist is wanted."""
+    """The current step was cut short, because a relist is wanted."""
 
 
 def _now() -> float:
@@ -129,12 +130,12 @@ class Reflector:
         self._rewinds = 0
         self._resumable = True  # Some aggregated APIs give their lists no version.
         self._reached = 0  # The latest version that the server is known to have had.
-        self._target = 0
+        self._target = 0  # The server's version at the last probe, for the watch to catch up with.
         self._failures = 0
         self._trusted_at = 0.0  # When the server last showed that it knows our version.
         self._relist = False
         self._shortcut: Shortcut | None = None
-        self._grace = 0.0
+        self._grace = 0.0  # For how long the next list is safe from being cut short by `relist`.
         self._interrupt: tuple[asyncio.Timeout, float] | None = None
 
     async def run(self, after: Error | None = None) -> None:
@@ -161,7 +162,7 @@ class Reflector:
             self._history.forget(self._rewind)
 
     def relist(self, shortcut: Shortcut | None = None) -> None:
-        """Begin a new list. A watch, a request or a pause is cut short, but no `Retry-After`.
+        """Begin a new list. This interrupts a watch, a request or a backoff, but no `Retry-After`.
 
         `shortcut` is tried first, unless a full list is due anyway.
         """
@@ -188,9 +189,9 @@ class Reflector:
             self._enter(State.DISCONNECTED, Unreachable("the server went back in time"))
 
     def _clock_check(self) -> Callable[[str], None]:
-        """A check for the version of a consistent read that is about to be sent.
+        """Return a check for the version of a consistent read that is about to be sent.
 
-        That is at least as new as all that was seen before. If not, the server went back.
+        That version must be at least as new as all that was seen so far, or the server went back.
         """
         reached, rewinds = max(self._reached, version_number(self.version)), self._rewinds
 
@@ -217,7 +218,7 @@ class Reflector:
     async def _list(self) -> _Step:
         check = self._clock_check()
         receiver = _Receiver(self._sink, check, self._uninterrupted)
-        # Each list that is cut short gives the next more time, or frequent relists would end none.
+        # Each interrupted list gives the next more time. Else frequent relists would let none end.
         safe_until = _now() + self._grace
         await self._sink.begin_list(self._resource, rewound=self._rewound)
         try:
@@ -245,9 +246,9 @@ class Reflector:
         seconds = longest and max(1, round(longest * random.uniform(0.8, 1)))
         await self._follow(seconds, until=0)
         if not self._resumable:
-            return self._resolve  # Only a list shows what went between two watches.
+            return self._resolve  # Only a list shows what was deleted between two watches.
         # After a restore our version may be ahead of the server's. Such a watch stays open and
-        # receives nothing, not even bookmarks, and neither does that of a kind which is quiet.
+        # receives nothing, not even bookmarks. That looks like a quiet kind, so ask the server.
         if not seconds or _now() - self._trusted_at <= _SUSPICIOUS_SILENCE:
             return self._watch
         asked_at, version = self._history.last_probe
@@ -257,7 +258,7 @@ class Reflector:
         return self._verify
 
     async def _verify(self) -> _Step:
-        """Ask for the server's version, which tells of a restore and how far we are behind."""
+        """Ask for the server's version, to detect a restore and to learn how far we are behind."""
         check, history, asked_at = self._clock_check(), self._history, _now()
         history.last_probe, version = (asked_at, math.inf), ""
         try:
@@ -271,7 +272,10 @@ class Reflector:
         return self._watch if self.state is State.RUNNING else self._catch_up
 
     async def _catch_up(self) -> _Step:
-        """A quiet kind never reaches the target, so a short watch with no news proves the same."""
+        """Watch until the target version is reached, and only then count as `running`.
+
+        A quiet kind never reaches it, so a short watch without events counts as well.
+        """
         # After many failures a watch must last before it counts, or the state would flicker.
         trusted = self._failures < 4 and 0 < self._target <= version_number(self.version)
         if trusted or self._source.watch_seconds is None:
@@ -280,7 +284,7 @@ class Reflector:
         return self._catch_up if changed and self._target else self._watch
 
     async def _follow(self, seconds: int | None, until: float) -> bool:
-        """Run one watch, which counts as `running` from version `until`. True if it had news."""
+        """Run one watch, and be `running` from version `until`. Returns whether events came."""
         assert self.version is not None
         opened, changed = _now(), False
         try:
@@ -304,7 +308,7 @@ class Reflector:
         elif until or self._failures:
             raise Unreachable("the watch ended early")
         else:
-            # Servers and gateways do end watches. Only twice running is a fault.
+            # Servers and gateways do end watches early, so only the second in a row is a failure.
             self._failures = 1
         return changed
 
@@ -326,14 +330,14 @@ class Reflector:
     async def _recover(self, error: Error) -> None:
         state = state_after(error)
         expired = isinstance(error, ApiError) and error.status == 410
-        # An event that cannot be read would come again on each resume; a list steps over it.
+        # An event that cannot be read would come again on each resume, so list instead.
         if expired or state is State.WAITING_FOR_KIND or isinstance(error, DecodeError):
             self.version = None
         self._failures += 1
         # A kind that has just been installed often fails once more, and must not wait longer then.
         longest = min(_LONGEST_PAUSE[state], _LONGEST_PAUSE.get(self.state, float("inf")))
         self._enter(state, error)
-        # One failure is routine. After it the lines thin out: at 2, 16, 128 and every 128 more.
+        # One failure is routine. Warn at the 2nd, the 16th, and then at every 128th.
         if self._failures in (2, 16) or self._failures % 128 == 0:
             self._log.warning("cannot watch; still trying", state=str(state), reason=str(error))
         if isinstance(error, ApiError) and error.retry_after:

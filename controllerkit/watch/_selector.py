@@ -1,7 +1,7 @@
 """Following the Namespaces that match a selector.
 
-All Namespaces are watched, and matched here. The server's own selection could not tell one that
-lost its label from one that is gone, and one that is being deleted must stay in scope until then.
+All Namespaces are watched, and matched here. With a selector on the server, a Namespace that lost
+its label would look like a deleted one. One that is terminating stays in scope until it is gone.
 """
 
 from collections.abc import Callable, Collection

@@ -128,7 +128,7 @@ class ServerSource:
         return page.resource_version
 
     async def page_of(self, key: Key, at: str | None = None) -> RawPage:
-        """The one object, now or `at` a version. Unlike a get, this dates its absence too."""
+        """List one object, now or `at` a version. Unlike a get, a miss has a version too."""
         options = self._options.merge(ListOptions.single(key))
         if at is not None:
             exact = options.raw | {"resourceVersionMatch": "Exact"}
@@ -189,7 +189,7 @@ class CustomSource:
 
 
 def _scope_of(options: ListOptions) -> ListOptions:
-    """Paging and versions are the loop's business."""
+    """Keep the namespace and the selectors. The reflector chooses pages and versions itself."""
     return options.replace(limit=None, continue_token=None, resource_version=None)
 
 

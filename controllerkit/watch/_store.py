@@ -36,7 +36,7 @@ class Query(NamedTuple):
     namespace: str | None
     labels: Selector
     fields: FieldSelector
-    index: IndexValue | None  # type: ignore[assignment]  # Hides tuple.index, which none needs.
+    index: IndexValue | None  # type: ignore[assignment]  # It hides `tuple.index`.
 
     def anchors(self) -> list[tuple[Facet, Collection[Hashable]]]:
         """Facets in each of which a matching entry must have one of the values given."""
@@ -91,7 +91,7 @@ class Store:
         return old
 
     def query(self, options: ListOptions | None, index: IndexValue | None) -> Query:
-        """Check what a list asks for."""
+        """Turn the arguments of a cached list into a query, or refuse them."""
         options = options or ListOptions()
         if options.limit or options.continue_token or options.resource_version or options.raw:
             raise ValueError("a cached list takes only namespace, labels and fields; read it live")

@@ -161,7 +161,7 @@ async def delete_and_wait(
     async with following.open():
         if (current := await following.next()) is not None:
             following.uid = metadata_of(current).uid
-            # On a conflict the UID is another's, so the watch is about to show the end of ours.
+            # A conflict means that the object was replaced, so the watch will show ours deleted.
             with suppress(Conflict):
                 await client.delete(kind_of(obj), key, uid=following.uid, propagation="Foreground")
             async with following.within(timeout):

@@ -65,14 +65,14 @@ class WriteThrough:
             informer.put(key, entry)
 
     async def refresh(self, key: Key) -> None:
-        """Fetch the present state of `key`. Whatever older the watch still brings is dropped."""
+        """Fetch the present state of `key`. Older events that the watch brings are dropped."""
         informer = self.cache.informer_for(key)
         if informer is not None and isinstance(informer.source, ServerSource):
             self.unsure[key] = next(self._marks)
             await self._confirm(key)
 
     async def try_confirm(self, key: Key) -> None:
-        """The write succeeded whatever happens here. If this fails, the next read asks again."""
+        """Fetch an `unsure` key. A failure must not fail the write, so the next read retries."""
         with suppress(Error):
             await self._confirm(key)
 

@@ -1,4 +1,4 @@
-"""Why is this object stuck? Explaining reads what the runners already keep, and changes nothing."""
+"""Explains where a key is and why, from what the runners already keep. It changes nothing."""
 
 from collections.abc import Hashable
 from datetime import UTC, datetime, timedelta
@@ -14,7 +14,7 @@ from controllerkit.objects import Key, as_key
 from controllerkit.queue import Pending
 from controllerkit.watch import UNREADABLE, State
 
-_WELL = Status(State.RUNNING)
+_RUNNING = Status(State.RUNNING)
 
 
 class BadKey(ValueError):
@@ -112,7 +112,7 @@ def _find(
 
 
 def _key_of(runner: Runner, key: Any) -> Hashable:
-    """Text stands for the key that prints so. A bare name is enough if only one object has it."""
+    """Find the key that the text names. A bare name is enough if only one object has it."""
     if runner.sources is None:
         if not isinstance(key, str):
             return key  # type: ignore[no-any-return]
@@ -142,7 +142,7 @@ def _blocked_by(controller: ControllerSnapshot, key: Any) -> str:
     if runner.gate is not None and not runner.workers.paused and status.state is not State.STANDBY:
         # One namespace's trouble does not block the keys of another.
         paused_elsewhere = status.state in UNREADABLE
-        status = runner.gate.pause_in(key.namespace) or (_WELL if paused_elsewhere else status)
+        status = runner.gate.pause_in(key.namespace) or (_RUNNING if paused_elsewhere else status)
     if status.state is State.RUNNING:
         return ""
     return f"{status.state}: {status.reason}" if status.reason else str(status.state)

@@ -16,14 +16,15 @@ _LEVEL = "CONTROLLERKIT_LOG_LEVEL"
 
 
 def _add_run(logger: object, method: str, line: Line) -> Line:
-    """The user's own loggers get the fields of `ctx.log` too."""
+    """Add the fields of `ctx.log` to lines from the user's own loggers."""
     if (run := current_run.get()) is not None:
         for name, value in run.log_fields().items():
             line.setdefault(name, value)
     return line
 
 
-def _tame(logger: object, method: str, line: Line) -> Line:
+def _escape(logger: object, method: str, line: Line) -> Line:
+    """Keep control characters in a line's values from reaching the terminal."""
     for name, value in line.items():
         if isinstance(value, str):
             parts = value.split("\n") if name == "exception" else [value]
@@ -51,7 +52,7 @@ def configure_logging() -> None:
             colors=not os.environ.get("NO_COLOR"),
             exception_formatter=structlog.dev.plain_traceback,
         )
-        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), _tame, renderer]
+        processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), _escape, renderer]
     else:
         processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
     structlog.configure(

@@ -60,7 +60,7 @@ _FAMILIES = {
 
 
 class Samples:
-    """A collector of numbers that no longer change, so that a thread may render them."""
+    """A copy of the metrics at one moment, which another thread can render."""
 
     def __init__(self) -> None:
         self.cluster: str | None = None  # Labels what is added next. The hub's series have none.

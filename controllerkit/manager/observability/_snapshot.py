@@ -21,7 +21,7 @@ class ManagerPhase(Enum):
 
 
 class ControllerSnapshot(NamedTuple):
-    """`runner` has its counters and its keys, which are too many to copy."""
+    """One controller. Its counters and keys are too many to copy, so read them from `runner`."""
 
     runner: Runner
     status: Status
@@ -30,7 +30,7 @@ class ControllerSnapshot(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """It is good until the event loop's next turn."""
+    """A view of a manager's state, which is valid until the event loop's next turn."""
 
     phase: ManagerPhase
     #: What killed the manager.
@@ -41,7 +41,8 @@ class Snapshot:
     in_transition: bool
     #: The status of each runnable that is not leaving, by name.
     runnables: dict[str, Status]
-    #: All that may have runs. Of two with one name, the first is the one at work.
+    #: Every controller that may have runs. During a replacement two have one name, and the first
+    #: is the one that takes keys.
     controllers: list[ControllerSnapshot]
     clusters: Clusters
     #: By the name of the Lease, whether this replica holds it.
@@ -87,7 +88,7 @@ def _kinds(cluster: Cluster) -> dict[str, Status]:
 
 
 def _namespaces(cluster: Cluster) -> dict[str, Status]:
-    """Each has the state of one informer there that is not running, a failing one first."""
+    """The status of each namespace: that of a failing informer there, else of a starting one."""
     namespaces = dict.fromkeys(cluster.caches.namespaces or (), Status(State.RUNNING))
     for cache in _needed_caches(cluster):
         for informer in cache.troubled:
