@@ -135,10 +135,10 @@ OPERATOR = Benchmark(
     "operator",
     "An operator of {apps:,} WebApps: creation, a restart, a resync and a change to every Secret",
     {
-        OURS: Contender(partial(operate, module("ck_operator"))),
         UVLOOP: Contender(partial(operate, module("ck_operator", uvloop=True))),
-        FLOOR: Contender(partial(operate, module("ck_floor"))),
+        OURS: Contender(partial(operate, module("ck_operator"))),
         GO: Contender(partial(operate, compiled()), peers.CONTROLLER_RUNTIME),
+        FLOOR: Contender(partial(operate, module("ck_floor"))),
         RUST: Contender(partial(operate, compiled()), peers.KUBE_RS),
         "kopf": Contender(partial(operate, kopf("kopf_operator")), peers.KOPF),
     },
