@@ -15,16 +15,16 @@ from controllerkit.objects import SELECTABLE, ListOptions
 MAX_ORDER = 8
 _MAX_ODD_KEYS = 2
 
-# SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
-_BODY = "CASE WHEN json_valid(o.body) THEN o.body END"
-# Older SQLite cuts text short at a NUL, so NULs in JSON are escaped as `_without_nul` does.
+# SQLite cuts a value or a key short at a NUL, depending on its version. So NULs in JSON are
+# escaped as `_without_nul` does.
 _ESCAPED = (
-    r"replace(replace(replace({}, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
+    r"replace(replace(replace(o.body, '\\', '\u005c'), '\u0001', '\u0001\u0002'),"
     r" '\u0000', '\u0001\u0001')"
 )
-_ESCAPED_BODY = (
+# SQLite refuses JSON past some depth. Such an object has no fields here, and fails no query.
+_BODY = (
     r"CASE WHEN NOT json_valid(o.body) THEN NULL WHEN o.body NOT GLOB '*\u000[01]*' THEN o.body"
-    f" ELSE {_ESCAPED.format('o.body')} END"
+    f" ELSE {_ESCAPED} END"
 )
 _PLAIN_KEY = re.compile(r'[^"\\<>&\x00-\x1f\u2028\u2029]+')
 _NUMBER = "('integer', 'real')"
@@ -173,13 +173,8 @@ class Query:
 
         The path starts at `document`, which is escaped already, or else at the body.
         """
-        if document or any(isinstance(s, str) and not _PLAIN_KEY.fullmatch(s) for s in steps):
-            at = ", ".join(self._at(steps, document or _ESCAPED_BODY))
-            return f"json_type({at})", f"json_extract({at})"
-        # Escaping only the field is faster. Given two paths, json_extract leaves it as JSON.
-        body, route = self._at(steps, _BODY)
-        field = _ESCAPED.format(f"json_extract({body}, {route}, {route})")
-        return f"json_type({body}, {route})", f"json_extract({field}, '$[0]')"
+        at = ", ".join(self._at(steps, document or _BODY))
+        return f"json_type({at})", f"json_extract({at})"
 
     def _at(self, steps: Steps, document: str) -> tuple[str, str]:
         """The two arguments that lead a JSON function to a field."""
@@ -213,7 +208,7 @@ class Query:
         joins: list[str] = []
         while None in steps:
             split, name = steps.index(None), f"each{len(joins)}"
-            at = ", ".join(self._at(steps[:split], document or _ESCAPED_BODY))
+            at = ", ".join(self._at(steps[:split], document or _BODY))
             joins.append(f"json_each({at}) AS {name}")
             guards.append(f"{name}.key IS NOT NULL")  # Of a scalar, json_each gives the scalar.
             steps = steps[split + 1 :]

@@ -188,6 +188,8 @@ async def test_recreation_that_would_lose_something_is_refused(
     if second["kind"] == "Service":
         other = await kube_client.create(service(name="other"))
         second = service(clusterIP=other["spec"]["clusterIP"])
+        if "IPAddress" not in [each.kind for each in await kube_client.kinds("networking.k8s.io")]:
+            message = "may be taken, and IPAddresses cannot be read"  # Before Kubernetes 1.33.
     uid = (await put(kube_client, first)).entry.uid
     with pytest.raises(ck.PermanentError, match=message):
         await put(kube_client, second, recreate=policy)

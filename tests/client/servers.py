@@ -171,7 +171,10 @@ async def tcp_server(handle, tls=None):
         server.close()
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks)
+        # From Python 3.13, a task whose TaskGroup was failing can end as cancelled.
+        for result in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(result, Exception):
+                raise result
 
 
 class Tunnel:

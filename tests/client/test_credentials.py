@@ -127,7 +127,10 @@ async def test_no_key_reaches_the_disk(server, tmp_path, monkeypatch, in_memory)
     assert server.seen[0].certificate == "ada"
 
 
-async def test_key_of_another_certificate_is_named(server):
+@pytest.mark.parametrize("in_memory", [True, False])
+async def test_key_of_another_certificate_is_named(server, monkeypatch, in_memory):
+    if not in_memory:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     certificate, key = server.authority.user("ada")[0], server.authority.user("bob")[1]
     user = {"client-certificate-data": b64(certificate), "client-key-data": b64(key)}
     with pytest.raises(ConfigError, match="key does not belong"):

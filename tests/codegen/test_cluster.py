@@ -15,7 +15,7 @@ from controllerkit.errors import Invalid
 from controllerkit.kinds import lookup
 from controllerkit.kinds.apiextensions.v1 import CustomResourceDefinition
 from controllerkit.kinds.apps.v1 import Deployment, DeploymentSpec
-from controllerkit.kinds.core.v1 import PodTemplateSpec
+from controllerkit.kinds.core.v1 import Container, PodTemplateSpec
 from controllerkit.testing import ControlPlane, install
 from tests.support import eventually
 
@@ -120,7 +120,9 @@ def test_star_import_of_a_group_gives_only_its_classes():
 async def test_shared_form_of_a_clusters_kinds_uses_built_in_classes(control_plane, load):
     module = load((await types(control_plane, "--shared", "--kind=deploy", "--kind=crd")).stdout)
     copy = ck.decoder(module.Deployment)(ck.encode(deployment()))
-    assert isinstance(copy.spec.template, PodTemplateSpec)
+    assert isinstance(copy.spec.template.spec.containers[0], Container)
+    # A Pod of Kubernetes 1.30 has a `ClaimSource`, which the built-in classes could not read.
+    assert isinstance(copy.spec.template, PodTemplateSpec) != hasattr(module, "ClaimSource")
     assert ck.to_dict(copy) == ck.to_dict(deployment())
     crd = yaml.safe_load(WIDGET.read_bytes())
     assert ck.to_dict(ck.decoder(module.CustomResourceDefinition)(ck.encode(crd))) == crd

@@ -227,6 +227,8 @@ async def test_a_kind_that_is_going_ends_a_run_quietly(kube_client, running):
 
     async def reconcile(key, ctx):
         await ctx.apply(thing(kind, "x"), await ctx.get(SECRET, key))
+        # Kubernetes 1.30 lets an apply create the object, and refuses only a create.
+        await ctx.create_if_missing(thing(kind, "y"), await ctx.get(SECRET, key))
 
     await eventually(refused)
     with capture_logs() as logs:

@@ -5,6 +5,7 @@ import copy
 import json
 import random
 import subprocess
+import time
 import traceback
 
 import pytest
@@ -15,6 +16,7 @@ from kubernetes_asyncio.client import V1ConfigMap
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap, Container, Secret
+from controllerkit.testing._assets import DEFAULT_VERSION, find_assets
 
 HEAD = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: a}\n"
 JSON = '{"apiVersion": "example.com/v1", "kind": "Thing", "metadata": {"name": "a"}, "v": %s}'
@@ -33,10 +35,13 @@ ONLY_VALUES += ["!!null ~", "! 12", "!!timestamp 2025-01-01", '"\\u00e9\\x41\\t"
 
 @pytest.fixture
 def like_kubectl(control_plane, tmp_path):
+    # Older releases refuse some files that the newest reads.
+    kubectl = find_assets(DEFAULT_VERSION, False, lambda: time.sleep(0.1)) / "kubectl"
+
     def compare(data=None, path=tmp_path / "file.yaml"):
         if data is not None:
             path.write_bytes(data.encode() if isinstance(data, str) else data)
-        command = [control_plane.kubectl, f"--kubeconfig={control_plane.kubeconfig}", "patch"]
+        command = [kubectl, f"--kubeconfig={control_plane.kubeconfig}", "patch"]
         command += ["--local", "--type=merge", "-p", "{}", "-o", "jsonpath={@}{'\\n'}", "-f", path]
         done = subprocess.run(command, capture_output=True)
         assert done.returncode == 0, done.stderr

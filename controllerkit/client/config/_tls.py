@@ -1,5 +1,6 @@
 """TLS contexts that trust what kubectl trusts, and leave no key on disk."""
 
+import errno
 import json
 import os
 import re
@@ -118,6 +119,12 @@ class Tls:
                 raise ConfigError(message) from None
             raise ConfigError("the client certificate and key are not unencrypted PEM") from None
         except OSError as error:
+            if error.errno == errno.ESPIPE:
+                # OpenSSL tried to seek in the pipe, and Python then reports that and not the cause.
+                raise ConfigError(
+                    "the client key does not belong to the client certificate, "
+                    "or they are not unencrypted PEM"
+                ) from None
             raise ConfigError(f"cannot load the client certificate: {error.strerror}") from None
 
 
