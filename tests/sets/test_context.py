@@ -202,6 +202,35 @@ async def test_an_object_that_leaves_as_the_record_is_deleted_is_pruned(running,
         assert await recorded(kube_client) == ["a"]
 
 
+async def test_a_set_with_the_same_id_and_another_record_is_left_alone(running, kube_client):
+    """As that of a second installation, whose objects have the very same marks."""
+    other = f"{kube_client.namespace}-other"
+    await kube_client.create(manifest("Namespace", other))
+
+    async def reconcile(key, ctx):
+        await ctx.apply_set("app", [service("theirs")], record_namespace=other)
+
+    await kube_client.create(gadget("a"))
+    async with running(ck.Controller(Gadget, reconcile, name="shop")) as manager:
+        await quiet(manager)
+    before = await stored(kube_client, service("theirs"))
+    engine = Engine(a=[service("old"), service("ours")])
+    async with running(engine.controller(name="shop")) as manager:
+        await quiet(manager)
+        ours = await stored(kube_client, service("ours"))
+        assert ours["metadata"]["labels"][MARK] == before["metadata"]["labels"][MARK]
+        await engine.change(manager)
+        engine.wanted["a"].pop(0)
+        await delete_record(kube_client)
+        await settle(manager)
+        assert await recorded(kube_client) == ["ours"]
+        owner = await kube_client.get(Gadget, "a")
+        await kube_client.delete(Gadget, "a")
+        await ck.until_deleted(kube_client, owner, timeout=60)
+    left = await kube_client.list("v1/Service", ck.ListOptions(kube_client.namespace))
+    assert [each["metadata"]["uid"] for each in left] == [before["metadata"]["uid"]]
+
+
 async def test_a_crd_that_somebody_deletes_comes_back_with_its_objects(running, kube_client):
     gvk, definition = new_kind()
     engine = Engine(a=[manifest(gvk, "thing"), definition])

@@ -46,7 +46,7 @@ def _open(client: Client, name: str, record_namespace: str | None) -> ObjectSet:
     if record_namespace is None:
         record_namespace = client.namespace
     set_name = SetName(client.raw.field_manager, record_namespace, name)
-    return ObjectSet(client, _Direct(client), set_name, record_namespace)
+    return ObjectSet(client, _Direct(client), set_name, record_namespace, set())
 
 
 async def apply_set(

@@ -22,15 +22,19 @@ _MOST_NAMED = 5
 
 
 class ObjectSet:
-    """One named set in one cluster, for one call."""
+    """One named set in one cluster, for one call.
+
+    `seen` has the UIDs that earlier calls knew to belong to this record. The call updates it.
+    """
 
     def __init__(
-        self, client: Client, access: Access, name: SetName, record_namespace: str
+        self, client: Client, access: Access, name: SetName, record_namespace: str, seen: set[str]
     ) -> None:
         self.result = SetResult()
         self._client = client
         self._access = access
         self._name = name
+        self._seen = seen
         self._record_namespace = _checked("record_namespace", record_namespace)
         self._record = Record(client, access, name, record_namespace)
 
@@ -65,6 +69,8 @@ class ObjectSet:
             if (applied := sender.applied.get(member.reference.identity)) is not None:
                 self.result._add(member.reference, applied.action, member.kind, applied.entry)
                 staying.append(Recorded(member.reference, applied.entry.uid))
+        if not dry_run:
+            self._seen.update(each.uid for each in staying)
 
         pruner = Pruner(
             client,
@@ -112,16 +118,23 @@ class ObjectSet:
         return printable(f"{self._name} waits for the deletion of {named}{more}")
 
     def _unrecorded(self) -> Entries:
-        """The cached members that the record lacks, because someone deleted or edited it."""
-        uids = {each.uid for each in self._record.entries.values()}
-        found = (
-            Reference(gvk, entry.key)
-            for gvk, entry in self._access.cached()
-            if entry.uid not in uids and self._name.marks(entry)
-        )
+        """The cached members that the record has lost, because someone deleted or edited it.
+
+        The label does not prove that: a set with the same ID and a record in another namespace,
+        such as that of a second installation, marks its objects alike.
+        """
+        recorded = {each.uid for each in self._record.entries.values()}
+        lost = self._seen - recorded
+        found = {
+            entry.uid: Reference(gvk, entry.key)
+            for gvk, entry in (self._access.cached() if lost else ())
+            if entry.uid in lost and self._name.marks(entry)
+        }
+        self._seen.clear()
+        self._seen.update(recorded, found)
         return {
             each.identity: Recorded(each)
-            for each in found
+            for each in found.values()
             if each.identity not in self._record.entries
         }
 

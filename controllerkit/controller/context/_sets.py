@@ -47,7 +47,10 @@ class TrackedSet:
             owner += f" in {runs_in}"
         self._name = SetName(shared.field_manager, owner, name)
         namespace = shared.client.namespace if record_namespace is None else record_namespace
-        self._set = ObjectSet(shared.client, self, self._name, namespace)
+        record = f"the set {self._name.id}, recorded in {namespace}"
+        shared.tracker.subscribe(view.run, shared.set_members, record)
+        seen = shared.set_members.uids(record, view.run.key)
+        self._set = ObjectSet(shared.client, self, self._name, namespace, seen)
         # A manager that is limited to namespaces may not be allowed to watch all of them.
         self._limited = shared.cluster.caches.namespaces is not None
         self._caches: dict[_CacheId, Cache | Error] = {}

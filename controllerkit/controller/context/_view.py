@@ -14,6 +14,7 @@ from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
+from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
@@ -74,6 +75,7 @@ class ClusterView:
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
         self.paused_reads = Topics("the end of a pause of")  # By the name of the cache.
+        self.set_members = SetMembers()
         self.applied: dict[Cache, Memory] = {}
         # Kinds whose schema does not store the generation of a condition.
         self.without_generations: set[Kind] = set()
