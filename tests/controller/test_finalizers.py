@@ -1,10 +1,13 @@
 import asyncio
+import gc
 import math
+import sys
 import warnings
 
 import pytest
 
 import controllerkit as ck
+from controllerkit.controller._callbacks import refusing_dropped_calls
 from tests.support import eventually
 from tests.support.operators import Gadget, Runs, config_map, gadget, quiet
 
@@ -238,3 +241,31 @@ async def test_a_plain_cleanup_that_drops_nothing_runs_on_the_event_loop(
             await ck.until_deleted(kube_client, obj, timeout=30)
             await asyncio.gather(*tasks)
     assert (await kube_client.get(MAP, "data") is None) is (style != "awaits nothing")
+
+
+def test_a_coroutine_that_other_code_dropped_does_not_fail_a_plain_cleanup():
+    assert sys.get_coroutine_origin_tracking_depth() == 0
+    held = [delete_data(None, None)]
+    held.append(held)
+
+    def cleanup(garbage):
+        garbage.clear()
+        gc.collect()
+        return "done"
+
+    garbage = [held]
+    del held
+    with pytest.warns(RuntimeWarning, match="never awaited"):
+        assert refusing_dropped_calls(cleanup)(garbage) == "done"
+    assert sys.get_coroutine_origin_tracking_depth() == 0
+
+
+def test_a_hook_that_another_thread_puts_back_after_a_plain_cleanup_hides_no_warning():
+    with pytest.warns(RuntimeWarning, match="never awaited"):
+        warnings.showwarning = refusing_dropped_calls(lambda: warnings.showwarning)()
+        depth = sys.get_coroutine_origin_tracking_depth()
+        sys.set_coroutine_origin_tracking_depth(1)  # As in asyncio's debug mode.
+        try:
+            delete_data(None, None)
+        finally:
+            sys.set_coroutine_origin_tracking_depth(depth)
