@@ -146,6 +146,7 @@ async def test_one_connection_serves_several_requests_of_any_method():
     replies = [(each[:3], each.split(b"\r\n\r\n")[1]) for each in said.split(b"HTTP/1.1 ")[1:]]
     ok = (b"200", b"ok\n")
     assert replies == [(b"200", b""), (b"405", b"405: Method Not Allowed"), ok, ok]
+    assert said.count(b"\r\nDate: ") == len(replies)
 
 
 @pytest.mark.parametrize(

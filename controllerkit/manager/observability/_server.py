@@ -7,6 +7,7 @@ cost at the start. Once `close` returns, no socket or task is left.
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from email.utils import formatdate
 from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
@@ -138,7 +139,11 @@ async def _send(
 ) -> None:
     body, status = response.body, HTTPStatus(response.status)
     data = body.encode(errors="replace") if isinstance(body, str) else body
-    headers = [("Content-Type", response.content_type), ("Content-Length", str(len(data)))]
+    headers = [
+        ("Content-Type", response.content_type),
+        ("Content-Length", str(len(data))),
+        ("Date", formatdate(usegmt=True)),
+    ]
     head = h11.Response(
         status_code=status, reason=status.phrase, headers=[*headers, *response.headers]
     )
