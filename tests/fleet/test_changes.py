@@ -243,3 +243,22 @@ async def test_a_member_whose_namespaces_are_forbidden_shows_so_under_a_selector
             refusal.clear()
             await eventually(lambda: states(manager) == {"east": "running"})
             await eventually(lambda: bool(audit) is per_cluster)
+
+
+@pytest.mark.parametrize("kind", [ConfigMap, Secret], ids=["cached here", "read live here"])
+async def test_an_event_is_recorded_on_what_was_also_read_live_at_the_hubs_other_address(
+    control_plane, kube_client, running, kind
+):
+    async def reconcile(key, ctx):
+        obj = await ctx.get(kind, key, live=kind is Secret)
+        await ctx.on("itself").get(kind, key, live=True)
+        ctx.event(obj, "Seen", "at both addresses")
+
+    await put(kube_client, "a")
+    await kube_client.create(Secret(metadata=ck.ObjectMeta(name="a")))
+    fleet, here = ck.Fleet(), ck.ListOptions(kube_client.namespace)
+    await fleet.put("itself", control_plane.client(namespace=kube_client.namespace))
+    async with running(ck.Controller(ConfigMap, reconcile, options=OURS), fleet=fleet) as manager:
+        await settle(manager)
+        events = await eventually(lambda: kube_client.list("events.k8s.io/v1/Event", here), 10)
+    assert [each["reason"] for each in events] == ["Seen"]

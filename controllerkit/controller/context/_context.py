@@ -320,7 +320,9 @@ class Context(RunScoped):
         five minutes. Others are dropped.
         """
         view = self._view
-        if view.live_reads.get(metadata_of(obj).uid or "") not in (None, self.client.server):
+        uid = metadata_of(obj).uid or ""
+        read_live = any(uid in uids for uids in view.live_reads.values())
+        if read_live and view.is_foreign(Key.of(obj), uid):
             raise in_another_cluster(Key.of(obj), "record an Event on")
         view.shared.event(obj, reason, message, warning, strict=True)
 

@@ -145,11 +145,17 @@ class ClusterView:
             source if isinstance(source, Client) and source.server != self.client.server else None
         )
 
-    def is_foreign(self, key: Key, uid: str) -> bool:
-        """Whether the controller has this object in a cache of another server, and not of this."""
+    def has_cached(self, key: Key, uid: str) -> bool:
+        """Whether the controller has this object in a cache of this server."""
         for cache in self.held:
             if _holds(cache, key, uid) and cache.reads_from(self.cluster.unfenced):
-                return False
+                return True
+        return False
+
+    def is_foreign(self, key: Key, uid: str) -> bool:
+        """Whether the controller has this object in a cache of another server, and not of this."""
+        if self.has_cached(key, uid):
+            return False
         return any(
             _holds(cache, key, uid) and not cache.reads_from(self.client)
             for cache in self.others.caches()
@@ -249,8 +255,8 @@ class RunView(Opaque, eq=False):
     shared: ClusterView
     run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
-    # The server from which each object was read live, by UID. A run's views share it.
-    live_reads: dict[str, str] = {}
+    # The UIDs that were read live, by the address of their server. A run's views share it.
+    live_reads: dict[str, set[str]] = {}
 
     @property
     def namespace(self) -> str:
@@ -258,13 +264,14 @@ class RunView(Opaque, eq=False):
         return (isinstance(key, Key) and key.namespace) or self.shared.client.namespace
 
     def note_live(self, objects: Iterable[Any]) -> None:
-        server = self.shared.client.server
-        self.live_reads.update((uid, server) for obj in objects if (uid := _uid_of(obj)))
+        uids = self.live_reads.setdefault(self.shared.client.server, set())
+        uids.update(uid for obj in objects if (uid := _uid_of(obj)))
 
     def is_foreign(self, key: Key, uid: str) -> bool:
         """Whether the run has this object from another server than this view's."""
-        if (server := self.live_reads.get(uid)) is not None:
-            return server != self.shared.client.server
+        # One server can have two addresses, so an object that is also known here is not foreign.
+        if servers := [server for server, uids in self.live_reads.items() if uid in uids]:
+            return self.shared.client.server not in servers and not self.shared.has_cached(key, uid)
         return self.shared.is_foreign(key, uid)
 
     async def get(self, kind: Kind, key: Key | str) -> tuple[Cache, Entry | None]:
