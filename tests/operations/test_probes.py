@@ -155,9 +155,10 @@ async def test_one_connection_serves_several_requests_of_any_method():
         (b"\x16\x03\x01 hello\r\n\r\n", b"400"),
         (b"GET http://[/healthz HTTP/1.0\r\n\r\n", b"400"),
         (b"GET /healthz HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"400"),
-        (b"GET /healthz HTTP/1.1\r\nLong: " + b"a" * 20_000, b"431"),
+        (b"GET /healthz HTTP/1.1\r\nLong: ".ljust(2**20 + 1, b"a"), b"431"),
+        (b"GET /healthz HTTP/1.0\r\n" + b"Cookie: %b\r\n" % (b"a" * 8000) * 9 + b"\r\n", b"200"),
     ],
-    ids=["not HTTP", "target", "body", "long head"],
+    ids=["not HTTP", "target", "body", "endless head", "long head"],
 )
 async def test_a_malformed_request_is_refused_and_the_next_is_served(visitor, sent, status):
     async with ck.Manager(http=ANY_PORT) as manager:

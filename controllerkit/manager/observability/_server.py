@@ -24,6 +24,7 @@ from controllerkit._tasks import Supervisor
 IDLE_SECONDS = 300.0
 _SHUTDOWN_SECONDS = 1
 _READ_BYTES = 2**14
+_LONGEST_HEAD = 2**20  # As in Go. A proxy in front may add long tokens and cookies.
 
 
 class Request(NamedTuple):
@@ -79,7 +80,7 @@ class Server:
         task.add_done_callback(lambda _: writer.transport.abort())
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        http = h11.Connection(h11.SERVER)
+        http = h11.Connection(h11.SERVER, max_incomplete_event_size=_LONGEST_HEAD)
         peer = (writer.get_extra_info("peername") or ("",))[0]
         with suppress(OSError):  # The client has gone, or has timed out.
             try:
