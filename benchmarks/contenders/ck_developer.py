@@ -105,9 +105,10 @@ def time_cold_runs(plane, count):
     asyncio.run(fill())
     seconds = []
     for version in range(count + 1):
-        Path("main.py").write_text(source(version))
+        # Python would reuse the bytecode of a file that changed within a second and kept its size.
+        Path(name := f"main{version}.py").write_text(source(version))
         started = time.perf_counter()
-        with start("run", "main.py", "--trace", "--kubeconfig", plane.kubeconfig) as run:
+        with start("run", name, "--trace", "--kubeconfig", plane.kubeconfig) as run:
             try:
                 read_until(run, f"v{version}/default/shop")
                 seconds.append(time.perf_counter() - started)
