@@ -283,7 +283,8 @@ class _Rounds:
         """Delete an object while no watch is open, so that only a new list can tell."""
         key, proxy = ck.Key(self._world.home, "deleted-in-a-gap"), self._proxy
         await self._writer.put(CONFIG_MAP, key, self._rng("gap"))
-        await eventually(lambda: key in self._subjects.reconciled[CONFIG_MAP], _STEP_SECONDS)
+        # Each copy has a watch of its own, and one that never got the object has nothing to drop.
+        await eventually(lambda: self._subjects.all_have(CONFIG_MAP, key), _STEP_SECONDS)
         where = {"resource": "configmaps", "namespace": key.namespace}
         with (
             proxy.delay_requests(math.inf, verb="list", **where) as lists,

@@ -140,6 +140,16 @@ class Subjects:
         """Every cache, also the narrowed ones that `manager.list` does not read."""
         return caches_of(self.manager)
 
+    async def all_have(self, kind: ck.GVK, key: ck.Key) -> bool:
+        """Whether the controller, every cache and stream, and the inventory have seen an object."""
+        copies = [
+            self.reconciled[kind],
+            *(cache.store.entries for cache in self.caches() if cache.name == str(kind)),
+            *(consumer.objects for consumer in self.consumers if consumer.kind == kind),
+            {ck.Key.of(obj) for obj in await self.collector.db.list(kind)},
+        ]
+        return all(key in copy for copy in copies)
+
     def _observer(self, kind: ck.GVK) -> ck.Controller:
         """A controller that writes only Events, so no own write can hide a lost run."""
         # Taken now, so that a run which outlasts its kind leaves no note for the next controller.
