@@ -82,6 +82,12 @@ class Reachability:
             self._call_failed = True
             self.suspect()
             raise
+        except RuntimeError:
+            # A call that was about to resume when the cluster left does so before it is cancelled,
+            # and finds its cache stopped.
+            if self._closed:
+                self.check()
+            raise
         finally:
             self._calls.discard(scope)
             slow.cancel()

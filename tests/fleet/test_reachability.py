@@ -55,3 +55,26 @@ async def test_a_cluster_that_falls_silent_after_a_good_probe_fails_the_slow_cal
     server.silent = True
     with pytest.raises(ck.Unreachable, match="went down"):
         await asyncio.wait_for(call, 10)
+
+
+async def test_a_call_that_wakes_just_as_its_cluster_leaves_raises_unreachable(server):
+    woken = asyncio.Event()
+
+    async def wait_for_a_cache():
+        await woken.wait()
+        raise RuntimeError("the informer has stopped")
+
+    call = asyncio.create_task(server.reachability.guard(wait_for_a_cache()))
+    await asyncio.sleep(0)
+    woken.set()  # The call now resumes before the cancellation that `close` schedules.
+    await server.reachability.close()
+    with pytest.raises(ck.Unreachable, match="it has left the fleet"):
+        await call
+
+
+async def test_other_errors_of_a_call_pass_unchanged(server):
+    async def call():
+        raise RuntimeError("a bug")
+
+    with pytest.raises(RuntimeError, match="a bug"):
+        await server.reachability.guard(call())
