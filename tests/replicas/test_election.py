@@ -151,6 +151,16 @@ async def test_a_hanging_renewal_is_abandoned_and_retried_in_time(kube_client, p
         assert leader.manager.is_leader
 
 
+async def test_two_renewals_that_hang_in_a_row_do_not_cost_the_lease(kube_client, proxy):
+    lease = ck.Lease("op", duration=7, renew_deadline=6.25, retry_period=0.25)
+    async with Operator(proxy.client(), lease=lease) as leader:
+        await eventually(lambda: leader.manager.is_leader)
+        hang = proxy.go_silent(verb="update", resource="leases", times=2)
+        await eventually(lambda: hang.hits == 2)
+        await renewals(kube_client, "op", 3)
+        assert leader.manager.is_leader
+
+
 async def test_lost_replies_errors_and_new_labels_do_not_cost_the_lease(kube_client, proxy):
     proxy.lose_reply(resource="leases", where=lambda r: "dryRun" not in r.query, times=3)
     async with Operator(proxy.client(), lease=LEASE) as leader:

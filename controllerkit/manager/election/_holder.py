@@ -21,7 +21,8 @@ _ATTEMPTS_AFTER_CONFLICTS = 3
 class LeaseHolder:
     """`on_lost` is called at most once, straight from the event loop.
 
-    While that loop is blocked, a backup thread renews. It uses only what `Held` names.
+    If that loop is blocked or its renewals hang, a backup thread renews. It uses only what `Held`
+    names.
     """
 
     _loop: asyncio.AbstractEventLoop
