@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import random
 import sys
 import threading
 import traceback
@@ -87,7 +88,10 @@ class Watchdog:
         return f"the event loop has been blocked for {self.blocked_for:.0f} s{where}"
 
     def _watch(self) -> None:
-        while not self._closed.wait(_PING_SECONDS):
+        # At a fixed interval, each ping could fall on the end of a block that keeps recurring. The
+        # generator is our own, since this thread would disturb a sequence that the user has seeded.
+        jitter = random.Random()
+        while not self._closed.wait(_PING_SECONDS * jitter.uniform(0.5, 1)):
             if not (answered := self.ping()).wait(_ANSWER_SECONDS):
                 self._follow_block(answered)
 

@@ -1,0 +1,24 @@
+"""The thread that finds the line which blocks the event loop."""
+
+import asyncio
+import time
+
+from structlog.testing import capture_logs
+
+from controllerkit.controller._pacing import Pacer
+from controllerkit.manager._watchdog import _PING_SECONDS, Watchdog
+
+
+async def test_blocks_that_keep_step_with_the_pings_are_found():
+    async def block_until_warned():
+        for _ in range(60):
+            time.sleep(_PING_SECONDS)
+            await asyncio.sleep(0)
+            if lines:
+                return
+
+    with capture_logs() as lines, Watchdog(70):
+        await Pacer().run(block_until_warned, owner=None)
+    (warning,) = lines
+    assert "this line blocks the event loop" in warning["event"]
+    assert warning["at"].endswith("block_until_warned")
