@@ -134,7 +134,7 @@ class LeaseHolder:
             if not self.valid:
                 raise self._lapse()
             try:
-                await self._rewrite(lambda over: leases.claim(self.name, over, self.labels))
+                await self._rewrite(self._renew_over)
             except LeadershipLost as error:
                 self._lose(error)
                 return
@@ -145,8 +145,14 @@ class LeaseHolder:
                 continue
             if not self.valid:
                 raise self._lapse()
-            self.extend(sent)
             self._last_error, due = None, sent + period
+
+    async def _renew_over(self, record: Record) -> Record:
+        """A renewal counts from its own write, not from an earlier one that met a conflict."""
+        sent = clock()
+        renewed = await self._leases.claim(self.name, record, self.labels)
+        self.extend(sent)
+        return renewed
 
     async def _rewrite(self, write: Callable[[Record], Awaitable[Record]]) -> Record:
         """Write over our Lease. After a conflict, read it and try again if it is still ours.
