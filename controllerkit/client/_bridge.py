@@ -117,7 +117,7 @@ class Bridge(ApiClient):
         self, path: re.Match[str], method: str, content_type: str, query: dict[str, Any], body: Any
     ) -> Write:
         group, version, plural = path["group"] or "", path["version"], path["plural"]
-        resource = await self._raw.link.discovery.by_plural(group, version, plural)
+        resource = await self._raw.discover(lambda known: known.by_plural(group, version, plural))
         fields = body if isinstance(body, dict) else {}
         name = unquote(path["name"] or "") or (fields.get("metadata") or {}).get("name") or ""
         patch_type = next((k for k, v in PATCH_TYPES.items() if v == content_type), None)

@@ -165,10 +165,9 @@ class Client:
         """Say where a kind is served, or raise `KindNotServed`."""
         if (guard := self.raw.guard) is not None:
             guard.check()
-        wanted, discovery = gvk_of(kind) or str(kind), self.raw.link.discovery
-        if (found := None if refresh else discovery.cached(wanted)) is None:
-            fetching = discovery.fetch(wanted)
-            return await (fetching if guard is None else guard.guard(fetching))
+        wanted = gvk_of(kind) or str(kind)
+        if (found := None if refresh else self.raw.link.discovery.cached(wanted)) is None:
+            return await self.raw.discover(lambda discovery: discovery.fetch(wanted))
         return found
 
     async def kinds(self, group: str = "*", verbs: Iterable[str] = ()) -> builtins.list[GVK]:
@@ -176,7 +175,7 @@ class Client:
 
         `group` may hold `*`, and `""` is the core group. A kind must allow all of `verbs`.
         """
-        return await self.raw.link.discovery.kinds(group, verbs)
+        return await self.raw.discover(lambda discovery: discovery.kinds(group, verbs))
 
     @overload
     async def get(self, kind: type[T], key: Key | str) -> T | None: ...

@@ -169,7 +169,7 @@ async def read_log(
             # The caller decides how long the log stays open, so it must not count towards the
             # client's limit of concurrent requests.
             long_running=True,
-            silence=None if follow else raw.link.connection.timeout,
+            silence=None if follow else raw.link.timeout,
         )
     )
     if reply.status >= 300:

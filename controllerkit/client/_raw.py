@@ -1,13 +1,14 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlencode
 
 from controllerkit.client._batches import Batches
+from controllerkit.client._discovery import Discovery
 from controllerkit.client._json import RawPage, encode_body, split_page
 from controllerkit.client._link import Link
 from controllerkit.client._lists import ListReply
@@ -50,6 +51,8 @@ class Guard(Protocol):
 
     def guard(self, call: Coroutine[Any, Any, T]) -> Awaitable[T]: ...
 
+    def unless_closed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]: ...
+
 
 class RawClient:
     """Sends the requests of one `Client` view, under its field manager and through its hooks."""
@@ -72,6 +75,17 @@ class RawClient:
             return send(self.link.connection, request)
         self.guard.check()
         return self.guard.guard(send(self.link.connection, request))
+
+    def discover(self, ask: Callable[[Discovery], Coroutine[Any, Any, T]]) -> Awaitable[T]:
+        """Ask discovery, under this view's guard."""
+        if self.guard is None:
+            return ask(self.link.discovery)
+        self.guard.check()
+        return self.guard.guard(ask(self.link.discovery))
+
+    def unless_closed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Await what outlasts any outage, but raise `Unreachable` if the guard closes for good."""
+        return waiting if self.guard is None else self.guard.unless_closed(waiting)
 
     async def ping(self) -> None:
         """Raise unless the server answers and accepts the credentials. It waits in no queue."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from controllerkit._log import log
-from controllerkit._tasks import Supervisor
+from controllerkit._tasks import Supervisor, deadline
 from controllerkit.client import Client
 from controllerkit.errors import Error, Unreachable
 from controllerkit.watch import State
@@ -36,6 +36,7 @@ class Reachability:
         self._client = client
         self._on_change = on_change
         self._calls: set[asyncio.Timeout] = set()
+        self._waits: set[asyncio.Timeout] = set()
         self._tasks: Supervisor[object] = Supervisor()
         # `_tasks` cannot tell this: a task stays in it for one turn of the loop after it ends.
         self._probing = False
@@ -47,7 +48,7 @@ class Reachability:
 
     def check(self) -> None:
         if self.state is not State.RUNNING:
-            raise Unreachable(f'the cluster "{self._name}" cannot be reached: {self.reason}')
+            raise self._unreachable()
 
     def suspect(self) -> None:
         """Start probing the cluster, unless that is under way."""
@@ -92,10 +93,27 @@ class Reachability:
             self._calls.discard(scope)
             slow.cancel()
 
+    async def unless_closed(self, waiting: Coroutine[Any, Any, T]) -> T:
+        """Await `waiting` through any outage, but raise `Unreachable` once the cluster has left."""
+        if self._closed:
+            waiting.close()
+            self.check()
+        async with deadline(None, self._unreachable) as scope:
+            self._waits.add(scope)
+            try:
+                return await waiting
+            finally:
+                self._waits.discard(scope)
+
     async def close(self) -> None:
         self._closed = True
         self._fail("it has left the fleet")
+        while self._waits:
+            self._waits.pop().reschedule(0)
         await self._tasks.close()
+
+    def _unreachable(self) -> Unreachable:
+        return Unreachable(f'the cluster "{self._name}" cannot be reached: {self.reason}')
 
     async def _run_probes(self) -> None:
         try:

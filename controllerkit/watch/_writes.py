@@ -73,8 +73,9 @@ class WriteThrough:
 
     async def try_confirm(self, key: Key) -> None:
         """Fetch an `unsure` key. A failure must not fail the write, so the next read retries."""
-        with suppress(Error):
-            await self._confirm(key)
+        if not self.cache.closed:  # Otherwise its client may be closed too.
+            with suppress(Error):
+                await self._confirm(key)
 
     async def confirm_all(self, namespace: str | None = None) -> None:
         for key in [key for key in self.unsure if not namespace or key.namespace == namespace]:

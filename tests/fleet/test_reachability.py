@@ -78,3 +78,14 @@ async def test_other_errors_of_a_call_pass_unchanged(server):
 
     with pytest.raises(RuntimeError, match="a bug"):
         await server.reachability.guard(call())
+
+
+async def test_a_wait_outlasts_an_outage_of_its_cluster(server, monkeypatch):
+    monkeypatch.setattr(_reachability, "SILENT_SECONDS", 0.05)
+    arrived = asyncio.Event()
+    wait = asyncio.create_task(server.reachability.unless_closed(arrived.wait()))
+    server.silent = True
+    server.reachability.suspect()
+    await eventually(lambda: server.reachability.state == "disconnected")
+    arrived.set()
+    assert await wait

@@ -7,6 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 import controllerkit as ck
+from controllerkit.watch import Cache
+from controllerkit.watch._stream import running as running_cache
+from controllerkit.watch._writes import WriteThrough
 from tests.support import eventually
 from tests.support.operators import caches_of
 from tests.watch.support import (
@@ -187,3 +190,13 @@ async def test_writes_never_reach_an_informer_of_another_cluster(kube_client, ow
             informer._cache.informers[kube_client.namespace]._position = 0
             await manager.client.create(config_map("a"))
             assert informer.list() == []
+
+
+async def test_a_write_does_not_fail_for_a_cache_that_has_closed_with_its_client(proxy):
+    async with proxy.client() as client:
+        cache, key = Cache(client, ck.CacheOptions("v1/ConfigMap")), ck.Key(client.namespace, "a")
+        async with running_cache(client, cache):
+            writer = WriteThrough(cache)
+            writer.unsure[key] = 1
+    await writer.try_confirm(key)
+    assert key in writer.unsure
