@@ -20,6 +20,7 @@ from controllerkit.testing import ControlPlane, install
 from controllerkit.testing._processes import ProcessGroup
 from tests.chaos.balancer import Balancer
 from tests.chaos.world import CONFIG_MAP, NAMESPACE, Finding, Report, World
+from tests.chaos.writer import delete_as_read
 from tests.support import eventually
 
 MISHAPS = ("terminate", "kill", "silence", "silence")
@@ -121,7 +122,7 @@ class Replicas:
         typed = {"apiVersion": self._kind.api_version, "kind": self._kind.kind}
         with suppress(ck.ApiError, ck.Unreachable, ck.KindNotServed):
             if luck < 0.2:
-                await self._admin.delete(self._kind, key)
+                await delete_as_read(self._admin, self._kind, key)
             else:
                 await self._admin.apply({**typed, "metadata": key._asdict(), "spec": spec})
             self._report.writes["for replicas"] += 1

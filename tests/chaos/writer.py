@@ -20,6 +20,14 @@ _ACTIONS = {
 }
 
 
+async def delete_as_read(client: ck.Client, kind: ck.GVK, key: ck.Key) -> None:
+    """Without a version, the API server may overlook a finalizer that is added meanwhile."""
+    while (obj := await client.get(kind, key)) is not None:
+        with suppress(ck.Conflict):
+            await client.delete(kind, key, resource_version=obj["metadata"]["resourceVersion"])
+            return
+
+
 class Writer:
     def __init__(self, world: World, client: ck.Client, report: Report) -> None:
         self._world, self._client, self._report = world, client, report
@@ -71,7 +79,7 @@ class Writer:
             labels = {"chaos": "off"} if obj["metadata"]["labels"] == SELECTED else SELECTED
             await client.patch(kind, key, {"metadata": {"labels": labels}})
         elif action in ("delete", "recreate"):
-            await client.delete(kind, key)
+            await delete_as_read(client, kind, key)
             if action == "recreate":
                 writes["delete"] += 1
                 await client.create(self._new(kind, key, rng))
