@@ -10,9 +10,9 @@ Each namespace has its own state. A read waits for, or fails with, only the info
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
@@ -29,6 +29,7 @@ from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSou
 from controllerkit.watch._store import IndexValue, Query, Store
 from controllerkit.watch._troubled import Troubled
 
+T = TypeVar("T")
 LeaveHandler = Callable[[Departure], None]
 
 _SECONDS_BETWEEN_RESOLVES = 1
@@ -227,6 +228,11 @@ class Cache:
             if (error := informer.fault()) is not None:
                 # Many callers share this error, and each raise would lengthen its traceback.
                 raise error.with_traceback(None)
+
+    def unless_removed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Await `waiting` through any outage, but raise if the cluster leaves its fleet."""
+        source = self.source
+        return source.raw.unless_closed(waiting) if isinstance(source, Client) else waiting
 
     async def wait_synced(self, timeout: float | None = None, *, partly: bool = False) -> None:
         """Wait for the first list and watch. Raises at once if forbidden or not served.

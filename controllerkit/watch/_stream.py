@@ -30,10 +30,9 @@ class ChangeStream(Generic[T]):
     `len(stream)` changes are waiting, of which `initial_left` belong to the first list.
     """
 
-    def __init__(self, client: Client, cache: Cache, kind: Kind, rate: float | None) -> None:
+    def __init__(self, cache: Cache, kind: Kind, rate: float | None) -> None:
         # `cache` and `close` are for `controllerkit watch`, and are not public.
         self.cache = cache
-        self._client = client
         self._kind = kind
         self._interval = 1 / rate if rate else 0.0
         self._next_at = 0.0
@@ -62,7 +61,7 @@ class ChangeStream(Generic[T]):
         while not self._closed.is_set():
             if not self._waiting:
                 self._arrived.clear()
-                await self._client.raw.unless_closed(self._arrived.wait())
+                await self.cache.unless_removed(self._arrived.wait())
             elif now() < self._next_at:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(self._next_at):
@@ -134,8 +133,8 @@ def changes(
 async def _stream(
     client: Client, spec: CacheOptions, rate: float | None
 ) -> AsyncIterator[ChangeStream[Any]]:
-    async with running(client, Cache(client, spec)) as cache:
-        stream: ChangeStream[Any] = ChangeStream(client, cache, spec.kind, rate)
+    async with running(Cache(client, spec)) as cache:
+        stream: ChangeStream[Any] = ChangeStream(cache, spec.kind, rate)
         try:
             yield stream
         finally:
@@ -143,11 +142,11 @@ async def _stream(
 
 
 @asynccontextmanager
-async def running(client: Client, cache: Cache) -> AsyncIterator[Cache]:
+async def running(cache: Cache) -> AsyncIterator[Cache]:
     """Run `cache` for the length of a block that begins once it is synced."""
     cache.start()
     try:
-        await client.raw.unless_closed(cache.wait_synced())
+        await cache.unless_removed(cache.wait_synced())
         yield cache
     finally:
         await cache.close()

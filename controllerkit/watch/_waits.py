@@ -28,7 +28,6 @@ class _Following:
         self.last = last
         self.uid: str | None = metadata_of(last).uid if last is not None else None
         self._cache = Cache(client, CacheOptions(kind, options=options, compress=False))
-        self._client = client
         self._kind = kind
         self._key = key
         self._goal = goal
@@ -37,7 +36,7 @@ class _Following:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        async with running(self._client, self._cache) as cache:
+        async with running(self._cache) as cache:
             self._add(None, next(iter(cache.entries()), None))
             cache.subscribe(self._add)
             yield
@@ -50,7 +49,7 @@ class _Following:
         """The next state, which is `None` if the object is gone or has not the UID followed."""
         while not self._states:
             self._arrived.clear()
-            await self._client.raw.unless_closed(self._arrived.wait())
+            await self._cache.unless_removed(self._arrived.wait())
         entry = self._states.popleft()
         if entry is None or (self.uid and entry.uid != self.uid):
             return None

@@ -195,7 +195,7 @@ async def test_writes_never_reach_an_informer_of_another_cluster(kube_client, ow
 async def test_a_write_does_not_fail_for_a_cache_that_has_closed_with_its_client(proxy):
     async with proxy.client() as client:
         cache, key = Cache(client, ck.CacheOptions("v1/ConfigMap")), ck.Key(client.namespace, "a")
-        async with running_cache(client, cache):
+        async with running_cache(cache):
             writer = WriteThrough(cache)
             writer.unsure[key] = 1
     await writer.try_confirm(key)
