@@ -49,7 +49,9 @@ async def test_runs_that_block_leave_turns_for_webhooks_and_renewals(
         assert len(processes.log(leader, "start")) - before < 12
         assert await healthz(processes, leader) == (200, "ok\n")
     assert len(processes.log(leader, "admitted")) == 3
-    assert 0 < len(processes.log(leader, "end")) < 100
+    assert len(processes.log(leader, "end")) < 100
+    # If all workers begin at once, none ends until each has blocked.
+    await eventually(lambda: processes.log(leader, "end"))
     assert await holder(kube_client, "op") == identity
     leader.terminate()
     assert await leader.wait() == 0
