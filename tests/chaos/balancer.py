@@ -49,6 +49,7 @@ class Balancer:
 
     def __init__(self, backends: Sequence[int]) -> None:
         self.down: set[int] = set()
+        self.silenced = 0
         self._backends = backends
         self._turns = itertools.count()
         self._sides: set[_Side] = set()
@@ -73,6 +74,7 @@ class Balancer:
         fronts = [each for each in fronts if not each.silent and each.peer]
         for front in fronts:
             front.silent = front.peer.silent = True
+        self.silenced += len(fronts)
         return len(fronts)
 
     def _start_dialling(self, front: _Side) -> None:

@@ -1,7 +1,8 @@
 """Two elected and two sharded replicas as real processes, and what must hold among them.
 
 One of each pair speaks HTTP/2 and the other HTTP/1.1. No key is held by two at once, each run
-reads all that any replica wrote before it, and no replica ends unless it was told to.
+reads all that any replica wrote before it, and no replica that has started ends unless it was told
+to.
 """
 
 import json
@@ -41,6 +42,7 @@ class _Replica:
     http2: bool
     process: Popen[bytes] | None = None
     dismissed: bool = False
+    silenced_before: int = 0
 
 
 class Ledger:
@@ -185,16 +187,31 @@ class Replicas:
         """Start again those that ended, as a kubelet would. Return those that are not ready."""
         for replica in self._replicas:
             if (code := replica.process.poll()) is not None:
+                cut_off = code == 1 and self._was_cut_off_while_starting(replica)
                 self._note(replica.process.pid, "gone")
-                if not (replica.dismissed or self._may_lose_leases):
+                if cut_off:
+                    self._report.upheavals["start that met silence"] += 1
+                elif not (replica.dismissed or self._may_lose_leases):
                     output = self._group.last_lines(replica.name, 20)
                     self._report.found("replica", replica.name, f"exited with {code}:\n{output}")
                 self._start(replica)
+        self._read_log()
+        ready = self._ledger.ready
+        return [r.name for r in self._replicas if r.dismissed or r.process.pid not in ready]
+
+    def _was_cut_off_while_starting(self, replica: _Replica) -> bool:
+        """A manager's start raises `Unreachable` if the server does not answer."""
+        self._read_log()
+        return (
+            replica.process.pid not in self._ledger.ready
+            and self._balancer.silenced > replica.silenced_before
+            and "timed out" in self._group.last_lines(replica.name, 1)
+        )
+
+    def _read_log(self) -> None:
         *lines, self._unfinished = (self._unfinished + self._reading.read()).split(b"\n")
         for line in lines:
             self._ledger.take(*json.loads(line))
-        ready = self._ledger.ready
-        return [r.name for r in self._replicas if r.dismissed or r.process.pid not in ready]
 
     def _start(self, replica: _Replica) -> None:
         kubeconfig = self._plane._servers.credentials.kubeconfig(
@@ -206,6 +223,7 @@ class Replicas:
         argv = [sys.executable, "-P", program, json.dumps(settings)]
         env = {"PATH": os.defpath} | ({} if replica.http2 else {"DISABLE_HTTP2": "1"})
         replica.process, replica.dismissed = self._group.spawn(replica.name, argv, env), False
+        replica.silenced_before = self._balancer.silenced
 
     def _note(self, pid: int, what: str) -> None:
         self._writing.write(json.dumps([pid, what, "", 0]).encode() + b"\n")
