@@ -29,7 +29,11 @@ def each_run(body, **options):
 
 
 async def events(client):
-    return await client.list("events.k8s.io/v1/Event", ck.ListOptions(namespace=client.namespace))
+    """Without those that the API server at times records about a new Service's address."""
+    options = ck.ListOptions(
+        client.namespace, fields="reportingController!=ipallocator-repair-controller"
+    )
+    return await client.list("events.k8s.io/v1/Event", options)
 
 
 def warnings(logs):
