@@ -97,16 +97,24 @@ def reported_errors() -> Iterator[None]:
         sys.exit(0)
 
 
-class _Stopped(BaseException):
-    """A signal asked for an orderly end."""
+class _Stopped(SystemExit):
+    """A signal asked for an orderly end. An event loop lets a `SystemExit` pass."""
 
 
 @contextmanager
 def until_signalled() -> Iterator[None]:
     """End the block quietly on SIGTERM or SIGHUP."""
+    import asyncio
+
+    def end() -> None:
+        raise _Stopped
 
     def stop(*_: object) -> None:
-        raise _Stopped
+        # Raised inside whichever task the signal interrupts, it could end that task alone.
+        with suppress(RuntimeError):
+            asyncio.get_running_loop().call_soon_threadsafe(end)
+            return
+        end()
 
     # A signal that our starter ignores, as nohup does, stays ignored.
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]

@@ -198,3 +198,37 @@ def test_wrong_arguments_are_refused_before_anything_starts(arguments, message):
     assert result.exit_code in (1, 2)
     assert message in result.stderr
     assert result.stdout == ""
+
+
+BUSY_LOOP = """
+import asyncio, signal
+from controllerkit.cli._common import until_signalled
+
+async def other_task():
+    signal.raise_signal(signal.SIGTERM)
+
+async def session():
+    try:
+        task = {busy}
+        await asyncio.Event().wait()
+    finally:
+        print("cleaned up")
+
+with until_signalled():
+    asyncio.run(session())
+print("ended")
+"""
+
+
+@pytest.mark.parametrize(
+    "busy",
+    [
+        "asyncio.create_task(other_task())",
+        "asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGTERM)",
+    ],
+    ids=["task", "callback"],
+)
+def test_a_signal_ends_a_session_whose_loop_is_busy(busy):
+    script = BUSY_LOOP.format(busy=busy)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"cleaned up\nended\n", b"")
