@@ -1,9 +1,10 @@
 """Server-side applies that converge, sets, and readiness. All of it needs only a client."""
 
-from controllerkit.apply._desired import HOLDS_DATA, Desired, Recreate
+from controllerkit.apply._desired import Desired, Recreate
 from controllerkit.apply._engine import Applied, Check, Postponed, apply, entry_of, fetch
 from controllerkit.apply._fields import step_of
 from controllerkit.apply._memory import Memory
+from controllerkit.apply._ownership import other_controller, why_it_stays
 from controllerkit.apply._readiness import Readiness, readiness
 from controllerkit.apply.sets import (
     RECORD_LABEL,
@@ -17,7 +18,6 @@ from controllerkit.apply.sets import (
 )
 
 __all__ = [
-    "HOLDS_DATA",
     "RECORD_LABEL",
     "SET_LABEL",
     "Applied",
@@ -36,6 +36,8 @@ __all__ = [
     "entry_of",
     "fetch",
     "is_in_a_set",
+    "other_controller",
     "readiness",
     "step_of",
+    "why_it_stays",
 ]

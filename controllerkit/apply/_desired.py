@@ -11,6 +11,7 @@ import msgspec
 from controllerkit._text import printable
 from controllerkit.apply._fields import Json
 from controllerkit.apply._initial import Path, check_path, parse_path
+from controllerkit.apply._ownership import HOLDS_DATA
 from controllerkit.client import ApiResource
 from controllerkit.errors import PermanentError
 from controllerkit.kinds import lookup
@@ -18,15 +19,6 @@ from controllerkit.objects import GVK, Key, Resource, apply_body, to_json
 
 Recreate = Literal["Orphan", "Background", "Foreground"]
 
-# Deleting one of these destroys data that no manifest can bring back.
-HOLDS_DATA = frozenset(
-    {
-        ("", "Namespace"),
-        ("", "PersistentVolume"),
-        ("", "PersistentVolumeClaim"),
-        ("apiextensions.k8s.io", "CustomResourceDefinition"),
-    }
-)
 _encode = msgspec.json.Encoder(enc_hook=to_json).encode
 
 

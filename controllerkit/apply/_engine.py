@@ -21,8 +21,8 @@ from controllerkit.apply._fights import describe_fight
 from controllerkit.apply._initial import with_live_values
 from controllerkit.apply._leftovers import Merge
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import claimed, own_fields, taken_over
 from controllerkit.apply._recreate import check_recreation
+from controllerkit.apply._takeover import claimed, own_fields, taken_over
 from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.client import Client, Write, split_members
 from controllerkit.errors import ApiError, Conflict, Invalid, NotFound, PermanentError, WaitTimeout

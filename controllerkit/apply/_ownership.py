@@ -1,75 +1,69 @@
-"""Moves fields from other managers' entries in `managedFields` to ours. Nothing here does I/O.
+"""The rule for deleting and overwriting: only what is provably ours, and can be made again.
 
-The next apply then removes those that we do not send. Entries of subresources are never touched.
+Children, sets, `recreate` and variants all ask here. Nothing here does I/O, so each caller guards
+its write by the version of the object about which it asked.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
-from controllerkit.apply._fields import (
-    ABSENT,
-    Json,
-    Steps,
-    field_set,
-    is_own_apply,
-    is_within,
-    paths_of,
-    records_of,
-    value_at,
+from controllerkit._text import printable, suggestion
+from controllerkit.objects import GVK
+from controllerkit.watch import Entry
+
+PRUNE = "controllerkit.dev/prune"
+INITIAL = "controllerkit.dev/initial"
+RECREATE = "controllerkit.dev/recreate"
+
+# Deleting one of these destroys data that no manifest can bring back.
+HOLDS_DATA = frozenset(
+    {
+        ("", "Namespace"),
+        ("", "PersistentVolume"),
+        ("", "PersistentVolumeClaim"),
+        ("apiextensions.k8s.io", "CustomResourceDefinition"),
+    }
 )
 
-_FINALIZERS = ("f:metadata", "f:finalizers")
-_OWNERS = ("f:metadata", "f:ownerReferences")
-
-
-def taken_over(live: Json, body: Json, manager: str, others: tuple[str, ...]) -> Json:
-    """`live` with the fields of `others` made ours, except finalizers and owners we do not send.
-
-    It is `live` itself if they have no such field.
-    """
-
-    def may_take(steps: Steps) -> bool:
-        if is_within(steps, (_FINALIZERS, _OWNERS)):
-            # The list itself stays unowned: if it were ours, it would go with all its items.
-            return len(steps) > 2 and value_at(body, steps[:3]) is not ABSENT
-        return True
-
-    def takes(record: Json, steps: Steps) -> bool:
-        return record.get("manager") in others and may_take(steps)
-
-    return _moved(live, manager, takes, set())
-
-
-def claimed(live: Json, manager: str, paths: list[Steps]) -> Json:
-    """`live` with these paths ours alone, also those that nobody owned."""
-    return _moved(live, manager, lambda _, steps: is_within(steps, paths), set(paths))
-
-
-def _moved(
-    live: Json, manager: str, takes: Callable[[Json, Steps], bool], gained: set[Steps]
-) -> Json:
-    ours: Json = {"manager": manager, "operation": "Apply", "apiVersion": live["apiVersion"]}
-    records = []
-    for record in records_of(live):
-        if is_own_apply(record, manager):
-            ours = record
-            continue
-        paths = paths_of(record)
-        lost = {steps for steps in paths if takes(record, steps)}
-        if not lost or record.get("subresource"):
-            records.append(record)
-            continue
-        gained |= lost
-        if rest := paths - lost - {_FINALIZERS, _OWNERS}:
-            records.append(record | {"fieldsV1": field_set(rest)})
-    if not gained:
-        return live
-    records.append(
-        ours | {"fieldsType": "FieldsV1", "fieldsV1": field_set(paths_of(ours) | gained)}
+_PREFIX = "controllerkit.dev/"
+_WRITTEN_BY_USERS = (PRUNE, INITIAL, RECREATE)
+# Code that copies the annotations of one object to another takes these along.
+_WRITTEN_BY_US = frozenset(
+    _PREFIX + name
+    for name in (
+        "conversion",
+        *("variant-attempt", "variant-labels", "variant-source", "variant-target"),
     )
-    return live | {"metadata": live["metadata"] | {"managedFields": records}}
+)
 
 
-def own_fields(live: Json, manager: str) -> Json | None:
-    """The set of fields that our applies own, or `None` if there are none."""
-    found = (each.get("fieldsV1") for each in records_of(live) if is_own_apply(each, manager))
-    return next(found, None) or None
+def check_annotations(annotations: Mapping[str, Any]) -> None:
+    """Raise `ValueError` for a misspelt annotation of ours, which would protect nothing."""
+    for name in annotations:
+        is_known = name in _WRITTEN_BY_USERS or name in _WRITTEN_BY_US
+        if str(name).lower().startswith(_PREFIX) and not is_known:
+            hint = suggestion(name, _WRITTEN_BY_USERS)
+            raise ValueError(printable(f'the annotation "{name}" is not one of ours{hint}'))
+    if annotations.get(PRUNE, "enabled") not in ("enabled", "disabled"):
+        raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
+
+
+def why_it_stays(gvk: GVK, annotations: Mapping[str, str] | None, *, applied: bool) -> str | None:
+    """Why an object of ours may not be deleted, or `None` if it can be made again.
+
+    `applied` says that we keep sending its whole content. What was created once may hold values,
+    such as a generated password, that the code could not produce a second time.
+    """
+    if (choice := (annotations or {}).get(PRUNE)) is not None:
+        # A value that someone mistyped on the live object was meant to protect it.
+        return None if choice == "enabled" else printable(f'it is annotated {PRUNE}: "{choice}"')
+    if (gvk.group, gvk.kind) in HOLDS_DATA:
+        return "it holds data"
+    return None if applied else "it was created once, not applied"
+
+
+def other_controller(live: Entry, owner_uid: str | None) -> str | None:
+    """Name the controller of `live` unless it has this UID. No keyword takes such a child."""
+    if (owner := live.owner) is None or owner.uid == owner_uid:
+        return None
+    return printable(f'{owner.kind} "{owner.name}" (UID {owner.uid})')

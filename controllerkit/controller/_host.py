@@ -50,6 +50,9 @@ class ManagerView(Protocol):
     def name(self) -> str: ...
 
     @property
+    def has_name(self) -> bool: ...
+
+    @property
     def client(self) -> Client: ...
 
     @property

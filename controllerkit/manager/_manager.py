@@ -81,7 +81,7 @@ class Manager:
         self,
         *runnables: Any,
         client: Client | None = None,
-        name: str = "controllerkit",
+        name: str | None = None,
         namespaces: Iterable[str] | ListOptions | None = None,
         caches: Iterable[CacheOptions] = (),
         builder: Builder | None = None,
@@ -94,7 +94,8 @@ class Manager:
         block_timeout: float = 70,
         fleet: Fleet | None = None,
     ) -> None:
-        check_name(name)
+        if name is not None:
+            check_name(name)
         check_names(runnables)
         check_positive("sync_timeout", sync_timeout)
         check_positive("block_timeout", block_timeout)
@@ -116,7 +117,8 @@ class Manager:
             from controllerkit.manager.observability._address import parse_address
 
             parse_address(http)
-        self.name = name
+        self.name = "controllerkit" if name is None else name
+        self.has_name = name is not None
         self.runnables = runnables
         self._scope = checked_scope(namespaces)
         self.fleet = fleet

@@ -41,7 +41,7 @@ from controllerkit.objects._meta import (
     ObjectMeta,
     OwnerReference,
 )
-from controllerkit.objects._options import ListOptions
+from controllerkit.objects._options import ALL_NAMESPACES, ListOptions
 from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_container_resource
 from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
@@ -51,6 +51,7 @@ from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import first_document
 
 __all__ = [
+    "ALL_NAMESPACES",
     "CONTAINER_RESOURCES",
     "CONVERSION_PATH",
     "GVK",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from controllerkit.objects._fields import FieldSelector
@@ -16,6 +17,15 @@ _PARAMETERS = {
     "continue": "continue_token",
     "resourceVersion": "resource_version",
 }
+
+
+class AllNamespaces(Enum):
+    """The type of `ALL_NAMESPACES`. It is no string, so no spec can spell it."""
+
+    ALL_NAMESPACES = 0
+
+
+ALL_NAMESPACES = AllNamespaces.ALL_NAMESPACES
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from controllerkit.apply._desired import HOLDS_DATA
+from controllerkit.apply._ownership import HOLDS_DATA
 from controllerkit.apply.sets._access import Access, read
 from controllerkit.apply.sets._marks import PRUNE, SET_LABEL, SetName
 from controllerkit.apply.sets._members import CRD, NAMESPACE

@@ -18,7 +18,7 @@ from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.context._view import RunView, in_another_cluster
 from controllerkit.controller.context._waiting import missing, require_ready
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of, metadata_of
+from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of, metadata_of
 from controllerkit.watch import IndexValue
 
 if TYPE_CHECKING:
@@ -110,12 +110,9 @@ class Context(RunScoped):
 
         `live=True` asks the server, needs no informer, and subscribes to nothing.
         """
-        view = self._view
         if live:
-            found = await self.client.get(kind, as_key(key, view.namespace))
-            view.note_live(() if found is None else (found,))
-            return found
-        cache, entry = await view.get(kind, key)
+            return await self._view.get_live(kind, key)
+        cache, entry = await self._view.get(kind, key)
         return entry and cache.decode(kind, entry)
 
     @overload
@@ -151,10 +148,7 @@ class Context(RunScoped):
         `index` is a `(name, value)` pair, for an index declared in the manager's `caches`.
         """
         if live:
-            if index is not None:
-                raise ValueError("an index exists only in the cache, so it cannot be read live")
-            self._view.note_live(found := await self.client.list(kind, options))
-            return found
+            return await self._view.list_live(kind, options, index)
         cache, entries = await self._view.list(kind, options, index)
         return await decode_all(cache, kind, entries, self._view.run.schedule.long_lists)
 
@@ -265,6 +259,7 @@ class Context(RunScoped):
         dry_run: bool = False,
         *,
         record_namespace: str | None = None,
+        orphan: bool = False,
     ) -> SetResult:
         """Make this key's named set equal to `objects`, as `controllerkit.apply_set` does.
 
@@ -277,7 +272,7 @@ class Context(RunScoped):
         """
         tracked = TrackedSet(self._view, self._children, name, record_namespace)
         return await tracked.apply_set(
-            objects, namespace, adopt=adopt, take_over=take_over, dry_run=dry_run
+            objects, namespace, adopt=adopt, take_over=take_over, dry_run=dry_run, orphan=orphan
         )
 
     async def delete_set(self, name: str, *, record_namespace: str | None = None) -> SetResult:

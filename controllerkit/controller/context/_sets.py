@@ -58,7 +58,13 @@ class TrackedSet:
         self._watched = {(c.gvk, c.options.namespace): c for c in self._subscribed_caches()}
 
     async def apply_set(
-        self, objects: Iterable[Any], namespace: str | None, *, dry_run: bool, **keywords: Any
+        self,
+        objects: Iterable[Any],
+        namespace: str | None,
+        *,
+        dry_run: bool,
+        orphan: bool,
+        **keywords: Any,
     ) -> SetResult:
         with self._unsubscribing(complete=not dry_run):
             try:

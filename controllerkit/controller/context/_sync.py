@@ -204,12 +204,20 @@ class SyncContext(RunScoped):
         dry_run: bool = False,
         *,
         record_namespace: str | None = None,
+        orphan: bool = False,
     ) -> SetResult:
         # A generator is the user's code and may block, so it is run here and not on the event loop.
         given = builtins.list(objects) if isinstance(objects, Iterator) else objects
         return self._portal.wait(
             lambda: self._ctx.apply_set(
-                name, given, namespace, adopt, take_over, dry_run, record_namespace=record_namespace
+                name,
+                given,
+                namespace,
+                adopt,
+                take_over,
+                dry_run,
+                record_namespace=record_namespace,
+                orphan=orphan,
             )
         )
 

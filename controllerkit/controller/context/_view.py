@@ -18,7 +18,7 @@ from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
-from controllerkit.objects import Key, Kind, ListOptions, kind_of, metadata_of
+from controllerkit.objects import Key, Kind, ListOptions, as_key, kind_of, metadata_of
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
 
 _FIELD_MANAGER_LENGTH = 128
@@ -281,6 +281,19 @@ class RunView(Opaque, eq=False):
             key = scoped_key(cache, key, self.namespace)
         assert isinstance(key, Key)
         return await self.read(cache, key)
+
+    async def get_live(self, kind: Kind, key: Key | str) -> Any:
+        found = await self.shared.client.get(kind, as_key(key, self.namespace))
+        self.note_live(() if found is None else (found,))
+        return found
+
+    async def list_live(
+        self, kind: Kind, options: ListOptions | None, index: IndexValue | None
+    ) -> builtins.list[Any]:
+        if index is not None:
+            raise ValueError("an index exists only in the cache, so it cannot be read live")
+        self.note_live(found := await self.shared.client.list(kind, options))
+        return found
 
     async def read(self, cache: Cache, key: Key) -> tuple[Cache, Entry | None]:
         """Like `get`, for a key that is already checked. Also returns the cache that answered."""
