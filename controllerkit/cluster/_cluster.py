@@ -119,6 +119,11 @@ class Cluster:
         """Await `waiting`, but raise `Unreachable` as soon as the cluster goes down."""
         return waiting if self._reachability is None else self._reachability.guard(waiting)
 
+    def reaches(self, namespace: str) -> bool:
+        """Whether the namespace is in the manager's scope, or is the operator's own."""
+        scope = self.caches.namespaces
+        return scope is None or namespace in scope or namespace == self.client.namespace
+
     def before_write(self, write: Write) -> None:
         self._observer.check_write()
 

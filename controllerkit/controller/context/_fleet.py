@@ -73,6 +73,7 @@ class FleetViews:
             cluster, home.manager, home.schedule, home.tracker
         )
         view.owns, view.others = home.owns, self
+        view.has_finalizer, view.named_namespaces = home.has_finalizer, home.named_namespaces
         return view
 
     def _subscribe(self, run: Run, what: str) -> None:

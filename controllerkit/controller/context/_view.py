@@ -1,15 +1,17 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
+
+import msgspec
 
 from controllerkit._log import with_origin
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import Supervisor
 from controllerkit.apply import Memory
-from controllerkit.client import Client
+from controllerkit.client import ApiResource, Client
 from controllerkit.cluster import Cluster, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
@@ -18,7 +20,7 @@ from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
-from controllerkit.objects import Key, Kind, ListOptions, as_key, kind_of, metadata_of
+from controllerkit.objects import Key, Kind, ListOptions, as_key, decoder, kind_of, metadata_of
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
 
 _FIELD_MANAGER_LENGTH = 128
@@ -71,6 +73,8 @@ class ClusterView:
         self.caches: dict[Kind, Cache] = {}
         self.own: Cache | None = None
         self.owns: tuple[Kind, ...] = ()
+        self.has_finalizer = False
+        self.named_namespaces: frozenset[str] = frozenset()  # By the controller's `options`.
         self.deleted: Container[Key] = ()  # Own keys outside the scope that are known to be gone.
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
@@ -257,11 +261,64 @@ class RunView(Opaque, eq=False):
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
     # The UIDs that were read live, by the address of their server. A run's views share it.
     live_reads: dict[str, set[str]] = {}
+    # What user code was given, and by which cluster. A live read is kept as its JSON until it is
+    # asked for. A run's views share this too.
+    handed: builtins.list[tuple[ClusterView, Sequence[Entry | bytes]]] = []
+    # The first `indexed` items of `handed`, by UID.
+    by_uid: dict[str, builtins.list[tuple[ClusterView, Entry]]] | None = None
+    indexed: int = 0
 
     @property
     def namespace(self) -> str:
         key = self.run.key
         return (isinstance(key, Key) and key.namespace) or self.shared.client.namespace
+
+    def on(self, cluster: ClusterView) -> "RunView":
+        """The same run in another cluster."""
+        return RunView(cluster, self.run, live_reads=self.live_reads, handed=self.handed)
+
+    def note_read(self, entries: Sequence[Entry | bytes]) -> None:
+        """Remember that user code was given these objects of this cluster."""
+        self.handed.append((self.shared, entries))
+
+    def as_read(self, uid: str, version: str | None) -> tuple[ClusterView, Entry] | None:
+        """The object as user code was given it in this run: at `version`, or else the latest.
+
+        If one version was read both whole and in part, this is the part. What the code holds may
+        be either, and only against the part does a missing field never look like an edit.
+        """
+        reads = self._reads_of(uid)
+        if version is None and reads:
+            version = reads[-1][1].version
+        found = [read for read in reads if read[1].version == version]
+        if len(found) > 1:
+            return min(found, key=lambda read: len(read[1].data))
+        return found[0] if found else None
+
+    def _reads_of(self, uid: str) -> Sequence[tuple[ClusterView, Entry]]:
+        if self.by_uid is None:
+            self.by_uid = {}
+        for view, entries in self.handed[self.indexed :]:
+            for each in entries:
+                entry = view.cluster.uncached_entry(each) if isinstance(each, bytes) else each
+                self.by_uid.setdefault(entry.uid, []).append((view, entry))
+        self.indexed = len(self.handed)
+        return self.by_uid.get(uid, ())
+
+    def check_write_scope(self, key: Key, resource: ApiResource) -> None:
+        """Raise if a namespaced key would write outside the manager's `namespaces`.
+
+        A cluster-scoped key is no tenant's, and may have just made the namespace that it fills.
+        """
+        home = self.run.key.namespace if isinstance(self.run.key, Key) else ""
+        shared, namespace = self.shared, key.namespace
+        if not (home and resource.namespaced) or namespace == home:
+            return
+        if namespace not in shared.named_namespaces and not shared.cluster.reaches(namespace):
+            raise PermanentError(
+                f'cannot write {resource.gvk} "{key}": "{namespace}" is outside the manager\'s '
+                "`namespaces`; add it to them, or write through `ctx.client`"
+            )
 
     def note_live(self, objects: Iterable[Any]) -> None:
         uids = self.live_reads.setdefault(self.shared.client.server, set())
@@ -280,20 +337,28 @@ class RunView(Opaque, eq=False):
         if key is not self.run.key or cache is not shared.own:
             key = scoped_key(cache, key, self.namespace)
         assert isinstance(key, Key)
-        return await self.read(cache, key)
+        cache, entry = await self.read(cache, key)
+        if entry is not None:
+            self.handed.append((shared, (entry,)))
+        return cache, entry
 
     async def get_live(self, kind: Kind, key: Key | str) -> Any:
-        found = await self.shared.client.get(kind, as_key(key, self.namespace))
-        self.note_live(() if found is None else (found,))
-        return found
+        client, key = self.shared.client, as_key(key, self.namespace)
+        found = await client.get((await client.resolve(kind)).gvk, key)
+        return None if found is None else self._hand_live(kind, [found])[0]
+
+    def _hand_live(self, kind: Kind, objects: builtins.list[dict[str, Any]]) -> builtins.list[Any]:
+        self.note_live(objects)
+        self.note_read(encoded := [msgspec.json.encode(obj) for obj in objects])
+        return [decoder(kind)(data) for data in encoded]
 
     async def list_live(
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None
     ) -> builtins.list[Any]:
         if index is not None:
             raise ValueError("an index exists only in the cache, so it cannot be read live")
-        self.note_live(found := await self.shared.client.list(kind, options))
-        return found
+        client = self.shared.client
+        return self._hand_live(kind, await client.list((await client.resolve(kind)).gvk, options))
 
     async def read(self, cache: Cache, key: Key) -> tuple[Cache, Entry | None]:
         """Like `get`, for a key that is already checked. Also returns the cache that answered."""
@@ -330,10 +395,12 @@ class RunView(Opaque, eq=False):
         if cache.excludes(query.namespace or home):
             self.run.record().read_unwatched = True
         try:
-            return cache, await shared.cluster.entries(cache, query, home)
+            entries = await shared.cluster.entries(cache, query, home)
         except Error:
             self.wake_on_resume(cache)
             raise
+        self.note_read(entries)
+        return cache, entries
 
     async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
         """As `Cluster.make_current`, for code that then reads `cache` directly."""
