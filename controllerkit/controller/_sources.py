@@ -175,7 +175,9 @@ class Sources:
         for kind in (controller.kind, *controller.owns, *controller.reads):
             view.caches[kind] = by_identity.get(await pool.identify(kind)) or own
         view.caches.update(by_identity)
-        view.owns = controller.owns
+        view.owns, view.has_finalizer = controller.owns, controller.finalizer is not None
+        given = (controller.options, *(watch.options for watch in controller.watches))
+        view.named_namespaces = frozenset(o.namespace for o in given if o and o.namespace)
         owned = dict.fromkeys(view.caches[kind] for kind in controller.owns)
         self._others[:0] = [Source(cache, self._owner_of) for cache in owned]
         if controller.finalizer is not None:
