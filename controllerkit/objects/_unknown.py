@@ -1,7 +1,8 @@
 """Keeps an update from changing what the code did not, such as fields that its class lacks.
 
 Reads pay nothing for this. At the write, the stored object goes through the class and back:
-whatever that loses is unknown, and is copied to the same place in the new object.
+whatever that loses is unknown, and is copied to the same place in the new object. What a cache
+left out is kept likewise, by `overlay`.
 """
 
 from collections import defaultdict, deque
@@ -9,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._text import printable
+from controllerkit.errors import PermanentError
 from controllerkit.objects._decode import decoder
 from controllerkit.objects._diff import item_key, same_json
 from controllerkit.objects._encode import to_dict, to_json
@@ -71,7 +74,7 @@ def _restore(stored: Any, known: Any, new: Any) -> Any:
         }
         for name, value in stored.items():
             if name not in known:
-                result.setdefault(name, to_json(value))
+                result[name] = overlay(value, None, new.get(name), name)
             elif name in new:
                 result[name] = _restore(value, known[name], new[name])
         return result
@@ -90,6 +93,63 @@ def _restore_set(stored: list[Any], known: list[Any], new: Any) -> Any:
     sources = item_origins(stored, known)
     in_order = [stored[sources[at]] if at in sources else item for at, item in enumerate(known)]
     return _restore(in_order, list(known), new)
+
+
+def overlay(stored: Any, seen: Any, new: Any, path: str = "") -> Any:
+    """`stored`, with the edits that turned `seen`, a reduced form of it, into `new`.
+
+    `None` stands for an absent value. What `seen` lacks stays, unless its list item was removed.
+    Raises `PermanentError` for an edit that may or may not be meant to replace something unseen.
+    """
+    if same_json(new, seen) or same_json(new, stored):
+        return to_json(stored)
+    shapes = {type(each) for each in (stored, seen, new) if each is not None}
+    if same_json(stored, seen) or shapes not in ({dict}, {list}):
+        return new
+    if shapes == {list}:
+        items = _overlay_items(stored or [], seen or [], new or [], path)
+        return items if items or new is not None else None
+    stored, seen, edited, result = stored or {}, seen or {}, new or {}, {}
+    for name in stored | edited:
+        inner = f"{path}.{name}" if path else name
+        value = overlay(stored.get(name), seen.get(name), edited.get(name), inner)
+        if value is not None or (name in stored and stored[name] is None):
+            result[name] = value
+    return result if result or new is not None else None
+
+
+def _overlay_items(stored: list[Any], seen: list[Any], new: list[Any], path: str) -> list[Any]:
+    in_stored, in_seen = item_origins(stored, seen), item_origins(seen, new)
+    unseen = sorted(set(range(len(stored))) - set(in_stored.values()))
+    after_edit = {source: new[at] for at, source in in_seen.items()}
+    # The cache made these up, or changed them past recognition.
+    strange = [at for at in range(len(seen)) if at not in in_stored]
+    unclear = any(not same_json(seen[at], after_edit.get(at)) for at in strange)
+
+    def identity(item: Any) -> object:
+        return item_key(item, across_edits=True) or msgspec.json.encode(item, order="sorted")
+
+    placed: list[tuple[int | None, Any]] = []
+    for at, item in enumerate(new):
+        if at not in in_seen:
+            twin = next((each for each in unseen if identity(stored[each]) == identity(item)), None)
+            if twin is not None:
+                unseen.remove(twin)
+            placed.append((twin, item if twin is None else overlay(stored[twin], None, item, path)))
+        elif (source := in_stored.get(in_seen[at])) is not None:
+            placed.append((source, overlay(stored[source], seen[in_seen[at]], item, path)))
+    # Unnamed items, such as arguments, may be meant to add to an unseen list or to replace it.
+    if unclear or (unseen and not seen and not all(map(item_key, new))):
+        raise PermanentError(
+            printable(
+                f"{path} was changed, but was not read as it is stored; change it with "
+                "client.patch, or read the object with client.get and a class that has this field"
+            )
+        )
+    for source in unseen:
+        before = [at for at, (each, _) in enumerate(placed) if each is not None and each < source]
+        placed.insert(before[-1] + 1 if before else 0, (source, to_json(stored[source])))
+    return [item for _, item in placed]
 
 
 def item_origins(old: list[Any], new: list[Any]) -> dict[int, int]:

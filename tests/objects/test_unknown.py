@@ -6,6 +6,9 @@ import pytest
 from kubernetes_asyncio.client import V1Pod
 
 import controllerkit.objects as ck
+from controllerkit.errors import PermanentError
+from controllerkit.objects import _lineage
+from controllerkit.objects._unknown import overlay
 
 
 class Container(ck.Struct):
@@ -136,3 +139,50 @@ def test_defaults_of_the_class_are_not_written_unless_they_were_edited():
     assert updated(stored, lambda spec: None) == stored
     spec = updated(stored, lambda spec: setattr(spec.containers[1], "image", "new"))
     assert spec == {"containers": [{"name": "a"}, {"name": "b", "image": "new"}], "rules": None}
+
+
+def named(*names, **fields):
+    return [{"name": name, **fields} for name in names]
+
+
+@pytest.mark.parametrize(
+    ("stored", "seen", "new", "result"),
+    [
+        ({"a": 1, "b": 2}, {"a": 1}, {"c": 3}, {"b": 2, "c": 3}),
+        ({"m": {"a": 1}}, {}, {"m": {"b": 2}}, {"m": {"a": 1, "b": 2}}),
+        ({"m": {"a": 1, "b": 2}}, {"m": {"a": 1}}, {}, {"m": {"b": 2}}),
+        ({"m": {"a": 1}, "b": 2}, {"m": {"a": 1}}, {}, {"b": 2}),
+        ({"a": "secret"}, {"a": "***"}, {"a": "***", "b": 1}, {"a": "secret", "b": 1}),
+        ({"a": None}, {"m": {"made": 1}}, {"m": {"made": 1, "b": 2}}, {"a": None, "m": {"b": 2}}),
+        (named(*"abc", x=1), named("b"), named("b", y=2), [
+            *named("a", x=1), *named("b", x=1, y=2), *named("c", x=1)
+        ]),
+        (named(*"abc", x=1), named(*"bc"), named(*"cd"), [*named(*"ac", x=1), *named("d")]),
+        (named(*"ab", x=1), None, named("b", y=2), [*named("a", x=1), *named("b", x=1, y=2)]),
+        (["a", "b"], ["b"], ["b", "c"], ["a", "b", "c"]),
+    ],
+)  # fmt: skip
+def test_overlay_makes_the_edit_and_keeps_what_was_not_seen(stored, seen, new, result):
+    assert overlay(stored, seen, new) == result
+
+
+@pytest.mark.parametrize(
+    ("stored", "seen", "new"),
+    [(["a"], None, ["b"]), (named("a", x=1), [{"x": 1}], [{"x": 2}])],
+)
+def test_overlay_refuses_an_edit_that_it_cannot_place(stored, seen, new):
+    with pytest.raises(PermanentError, match=r"spec\.args was changed"):
+        overlay(*({"spec": {"args": each}} for each in (stored, seen, new)))
+
+
+def test_classes_of_an_object_are_remembered_for_as_long_as_a_copy_lives():
+    def read():
+        return json.loads('{"metadata": {"uid": "a-uid"}}')
+
+    narrow, whole = read(), read()
+    _lineage.note_classes(narrow, (App,))
+    narrow = copy.deepcopy(narrow)
+    for _ in range(20_000):
+        _lineage.note_classes(read(), (App,))
+    assert (_lineage.classes_of(narrow), _lineage.classes_of(whole)) == ((App,), ())
+    assert len(_lineage._known) < 10_000
