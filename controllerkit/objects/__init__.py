@@ -31,6 +31,7 @@ from controllerkit.objects._diff import (
 )
 from controllerkit.objects._encode import encode, to_dict, to_json
 from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
+from controllerkit.objects._files import read_at_most
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
 from controllerkit.objects._labels import Selector
@@ -105,6 +106,7 @@ __all__ = [
     "merge_patch",
     "metadata_of",
     "origins_of",
+    "read_at_most",
     "read_objects",
     "selected_value",
     "set_condition",
