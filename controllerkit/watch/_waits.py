@@ -7,9 +7,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from typing import Any, TypeVar, overload
 
 from controllerkit._tasks import call, deadline
+from controllerkit._text import printable
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of
+from controllerkit.kinds import Readiness, readiness
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of, to_dict
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._entry import Entry
 from controllerkit.watch._options import CacheOptions
@@ -17,6 +19,7 @@ from controllerkit.watch._stream import running
 
 T = TypeVar("T")
 
+_DELETED = "to be deleted"
 _MOST_STATES = 256  # Callbacks that fall further behind skip the oldest states.
 
 
@@ -26,6 +29,7 @@ class _Following:
     def __init__(self, client: Client, kind: Kind, key: Key, goal: str, last: Any = None) -> None:
         options = ListOptions.single(key)
         self.last = last
+        self.verdict: object = None  # What the predicate last returned.
         self.uid: str | None = metadata_of(last).uid if last is not None else None
         self._cache = Cache(client, CacheOptions(kind, options=options, compress=False))
         self._kind = kind
@@ -64,7 +68,7 @@ class _Following:
     def within(self, timeout: float | None) -> AbstractAsyncContextManager[object]:
         def overdue() -> WaitTimeout:
             message = f"timed out after {timeout:g} s waiting for {'; '.join(self._report())}"
-            return WaitTimeout(message, self.last)
+            return WaitTimeout(printable(message), self.last)
 
         return deadline(timeout, overdue)
 
@@ -74,10 +78,36 @@ class _Following:
         yield f'{cache.name} "{self._key.name if cluster_scoped else self._key}" {self._goal}'
         if cache.synced and not cache.entries():
             yield "it does not exist"
-        elif self.last is not None and (finalizers := metadata_of(self.last).finalizers):
-            yield f"its finalizers are {', '.join(finalizers)}"
+        elif self.last is not None:
+            yield from self._obstacles()
         if cache.error is not None:
             yield f"it cannot be watched: {cache.error}"
+        elif not cache.synced:
+            yield "the server has not answered"
+
+    def _obstacles(self) -> Iterator[str]:
+        metadata = metadata_of(self.last)
+        if self._goal != _DELETED:
+            # The predicate may have judged another object, such as one that this one names.
+            found = self.verdict if isinstance(self.verdict, Readiness) else readiness(self.last)
+            if not found:
+                state = "has failed" if found.failed else "is not ready"
+                yield f"it {state} ({found.reason}): {found}"
+        elif metadata.deletion_timestamp is None:
+            yield "it is not being deleted"
+        if metadata.finalizers:
+            yield f"its finalizers are {', '.join(metadata.finalizers)}"
+        if metadata.deletion_timestamp is not None:
+            # A Namespace or a CRD says in its conditions what is left in it.
+            yield from _remains(to_dict(self.last).get("status"))
+
+
+def _remains(status: Any) -> Iterator[str]:
+    conditions = status.get("conditions") if isinstance(status, dict) else None
+    for each in conditions if isinstance(conditions, list) else ():
+        holds = isinstance(each, dict) and each.get("status") == "True" and each.get("message")
+        if holds and str(each.get("type")).endswith(("Remaining", "Failure", "Terminating")):
+            yield str(each["message"])
 
 
 @overload
@@ -107,19 +137,23 @@ async def until(
     predicate: Callable[[Any], object],
     timeout: float | None = None,
 ) -> Any:
-    """Return the object once it exists and `predicate(obj)` is true, or raise `WaitTimeout`."""
+    """Return the object once it exists and `predicate(obj)` is true, or raise `WaitTimeout`.
+
+    The error says why the object is not ready, if it is not.
+    """
     following = _Following(client, kind, as_key(key, client.namespace), "to meet the condition")
     async with following.within(timeout), following.open():
         while True:
-            obj = await following.next()
-            if obj is not None and await call(predicate, obj):
-                return obj
+            if (obj := await following.next()) is not None:
+                following.verdict = await call(predicate, obj)
+                if following.verdict:
+                    return obj
 
 
 def _following_to_its_end(client: Client, obj: Any) -> tuple[_Following, Key]:
     key = Key.of(obj)
     key = as_key(key if key.namespace else key.name, client.namespace)
-    return _Following(client, kind_of(obj), key, "to be deleted", obj), key
+    return _Following(client, kind_of(obj), key, _DELETED, obj), key
 
 
 async def until_deleted(

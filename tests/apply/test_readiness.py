@@ -70,6 +70,26 @@ async def test_readiness_agrees_with_kubectl_through_a_rollout(
             await kube_client.delete("v1/Node", kube_namespace)
 
 
+async def test_an_on_delete_daemon_set_is_ready_with_its_old_pods(kube_client, kube_namespace):
+    obj = workload("DaemonSet", updateStrategy={"type": "OnDelete"})
+    pod = obj["spec"]["template"]["spec"]
+    pod["nodeSelector"] = {"test": kube_namespace}
+    async with Kubelet(kube_client, kube_namespace, node=kube_namespace):
+        labels = {"metadata": {"labels": {"test": kube_namespace}}}
+        await kube_client.patch("v1/Node", kube_namespace, labels)
+        try:
+            await kube_client.apply(obj)
+            await ck.until(
+                kube_client, "ds", "web", lambda ds: ds["status"].get("numberAvailable"), 60
+            )
+            pod["containers"][0]["image"] = "web:2"
+            await kube_client.apply(obj)
+            found = ck.readiness(await ck.until(kube_client, "ds", "web", ck.readiness, 60))
+            assert str(found).startswith("0 of 1 Pods are updated; the others are replaced")
+        finally:
+            await kube_client.delete("v1/Node", kube_namespace)
+
+
 def of(kind, spec=None, generation=1, **status):
     api_version, _, name = kind.rpartition("/")
     metadata = {"name": "x", "generation": generation}
@@ -88,11 +108,55 @@ CRASHING = [{"name": "a", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]
 OVERDUE = [{"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}]
 PARTITIONED = {"replicas": 3, "updateStrategy": {"rollingUpdate": {"partition": 2}}}
 OUTDATED = [{"type": "Ready", "status": "True", "observedGeneration": 1}]
+ON_DELETE = {"replicas": 2, "updateStrategy": {"type": "OnDelete"}}
+CLAIM, LOCAL = "v1/PersistentVolumeClaim", {"storageClassName": "local"}
+ON_A_NODE = {"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "a"}}}
+GATED = {"readinessGates": [{"conditionType": "Registered"}]}
+
+
+def seen(kind, spec, **status):
+    return of(f"apps/v1/{kind}", spec, observedGeneration=1, **status)
 
 
 @pytest.mark.parametrize(
     ("obj", "expected"),
     [
+        (seen("Deployment", {"paused": True}), "Paused"),
+        (seen("Deployment", {"paused": True}, replicas=2, updatedReplicas=1), "Paused"),
+        (seen("Deployment", {"paused": True}, replicas=1, updatedReplicas=1), "RollingOut"),
+        (seen("Deployment", {"paused": True, "replicas": 0}), "Ready"),
+        (
+            seen(
+                "Deployment", {"paused": True}, replicas=1, updatedReplicas=1, availableReplicas=1
+            ),
+            "Ready",
+        ),
+        (
+            seen("Deployment", {"replicas": 0}, replicas=1, updatedReplicas=1, availableReplicas=1),
+            "RollingOut",
+        ),
+        (seen("Deployment", {}, conditions=conditions(ReplicaFailure=True)), "ReplicaFailure"),
+        (seen("StatefulSet", ON_DELETE, replicas=2, readyReplicas=2), "Ready"),
+        (seen("StatefulSet", ON_DELETE, replicas=2, readyReplicas=1), "RollingOut"),
+        (seen("StatefulSet", {"replicas": 0}), "Ready"),
+        (seen("StatefulSet", {"replicas": 0}, replicas=1, readyReplicas=1), "RollingOut"),
+        (seen("DaemonSet", ON_DELETE, desiredNumberScheduled=2, numberAvailable=2), "Ready"),
+        (seen("DaemonSet", ON_DELETE, desiredNumberScheduled=2, numberAvailable=1), "RollingOut"),
+        (seen("DaemonSet", {}, desiredNumberScheduled=2, numberAvailable=2), "RollingOut"),
+        (seen("DaemonSet", {}, desiredNumberScheduled=0), "Ready"),
+        (of(JOB, {"suspend": True}), "Suspended"),
+        (of(JOB, {"parallelism": 0}), "Suspended"),
+        (of("batch/v1/CronJob", {"suspend": True}), "Ready"),
+        (of(POD, {"schedulingGates": [{"name": "quota"}]}), "SchedulingGated"),
+        (of(POD, GATED, conditions=conditions(ContainersReady=True)), "ReadinessGatesNotReady"),
+        (of(POD, GATED, conditions=conditions(ContainersReady=False)), "PodNotReady"),
+        (of(CLAIM, LOCAL, phase="Pending"), "WaitForFirstConsumer"),
+        (of(CLAIM, LOCAL, phase="Pending") | ON_A_NODE, "NotBound"),
+        (of(CLAIM, LOCAL | {"volumeName": "a"}, phase="Pending"), "NotBound"),
+        (of(THING, {"suspend": True}, observedGeneration=-1), "Suspended"),
+        (of(THING, {"paused": True}, conditions=conditions(Ready=False)), "Paused"),
+        (of(THING, {"paused": True}, conditions=conditions(Ready=True)), "Ready"),
+        (of(THING, {"paused": True}, conditions=conditions(Stalled=True)), "failed Stalled"),
         (None, "NotFound"),
         (of("v1/ConfigMap"), "Ready"),
         (of("v1/ConfigMap") | {"metadata": {"deletionTimestamp": "now"}}, "Terminating"),

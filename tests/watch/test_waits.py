@@ -8,6 +8,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.watch import State, _reflector, _waits
+from tests.apply.support import workload
 from tests.support import eventually
 from tests.watch.support import HOLD, MAPS, config_map, ours, release, set_data, summary
 
@@ -78,6 +79,27 @@ async def test_a_timeout_says_that_the_object_is_missing_and_cannot_be_watched(
     error = await timed_out(wait, lambda: len(proxy.sent(verb="watch")) > 5, monkeypatch)
     assert 'v1/Node "missing" to meet the condition; it does not exist; it cannot be' in str(error)
     assert ("etcd is ill" in str(error), error.last) == (True, None)
+
+
+@pytest.mark.parametrize("as_bool", [False, True])
+async def test_a_timeout_says_why_the_object_is_not_ready(kube_client, monkeypatch, as_bool):
+    await kube_client.create(workload(paused=True))
+    reasons = []
+
+    def is_ready(obj):
+        found = ck.readiness(obj)
+        reasons.append(found.reason)
+        return found.ready if as_bool else found
+
+    wait = ck.until(kube_client, "deploy", "web", is_ready, timeout=600)
+    error = await timed_out(wait, lambda: "Paused" in reasons, monkeypatch)
+    assert str(error).endswith("not ready (Paused): it is paused, with 0 of 1 replicas updated")
+
+
+async def test_a_timeout_says_that_nobody_has_deleted_the_object(kube_client, monkeypatch):
+    obj, states = await kube_client.create(config_map("a")), []
+    wait = ck.until_deleted(kube_client, obj, states.append, timeout=600)
+    assert "it is not being deleted" in str(await timed_out(wait, lambda: states, monkeypatch))
 
 
 async def test_a_predicate_s_own_error_passes_unchanged(kube_client):
