@@ -5,7 +5,7 @@ that only until the server passes the cache's version again, so the first to not
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -91,12 +91,12 @@ class History:
                 on_rewind()
 
 
-_histories: WeakValueDictionary[tuple[int, str], History] = WeakValueDictionary()
+_histories: WeakValueDictionary[tuple[int, Hashable], History] = WeakValueDictionary()
 
 
-def history_of(server: str) -> History:
-    """The history of this address. It lasts for as long as someone holds it."""
-    key = (id(asyncio.get_running_loop()), server)
+def history_of(route: Hashable) -> History:
+    """The history of the cluster that `route` reaches. It lasts for as long as someone holds it."""
+    key = (id(asyncio.get_running_loop()), route)
     if (history := _histories.get(key)) is None:
         history = _histories[key] = History()
     return history

@@ -87,6 +87,7 @@ class Cache:
         self._leave_handlers: list[LeaveHandler] = []
         self._handlers = Handlers(lambda: self.name)
         self.subscribe = self._handlers.subscribe
+        self.vanishing = Handlers(lambda: self.name)
         self._observers: list[Callable[[], None]] = []
         self._tasks: Supervisor[NamespaceInformer] = Supervisor(self._crashed)
         self._timers: Supervisor[str] = Supervisor()
@@ -219,6 +220,15 @@ class Cache:
         """Call `handler` whenever namespaces have left the scope, until the result is called."""
         self._leave_handlers.append(handler)
         return lambda: self._leave_handlers.remove(handler)
+
+    def observe_vanished(self, handler: Callable[[Entry], None]) -> Callable[[], None]:
+        """Call `handler` when the watch reports the end of an object that still had finalizers.
+
+        That is one that was never marked as terminating. The handler gets its last state, before
+        other handlers hear of the deletion. A deletion that only a list shows is not reported.
+        A watch with a selector reports an object that stops matching in the same way.
+        """
+        return self.vanishing.subscribe(lambda _, last: handler(last) if last else None)
 
     def check(self) -> None:
         """Raise if the cache has stopped, or if a part of it cannot be kept current."""

@@ -18,6 +18,7 @@ from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
 from controllerkit.watch._comparison import Comparison
 from controllerkit.watch._entry import Entry, EntryMaker, Header, header_of
+from controllerkit.watch._handlers import Handlers
 from controllerkit.watch._listing import Receiver
 from controllerkit.watch._reflector import Reflector, State
 from controllerkit.watch._source import ServerSource, Source
@@ -57,6 +58,7 @@ class Target(Protocol):
     name: str
     store: Store
     maker: EntryMaker
+    vanishing: Handlers
 
     def set_resource(self, resource: ApiResource) -> None: ...
 
@@ -209,6 +211,8 @@ class NamespaceInformer:
             if ahead or event.type == "DELETED":
                 header = header_of(members)
                 key = Key(header.namespace, header.name)
+                if event.type == "DELETED" and header.finalizers and not header.deletion_timestamp:
+                    self._cache.vanishing.tell(None, self._cache.maker.make(dict(members), header))
                 if version_number(header.resource_version) <= ahead.get(key, -1):
                     continue
                 if event.type == "DELETED":

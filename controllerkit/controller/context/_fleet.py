@@ -72,7 +72,7 @@ class FleetViews:
         view = self._views[cluster.name] = ClusterView(
             cluster, home.manager, home.schedule, home.tracker
         )
-        view.owns, view.others = home.owns, self
+        view.owns, view.others, view.has_name = home.owns, self, home.has_name
         view.has_finalizer, view.named_namespaces = home.has_finalizer, home.named_namespaces
         return view
 

@@ -74,6 +74,7 @@ class ClusterView:
         self.own: Cache | None = None
         self.owns: tuple[Kind, ...] = ()
         self.has_finalizer = False
+        self.has_name = True  # Whether the manager or the controller was given one.
         self.named_namespaces: frozenset[str] = frozenset()  # By the controller's `options`.
         self.deleted: Container[Key] = ()  # Own keys outside the scope that are known to be gone.
         self.held: list[Cache] = []
