@@ -35,6 +35,7 @@ from controllerkit.objects._files import read_at_most
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
 from controllerkit.objects._labels import Selector
+from controllerkit.objects._lineage import classes_of
 from controllerkit.objects._manifests import load_yaml, origins_of, read_objects
 from controllerkit.objects._meta import (
     LabelSelector,
@@ -47,7 +48,7 @@ from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_co
 from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
 from controllerkit.objects._struct import Struct, field
-from controllerkit.objects._unknown import item_origins, keep_unknown
+from controllerkit.objects._unknown import item_origins, keep_unknown, overlay
 from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import first_document
 
@@ -85,6 +86,7 @@ __all__ = [
     "changed_paths",
     "check_conditions",
     "check_versions",
+    "classes_of",
     "crd",
     "crd_name",
     "decoder",
@@ -106,7 +108,11 @@ __all__ = [
     "merge_patch",
     "metadata_of",
     "origins_of",
+<<<<<<< ours
     "read_at_most",
+=======
+    "overlay",
+>>>>>>> theirs
     "read_objects",
     "selected_value",
     "set_condition",

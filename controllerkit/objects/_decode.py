@@ -14,6 +14,7 @@ from controllerkit.objects._encode import to_dict
 from controllerkit.objects._inline import gatherer
 from controllerkit.objects._keys import GVK, not_an_object
 from controllerkit.objects._kinds import Kind, gvk_of
+from controllerkit.objects._lineage import classes_of, note_classes
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, read_model
@@ -125,7 +126,9 @@ def from_dict(kind: Kind, data: Mapping[str, Any]) -> Any:
     for field, wanted in (("kind", gvk.kind), ("apiVersion", gvk.api_version)) if gvk else ():
         if (found := data.get(field) or wanted) != wanted:
             raise DecodeError(printable(f'the object is no {gvk}: its {field} is "{found}"'))
-    return decode(msgspec.json.encode(to_dict(data)))
+    obj = decode(msgspec.json.encode(to_dict(data)))
+    note_classes(obj, classes_of(data))
+    return obj
 
 
 def metadata_of(obj: Any) -> ObjectMeta:

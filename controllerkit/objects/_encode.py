@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from controllerkit.objects._keys import not_an_object
+from controllerkit.objects._lineage import note_classes
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import is_model, model_gvk
@@ -151,10 +152,12 @@ def to_dict(obj: Any) -> dict[str, Any]:
         raise ValueError("the object contains itself, or is nested too deeply") from None
     if isinstance(obj, Resource):
         declaration_of(type(obj))
+        note_classes(result, (type(obj),))
     elif not is_struct and is_model(type(obj)):
         with contextlib.suppress(TypeError):  # Only a top-level model has a kind.
             gvk = model_gvk(type(obj))
             result = {"apiVersion": gvk.api_version, "kind": gvk.kind, **result}
+            note_classes(result, (type(obj),))
     return result
 
 
