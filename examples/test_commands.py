@@ -25,7 +25,17 @@ def manifests_of(example, namespace):
 
 
 @pytest.mark.parametrize(
-    "example", ["labeler", "database", "backup", "replicator", "gitops", "sync", "lifespan"]
+    "example",
+    [
+        "labeler",
+        "database",
+        "backup",
+        "replicator",
+        "gitops",
+        "sync",
+        "lifespan",
+        "providers",
+    ],
 )
 async def test_the_server_accepts_the_manifests(example, kube_client, kube_namespace):
     manifests = manifests_of(example, kube_namespace)

@@ -8,7 +8,7 @@ from controllerkit.admission._hooks import Hook
 from controllerkit.admission._review import Admission
 from controllerkit.admission._traffic import Traffic
 from controllerkit.manager import Manager, Sample
-from controllerkit.objects import Kind
+from controllerkit.objects import Kind, Resource
 
 _FAILURES_SHOWN = 10
 
@@ -22,6 +22,10 @@ class Endpoints:
         self.conversion = Conversion(converters)
         self.converts = bool(self.conversion.kinds)
         self.reads: Sequence[Kind] = tuple(dict.fromkeys(k for hook in hooks for k in hook.reads))
+        self.reviews: Sequence[Kind] = [hook.kind for hook in hooks]
+        self.versions: Sequence[Sequence[type[Resource]]] = [
+            list(each.classes) for each in self.conversion.kinds.values()
+        ]
         self.manager: Manager | None = None
         self._hooks = hooks
         self._traffic: list[Traffic] = []

@@ -72,7 +72,7 @@ class Webhooks(WebhookServer):
     @property
     def versions(self) -> list[list[type[Resource]]]:
         """The classes of each converted kind, with its hub first."""
-        return [list(each.classes) for each in self._paths.conversion.kinds.values()]
+        return [list(classes) for classes in self._paths.versions]
 
     def definitions(self, client_config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The CRD of each converted kind, which calls the `url` or `service` of `client_config`."""

@@ -33,7 +33,7 @@ _pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 @click.option("--replicas", type=int, default=1, help="More than 1 needs a lease or shards.")
 @click.option("--name", metavar="NAME", help="Names the objects. By default the manager's name.")
 @click.option("--kind", "kinds", multiple=True, metavar="KIND", help="A kind for the builder.")
-@click.option("--crd", "crds", multiple=True, metavar="KIND", help="Print only these CRDs.")
+@click.option("--crd", "crds", multiple=True, metavar="KIND", help="A CRD besides those of crds=.")
 @click.option("--no-crds", is_flag=True, help="Print no CRDs.")
 @_pairs_option("-e", "--env", metavar="NAME=VALUE", help="An environment variable.")
 @click.option("--env-from", multiple=True, metavar="SOURCE", help="secret/NAME or configmap/NAME.")
@@ -60,9 +60,9 @@ def command(
 ) -> None:
     """Print an operator's CRDs, RBAC, Deployment and webhook configurations.
 
-    It needs no cluster. The operator is named as for `controllerkit run`. The container runs the
-    image's own command, unless one follows `--`. --kind, --crd, --env and --env-from may be
-    repeated.
+    It needs no cluster. The operator is found as by `controllerkit run`, and its manager needs a
+    name. The CRDs are those of the manager's crds=. The container runs the image's own command,
+    unless one follows `--`. --kind, --crd, --env and --env-from may be repeated.
 
     \b
     Example:

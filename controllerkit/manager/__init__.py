@@ -21,6 +21,7 @@ from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
 
 if TYPE_CHECKING:
+    from controllerkit.manager.crds._classes import CustomKinds
     from controllerkit.manager.observability._address import parse_address
     from controllerkit.manager.rbac._check import user_of, wait_until_granted
     from controllerkit.manager.rbac._roles import Catalogue, Roles
@@ -29,6 +30,7 @@ else:
     # The layers above use these. An operator's start should not pay for importing them.
     _LAZY = {
         "Catalogue": "rbac._roles",
+        "CustomKinds": "crds._classes",
         "Roles": "rbac._roles",
         "declared_kinds": "rbac._rules",
         "user_of": "rbac._check",
@@ -44,6 +46,7 @@ else:
 
 __all__ = [
     "Catalogue",
+    "CustomKinds",
     "Explanation",
     "Fleet",
     "Health",

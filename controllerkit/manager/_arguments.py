@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from controllerkit.objects import ListOptions, as_key
+from controllerkit.objects import ListOptions, Resource, as_key, kind_info
 from controllerkit.watch import CacheOptions
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -29,6 +29,23 @@ def checked_caches(caches: Iterable[CacheOptions]) -> tuple[CacheOptions, ...]:
     for each in found:
         check_type("caches", each, CacheOptions)
     return found
+
+
+def checked_crds(crds: Iterable[type[Resource]] | None) -> tuple[type[Resource], ...] | None:
+    if crds is None:
+        return None
+    if isinstance(crds, str) or not isinstance(crds, Iterable):
+        raise TypeError("crds is a list of Resource classes: write crds=[...]")
+    found = tuple(crds)
+    for cls in found:
+        if not (isinstance(cls, type) and issubclass(cls, Resource) and (info := kind_info(cls))):
+            what = cls.__name__ if isinstance(cls, type) else f"a {type(cls).__name__}"
+            raise TypeError(f"crds takes the Resource classes of this operator's kinds, not {what}")
+        from controllerkit.kinds import lookup
+
+        if lookup(cls):
+            raise ValueError(f"{info.gvk} is built into Kubernetes, so it cannot be in crds")
+    return tuple(dict.fromkeys(found))
 
 
 def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:

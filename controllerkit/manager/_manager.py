@@ -33,6 +33,7 @@ from controllerkit.manager._arguments import (
     check_name,
     check_type,
     checked_caches,
+    checked_crds,
     checked_namespaces,
     checked_scope,
 )
@@ -48,7 +49,7 @@ from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
-from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
+from controllerkit.objects import GVK, Key, Kind, ListOptions, Resource, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
@@ -72,6 +73,9 @@ class Manager:
     cluster when it first needs one. An event loop that is blocked for `block_timeout` seconds
     gives up its Leases and fails `/healthz`.
 
+    `crds` are the classes of the kinds that this operator defines. `controllerkit manifests` prints
+    their CRDs, and the manager warns at its start if an installed one would drop their fields.
+
     A cache has `sync_timeout` seconds to fill at the start, and running reconciles have
     `drain_timeout` to finish at the end. `started_at` is when the manager was entered, in UTC, or
     `None`. A manager runs once, but its controllers can run again in another.
@@ -82,6 +86,7 @@ class Manager:
         *runnables: Any,
         client: Client | None = None,
         name: str | None = None,
+        crds: Iterable[type[Resource]] | None = None,
         namespaces: Iterable[str] | ListOptions | None = None,
         caches: Iterable[CacheOptions] = (),
         builder: Builder | None = None,
@@ -119,6 +124,7 @@ class Manager:
             parse_address(http)
         self.name = "controllerkit" if name is None else name
         self.has_name = name is not None
+        self.crds = checked_crds(crds)
         self.runnables = runnables
         self._scope = checked_scope(namespaces)
         self.fleet = fleet
@@ -360,6 +366,12 @@ class Manager:
         await self._group.start(self.runnables, self._initial_sync)
         if self._replicas is not None:
             self._background.spawn("replicas", self._replicas.run())
+        if self.crds and self._has_server and self._phase is ManagerPhase.STARTING:
+            from controllerkit.manager.crds._check import check_crds
+
+            # Nothing waits for this but the test kit's `settle`.
+            check = self._operations.spawn(next(self._numbers), check_crds(self.client, self.crds))
+            check.add_done_callback(_log_unawaited_failure)
 
     def _check_running(self, *also: ManagerPhase) -> None:
         if self._phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING, *also):

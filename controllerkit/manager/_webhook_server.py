@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from controllerkit._metrics import Histogram
-from controllerkit.objects import Kind
+from controllerkit.objects import Kind, Resource
 
 Sample = tuple[str, dict[str, str], float | Histogram]  # A metric's name, labels and value.
 
@@ -16,6 +16,10 @@ class WebhookEndpoints(Protocol):
     converts: bool
     #: The kinds that its hooks read. They are cached before the manager is ready.
     reads: Sequence[Kind]
+    #: The kinds that its hooks are called about.
+    reviews: Sequence[Kind]
+    #: The classes of each kind that it converts, conversion hub first.
+    versions: Sequence[Sequence[type[Resource]]]
     #: The manager sets this before it enters the server.
     manager: Any
 

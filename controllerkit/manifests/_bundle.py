@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager, Roles
 from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._folder import write_folder
@@ -55,8 +56,9 @@ async def generate(
     """Make the CRDs, RBAC, Deployment and webhook configurations of a manager that is not running.
 
     `name` names the objects, by default after the manager. `command` replaces the image's own.
-    `kinds` are those that the manager's builder may be given. `crds` names the classes that get a
-    CRD; by default those that are reconciled or converted, and the others of their API groups.
+    `kinds` are those that the manager's builder may be given. `crds` names kinds that get a CRD
+    besides the manager's own `crds`, and with `crds=[]` none does. It raises `ConfigError` for a
+    manager without a name, or if neither says whether a reconciled custom kind is the operator's.
     `env`, `requests` and `limits` are the container's, and `env_from` takes more variables from
     each `"secret/NAME"` or `"configmap/NAME"`. With `fleet`, the objects are those for each
     cluster of the manager's fleet: a service account, its roles, and the CRDs reconciled there.
@@ -68,6 +70,11 @@ async def generate(
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
     if isinstance(command, str) or isinstance(crds, str) or isinstance(env_from, str):
         raise TypeError("command, crds and env_from are lists of strings")
+    if not manager.has_name:
+        raise ConfigError(
+            "the manager has no name, so it could not be told from another operator; write "
+            'ck.Manager(..., name="my-operator"), or name="controllerkit" if it is deployed already'
+        )
     if name is None:
         name = re.sub("[_.]", "-", manager.name.lower())
     if not _NAME.fullmatch(name):
@@ -90,7 +97,7 @@ async def generate(
     servers = Servers(install, roles, manager.namespaces or None)
     notes: list[str] = []
     objects = [
-        *definitions(roles, servers, crds, notes),
+        *definitions(manager, roles, servers, crds, notes),
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": install.metadata()},
         *roles.objects(name),
     ]

@@ -11,9 +11,8 @@ from controllerkit.objects import Kind, KindInfo, Resource, crd_name
 
 
 class Converted(NamedTuple):
-    """A kind that has converters: its classes, conversion hub first, and its CRD's settings."""
+    """The settings of the CRD of a kind that has converters."""
 
-    classes: list[type[Resource]]
     address: Json
     annotations: dict[str, str]
 
@@ -29,7 +28,7 @@ class Servers:
         self.kinds: list[Kind] = []
         self.listeners: list[Listener] = []
         self.configurations: list[Json] = []
-        self.converted: list[Converted] = []
+        self.converted: dict[str, Converted] = {}
         self._install = install
         self._catalogue = roles.catalogue
         self._admitting: list[Listener] = []
@@ -84,7 +83,9 @@ class Servers:
             return {"service": {"namespace": home, "name": service, "port": server.port}}
 
         for classes in kinds:
-            self.converted.append(Converted(classes, address(install.conversion_name), inject))
+            self.converted[crd_name(classes[0])] = Converted(
+                address(install.conversion_name), inject
+            )
         configurations = server.configurations(
             f"{install.name}{suffix}.{home}",
             address(install.webhooks_name),

@@ -15,13 +15,14 @@ from controllerkit._tasks import deadline, finish
 from controllerkit.admission import Webhooks
 from controllerkit.client import Client
 from controllerkit.errors import ApiError, ConfigError, WaitTimeout
-from controllerkit.manager import Manager
-from controllerkit.objects import kind_of
+from controllerkit.manager import CustomKinds, Manager
+from controllerkit.objects import crd, kind_of
 from controllerkit.testing._assets import require_extra
 from controllerkit.testing._install import install
 
 Json = dict[str, Any]
 
+_CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"
 _HOST = "127.0.0.1"
 _PROBE = "controllerkit.dev/webhook-probe"
 _TIMEOUT_SECONDS = 60
@@ -41,6 +42,9 @@ async def register_webhooks(
     certificate and a free port on loopback, the CRD of each converted kind is installed with all
     its versions, and the admission hooks are in force when the block starts. They are registered
     as `name`, for `namespaces`: by default the manager's. Leaving removes them; the CRDs stay.
+
+    If the manager has `crds`, a converted kind that is not among them keeps its installed CRD, of
+    which only the conversion webhook is set.
     """
     if not isinstance(target, Manager | Webhooks):
         raise TypeError(f"expected a Manager or Webhooks, not {type(target).__name__}")
@@ -59,7 +63,7 @@ async def register_webhooks(
     try:
         for number, server in enumerate(servers, 1):
             address = _give_address(stack, server)
-            await install(client, *server.definitions(address))
+            await _install_converted(client, target, server, address)
             kinds = {hook.kind: await client.resolve(hook.kind) for hook in server.hooks}
             for configuration in server.configurations(
                 name if number == 1 else f"{name}-{number}",
@@ -71,6 +75,29 @@ async def register_webhooks(
         yield
     finally:
         await finish(stack.aclose())
+
+
+async def _install_converted(
+    client: Client, target: Manager | Webhooks, server: Webhooks, address: Json
+) -> None:
+    """Install the CRDs of the converted kinds. One that is not ours only gets our address."""
+    ours: dict[str, list[Any]] | None = None
+    if isinstance(target, Manager) and target.crds is not None:
+        kinds = CustomKinds(target.runnables)
+        ours = kinds.versions(kinds.with_other_versions(target.crds))
+    for definition in server.definitions(address):
+        name = definition["metadata"]["name"]
+        if ours is None or name in ours:
+            await install(client, crd(*ours[name], conversion=address) if ours else definition)
+        elif await client.get(_CRD, name) is None:
+            raise ConfigError(
+                f"{name} is converted but not installed; add its class to the manager's crds=, "
+                "or install its CRD first"
+            )
+        else:
+            conversion = definition["spec"]["conversion"]
+            change = {"op": "add", "path": "/spec/conversion", "value": conversion}
+            await client.patch(_CRD, name, [change], "json")
 
 
 def _give_address(stack: AsyncExitStack, server: Webhooks) -> Json:

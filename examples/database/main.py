@@ -165,4 +165,4 @@ def manager(**overrides: Any) -> ck.Manager:
         "lease": ck.Lease("database-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
     }
-    return ck.Manager(databases, **settings | overrides)
+    return ck.Manager(databases, crds=[Database], **settings | overrides)

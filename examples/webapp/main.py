@@ -93,4 +93,4 @@ def manager(**overrides: Any) -> ck.Manager:
         "lease": ck.Lease("webapp-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
     }
-    return ck.Manager(apps, **settings | overrides)
+    return ck.Manager(apps, crds=[WebApp], **settings | overrides)

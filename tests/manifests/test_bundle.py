@@ -33,8 +33,12 @@ def hook(old, new, request):
 def operator(**settings):
     points = ck.Controller(Point, reconcile, owns=[Secret], reads=[Node, Plane, Foreign])
     webhooks = Webhooks(Validator(Point, hook), Mutator("pods", hook))
-    defaults = {"name": "Geo_Op", "http": ":8080", "lease": ck.Lease("geo")}
+    defaults = {"name": "Geo_Op", "crds": [Point, Plane], "http": ":8080", "lease": ck.Lease("geo")}
     return ck.Manager(points, webhooks, **defaults | settings)
+
+
+def named(*runnables, **settings):
+    return ck.Manager(*runnables, name="op", **settings)
 
 
 async def by_kind(manager, **options):
@@ -105,7 +109,7 @@ async def test_probes_and_the_grace_period_follow_the_manager():
     assert container["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": "http"}
     assert container["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": "http"}
     assert container["command"] == ["run", "$$(A)"]
-    plain = await by_kind(ck.Manager(ck.Controller(Point, reconcile), drain_timeout=100))
+    plain = await by_kind(named(ck.Controller(Point, reconcile), crds=[], drain_timeout=100))
     pod = plain["Deployment"]["spec"]["template"]["spec"]
     assert pod["terminationGracePeriodSeconds"] == 110
     assert "lifecycle" not in pod["containers"][0]
@@ -123,23 +127,45 @@ async def test_without_a_lease_two_replicas_never_run_together():
     assert found["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
     with pytest.raises(ck.ConfigError, match="2 replicas would all do the same work"):
         await by_kind(operator(lease=None), replicas=2)
-    only_hooks = await by_kind(ck.Manager(Webhooks(Validator(Secret, hook))), replicas=2)
+    only_hooks = await by_kind(named(Webhooks(Validator(Secret, hook))), replicas=2)
     assert only_hooks["Deployment"]["spec"]["strategy"] == {"type": "RollingUpdate"}
 
 
-async def test_another_projects_crd_is_printed_only_when_named():
-    async def crds(**options):
-        made = await generate(operator(), image="x", namespace="home", **options)
-        names = [each["spec"]["names"]["kind"] for each in made.objects if "Custom" in each["kind"]]
-        return names, made.notes
+async def crds_of(manager, **options):
+    made = await generate(manager, image="x", namespace="home", **options)
+    return [each["spec"]["names"]["kind"] for each in made.objects if "Custom" in each["kind"]]
 
-    names, [note] = await crds()
-    assert names == ["Point", "Plane"]
-    assert note.startswith("no CRD for other.example.com/v1/Foreign")
-    assert await crds(crds=["Foreign"]) == (["Foreign"], [])
-    assert await crds(crds=[]) == ([], [])
+
+async def test_only_the_crds_that_are_named_are_printed():
+    assert await crds_of(operator(crds=[Point])) == ["Point"]
+    assert await crds_of(operator(crds=[Point]), crds=["Foreign", "Point"]) == ["Foreign", "Point"]
+    assert await crds_of(operator(crds=None), crds=["Plane"]) == ["Plane"]
+    assert await crds_of(operator(), crds=[]) == []
+    assert await crds_of(operator(crds=[])) == []
+    assert await crds_of(named(crds=[Plane])) == ["Plane"]
+    assert await crds_of(named(ck.Controller(Secret, print, reads=[Foreign]))) == []
     with pytest.raises(ck.ConfigError, match='did you mean "Point"'):
-        await crds(crds=["Pointt"])
+        await crds_of(operator(), crds=["Pointt"])
+
+
+async def test_a_class_that_may_be_another_projects_is_refused_with_the_step():
+    with pytest.raises(ck.ConfigError, match=r"crds=\[Point, Plane\]\) or with --crd, or pass"):
+        await crds_of(operator(crds=None))
+
+
+async def test_a_crd_goes_to_the_clusters_that_use_its_kind():
+    there = ck.Controller(Plane, reconcile, per_cluster=True)
+    manager = named(ck.Controller(Point, reconcile), there, fleet=ck.Fleet(), crds=[Point, Plane])
+    assert await crds_of(manager) == ["Point"]
+    assert await crds_of(manager, fleet=True) == ["Plane"]
+
+
+@pytest.mark.parametrize("options", [{}, {"name": "other"}])
+async def test_a_manager_without_a_name_is_refused_with_the_step(options):
+    with pytest.raises(ck.ConfigError, match='or name="controllerkit" if it is deployed already'):
+        await by_kind(operator(name=None), **options)
+    found = await by_kind(operator(name="controllerkit"))
+    assert found["Deployment"]["metadata"]["name"] == "controllerkit"
 
 
 async def test_two_versions_of_a_kind_do_not_overwrite_each_other():
@@ -152,13 +178,15 @@ async def test_two_versions_of_a_kind_do_not_overwrite_each_other():
     class Rival(Plane):
         width: int = 1
 
-    found = await by_kind(ck.Manager(ck.Controller(Next, print, reads=[Plane])))
+    found = await by_kind(named(ck.Controller(Next, print, reads=[Plane]), crds=[Next]))
     versions = found["CustomResourceDefinition"]["spec"]["versions"]
     assert [(each["name"], each["storage"]) for each in versions] == [("v2", True), ("v1", False)]
     with pytest.raises(ck.ConfigError, match="schemas of Plane and Wider differ"):
-        await by_kind(ck.Manager(ck.Controller(Plane, print, reads=[Wider])))
+        await by_kind(named(ck.Controller(Plane, print, reads=[Wider]), crds=[Plane]))
     with pytest.raises(ck.ConfigError, match=r"two classes define planes\.manifests"):
-        await by_kind(ck.Manager(ck.Controller(Plane, print, reads=[Rival])))
+        await by_kind(named(ck.Controller(Plane, print, reads=[Rival])), crds=["Plane"])
+    found = await by_kind(named(ck.Controller(Plane, print, reads=[Rival]), crds=[Rival]))
+    assert found["CustomResourceDefinition"] == ck.crd(Rival)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +200,7 @@ async def test_two_versions_of_a_kind_do_not_overwrite_each_other():
 )
 async def test_webhooks_that_could_not_work_in_a_cluster_are_refused(webhooks, message):
     with pytest.raises(ck.ConfigError, match=message):
-        await by_kind(ck.Manager(webhooks, http=":8080"))
+        await by_kind(named(webhooks, http=":8080"))
 
 
 async def test_the_selector_and_the_webhooks_names_never_change():
@@ -188,6 +216,6 @@ async def test_the_selector_and_the_webhooks_names_never_change():
 
 
 async def test_a_builder_that_returns_no_controllers_is_an_error_not_missing_rules():
-    manager = ck.Manager(builder=lambda manager, gvks: None)
+    manager = named(builder=lambda manager, gvks: None)
     with pytest.raises(ck.ConfigError, match="a builder returns controllers, not NoneType"):
         await generate(manager, image="op:1", namespace="ops", kinds=["v1/Pod"])

@@ -16,6 +16,10 @@ async def reconcile(key, ctx):
     return None
 
 
+def named(*runnables, **settings):
+    return ck.Manager(*runnables, name="op", crds=[], **settings)
+
+
 async def granted(manager, **options):
     """The verbs, by the role's namespace (`*` for the cluster) and the resource."""
     made = await generate(manager, image="operator", namespace="home", **options)
@@ -28,7 +32,7 @@ async def granted(manager, **options):
 
 
 async def test_a_callback_without_a_context_only_reads():
-    assert await granted(ck.Manager(ck.Controller("deploy", print))) == {"* deployments": READ}
+    assert await granted(named(ck.Controller("deploy", print))) == {"* deployments": READ}
 
 
 async def test_namespaces_give_roles_and_cluster_scoped_kinds_a_cluster_role():
@@ -40,7 +44,7 @@ async def test_namespaces_give_roles_and_cluster_scoped_kinds_a_cluster_role():
         watches=[ck.Watch(Secret, print, options=ck.ListOptions(namespace="vault"))],
         finalizer=ck.Finalizer("example.com/x", reconcile),
     )
-    manager = ck.Manager(controller, namespaces=["a"], lease=ck.Lease("op"))
+    manager = named(controller, namespaces=["a"], lease=ck.Lease("op"))
     assert await granted(manager) == {
         "* nodes": READ,
         "a deployments": f"{READ} patch",
@@ -54,13 +58,13 @@ async def test_namespaces_give_roles_and_cluster_scoped_kinds_a_cluster_role():
 
 
 async def test_events_of_a_cluster_scoped_kind_are_allowed_in_default():
-    found = await granted(ck.Manager(ck.Controller(Namespace, reconcile), namespaces=["a"]))
+    found = await granted(named(ck.Controller(Namespace, reconcile), namespaces=["a"]))
     assert found["default events"] == "create patch"
 
 
 @pytest.mark.parametrize(("kind", "has_status"), [("pods", True), ("cm", False), (Zone, False)])
 async def test_only_a_kind_with_a_status_gets_that_subresource(kind, has_status):
-    found = await granted(ck.Manager(ck.Controller(kind, reconcile)))
+    found = await granted(named(ck.Controller(kind, reconcile)))
     assert any(name.endswith("/status") for name in found) == has_status
 
 
@@ -73,7 +77,7 @@ async def test_extra_rules_go_where_their_resources_live():
         {"apiGroups": [""], "resources": ["pods/eviction", "nodes/status"], "verbs": ["create"]},
         {"apiGroups": ["example.com"], "resources": ["zonen"], "verbs": ["delete"]},
     ]
-    manager = ck.Manager(ck.Controller(Zone, print, rbac=rules), service, namespaces=["a"])
+    manager = named(ck.Controller(Zone, print, rbac=rules), service, namespaces=["a"])
     assert await granted(manager) == {
         "* zonen": f"{READ} delete",
         "* nodes/status": "create",
@@ -85,7 +89,7 @@ async def test_extra_rules_go_where_their_resources_live():
 async def test_configured_caches_and_own_informers_are_read_in_their_own_scope():
     vault = ck.CacheOptions(Secret, options=ck.ListOptions(namespace="vault"))
     pods = ck.Informer(ck.Client(), Pod, ck.ListOptions(namespace="b"))
-    manager = ck.Manager(
+    manager = named(
         ck.Controller(pods, print, reads=["secrets"]),
         caches=[vault, ck.CacheOptions(ConfigMap)],
         namespaces=["a"],
@@ -100,16 +104,16 @@ async def test_configured_caches_and_own_informers_are_read_in_their_own_scope()
 
 
 async def test_a_builder_is_asked_about_the_kinds_given():
-    manager = ck.Manager(builder=ck.per_kind(lambda gvk: ck.Controller(gvk, print, reads=[Node])))
+    manager = named(builder=ck.per_kind(lambda gvk: ck.Controller(gvk, print, reads=[Node])))
     assert await granted(manager, kinds=["cm"]) == {"* configmaps": READ, "* nodes": READ}
     assert "--kind" in (await generate(manager, image="x", namespace="home")).notes[-1]
 
 
 async def test_an_unknown_kind_is_guessed_with_a_note_or_refused():
     reads = ["other.example.com/v1/Policy", "gadgets.v1.other.example.com", "zone"]
-    manager = ck.Manager(ck.Controller(Zone, print, reads=reads), http=":8080")
+    manager = named(ck.Controller(Zone, print, reads=reads), http=":8080")
     assert await granted(manager) == {"* zonen": READ, "* policies": READ, "* gadgets": READ}
     notes = (await generate(manager, image="x", namespace="home")).notes
     assert [note.split()[3] for note in notes] == reads[:2]
     with pytest.raises(ck.ConfigError, match='only a cluster can tell what "widgets" is'):
-        await granted(ck.Manager(ck.Controller("widgets", print)))
+        await granted(named(ck.Controller("widgets", print)))

@@ -26,7 +26,8 @@ def operator(namespace, cls, image_of, *more):
 
     controller = ck.Controller(cls, reconcile, owns=[ConfigMap])
     lease = ck.Lease("backups")
-    return ck.Manager(controller, *more, name="backups", namespaces=[namespace], lease=lease)
+    settings = {"name": "backups", "crds": [cls], "namespaces": [namespace], "lease": lease}
+    return ck.Manager(controller, *more, **settings)
 
 
 def first_release(namespace, kind):

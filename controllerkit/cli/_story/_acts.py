@@ -92,6 +92,8 @@ async def _change_kinds(narrator: Narrator, you: Client, proxy: FaultProxy, root
     manager = Manager(
         Controller(Sync, engine.reconcile, workers=1),
         builder=per_kind(lambda gvk: narrator.label(engine.controller_for(gvk), "write file")),
+        name="sync",
+        crds=[Sync],
         client=proxy.client(),
         namespaces=[_NAMESPACE],
     )

@@ -87,12 +87,13 @@ class Roles:
     ) -> None:
         self.runnables = runnables_of(runnables, members=members)
         kinds = [*declared_kinds(self.runnables), *(cache.kind for cache in manager.caches)]
-        self.catalogue = Catalogue(kinds)
+        self.catalogue = Catalogue([*kinds, *(manager.crds or ())])
         places = {kind: self.catalogue.place(kind) for kind in kinds}
         self.permissions = Rules(
             manager, self.runnables, places, lambda: namespace, members=members
         ).permissions
         self.built = False  # Whether they cover controllers that the builder made.
+        self.members = members
         self._namespace = namespace
 
     @classmethod
@@ -129,7 +130,8 @@ class Roles:
 async def _built(manager: Settings, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
     if manager.builder is None:
         raise ConfigError("kinds are given to the manager's builder, and it has none")
-    catalogue, gvks = Catalogue(declared_kinds(manager.runnables)), set()
+    catalogue = Catalogue([*declared_kinds(manager.runnables), *(manager.crds or ())])
+    gvks = set()
     for kind in kinds:
         info = catalogue.find(kind)
         if (gvk := info.gvk if info else gvk_of(kind)) is None:

@@ -13,7 +13,7 @@ from controllerkit.controller import Controller, Reconciler, policy_rule, takes_
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
-from controllerkit.objects import Kind, ListOptions
+from controllerkit.objects import Kind, ListOptions, Resource
 from controllerkit.watch import CacheOptions
 
 Scope = Sequence[str | None]  # Namespaces, where `None` is the whole cluster.
@@ -28,6 +28,7 @@ class Settings(Protocol):
     _scope: tuple[str, ...] | ListOptions | None
     fleet: Fleet | None
     caches: tuple[CacheOptions, ...]
+    crds: tuple[type[Resource], ...] | None
     lease: Lease | None
     shards: Shards | None
     sync_timeout: float

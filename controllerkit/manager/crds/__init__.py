@@ -1,0 +1,1 @@
+"""The kinds that an operator defines: their classes, and a check of what is installed."""
