@@ -108,11 +108,8 @@ __all__ = [
     "merge_patch",
     "metadata_of",
     "origins_of",
-<<<<<<< ours
-    "read_at_most",
-=======
     "overlay",
->>>>>>> theirs
+    "read_at_most",
     "read_objects",
     "selected_value",
     "set_condition",
