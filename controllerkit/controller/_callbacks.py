@@ -4,19 +4,47 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from threading import get_ident
 from typing import Any
 
+_MOST_LAYERS = 32
 _NEVER_AWAITED = "coroutine .* was never awaited"
 # Python adds the second line for a coroutine that was made while origins were tracked.
 _DROPPED_HERE = re.compile(f"({_NEVER_AWAITED})\nCoroutine created at")
 
 
 def is_async(callback: object) -> bool:
+    while isinstance(callback, partial):
+        callback = callback.func
     return inspect.iscoroutinefunction(callback) or inspect.iscoroutinefunction(
         type(callback).__call__
     )
+
+
+def leads_to_async(callback: object) -> bool:
+    """Whether it is async, or is a decorator's plain wrapper around something that is."""
+    return any(map(is_async, _layers(callback)))
+
+
+def is_lambda(callback: object) -> bool:
+    *_, innermost = _layers(callback)
+    return getattr(innermost, "__name__", "") == "<lambda>"
+
+
+def _layers(callback: Any) -> Iterator[Any]:
+    """The callback, and each one inside it that a partial, a decorator or an object calls."""
+    for _ in range(_MOST_LAYERS):
+        yield callback
+        if isinstance(callback, partial):
+            callback = callback.func
+        elif hasattr(callback, "__wrapped__"):
+            callback = callback.__wrapped__
+        elif inspect.isfunction(method := type(callback).__call__):
+            callback = method
+        else:
+            return
 
 
 def check_arguments(callback: Any, what: str, *names: str) -> None:
@@ -96,11 +124,3 @@ def refusing_dropped_calls(cleanup: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return checked
-
-
-def is_blocking(reconcile: object) -> bool:
-    """Whether `reconcile(key, ctx)` gets a `SyncContext`.
-
-    A lambda does not: it is taken to pass its `Context` on to an async function.
-    """
-    return not is_async(reconcile) and getattr(reconcile, "__name__", "") != "<lambda>"

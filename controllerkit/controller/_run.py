@@ -61,6 +61,10 @@ class Revoked(Error):
         return "this work timed out, was stopped or lost its lease, and may do nothing more"
 
 
+class ExitCalled(RuntimeError):
+    """Takes the place of a `SystemExit` from the user's code."""
+
+
 class RunScoped:
     """Marks a context, or a part of one, that is valid only during the run that was given it."""
 
@@ -80,6 +84,18 @@ def not_ready(error: BaseException, *, cleaning: bool = False) -> NotReady | Non
     if isinstance(error, ApiError) and not cleaning and _is_about_deletion(error):
         return NotReady("Terminating", str(error), after=_DELETION_SECONDS)
     return error if isinstance(error, NotReady) else None
+
+
+def as_failure(error: BaseException) -> BaseException:
+    """The error itself, unless it is a `SystemExit`, which must not end the process."""
+    if isinstance(error, SystemExit):
+        failure = ExitCalled(f"the code called sys.exit({error.code!r})")
+    elif isinstance(error, BaseExceptionGroup) and error.subgroup(SystemExit):
+        failure = ExitCalled("the code called sys.exit")
+    else:
+        return error
+    failure.__cause__ = error
+    return failure
 
 
 def _is_about_deletion(error: ApiError) -> bool:

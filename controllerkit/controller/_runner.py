@@ -14,7 +14,8 @@ from controllerkit._bounded import BoundedDict
 from controllerkit._log import with_origin
 from controllerkit._tasks import together
 from controllerkit.cluster import Cluster, Clusters
-from controllerkit.controller._callbacks import is_async, is_blocking
+from controllerkit.controller._callbacks import is_async
+from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._finalizing import Finalizing
 from controllerkit.controller._host import ManagerView, Phase, Status
@@ -29,7 +30,6 @@ from controllerkit.controller._tracing import traced
 from controllerkit.controller._workers import Callback, Workers
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._fleet import FleetViews
-from controllerkit.controller.context._sync import with_sync_context
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.controller.threads._portal import in_thread
@@ -195,8 +195,8 @@ class Runner:
     def _callback(self) -> Callback:
         reconciler, view, begin = self.reconciler, self.view, self.tracker.begin
         reconcile = reconciler.reconcile
-        if reconciler._takes_context and is_blocking(reconcile):
-            reconcile = with_sync_context(reconcile)
+        if reconciler._takes_context:
+            reconcile = adapt(reconcile)
         elif not is_async(reconcile):
             reconcile = partial(in_thread, reconcile)
 

@@ -1,7 +1,6 @@
 """A plain `def` gets all of `Context` without `await`, with the same guarantees."""
 
 import asyncio
-import functools
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -167,17 +166,14 @@ async def test_a_function_without_a_context_can_still_come_back_through_anyio():
     assert seen == ["a"]
 
 
-async def test_a_mix_of_the_two_styles_is_told_what_is_wrong():
+async def test_a_plain_function_that_returns_a_coroutine_is_told_what_is_wrong():
     async def inner(key, ctx):
         await ctx.get(MAP, "a")
 
-    @functools.wraps(inner)
-    def decorated(key, ctx):
+    def outer(key, ctx):
         return inner(key, ctx)
 
-    with pytest.raises(TypeError, match="this one is async"):
-        ck.Finalizer("example.com/a", inner, blocking=True)
-    jobs = ck.Reconciler("jobs", decorated)
+    jobs = ck.Reconciler("jobs", outer)
     async with ck.Manager(jobs) as manager:
         jobs.enqueue("a")
         with pytest.raises(ck.PermanentError, match="returned a coroutine; make it `async def`"):

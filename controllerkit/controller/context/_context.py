@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, overload
 
+from controllerkit._calls import must_await_methods
 from controllerkit._log import Logger
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.client import Client
@@ -34,6 +35,7 @@ class HasStatus(Protocol[S_co]):
     def status(self) -> S_co | None: ...
 
 
+@must_await_methods
 class Context(RunScoped):
     """The second argument of a reconcile, good for that one run.
 
@@ -352,7 +354,7 @@ class Context(RunScoped):
         if name not in contexts:
             run = self._view.run
             cluster = self._home._view.shared.others.view(run, name)
-            contexts[name] = Context(RunView(cluster, run, live_reads=self._view.live_reads))
+            contexts[name] = Context(self._view.on(cluster))
             contexts[name]._contexts = contexts
         return contexts[name]
 

@@ -1,0 +1,201 @@
+"""The async calls that a run has made, so that a forgotten `await` cannot pass for success.
+
+Each marked function notes the coroutine that it returns. The coroutine's own state later tells
+whether it has yet to start, is under way, or has ended, so awaiting it costs no more.
+"""
+
+import asyncio
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from sys import _getframe
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from controllerkit.errors import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+# The coroutine, then the code and the instruction that made the call.
+_Call = tuple[Any, CodeType, int]
+# Is given the error with which the run ends, if there is one.
+Postponed = Callable[[BaseException | None], Awaitable[None]]
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+# A call that was given to a task starts in the next turn of the event loop. Each task between, as
+# `wait_for` and `gather` make them, takes one more.
+_TURNS_TO_START = 8
+_BLOCK = " block"
+
+
+class NeverAwaited(Error):
+    """A call did nothing, because its `await` or its `with` is missing."""
+
+
+class Calls:
+    """The calls of one run, or of one attempt of a task.
+
+    A call that has not started may still be awaited later. So what would rely on it, such as a
+    prune, goes into `postponed` and is done at the end of the run, when that is known.
+    """
+
+    __slots__ = ("_forgotten", "_slack", "ended", "made", "postponed", "sweep_at")
+
+    def __init__(self, slack: int = 64) -> None:
+        self.made: list[_Call] = []
+        self.postponed: list[Postponed] = []
+        self.ended = False
+        self.sweep_at = self._slack = slack
+        self._forgotten: str | None = None
+
+    def sweep(self) -> None:
+        """Let go of the calls that have ended, and raise for one that nobody else refers to.
+
+        Work that never returns, as a daemon, learns of its missing `await` in this way.
+        """
+        made, self.made = [] if self.ended else self.made, []
+        while made:
+            coroutine, code, offset = made.pop()
+            if _is_unstarted(coroutine) and _is_users((coroutine, code, offset)):
+                name, reference = coroutine.__qualname__, weakref.ref(coroutine)
+                del coroutine
+                if (coroutine := reference()) is None:
+                    self._forgotten = _complaint(name, code, offset)
+                    continue
+            if coroutine.cr_frame is not None:
+                self.made.append((coroutine, code, offset))
+        self.made.reverse()
+        self.sweep_at = 2 * len(self.made) + self._slack
+        if self._forgotten and not self.ended:
+            raise NeverAwaited(self._forgotten)
+
+    def open(self) -> list[_Call]:
+        """The user's calls that have not ended, apart from those that the caller is inside."""
+        return [
+            call
+            for call in self.made
+            if call[0].cr_frame is not None and not call[0].cr_running and _is_users(call)
+        ]
+
+    async def unstarted(self, *, but: tuple[str, ...] = ()) -> str | None:
+        """A sentence about the first call, not named in `but`, that no task starts either."""
+        for turn in range(_TURNS_TO_START + 1):
+            if self._forgotten or not (calls := self._unstarted(but)):
+                return self._forgotten
+            if turn < _TURNS_TO_START:
+                await asyncio.sleep(0)
+        coroutine, code, offset = calls[0]
+        return _complaint(coroutine.__qualname__, code, offset)
+
+    async def wait_for_tasks(self, *, of_any_call: bool) -> None:
+        """Wait for the tasks in which a call is under way, and raise the first one's error.
+
+        A task that does more than one call of a client may be meant to outlast the run, so it
+        counts only with `of_any_call`.
+        """
+        while True:
+            await self.unstarted()
+            pending = {call[0] for call in self.open() if call[0].cr_suspended}
+            tasks = [
+                task
+                for task in (asyncio.all_tasks() if pending else ())
+                for depth, step in enumerate(_steps(task))
+                if step in pending and (of_any_call or not depth or _is_of_context(step))
+            ]
+            if not tasks:
+                return
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in done:
+                if not task.cancelled():
+                    task.result()
+
+    def discard_unstarted(self) -> None:
+        """Close them, so that Python does not warn of what the run's error has said already."""
+        for coroutine, _, _ in self._unstarted(()):
+            coroutine.close()
+
+    def _unstarted(self, but: tuple[str, ...]) -> list[_Call]:
+        return [c for c in self.open() if _is_unstarted(c[0]) and c[0].__name__ not in but]
+
+
+current_calls: ContextVar[Calls | None] = ContextVar("controllerkit_calls", default=None)
+
+
+def must_await(function: F) -> F:
+    """Mark an async function, so that a run that calls it and never awaits it fails."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if (calls := current_calls.get()) is None:
+            return function(*args, **keywords)
+        if len(calls.made) >= calls.sweep_at:
+            calls.sweep()
+        coroutine, caller = function(*args, **keywords), _getframe(1)
+        calls.made.append((coroutine, caller.f_code, caller.f_lasti))
+        return coroutine
+
+    # Mocks made from a class ask which of its methods are async.
+    if sys.version_info >= (3, 12):
+        inspect.markcoroutinefunction(call)
+    else:
+        flags = call.__code__.co_flags | inspect.CO_COROUTINE
+        call.__code__ = call.__code__.replace(co_flags=flags)
+    return call  # type: ignore[return-value]
+
+
+def must_await_methods(cls: C) -> C:
+    """Mark each public async method of a class with `must_await`."""
+    for name, member in list(vars(cls).items()):
+        if not name.startswith("_") and inspect.iscoroutinefunction(member):
+            setattr(cls, name, must_await(member))
+    return cls
+
+
+def must_enter(name: str) -> Callable[[], None]:
+    """Note a block that the caller's caller has made. Entering it must call what this returns."""
+    if (calls := current_calls.get()) is None:
+        return lambda: None
+    token: Any = _block()
+    token.__qualname__ = name + _BLOCK
+    caller: FrameType = _getframe(2)
+    calls.made.append((token, caller.f_code, caller.f_lasti))
+    return token.close  # type: ignore[no-any-return]
+
+
+async def _block() -> None:
+    """Stands for a block among the calls. It counts as not started until it is closed."""
+
+
+def _is_unstarted(coroutine: Any) -> bool:
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+
+
+def _is_of_context(coroutine: Any) -> bool:
+    return bool(coroutine.__qualname__.startswith("Context."))
+
+
+def _is_users(call: _Call) -> bool:
+    """Only for a thread do we call a context ourselves. Our other calls are part of the user's."""
+    return not call[1].co_filename.startswith(_PACKAGE) or _is_of_context(call[0])
+
+
+def _steps(task: asyncio.Task[Any]) -> Iterator[Any]:
+    step: Any = task.get_coro()
+    while inspect.iscoroutine(step):
+        yield step
+        step = step.cr_await
+
+
+def _complaint(name: str, code: CodeType, offset: int) -> str:
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), "?")
+    owner, dot, method = name.removesuffix(_BLOCK).rpartition(".")
+    call = f"{'ctx' if owner == 'Context' else owner.lower()}{dot}{method}"
+    where = f"{call}(...) at {os.path.basename(code.co_filename)}:{line}"
+    if name.endswith(_BLOCK):
+        return f"{where} was never entered, so it did nothing; use it in a `with` statement"
+    return f"{where} was never awaited, so it did nothing; put `await` before it"
