@@ -129,7 +129,6 @@ current_calls: ContextVar[Calls | None] = ContextVar("controllerkit_calls", defa
 def must_await(function: F) -> F:
     """Mark an async function, so that a run that calls it and never awaits it fails."""
 
-    @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
         if (calls := current_calls.get()) is None:
             return function(*args, **keywords)
@@ -145,7 +144,7 @@ def must_await(function: F) -> F:
     else:
         flags = call.__code__.co_flags | inspect.CO_COROUTINE
         call.__code__ = call.__code__.replace(co_flags=flags)
-    return call  # type: ignore[return-value]
+    return functools.wraps(function)(call)  # type: ignore[return-value]
 
 
 def must_await_methods(cls: C) -> C:

@@ -95,4 +95,4 @@ def manager(**overrides: Any) -> ck.Manager:
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
     }
     controller = ck.Controller(Backup, backups.reconcile, finalizer=finalizer)
-    return ck.Manager(controller, **settings | overrides)
+    return ck.Manager(controller, crds=[Backup], **settings | overrides)

@@ -109,4 +109,4 @@ def manager(**overrides: Any) -> ck.Manager:
         "lease": ck.Lease("sync-engine"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
     }
-    return ck.Manager(syncs, **settings | overrides)
+    return ck.Manager(syncs, crds=[Sync], **settings | overrides)

@@ -48,6 +48,10 @@ class SyncManagerView(RunScoped):
         return self._manager.name
 
     @property
+    def has_name(self) -> bool:
+        return self._manager.has_name
+
+    @property
     def client(self) -> SyncClient:
         return SyncClient(self._manager.client, self._portal)
 
