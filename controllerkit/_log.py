@@ -1,10 +1,12 @@
 """Loggers that import structlog at the first line logged, and never configure it."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
+
+from controllerkit._masking import current_secrets, insert_processor, is_masking, mask_line
 
 Origin = Callable[[], dict[str, str]]
 
@@ -23,7 +25,7 @@ def with_origin(fields: Origin) -> Iterator[None]:
 
 
 class Logger:
-    """A structlog logger with `bound` on every line."""
+    """A structlog logger with `bound` on every line. It shows no Secret and no local variable."""
 
     __slots__ = ("_bound",)
 
@@ -31,18 +33,17 @@ class Logger:
         self._bound = bound
 
     def failure(self, event: str, error: BaseException, **fields: Any) -> None:
-        """Log an error with its traceback as text.
-
-        Given `exc_info`, structlog's default renderer would print local variables, secrets too.
-        """
-        self.error(event, exception="".join(traceback.format_exception(error)).rstrip(), **fields)
+        """Log an error with its traceback as text."""
+        self.error(event, exc_info=error, **fields)
 
     def __getattr__(self, method: str) -> Any:
         # structlog imports rich, which is slow.
         import structlog
 
-        fields = origin.get()() | self._bound
-        return getattr(structlog.get_logger("controllerkit").bind(**fields), method)
+        processors = [p for p in structlog.get_config()["processors"] if not is_masking(p)]
+        insert_processor(processors, partial(mask_line, secrets=current_secrets()))
+        logger = structlog.wrap_logger(None, processors, logger_factory_args=("controllerkit",))
+        return getattr(logger.bind(**origin.get()() | self._bound), method)
 
 
 log = Logger()

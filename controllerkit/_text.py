@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from controllerkit._masking import text_of
+
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,5 +23,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Name an error in one line."""
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    """Name an error in one line, with Secrets masked."""
+    text = text_of(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

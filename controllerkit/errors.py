@@ -3,9 +3,14 @@
 import math
 from typing import Any
 
+from controllerkit._masking import mask, mask_value
+
 
 class Error(Exception):
-    """The base of all of controllerkit's errors."""
+    """The base of all of controllerkit's errors. Its text shows no Secret that the run knows."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*map(mask_value, args))
 
 
 class ApiError(Error):
@@ -26,7 +31,7 @@ class ApiError(Error):
         super().__init__(message)
         self.status = status
         self.reason = reason
-        self.details = details or {}
+        self.details = mask_value(details or {})
         self.retry_after = retry_after
 
 
@@ -98,6 +103,7 @@ class NotReady(Exception):
             raise ValueError(f'a reason is text such as "WaitingForDatabase", got {reason!r}')
         if after is not None and not (isinstance(after, int | float) and 0 <= after < math.inf):
             raise ValueError(f"after must be a number of seconds, 0 or more, got {after!r}")
+        reason, message = mask(reason), mask_value(message)
         super().__init__(reason, message, after)
         self.reason = reason
         self.message = message

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from controllerkit._masking import mask
 from controllerkit._text import describe, printable
 from controllerkit.cli._common import console, say
 from controllerkit.controller import (
@@ -65,13 +66,13 @@ def line_of(report: RunReport, home: str | None = None) -> Line:
         cause = f"{change.verb} of {change.kind.rpartition('/')[2]}{_other(change.key, key)}"
     if report.attempt > 1:
         cause += f", attempt {report.attempt}"
-    ending = _ending(report)
+    ending = mask(_ending(report))
     if len(ending) > _LONGEST_ENDING:
         ending = f"{ending[:_LONGEST_ENDING]}..."
     return Line(
         printable(f"{report.controller.partition('.')[0].lower()}/{name}"),
         printable(cause),
-        printable(_writes(report)),
+        printable(mask(_writes(report))),
         printable(ending),
         "failed" if report.error else "waiting" if report.waiting else "done",
     )

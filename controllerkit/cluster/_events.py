@@ -17,6 +17,7 @@ import msgspec
 
 from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
+from controllerkit._masking import mask
 from controllerkit._rate import RateLimit
 from controllerkit._tasks import Supervisor
 from controllerkit.client import Client
@@ -104,8 +105,8 @@ class EventRecorder:
             gvk_of(kind) or kind,
             Key.of(obj),
             metadata_of(obj).uid,
-            _clip(str(reason), _REASON_BYTES) or "Unknown",
-            _clip(str(message), _NOTE_BYTES),
+            _clip(mask(str(reason)), _REASON_BYTES) or "Unknown",
+            _clip(mask(str(message)), _NOTE_BYTES),
             warning,
         )
         if self._closed:

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from controllerkit._masking import may_hold_a_copy
 from controllerkit.objects._struct import HIDDEN, Struct
-
-# kubectl copies the whole object into this annotation, a Secret's data included.
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 class OwnerReference(Struct):
@@ -54,8 +52,9 @@ class ObjectMeta(Struct):
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
         for name, value in Struct.__rich_repr__(self):
-            if name == "annotations" and _LAST_APPLIED in value:
-                yield name, {**value, _LAST_APPLIED: HIDDEN}
+            if name == "annotations" and isinstance(value, dict):
+                # A copy would show a Secret's data, and fields that have `repr=False`.
+                yield name, {k: HIDDEN if may_hold_a_copy(k, v) else v for k, v in value.items()}
             elif value != "":
                 yield name, value
 

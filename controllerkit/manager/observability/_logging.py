@@ -6,6 +6,7 @@ import sys
 from collections.abc import MutableMapping
 from typing import Any
 
+from controllerkit._masking import mask_line
 from controllerkit._text import printable
 from controllerkit.controller import current_run
 from controllerkit.errors import ConfigError
@@ -44,8 +45,8 @@ def configure_logging() -> None:
     processors: list[Any] = [
         structlog.contextvars.merge_contextvars,
         _add_run,
+        mask_line,
         structlog.processors.add_log_level,
-        structlog.processors.format_exc_info,
     ]
     if sys.stderr.isatty():
         renderer = structlog.dev.ConsoleRenderer(

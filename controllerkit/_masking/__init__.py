@@ -1,0 +1,38 @@
+"""Keeps the values of Secrets out of the text that a run emits.
+
+Each run, task and webhook request has its own `Secrets`. Reading or writing a Secret only notes a
+reference there, and the first text that is emitted parses it. The values are not shared between
+runs: one tenant's Secret would otherwise change, and so be guessable from, another's status.
+"""
+
+from controllerkit._masking._copies import may_hold_a_copy
+from controllerkit._masking._secrets import (
+    Secrets,
+    begin_masking,
+    current_secrets,
+    insert_processor,
+    is_masking,
+    mask,
+    mask_error,
+    mask_line,
+    mask_value,
+    masking,
+    note_secret,
+    text_of,
+)
+
+__all__ = [
+    "Secrets",
+    "begin_masking",
+    "current_secrets",
+    "insert_processor",
+    "is_masking",
+    "mask",
+    "mask_error",
+    "mask_line",
+    "mask_value",
+    "masking",
+    "may_hold_a_copy",
+    "note_secret",
+    "text_of",
+]

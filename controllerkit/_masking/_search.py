@@ -1,0 +1,130 @@
+"""Finds known values in text, also where the text has escaped or encoded them.
+
+The text is decoded, rather than the values encoded. Escapes nest, as when Go's `%q` ends up in JSON
+and that in a `repr`, so the spellings of a value are too many to list.
+"""
+
+import binascii
+import re
+from collections.abc import Callable, Iterator
+
+HIDDEN = "(hidden)"
+# Shorter values, such as "true" and "5432", would blot out ordinary words and numbers.
+SHORTEST = 6
+
+_NESTING = 4
+_Span = tuple[int, int]
+
+_BACKSLASHED = re.compile(
+    rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+    rb"|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
+    rb"|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[abfnrtv\\'\"/])"
+)
+_CONTROLS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
+_PERCENTED = re.compile(rb"%[0-9a-fA-F]{2}")
+# Both alphabets, on one line or wrapped as PEM and MIME do it.
+_BASE64 = re.compile(rb"(?:[\w+/-]{60,}+\r?\n)++[\w+/-]*+={0,2}|[\w+/-]{8,}+={0,2}")
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+
+
+class Finder:
+    """A set of values, indexed by their first bytes."""
+
+    def __init__(self) -> None:
+        self._by_start: dict[bytes, set[bytes]] = {}
+
+    def add(self, value: bytes) -> None:
+        for form in _forms(value):
+            if len(form) >= SHORTEST:
+                self._by_start.setdefault(form[:SHORTEST], set()).add(form)
+
+    def hide(self, data: bytes) -> bytes:
+        """Replace each value. Values that overlap become one mark. Without any, return `data`."""
+        parts, done = [], 0
+        for start, end in sorted(self._spans(data, _NESTING)) if self._by_start else ():
+            if start >= done:
+                parts += [data[done:start], HIDDEN.encode()]
+            done = max(done, end)
+        return b"".join([*parts, data[done:]]) if parts else data
+
+    def _spans(self, data: bytes, depth: int) -> Iterator[_Span]:
+        yield from self._plain(data)
+        # One search of all the words rules out nearly every text.
+        if any(self._plain(_from_base64(*set(_BASE64.findall(data))))):
+            for word in _BASE64.finditer(data):
+                if any(self._plain(_from_base64(word[0]))):
+                    yield word.span()
+        for escape, decode in _ESCAPES if depth else ():
+            decoded, count = escape.subn(decode, data)
+            if count and (spans := list(self._spans(decoded, depth - 1))):
+                origins = _origins(data, escape, decode)
+                yield from ((origins[start], origins[end]) for start, end in spans)
+
+    def _plain(self, data: bytes) -> Iterator[_Span]:
+        index = self._by_start
+        few = len(index) < 200
+        for start in index if few else {data[at : at + SHORTEST] for at in range(len(data))}:
+            if start in index and start in data:
+                for form in index[start]:
+                    at = data.find(form)
+                    while at >= 0:
+                        yield at, at + len(form)
+                        at = data.find(form, at + len(form))
+
+
+def _forms(value: bytes) -> set[bytes]:
+    """The value, each of its lines, and the spellings that decoding the text does not undo."""
+    forms = {value, value.strip(), *(line.strip() for line in value.splitlines())}
+    if b" " in value:
+        forms.add(value.strip().replace(b" ", b"+"))  # In a URL's query.
+    if b"'" in value:
+        forms.add(value.strip().replace(b"'", b"'\"'\"'"))  # In a shell's command.
+    if not value.isascii():
+        # `\xe9` is a byte to Go and to `bytes`, but a character to `ascii` and to `repr` of text.
+        text = value.strip().decode(errors="replace")
+        for escaped in (lambda c: True, lambda c: not c.isprintable()):
+            spelt = (c.encode("latin-1" if c <= "\xff" and escaped(c) else "utf-8") for c in text)
+            forms.add(b"".join(spelt))
+        forms.add(text.encode())
+    return forms
+
+
+def _from_base64(*words: bytes) -> bytes:
+    """Decode the words from each of the four places at which a group may start."""
+    decoded = []
+    for word in words:
+        digits = word.translate(_STANDARD_ALPHABET, b"\r\n=")
+        for part in (digits[skip:] for skip in range(4)):
+            decoded.append(binascii.a2b_base64(part + b"A" * (-len(part) % 4)))
+    return b"\0".join(decoded)
+
+
+def _unbackslash(found: re.Match[bytes]) -> bytes:
+    letter, digits = found[0][1], found[0][2:].decode()
+    if not digits:
+        return bytes([_CONTROLS.get(letter, letter)])
+    if letter == ord("x"):
+        return bytes.fromhex(digits)
+    if "\\u" in digits:
+        return bytes.fromhex(digits.replace("\\u", "")).decode("utf-16-be").encode()
+    return chr(int(digits, 16)).encode(errors="surrogatepass")
+
+
+def _unpercent(found: re.Match[bytes]) -> bytes:
+    return bytes([int(found[0][1:], 16)])
+
+
+_ESCAPES = ((_BACKSLASHED, _unbackslash), (_PERCENTED, _unpercent))
+
+
+def _origins(
+    data: bytes, escape: re.Pattern[bytes], decode: Callable[[re.Match[bytes]], bytes]
+) -> list[int]:
+    """For each byte of the decoded text, and for its end, the place in `data` that it came from."""
+    origins: list[int] = []
+    done = 0
+    for found in escape.finditer(data):
+        origins += range(done, found.start())
+        origins += [found.start()] * len(decode(found))
+        done = found.end()
+    return [*origins, *range(done, len(data) + 1)]

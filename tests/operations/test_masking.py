@@ -1,0 +1,224 @@
+"""How a Secret's values are found in text. `test_canary.py` follows one through a real operator."""
+
+import base64
+import json
+import logging
+import random
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote, quote_plus
+
+import pytest
+import structlog
+from kubernetes_asyncio.client import V1ObjectMeta, V1Secret, V1SecretList
+
+import controllerkit as ck
+from controllerkit._log import Logger, log
+from controllerkit._masking import _secrets, mask, mask_value, masking, note_secret
+from controllerkit._text import describe, printable
+
+PASSWORD = "correct-horse"
+
+
+def b64(value):
+    return base64.b64encode(value if isinstance(value, bytes) else value.encode()).decode()
+
+
+def secret(value, **metadata):
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {"k": b64(value)}}
+
+
+def read(value):
+    note_secret(json.dumps(secret(value)).encode())
+
+
+@pytest.fixture
+def run():
+    with masking():
+        read(PASSWORD)
+        yield
+
+
+@pytest.fixture
+def default_structlog():
+    before, configured = structlog.get_config(), structlog.is_configured()
+    structlog.reset_defaults()
+    yield
+    structlog.reset_defaults()
+    if configured:
+        structlog.configure(**before)
+
+
+def go_quoted(text):
+    short = {"\n": "\\n", "\t": "\\t", '"': '\\"', "\\": "\\\\", "\a": "\\a"}
+
+    def spell(c):
+        escape = f"\\x{ord(c):02x}" if c < "\x80" else f"\\u{ord(c):04x}"
+        return short.get(c) or (c if c.isprintable() else escape)
+
+    return f'"{"".join(map(spell, text))}"'
+
+
+ESCAPES = [
+    repr,
+    ascii,
+    json.dumps,
+    go_quoted,
+    lambda text: json.dumps(text, ensure_ascii=False).replace("<", "\\u003c"),
+    lambda text: repr(text.encode()),
+    lambda text: quote(text, safe=""),
+]
+FIRST = [
+    str,
+    str.strip,
+    b64,
+    quote_plus,
+    shlex.quote,
+    lambda text: b64(f"user:{text}"),
+    lambda text: b64(f"users:{text}!"),
+    lambda text: base64.urlsafe_b64encode(text.encode()).decode().rstrip("="),
+    lambda text: base64.encodebytes(text.encode() * 9).decode(),
+]
+
+
+def test_a_value_is_masked_however_it_is_escaped_and_the_rest_stays():
+    chance = random.Random(1)
+    for _ in range(1500):
+        odd = "".join(chance.choices("\"'\\ <%41/+&\t\aé\x85€😀n", k=chance.randrange(6)))
+        value = f"QZXJ{odd}WVKY" + chance.choice(["", "\n"])
+        text = plain = chance.choice(FIRST)(value)
+        for escape in chance.choices(ESCAPES, k=chance.randrange(4)):
+            text = escape(text)
+        with masking():
+            read(value)
+            masked = mask(f"before: {text} :after")
+        assert masked.startswith("before: ") and masked.endswith(" :after")
+        assert "(hidden)" in masked, (value, text)
+        assert not any(part in masked for part in ("QZXJ", "WVKY", plain[2:8])), (value, text)
+
+
+def test_each_line_of_a_value_is_masked_and_so_are_values_that_overlap_or_are_binary():
+    with masking():
+        for value in ("first line\r\n  second line\n", "abcdefgh", "efghijkl", b"\xff\0\xfe\x80ab"):
+            read(value)
+        assert mask("> second line\n> first line") == "> (hidden)\n> (hidden)"
+        assert mask(printable("first line\r\n  second line")) == "(hidden)"
+        assert mask("-abcdefghijkl-") == "-(hidden)-"
+        assert mask(repr(b"\xff\0\xfe\x80ab")) == "b'(hidden)'"
+
+
+def test_six_bytes_is_the_shortest_value_and_a_run_knows_only_its_own():
+    with masking():
+        read("12345")
+        read("abcdef")
+        assert mask("12345 abcdef") == "12345 (hidden)"
+        with masking():
+            assert mask("abcdef") == "abcdef"
+    assert mask("abcdef") == "abcdef"
+
+
+@pytest.mark.parametrize(
+    "noted",
+    [
+        {"stringData": {"k": PASSWORD}},
+        {"data": {"k": PASSWORD}},
+        {"items": [secret("another"), secret(PASSWORD)]},
+        [{"op": "add", "path": "/data/k", "value": b64(PASSWORD)}],
+        [{"op": "add", "path": "/stringData", "value": {"k": PASSWORD}}],
+        secret("rotated", annotations={"kapp.k14s.io/original": json.dumps(secret(PASSWORD))}),
+    ],
+)
+def test_values_are_found_in_each_form_that_is_read_or_sent(noted):
+    with masking():
+        for junk in (b"not JSON", b"[1, {}]", b'{"data": 1, "items": [2], "metadata": []}'):
+            note_secret(junk)
+        note_secret(json.dumps(noted).encode())
+        assert mask(PASSWORD) == "(hidden)"
+
+
+def test_nothing_is_parsed_until_text_is_emitted_and_a_long_task_keeps_only_values(monkeypatch):
+    parsed, values_in = [], _secrets.values_in
+    monkeypatch.setattr(_secrets, "values_in", lambda data: parsed.append(1) or values_in(data))
+    with masking():
+        for number in range(1000):
+            read(f"value-{number:04}")
+        assert not parsed
+        assert mask("value-0777, value-1777") == "(hidden), value-1777"
+    monkeypatch.setattr(_secrets, "_NOTED_BYTES", 1000)
+    with masking() as secrets:
+        read(PASSWORD)
+        for version in range(1000):
+            note_secret(json.dumps(secret("the same", resourceVersion=str(version))).encode())
+        assert len(secrets._notes) < 20
+        assert mask(PASSWORD) == "(hidden)"
+
+
+def test_a_secret_that_no_run_has_read_is_masked_as_a_dict_or_a_model_however_short():
+    copies = {"kapp.k14s.io/original": '{"data": "cGlu"}', "kapp.k14s.io/original-diff": "+ cGlu"}
+    model = V1Secret(metadata=V1ObjectMeta(name="db", annotations=copies), data={"k": "cGlu"})
+    as_dict = secret("pin", name="db", annotations=copies)
+    for value in (as_dict, model, V1SecretList(items=[model]), {"found": [as_dict]}):
+        shown = repr(mask_value(value))
+        assert "cGlu" not in shown and "'k'" in shown and "'db'" in shown
+    assert as_dict["data"] == {"k": "cGlu"}
+    shown = repr(ck.ObjectMeta(annotations=copies | {"team": "shop"}))
+    assert "cGlu" not in shown and "shop" in shown
+
+
+def test_an_error_stays_masked_after_its_run():
+    class Odd(Exception):
+        def __str__(self):
+            return PASSWORD
+
+    errors = [
+        subprocess.CalledProcessError(1, ["psql", PASSWORD]),
+        FileNotFoundError(2, "No such file", PASSWORD),
+        KeyError(PASSWORD.encode()),
+        Odd(),
+    ]
+    with pytest.raises(ExceptionGroup), masking():
+        read(PASSWORD)
+        ours = [ck.NotReady("Down", PASSWORD), ck.Invalid(PASSWORD, details={"a": [PASSWORD]})]
+        raise ExceptionGroup("several", errors[1:]) from errors[0]
+    assert all("(hidden)" in describe(error) for error in errors + ours)
+    assert PASSWORD not in f"{errors!r} {errors[0]} {errors[1]} {ours!r} {ours[1].details}"
+
+
+def test_no_logger_of_ours_prints_local_variables(default_structlog, capsys):
+    def fail(unread_password):
+        raise ValueError("refused")
+
+    try:
+        fail("hunter2"[::-1])
+    except ValueError as error:
+        Logger(key="a").bind().exception("failed")
+        log.warning("failed", exc_info=error)
+    out = capsys.readouterr().out
+    assert out.count("ValueError: refused") == 2 and "2retnuh" not in out
+
+
+def test_a_runs_logger_masks_in_a_thread_without_its_context(default_structlog, run, capsys):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(Logger().bind(bound=PASSWORD).info, "saw %s", PASSWORD).result()
+    assert capsys.readouterr().out.count("(hidden)") == 2
+
+
+def test_other_loggers_are_masked_only_in_the_run(default_structlog, capsys, caplog):
+    cycle = [PASSWORD]
+    cycle.append(cycle)
+    with masking():
+        read(PASSWORD)
+        with structlog.contextvars.bound_contextvars(bound=PASSWORD):
+            structlog.get_logger().info("saw", cycle=cycle, error=ValueError(PASSWORD))
+        try:
+            raise ValueError(PASSWORD)
+        except ValueError:
+            logging.exception("saw %s %d", PASSWORD, 5, extra={"more": PASSWORD})
+    out = capsys.readouterr().out
+    assert out.count("(hidden)") == 3 and PASSWORD not in out
+    assert "saw (hidden) 5" in caplog.text and "ValueError: (hidden)" in caplog.text
+    assert PASSWORD not in repr(vars(caplog.records[0]))
+    assert not structlog.is_configured()
+    logging.error(PASSWORD)
+    assert PASSWORD in caplog.text
