@@ -58,7 +58,7 @@ def command(kinds: tuple[str, ...], **given: Any) -> None:
 
     from controllerkit.client import Client
     from controllerkit.inventory import Container, KubernetesCollector, Server
-    from controllerkit.objects import ListOptions
+    from controllerkit.objects import FieldSelector, ListOptions, Selector
 
     address, namespace = given["address"], given["namespace"]
     if given["once"] and address is not None:
@@ -73,7 +73,11 @@ def command(kinds: tuple[str, ...], **given: Any) -> None:
     names = [name for kind in kinds for name in kind.split(",")]
     try:
         check_positive("--timeout", given["timeout"], optional=True)
-        options = ListOptions(namespace, labels=given["selector"], fields=given["field_selector"])
+        options = ListOptions(
+            namespace,
+            labels=Selector.parse(given["selector"]),
+            fields=FieldSelector.parse(given["field_selector"]),
+        )
         client = Client(given["kubeconfig"], given["context"])
         if not (given["all_namespaces"] or namespace):
             options = options.replace(namespace=client.namespace)

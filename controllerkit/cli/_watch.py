@@ -58,14 +58,18 @@ def command(kind: str, output: str, **given: Any) -> None:
     import asyncio
 
     from controllerkit.client import Client
-    from controllerkit.objects import ListOptions, gvk_of
+    from controllerkit.objects import FieldSelector, ListOptions, Selector, gvk_of
 
     namespace, everywhere = given["namespace"], given["all_namespaces"]
     if namespace and everywhere:
         raise click.UsageError("use --namespace or --all-namespaces, not both")
     try:
         gvk_of(kind)
-        options = ListOptions(namespace, labels=given["selector"], fields=given["field_selector"])
+        options = ListOptions(
+            namespace,
+            labels=Selector.parse(given["selector"]),
+            fields=FieldSelector.parse(given["field_selector"]),
+        )
         client = Client(given["kubeconfig"], given["context"])
         options = options.replace(namespace=None if everywhere else namespace or client.namespace)
     except ValueError as error:

@@ -19,7 +19,7 @@ from controllerkit.inventory._container import Container
 from controllerkit.inventory._feed import send_changes
 from controllerkit.inventory._file import InventoryError
 from controllerkit.inventory._where import Predicate, from_json
-from controllerkit.objects import Key, ListOptions
+from controllerkit.objects import FieldSelector, Key, ListOptions, Selector
 
 PAGE, LARGEST_PAGE = 500, 5000
 
@@ -264,8 +264,8 @@ def _options(request: web.Request, **paging: Any) -> ListOptions:
     get = request.query.get
     return ListOptions(
         namespace=get("namespace") or None,
-        labels=get("labelSelector"),
-        fields=get("fieldSelector"),
+        labels=Selector.parse(get("labelSelector")),
+        fields=FieldSelector.parse(get("fieldSelector")),
         **paging,
     )
 
