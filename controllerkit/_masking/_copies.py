@@ -13,7 +13,7 @@ _FIELDS = ("data", "stringData", "string_data")
 
 
 def may_hold_a_copy(name: str, value: object) -> bool:
-    """Whether an annotation may repeat fields of its object, as kubectl's and our converters' do."""
+    """Whether an annotation may repeat fields of its object, as those of kubectl do."""
     return str(value).lstrip().startswith("{") or name.startswith(_COPYING_TOOLS)
 
 
@@ -45,7 +45,7 @@ def values_in(secret: Any) -> Iterator[bytes]:
 
 
 def without_values(value: Any) -> Any:
-    """If this is a Secret as a dict or a model, a dict that has only its keys. Otherwise `value`."""
+    """If this is a Secret as a dict or a model, a dict without its values. Otherwise `value`."""
     name = type(value).__name__
     if name == "V1SecretList":
         return {**value.to_dict(), "items": [without_values(item) for item in value.items]}

@@ -13,6 +13,7 @@ HIDDEN = "(hidden)"
 SHORTEST = 6
 
 _NESTING = 4
+_LONGEST_SPELT = 4096
 _Span = tuple[int, int]
 
 _BACKSLASHED = re.compile(
@@ -75,18 +76,21 @@ class Finder:
 def _forms(value: bytes) -> set[bytes]:
     """The value, each of its lines, and the spellings that decoding the text does not undo."""
     forms = {value, value.strip(), *(line.strip() for line in value.splitlines())}
-    if b" " in value:
-        forms.add(value.strip().replace(b" ", b"+"))  # In a URL's query.
-    if b"'" in value:
-        forms.add(value.strip().replace(b"'", b"'\"'\"'"))  # In a shell's command.
     if not value.isascii():
         # `\xe9` is a byte to Go and to `bytes`, but a character to `ascii` and to `repr` of text.
-        text = value.strip().decode(errors="replace")
-        for escaped in (lambda c: True, lambda c: not c.isprintable()):
-            spelt = (c.encode("latin-1" if c <= "\xff" and escaped(c) else "utf-8") for c in text)
-            forms.add(b"".join(spelt))
-        forms.add(text.encode())
-    return forms
+        for text in [form.decode(errors="replace") for form in forms if len(form) < _LONGEST_SPELT]:
+            if text.count("\ufffd") > len(text) // 4:
+                continue  # Binary data, which nobody prints as text.
+            forms.add(text.encode())
+            forms.add(b"".join(_as_byte(c) for c in text))
+            forms.add(b"".join(c.encode() if c.isprintable() else _as_byte(c) for c in text))
+    in_query = {form.replace(b" ", b"+") for form in forms}
+    in_shell = {form.replace(b"'", b"'\"'\"'") for form in forms}
+    return forms | in_query | in_shell
+
+
+def _as_byte(character: str) -> bytes:
+    return character.encode("latin-1" if character <= "\xff" else "utf-8")
 
 
 def _from_base64(*words: bytes) -> bytes:

@@ -100,7 +100,7 @@ def masking(secrets: Secrets | None = None) -> Iterator[Secrets]:
 
 
 def note_secret(secret: Any) -> None:
-    """Note a Secret, a list of them or a patch to one, as JSON bytes or a dict. It is not copied."""
+    """Note a Secret, a list of them or a patch to one, as JSON bytes or a dict, by reference."""
     if secret and (secrets := _current.get()) is not None:
         secrets.note(secret)
 
