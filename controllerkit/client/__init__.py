@@ -16,6 +16,7 @@ from controllerkit.client._limits import (
 from controllerkit.client._link import confine_to
 from controllerkit.client._lists import ListReply
 from controllerkit.client._other_loop import for_another_loop
+from controllerkit.client._partial import Reduction, was_read, whole_object
 from controllerkit.client._pods import ExecResult
 from controllerkit.client._raw import RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
@@ -40,6 +41,7 @@ __all__ = [
     "RawClient",
     "RawEvent",
     "RawPage",
+    "Reduction",
     "WatchEvent",
     "Write",
     "WriteHooks",
@@ -47,4 +49,6 @@ __all__ = [
     "for_another_loop",
     "split_members",
     "version_number",
+    "was_read",
+    "whole_object",
 ]

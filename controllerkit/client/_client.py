@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client._link import Link
+from controllerkit.client._partial import may_be_partial, take_mark, was_read, whole_object
 from controllerkit.client._pods import ExecResult, read_log, run_command
 from controllerkit.client._raw import PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
@@ -24,7 +25,6 @@ from controllerkit.objects import (
     apply_body,
     as_key,
     gvk_of,
-    keep_unknown,
     kind_of,
     to_dict,
 )
@@ -38,6 +38,8 @@ Propagation = Literal["Foreground", "Background", "Orphan"]
 
 _PAGE_SIZE = 500
 _WATCH_SECONDS = 1800
+# Unless told otherwise, the server leaves the Pods of these behind.
+_ORPHANS_BY_DEFAULT = (GVK("batch", "v1", "Job"), GVK("", "v1", "ReplicationController"))
 
 
 class Client:
@@ -256,7 +258,7 @@ class Client:
         dry_run: bool = False,
         field_manager: str | None = None,
     ) -> T:
-        """Replace the object, keeping the stored fields that its class does not know."""
+        """Replace the object, keeping the stored fields that its class or its cache left out."""
         return await self._store("update", obj, subresource, False, dry_run, field_manager)
 
     async def apply(
@@ -307,9 +309,11 @@ class Client:
         field_manager: str | None = None,
     ) -> Any:
         """Patch the object and return it. A JSON patch is a list, and the others are mappings."""
-        body, manager = _patch_body(body, type), self._manager(field_manager)
+        sent, manager = _patch_body(body, type), self._manager(field_manager)
         resource, key = await self._locate(kind, key, subresource)
-        write = Write("patch", resource, key, body, subresource, type, False, dry_run, manager)
+        write = Write(
+            "patch", resource, key, sent, subresource, type, False, dry_run, manager, body
+        )
         data = await self.raw.write(write)
         if subresource == "scale" and not isinstance(kind, GVK | str):
             # The reply is a Scale, which is not what the caller's class describes.
@@ -329,11 +333,14 @@ class Client:
     ) -> bool:
         """Start the object's deletion, or return `False` if it is already gone.
 
-        If `uid` or `resource_version` is not the object's, this raises `Conflict`.
+        If `uid` or `resource_version` is not the object's, this raises `Conflict`. What the object
+        owns goes too, unless `propagation` is `"Orphan"`.
         """
         if propagation not in (None, "Foreground", "Background", "Orphan"):
             raise ValueError('propagation must be "Foreground", "Background" or "Orphan"')
         resource, key = await self._locate(kind, key)
+        if propagation is None and resource.gvk in _ORPHANS_BY_DEFAULT:
+            propagation = "Background"
         body = _given(
             preconditions=_given(uid=uid, resourceVersion=resource_version) or None,
             propagationPolicy=propagation,
@@ -420,7 +427,7 @@ class Client:
         field_manager: str | None,
     ) -> T:
         kind, manager = kind_of(obj), self._manager(field_manager)
-        body = apply_body(obj, gvk_of(kind)) if verb == "apply" else to_dict(obj)
+        body = to_dict(obj)
         metadata = body.get("metadata") or {}
         if not isinstance(metadata, dict):
             raise TypeError(f"metadata must be a mapping, not {type(metadata).__name__}")
@@ -431,11 +438,15 @@ class Client:
         resource, key = await self._locate(kind, given, subresource)
         if not name:
             key = Key(key.namespace, "")
-        if verb == "update" and not isinstance(obj, dict):
-            stored = await self.raw.get(resource, key)
-            if stored is not None:
-                body = keep_unknown(kind, decode_object(resource.gvk, resource, stored), body)
-        write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager)
+        is_narrow = verb == "update" and isinstance(kind, type)
+        if is_narrow or (verb != "create" and was_read(body) and may_be_partial(body)):
+            data = await self.raw.get(resource, key)
+            stored = None if data is None else decode_object(resource.gvk, resource, data)
+            body = whole_object(stored, obj)
+        take_mark(body)
+        if verb == "apply":
+            body = apply_body(body, gvk_of(kind))
+        write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager, obj)
         written: T = decode_object(kind, resource, await self.raw.write(write))
         return written
 

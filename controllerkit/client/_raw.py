@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlencode
 
+import msgspec
+
+from controllerkit._text import printable
 from controllerkit.client._batches import Batches
 from controllerkit.client._discovery import Discovery
 from controllerkit.client._json import RawPage, encode_body, split_page
 from controllerkit.client._link import Link
 from controllerkit.client._lists import ListReply
+from controllerkit.client._partial import was_read
 from controllerkit.client._resource import (
     ApiResource,
     Write,
@@ -20,8 +24,9 @@ from controllerkit.client._resource import (
     phrase,
 )
 from controllerkit.client._status import parse_status, refusal
+from controllerkit.client._strict import mistaken, unknown_fields, without
 from controllerkit.client.transport import Reply, Request, TooLarge, send
-from controllerkit.errors import DecodeError, Error, KindNotServed, NotFound
+from controllerkit.errors import DecodeError, Error, Forbidden, Invalid, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
 
 T = TypeVar("T")
@@ -236,6 +241,8 @@ class RawClient:
             if hooks is not None and not write.dry_run:
                 await hooks.after_write(write, reply.body)
             return reply.body
+        if write.source is not None and (again := await self._without_excused(write, reply)):
+            return await self.write(again)
         is_secret = resource.plural == "secrets" and not resource.gvk.group
         doing = phrase(verb, resource, *write.key, write.subresource)
         error = self._refused(resource, doing, reply, write.body if is_secret else None)
@@ -243,6 +250,26 @@ class RawClient:
         if found_nothing and hooks is not None and not write.dry_run:
             await hooks.after_write(write, None)
         raise error
+
+    async def _without_excused(self, write: Write, refused: Reply) -> Write | None:
+        """The write to send next, if it was refused only for fields that the code did not write."""
+        status = parse_status(refused.body)
+        if not (unknown := unknown_fields(status.message)):
+            return None
+        wrong, read = list(unknown), []
+        if isinstance(write.body, dict):
+            if write.verb in ("update", "apply") and was_read(write.body):
+                with suppress(Forbidden):
+                    if data := await self.get(write.resource, write.key):
+                        read.append(msgspec.json.decode(data))
+            wrong = mistaken(unknown, write.source, write.ours, read)
+        if wrong:
+            doing = phrase(write.verb, write.resource, *write.key, write.subresource)
+            names = ", ".join(f'unknown field "{unknown[path]}"' for path in wrong)
+            message = f"cannot {doing}: {names} (not declared in the server's schema)"
+            raise Invalid(printable(message), refused.status, status.reason)
+        body = without(write.body, unknown)
+        return None if body == write.body else msgspec.structs.replace(write, body=body)
 
     def _write_target(self, write: Write) -> str:
         namespace, name = write.key
@@ -256,6 +283,8 @@ class RawClient:
             target += self._manager_query
         else:
             target += "?" + urlencode({"fieldManager": write.field_manager})
+        if write.source is not None:
+            target += "&fieldValidation=Strict"
         if write.force and write.verb == "apply":
             target += "&force=true"
         return f"{target}&dryRun=All" if write.dry_run else target

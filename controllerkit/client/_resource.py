@@ -81,7 +81,11 @@ def phrase(
 
 
 class Write(Opaque):
-    """One write. `body` is JSON-shaped, and `key.name` is empty for a generated name."""
+    """One write. `body` is JSON-shaped, and `key.name` is empty for a generated name.
+
+    With `source`, the code's own form of the body, a field in it that the server does not know is
+    an error. `ours` are paths in it that we added, such as `"status.observedGeneration"`.
+    """
 
     verb: Verb
     resource: ApiResource
@@ -92,6 +96,8 @@ class Write(Opaque):
     force: bool = False
     dry_run: bool = False
     field_manager: str | None = None
+    source: Any = None
+    ours: tuple[str, ...] = ()
 
 
 class WriteHooks(Protocol):

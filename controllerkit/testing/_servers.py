@@ -23,7 +23,7 @@ from controllerkit.testing._processes import Port, ProcessGroup
 
 _CONTROLLERS = (
     "garbagecollector,namespace,deployment,replicaset,job,endpoint,endpointslice,serviceaccount,"
-    "resourcequota,clusterrole-aggregation,statefulset,daemonset,cronjob"
+    "resourcequota,clusterrole-aggregation,statefulset,daemonset,cronjob,replicationcontroller"
 )
 
 

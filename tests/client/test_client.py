@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import uuid
+from functools import partial
 
 import pytest
 from structlog.testing import capture_logs
@@ -276,7 +277,8 @@ async def test_object_that_does_not_fit_is_named_with_its_field(kube_client, kub
 async def test_servers_warning_is_logged_once(kube_client):
     with capture_logs() as logs:
         for name in "ab":
-            await kube_client.create(config_map(name) | {"dta": {}})
+            path = f"/api/v1/namespaces/{kube_client.namespace}/configmaps"
+            await kube_client.raw.request("POST", path, body=config_map(name) | {"dta": {}})
     assert [line["warning"] for line in logs] == ['unknown field "dta"']
 
 
@@ -340,3 +342,26 @@ async def test_too_deep_object_holds_back_no_other(kube_client, kube_namespace):
             events += [event.type for event in await anext(batches) if event.type != "BOOKMARK"]
     assert events == ["ADDED", "DELETED"]
     assert await kube_client.delete(Widget, "deep")
+
+
+@pytest.mark.parametrize("kind", ["batch/v1/Job", "v1/ReplicationController"])
+async def test_delete_takes_the_pods_along_unless_told_to_orphan(kube_client, kind):
+    version, _, name = kind.rpartition("/")
+    pod = {"containers": [{"name": "a", "image": "a"}]}
+    pod["restartPolicy"] = "Never" if name == "Job" else "Always"
+
+    async def owners(app):
+        options = ListOptions(kube_client.namespace, labels={"app": app})
+        pods = await kube_client.list("v1/Pod", options)
+        return [len(each["metadata"].get("ownerReferences", ())) for each in pods]
+
+    async def has(app, expected):
+        return await owners(app) == expected
+
+    for app, propagation, left in (("a", None, []), ("b", "Orphan", [0])):
+        spec = {"template": {"metadata": {"labels": {"app": app}}, "spec": pod}}
+        start = {"apiVersion": version, "kind": name, "metadata": {"name": app}}
+        await kube_client.create(start | {"spec": spec})
+        await eventually(partial(has, app, [1]))
+        await kube_client.delete(kind, app, propagation=propagation)
+        await eventually(partial(has, app, left))
