@@ -16,11 +16,12 @@ from controllerkit.client._limits import (
 from controllerkit.client._link import confine_to
 from controllerkit.client._lists import ListReply
 from controllerkit.client._other_loop import for_another_loop
+from controllerkit.client._pages import all_pages
 from controllerkit.client._partial import Reduction, was_read, whole_object
 from controllerkit.client._pods import ExecResult
 from controllerkit.client._raw import RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
-from controllerkit.client._results import Page, WatchEvent
+from controllerkit.client._results import Page, WatchEvent, decode_object
 from controllerkit.client.transport import Metrics
 
 __all__ = [
@@ -45,7 +46,9 @@ __all__ = [
     "WatchEvent",
     "Write",
     "WriteHooks",
+    "all_pages",
     "confine_to",
+    "decode_object",
     "for_another_loop",
     "split_members",
     "version_number",

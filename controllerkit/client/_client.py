@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client._link import Link
+from controllerkit.client._pages import all_pages
 from controllerkit.client._partial import may_be_partial, take_mark, was_read, whole_object
 from controllerkit.client._pods import ExecResult, read_log, run_command
 from controllerkit.client._raw import PATCH_TYPES, RawClient
@@ -16,7 +17,7 @@ from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, 
 from controllerkit.client._results import Page, WatchEvent, decode_object, item_decoder
 from controllerkit.client.config import config_from, config_loader, load_config, parse_kubeconfig
 from controllerkit.client.transport import Metrics
-from controllerkit.errors import ApiError, KindNotServed, NotFound
+from controllerkit.errors import KindNotServed, NotFound
 from controllerkit.objects import (
     GVK,
     Key,
@@ -36,7 +37,6 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Propagation = Literal["Foreground", "Background", "Orphan"]
 
-_PAGE_SIZE = 500
 _WATCH_SECONDS = 1800
 # Unless told otherwise, the server leaves the Pods of these behind.
 _ORPHANS_BY_DEFAULT = (GVK("batch", "v1", "Job"), GVK("", "v1", "ReplicationController"))
@@ -387,22 +387,7 @@ class Client:
         return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
 
     async def _all_pages(self, kind: Kind, options: ListOptions) -> Page[Any]:
-        first = options = options.replace(limit=options.limit or _PAGE_SIZE)
-        items: builtins.list[Any] = []
-        restarts = 0
-        while True:
-            try:
-                page = await self.list_page(kind, options)
-            except ApiError as error:
-                # Our own continue token has expired. Going on from there would mix two states.
-                if error.status != 410 or options is first or first.continue_token or restarts == 2:
-                    raise
-                options, items, restarts = first, [], restarts + 1
-                continue
-            items += page.items
-            if not page.continue_token:
-                return Page(items, page.resource_version, None)
-            options = _next_page(first, page.continue_token)
+        return await all_pages(lambda page: self.list_page(kind, page), options)
 
     async def _locate(
         self, kind: Kind, key: Key | str, subresource: str | None = None
@@ -463,12 +448,6 @@ def _check_options(options: ListOptions | None) -> ListOptions:
     if not isinstance(options, ListOptions | None):
         raise TypeError(f"options must be a ListOptions, not {type(options).__name__}")
     return ListOptions() if options is None else options
-
-
-def _next_page(first: ListOptions, token: str) -> ListOptions:
-    """The token carries the version, and the server refuses to be told it twice."""
-    raw = {name: value for name, value in first.raw.items() if name != "resourceVersionMatch"}
-    return first.replace(continue_token=token, resource_version=None, raw=raw)
 
 
 def _given(**fields: Any) -> Json:

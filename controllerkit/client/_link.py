@@ -42,6 +42,11 @@ class Link:
         return self._config
 
     @property
+    def route(self) -> tuple[str, bytes]:
+        """Equal routes reach the same cluster. Others may too, and an equal URL proves nothing."""
+        return self.config.server, self.config.route
+
+    @property
     def host(self) -> str | None:
         """The server's host and port, for log lines. This does not load the settings."""
         return urlsplit(self._config.server).netloc.rpartition("@")[2] if self._config else None
@@ -99,7 +104,7 @@ class Link:
         connection = Connection(
             self.config, self.metrics, self.timeout, self._rate, self.watch_silence
         )
-        self._open = connection, Discovery(connection), history_of(self.config.server)
+        self._open = connection, Discovery(connection), history_of(self.route)
         return self._open
 
     @staticmethod

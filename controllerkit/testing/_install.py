@@ -9,6 +9,7 @@ from typing import Any
 from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, Forbidden, Invalid, KindNotServed, NotFound, WaitTimeout
+from controllerkit.manager import CustomKinds, Manager
 from controllerkit.objects import GVK, ListOptions, Resource, crd, load_yaml, to_dict
 
 _CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
@@ -17,7 +18,7 @@ _LONG_AGO = "2000-01-01T00:00:00Z"
 
 async def install(
     client: Client,
-    *kinds: type[Resource] | Resource | dict[str, Any] | os.PathLike[str],
+    *kinds: Manager | type[Resource] | Resource | dict[str, Any] | os.PathLike[str],
     timeout: float = 60,
 ) -> None:
     """Create or update the CRDs of these `Resource` classes, and wait until they are served.
@@ -26,6 +27,8 @@ async def install(
     `register_webhooks`. A CustomResourceDefinition may stand in for a class, and so may the `Path`
     of a file or folder, whose other objects are passed over. Raises `Invalid` if the server refuses
     a definition or its names, and `WaitTimeout` after `timeout` seconds.
+
+    A manager stands for its `crds`, of which the converted ones are left to `register_webhooks`.
 
     A CRD that is being deleted is waited for, and created again. The API server delays each create
     by two seconds while a CRD is new, so this backdates the CRD's `Established` condition.
@@ -63,6 +66,10 @@ def _all_definitions(kinds: Iterable[object]) -> Iterator[dict[str, Any]]:
 
 
 def _definitions(kind: object) -> list[dict[str, Any]]:
+    if isinstance(kind, Manager):
+        if kind.crds is None:
+            raise ValueError("the manager does not say which kinds it defines; give it crds=[...]")
+        return CustomKinds(kind.runnables).unconverted(kind.crds)
     if not isinstance(kind, os.PathLike):
         return [_definition(kind)]
     if not (found := [_definition(obj) for obj in load_yaml(kind) if obj["kind"] == _CRD.kind]):

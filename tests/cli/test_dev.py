@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import json
 import os
 import re
 import signal
@@ -157,6 +158,38 @@ async def test_code_that_is_broken_from_the_start_is_waited_out_and_a_kill_leave
         await dev.says(r"main\.py:1: ModuleNotFoundError")
         (tmp_path / "later.py").write_text("import controllerkit as ck\nmanager = ck.Manager()")
         await dev.says("controllerkit is running")
+        programs = psutil.Process(dev.process.pid).children(recursive=True)
+    await all_gone(programs)
+
+
+async def test_only_crds_makes_a_session_replace_a_crd_that_it_did_not_install(tmp_path):
+    class Theirs(ck.Resource, api_version="example.com/v1", kind="Note"):
+        theirs: str = ""
+
+    def save(field, settings=""):
+        (tmp_path / "main.py").write_text(
+            "import controllerkit as ck\n"
+            f"class Note(ck.Resource, api_version='example.com/v1'): {field}: str = ''\n"
+            f"class Page(ck.Resource, api_version='example.com/v1'): {field}: str = ''\n"
+            f"manager = ck.Manager(ck.Controller(Note, print, reads=[Page]), {settings})"
+        )
+
+    async def fields():
+        await dev.says("is running")
+        async with ck.Client(kubeconfig) as client:
+            versions = [each["spec"]["versions"][0] for each in await client.list("crd")]
+        found = [each["schema"]["openAPIV3Schema"]["properties"].keys() for each in versions]
+        return [name for each in found for name in each - {"apiVersion", "kind", "metadata"}]
+
+    (tmp_path / "theirs.yaml").write_text(json.dumps(ck.crd(Theirs)))
+    save("one")
+    with started(tmp_path, "main.py", "-f", "theirs.yaml") as dev:
+        kubeconfig = (await dev.says("export KUBECONFIG=(.*)"))[1]
+        assert await fields() == ["theirs", "one"]
+        save("two")
+        assert await fields() == ["theirs", "two"]
+        save("three", "crds=[Note]")
+        assert await fields() == ["three", "two"]
         programs = psutil.Process(dev.process.pid).children(recursive=True)
     await all_gone(programs)
 

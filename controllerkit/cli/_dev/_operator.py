@@ -26,14 +26,22 @@ from controllerkit.cli._target import load_manager
 from controllerkit.cli._trace import say_with_time, traced
 from controllerkit.client import Client, confine_to
 from controllerkit.errors import AlreadyExists, Error
-from controllerkit.manager import Manager, Roles, parse_address, run, wait_until_granted
-from controllerkit.manifests import generate
+from controllerkit.manager import (
+    CustomKinds,
+    Manager,
+    Roles,
+    parse_address,
+    run,
+    wait_until_granted,
+)
 from controllerkit.objects import Key, ListOptions
 from controllerkit.testing import install, register_webhooks
 
 HOME = "default"
 ACCOUNT = "operator"
 
+_CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"
+_INSTALLER = "controllerkit-dev"
 _LEASE = "coordination.k8s.io/v1/Lease"
 _LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _SECONDS_BETWEEN_REPORTS = 1
@@ -93,13 +101,10 @@ async def _installed(
 ) -> AsyncIterator[Manager]:
     _quieten_library()
     roles = await Roles.of(manager, HOME, kinds)
-    # `generate` refuses an address that would not work in a Pod, and here any will do.
-    address, manager.http = manager.http, None
-    definitions = await _definitions(manager, kinds)
-    manager.http = address and _on_loopback(address)
+    manager.http = manager.http and _on_loopback(manager.http)
     async with admin:
         await together(
-            [install(admin, *definitions), _grant(admin, roles), _free_leases(admin, manager)]
+            [_define(admin, manager, roles), _grant(admin, roles), _free_leases(admin, manager)]
         )
         if manager.builder is not None and not kinds:
             say(console(), ("note: give the kinds of the builder's controllers with --kind", "dim"))
@@ -110,11 +115,24 @@ async def _installed(
             yield manager
 
 
-async def _definitions(manager: Manager, kinds: Sequence[str]) -> list[dict[str, Any]]:
-    """Converted kinds are left to `register_webhooks`, which knows their converter's address."""
-    made = await generate(manager, image=ACCOUNT, namespace=HOME, name=ACCOUNT, kinds=kinds)
-    definitions = (obj for obj in made.objects if obj["kind"] == "CustomResourceDefinition")
-    return [each for each in definitions if "conversion" not in each["spec"]]
+async def _define(admin: Client, manager: Manager, roles: Roles) -> None:
+    """Install the manager's `crds`. Converted kinds are left to `register_webhooks`.
+
+    Without `crds`, its own classes get a CRD, unless somebody else has installed one.
+    """
+    kinds = CustomKinds(roles.runnables, roles.catalogue.classes)
+    wanted = kinds.unconverted(kinds.possibly_ours() if manager.crds is None else manager.crds)
+    if manager.crds is None:
+        wanted = [each for each in wanted if not await _is_foreign(admin, each["metadata"]["name"])]
+    await install(admin.view(field_manager=_INSTALLER), *wanted)
+
+
+async def _is_foreign(admin: Client, definition: str) -> bool:
+    stored = await admin.get(_CRD, definition)
+    return stored is not None and not any(
+        each["manager"] == _INSTALLER and "f:versions" in each["fieldsV1"].get("f:spec", {})
+        for each in stored["metadata"].get("managedFields", ())
+    )
 
 
 async def _grant(admin: Client, roles: Roles) -> None:

@@ -13,7 +13,7 @@ import msgspec
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError
-from controllerkit.objects import YamlError, as_text, first_document
+from controllerkit.objects import YamlError, as_text, first_document, read_at_most
 
 _T = TypeVar("_T")
 _MAX_FILE_BYTES = 64 * 2**20
@@ -121,7 +121,7 @@ def read_file(path: str, what: str) -> bytes:
     """Return a file's content, or raise a `ConfigError` that calls the file `what`."""
     try:
         with open(path, "rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
+            content = read_at_most(file, _MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "not a valid path"
         raise ConfigError(f"cannot read {what} {printable(path)}: {cause}") from None

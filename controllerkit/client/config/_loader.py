@@ -1,10 +1,12 @@
 """Finds the cluster as kubectl does: the given file, KUBECONFIG, ~/.kube/config, the Pod."""
 
 import base64
+import hashlib
 import os
 import re
 from urllib.parse import quote
 
+import msgspec
 from yarl import URL
 
 from controllerkit._opaque import Opaque
@@ -31,7 +33,11 @@ SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 class Config(Opaque):
-    """Where the server is, and how to talk to it. `server` has no trailing slash."""
+    """Where the server is, and how to talk to it. `server` has no trailing slash.
+
+    One URL can lead to several clusters, chosen by the credential or the TLS name, as with
+    Teleport. `route` is a digest of those settings, so equal ones do reach the same cluster.
+    """
 
     server: str
     credentials: Credentials
@@ -41,6 +47,7 @@ class Config(Opaque):
     headers: Headers = ()
     proxy: URL | None = None
     proxy_headers: Headers = ()
+    route: bytes = b""
 
 
 def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> Config:
@@ -169,6 +176,7 @@ def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Conf
         compression=not cluster.disable_compression,
         headers=_impersonation(user),
         proxy=choose_proxy(url, cluster.proxy_url, os.environ),
+        route=hashlib.sha256(msgspec.json.encode((cluster, user))).digest(),
     )
 
 
