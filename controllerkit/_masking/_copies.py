@@ -8,7 +8,11 @@ from typing import Any
 
 from controllerkit._masking._search import HIDDEN
 
-_COPYING_TOOLS = ("kapp.k14s.io/original", "objectset.rio.cattle.io/applied")
+_COPYING_TOOLS = (
+    "kubectl.kubernetes.io/last-applied-configuration",
+    "kapp.k14s.io/original",
+    "objectset.rio.cattle.io/applied",
+)
 _FIELDS = ("data", "stringData", "string_data")
 
 
