@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from controllerkit.admission._hooks import Hook
-from controllerkit.objects import GVK, webhook_address
+from controllerkit.objects import GVK, ListOptions, webhook_address
+
+Term = tuple[str, str, Iterable[str]]  # A label, an operator and its values.
 
 _OPERATORS = {"in": "In", "notin": "NotIn", "exists": "Exists", "!": "DoesNotExist"}
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
@@ -26,7 +28,7 @@ def webhook(
     kind: Resolved,
     owner: str,
     client_config: Mapping[str, Any],
-    namespaces: Iterable[str] | None,
+    namespaces: Iterable[str] | ListOptions | None,
 ) -> dict[str, Any]:
     """One entry of a configuration's `webhooks`."""
     entry: dict[str, Any] = {
@@ -58,15 +60,30 @@ def webhook(
         entry["reinvocationPolicy"] = hook.reinvocation_policy
     home = client_config.get("service", {}).get("namespace")
     if namespaces is not None:
-        if kind.namespaced:
-            entry["namespaceSelector"] = _selector([(_NAMESPACE_NAME, "in", namespaces)])
+        if kind.namespaced and (terms := _terms(namespaces)):
+            entry["namespaceSelector"] = _selector(terms)
     elif home and kind.gvk == GVK("", "v1", "Pod") and hook.failure_policy == "Fail":
         # Once every replica is down, this hook would refuse the Pods that are to serve it.
         entry["namespaceSelector"] = _selector([(_NAMESPACE_NAME, "notin", [home])])
     return entry
 
 
-def _selector(requirements: Iterable[tuple[str, str, Iterable[str]]]) -> dict[str, Any]:
+def _terms(namespaces: Iterable[str] | ListOptions) -> list[Term]:
+    """As much of the scope as a `namespaceSelector` can say. `Scope` checks the rest."""
+    if not isinstance(namespaces, ListOptions):
+        return [(_NAMESPACE_NAME, "in", namespaces)]
+    terms: list[Term] = [
+        (key, op, values) if op in _OPERATORS else (key, "exists", ())
+        for key, op, values in namespaces.label_selector.requirements
+    ]
+    return terms + [
+        (_NAMESPACE_NAME, "in" if equal else "notin", [value])
+        for path, equal, value in namespaces.field_selector.requirements
+        if path == "metadata.name"
+    ]
+
+
+def _selector(requirements: Iterable[Term]) -> dict[str, Any]:
     return {
         "matchExpressions": [
             {"key": key, "operator": _OPERATORS[op]}

@@ -11,6 +11,7 @@ from controllerkit._log import log
 from controllerkit._tasks import call
 from controllerkit.admission._finalizers import OwnRemovals
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
+from controllerkit.admission._scope import Scope
 from controllerkit.errors import DecodeError
 from controllerkit.manager import Manager
 from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict
@@ -77,6 +78,7 @@ class Admission:
         self._hook = hook
         self._manager = manager
         self._own_removals = manager and OwnRemovals(manager)
+        self._scope = manager and Scope(manager, hook.path)
         self._threads = anyio.CapacityLimiter(THREADS)
 
     def parse(self, body: bytes) -> AdmissionRequest:
@@ -122,6 +124,8 @@ class Admission:
 
     async def _run(self, asked: AdmissionRequest, request: Request) -> list[dict[str, Any]]:
         hook, old, new = self._hook, None, None
+        if self._scope and not await self._scope.includes(request.key.namespace):
+            return []
         if await self._is_own_removal(asked):
             return []
         if asked.operation != "CREATE":

@@ -18,7 +18,7 @@ from controllerkit.admission._hooks import Mutator, Validator, check_name
 from controllerkit.admission._tls import Certificate
 from controllerkit.errors import DecodeError
 from controllerkit.manager import WebhookServer
-from controllerkit.objects import Kind, Resource, crd
+from controllerkit.objects import Kind, ListOptions, Resource, crd
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
 MAX_BODY = 20 * 2**20
@@ -84,15 +84,16 @@ class Webhooks(WebhookServer):
         client_config: Mapping[str, Any],
         *,
         resolve: Callable[[Kind], Resolved],
-        namespaces: Iterable[str] | None = None,
+        namespaces: Iterable[str] | ListOptions | None = None,
     ) -> list[dict[str, Any]]:
         """The Mutating- and ValidatingWebhookConfiguration, both called `name`, for these hooks.
 
         Each hook's path is appended to the `url` or `service` of `client_config`. `resolve(kind)`
-        gives a kind's `gvk`, `plural` and `namespaced`. `namespaces` confines the hooks to those.
+        gives a kind's `gvk`, `plural` and `namespaced`. `namespaces`, a list or a selector as for a
+        manager, confines the hooks on namespaced kinds.
         """
         check_name(name, "a webhook configuration's name", 80)
-        if namespaces is not None:
+        if not isinstance(namespaces, ListOptions | None):
             namespaces = [namespaces] if isinstance(namespaces, str) else list(namespaces)
             if not namespaces:
                 raise ValueError("namespaces is empty; pass None for all of them")

@@ -7,7 +7,7 @@ from controllerkit.admission import Webhooks
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Roles
 from controllerkit.manifests._workload import Install, Json, Listener
-from controllerkit.objects import Kind, KindInfo, Resource, crd_name
+from controllerkit.objects import Kind, KindInfo, ListOptions, Resource, crd_name
 
 
 class Converted(NamedTuple):
@@ -24,7 +24,9 @@ class Servers:
     injects its CA into the webhook configurations and into the CRDs of the `converted` kinds.
     """
 
-    def __init__(self, install: Install, roles: Roles, namespaces: Sequence[str] | None) -> None:
+    def __init__(
+        self, install: Install, roles: Roles, namespaces: Sequence[str] | ListOptions | None
+    ) -> None:
         self.kinds: list[Kind] = []
         self.listeners: list[Listener] = []
         self.configurations: list[Json] = []
@@ -65,7 +67,7 @@ class Servers:
             )
         ]
 
-    def _add(self, server: Any, namespaces: Sequence[str] | None) -> None:
+    def _add(self, server: Any, namespaces: Sequence[str] | ListOptions | None) -> None:
         install, folder = self._install, str(server.cert_dir)
         if not server.port:
             raise ConfigError("webhooks in a cluster need a fixed port, not 0")

@@ -15,8 +15,8 @@ from controllerkit._tasks import deadline, finish
 from controllerkit.admission import Webhooks
 from controllerkit.client import Client
 from controllerkit.errors import ApiError, ConfigError, WaitTimeout
-from controllerkit.manager import CustomKinds, Manager
-from controllerkit.objects import crd, kind_of
+from controllerkit.manager import CustomKinds, Manager, scope_of
+from controllerkit.objects import ListOptions, crd, kind_of
 from controllerkit.testing._assets import require_extra
 from controllerkit.testing._install import install
 
@@ -34,7 +34,7 @@ async def register_webhooks(
     target: Manager | Webhooks,
     *,
     name: str = "local",
-    namespaces: Iterable[str] | None = None,
+    namespaces: Iterable[str] | ListOptions | None = None,
 ) -> AsyncIterator[None]:
     """Make a local API server call a manager's webhooks, for the length of the block.
 
@@ -52,12 +52,12 @@ async def register_webhooks(
         raise ConfigError(f"{client.server} is not on this machine, so it cannot call {_HOST}")
     if isinstance(target, Manager):
         servers = [each for each in target.runnables if isinstance(each, Webhooks)]
-        namespaces = target.namespaces if namespaces is None else namespaces
+        namespaces = scope_of(target) if namespaces is None else namespaces
     else:
         servers = [target]
     if any(server.serving for server in servers):
         raise RuntimeError("the webhooks are serving already; enter register_webhooks first")
-    if not isinstance(namespaces, str | None):
+    if not isinstance(namespaces, str | ListOptions | None):
         namespaces = list(namespaces)
     stack = AsyncExitStack()
     try:
