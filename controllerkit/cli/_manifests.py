@@ -40,7 +40,7 @@ _pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 @_pairs_option("--requests", metavar="AMOUNTS", help="By default cpu=100m,memory=128Mi.")
 @_pairs_option("--limits", metavar="AMOUNTS", help="Such as memory=1Gi. By default none.")
 @click.option("--fleet", is_flag=True, help="Print what each cluster of the fleet needs instead.")
-@click.option("-o", "--output", metavar="FOLDER", help="Write files and a kustomization there.")
+@click.option("-o", "--output", metavar="FOLDER", help="Write kustomizations, with CRDs apart.")
 def command(
     target: str,
     words: tuple[str, ...],
@@ -105,5 +105,6 @@ def command(
     if output is None:
         click.echo(manifests.to_yaml(), nl=False)
     else:
-        manifests.write(output)
-        click.echo(printable(f"apply it with: kubectl apply -k {shlex.quote(output)}"), err=True)
+        folders = (shlex.quote(str(folder)) for folder in manifests.write(output))
+        steps = " && ".join(f"kubectl apply -k {folder}" for folder in folders)
+        click.echo(printable(f"apply it with: {steps}"), err=True)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Manager, Roles
+from controllerkit.manager import Manager, Roles, scope_of
 from controllerkit.manifests._definitions import definitions
-from controllerkit.manifests._folder import write_folder
+from controllerkit.manifests._exemptions import exempt
+from controllerkit.manifests._folder import CRD_FOLDER, write_folder
 from controllerkit.manifests._settings import container_settings
 from controllerkit.manifests._webhooks import Servers
 from controllerkit.manifests._workload import Install, workload
@@ -32,9 +33,14 @@ class Manifests:
         """The objects as one YAML stream, for `kubectl apply`."""
         return to_yaml(self.objects)
 
-    def write(self, folder: str | os.PathLike[str]) -> None:
-        """Write the objects and a kustomization into a folder, over nothing but earlier output."""
-        write_folder(self.objects, Path(folder))
+    def write(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write kustomizations, over nothing but earlier output. Return them in the order to apply.
+
+        The CRDs have their own, in the subfolder `crds`, so that deleting the other keeps all data.
+        """
+        write_folder(self.objects, base := Path(folder))
+        has_crds = any(each["kind"] == "CustomResourceDefinition" for each in self.objects)
+        return [base / CRD_FOLDER, base] if has_crds else [base]
 
 
 async def generate(
@@ -94,7 +100,7 @@ async def generate(
     if fleet and manager.fleet is None:
         raise ValueError("the manager has no fleet; give it fleet=, or leave this option out")
     roles = await Roles.of(manager, namespace, kinds, members=fleet)
-    servers = Servers(install, roles, manager.namespaces or None)
+    servers = Servers(install, roles, scope_of(manager))
     notes: list[str] = []
     objects = [
         *definitions(manager, roles, servers, crds, notes),
@@ -104,6 +110,7 @@ async def generate(
     if not fleet:
         objects += servers.services_and_certificate()
         objects += workload(install, manager, servers.listeners, notes)
+        exempt(servers.configurations, objects, install, manager, notes)
         objects += servers.configurations
         if manager.fleet is not None:
             notes.append("these are for the hub; --fleet prints what each other cluster needs")
