@@ -145,5 +145,8 @@ def manager(**overrides: Any) -> ck.Manager:
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
     }
     return ck.Manager(
-        ck.Controller(CronJob, reconcile, owns=[Job]), webhooks, **settings | overrides
+        ck.Controller(CronJob, reconcile, owns=[Job]),
+        webhooks,
+        crds=[CronJob],
+        **settings | overrides,
     )

@@ -136,7 +136,12 @@ def manager() -> ck.Manager:
     address = os.environ.get("INVENTORY_ADDRESS", "127.0.0.1:8081")
     server = Server(fleet.container, address, token=os.environ.get("INVENTORY_TOKEN"))
     return ck.Manager(
-        fleet.container, server, fleet.controller, name="providers", initial_sync=fleet.sweep
+        fleet.container,
+        server,
+        fleet.controller,
+        name="providers",
+        crds=[Provider],
+        initial_sync=fleet.sweep,
     )
 
 
