@@ -19,10 +19,26 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def connection_options(command: F) -> F:
-    """Add `--kubeconfig` and `--context`."""
-    kubeconfig = click.option("--kubeconfig", metavar="FILE", help="The kubeconfig to use.")
-    context = click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
-    return kubeconfig(context(command))
+    """Add `--kubeconfig` and `--context`, which also hold for clients that user code makes."""
+    for name, metavar, text in (
+        ("--context", "NAME", "The kubeconfig's context to use."),
+        ("--kubeconfig", "FILE", "The kubeconfig to use."),
+    ):
+        command = click.option(name, metavar=metavar, help=text, callback=_as_default)(command)
+    return command
+
+
+def _as_default(running: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    from controllerkit.client.config import by_default
+
+    if not value:  # An unset shell variable must not lead to the current context.
+        raise click.BadParameter("it is empty")
+    # The code may change its working directory.
+    chosen = os.path.abspath(os.path.expanduser(value)) if option.name == "kubeconfig" else value
+    running.with_resource(by_default(**{str(option.name): chosen}))
+    return value
 
 
 def selection_options(command: F) -> F:

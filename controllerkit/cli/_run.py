@@ -1,10 +1,17 @@
 """`controllerkit run`."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING
 
 import click
 
 from controllerkit.cli._common import connection_options
+from controllerkit.errors import ConfigError
+
+if TYPE_CHECKING:
+    from controllerkit.manager import Manager
 
 
 @click.command("run")
@@ -23,15 +30,35 @@ def command(target: str, kubeconfig: str | None, context: str | None, trace: boo
     """
     from controllerkit.cli._target import load_target
     from controllerkit.cli._trace import traced
-    from controllerkit.client import Client
-    from controllerkit.manager import Manager, given_client, run
+    from controllerkit.manager import Manager, run
 
     if kubeconfig is not None:
-        os.environ["KUBECONFIG"] = kubeconfig  # For clients that the operator makes itself.
+        # For the programs that the operator starts.
+        os.environ["KUBECONFIG"] = os.path.abspath(os.path.expanduser(kubeconfig))
     found = load_target(target)
-    if isinstance(found, Manager) and given_client(found) is None:
-        # The operator's code may hold on to `manager.client`, so that must stay the same client.
-        found.client.raw.link.redirect(Client(kubeconfig, context).raw.link.load)
-    elif context is not None:
-        raise click.UsageError(f"{target} chooses its own client, so --context cannot apply")
+    if kubeconfig is not None or context is not None:
+        if isinstance(found, Manager):
+            _check_cluster(target, found)
+        else:
+            found = _checking_cluster(target, found)
     run(traced(found) if trace else found)
+
+
+def _check_cluster(target: str, manager: "Manager") -> None:
+    from controllerkit.client import Client
+    from controllerkit.manager import given_client
+
+    if (client := given_client(manager)) and client.raw.link.route != Client().raw.link.route:
+        raise ConfigError(
+            f"{target} chooses another cluster or user than --context and --kubeconfig do; "
+            "leave them out, or give the manager a ck.Client() that names none"
+        )
+
+
+@asynccontextmanager
+async def _checking_cluster(
+    target: str, found: AbstractAsyncContextManager["Manager"]
+) -> AsyncIterator["Manager"]:
+    async with found as manager:
+        _check_cluster(target, manager)
+        yield manager

@@ -33,6 +33,7 @@ class Link:
         self._config: Config | None = None
         self._open: tuple[Connection, Discovery, History] | None = None
         self._users = 0
+        self._held = False
         self._closed = False
 
     @property
@@ -74,17 +75,18 @@ class Link:
         self._users += 1
 
     def hold(self) -> None:
-        """Count a user, to `leave` later, without connecting yet."""
+        """Stay open until `close`, whoever leaves. This does not connect yet."""
         self._reopen()
-        self._users += 1
+        self._held = True
 
     async def leave(self) -> None:
         self._users -= 1
-        if not self._users:
+        if not (self._users or self._held):
             await self.close()
 
     async def close(self) -> None:
         opened, self._open, self._closed = self._open, None, True
+        self._held = False
         if opened is not None:
             opened[0].closed = True
             await finish(self._disconnect(*opened[:2]))

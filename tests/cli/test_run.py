@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.client.servers import kubeconfig, save
 from tests.support.operators import config_map
 
 PREAMBLE = "import asyncio, sys, structlog\nimport controllerkit as ck\n"
@@ -53,23 +54,36 @@ async def test_runs_a_controller_logs_json_and_drains_on_sigterm(
         assert process.wait(30) == 0
 
 
-def test_a_client_taken_from_the_manager_at_import_follows_the_flags(tmp_path, control_plane):
+@pytest.mark.parametrize("given", ["", "client=ck.Client(timeout=5)"])
+def test_every_client_of_the_process_follows_the_flags(tmp_path, control_plane, given):
     config = json.loads(control_plane.kubeconfig.read_text())
     chosen = config["contexts"][0]["context"] | {"namespace": "chosen"}
     config["contexts"].append({"name": "other", "context": chosen})
     (tmp_path / "config").write_text(json.dumps(config))
-    source = """
-        async def report(manager):
-            same = client is manager.client
-            structlog.get_logger().info("seen", same=same, namespace=client.namespace)
+    source = f"""
+        import shutil
 
-        manager = ck.Manager(report)
-        client = manager.client
-        assert client.namespace == "default"
+        async def report(manager):
+            shutil.copy("config", "another")
+            clients = [manager.client, ck.Client(), ck.Client("config"), ck.Client("another")]
+            clients.append(ck.Client(context="{config["current-context"]}"))
+            structlog.get_logger().info("seen", namespaces=[early, *(c.namespace for c in clients)])
+
+        early = ck.Client().namespace
+        manager = ck.Manager(report, {given})
     """
-    with operator(tmp_path, source, "--kubeconfig", "config", "--context", "other") as process:
-        line = read_until(process, "seen")
-    assert (line["same"], line["namespace"]) == (True, "chosen")
+    flags = ["--kubeconfig", "config", "--context", "other"]
+    with operator(tmp_path, source, *flags) as process:
+        assert read_until(process, "seen")["namespaces"] == ["chosen"] * 4 + ["default"] * 2
+
+
+def test_flags_are_refused_if_the_manager_names_another_cluster(tmp_path):
+    for name, port in (("ours", 1), ("theirs", 2)):
+        save(tmp_path / name, kubeconfig({"server": f"https://127.0.0.1:{port}"}))
+    source = "manager = ck.Manager(client=ck.Client('theirs'))"
+    with operator(tmp_path, source, "--kubeconfig", "ours", "--context", "one") as process:
+        assert "chooses another cluster" in process.stderr.read()
+        assert process.wait(30) == 1
 
 
 STUBBORN = """

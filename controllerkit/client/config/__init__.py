@@ -3,7 +3,7 @@
 from controllerkit.client.config._adopted import config_loader
 from controllerkit.client.config._credentials import Credentials, Headers, Identity, header_text
 from controllerkit.client.config._kubeconfig import parse_kubeconfig
-from controllerkit.client.config._loader import Config, config_from, load_config
+from controllerkit.client.config._loader import Config, by_default, config_from, load_config
 from controllerkit.client.config._tls import Tls
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Headers",
     "Identity",
     "Tls",
+    "by_default",
     "config_from",
     "config_loader",
     "header_text",

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import quote
 
 import msgspec
@@ -50,9 +52,31 @@ class Config(Opaque):
     route: bytes = b""
 
 
+class _Flags(Opaque):
+    kubeconfig: str | None = None
+    context: str | None = None
+
+
+_flags = _Flags()
+
+
+@contextmanager
+def by_default(**flags: str) -> Iterator[None]:
+    """Make `kubeconfig` or `context` hold for every client of the process that names no other."""
+    global _flags
+    before, _flags = _flags, msgspec.structs.replace(_flags, **flags)
+    try:
+        yield
+    finally:
+        _flags = before
+
+
 def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> Config:
     """Read the settings, or raise a `ConfigError`. Sends no request and runs no plugin."""
-    searched = [kubeconfig] if kubeconfig else _search_path()
+    usual = [_flags.kubeconfig] if _flags.kubeconfig else _search_path()
+    if not kubeconfig or os.path.realpath(kubeconfig) in map(os.path.realpath, usual):
+        kubeconfig, context = kubeconfig or _flags.kubeconfig, context or _flags.context
+    searched = [kubeconfig] if kubeconfig else usual
     merged = merge(path for path in searched if kubeconfig or os.path.exists(path))
     name = context or merged.current_context
     if name:
