@@ -24,7 +24,7 @@ from controllerkit.client._resource import (
     phrase,
 )
 from controllerkit.client._status import parse_status, refusal
-from controllerkit.client._strict import mistaken, unknown_fields, without
+from controllerkit.client._strict import is_all_ours, mistaken, unknown_fields, without
 from controllerkit.client.transport import Reply, Request, TooLarge, send
 from controllerkit.errors import DecodeError, Error, Forbidden, Invalid, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
@@ -283,7 +283,7 @@ class RawClient:
             target += self._manager_query
         else:
             target += "?" + urlencode({"fieldManager": write.field_manager})
-        if write.source is not None:
+        if write.source is not None and not is_all_ours(write.body, write.ours):
             target += "&fieldValidation=Strict"
         if write.force and write.verb == "apply":
             target += "&force=true"

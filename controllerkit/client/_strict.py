@@ -27,6 +27,11 @@ def unknown_fields(message: str) -> dict[str, str]:
     return {_POSITION.sub("", each): each for each in found}
 
 
+def is_all_ours(body: Any, ours: Collection[str]) -> bool:
+    """Whether a body holds only our own additions, so that there is nothing to check."""
+    return bool(ours) and all(any(_within(path, o) for o in ours) for path in _written(body, ""))
+
+
 def mistaken(
     unknown: Collection[str], source: Any, ours: Collection[str], read: Collection[Any]
 ) -> list[str]:
