@@ -12,6 +12,7 @@ _COPYING_TOOLS = (
     "kubectl.kubernetes.io/last-applied-configuration",
     "kapp.k14s.io/original",
     "objectset.rio.cattle.io/applied",
+    "openshift.io/token-secret.value",
 )
 _FIELDS = ("data", "stringData", "string_data")
 
