@@ -18,6 +18,7 @@ from controllerkit._masking._secrets import (
     mask_value,
     masking,
     note_secret,
+    share_secrets,
     text_of,
 )
 
@@ -34,5 +35,6 @@ __all__ = [
     "masking",
     "may_hold_a_copy",
     "note_secret",
+    "share_secrets",
     "text_of",
 ]

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from controllerkit._masking._copies import values_in, without_values
@@ -15,7 +16,7 @@ from controllerkit._masking._search import HIDDEN, Finder
 Line = MutableMapping[str, Any]
 
 # A task may read Secrets for months. Past these, notes are reduced to their distinct values.
-_NOTED_BYTES, _DICT_BYTES = 2**24, 2**12
+_NOTED_BYTES, _DICT_BYTES = 2**25, 2**12
 _DEEPEST = 32
 _MASKED_TEXT = "_controllerkit_text"
 _lock = threading.RLock()  # A plain function masks in its thread while the event loop notes.
@@ -42,17 +43,19 @@ class Secrets:
                 self.any = True
                 _cover_other_loggers()
             is_json = isinstance(secret, bytes)
-            self._notes[secret if is_json else id(secret)] = secret
-            self._bytes += len(secret) if is_json else _DICT_BYTES
+            if (identity := secret if is_json else id(secret)) not in self._notes:
+                self._notes[identity] = secret
+                self._bytes += len(secret) if is_json else _DICT_BYTES
             if self._bytes > _NOTED_BYTES:
                 self._parse()
 
-    def include(self, other: "Secrets | None") -> None:
-        """Also mask what `other` knows now. A task and its runs pass values to each other."""
-        if other is not None and other.any and other is not self:
+    def include(self, other: "Secrets") -> None:
+        """Also mask what `other` knows now."""
+        if other.any:
             with _lock:
+                for secret in list(other._notes.values()):
+                    self.note(secret)
                 self.any = True
-                self._notes |= other._notes
                 self._learn(other._values)
 
     def hide(self, data: bytes) -> bytes:
@@ -79,11 +82,17 @@ _current: ContextVar[Secrets | None] = ContextVar("controllerkit_secrets", defau
 current_secrets = _current.get
 
 
-def begin_masking() -> Secrets:
-    """From here on, this asyncio task and those that it starts know no earlier Secret."""
-    if (secrets := _current.get()) is None or secrets.any:
-        _current.set(secrets := Secrets())
+def begin_masking(secrets: Secrets | None = None) -> Secrets:
+    """Give this asyncio task, and those that it starts from now on, these Secrets or none."""
+    _current.set(secrets := secrets or Secrets())
     return secrets
+
+
+def share_secrets(of_task: Secrets) -> None:
+    """A task and the present run pass values to each other, so each masks those of both."""
+    if (of_run := _current.get()) is not None:
+        of_run.include(of_task)
+        of_task.include(of_run)
 
 
 @contextmanager
@@ -159,10 +168,22 @@ def mask_error(error: BaseException) -> None:
         with suppress(Exception):  # A class may refuse changes, or fail to print itself.
             if isinstance(each, BaseExceptionGroup):
                 todo += each.exceptions
-            else:
-                _mask_fields(each)
+            _mask_fields(each)
             if (masked := mask(text := str(each))) is not text:
                 vars(each)[_MASKED_TEXT] = masked
+                each.__class__ = _with_masked_text(type(each))
+
+
+@lru_cache(256)
+def _with_masked_text(cls: type[BaseException]) -> type[BaseException]:
+    """For an error whose text cannot be changed, as that of an `ExceptionGroup` cannot."""
+    members = {
+        "__str__": lambda self: vars(self).get(_MASKED_TEXT) or cls.__str__(self),
+        "__repr__": lambda self: f"{cls.__name__}({str(self)!r})",
+        "__module__": cls.__module__,
+        "__slots__": (),
+    }
+    return type(cls.__name__, (cls,), members)
 
 
 def _mask_fields(error: BaseException) -> None:
@@ -171,7 +192,8 @@ def _mask_fields(error: BaseException) -> None:
     def masked(value: Any) -> Any:
         return mask_value(value) if type(value) in (str, bytes, list, tuple, dict) else value
 
-    error.args = tuple(map(masked, error.args))
+    if not isinstance(error, BaseExceptionGroup):
+        error.args = tuple(map(masked, error.args))
     vars(error).update({name: masked(value) for name, value in vars(error).items()})
     for name in ("strerror", "filename", "filename2") if isinstance(error, OSError) else ():
         if (value := getattr(error, name)) is not None:

@@ -13,6 +13,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import NoReturn
 
 from controllerkit._log import log
+from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor
 from controllerkit.errors import Error
 from controllerkit.manager._manager import Manager, snapshot_of
@@ -58,12 +59,13 @@ async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
     tasks: Supervisor[str] = Supervisor(lambda name, error: None)
 
     async def serve() -> None:
-        async with target as manager:
-            if not isinstance(manager, Manager):
-                raise TypeError(f"run needs a Manager, and was given {type(manager).__name__}")
-            managers.append(manager)
-            log.info("started", manager=manager.name)
-            await manager.wait()
+        with masking():  # A lifespan may read Secrets.
+            async with target as manager:
+                if not isinstance(manager, Manager):
+                    raise TypeError(f"run needs a Manager, and was given {type(manager).__name__}")
+                managers.append(manager)
+                log.info("started", manager=manager.name)
+                await manager.wait()
 
     async def listen(signals: asyncio.Queue[signal.Signals]) -> None:
         first = await signals.get()

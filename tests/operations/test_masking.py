@@ -177,12 +177,13 @@ def test_an_error_stays_masked_after_its_run():
         KeyError(PASSWORD.encode()),
         Odd(),
     ]
-    with pytest.raises(ExceptionGroup), masking():
+    with pytest.raises(ExceptionGroup) as raised, masking():
         read(PASSWORD)
         ours = [ck.NotReady("Down", PASSWORD), ck.Invalid(PASSWORD, details={"a": [PASSWORD]})]
-        raise ExceptionGroup("several", errors[1:]) from errors[0]
+        raise ExceptionGroup(PASSWORD, errors[1:]) from errors[0]
     assert all("(hidden)" in describe(error) for error in errors + ours)
-    assert PASSWORD not in f"{errors!r} {errors[0]} {errors[1]} {ours!r} {ours[1].details}"
+    assert PASSWORD not in f"{errors!r} {list(map(str, errors))} {ours!r} {ours[1].details}"
+    assert PASSWORD not in f"{raised.value} {raised.value!r}"
 
 
 def test_no_logger_of_ours_prints_local_variables(default_structlog, capsys):
