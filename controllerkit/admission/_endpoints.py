@@ -4,13 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from controllerkit.admission._conversion import Conversion
 from controllerkit.admission._converter import Converter
-from controllerkit.admission._hooks import Hook
+from controllerkit.admission._hooks import Hook, Mutator
 from controllerkit.admission._review import Admission
 from controllerkit.admission._traffic import Traffic
+from controllerkit.client import Client
 from controllerkit.manager import Manager, Sample
-from controllerkit.objects import Kind, Resource
+from controllerkit.objects import GVK, Kind, Resource, crd_name
 
 _FAILURES_SHOWN = 10
+_CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
 
 Endpoint = Admission | Conversion
 
@@ -26,7 +28,9 @@ class Endpoints:
         self.versions: Sequence[Sequence[type[Resource]]] = [
             list(each.classes) for each in self.conversion.kinds.values()
         ]
+        self.self_signed = False
         self.manager: Manager | None = None
+        self.client: Client | None = None
         self._hooks = hooks
         self._traffic: list[Traffic] = []
 
@@ -37,6 +41,16 @@ class Endpoints:
             endpoints.append(self.conversion)
         self._traffic = [Traffic(endpoint.path) for endpoint in endpoints]
         return list(zip(endpoints, self._traffic, strict=True))
+
+    def trusting(self, configuration: str) -> list[tuple[GVK, str]]:
+        sorts = {"Mutating" if isinstance(x, Mutator) else "Validating" for x in self._hooks}
+        return [
+            (
+                GVK("admissionregistration.k8s.io", "v1", f"{sort}WebhookConfiguration"),
+                configuration,
+            )
+            for sort in sorted(sorts)
+        ] + [(_CRD, crd_name(classes[0])) for classes in self.versions]
 
     def failure_summary(self) -> str:
         messages = [each.message for each in self.conversion.failures()]

@@ -2,23 +2,26 @@
 
 import asyncio
 import functools
+import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from aiohttp import web
 
 from controllerkit._http import HttpServer
 from controllerkit._log import log
+from controllerkit._tasks import finish
 from controllerkit.admission._configurations import Resolved, webhook
 from controllerkit.admission._converter import Converter
 from controllerkit.admission._endpoints import Endpoint, Endpoints
 from controllerkit.admission._hooks import Mutator, Validator, check_name
 from controllerkit.admission._tls import Certificate
-from controllerkit.errors import DecodeError
-from controllerkit.manager import WebhookServer
-from controllerkit.objects import Kind, ListOptions, Resource, crd
+from controllerkit.errors import ConfigError, DecodeError
+from controllerkit.manager import Installation, WebhookServer
+from controllerkit.objects import Kind, ListOptions, Resource, crd, crd_name
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
 MAX_BODY = 20 * 2**20
@@ -27,9 +30,12 @@ MAX_BODY = 20 * 2**20
 class Webhooks(WebhookServer):
     """Serves hooks and converters while it is entered. In a Manager it runs on every replica.
 
-    `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. It listens on
-    every interface unless `host` names one. With `port=0`, `.port` is the chosen port once entered.
-    Leaving lets running hooks finish, each within its own timeout.
+    `cert_dir` holds `tls.crt` and `tls.key`, which may be replaced at any time. With
+    `certificates="self"` it makes and renews its own instead, and keeps the `caBundle`s of the
+    generated manifests current; that needs a Manager and the `certificates` extra.
+
+    It listens on every interface unless `host` names one. With `port=0`, `.port` is the chosen port
+    once entered. Leaving lets running hooks finish, each within its own timeout.
 
     While the two files are missing or do not match, the previous pair stays in use, with a warning.
     No hook is called for a request that is not a v1 review for it (400), has an unknown path or
@@ -46,6 +52,7 @@ class Webhooks(WebhookServer):
         cert_dir: str | os.PathLike[str] = "/var/run/controllerkit/tls",
         host: str | None = None,
         name: str = "webhooks",
+        certificates: Literal["files", "self"] = "files",
     ) -> None:
         if not hooks or not all(isinstance(x, Validator | Mutator | Converter) for x in hooks):
             raise TypeError("Webhooks takes one or more Validators, Mutators and Converters")
@@ -56,18 +63,30 @@ class Webhooks(WebhookServer):
                 raise ValueError(f"two hooks would answer at {path}; give one of them a name=")
         if not isinstance(port, int) or not 0 <= port <= 65535:
             raise ValueError(f"port must be a number from 0 to 65535, not {port!r}")
+        if certificates not in ("files", "self"):
+            raise ValueError(f'certificates must be "files" or "self", not {certificates!r}')
         self.name = name
         self.port = port
         self.cert_dir = Path(cert_dir)
         self.host = host
         self._paths = Endpoints(self.hooks, [each for each in hooks if isinstance(each, Converter)])
-        self._server: HttpServer | None = None
+        self.certificates = certificates
+        self._entered: AsyncExitStack | None = None
         super().__init__(self._paths)
+
+    @property
+    def certificates(self) -> Literal["files", "self"]:
+        """Where the certificate comes from."""
+        return "self" if self._paths.self_signed else "files"
+
+    @certificates.setter
+    def certificates(self, source: Literal["files", "self"]) -> None:
+        self._paths.self_signed = source == "self"
 
     @property
     def serving(self) -> bool:
         """Whether it is entered, and so answers requests."""
-        return self._server is not None
+        return self._entered is not None
 
     @property
     def versions(self) -> list[list[type[Resource]]]:
@@ -112,33 +131,54 @@ class Webhooks(WebhookServer):
         ]
 
     async def __aenter__(self) -> Self:
-        if self._server is not None:
+        if self._entered is not None:
             raise RuntimeError(f"{self.name} is already serving")
-        certificate = Certificate(self.cert_dir)
         app = web.Application(client_max_size=MAX_BODY)
         endpoints = self._paths.open()
         for endpoint, traffic in endpoints:
             handle = functools.partial(_handle, endpoint)
             app.router.add_post(endpoint.path, functools.partial(traffic.measure, handle))
-        server = self._server = HttpServer(
+        server = HttpServer(
             app,
             "webhooks",
             auto_decompress=False,
             handler_cancellation=True,
             shutdown_timeout=max(endpoint.timeout for endpoint, _ in endpoints),
         )
+        stack = self._entered = AsyncExitStack()
         try:
+            certificate = Certificate(await stack.enter_async_context(self._certificate_folder()))
             _, self.port = await server.open(self.host, self.port, certificate.context)
         except BaseException:
-            self._server = None
+            self._entered = None
+            await finish(stack.aclose())
             raise
+        stack.push_async_callback(server.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        server, self._server = self._server, None
-        if server is not None:
-            await server.close()
-        self._paths.manager = None
+        stack, self._entered = self._entered, None
+        if stack is not None:
+            await finish(stack.aclose())
+        self._paths.manager = self._paths.client = None
+
+    def _certificate_folder(self) -> AbstractAsyncContextManager[Path]:
+        if self.certificates == "files":
+            return nullcontext(self.cert_dir)
+        manager, client = self._paths.manager, self._paths.client
+        if manager is None or client is None or self not in manager.runnables:
+            raise ConfigError(
+                'certificates="self" needs the Webhooks to be given to a Manager(...)'
+            )
+        if importlib.util.find_spec("cryptography") is None:
+            raise ConfigError(
+                'certificates="self" needs cryptography; depend on "controllerkit[certificates]"'
+            )
+        from controllerkit.admission.certificates._keeper import Keeper
+
+        own = Installation.of_this_process(manager.name, client.namespace)
+        trusting = self._paths.trusting(own.configuration(self, manager.runnables))
+        return Keeper(client, own, trusting, [*map(crd_name, manager.crds or ())]).running()
 
 
 async def _handle(hook: Endpoint, request: web.Request) -> web.Response:

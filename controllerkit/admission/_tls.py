@@ -51,6 +51,7 @@ class Certificate:
         except OSError as error:
             raise ConfigError(
                 f"cannot read the webhook certificate's {error.filename or certificate}: "
-                f"{error.strerror}; mount a TLS Secret there, or set cert_dir"
+                f"{error.strerror}; mount a TLS Secret there, or set cert_dir "
+                'or certificates="self"'
             ) from None
         return context

@@ -5,6 +5,12 @@ from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
 from controllerkit.manager._dynamic_kinds import per_kind
+from controllerkit.manager._installation import (
+    NAME_VARIABLE,
+    Installation,
+    installation_name,
+    webhook_servers,
+)
 from controllerkit.manager._manager import (
     Manager,
     connect,
@@ -45,11 +51,13 @@ else:
 
 
 __all__ = [
+    "NAME_VARIABLE",
     "Catalogue",
     "CustomKinds",
     "Explanation",
     "Fleet",
     "Health",
+    "Installation",
     "Lease",
     "Manager",
     "ManagerPhase",
@@ -61,6 +69,7 @@ __all__ = [
     "connect",
     "declared_kinds",
     "given_client",
+    "installation_name",
     "parse_address",
     "per_kind",
     "run",
@@ -69,4 +78,5 @@ __all__ = [
     "snapshot_of",
     "user_of",
     "wait_until_granted",
+    "webhook_servers",
 ]

@@ -133,7 +133,7 @@ class WebhookService(Service):
         return Status(super().status().state, self._endpoints.failure_summary())
 
     async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
-        self._endpoints.manager = self._manager
+        self._endpoints.manager, self._endpoints.client = self._manager, self._cluster.unfenced
         if self._endpoints.converts:
             await super().open()
         for kind in self._endpoints.reads:

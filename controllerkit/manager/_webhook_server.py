@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from controllerkit._metrics import Histogram
-from controllerkit.objects import Kind, Resource
+from controllerkit.client import Client
+from controllerkit.objects import GVK, Kind, Resource
 
 Sample = tuple[str, dict[str, str], float | Histogram]  # A metric's name, labels and value.
 
@@ -20,8 +21,14 @@ class WebhookEndpoints(Protocol):
     reviews: Sequence[Kind]
     #: The classes of each kind that it converts, conversion hub first.
     versions: Sequence[Sequence[type[Resource]]]
-    #: The manager sets this before it enters the server.
+    #: Whether it makes its own certificate, and so writes a Secret and the `caBundle`s.
+    self_signed: bool
+    #: The manager sets these before it enters the server. The client is not fenced.
     manager: Any
+    client: Client | None
+
+    def trusting(self, configuration: str) -> list[tuple[GVK, str]]:
+        """The objects that hold its `caBundle`, given the name of its webhook configurations."""
 
     def failure_summary(self) -> str:
         """The reason that `health()` shows for the server. The manager stays ready."""

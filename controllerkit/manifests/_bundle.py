@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Manager, Roles, scope_of
+from controllerkit.manager import NAME_VARIABLE, Manager, Roles, installation_name, scope_of
 from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._exemptions import exempt
 from controllerkit.manifests._folder import CRD_FOLDER, write_folder
@@ -82,7 +82,7 @@ async def generate(
             'ck.Manager(..., name="my-operator"), or name="controllerkit" if it is deployed already'
         )
     if name is None:
-        name = re.sub("[_.]", "-", manager.name.lower())
+        name = installation_name(manager.name)
     if not _NAME.fullmatch(name):
         raise ValueError(
             f"cannot name the objects {name!r}; give a name of up to 50 lower-case letters, "
@@ -99,7 +99,7 @@ async def generate(
     install = Install(name, namespace, image, replicas, tuple(command), settings)
     if fleet and manager.fleet is None:
         raise ValueError("the manager has no fleet; give it fleet=, or leave this option out")
-    roles = await Roles.of(manager, namespace, kinds, members=fleet)
+    roles = await Roles.of(manager, namespace, kinds, members=fleet, name=name)
     servers = Servers(install, roles, scope_of(manager))
     notes: list[str] = []
     objects = [
@@ -109,6 +109,8 @@ async def generate(
     ]
     if not fleet:
         objects += servers.services_and_certificate()
+        if any(each.cert_dir is None for each in servers.listeners):
+            settings.setdefault("env", []).append({"name": NAME_VARIABLE, "value": name})
         objects += workload(install, manager, servers.listeners, notes)
         exempt(servers.configurations, objects, install, manager, notes)
         objects += servers.configurations

@@ -63,5 +63,6 @@ def _definition(name: str, classes: list[type[Resource]], servers: Servers) -> d
     if converted is None or len(classes) == 1:
         return crd(*classes)
     definition = crd(*classes, conversion=converted.address)
-    definition["metadata"].setdefault("annotations", {}).update(converted.annotations)
+    if converted.annotations:
+        definition["metadata"].setdefault("annotations", {}).update(converted.annotations)
     return definition

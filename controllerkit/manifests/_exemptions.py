@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager
 from controllerkit.manifests._workload import Install, Json
-from controllerkit.objects import guess_plural
+from controllerkit.objects import crd_name, guess_plural
 
 _CONDITION = "controllerkit.dev/not-needed-to-start"
 _MAX_CONDITIONS = 64
@@ -80,6 +80,8 @@ def _needed(
     for each in objects:
         resource = each["apiVersion"].rpartition("/")[0], guess_plural(each["kind"])
         yield resource, _named(each["metadata"].get("namespace"), each["metadata"]["name"])
+    for cls in manager.crds or ():
+        yield ("apiextensions.k8s.io", "customresourcedefinitions"), _named(None, crd_name(cls))
     yield ("", "namespaces"), _named(None, home)
     for resource in _INHERITING:
         yield resource, _within(home, _labelled(install.labels().items()))
@@ -87,9 +89,9 @@ def _needed(
     binding = 'has(request.subResource) && request.subResource == "binding"'
     yield ("", "pods"), _within(home, f"{binding} && {_starts(f'{install.name}-')}")
 
-    yield secrets, _named(home, install.webhooks_name)
+    yield secrets, _named(home, install.names.webhooks)
     # cert-manager keeps the next private key in a Secret with a generated name.
-    generated, prefix = f"{_OBJECT}.metadata.generateName", json.dumps(f"{install.webhooks_name}-")
+    generated, prefix = f"{_OBJECT}.metadata.generateName", json.dumps(f"{install.names.webhooks}-")
     yield secrets, _within(home, f"has({generated}) && {generated} == {prefix}")
     pulls = f'has({_OBJECT}.type) && {_OBJECT}.type.startsWith("kubernetes.io/docker")'
     yield secrets, _within(home, pulls)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from controllerkit.admission import Webhooks
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Roles
+from controllerkit.manager import Roles, webhook_servers
 from controllerkit.manifests._workload import Install, Json, Listener
 from controllerkit.objects import Kind, KindInfo, ListOptions, Resource, crd_name
 
@@ -20,8 +20,8 @@ class Converted(NamedTuple):
 class Servers:
     """A manager's webhook servers: the runnables with `port`, `cert_dir` and `configurations`.
 
-    `kinds` are the kinds that they review. cert-manager issues one certificate for all of them, and
-    injects its CA into the webhook configurations and into the CRDs of the `converted` kinds.
+    `kinds` are the kinds that they review. cert-manager issues one certificate for all that do not
+    make their own, and injects its CA into their configurations and the `converted` kinds' CRDs.
     """
 
     def __init__(
@@ -34,14 +34,13 @@ class Servers:
         self._install = install
         self._catalogue = roles.catalogue
         self._admitting: list[Listener] = []
-        for each in roles.runnables:
-            if all(hasattr(each, name) for name in ("port", "cert_dir", "configurations")):
-                self._add(each, namespaces)
+        for each in webhook_servers(roles.runnables):
+            self._add(each, install.names.configuration(each, roles.runnables), namespaces)
 
     def services_and_certificate(self) -> list[Json]:
         if not self.listeners:
             return []
-        install, name = self._install, self._install.webhooks_name
+        install, name = self._install, self._install.names.webhooks
         services: dict[str, Json] = {}
         if self._admitting:
             services[name] = {"selector": install.labels(), "ports": _ports(self._admitting)}
@@ -51,27 +50,31 @@ class Servers:
             # has a Service of its own. The version labels in the selector exclude Pods of an
             # earlier release that cannot convert every version.
             versions = {key: value for each in converting for key, value in each.converts.items()}
-            services[install.conversion_name] = {
+            services[install.names.conversion] = {
                 "selector": install.labels() | versions,
                 "ports": _ports(converting),
                 "publishNotReadyAddresses": True,
             }
-        hosts = [f"{service}.{install.namespace}.svc" for service in services]
-        certificate = {"secretName": name, "dnsNames": hosts, "issuerRef": {"name": name}}
+        objects = [("v1", "Service", title, {"spec": spec}) for title, spec in services.items()]
+        if any(each.cert_dir for each in self.listeners):
+            hosts = [install.names.host(service) for service in services]
+            certificate = {"secretName": name, "dnsNames": hosts, "issuerRef": {"name": name}}
+            objects.append(("cert-manager.io/v1", "Issuer", name, {"spec": {"selfSigned": {}}}))
+            objects.append(("cert-manager.io/v1", "Certificate", name, {"spec": certificate}))
+        if not all(each.cert_dir for each in self.listeners):
+            # The replicas fill it. A Role could not limit `create` to this one name.
+            objects.append(("v1", "Secret", install.names.authority, {}))
         return [
-            {"apiVersion": version, "kind": kind, "metadata": install.metadata(title), "spec": spec}
-            for version, kind, title, spec in (
-                *(("v1", "Service", *service) for service in services.items()),
-                ("cert-manager.io/v1", "Issuer", name, {"selfSigned": {}}),
-                ("cert-manager.io/v1", "Certificate", name, certificate),
-            )
+            {"apiVersion": version, "kind": kind, "metadata": install.metadata(title), **rest}
+            for version, kind, title, rest in objects
         ]
 
-    def _add(self, server: Any, namespaces: Sequence[str] | ListOptions | None) -> None:
-        install, folder = self._install, str(server.cert_dir)
+    def _add(self, server: Any, name: str, namespaces: Sequence[str] | ListOptions | None) -> None:
+        install, self_signed = self._install, getattr(server, "certificates", None) == "self"
+        folder = None if self_signed else str(server.cert_dir)
         if not server.port:
             raise ConfigError("webhooks in a cluster need a fixed port, not 0")
-        if not folder.startswith("/"):
+        if folder and not folder.startswith("/"):
             raise ConfigError(f"cert_dir must be absolute to be mounted in a Pod, got {folder!r}")
         suffix = f"-{len(self.listeners) + 1}" if self.listeners else ""
         kinds = server.versions if isinstance(server, Webhooks) else []
@@ -79,22 +82,23 @@ class Servers:
         listener = Listener(f"webhooks{suffix}", server.port, folder, converts)
         self.listeners.append(listener)
         home = install.namespace
-        inject = {"cert-manager.io/inject-ca-from": f"{home}/{install.webhooks_name}"}
+        inject = {"cert-manager.io/inject-ca-from": f"{home}/{install.names.webhooks}"}
+        inject = {} if self_signed else inject
 
         def address(service: str) -> Json:
             return {"service": {"namespace": home, "name": service, "port": server.port}}
 
         for classes in kinds:
             self.converted[crd_name(classes[0])] = Converted(
-                address(install.conversion_name), inject
+                address(install.names.conversion), inject
             )
         configurations = server.configurations(
-            f"{install.name}{suffix}.{home}",
-            address(install.webhooks_name),
+            name,
+            address(install.names.webhooks),
             resolve=self._resolve,
             namespaces=namespaces,
         )
-        for each in configurations:
+        for each in configurations if inject else ():
             each["metadata"]["annotations"] = dict(inject)
         self.configurations += configurations
         if configurations:

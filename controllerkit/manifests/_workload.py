@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Manager, parse_address
+from controllerkit.manager import Installation, Manager, parse_address
 from controllerkit.manifests._settings import literal
 
 Json = dict[str, Any]
@@ -29,12 +29,8 @@ class Install(NamedTuple):
     settings: Json  # The container's environment and resources.
 
     @property
-    def webhooks_name(self) -> str:
-        return f"{self.name}-webhooks"
-
-    @property
-    def conversion_name(self) -> str:
-        return f"{self.name}-conversion"
+    def names(self) -> Installation:
+        return Installation(self.name, self.namespace)
 
     def labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": self.name, "app.kubernetes.io/component": "operator"}
@@ -44,14 +40,14 @@ class Install(NamedTuple):
 
 
 class Listener(NamedTuple):
-    """A webhook server's named port, and where it looks for its certificate.
+    """A webhook server's named port, and where it looks for its certificate unless it makes one.
 
     `converts` are Pod labels, one for each version that it can convert.
     """
 
     name: str
     port: int
-    cert_dir: str
+    cert_dir: str | None
     converts: dict[str, str]
 
 
@@ -82,8 +78,8 @@ def workload(
         "containers": [_container(install, _probe_port(manager, notes), listeners)],
         "volumes": [{"name": "tmp", "emptyDir": {}}],
     }
-    if listeners:
-        pod["volumes"].append({"name": "tls", "secret": {"secretName": install.webhooks_name}})
+    if any(each.cert_dir for each in listeners):
+        pod["volumes"].append({"name": "tls", "secret": {"secretName": install.names.webhooks}})
     spec = {
         "replicas": install.replicas,
         "strategy": {"type": "Recreate" if alone else "RollingUpdate"},
@@ -144,6 +140,7 @@ def _container(install: Install, http: int | None, listeners: Sequence[Listener]
     mounts = [{"name": "tmp", "mountPath": "/tmp"}] + [
         {"name": "tls", "mountPath": folder, "readOnly": True}
         for folder in dict.fromkeys(listener.cert_dir for listener in listeners)
+        if folder
     ]
     return container | {
         **install.settings,

@@ -111,7 +111,8 @@ def _give_address(stack: AsyncExitStack, server: Webhooks) -> Json:
         (folder / file).symlink_to(credentials.serving_file)
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
-    for attribute, value in (("host", _HOST), ("port", port), ("cert_dir", folder)):
+    settings = {"host": _HOST, "port": port, "cert_dir": folder, "certificates": "files"}
+    for attribute, value in settings.items():
         stack.callback(setattr, server, attribute, getattr(server, attribute))
         setattr(server, attribute, value)
     authority = base64.b64encode(credentials.ca_file.read_bytes()).decode()

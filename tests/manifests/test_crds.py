@@ -9,7 +9,9 @@ import controllerkit as ck
 from controllerkit.admission import Webhooks
 from controllerkit.kinds.core.v1 import Secret
 from controllerkit.testing import eventually, install, register_webhooks, settle
-from tests.versions.conftest import kind  # noqa: F401
+from tests.versions import conftest as versions
+
+kind = versions.kind
 
 CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"
 
@@ -116,7 +118,7 @@ def test_what_cannot_have_a_crd_is_refused(crds, error, message):
         ck.Manager(crds=crds)
 
 
-async def test_the_kit_keeps_the_crd_of_a_converted_kind_that_is_not_ours(kube_client, kind):  # noqa: F811
+async def test_the_kit_keeps_the_crd_of_a_converted_kind_that_is_not_ours(kube_client, kind):
     manager = ck.Manager(Webhooks(kind.converter), client=kube_client, crds=[])
     with pytest.raises(ck.ConfigError, match="converted but not installed"):
         await register_webhooks(kube_client, manager).__aenter__()
@@ -140,7 +142,7 @@ async def read_or_none(client, cls):
         return None
 
 
-async def test_the_version_that_crds_names_first_is_stored(kube_client, kind):  # noqa: F811
+async def test_the_version_that_crds_names_first_is_stored(kube_client, kind):
     manager = ck.Manager(Webhooks(kind.converter), client=kube_client, crds=[kind.Old])
     async with register_webhooks(kube_client, manager), manager:
         versions = (await kube_client.get(CRD, kind.name))["spec"]["versions"]

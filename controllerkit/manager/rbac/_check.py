@@ -15,6 +15,7 @@ from controllerkit._log import log
 from controllerkit._tasks import for_each
 from controllerkit.client import Client
 from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed, WaitTimeout
+from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.rbac._rules import (
     Necessity,
     Permission,
@@ -110,6 +111,7 @@ async def _needs_of(
     declared = dict.fromkeys(declared_kinds(runnables))
     has_rules = any(getattr(each, "rbac", None) for each in runnables)
     selects = isinstance(manager._scope, ListOptions)
+    has_rules |= any(endpoints_of(x).self_signed for x in runnables if isinstance(x, WebhookServer))
     if not (declared or has_rules or selects or manager.fleet or manager.lease or manager.shards):
         return {}, {}
     places: dict[Kind, Served] = {}

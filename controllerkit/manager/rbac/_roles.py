@@ -83,14 +83,19 @@ class Roles:
     """
 
     def __init__(
-        self, manager: Settings, runnables: Iterable[Any], namespace: str, members: bool = False
+        self,
+        manager: Settings,
+        runnables: Iterable[Any],
+        namespace: str,
+        members: bool = False,
+        name: str | None = None,
     ) -> None:
         self.runnables = runnables_of(runnables, members=members)
         kinds = [*declared_kinds(self.runnables), *(cache.kind for cache in manager.caches)]
         self.catalogue = Catalogue([*kinds, *(manager.crds or ())])
         places = {kind: self.catalogue.place(kind) for kind in kinds}
         self.permissions = Rules(
-            manager, self.runnables, places, lambda: namespace, members=members
+            manager, self.runnables, places, lambda: namespace, members=members, name=name
         ).permissions
         self.built = False  # Whether they cover controllers that the builder made.
         self.members = members
@@ -98,11 +103,17 @@ class Roles:
 
     @classmethod
     async def of(
-        cls, manager: Settings, namespace: str, kinds: Iterable[Kind] = (), *, members: bool = False
+        cls,
+        manager: Settings,
+        namespace: str,
+        kinds: Iterable[Kind] = (),
+        *,
+        members: bool = False,
+        name: str | None = None,
     ) -> "Roles":
         kinds = checked_kinds("kinds", kinds)
         built = await _built(manager, kinds) if kinds else []
-        roles = cls(manager, [*manager.runnables, *built], namespace, members)
+        roles = cls(manager, [*manager.runnables, *built], namespace, members, name)
         roles.built = bool(built)
         return roles
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
 from controllerkit.controller import Controller, Reconciler, policy_rule, takes_context
+from controllerkit.manager._installation import Installation
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
-from controllerkit.objects import Kind, ListOptions, Resource
+from controllerkit.objects import Kind, ListOptions, Resource, guess_plural
 from controllerkit.watch import CacheOptions
 
 Scope = Sequence[str | None]  # Namespaces, where `None` is the whole cluster.
@@ -91,7 +92,8 @@ class Rules:
 
     `places` has every declared kind, and those of the manager's `caches` that are known. `home()`
     is the default namespace, and is asked for only if it matters. With `members`, the permissions
-    are those needed in each cluster of the fleet, and not on the hub.
+    are those needed in each cluster of the fleet, and not on the hub. `name` is the installation's,
+    by default that of this process.
 
     `instead` has, for each permission, narrower ones that would do if all were granted: a Role
     may be limited to the one object that is needed.
@@ -105,6 +107,7 @@ class Rules:
         home: Callable[[], str],
         *,
         members: bool = False,
+        name: str | None = None,
     ) -> None:
         self.permissions: dict[Permission, Necessity] = {}
         self.instead: dict[Permission, set[Permission]] = {}
@@ -125,6 +128,9 @@ class Rules:
             elif isinstance(each, WebhookServer):
                 for kind in endpoints_of(each).reads:
                     self._read(places[kind], self._scope(places[kind]))
+                if endpoints_of(each).self_signed:
+                    own = Installation.of_this_process(manager.name, home())
+                    self._certificates(each, own._replace(name=name or own.name), manager)
             for rule in getattr(each, "rbac", ()):
                 self._add_rule(policy_rule(rule))
         for place, _ in configured:
@@ -136,6 +142,14 @@ class Rules:
             self._fleet(manager.fleet, members)
         if not members:
             self._leases(manager, home)
+
+    def _certificates(self, server: WebhookServer, own: Installation, manager: Settings) -> None:
+        """Only the named objects: whoever may patch any webhook configuration owns the cluster."""
+        trusting = endpoints_of(server).trusting(own.configuration(server, manager.runnables))
+        objects = [(None, gvk.group, guess_plural(gvk.kind), name) for gvk, name in trusting]
+        for each in ((own.namespace, "", "secrets", own.authority), *objects):
+            for verb in ("get", "list", "watch", "patch"):
+                self._add(Permission(*each, verb), Necessity.CERTAIN)
 
     def _fleet(self, fleet: Fleet, members: bool) -> None:
         for rule in fleet.rbac if members else fleet.hub_rbac:

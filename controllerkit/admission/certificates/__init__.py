@@ -1,0 +1,1 @@
+"""`certificates="self"`: webhooks that make, share and renew their own certificate."""
