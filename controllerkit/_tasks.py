@@ -96,8 +96,11 @@ class Supervisor(Generic[K]):
 
 async def call(callback: Callable[..., Any], *args: Any) -> Any:
     """Call a callback that may be async."""
-    result = callback(*args)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        result = callback(*args)
+        return await result if inspect.isawaitable(result) else result
+    except SystemExit as error:
+        raise RuntimeError(f"the code called sys.exit({error.code!r})") from error
 
 
 @asynccontextmanager

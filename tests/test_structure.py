@@ -20,6 +20,7 @@ DOCUMENTED = {
     "_current_frames",
     "_field_defaults",
     "_fields",
+    "_getframe",
     "_make",
     "_replace",
 }

@@ -1,11 +1,13 @@
 """Server-side applies that converge, sets, and readiness. All of it needs only a client."""
 
-from controllerkit.apply._desired import Desired, Recreate
-from controllerkit.apply._engine import Applied, Check, Postponed, apply, entry_of, fetch
+from controllerkit.apply._desired import BadArgument, Desired, Recreate
+from controllerkit.apply._edits import apply_edits
+from controllerkit.apply._engine import Applied, Check, Claim, Postponed, apply, fetch
 from controllerkit.apply._fields import step_of
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import other_controller, why_it_stays
+from controllerkit.apply._ownership import CLAIM, other_controller, why_it_stays, wrote_child
 from controllerkit.apply._readiness import Readiness, readiness
+from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets import (
     RECORD_LABEL,
     SET_LABEL,
@@ -18,10 +20,13 @@ from controllerkit.apply.sets import (
 )
 
 __all__ = [
+    "CLAIM",
     "RECORD_LABEL",
     "SET_LABEL",
     "Applied",
+    "BadArgument",
     "Check",
+    "Claim",
     "Desired",
     "Memory",
     "ObjectSet",
@@ -31,6 +36,7 @@ __all__ = [
     "SetName",
     "SetResult",
     "apply",
+    "apply_edits",
     "apply_set",
     "delete_set",
     "entry_of",
@@ -40,4 +46,5 @@ __all__ = [
     "readiness",
     "step_of",
     "why_it_stays",
+    "wrote_child",
 ]

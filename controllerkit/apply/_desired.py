@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from controllerkit._text import printable
-from controllerkit.apply._fields import Json
-from controllerkit.apply._initial import Path, check_path, parse_path
-from controllerkit.apply._ownership import HOLDS_DATA
+from controllerkit.apply._digests import digests_of
+from controllerkit.apply._fields import FieldSet, Json, annotation_steps, subset_at
+from controllerkit.apply._initial import Path, check_path, parse_path, with_live_values
+from controllerkit.apply._ownership import DIGESTS, HOLDS_DATA, MADE_BY, check_annotations, is_mark
 from controllerkit.client import ApiResource
 from controllerkit.errors import PermanentError
 from controllerkit.kinds import lookup
@@ -29,8 +30,10 @@ class BadArgument(PermanentError, ValueError):
 class Desired:
     """`obj`, in any of its forms, as it should be stored under `key`.
 
-    `owner` is an owner reference to add. The body is made only when it is needed, since most
-    applies find by the fingerprint that there is nothing to do.
+    `owner` is an owner reference to add, and `made_by` a field manager to name on an object that is
+    created. `former` is our earlier field manager, whose applies of this child become ours. The
+    body is made only when it is needed, since most applies find by the fingerprint that there is
+    nothing to do.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class Desired:
         key: Key,
         *,
         owner: Json | None = None,
+        made_by: str | None = None,
+        former: str | None = None,
         initial: Iterable[str] = (),
         recreate: Recreate | None = None,
         take_over: Iterable[str] = (),
@@ -49,6 +54,8 @@ class Desired:
         self.key = key
         self.owner = owner
         self.recreate = recreate
+        self.former = former
+        self._made_by = made_by
         self._fingerprint: bytes | None = None
         self.take_over = () if take_over == () else checked_names("take_over", take_over)
         self._initial = () if initial == () else checked_names("initial", initial)
@@ -68,10 +75,14 @@ class Desired:
         return f"<Desired {self}>"
 
     @property
+    def has_initial(self) -> bool:
+        return bool(self._initial)
+
+    @property
     def fingerprint(self) -> bytes:
         """Equal for equal bodies and terms. It is made without a walk through `obj` in Python."""
         if self._fingerprint is None:
-            terms = (id(type(self.obj)), self.owner, self._initial, self.take_over)
+            terms = (id(type(self.obj)), self.owner, self._initial, self.take_over, self.recreate)
             try:
                 data = _encode((terms, self.obj))
             except (TypeError, ValueError, RecursionError):
@@ -82,36 +93,77 @@ class Desired:
     @cached_property
     def body(self) -> Json:
         """The body of the apply that creates the object. Callers share it, and must not edit it."""
+        _ = self.initial  # A wrong path must fail before the object exists.
+        return self._marked(self._given, made_here=True)
+
+    def body_for(self, stored: Json, owned: FieldSet | None) -> Json:
+        """The body of an apply to `stored`, of which our earlier applies own `owned`."""
+        body = self._given
+        if self.initial:
+            body = with_live_values(body, self.initial, stored, owned or None)
+        made_here = subset_at(owned or {}, annotation_steps(MADE_BY)) is not None
+        return self._marked(body, made_here=made_here)
+
+    def body_after(self, replaced: Json) -> Json:
+        """The body that creates the object again, with the values that `initial` had in the old."""
+        return self._marked(
+            with_live_values(self._given, self.initial, replaced, {}), made_here=True
+        )
+
+    @cached_property
+    def digests(self) -> str:
+        return digests_of(with_live_values(self._given, self.initial, {}, None))
+
+    def _marked(self, body: Json, *, made_here: bool) -> Json:
+        marks = {MADE_BY: self._made_by} if made_here and self._made_by else {}
+        if self.recreate is not None:
+            marks[DIGESTS] = self.digests
+        if not marks:
+            return body
+        annotations = (body["metadata"].get("annotations") or {}) | marks
+        return body | {"metadata": body["metadata"] | {"annotations": annotations}}
+
+    @cached_property
+    def initial(self) -> list[Path]:
+        """The parsed paths of `initial`. Raises `BadArgument` for one that names no field."""
+        paths: list[Path] = []
+        for text in self._initial:
+            try:
+                paths.append(path := parse_path(text))
+                try:
+                    check_path(path, self._given, None)
+                except ValueError:
+                    check_path(path, self._given, self._declaring_class())
+            except ValueError as error:
+                message = f"the initial path {text!r} of {self} leads nowhere: {error}"
+                raise BadArgument(printable(message)) from None
+        return paths
+
+    @cached_property
+    def _given(self) -> Json:
+        """The body without our marks."""
         body = apply_body(self.obj, self.resource.gvk)
         metadata = body["metadata"]
-        # An object that was read has these two, and they would act as preconditions.
+        # A copy of another object has these two, and they would act as preconditions.
         for name in ("uid", "resourceVersion", "namespace"):
             metadata.pop(name, None)
         if self.key.namespace:
             metadata["namespace"] = self.key.namespace
         if "status" in self.resource.subresources:
             body.pop("status", None)  # The server ignores it, so it would never look applied.
+        if isinstance(annotations := metadata.get("annotations"), dict) and annotations:
+            try:
+                check_annotations(annotations)
+            except ValueError as error:
+                raise BadArgument(f"cannot write {self}: {error}") from None
+            metadata["annotations"] = {k: v for k, v in annotations.items() if not is_mark(k)}
+            if not metadata["annotations"]:
+                del metadata["annotations"]
         if (owner := self.owner) is not None:
             given = metadata.get("ownerReferences") or ()
             others = [each for each in given if each.get("uid") != owner["uid"]]
             metadata["ownerReferences"] = [*others, owner]
         return body
-
-    @cached_property
-    def initial(self) -> list[Path]:
-        """The parsed paths of `initial`. Raises `BadArgument` for one that names no field."""
-        paths = []
-        for text in self._initial:
-            try:
-                paths.append(path := parse_path(text))
-                try:
-                    check_path(path, self.body, None)
-                except ValueError:
-                    check_path(path, self.body, self._declaring_class())
-            except ValueError as error:
-                message = f"the initial path {text!r} of {self} leads nowhere: {error}"
-                raise BadArgument(printable(message)) from None
-        return paths
 
     def _declaring_class(self) -> type[Any] | None:
         if isinstance(self.obj, Resource):

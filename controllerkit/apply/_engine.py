@@ -1,40 +1,56 @@
 """Makes one object what it should be, by forced server-side applies that converge.
 
 - Nothing is sent if the object already is what it should be.
-- Where it matters who owns the object or what it holds, a write is guarded by the version from
-  which it was decided, and decided again if that was stale.
+- A write is guarded by the version from which it was decided, and decided again if that was stale.
 - Ownership of fields is changed, and an object is deleted, only after a dry run has shown that
   the apply will then succeed.
+- What is a stranger's is neither overwritten, repaired nor recreated.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import suppress
-from typing import Any, Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from controllerkit._opaque import Opaque
+from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
-from controllerkit.apply._fields import Json, path_text, records_of
+from controllerkit.apply._fields import Json, path_text
 from controllerkit.apply._fights import describe_fight
-from controllerkit.apply._initial import with_live_values
 from controllerkit.apply._leftovers import Merge
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._recreate import check_recreation
+from controllerkit.apply._ownership import (
+    conflicts_with_others,
+    is_wholly_ours,
+    other_controller,
+    unowned_secret_keys,
+)
+from controllerkit.apply._recreate import check_recreation, revision
 from controllerkit.apply._takeover import claimed, own_fields, taken_over
+from controllerkit.apply._target import ATTEMPTS, Target, guard_of, state_of
+from controllerkit.apply._target import entry_of as entry_of
 from controllerkit.apply._unchanged import looks_applied, state_digest
-from controllerkit.client import Client, Write, split_members
-from controllerkit.errors import ApiError, Conflict, Invalid, NotFound, PermanentError, WaitTimeout
-from controllerkit.objects import json_pointer
-from controllerkit.watch import Entry, EntryMaker
+from controllerkit.client import Client
+from controllerkit.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    FieldConflict,
+    Forbidden,
+    Invalid,
+    NotFound,
+    PermanentError,
+    WaitTimeout,
+)
+from controllerkit.watch import Entry
 
 Action = Literal["unchanged", "created", "changed", "recreated"]
 Check = Callable[[Entry | None], Awaitable[None]]
 
-_ATTEMPTS = 8
-# When an object is refused only for its size, the fields of others are their data, not left-overs.
-_ABOUT_SIZE = ("FieldValueTooLong", "FieldValueTooMany")
+_DROPPED_VERSION = "request to convert CR to an invalid group/version"
 _decode = msgspec.json.decode
 
 
@@ -45,6 +61,22 @@ class Applied(Opaque):
     entry: Entry
     # Paths of the left-over fields that had to go for the apply to be valid.
     removed: tuple[str, ...] = ()
+
+
+class Claim(NamedTuple):
+    """What the caller says of an object, beyond what the object shows.
+
+    `adopt` allows taking it from other writers. `controller` is the UID of the caller's own object,
+    which with its children is no other controller's. With `absent`, the object is not created, and
+    that function's error is raised instead.
+    """
+
+    adopt: bool = False
+    controller: str | None = None
+    absent: Callable[[], Exception] | None = None
+
+
+_NO_CLAIM = Claim()
 
 
 class Postponed(WaitTimeout):
@@ -68,6 +100,7 @@ async def apply(
     live: Entry | None,
     *,
     check: Check | None = None,
+    claim: Claim = _NO_CLAIM,
     memory: Memory | None = None,
     writer: Hashable = None,
     dry_run: bool = False,
@@ -77,10 +110,11 @@ async def apply(
 
     `check(live)` is awaited before each write, with the state by which that write is guarded. It
     raises to refuse, and by returning vouches that the object is ours to change or to recreate.
+    Without it, the object and the `claim` decide that.
     With a `memory`, idle applies are cheap and fights are slowed; `writer` tells apart those who
     share it. `patience` is how long to wait for an object to go, in order to create it again.
     """
-    run = _Apply(client, desired, check, memory, writer, dry_run, patience)
+    run = _Apply(client, desired, check, claim, memory, writer, dry_run, patience)
     return await run.converge(live)
 
 
@@ -88,11 +122,6 @@ async def fetch(client: Client, desired: Desired) -> Entry | None:
     """Read the object from the server, in the form that `apply` takes."""
     data = await client.raw.get(desired.resource, desired.key)
     return None if data is None else entry_of(data, client.raw.field_manager)
-
-
-def entry_of(data: bytes, manager: str) -> Entry:
-    """An object that the server sent, as an entry that knows this field manager's fields."""
-    return EntryMaker(field_manager=manager, compress=False).make(split_members(data))
 
 
 class _Apply:
@@ -103,6 +132,7 @@ class _Apply:
         client: Client,
         desired: Desired,
         check: Check | None,
+        claim: Claim,
         memory: Memory | None,
         writer: Hashable,
         dry_run: bool,
@@ -111,42 +141,52 @@ class _Apply:
         self._client = client
         self._manager = client.raw.field_manager
         self._desired = desired
+        self._target = Target(client, desired, dry_run)
         self._check = check
         self._memory = memory
         self._writer = writer
         self._dry_run = dry_run
         self._patience = patience
-        self._guarded = bool(desired.initial or check or desired.take_over or desired.recreate)
+        self._claim = claim
         # The object that was deleted to make room for this one.
         self._replaced = None if memory is None else memory.replaced_by(desired)
 
     async def converge(self, live: Entry | None) -> Applied:
+        if live is None and self._claim.absent is not None:
+            live, _ = await self._target.read()
         attempts = 0
         while live is None or not self._is_current(live):
+            if live is None and self._claim.absent is not None:
+                raise self._claim.absent()
             if self._check is not None:
                 await self._check(live)
             await self._avoid_fight(live)
             try:
                 return self._note(live, await self._attempt(live))
-            except (Conflict, Invalid, NotFound) as error:
-                seen, (live, whole) = live, await self._read()
+            except ApiError as error:
+                gone_version = error.status == 500 and _DROPPED_VERSION in str(error)
+                if not (gone_version or isinstance(error, Conflict | Invalid | NotFound)):
+                    raise
+                seen, (live, whole) = live, await self._target.read()
                 attempts += 1
-                if _state(seen) != _state(live):
+                if gone_version and whole is not None and attempts < ATTEMPTS:
+                    live = await self._target.move_owners(whole, error)
+                    continue
+                if state_of(seen) != state_of(live):
                     # Our view was stale. A successor of the same name gives Invalid, for its UID.
-                    if attempts >= _ATTEMPTS:
+                    if attempts >= ATTEMPTS:
                         raise
                     continue
                 if live is None or whole is None or error.status != 422:
                     raise
                 refusal = error
             try:
-                if (repaired := await self._repair(live, whole)) is not None:
-                    return self._note(live, repaired)
-                await self._delete(live, whole, refusal)
+                if (result := await self._resolve(live, whole, refusal)) is not None:
+                    return self._note(live, result)
             except Conflict:
-                if attempts >= _ATTEMPTS:
+                if attempts >= ATTEMPTS:
                     raise
-                live, _ = await self._read()
+                live, _ = await self._target.read()
                 continue
             if self._dry_run:
                 return Applied("recreated", live)
@@ -157,18 +197,6 @@ class _Apply:
         if self._memory is None:
             return looks_applied(self._desired, live, self._manager)
         return self._memory.is_current(self._desired, live)
-
-    def _body(self, stored: Json, owned: Json | None) -> Json:
-        desired = self._desired
-        if not desired.initial:
-            return desired.body
-        return with_live_values(desired.body, desired.initial, stored, owned or None)
-
-    def _first_body(self, replaced: Json | None) -> Json:
-        desired = self._desired
-        if replaced is None or not desired.initial:
-            return desired.body
-        return with_live_values(desired.body, desired.initial, replaced, {})
 
     def _note(self, old: Entry | None, result: Applied) -> Applied:
         if (memory := self._memory) is not None and not self._dry_run:
@@ -186,184 +214,174 @@ class _Apply:
             cause = "another writer keeps changing it"
             if is_news := fights.first_report(desired.key):
                 with suppress(ApiError):
-                    _, whole = await self._read()
-                    body = self._body(whole, None) if whole else desired.body
+                    _, whole = await self._target.read()
+                    body = desired.body_for(whole, None) if whole else desired.body
                     cause = describe_fight(body, whole, self._manager)
             message = f"applies of {desired} are slowed down: {cause}"
             is_repeat = fights.has_sent(desired, self._writer)
             raise Postponed("Contested", message, pause, live if is_repeat else None, is_news)
 
     async def _attempt(self, live: Entry | None) -> Applied:
-        desired = self._desired
         if live is None:
-            # No object has the version 1, so with this guard the apply can only create.
-            guard = {"resourceVersion": "1"} if self._guarded else {}
-            entry = await self._send(self._first_body(self._replaced), guard)
-            return Applied("created" if self._replaced is None else "recreated", entry)
-        fields = live.managed.get((self._manager, "Apply"))
+            return await self._create()
+        desired, fields = self._desired, live.managed.get((self._manager, "Apply"))
         # A cache knows the managers only of objects that we have written.
         to_take = any(fields is None or name in live.managers for name in desired.take_over)
+        to_take = to_take or (fields is None and desired.former is not None)
         if to_take and (result := await self._take_over(live)) is not None:
             return result
-        body = desired.body
-        if desired.initial:
-            body = self._body(_decode(live.data), _decode(fields) if fields else None)
-        entry = await self._send(body, _guard(live) if self._guarded else {})
+        body = desired.body_for(_decode(live.data), _decode(fields) if fields else None)
+        if fields is None and not self._is_vouched_for(live):
+            entry = await self._send_to_stranger(live, body)
+        else:
+            entry = await self._target.send(body, guard_of(live))
         # An object without managers gets one, "before-first-apply", from its first apply.
         unseen = set(entry.managers).difference(live.managers).intersection(desired.take_over)
         if unseen and not self._dry_run and (result := await self._take_over(entry)) is not None:
             return result
+        return self._outcome(live, entry)
+
+    def _outcome(self, live: Entry, entry: Entry) -> Applied:
         if entry.generation != live.generation:
             return Applied("changed", entry)
         # The version cannot show a change: a dry run keeps it, and a status write raises it.
-        before, after = (state_digest(desired, each, self._manager) for each in (live, entry))
+        before, after = (state_digest(self._desired, each, self._manager) for each in (live, entry))
         return Applied("unchanged" if before == after else "changed", entry)
 
+    async def _create(self) -> Applied:
+        # No object has the version 1, so with this guard the apply can only create.
+        desired, guard = self._desired, {"resourceVersion": "1"}
+        if self._replaced is None:
+            return Applied("created", await self._target.send(desired.body, guard))
+        body = desired.body_after(self._replaced)
+        for pause in _pauses(self._patience):
+            try:
+                return Applied("recreated", await self._target.send(body, guard))
+            except Forbidden as error:
+                if "exceeded quota" not in str(error):
+                    raise
+            await asyncio.sleep(pause)  # A quota learns a moment later that the old one has gone.
+        return Applied("recreated", await self._target.send(body, guard))
+
+    def _other_controller(self, live: Entry) -> str | None:
+        uid = self._claim.controller
+        return None if self._check or live.uid == uid else other_controller(live, uid)
+
+    def _is_vouched_for(self, live: Entry) -> bool:
+        return bool(self._check or (self._claim.adopt and not self._other_controller(live)))
+
+    async def _send_to_stranger(self, live: Entry, body: Json) -> Entry:
+        """The first apply to an object that exists may add fields, and replaces nobody's."""
+        if self._memory is not None and self._memory.has_applied(live):
+            return await self._target.send(body, guard_of(live))
+        theirs = unowned_secret_keys(self._desired.resource.gvk, body, live, self._manager)
+        if not theirs:
+            try:
+                return await self._target.send(body, guard_of(live), force=False)
+            except FieldConflict as error:
+                if not (theirs := conflicts_with_others(error, self._manager)):
+                    return await self._target.send(body, guard_of(live))
+        await self._target.read_again(live)
+        refusal = self._not_ours(live, f"applying it would overwrite {', '.join(theirs[:5])}")
+        if self._desired.recreate is not None:
+            raise PermanentError(f"{refusal}; it is not recreated, as we never applied it")
+        raise refusal
+
+    def _not_ours(self, live: Entry, cause: str) -> AlreadyExists:
+        step = "pass adopt=True, or name the writer in take_over, to take it over"
+        if controller := self._other_controller(live):
+            step = f"it belongs to {controller}, so only an edit of the object as read can do that"
+        message = f"{self._desired} already exists, and {cause}; {step}"
+        return AlreadyExists(message, 409, "AlreadyExists")
+
     async def _take_over(self, live: Entry) -> Applied | None:
-        desired = self._desired
-        fresh, whole = await self._read()
-        if whole is None or _state(fresh) != _state(live):
-            raise Conflict(f"{desired} changed while its fields were taken over", 409, "Conflict")
-        taken = taken_over(whole, desired.body, self._manager, desired.take_over)
+        desired, whole = self._desired, await self._target.read_again(live)
+        taken = taken_over(whole, desired, self._manager)
         if taken is whole:
             return None
-        body = self._body(whole, own_fields(taken, self._manager))
+        if self._other_controller(live):
+            raise self._not_ours(live, "take_over would remove or overwrite its fields")
+        body = desired.body_for(whole, own_fields(taken, self._manager))
         merged = Merge(body, taken, self._manager, desired.initial).without([])
-        trial = await self._try(whole, merged)  # This raises if the result would be invalid.
+        trial = await self._target.try_out(whole, merged)  # It raises if that is invalid.
         if self._dry_run:
             return Applied("changed", trial)
-        return Applied("changed", await self._send_as_owner(whole, taken, body))
+        return Applied("changed", await self._target.send_as_owner(whole, taken, body))
 
-    async def _repair(self, live: Entry, whole: Json) -> Applied | None:
+    async def _resolve(self, live: Entry, whole: Json, refusal: ApiError) -> Applied | None:
+        """Deal with an object that refuses the apply. `None` means that it is being deleted."""
         desired = self._desired
-        taken = taken_over(whole, desired.body, self._manager, desired.take_over)
-        body = self._body(whole, own_fields(taken, self._manager))
+        named = not set(desired.take_over).isdisjoint(live.managers)
+        is_ours = self._is_vouched_for(live) or is_wholly_ours(whole, self._manager)
+        is_ours = is_ours or (named and not self._other_controller(live))
+        taken = taken_over(whole, desired, self._manager)
+        body = desired.body_for(whole, own_fields(taken, self._manager))
         merge = Merge(body, taken, self._manager, desired.initial)
-
-        async def validate(merged: Json) -> list[str] | None:
-            try:
-                await self._try(whole, merged)
-            except ApiError as error:
-                if error.status not in (400, 403, 422):
-                    raise
-                causes = error.details.get("causes") or ()
-                causes = [each for each in causes if each.get("reason") not in _ABOUT_SIZE]
-                return [str(each["field"]) for each in causes if each.get("field")]
-            return None
-
-        if not (leftovers := await merge.leftovers(validate)):
-            return None
-        removed = tuple(map(path_text, leftovers))
-        if self._dry_run:
-            return Applied("changed", await self._try(whole, merge.without(leftovers)), removed)
-        entry = await self._send_as_owner(whole, claimed(taken, self._manager, leftovers), body)
-        return Applied("changed", entry, removed)
-
-    async def _send_as_owner(self, whole: Json, taken: Json, body: Json) -> Entry:
-        """Store the `managedFields` of `taken`, and apply. If that is refused, restore the old."""
-        edited = await self._set_owners(whole, records_of(taken))
-        try:
-            return await self._send(body, _guard(entry_of(edited, self._manager)))
-        except ApiError:
-            await self._restore_owners(whole, _decode(edited))
-            raise
-
-    async def _restore_owners(self, whole: Json, edited: Json) -> None:
-        for _ in range(_ATTEMPTS):
-            _, now = await self._read()
-            if now is None or now["metadata"]["uid"] != whole["metadata"]["uid"]:
-                return
-            # What others have written since then stays theirs.
-            newer = {
-                _name(each): each for each in records_of(now) if each not in records_of(edited)
-            }
-            records = {_name(each): each for each in records_of(whole)} | newer
-            with suppress(Conflict):
-                await self._set_owners(now, list(records.values()))
-                return
-
-    async def _set_owners(self, whole: Json, records: list[Json]) -> bytes:
-        version = whole["metadata"]["resourceVersion"]
-        # An empty list would be ignored; one empty entry clears it.
-        patch = {"metadata": {"resourceVersion": version, "managedFields": records or [{}]}}
-        desired = self._desired
-        write = Write("patch", desired.resource, desired.key, patch, patch_type="merge")
-        return await self._client.raw.write(write)
-
-    async def _delete(self, live: Entry, whole: Json, refusal: ApiError) -> None:
-        """Start the deletion of an object that refuses the change, or raise why not."""
-        desired, managers = self._desired, {self._manager, *self._desired.take_over}
+        if leftovers := await merge.leftovers(partial(self._target.refused_fields, whole)):
+            removed = tuple(map(path_text, leftovers))
+            if not is_ours:
+                cause = f"we did not make it, so {', '.join(removed)} cannot be removed ({refusal})"
+                raise self._not_ours(live, printable(cause))
+            if self._dry_run:
+                return Applied(
+                    "changed", await self._target.try_out(whole, merge.without(leftovers)), removed
+                )
+            entry = await self._target.send_as_owner(
+                whole, claimed(taken, self._manager, leftovers), body
+            )
+            return Applied("changed", entry, removed)
         if desired.recreate is None:
             raise refusal
-        if not live.terminating:
-            await check_recreation(self._client, desired, self._first_body(whole), whole)
-            if self._check is None and managers.isdisjoint(live.managers):
-                raise PermanentError(f"{refusal}; it is not recreated, as we never applied it")
-            await self._client.delete(
-                desired.resource.gvk,
-                desired.key,
-                uid=live.uid,
-                resource_version=live.version,
-                propagation=desired.recreate,
-                dry_run=self._dry_run,
+        if not is_ours:
+            raise PermanentError(
+                f"{refusal}; it is not recreated, as we never applied it as a whole; "
+                "pass adopt=True if it is ours to replace"
             )
+        if not live.terminating:
+            changed, as_stored = await revision(self._client, desired, body, taken)
+            if as_stored != body:
+                with suppress(Invalid):
+                    return self._outcome(live, await self._target.send(as_stored, guard_of(live)))
+            if not changed:
+                refusal.args = (f"{refusal}; it is not recreated, as our body has not changed",)
+                raise refusal
+            await self._delete(live, whole)
         self._replaced = _decode(live.data)
         if self._memory is not None and not self._dry_run:
             self._memory.replaced[desired.key] = self._replaced
+        return None
+
+    async def _delete(self, live: Entry, whole: Json) -> None:
+        desired = self._desired
+        await check_recreation(self._client, desired, whole)
+        await self._client.delete(
+            desired.resource.gvk,
+            desired.key,
+            uid=live.uid,
+            resource_version=live.version,
+            propagation=desired.recreate,
+            dry_run=self._dry_run,
+        )
 
     async def _until_gone(self, old: Entry) -> Entry | None:
         """Wait until `old` is gone, and return the object that then has its name, if any.
 
         This polls, which needs only the `get` permission. The wait is usually short.
         """
-        now = asyncio.get_running_loop().time
-        end, pause = now() + self._patience, 0.02
-        while (live := (await self._read())[0]) is not None and live.uid == old.uid:
-            if now() >= end:
+        pauses = _pauses(self._patience)
+        while (live := (await self._target.read())[0]) is not None and live.uid == old.uid:
+            if (pause := next(pauses, None)) is None:
                 held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
                 message = f"{self._desired} is being deleted, to be created again{held}"
                 raise Postponed("Recreating", message, 30, None)
-            await asyncio.sleep(min(pause, end - now()))
-            pause = min(pause * 2, 1)
+            await asyncio.sleep(pause)
         return live
 
-    async def _read(self) -> tuple[Entry | None, Json | None]:
-        """The object as an entry, and whole, with its `managedFields`."""
-        data = await self._client.raw.get(self._desired.resource, self._desired.key)
-        return (None, None) if data is None else (entry_of(data, self._manager), _decode(data))
 
-    async def _send(self, body: Json, guard: dict[str, str]) -> Entry:
-        desired, guarded = self._desired, body | {"metadata": body["metadata"] | guard}
-        write = Write(
-            "apply", desired.resource, desired.key, guarded, force=True, dry_run=self._dry_run
-        )
-        return entry_of(await self._client.raw.write(write), self._manager)
-
-    async def _try(self, whole: Json, merged: Json) -> Entry:
-        """Have the server validate `merged` as the next state of `whole`, in a dry run.
-
-        It is sent as a JSON patch, since an operator that applies may lack the `update` permission.
-        """
-        parts = {(name,): merged.get(name) for name in whole | merged if name != "metadata"}
-        marks = {("metadata", n): merged["metadata"].get(n) for n in ("labels", "annotations")}
-        steps = [
-            {"op": "add", "path": json_pointer(path), "value": value}
-            for path, value in [*parts.items(), *marks.items()]
-        ]
-        desired = self._desired
-        write = Write("patch", desired.resource, desired.key, steps, None, "json", dry_run=True)
-        return entry_of(await self._client.raw.write(write), self._manager)
-
-
-def _state(entry: Entry | None) -> tuple[str, str] | None:
-    return None if entry is None else (entry.uid, entry.version)
-
-
-def _guard(live: Entry) -> dict[str, str]:
-    """The UID keeps a deleted object from being made again; the version guards all else."""
-    return {"uid": live.uid, "resourceVersion": live.version}
-
-
-def _name(record: Json) -> tuple[Any, ...]:
-    """What tells the entries of `managedFields` apart."""
-    return tuple(record.get(name) for name in ("manager", "operation", "apiVersion", "subresource"))
+def _pauses(patience: float) -> Iterator[float]:
+    """Growing pauses, for as long as `patience` lasts."""
+    now = asyncio.get_running_loop().time
+    end, pause = now() + patience, 0.02
+    while now() < end:
+        yield min(pause, end - now())
+        pause = min(pause * 2, 1)

@@ -66,6 +66,21 @@ def remove_value(value: Any, steps: Steps) -> None:
         parent[:] = [item for item in parent if not is_item(last, item)]
 
 
+def set_value(value: Any, steps: Steps, new: Any) -> None:
+    """Replace a field or an item that `value` has. With `ABSENT`, remove it."""
+    parent, last = value_at(value, steps[:-1]), steps[-1]
+    if new is ABSENT:
+        remove_value(value, steps)
+    elif isinstance(parent, dict):
+        parent[last[2:]] = new
+    elif isinstance(parent, list):
+        parent[:] = [new if is_item(last, item) else item for item in parent]
+
+
+def annotation_steps(name: str) -> Steps:
+    return ("f:metadata", "f:annotations", f"f:{name}")
+
+
 def subset_at(fields: FieldSet, steps: Steps) -> FieldSet | None:
     for step in steps:
         if step not in fields:
@@ -134,3 +149,32 @@ def is_own_apply(record: Json, manager: str) -> bool:
 def copied(value: Any) -> Any:
     """A deep copy of JSON."""
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def all_fields(obj: Json) -> FieldSet:
+    """What anybody owns. No schema is at hand, but this shows how finely each part is merged."""
+    return field_set(steps for record in records_of(obj) for steps in paths_of(record))
+
+
+def differences(body: Json, live: Json) -> dict[Steps, set[str]]:
+    """The paths of `body` that have another value in `live`, each with the managers that own it."""
+    owners = [(each.get("manager", ""), paths_of(each)) for each in records_of(live)]
+    return {
+        steps: {name for name, paths in owners if steps in paths}
+        for steps in _differences(body, live, all_fields(live), ())
+    }
+
+
+def _differences(wanted: Any, live: Any, known: FieldSet, at: Steps) -> Iterator[Steps]:
+    if isinstance(wanted, dict) and isinstance(live, dict) and (known or len(at) < 2):
+        for name, value in wanted.items():
+            step = f"f:{name}"
+            yield from _differences(value, live.get(name), known.get(step, {}), (*at, step))
+    elif isinstance(wanted, list) and isinstance(live, list) and known:
+        for item in wanted:
+            if (found := step_of(item, known)) is None:
+                yield at
+            else:
+                yield from _differences(item, value_at(live, (found,)), known[found], (*at, found))
+    elif wanted != live:
+        yield at

@@ -7,23 +7,17 @@ one before, from 1 s up to 30 s.
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable
 
 import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import (
-    FieldSet,
     Json,
-    Steps,
-    field_set,
+    differences,
     path_text,
-    paths_of,
     records_of,
-    step_of,
-    value_at,
 )
 from controllerkit.objects import Key
 from controllerkit.watch import Entry
@@ -97,29 +91,11 @@ def describe_fight(body: Json, live: Json | None, manager: str) -> str:
     """Name the contested fields and who holds them. `live` has its `managedFields`."""
     if live is None:
         return "it is deleted again and again"
-    owners = [(each.get("manager", ""), paths_of(each)) for each in records_of(live)]
-    known = field_set(steps for _, paths in owners for steps in paths)
-    contested = list(_differences(body, live, known, ()))
-    holders = {name for name, paths in owners if not paths.isdisjoint(contested)}
+    contested = differences(body, live)
+    holders = {name for names in contested.values() for name in names}
     # A field that was removed has no owner, so any of the other writers may have done it.
     writers = {each.get("manager") for each in records_of(live) if not each.get("subresource")}
     names = sorted(map(str, holders - {manager} or holders or writers - {manager}))[:_MOST_NAMED]
     who = " or ".join(f'"{name}"' for name in names) or "another writer"
-    what = ", ".join(map(path_text, contested[:_MOST_NAMED])) or "its fields"
+    what = ", ".join(map(path_text, list(contested)[:_MOST_NAMED])) or "its fields"
     return printable(f"{who} keeps changing {what}")
-
-
-def _differences(wanted: Any, live: Any, known: FieldSet, at: Steps) -> Iterator[Steps]:
-    """The paths of `wanted` whose live values are others, as finely as fields are owned."""
-    if isinstance(wanted, dict) and isinstance(live, dict) and (known or len(at) < 2):
-        for name, value in wanted.items():
-            step = f"f:{name}"
-            yield from _differences(value, live.get(name), known.get(step, {}), (*at, step))
-    elif isinstance(wanted, list) and isinstance(live, list) and known:
-        for item in wanted:
-            if (found := step_of(item, known)) is None:
-                yield at
-            else:
-                yield from _differences(item, value_at(live, (found,)), known[found], (*at, found))
-    elif wanted != live:
-        yield at

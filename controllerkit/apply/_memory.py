@@ -30,6 +30,10 @@ class Memory:
         self.fights = Fights(manager)
         # Objects that we deleted to create them again, for the live values of `initial`.
         self.replaced: BoundedDict[Key, Json] = BoundedDict(_MOST_RECREATIONS)
+        # Children that `prune` left alone, with the UID and version at which it last looked.
+        self.spared: dict[Key, tuple[str, str]] = {}
+        # Children of a deleted owner whose names are needed, with their UID and since when.
+        self.in_the_way: BoundedDict[Key, tuple[str, float]] = BoundedDict(_MOST_RECREATIONS)
         self._manager = manager
         self._settled: dict[Key, _Settled] = {}
 
@@ -57,6 +61,11 @@ class Memory:
         self._settled[desired.key] = _Settled(fingerprint, live.uid, live.version, digest)
         return True
 
+    def has_applied(self, live: Entry) -> bool:
+        """Whether we applied this very object, which an edit may since have taken from us."""
+        known = self._settled.get(live.key)
+        return known is not None and known.uid == live.uid
+
     def note_applied(self, desired: Desired, result: Entry) -> None:
         """Remember the result of an apply as the right state.
 
@@ -78,6 +87,7 @@ class Memory:
 
     def forget(self, key: Key) -> None:
         self._settled.pop(key, None)
+        self.spared.pop(key, None)
 
     def forget_unless_needed(self, desired: Desired, live: Entry) -> None:
         """Drop what only saves time, and keep what saves a request."""

@@ -7,13 +7,30 @@ its write by the version of the object about which it asked.
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from controllerkit._text import printable, suggestion
+from controllerkit.apply._fields import (
+    Json,
+    annotation_steps,
+    is_own_apply,
+    paths_of,
+    records_of,
+)
+from controllerkit.errors import FieldConflict
 from controllerkit.objects import GVK
 from controllerkit.watch import Entry
 
 PRUNE = "controllerkit.dev/prune"
 INITIAL = "controllerkit.dev/initial"
 RECREATE = "controllerkit.dev/recreate"
+# On an object that we made without an owner. The server forgets a field manager that has lost its
+# last field, so without this one edit could make our own object look like a stranger's.
+MADE_BY = "controllerkit.dev/made-by"
+# On an object that may be recreated: a digest of each part of the body that it last accepted.
+DIGESTS = "controllerkit.dev/digests"
+# The start of the annotation that says which installation a finalizer belongs to.
+CLAIM = "controllerkit.dev/finalizer-"
 
 # Deleting one of these destroys data that no manifest can bring back.
 HOLDS_DATA = frozenset(
@@ -37,10 +54,15 @@ _WRITTEN_BY_US = frozenset(
 )
 
 
+def is_mark(annotation: str) -> bool:
+    """Whether it says something of ours about one object, and so must not be copied to another."""
+    return annotation in (MADE_BY, DIGESTS) or annotation.startswith(CLAIM)
+
+
 def check_annotations(annotations: Mapping[str, Any]) -> None:
     """Raise `ValueError` for a misspelt annotation of ours, which would protect nothing."""
     for name in annotations:
-        is_known = name in _WRITTEN_BY_USERS or name in _WRITTEN_BY_US
+        is_known = name in _WRITTEN_BY_USERS or name in _WRITTEN_BY_US or is_mark(str(name))
         if str(name).lower().startswith(_PREFIX) and not is_known:
             hint = suggestion(name, _WRITTEN_BY_USERS)
             raise ValueError(printable(f'the annotation "{name}" is not one of ours{hint}'))
@@ -67,3 +89,51 @@ def other_controller(live: Entry, owner_uid: str | None) -> str | None:
     if (owner := live.owner) is None or owner.uid == owner_uid:
         return None
     return printable(f'{owner.kind} "{owner.name}" (UID {owner.uid})')
+
+
+def wrote_child(live: Entry, manager: str, owner_uid: str, operation: str) -> bool:
+    """Whether `manager` set the reference to this owner, by an `"Apply"` or by an `"Update"`."""
+    return owner_uid.encode() in live.managed.get((manager, operation), b"")
+
+
+def is_wholly_ours(whole: Json, manager: str) -> bool:
+    """Whether an object without an owner is ours, and not a stranger's to which we added fields.
+
+    It is if we made it, or if nobody else has written more than its metadata and status.
+    """
+    ours = [paths_of(each) for each in records_of(whole) if is_own_apply(each, manager)]
+    if not ours or annotation_steps(MADE_BY) in ours[0]:
+        return bool(ours)
+    return all(
+        steps[0] in ("f:metadata", "f:status")
+        for each in records_of(whole)
+        if each.get("manager") != manager and not each.get("subresource")
+        for steps in paths_of(each)
+    )
+
+
+def conflicts_with_others(error: FieldConflict, manager: str) -> list[str]:
+    """Name each field of a refused apply that is another writer's, and that writer."""
+    found = []
+    for cause in error.details.get("causes") or ():
+        writer = str(cause.get("message")).removeprefix("conflict with ").partition(" using ")[0]
+        if writer != f'"{manager}"':
+            found.append(printable(f"{str(cause.get('field')).removeprefix('.')} of {writer}"))
+    return found
+
+
+def unowned_secret_keys(gvk: GVK, body: Json, live: Entry, manager: str) -> list[str]:
+    """Name the values of a Secret that `body` would replace, and that we did not write.
+
+    The server would miss these conflicts: it stores an applied `stringData` as `data` that nobody
+    owns.
+    """
+    if gvk[::2] != ("", "Secret") or not isinstance(sent := body.get("data"), dict):
+        return []
+    stored = msgspec.json.decode(live.data).get("data") or {}
+    ours = msgspec.json.decode(live.managed.get((manager, "Update"), b"{}")).get("f:data", ())
+    return [
+        printable(f"data.{name} of another writer")
+        for name, value in sent.items()
+        if stored.get(name, value) != value and f"f:{name}" not in ours
+    ]

@@ -1,34 +1,109 @@
-"""Decides whether deleting an object and creating it again is safe, and would help.
+"""Decides whether deleting an object and creating it again is called for, is safe, and would help.
 
 A refusal does not say whether a field is immutable or just wrong. So the server is asked, by a dry
 run, whether it would accept the object as new. Nothing here writes.
 """
 
 import re
+import secrets
+from typing import NamedTuple
+
+import msgspec
 
 from controllerkit.apply._desired import Desired
-from controllerkit.apply._fields import ABSENT, Json, copied, value_at
+from controllerkit.apply._digests import changed_parts, part_of
+from controllerkit.apply._fields import (
+    ABSENT,
+    Json,
+    annotation_steps,
+    copied,
+    differences,
+    members,
+    set_value,
+    value_at,
+)
+from controllerkit.apply._ownership import DIGESTS, PRUNE, why_it_stays
+from controllerkit.apply._takeover import own_fields
 from controllerkit.client import Client, Write
-from controllerkit.errors import AlreadyExists, Forbidden, KindNotServed, PermanentError
-from controllerkit.objects import GVK, Selector
+from controllerkit.errors import AlreadyExists, ApiError, Forbidden, KindNotServed, PermanentError
+from controllerkit.objects import GVK, ListOptions, Quantity, Selector
 
+_QUOTA = GVK("", "v1", "ResourceQuota")
 _IP_ADDRESS = GVK("networking.k8s.io", "v1", "IPAddress")
 _REQUESTED = re.compile(r"exceeded quota: .*?, requested: (\S+), used: ")
+_RUN_ONCE = (("batch", "Job"), ("", "Pod"))
+_CHARGED = ("NodePort", "LoadBalancer")
+_POD_LIMITS = ("cpu", "memory", "ephemeral-storage", "hugepages-", "requests.")
 _POD_LABELS = ("f:spec", "f:template", "f:metadata", "f:labels")
 _RETENTION = ("f:spec", "f:persistentVolumeClaimRetentionPolicy", "f:whenDeleted")
 
 
-async def check_recreation(client: Client, desired: Desired, body: Json, live: Json) -> None:
-    """Raise why `live` must not be replaced by `body`, if there is a reason."""
-    is_service = desired.resource.gvk[::2] == ("", "Service")
-    trial = _without_own_ports(body, live) if is_service else body
+class Revision(NamedTuple):
+    """Whether we `changed` the body, and that `body` with the values that the server chose."""
+
+    changed: bool
+    body: Json
+
+
+async def revision(client: Client, desired: Desired, body: Json, live: Json) -> Revision:
+    """Tell our changes from what a mutating webhook made of the parts that we did not change."""
+    manager, before = client.raw.field_manager, value_at(live, annotation_steps(DIGESTS))
+    different = {at: who for at, who in differences(body, live).items() if part_of(at)}
+    changed = changed_parts(desired.digests, before) if isinstance(before, str) else None
+    if changed is not None:
+        # What another writer holds is drift, which the apply is there to correct.
+        rewritten = [at for at, holders in different.items() if holders <= {manager}]
+    else:
+        # It was made without `recreate`. What the body gives today stands in for the digests.
+        trial, rewritten = await _created_aside(client, desired, live), list(different)
+        paths = [at for at in different if value_at(trial, at) != value_at(live, at)]
+        owned = members(own_fields(live, manager) or {})
+        paths += [at for at in owned if value_at(body, at) is ABSENT]
+        changed = set(filter(None, map(part_of, paths)))
+    result: Json = copied(body)
+    for at in rewritten:
+        if part_of(at) not in changed:
+            set_value(result, at, value_at(live, at))
+    return Revision(bool(changed), result)
+
+
+async def _created_aside(client: Client, desired: Desired, live: Json) -> Json:
+    """The object as the server would create it now, found by a dry run under a spare name."""
+    body = _without_own_ports(desired.body_after(live), live)
+    name = f"{desired.key.name[:-6] or 'x'}{secrets.token_hex(3)}"
+    body["metadata"]["name"] = name
+    write = Write("create", desired.resource, desired.key._replace(name=name), body, dry_run=True)
+    try:
+        made: Json = msgspec.json.decode(await client.raw.write(write))
+    except ApiError as error:
+        if error.status not in (403, 422):
+            raise
+        await check_recreation(client, desired, live)  # It has the better message, if it applies.
+        if desired.resource.gvk[::2] not in _RUN_ONCE:
+            return body  # Every difference then counts as our change.
+        raise PermanentError(
+            f"{desired} is not recreated: it was made without `recreate`, and whether its body "
+            f"has changed since cannot be found out ({error}); delete it if it is to be made again"
+        ) from None
+    return made
+
+
+async def check_recreation(client: Client, desired: Desired, live: Json) -> None:
+    """Raise why `live` must not be replaced, if there is a reason."""
+    body, gvk = desired.body_after(live), desired.resource.gvk
+    # A body that protects itself from pruning and asks to be recreated means both.
+    if value_at(body, annotation_steps(PRUNE)) is ABSENT and (
+        reason := why_it_stays(gvk, live["metadata"].get("annotations"), applied=True)
+    ):
+        raise PermanentError(f"{desired} is not recreated: {reason}")
+    is_service = gvk[::2] == ("", "Service")
+    trial = _without_own_ports(body, live)
     try:
         await client.raw.write(Write("create", desired.resource, desired.key, trial, dry_run=True))
     except AlreadyExists:
         pass  # Validation and admission come first, so both have passed.
     except Forbidden as error:
-        if not _only_counted_twice(error, desired):
-            raise
+        await _check_quotas(client, desired, error)
     if is_service:
         await _check_address(client, desired, body, live)
     if desired.recreate == "Orphan":
@@ -43,6 +118,8 @@ async def check_recreation(client: Client, desired: Desired, body: Json, live: J
 def _without_own_ports(body: Json, live: Json) -> Json:
     """A dry run would find the Service's own node ports taken."""
     trial: Json = copied(body)
+    if (live["apiVersion"], live["kind"]) != ("v1", "Service"):
+        return trial
     held = {port.get("nodePort") for port in live["spec"].get("ports") or ()}
     held.add(live["spec"].get("healthCheckNodePort"))
     spec = trial.get("spec") or {}
@@ -54,11 +131,36 @@ def _without_own_ports(body: Json, live: Json) -> Json:
     return trial
 
 
-def _only_counted_twice(error: Forbidden, desired: Desired) -> bool:
-    """Whether a quota objects only to one more object of this kind, which there will not be."""
+async def _check_quotas(client: Client, desired: Desired, error: Forbidden) -> None:
+    """Raise unless quotas object only to one more object of this kind, which there will not be."""
     found = _REQUESTED.search(str(error))
-    counts = {f"count/{desired.resource}=1", f"{desired.resource}=1"}
-    return found is not None and set(found[1].split(",")) <= counts
+    counts = (f"count/{desired.resource}", str(desired.resource))
+    if found is None or not set(found[1].split(",")) <= {f"{name}=1" for name in counts}:
+        raise error
+    # The refusal is the same for a quota that is full and one that is overdrawn, and it names only
+    # the first that objects.
+    try:
+        quotas = await client.list(_QUOTA, ListOptions(desired.key.namespace))
+    except Forbidden:
+        step = "to know if it fits once the old one is gone, allow list on resourcequotas"
+        error.args = (f"{error}; {step}",)
+        raise error from None
+    for status in (quota.get("status") or {} for quota in quotas):
+        for name, limit in (status.get("hard") or {}).items():
+            # What the object needs besides its count is unknown, so any other limit may refuse it.
+            is_count = name in counts
+            if is_count or _may_be_charged(name, desired):
+                used = Quantity((status.get("used") or {}).get(name, 0))
+                if used > Quantity(limit) or not is_count:
+                    raise error
+
+
+def _may_be_charged(limit: str, desired: Desired) -> bool:
+    """Whether a quota may charge the object under this name, other than for being one more."""
+    gvk = desired.resource.gvk
+    if gvk[::2] == ("", "Service"):
+        return limit.startswith("services.") and desired.body["spec"].get("type") in _CHARGED
+    return gvk[::2] == ("", "Pod") and any(part in limit for part in _POD_LIMITS)
 
 
 async def _check_address(client: Client, desired: Desired, body: Json, live: Json) -> None:

@@ -5,6 +5,7 @@ The next apply then removes those that we do not send. Entries of subresources a
 
 from collections.abc import Callable
 
+from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import (
     ABSENT,
     Json,
@@ -12,6 +13,7 @@ from controllerkit.apply._fields import (
     field_set,
     is_own_apply,
     is_within,
+    item_step,
     paths_of,
     records_of,
     value_at,
@@ -21,11 +23,12 @@ _FINALIZERS = ("f:metadata", "f:finalizers")
 _OWNERS = ("f:metadata", "f:ownerReferences")
 
 
-def taken_over(live: Json, body: Json, manager: str, others: tuple[str, ...]) -> Json:
-    """`live` with the fields of `others` made ours, except finalizers and owners we do not send.
+def taken_over(live: Json, desired: Desired, manager: str) -> Json:
+    """`live` with the fields that `desired` takes over made ours. `live` itself if there are none.
 
-    It is `live` itself if they have no such field.
+    Finalizers and owners that we do not send are left alone.
     """
+    body, inherited = desired.body, _inherited(live, desired, manager)
 
     def may_take(steps: Steps) -> bool:
         if is_within(steps, (_FINALIZERS, _OWNERS)):
@@ -34,9 +37,20 @@ def taken_over(live: Json, body: Json, manager: str, others: tuple[str, ...]) ->
         return True
 
     def takes(record: Json, steps: Steps) -> bool:
-        return record.get("manager") in others and may_take(steps)
+        return (record.get("manager") in desired.take_over or record is inherited) and may_take(
+            steps
+        )
 
     return _moved(live, manager, takes, set())
+
+
+def _inherited(live: Json, desired: Desired, manager: str) -> Json | None:
+    """What we applied to this child under our former name, if we have yet to under the present."""
+    if desired.former is None or desired.owner is None or own_fields(live, manager):
+        return None
+    reference = (*_OWNERS, item_step(desired.owner, ["uid"]))
+    applies = (each for each in records_of(live) if is_own_apply(each, desired.former))
+    return next((each for each in applies if reference in paths_of(each)), None)
 
 
 def claimed(live: Json, manager: str, paths: list[Steps]) -> Json:

@@ -13,7 +13,6 @@ import msgspec
 
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import FieldSet, Json, step_of
-from controllerkit.apply._initial import with_live_values
 from controllerkit.client import split_members
 from controllerkit.objects import Quantity
 from controllerkit.watch import Entry
@@ -35,7 +34,9 @@ def state_digest(desired: Desired, live: Entry, manager: str) -> bytes:
     if "status" in desired.resource.subresources:
         members.pop("status", None)
     to_take = [name for name in desired.take_over if name in live.managers]
-    state = _canonical((members, metadata, to_take)) + live.managed.get((manager, "Apply"), b"")
+    state = _canonical(
+        (members, metadata, to_take, manager in live.other_version)
+    ) + live.managed.get((manager, "Apply"), b"")
     return hashlib.sha256(state).digest()[:16]
 
 
@@ -44,10 +45,10 @@ def looks_applied(desired: Desired, live: Entry, manager: str) -> bool:
     fields = live.managed.get((manager, "Apply"))
     if fields is None or any(name in live.managers for name in desired.take_over):
         return False
-    stored, owned, body = _decode(live.data), _decode(fields), desired.body
-    if desired.initial:
-        body = with_live_values(body, desired.initial, stored, owned or None)
-    return already_applied(owned, body, stored)
+    if manager in live.other_version:
+        return False  # Once that version is dropped, the server would fail every apply.
+    stored, owned = _decode(live.data), _decode(fields)
+    return already_applied(owned, desired.body_for(stored, owned), stored)
 
 
 def already_applied(owned: FieldSet, body: Json, live: Json) -> bool:

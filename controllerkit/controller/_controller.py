@@ -42,7 +42,7 @@ class Controller(Reconciler[Key]):
         rbac: Iterable[Mapping[str, Any]] = (),
         workers: int = 4,
         rate_limiter: RateLimiter | None = None,
-        timeout: float | None = None,
+        timeout: float | None = 600,
         max_retries: int | None = None,
         on_give_up: Callable[[Key, BaseException], object] | None = None,
         needs_lease: bool = True,

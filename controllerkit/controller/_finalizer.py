@@ -6,63 +6,47 @@ finalizer is never dropped or brought back.
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Literal, overload
+from typing import Any, Never
 
 from controllerkit.client import ApiResource, Client
-from controllerkit.controller._callbacks import check_arguments, is_async
+from controllerkit.controller._callbacks import check_arguments
+from controllerkit.controller._installation import Installation
 from controllerkit.controller._run import Requeue
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._guarded import Stored, patch_guarded
 from controllerkit.controller.context._sync import SyncContext
 from controllerkit.watch import Entry
 
-_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+# The server takes a name without a domain for a custom resource, with a warning.
+_NAME = re.compile(r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_OF_KUBERNETES = ("foregroundDeletion", "orphan", "kubernetes")
+
+Cleanup = (
+    Callable[[Any, Context], Awaitable[Requeue | None]]
+    | Callable[[Any, SyncContext], Requeue | None]
+)
 
 
 class Finalizer:
-    """Holds each object of a controller until `await cleanup(obj, ctx)` has returned `None`.
+    """Holds each object of a controller until `cleanup(obj, ctx)` has returned `None`.
 
-    `replaces` names the finalizers of an earlier operator, which are swapped for this one. With
-    `blocking`, `cleanup` is a plain function that runs in a thread and gets a `SyncContext`.
-    Without it, a plain function runs on the event loop, and fails if it leaves a call unawaited.
+    A plain function runs in a thread, and gets a `SyncContext`. `replaces` names the finalizers of
+    an earlier operator, which are swapped for this one.
     """
 
-    @overload
     def __init__(
-        self,
-        name: str,
-        cleanup: Callable[[Any, Context], Awaitable[Requeue | None]],
-        replaces: Iterable[str] = (),
-        *,
-        blocking: Literal[False] = False,
-    ) -> None: ...
-
-    @overload
-    def __init__(
-        self,
-        name: str,
-        cleanup: Callable[[Any, SyncContext], Requeue | None],
-        replaces: Iterable[str] = (),
-        *,
-        blocking: Literal[True],
-    ) -> None: ...
-
-    def __init__(
-        self,
-        name: str,
-        cleanup: Callable[[Any, Any], Any],
-        replaces: Iterable[str] = (),
-        *,
-        blocking: bool = False,
+        self, name: str, cleanup: Cleanup, replaces: Iterable[str] = (), **unknown: Never
     ) -> None:
-        if not _NAME.fullmatch(name):
+        if unknown:
+            raise TypeError(
+                f"a Finalizer takes no {', '.join(unknown)}=, so leave that out; "
+                "a plain `def` cleanup always runs in a thread"
+            )
+        if not _NAME.fullmatch(name) or name in _OF_KUBERNETES:
             raise ValueError(f'a finalizer is named like "example.com/cleanup", got {name!r}')
         check_arguments(cleanup, "cleanup", "obj", "ctx")
-        if blocking and is_async(cleanup):
-            raise TypeError("blocking=True is for a plain `def` cleanup, and this one is async")
         self.name = name
-        self.blocking = blocking
-        self.cleanup = cleanup
+        self.cleanup: Callable[..., Any] = cleanup
         self.replaces = frozenset([replaces] if isinstance(replaces, str) else replaces) - {name}
 
 
@@ -81,10 +65,14 @@ def is_in_place(finalizer: Finalizer, entry: Entry) -> bool:
 
 
 async def set_finalizer(
-    client: Client, resource: ApiResource, finalizer: Finalizer, entry: Entry, *, present: bool
+    client: Client,
+    resource: ApiResource,
+    finalizer: Finalizer,
+    entry: Entry,
+    claimant: Installation | None,
 ) -> bool:
-    """Add or remove the finalizer. Return whether the object now is as wanted."""
-    too_late = False
+    """Add the finalizer for `claimant`, or else remove it. Return whether that has been done."""
+    too_late, present = False, claimant is not None
 
     def compute(stored: Stored) -> Stored | None:
         nonlocal too_late
@@ -93,7 +81,10 @@ async def set_finalizer(
         new = [n for n in old if n not in finalizer.replaces and (present or n != finalizer.name)]
         if present and finalizer.name not in new:
             new.append(finalizer.name)
-        return None if new == old or too_late else {"metadata": {"finalizers": new}}
+        changes: Stored = {} if new == old else {"finalizers": new}
+        if claimant is not None:
+            changes["annotations"] = {claimant.annotation: claimant.value}
+        return {"metadata": changes} if changes and not too_late else None
 
     stored = {
         "metadata": {

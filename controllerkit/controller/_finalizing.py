@@ -1,22 +1,25 @@
 """The wrapper that sends a terminating object to `cleanup`, and the others to `reconcile`.
 
 That holds whatever `when` says, and also for an object that has left the controller's selector or
-the manager's namespaces but still has the finalizer.
+the manager's namespaces but still has the finalizer of this installation.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from controllerkit._tasks import call, for_each
+from controllerkit._tasks import for_each
 from controllerkit.client import Client, Write
 from controllerkit.cluster import Cluster
-from controllerkit.controller._callbacks import is_async, refusing_dropped_calls
+from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
-from controllerkit.controller._finalizer import Finalizer, holds, is_in_place, set_finalizer
+from controllerkit.controller._field_manager import field_manager_of
+from controllerkit.controller._finalizer import Finalizer, holds, set_finalizer
+from controllerkit.controller._installation import Installation
+from controllerkit.controller._run import Run
 from controllerkit.controller._sources import Sources
+from controllerkit.controller._vanished import VanishedObjects
 from controllerkit.controller._workers import Callback
 from controllerkit.controller.context._context import Context
-from controllerkit.controller.context._sync import with_sync_context
+from controllerkit.controller.context._owners import OwnerGone
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.errors import Forbidden, KindNotServed
 from controllerkit.objects import Key
@@ -29,11 +32,7 @@ class Finalizing:
     ) -> None:
         self._reconcile = reconcile
         self._finalizer = finalizer
-        self._cleanup: Callable[..., Any] = finalizer.cleanup
-        if finalizer.blocking:
-            self._cleanup = with_sync_context(finalizer.cleanup)
-        elif not is_async(finalizer.cleanup):
-            self._cleanup = refusing_dropped_calls(finalizer.cleanup)
+        self._cleanup = adapt(finalizer.cleanup)
         self._sources = sources
         self._view = view
 
@@ -41,37 +40,62 @@ class Finalizing:
         sources, finalizer, view = self._sources, self._finalizer, self._view
         own, cluster = sources.own, view.cluster
         await cluster.make_current(own, key.namespace)
+        finalized = sources.finalized
+        assert finalized is not None
+        if (vanished := finalized.vanished.first(key)) is not None:
+            return await self._clean_up_after(vanished, finalized.vanished)
         entry = own.get(key)
         selected = entry is not None
-        left_behind = sources.unselected.find(key) if entry is None and sources.unselected else None
+        left_behind = finalized.unselected.find(key) if entry is None else None
         if left_behind is not None:
             # The controller's own watch may lag behind the one that found this object. Bring it up
             # to date now, or an older event would cause a reconcile after the clean-up has begun.
             await cluster.caches.writer(own).refresh(key)
             selected, entry = own.get(key) is not None, own.get(key) or left_behind
-        if entry is None or (not entry.terminating and is_in_place(finalizer, entry)):
+        if entry is None or (not entry.terminating and finalized.is_claimed(entry)):
             return await self._reconcile(key)
         client = self._client()
         resource = own.resource or await view.client.resolve(sources.controller.kind)
         if not entry.terminating:
-            if await set_finalizer(client, resource, finalizer, entry, present=True):
+            if await set_finalizer(client, resource, finalizer, entry, finalized.installation):
+                finalized.note_claim(entry)
                 return await self._reconcile(key)
             return None  # The object is being deleted. The watch will report that and wake the key.
         run = view.tracker.begin(key)
         run.cleaning = True
-        ctx = Context(RunView(view, run))
         if holds(finalizer, entry, selected) and not (selected and own.whole):
             data = await client.raw.get(resource, key)
             entry = None if data is None else cluster.uncached_entry(data)
         if entry is None or not entry.terminating or not holds(finalizer, entry, selected):
             return None
-        tasks = view.tracker.tasks.begin_cleanup(run)
-        result = await call(self._cleanup, sources.decode(entry), ctx)
-        if result is None and not tasks.unfinished:
+        result, is_done = await self._clean_up(run, entry)
+        if is_done:
             latest = own.get(key)
             entry = latest if latest and latest.uid == entry.uid else entry
-            await set_finalizer(client, resource, finalizer, entry, present=False)
+            await set_finalizer(client, resource, finalizer, entry, None)
             view.tracker.tasks.forget(key)
+        return result
+
+    async def _clean_up(self, run: Run, entry: Entry) -> tuple[Any, bool]:
+        """Call `cleanup`. Return its result, and whether it has nothing left to do."""
+        tasks, view = self._view.tracker.tasks.begin_cleanup(run), RunView(self._view, run)
+        view.note_read((entry,))
+        result = await self._cleanup(self._sources.decode(entry), Context(view))
+        return result, result is None and not tasks.unfinished
+
+    async def _clean_up_after(self, last: Entry, vanished: VanishedObjects) -> Any:
+        """A new object of the same name waits for this, as it would have for the finalizer."""
+        run = self._view.tracker.begin(last.key)
+        run.cleaning = True
+        try:
+            result, is_done = await self._clean_up(run, last)
+        except OwnerGone as error:
+            event = "the cleanup of an object that vanished cannot make children for it"
+            self._view.schedule.log.error(event, key=str(last.key), error=str(error))
+            result, is_done = None, True
+        if is_done:
+            self._view.tracker.tasks.forget(last.key)
+            vanished.done(last.key)
         return result
 
     def _client(self) -> Client:
@@ -94,8 +118,11 @@ class _FenceOnly(NamedTuple):
         pass
 
 
-async def release_finalizers(controller: Controller, cluster: Cluster) -> None:
-    """Take the controller's finalizer off every object in the cluster, without any clean-up."""
+async def release_finalizers(controller: Controller, cluster: Cluster, home: str) -> None:
+    """Take this installation's finalizer off every object in the cluster, without any clean-up.
+
+    `home` is the operator's own namespace.
+    """
     if (finalizer := controller.finalizer) is None:
         return
     client, pool = cluster.client, cluster.caches
@@ -104,8 +131,13 @@ async def release_finalizers(controller: Controller, cluster: Cluster) -> None:
     except KindNotServed:
         return
 
+    field_manager = field_manager_of(cluster.manager, controller.name)
+    objects = await pool.options_for(controller.kind, controller.options)
+    installation = Installation(finalizer.name, field_manager, home, objects, pool)
+
     async def release(entry: Entry) -> None:
-        await set_finalizer(client, resource, finalizer, entry, present=False)
+        if installation.may_own(entry):
+            await set_finalizer(client, resource, finalizer, entry, None)
 
     async def release_in(namespace: str | None) -> None:
         cache = await pool.acquire_outside(resource.gvk, namespace)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.controller._controller import Controller
+from controllerkit.controller._controller import Controller, has_default_name
+from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._host import Phase, Status
 from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._predicates import Watch, on_entries
 from controllerkit.controller._run import KeyFilter, Run, Trigger
-from controllerkit.controller._unselected import UnselectedObjects
 from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.errors import DecodeError
@@ -51,7 +51,7 @@ class Sources:
         outcomes: Outcomes,
     ) -> None:
         self.controller = controller
-        self.unselected: UnselectedObjects | None = None
+        self.finalized: FinalizedObjects | None = None
         self.gate: NamespaceGate | None = None
         self._inbox = inbox
         self._view = view
@@ -94,8 +94,8 @@ class Sources:
         await self._tasks.close()
         while self._subscriptions:
             self._subscriptions.pop()()
-        if self.unselected is not None:
-            await self.unselected.close()
+        if self.finalized is not None:
+            await self.finalized.unselected.close()
 
     def update(self) -> None:
         """Pause or resume the workers, as the state of the cluster and the caches calls for."""
@@ -140,8 +140,8 @@ class Sources:
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
         add = self._schedule.queue.add
-        if self.unselected is not None:
-            self.unselected.replay(among)
+        if self.finalized is not None:
+            self.finalized.unselected.replay(among)
         for cache, keys_of in [Source(self.own, own_key), *self._others]:
             for count, entry in enumerate(list(cache.entries()), 1):
                 for key in keys_of(entry):
@@ -176,14 +176,21 @@ class Sources:
             view.caches[kind] = by_identity.get(await pool.identify(kind)) or own
         view.caches.update(by_identity)
         view.owns, view.has_finalizer = controller.owns, controller.finalizer is not None
+        view.has_name = view.manager.has_name or not has_default_name(controller)
         given = (controller.options, *(watch.options for watch in controller.watches))
         view.named_namespaces = frozenset(o.namespace for o in given if o and o.namespace)
         owned = dict.fromkeys(view.caches[kind] for kind in controller.owns)
         self._others[:0] = [Source(cache, self._owner_of) for cache in owned]
         if controller.finalizer is not None:
-            self.unselected = UnselectedObjects(view, controller.kind, own, controller.finalizer)
-            if (unselected := await self.unselected.acquire()) is not None:
-                self._others.append(Source(self._declare(unselected), self.unselected.key_of))
+            self.finalized = FinalizedObjects(
+                view, controller.kind, own, controller.finalizer, self._is_working
+            )
+            unselected = self.finalized.unselected
+            if (headers := await unselected.acquire()) is not None:
+                self._others.append(Source(self._declare(headers), unselected.key_of))
+
+    def _is_working(self) -> bool:
+        return self._workers.phase is Phase.WORKING
 
     async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
         return self._declare(await self._view.cluster.caches.acquire(kind, options))
@@ -222,15 +229,14 @@ class Sources:
         self._subscriptions.append(self.own.subscribe(self._own_changed))
         for source in self._others:
             self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
-        unselected = self.unselected
-        awaits_cleanup = unselected.find if unselected is not None else lambda key: None
+        finalized = self.finalized
+        awaits_cleanup = finalized.unselected.find if finalized is not None else lambda key: None
         self.gate = NamespaceGate(
             self._view, self._outcomes, self.own, self._declared, awaits_cleanup
         )
         self._subscriptions.append(self.own.observe_leaving(self.gate.left))
-        if unselected is not None:
-            self._subscriptions.append(self.own.observe_leaving(unselected.left))
-            unselected.start()
+        if finalized is not None:
+            self._subscriptions += finalized.follow()
         self._feeding = True
         for pending in self._schedule.queue.take_pending():  # The kind's scope is now known.
             self._schedule.restore(pending._replace(key=self.scoped(pending.key)))
@@ -249,7 +255,7 @@ class Sources:
             return True
         try:
             return bool(self._when(old, new))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # An extra run is harmless. If the object does not fit its class, that run reports it.
             if not isinstance(error, DecodeError):
                 self._schedule.log.failure("`when` failed", error, key=str(new.key))
@@ -307,7 +313,7 @@ class Sources:
             keys = watch.to_keys(cache.decode(watch.kind, entry))
             keys = [keys] if isinstance(keys, Key | str) else keys or ()
             return [as_key(key, entry.key.namespace if namespaced else "") for key in keys]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             where = {"kind": cache.name, "object": str(entry.key)}
             self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
             return ()

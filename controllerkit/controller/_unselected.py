@@ -1,6 +1,7 @@
 """Finding objects that wait for a controller's finalizer, and that its own cache does not hold.
 
-Such an object has left the controller's selector, or its namespace has left the manager's scope.
+Such an object has left the controller's selector, or its namespace has left the manager's scope,
+and no other installation has claimed it since.
 Only metadata is watched to find them. Outside the scope, one watch covers the whole cluster if that
 is permitted. Otherwise each namespace that left is watched while an object there has the finalizer.
 """
@@ -12,6 +13,7 @@ from functools import partial
 
 from controllerkit._tasks import Supervisor
 from controllerkit.controller._finalizer import Finalizer, holds
+from controllerkit.controller._installation import Installation
 from controllerkit.controller._run import KeyFilter, ObjectChange
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key, Kind, ListOptions
@@ -19,12 +21,20 @@ from controllerkit.watch import Cache, CacheOptions, Departure, Entry, State
 
 
 class UnselectedObjects:
-    def __init__(self, view: ClusterView, kind: Kind, own: Cache, finalizer: Finalizer) -> None:
+    def __init__(
+        self,
+        view: ClusterView,
+        kind: Kind,
+        own: Cache,
+        finalizer: Finalizer,
+        installation: Installation,
+    ) -> None:
         self._view = view
         self._kind = kind
         self._own = own
         self._finalizer = finalizer
-        self._unselected: Cache | None = None
+        self._installation = installation
+        self.without_selector: Cache | None = None
         self._outside: dict[str | None, Cache] = {}
         self._may_watch_all = True
         self._tasks: Supervisor[str | None] = Supervisor()
@@ -36,21 +46,25 @@ class UnselectedObjects:
             options = ListOptions(namespace=own.options.namespace)
             if (foreign := self._view.foreign_client()) is not None:
                 spec = CacheOptions(self._kind, options=options, metadata_only=True)
-                self._unselected = pool.adopt(Cache(foreign, spec))
+                self.without_selector = pool.adopt(Cache(foreign, spec))
             else:
-                self._unselected = await pool.acquire(self._kind, options, headers=True)
-        return self._unselected
+                self.without_selector = await pool.acquire(self._kind, options, headers=True)
+        return self.without_selector
 
     def start(self) -> None:
-        if self._own.dynamic and self._own.resource is not None and self._own.resource.namespaced:
+        own, pool = self._own, self._view.cluster.caches
+        # A fixed list may have been longer before the last restart.
+        is_confined = pool.namespaces is not None and not own.options.namespace
+        is_confined = is_confined and own.reads_from(self._view.client)
+        if (own.dynamic or is_confined) and own.resource is not None and own.resource.namespaced:
             self._watch(None)
 
     async def close(self) -> None:
         await self._tasks.close()
 
     def find(self, key: Key) -> Entry | None:
-        cache = self._unselected
-        if self._own.excludes(key.namespace):
+        cache = self.without_selector
+        if self._is_outside(key):
             cache = self._outside.get(key.namespace) or self._outside.get(None)
         entry = cache.get(key) if cache is not None and self._own.get(key) is None else None
         return entry if entry is not None and entry.terminating and self._is_held(entry) else None
@@ -75,7 +89,15 @@ class UnselectedObjects:
         self.replay()
 
     def _is_held(self, entry: Entry) -> bool:
-        return holds(self._finalizer, entry, False)
+        if not holds(self._finalizer, entry, False):
+            return False
+        if self._is_outside(entry.key) and not self._own.dynamic:
+            # Without a claim, nothing says that this namespace was ever ours.
+            return self._installation.has_claimed(entry)
+        return self._installation.may_own(entry)
+
+    def _is_outside(self, key: Key) -> bool:
+        return self._own.informer_for(key) is None
 
     def _sees_all(self) -> bool:
         return None in self._outside and self._outside[None].synced
@@ -115,5 +137,5 @@ class UnselectedObjects:
         return held and self._own.excludes(namespace) and not self._sees_all()
 
     def _changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
-        if new is not None and self._own.excludes(new.key.namespace) and self.find(new.key):
+        if new is not None and self._is_outside(new.key) and self.find(new.key):
             self._view.schedule.add(new.key, ObjectChange("update", cache.name, new.key))

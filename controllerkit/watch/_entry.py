@@ -14,16 +14,16 @@ from msgspec import Raw
 from controllerkit._log import log
 from controllerkit._opaque import Opaque
 from controllerkit._text import describe
-from controllerkit.client import Members, split_members
+from controllerkit.client import Members, Reduction, split_members
 from controllerkit.errors import DecodeError
-from controllerkit.objects import GVK, Key, encode
+from controllerkit.objects import GVK, Key, to_dict
 
 T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _NOTHING: Mapping[Any, Any] = {}
-_Managers = tuple[Mapping[tuple[str, str], bytes], tuple[str, ...]]
-_UNMANAGED: _Managers = (_NOTHING, ())
+_Managers = tuple[Mapping[tuple[str, str], bytes], tuple[str, ...], tuple[str, ...]]
+_UNMANAGED: _Managers = (_NOTHING, (), ())
 _MANAGED = b',"managedFields":['
 _PLAIN_ENTRIES = 200  # With fewer objects, the compressor would take more memory than it saves.
 _PLAIN_BYTES = 400  # Smaller objects are not compressed, since they are little of their entry.
@@ -65,6 +65,7 @@ class _Managed(msgspec.Struct):
     manager: str = ""
     operation: str = ""
     subresource: str = ""
+    api_version: str = msgspec.field(default="", name="apiVersion")
     fields: Raw = msgspec.field(default=Raw(b"{}"), name="fieldsV1")
 
 
@@ -72,6 +73,7 @@ class Entry(Opaque, gc=False):
     """`managed` maps (field manager, operation) to `fieldsV1`, for our own field managers only.
 
     `managers` names all field managers, bar those of subresources, if one of them is ours.
+    `other_version` names those of ours whose last apply went through another `apiVersion`.
     """
 
     key: Key
@@ -86,6 +88,7 @@ class Entry(Opaque, gc=False):
     unpack: Callable[[bytes], bytes] | None = None
     finalizers: tuple[str, ...] = ()
     managers: tuple[str, ...] = ()
+    other_version: tuple[str, ...] = ()
 
     @property
     def data(self) -> bytes:
@@ -145,16 +148,20 @@ class EntryMaker:
         manager: str | None = None,
         field_manager: str | None = None,
         transform: Callable[[bytes], Any] | None = None,
+        reduction: Reduction | None = None,
         compress: bool = True,
     ) -> None:
         """`managedFields` are kept for the controllers of `manager`, or for `field_manager`.
 
         With `field_manager`, every entry lists its `managers`, whether or not that is among them.
+        `reduction` marks the objects as partial.
         """
         self._ours = f"{manager}/" if manager else field_manager
         self._mention = f'"{manager}/'.encode() if manager else b""
         self._transform = transform
+        self._reduction = reduction
         self._type: Members = {}
+        self._api_version = ""
         self._shared: dict[Any, Any] = {}
         self._samples: list[bytes] | None = [] if compress else None
         self._plain = 0
@@ -163,6 +170,7 @@ class EntryMaker:
 
     def set_type(self, gvk: GVK) -> None:
         """Set the kind of entries. List items lack one, or have `PartialObjectMetadata`."""
+        self._api_version = gvk.api_version
         self._type = {"apiVersion": Raw(_encode(gvk.api_version)), "kind": Raw(_encode(gvk.kind))}
 
     def make(self, members: Members, header: Header | None = None) -> Entry:
@@ -172,6 +180,8 @@ class EntryMaker:
         except KeyError:
             managed = None  # It has no metadata, which the next line reports.
         header = header or header_of(members)
+        if self._reduction is not None:
+            self._reduction.mark(members, header.uid)
         data = _encode({**self._type, **members, **self._type})
         if self._transform is not None:
             data = self._transformed(self._transform, data, header)
@@ -187,7 +197,9 @@ class EntryMaker:
             if reference.controller:
                 owner = self._share(reference, reference)
                 break
-        ours, managers = self._our_fields(managed) if self._ours and managed else _UNMANAGED
+        ours, managers, other_version = (
+            self._our_fields(managed, members) if self._ours and managed else _UNMANAGED
+        )
         return Entry(
             Key(sys.intern(header.namespace), header.name),
             header.uid,
@@ -201,6 +213,7 @@ class EntryMaker:
             unpack,
             header.finalizers and self._share(header.finalizers, header.finalizers),
             managers,
+            other_version,
         )
 
     def trim(self, entries: int) -> None:
@@ -208,35 +221,38 @@ class EntryMaker:
         if len(self._shared) > _SHARED_BY_AN_ENTRY * entries + _SPARE_VALUES:
             self._shared.clear()
 
-    @staticmethod
-    def _transformed(transform: Callable[[bytes], Any], data: bytes, header: Header) -> bytes:
+    def _transformed(self, transform: Callable[[bytes], Any], data: bytes, header: Header) -> bytes:
         """An object on which the user's transform fails is kept as it is, not lost."""
         try:
-            return encode(transform(data))
+            obj = to_dict(transform(data))
+            if self._reduction is not None:
+                self._reduction.mark_transformed(obj, header.uid, header.resource_version)
+            return _encode(obj)
         except Exception as error:
             key = Key(header.namespace, header.name)
             log.warning("transform failed", key=str(key), error=describe(error))
             return data
 
-    def _our_fields(self, managed: bytes) -> _Managers:
+    def _our_fields(self, managed: bytes, members: Members) -> _Managers:
         if self._mention not in managed:
             return _UNMANAGED
         assert self._ours is not None
         try:
-            records = _decode_managed(managed) or ()
+            records = _decode_managed(managed) or []
         except RecursionError:
             return _UNMANAGED
         names = tuple([record.manager for record in records if not record.subresource])
         names = self._share(names, names)
-        ours = {
-            (record.manager, record.operation): bytes(record.fields)
-            for record in records
-            if record.manager.startswith(self._ours) and not record.subresource
-        }
-        if sum(map(len, ours.values())) > _SHARED_BYTES:
-            # The table of shared values outlives entries, so it must not hold large ones.
-            return ours, names
-        return self._share(tuple(ours.items()), ours), names
+        records = [r for r in records if r.manager.startswith(self._ours) and not r.subresource]
+        ours = {(record.manager, record.operation): bytes(record.fields) for record in records}
+        version = self._api_version or msgspec.json.decode(members.get("apiVersion", b'""'))
+        other_version = tuple(
+            [r.manager for r in records if r.operation == "Apply" and r.api_version != version]
+        )
+        # The table of shared values outlives entries, so it must not hold large ones.
+        if sum(map(len, ours.values())) <= _SHARED_BYTES:
+            ours = self._share(tuple(ours.items()), ours)
+        return ours, names, other_version
 
     def _share(self, identity: Any, value: Any) -> Any:
         if len(self._shared) >= _SHARED_VALUES:

@@ -158,6 +158,10 @@ class Pool:
                 self._in_scope.add(cache)
         return self.adopt(cache)
 
+    async def options_for(self, kind: Kind, options: ListOptions | None) -> ListOptions:
+        """Those of the cache that `acquire` would return."""
+        return (await self._describe(kind, options))[1].options or ListOptions()
+
     async def _describe(
         self, kind: Kind, options: ListOptions | None, headers: bool = False
     ) -> tuple[Hashable, CacheOptions]:

@@ -25,6 +25,7 @@ class NamespaceSelector:
         on_change: Callable[[Collection[str], Collection[str]], None],
     ) -> None:
         spec = CacheOptions(_NAMESPACE, metadata_only=not options.field_selector)
+        self.options = options
         self.cache = Cache(client, spec)
         self._query = self.cache.query(options, None)
         self._on_change = on_change

@@ -88,7 +88,7 @@ def manager(**overrides: Any) -> ck.Manager:
         Path(os.environ.get("DATABASE_DIR", "/var/lib/databases")).absolute(),
         Path(os.environ.get("BACKUP_DIR", "/var/lib/backups")),
     )
-    finalizer = ck.Finalizer("storage.example.com/copy", backups.cleanup, blocking=True)
+    finalizer = ck.Finalizer("storage.example.com/copy", backups.cleanup)
     settings: dict[str, Any] = {
         "name": "backup-operator",
         "lease": ck.Lease("backup-operator"),

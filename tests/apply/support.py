@@ -25,7 +25,7 @@ def service(ports=None, name="web", **spec):
 async def put(client, obj, *, dry_run=False, patience=60, **terms):
     resource = await client.resolve(ck.objects.kind_of(obj))
     key = ck.Key(client.namespace if resource.namespaced else "", ck.Key.of(obj).name)
-    desired = Desired(obj, resource, key, **terms)
+    desired = Desired(obj, resource, key, made_by=client.raw.field_manager, **terms)
     live = await fetch(client, desired)
     return await apply(client, desired, live, dry_run=dry_run, patience=patience)
 

@@ -1,1 +1,1 @@
-from tests.support.operators import gadgets, running  # noqa: F401
+from tests.support.operators import gadgets, in_run, operator, owner, running, serving  # noqa: F401

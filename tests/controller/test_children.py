@@ -1,4 +1,3 @@
-import asyncio
 import math
 import random
 
@@ -11,36 +10,6 @@ from tests.support.operators import Gadget, config_map, gadget, quiet
 pytestmark = pytest.mark.usefixtures("gadgets")
 
 MAP, DEPLOYMENT = "v1/ConfigMap", "apps/v1/Deployment"
-
-
-@pytest.fixture
-async def owner(kube_client, gadgets):
-    return await kube_client.create(gadget("owner"))
-
-
-@pytest.fixture
-async def in_run(running):
-    """`await in_run(fn)` calls `fn(ctx)` as one run of a controller, and returns its result."""
-    jobs = []
-
-    async def reconcile(key, ctx):
-        if key.name == "job" and jobs:
-            function, future = jobs.pop()
-            try:
-                future.set_result(await function(ctx))
-            except Exception as error:
-                future.set_exception(error)
-
-    controller = ck.Controller(Gadget, reconcile, owns=[MAP, DEPLOYMENT, "v1/Secret"])
-    async with running(controller, name="op") as manager:
-
-        async def run(function):
-            jobs.append((function, future := asyncio.get_running_loop().create_future()))
-            controller.enqueue("job")
-            return await future
-
-        run.manager = manager
-        yield run
 
 
 def deployment(**container):
@@ -192,7 +161,7 @@ async def test_create_if_missing_never_updates(kube_client, owner, in_run, proxy
     assert [obj["data"]["password"] for obj in found] == ["theirs", "theirs", "first", "first"]
 
 
-async def test_prune_deletes_only_what_this_controller_made_and_did_not_name(
+async def test_prune_deletes_only_what_this_controller_applied_and_did_not_name(
     kube_client, kube_namespace, owner, in_run
 ):
     other = await kube_client.create(gadget("other"))
@@ -218,6 +187,7 @@ async def test_prune_deletes_only_what_this_controller_made_and_did_not_name(
     assert {obj["metadata"]["name"] for obj in left} == {
         "kept",
         "created-kept",
+        "created-dropped",
         "of-other",
         "foreign",
     }

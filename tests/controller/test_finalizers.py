@@ -1,13 +1,8 @@
-import asyncio
-import gc
 import math
-import sys
-import warnings
 
 import pytest
 
 import controllerkit as ck
-from controllerkit.controller._callbacks import refusing_dropped_calls
 from tests.support import eventually
 from tests.support.operators import Gadget, Runs, config_map, gadget, quiet
 
@@ -187,85 +182,3 @@ async def test_transform_that_drops_finalizers_erases_nobodys(kube_client, runni
         await eventually(lambda: runs["a"])
     stored = await kube_client.get(Gadget, "a")
     assert stored.metadata.finalizers == ["example.com/theirs", "example.com/ours"]
-
-
-async def delete_data(obj, ctx):
-    await ctx.client.delete(MAP, "data")
-
-
-def calls_the_client(obj, ctx):
-    ctx.client.delete(MAP, "data")
-
-
-def keeps_the_result(obj, ctx):
-    if (found := ctx.get(MAP, "data")) is not None:
-        ctx.log.info("cleaned up", found=bool(found))
-
-
-def calls_an_async_helper(obj, ctx):
-    delete_data(obj, ctx)
-
-
-@pytest.mark.parametrize("cleanup", [calls_the_client, keeps_the_result, calls_an_async_helper])
-async def test_a_plain_cleanup_that_drops_an_async_call_keeps_the_finalizer(
-    kube_client, running, cleanup
-):
-    controller = ck.Controller(Gadget, Runs(), finalizer=ck.Finalizer(OURS, cleanup))
-    await kube_client.create(gadget("a", finalizers=[OURS]))
-    await kube_client.delete(Gadget, "a")
-    async with running(controller) as manager:
-        key = f"{kube_client.namespace}/a"
-        error = await eventually(lambda: manager.explain(controller, key).last_error, 10)
-    assert "was never awaited" in error and "blocking=True" in error
-    assert await finalizers(kube_client) == [OURS]
-
-
-@pytest.mark.parametrize("style", ["returns a coroutine", "starts a task", "awaits nothing"])
-async def test_a_plain_cleanup_that_drops_nothing_runs_on_the_event_loop(
-    kube_client, running, style
-):
-    loop, tasks = asyncio.get_running_loop(), []
-
-    def cleanup(obj, ctx):
-        assert asyncio.get_running_loop() is loop and isinstance(ctx, ck.Context)
-        warnings.warn("the user's own", UserWarning, stacklevel=1)
-        if style == "starts a task":
-            tasks.append(asyncio.create_task(delete_data(obj, ctx)))
-        return delete_data(obj, ctx) if style == "returns a coroutine" else None
-
-    await kube_client.create(config_map("data"))
-    obj = await kube_client.create(gadget("a", finalizers=[OURS]))
-    await kube_client.delete(Gadget, "a")
-    with pytest.warns(UserWarning, match="the user's own"):
-        async with running(ck.Controller(Gadget, Runs(), finalizer=ck.Finalizer(OURS, cleanup))):
-            await ck.until_deleted(kube_client, obj, timeout=30)
-            await asyncio.gather(*tasks)
-    assert (await kube_client.get(MAP, "data") is None) is (style != "awaits nothing")
-
-
-def test_a_coroutine_that_other_code_dropped_does_not_fail_a_plain_cleanup():
-    assert sys.get_coroutine_origin_tracking_depth() == 0
-    held = [delete_data(None, None)]
-    held.append(held)
-
-    def cleanup(garbage):
-        garbage.clear()
-        gc.collect()
-        return "done"
-
-    garbage = [held]
-    del held
-    with pytest.warns(RuntimeWarning, match="never awaited"):
-        assert refusing_dropped_calls(cleanup)(garbage) == "done"
-    assert sys.get_coroutine_origin_tracking_depth() == 0
-
-
-def test_a_hook_that_another_thread_puts_back_after_a_plain_cleanup_hides_no_warning():
-    with pytest.warns(RuntimeWarning, match="never awaited"):
-        warnings.showwarning = refusing_dropped_calls(lambda: warnings.showwarning)()
-        depth = sys.get_coroutine_origin_tracking_depth()
-        sys.set_coroutine_origin_tracking_depth(1)  # As in asyncio's debug mode.
-        try:
-            delete_data(None, None)
-        finally:
-            sys.set_coroutine_origin_tracking_depth(depth)

@@ -69,7 +69,7 @@ async def test_it_takes_an_object_through_its_life(gadgets, kube_client, running
         copies = {m["metadata"]["name"]: m["data"] for m in maps if "copy" in m["metadata"]["name"]}
         return (await kube_client.get(Gadget, "a")).status.note, copies
 
-    finalizer = ck.Finalizer("example.com/source", cleanup, blocking=True)
+    finalizer = ck.Finalizer("example.com/source", cleanup)
     controller = ck.Controller(Gadget, reconcile, owns=[MAP], finalizer=finalizer)
     obj = await kube_client.create(gadget("a"))
     async with running(controller) as manager:

@@ -138,7 +138,7 @@ async def test_a_selector_is_followed_in_each_member_by_plain_functions_too(
     async def reported(name):
         return await value_of(kube_client, name)
 
-    finalizer = ck.Finalizer("example.com/report", cleanup, blocking=True)
+    finalizer = ck.Finalizer("example.com/report", cleanup)
     controller = ck.Controller(
         ConfigMap, report, options=OURS, per_cluster=True, finalizer=finalizer
     )

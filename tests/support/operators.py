@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 import controllerkit as ck
+from controllerkit.admission import Webhooks
 from controllerkit.manager import snapshot_of
-from controllerkit.testing import install
+from controllerkit.testing import install, register_webhooks
 from tests.support import eventually
 
 
@@ -122,3 +123,58 @@ async def collector_has_seen(client, *objects):
     for obj in objects:
         canary = obj | {"metadata": {"generateName": "canary-", "ownerReferences": [nobody]}}
         await ck.until_deleted(client, await client.create(canary), timeout=30)
+
+
+@pytest.fixture
+async def owner(kube_client, gadgets):
+    return await kube_client.create(gadget("owner"))
+
+
+@pytest.fixture
+def operator(running):
+    """`async with operator() as in_run`, where `await in_run(fn)` calls `fn(ctx)` as one run.
+
+    The run's key is "job", or `key`. Keywords go to the manager.
+    """
+
+    @asynccontextmanager
+    async def start(owns=("v1/ConfigMap", "apps/v1/Deployment", "v1/Secret"), **options):
+        jobs = {}
+
+        async def reconcile(key, ctx):
+            if key.name in jobs:
+                function, future = jobs.pop(key.name)
+                try:
+                    future.set_result(await function(ctx))
+                except Exception as error:
+                    future.set_exception(error)
+
+        async def run(function, key="job"):
+            jobs[key] = (function, future := asyncio.get_running_loop().create_future())
+            controller.enqueue(key)
+            return await future
+
+        controller = ck.Controller(Gadget, reconcile, owns=owns)
+        async with running(controller, **{"name": "op", **options}) as run.manager:
+            yield run
+
+    return start
+
+
+@pytest.fixture
+async def in_run(operator, gadgets):
+    async with operator() as run:
+        yield run
+
+
+@pytest.fixture
+def serving(kube_client):
+    """`async with serving(*hooks)`: the API server calls them for the test's namespace."""
+
+    @asynccontextmanager
+    async def serve(*hooks):
+        webhooks, namespaces = Webhooks(*hooks), [kube_client.namespace]
+        async with register_webhooks(kube_client, webhooks, namespaces=namespaces), webhooks:
+            yield webhooks
+
+    return serve

@@ -1,22 +1,34 @@
-"""Applying, creating and pruning objects, without ever taking one that has another owner."""
+"""Applying and creating objects, without ever taking one that has another owner."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from controllerkit._log import Logger
-from controllerkit.apply import Applied, Check, Desired, Postponed, apply, is_in_a_set
-from controllerkit.client import Write
+from controllerkit.apply import (
+    Applied,
+    BadArgument,
+    Check,
+    Claim,
+    Desired,
+    Postponed,
+    apply,
+    apply_edits,
+    other_controller,
+)
+from controllerkit.client import Write, was_read
 from controllerkit.cluster import scoped_key
+from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._run import LEAVING
 from controllerkit.controller.context._guarded import Stored, patch_guarded
 from controllerkit.controller.context._owners import Owner, Owners
-from controllerkit.controller.context._view import RunView
-from controllerkit.errors import AlreadyExists, Conflict, Forbidden, NotReady, PermanentError
-from controllerkit.objects import GVK, Key, Kind, kind_of
+from controllerkit.controller.context._pruning import Identity, Pruning
+from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.errors import AlreadyExists, Forbidden, NotReady, PermanentError
+from controllerkit.objects import Key, Kind, kind_of, metadata_of
 from controllerkit.watch import Cache, Entry
 
-_ATTEMPTS = 4
 # How long a run holds its worker for an object to go, in order to create it again.
 _RECREATE_PATIENCE = 2.0
 
@@ -32,40 +44,98 @@ class Children:
         self._view = view
         self._shared = view.shared
         self._owners = Owners(view)
-        self._named: set[tuple[str, str, Key]] = set()
+        self._named: set[Identity] = set()
+        self._former = _former_field_manager(view.shared)
 
     async def apply(self, obj: Any, owned_by: Any, adopt: bool, **terms: Any) -> Any:
-        kind = kind_of(obj)
+        kind, shared = kind_of(obj), self._shared
         owner = None if owned_by is None else await self._owners.of(owned_by)
-        cache, desired, cached = await self._prepare(kind, obj, owner, terms)
-        if cached is not None and self._shared.applied[cache].is_settled(desired, cached):
-            return cache.decode(kind, cached)
-        if owner is None:
-            return cache.decode(kind, (await self.put(cache, desired, cached)).entry)
+        made_by = None if owner else shared.field_manager
+        cache, desired, cached = await self._prepare(
+            kind, obj, owner, made_by=made_by, former=self._former if owner else None, **terms
+        )
+        if was_read(obj) and (uid := metadata_of(obj).uid) and not self._is_copy(desired, uid):
+            entry = await self._edit(cache, desired, cached, owner, adopt)
+        elif cached is not None and shared.applied[cache].is_settled(desired, cached):
+            entry = cached
+        elif owner is None:
+            entry = (await self.put(cache, desired, cached, adopt=adopt)).entry
+        else:
+            entry = await self._apply_child(cache, desired, cached, owner, adopt, terms)
+        self._view.note_read((entry,))
+        return cache.decode(kind, entry)
 
-        async def check(live: Entry | None) -> None:
-            if live is None:
-                await self._owners.check(owner, again=cached is not None)
-            elif live.owner is None:
-                # It may have just been orphaned, so an earlier answer does not count.
-                terminating = await self._owners.check(owner, again=True, adopting=True)
-                was_ours = (self._shared.field_manager, "Apply") in live.managed
-                if terminating and (adopt or was_ours):
-                    raise _StaysOrphan
-                if not adopt:
-                    raise _taken(cache, live, "has no owner; pass adopt=True to take it over")
-            elif live.owner.uid != owner.uid:
-                await self._refuse(cache, live, owner)
-            elif desired.recreate:
-                await self._owners.check(owner)
-
+    async def _apply_child(
+        self,
+        cache: Cache,
+        desired: Desired,
+        cached: Entry | None,
+        owner: Owner,
+        adopt: bool,
+        terms: dict[str, Any],
+    ) -> Entry:
+        check = partial(self._check_child, cache, desired, cached, owner, adopt)
         try:
-            result = await self.put(cache, desired, cached, check=check, about=owned_by)
+            result = await self.put(cache, desired, cached, check=check, about=owner.obj)
         except _StaysOrphan:
-            orphan = Desired(obj, desired.resource, desired.key, **terms)
+            orphan = Desired(desired.obj, desired.resource, desired.key, **terms)
             live = await self._shared.cluster.fetch(cache, desired.key)
-            result = await self.put(cache, orphan, live, about=owned_by)
-        return cache.decode(kind, result.entry)
+            result = await self.put(cache, orphan, live, adopt=adopt, about=owner.obj)
+        return result.entry
+
+    async def _check_child(
+        self,
+        cache: Cache,
+        desired: Desired,
+        cached: Entry | None,
+        owner: Owner,
+        adopt: bool,
+        live: Entry | None,
+    ) -> None:
+        """Raise unless `live` is the owner's child, or may become it."""
+        if live is None:
+            await self._owners.check(owner, again=cached is not None)
+        elif live.owner is None:
+            # It may have just been orphaned, so an earlier answer does not count.
+            terminating = await self._owners.check(owner, again=True, adopting=True)
+            was_ours = (self._shared.field_manager, "Apply") in live.managed
+            if terminating and (adopt or was_ours):
+                raise _StaysOrphan
+            if not adopt:
+                raise _taken(cache, live, "has no owner; pass adopt=True to take it over")
+        elif live.owner.uid != owner.uid:
+            await self._refuse(cache, live, owner)
+        elif desired.recreate:
+            await self._owners.check(owner)
+
+    def _is_copy(self, desired: Desired, uid: str) -> bool:
+        """Whether the run read the object with this UID under another name, or elsewhere."""
+        if (found := self._view.as_read(uid, None)) is None:
+            return False
+        view, entry = found
+        if entry.key != desired.key:
+            return True
+        if view.cluster is not self._shared.cluster:
+            return not self._shared.has_cached(desired.key, uid)
+        return bool(msgspec.json.decode(entry.data).get("kind") != desired.resource.gvk.kind)
+
+    async def _edit(
+        self, cache: Cache, desired: Desired, cached: Entry | None, owner: Owner | None, adopt: bool
+    ) -> Entry:
+        if desired.recreate or desired.take_over or desired.has_initial:
+            raise BadArgument(
+                f"{desired} was read, so only its edits are applied; for `initial`, `recreate` or "
+                "`take_over`, build it afresh or clear metadata.uid"
+            )
+        read = metadata_of(desired.obj)
+        found = self._view.as_read(read.uid or "", read.resource_version)
+        check = partial(self._check_child, cache, desired, cached, owner, adopt) if owner else None
+        client, as_read = self._shared.client, found and found[1]
+        try:
+            return await apply_edits(client, desired, as_read, cached, check)
+        except _StaysOrphan:
+            orphan = Desired(desired.obj, desired.resource, desired.key)
+            return await apply_edits(client, orphan, as_read, None, None)
 
     async def put(
         self,
@@ -74,6 +144,7 @@ class Children:
         live: Entry | None,
         *,
         check: Check | None = None,
+        adopt: bool = False,
         about: Any = None,
     ) -> Applied:
         """As `send`, but an object that has to wait is returned as it is, and tried again later.
@@ -81,7 +152,7 @@ class Children:
         If there is none to return, this raises `NotReady`.
         """
         try:
-            return await self.send(cache, desired, live, check=check, about=about)
+            return await self.send(cache, desired, live, check=check, adopt=adopt, about=about)
         except Postponed as wait:
             if wait.live is None:
                 raise NotReady(wait.reason, str(wait), after=wait.after) from None
@@ -96,6 +167,7 @@ class Children:
         live: Entry | None,
         *,
         check: Check | None = None,
+        adopt: bool = False,
         about: Any = None,
         dry_run: bool = False,
     ) -> Applied:
@@ -111,6 +183,7 @@ class Children:
                 desired,
                 live,
                 check=check,
+                claim=self._claim(cache, desired, live, adopt),
                 memory=memory,
                 writer=run.key,
                 dry_run=dry_run,
@@ -135,12 +208,33 @@ class Children:
             self._event(about, desired, "Recreated", note, warning=False)
         return result
 
+    def _claim(self, cache: Cache, desired: Desired, live: Entry | None, adopt: bool) -> Claim:
+        own, run = self._shared.own, self._view.run
+        if own is None:
+            return Claim(adopt)
+        uid = entry.uid if (entry := own.get(run.key)) is not None else None
+        if desired.key != run.key or own.resource is None or _kind(own) != _kind(cache):
+            return Claim(adopt, uid)
+        if desired.recreate:
+            raise BadArgument(f"recreate is refused for {desired}: it is the reconciled object")
+
+        def absent() -> Exception:
+            changes = run.activity.changes if run.activity else ()
+            if live is not None or any(c.cache is own and c.new is None for c in changes):
+                return NotReady("Terminating", f"{desired} is gone")
+            return PermanentError(
+                f"{desired} does not exist, and no apply creates the reconciled object; return "
+                "when `ctx.get` gives None, or create it with `ctx.create_if_missing`"
+            )
+
+        return Claim(adopt, uid if live is None else live.uid, absent)
+
     async def create_if_missing(self, obj: Any, owned_by: Any) -> Any:
         kind, shared = kind_of(obj), self._shared
         owner = None if owned_by is None else await self._owners.of(owned_by)
-        cache, desired, entry = await self._prepare(kind, obj, owner, {})
+        cache, desired, entry = await self._prepare(kind, obj, owner)
         if entry is None:
-            write = Write("create", desired.resource, desired.key, desired.body)
+            write = Write("create", desired.resource, desired.key, desired.body, source=obj)
             if owner is not None:
                 await self._owners.check(owner)
             try:
@@ -152,6 +246,7 @@ class Children:
             await self._refuse(cache, entry, owner)
         if owner and entry.owner and entry.owner.api_version != owner.resource.gvk.api_version:
             entry = await self._follow_version(desired, entry, owner)
+        self._view.note_read((entry,))
         return cache.decode(kind, entry)
 
     async def _follow_version(self, desired: Desired, entry: Entry, owner: Owner) -> Entry:
@@ -173,50 +268,13 @@ class Children:
         return shared.cluster.uncached_entry(reply) if reply else entry
 
     async def prune(self, owned_by: Any) -> None:
-        shared, owner = self._shared, await self._owners.of(owned_by)
-        if not shared.owns:
-            raise PermanentError("prune looks among the controller's `owns`, which is empty")
-        for kind in shared.owns:
-            cache = shared.caches.get(kind) or await shared.cache_for(kind)
-            await self._view.make_current(cache, owner.key.namespace)
-            assert cache.resource is not None
-            gvk = cache.resource.gvk
-            for entry in cache.owned_by(owner.uid):
-                if (gvk.group, gvk.kind, entry.key) not in self._named:
-                    await self._delete_if_ours(cache, gvk, entry, owner)
+        await self._pruning().prune(await self._owners.of(owned_by), self._named)
 
-    async def _delete_if_ours(self, cache: Cache, gvk: GVK, entry: Entry, owner: Owner) -> None:
-        """The version guards against a child that was orphaned while the cache lagged."""
-        shared, uid = self._shared, entry.uid
-        for attempt in range(1, _ATTEMPTS + 1):
-            made_here = any(
-                manager == shared.field_manager and owner.uid.encode() in fields
-                for (manager, _), fields in entry.managed.items()
-            )
-            owned = entry.owner is not None and entry.owner.uid == owner.uid
-            if entry.uid != uid or entry.terminating or not (made_here and owned):
-                return
-            if is_in_a_set(entry, shared.field_manager):
-                return  # Its manifest names the owner, but it is its set that prunes it.
-            await self._owners.check(owner)
-            try:
-                await shared.client.delete(
-                    gvk,
-                    entry.key,
-                    uid=uid,
-                    resource_version=entry.version,
-                    propagation="Background",
-                )
-            except Conflict:
-                if attempt == _ATTEMPTS:
-                    raise
-                if (live := await shared.cluster.fetch(cache, entry.key)) is not None:
-                    entry = live
-                    continue
-            return
+    def _pruning(self) -> Pruning:
+        return Pruning(self._view, self._owners, self._former)
 
     async def _prepare(
-        self, kind: Kind, obj: Any, owner: Owner | None, terms: dict[str, Any]
+        self, kind: Kind, obj: Any, owner: Owner | None, **terms: Any
     ) -> tuple[Cache, Desired, Entry | None]:
         shared = self._shared
         cache = shared.caches.get(kind) or await shared.cache_for(kind)
@@ -235,6 +293,7 @@ class Children:
                 f"{owner} cannot own {desired}: Kubernetes does not honour a namespaced owner of "
                 f"an object {where}; use a finalizer instead"
             )
+        self._view.check_write_scope(key, resource)
         self._named.add((resource.gvk.group, resource.gvk.kind, key))
         source, entry = await self._view.read(cache, key)
         if entry is not None and not source.whole:
@@ -249,8 +308,10 @@ class Children:
             # Two owners with one name cannot both exist. If ours is the one that is gone, say so.
             await self._owners.check(owner, again=True, adopting=True)
             same_name = other.api_version.rpartition("/")[0] == owner.resource.gvk.group
-        error = _taken(cache, live, f'belongs to {other.kind} "{other.name}" (UID {other.uid})')
-        if same_name or live.terminating:
+        if same_name and not live.terminating:
+            raise await self._pruning().make_way(cache, live, owner)
+        error = _taken(cache, live, f"belongs to {other_controller(live, owner.uid)}")
+        if live.terminating:
             error.details = {"causes": [{"reason": LEAVING}]}
         raise error
 
@@ -263,6 +324,16 @@ class Children:
             entry = own.get(self._view.run.key)
             about = entry and msgspec.json.decode(entry.data)
         self._shared.event(about or desired.body, reason, note, warning)
+
+
+def _former_field_manager(shared: ClusterView) -> str | None:
+    """The controller's field manager from before its manager had a name, if it has one now."""
+    former = field_manager_of("controllerkit", shared.schedule.name)
+    return None if former == shared.field_manager else former
+
+
+def _kind(cache: Cache) -> tuple[str, str] | None:
+    return cache.gvk and (cache.gvk.group, cache.gvk.kind)
 
 
 def _taken(cache: Cache, live: Entry, cause: str) -> AlreadyExists:

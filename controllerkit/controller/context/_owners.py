@@ -20,6 +20,10 @@ _COLLECTING = frozenset({"foregroundDeletion", "orphan"})
 _COLLECTOR_SECONDS = 2
 
 
+class OwnerGone(NotReady):
+    """The owner no longer exists, so it can never have a child again."""
+
+
 class Owner:
     """An owner as a run passed it, and the reference that its children get."""
 
@@ -81,7 +85,7 @@ class Owners:
             else:
                 if live is None:
                     self._refuse_if_foreign(owner)
-                    raise NotReady("Terminating", f"{owner} is gone")
+                    raise OwnerGone("Terminating", f"{owner} is gone")
                 terminating, finalizers = live.terminating, live.finalizers
                 finalizing = terminating and self._is_finalizing(live)
         if not terminating:
@@ -92,6 +96,10 @@ class Owners:
             message = f"the garbage collector is still at work on the children of {owner}"
             raise NotReady("Terminating", message, after=_COLLECTOR_SECONDS)
         return True
+
+    def was_found(self, owner: Owner) -> bool:
+        """Whether the server, when last asked, had this owner."""
+        return owner.uid in self._seen
 
     def _refuse_if_foreign(self, owner: Owner) -> None:
         if self._view.is_foreign(owner.key, owner.uid):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
 
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.controller._host import Health, ManagerView
-from controllerkit.controller._run import RunScoped, current_run
+from controllerkit.controller._run import RunScoped
 from controllerkit.controller.context._context import Context, HasStatus
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
-from controllerkit.controller.threads._portal import Portal, in_thread
+from controllerkit.controller.threads._portal import Portal
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 from controllerkit.watch import IndexValue
 
@@ -22,18 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Json = dict[str, Any]
-
-
-def with_sync_context(callback: Callable[..., Any]) -> Callable[[Any, Context], Any]:
-    """Make `def callback(subject, ctx)` callable as an async one is."""
-
-    def call(subject: Any, ctx: Context) -> Any:
-        run = current_run.get()
-        assert run is not None
-        portal = Portal(run)
-        return in_thread(callback, subject, SyncContext(ctx, portal), portal=portal)
-
-    return call
 
 
 class SyncManagerView(RunScoped):

@@ -13,6 +13,7 @@ from controllerkit._tasks import Supervisor
 from controllerkit.apply import Memory
 from controllerkit.client import ApiResource, Client
 from controllerkit.cluster import Cluster, scoped_key
+from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
 from controllerkit.controller.dependencies._readers import Readers
@@ -22,8 +23,6 @@ from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
 from controllerkit.objects import Key, Kind, ListOptions, as_key, decoder, kind_of, metadata_of
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
-
-_FIELD_MANAGER_LENGTH = 128
 
 
 def in_another_cluster(key: Key, action: str) -> PermanentError:
@@ -68,7 +67,7 @@ class ClusterView:
         self.manager = manager
         self.schedule = schedule
         self.tracker = tracker
-        self.field_manager = f"{manager.name}/{schedule.name}"[:_FIELD_MANAGER_LENGTH]
+        self.field_manager = field_manager_of(manager.name, schedule.name)
         self.client = cluster.client.view(field_manager=self.field_manager)
         self.caches: dict[Kind, Cache] = {}
         self.own: Cache | None = None

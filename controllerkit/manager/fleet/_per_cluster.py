@@ -171,7 +171,7 @@ class PerCluster:
             current_work.set(
                 OtherWork(self.needs_lease, self.shardable, Key("", cluster.name or ""))
             )
-            await release_finalizers(self._controller, cluster)
+            await release_finalizers(self._controller, cluster, self._manager.client.namespace)
 
     def _is_ours(self, name: str) -> bool:
         return self._accepts is None or self._accepts(Key("", name))
