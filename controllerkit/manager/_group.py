@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor, call, finish, together
 from controllerkit.controller import Run, Runner
 from controllerkit.errors import Error
@@ -212,7 +213,8 @@ class RunnableGroup:
                 if member in starting or self._present([member]):
                     raise
         if initial_sync is not None:
-            await call(initial_sync, self._manager)
+            with masking():
+                await call(initial_sync, self._manager)
         leaving = _runners(member for member in self._members if member.stage is Stage.LEAVING)
         for member in self._present(batch):
             if self.may_begin(member.runnable):

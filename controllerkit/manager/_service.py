@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from controllerkit._log import log
+from controllerkit._masking import mask_error, masking
 from controllerkit._tasks import Supervisor, call
 from controllerkit.cluster import Cluster
 from controllerkit.controller import KeyFilter, Phase, Runner, Status
@@ -89,6 +90,10 @@ class Service:
         pass
 
     async def _live(self, opened: asyncio.Future[None]) -> None:
+        with masking():
+            await self._serve(opened)
+
+    async def _serve(self, opened: asyncio.Future[None]) -> None:
         current_work.set(OtherWork(self.needs_lease))
         runnable = self._runnable
         is_context = isinstance(runnable, AbstractAsyncContextManager)
@@ -97,6 +102,7 @@ class Service:
                 if is_context:
                     await stack.enter_async_context(runnable)
             except Exception as error:
+                mask_error(error)
                 opened.set_exception(error)
                 return
             opened.set_result(None)
