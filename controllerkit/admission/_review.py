@@ -8,6 +8,7 @@ import anyio.to_thread
 import msgspec
 
 from controllerkit._log import log
+from controllerkit._masking import mask, mask_value, masking
 from controllerkit._tasks import call
 from controllerkit.admission._finalizers import OwnRemovals
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
@@ -87,6 +88,10 @@ class Admission:
 
     async def answer(self, asked: AdmissionRequest) -> bytes:
         """Run the hook and return the AdmissionReview that holds its verdict."""
+        with masking():
+            return await self._answer(asked)
+
+    async def _answer(self, asked: AdmissionRequest) -> bytes:
         user = asked.user_info
         request = Request(
             operation=asked.operation,
@@ -114,7 +119,7 @@ class Admission:
                 "webhook failed", error, path=self.path, key=str(request.key), uid=request.uid
             )
             verdict = _denied(500, f"the webhook failed; its log has the cause under {request.uid}")
-        response = {"uid": asked.uid, "warnings": request.warnings, **verdict}
+        response = {"uid": asked.uid, "warnings": mask_value(request.warnings), **verdict}
         review = {
             "apiVersion": "admission.k8s.io/v1",
             "kind": "AdmissionReview",
@@ -212,7 +217,7 @@ def _decode(hook: Hook, raw: msgspec.Raw, what: str) -> Any:
 
 
 def _denied(code: int, message: str) -> dict[str, Any]:
-    text = message.encode(errors="replace").decode()
+    text = mask(message).encode(errors="replace").decode()
     return {"allowed": False, "status": {"code": code, "message": text}}
 
 
