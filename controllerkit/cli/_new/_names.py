@@ -27,10 +27,12 @@ def package_of(name: str) -> str:
     return name.replace("-", "_")
 
 
-def check_names(name: str, group: str, kind: str) -> None:
+def check_name(name: str) -> None:
     plain = "-".join(_words(re.sub("(?<=[a-z])(?=[A-Z])", "-", name))).lower()[:41].strip("-")
     _check("NAME", name, _name_rule, [plain, f"{plain}-operator", f"my-{plain}", "my-operator"])
 
+
+def check_kind(group: str, kind: str) -> None:
     camel = "".join(word[0].upper() + word[1:] for word in _words(kind))[:57]
     _check("--kind", kind, _kind_rule, [camel, f"My{camel}" if camel else "", "Widget"])
 

@@ -9,11 +9,17 @@ from pathlib import Path
 from string import Template
 from urllib.parse import urlsplit
 
+from controllerkit.cli._new._existing import ExistingKind
 from controllerkit.cli._new._names import package_of
 from controllerkit.errors import Error
 from controllerkit.objects import guess_plural
 
 _TEMPLATE = Path(__file__).with_name("template")
+_FROM_CRD = Path(__file__).with_name("from_crd")  # Its files take the place of the template's.
+_OPEN_STATUS = """\
+    # `Ready` is true only if this block gets to its end. Otherwise it says why not.
+    async with ctx.status(obj, condition="Ready"):
+    """
 _NOT_TEXT_IN_YAML = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
@@ -36,7 +42,9 @@ def requirement() -> str:
     return f"controllerkit @ {url}"
 
 
-def render(name: str, group: str, kind: str, needed: str) -> dict[Path, str]:
+def render(
+    name: str, group: str, kind: str, needed: str, existing: ExistingKind | None = None
+) -> dict[Path, str]:
     package = package_of(name)
     values = {
         "name": name,
@@ -49,10 +57,23 @@ def render(name: str, group: str, kind: str, needed: str) -> dict[Path, str]:
         "requirement_in_toml": json.dumps(needed, ensure_ascii=False),
         "requirement_in_shell": shlex.quote(needed),
     }
+    if existing is None:
+        return _filled(_TEMPLATE, values)
+    values["open_status"] = _OPEN_STATUS if existing.reports_ready else ""
+    values["child_namespace"] = "key.namespace" if existing.namespaced else "ctx.client.namespace"
+    made = {
+        Path(package, "api.py"): existing.classes,
+        Path("sample.yaml"): existing.sample,
+        Path("crd.yaml"): existing.definition,
+    }
+    return _filled(_TEMPLATE, values) | _filled(_FROM_CRD, values) | made
+
+
+def _filled(folder: Path, values: dict[str, str]) -> dict[Path, str]:
     files = {}
-    for source in sorted(_TEMPLATE.rglob("*.in")):
-        path = source.relative_to(_TEMPLATE).with_suffix("").as_posix()
-        path = path.replace("dot-", ".").replace("package/", f"{package}/")
+    for source in sorted(folder.rglob("*.in")):
+        path = source.relative_to(folder).with_suffix("").as_posix()
+        path = path.replace("dot-", ".").replace("package/", f"{values['package']}/")
         files[Path(path)] = Template(source.read_text("utf-8")).substitute(values)
     return files
 
