@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
+from controllerkit._calls import must_await_methods
 from controllerkit._checks import check_positive
 from controllerkit._log import log, with_origin
 from controllerkit._tasks import Supervisor, finish, together
@@ -62,6 +63,7 @@ T = TypeVar("T")
 Builder = Callable[["Manager", frozenset[GVK]], Built | Awaitable[Built]]
 
 
+@must_await_methods
 class Manager:
     """Runs controllers and other runnables for the length of an `async with` block.
 
