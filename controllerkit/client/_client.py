@@ -91,8 +91,8 @@ class Client:
     ) -> Self:
         """Use the content of a kubeconfig, such as a Secret's, or raise `ConfigError` at once.
 
-        Unless `trusted`, one that runs a program or names a local file is refused. `settings` are
-        the keywords of `Client`.
+        Unless `trusted`, one that runs a program, or names a local file or a proxy, is refused, and
+        an `oidc` token is not refreshed. `settings` are the keywords of `Client`.
         """
         try:
             if not isinstance(content, str | bytes):

@@ -297,3 +297,31 @@ async def test_plugin_outlives_a_caller_but_not_the_client(server, plugin, tmp_p
             return True
 
     await eventually(ended)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"# A comment.\napiVersion: {V1}\nkind: ExecCredential\nstatus:\n  token: abc\n",
+        f"apiVersion: {V1}\nstatus: {{token: abc, expirationTimestamp: 2999-01-01T00:00:00Z}}",
+        json.dumps(
+            {
+                "apiVersion": V1,
+                "kind": "ExecCredential",
+                "status": {"token": "abc", "expirationTimestamp": "0001-01-01T00:00:00Z"},
+            }
+        ),
+    ],
+    ids=["yaml", "no kind", "zero expiry"],
+)
+async def test_plugin_reply_that_kubectl_takes_is_used_and_kept(
+    server, like_kubectl, plugin, tmp_path, reply
+):
+    (tmp_path / "reply").write_text(reply)
+    seen = await like_kubectl(save(tmp_path / "config", kubeconfig(server.cluster, plugin.user())))
+    assert seen.authorization == "Bearer abc"
+    before = plugin.runs
+    async with server.client(plugin.user()) as client:
+        for _ in range(3):
+            await ping(client)
+    assert plugin.runs == before + 1

@@ -54,6 +54,7 @@ async def test_nothing_comes_from_the_pod_that_we_run_in(server, tmp_path, monke
         ({}, {"tokenFile": "token"}, "local file; use token"),
         ({}, {"client-certificate": "me"}, "local file; use client-certificate-data"),
         ({}, {"client-key": "me"}, "local file; use client-key-data"),
+        ({"proxy-url": "http://127.0.0.1:2"}, {}, "names a proxy; set HTTPS_PROXY"),
         ({}, {"exec": {}}, "runs a program"),
         ({}, {"auth-provider": {"name": "gcp", "config": {"cmd-path": "x"}}}, "runs a program"),
     ],

@@ -268,3 +268,29 @@ async def test_random_files_merge_as_in_kubectl(kubectl, tmp_path, monkeypatch, 
     theirs.paths = paths
     assert ours == theirs
     assert ours.clusters or ours.users or ours.contexts
+
+
+async def test_oddities_that_kubectl_passes_over_are_passed_over(server, like_kubectl, tmp_path):
+    bad = b"-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    cluster = server.cluster | {"certificate-authority-data": list(bad + server.authority.pem)}
+    user = {"username": "ada", "password": "x", "client-key": "gone", "client-key-data": "eA=="}
+    user["auth-provider"] = {"name": "oidc", "config": {"idp-issuer-url": "x", "client-id": "me"}}
+    config = kubeconfig(cluster, user, {"namespace": "Shop"})
+    config["users"].append(None)
+    assert (await like_kubectl(save(tmp_path / "config", config))).authorization[:5] == "Basic"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("apiVersion:\xa0v1\n", "line 1 has a no-break space"),
+        ("apiVersion:\xa0v1\nkind: Config\n", "line 1 has a no-break space"),
+        ("kind: Config\nusers:\n- user:\n    token:\xa0x\n", "line 4 has a no-break space"),
+        ("kind: Config\ncurrent-context\xa0: a\n", "line 2 has a no-break space"),
+        ("kind: Config\nusers:\n- name: a\n  user:\n    token: 12\n", r"token` \(line 5\)"),
+    ],
+)
+def test_value_that_does_not_fit_is_found_by_its_line(tmp_path, content, cause):
+    (tmp_path / "config").write_text(content)
+    with pytest.raises(ConfigError, match=f"{tmp_path}/config.*{cause}"):
+        _ = Client(tmp_path / "config").server

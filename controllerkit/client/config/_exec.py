@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -20,10 +20,12 @@ from controllerkit.client.config._credentials import Credentials, Identity, head
 from controllerkit.client.config._kubeconfig import Cluster, Exec
 from controllerkit.client.config._tls import Tls, Trust, decode_text
 from controllerkit.errors import ConfigError
+from controllerkit.objects import YamlError, first_document
 
 _V1 = "client.authentication.k8s.io/v1"
 _MAX_OUTPUT_BYTES = 2**20
 _INTERACTIVE_SECONDS = 300
+_NEVER = datetime.min.replace(tzinfo=UTC)  # Go writes this for a time that is not set.
 
 
 class _Status(Opaque, rename="camel"):
@@ -78,10 +80,13 @@ class ExecCredentials(Credentials):
 
     def _accept(self, output: bytes) -> None:
         try:
-            reply = msgspec.json.decode(decode_text(output), type=_Reply)
-        except (msgspec.DecodeError, RecursionError) as error:
+            reply = msgspec.convert(first_document(decode_text(output)), _Reply)
+        except (YamlError, msgspec.ValidationError, RecursionError) as error:
             raise ConfigError(f"it did not print an ExecCredential ({error})") from None
-        if reply.kind != "ExecCredential" or reply.api_version != self._plugin.api_version:
+        if (
+            reply.kind not in ("", "ExecCredential")
+            or reply.api_version != self._plugin.api_version
+        ):
             raise ConfigError(f"it did not print an ExecCredential of {self._plugin.api_version}")
         status = reply.status or _Status()
         pair = (
@@ -94,7 +99,7 @@ class ExecCredentials(Credentials):
         token = header_text(status.token or "", "its token")
         self._identity, self._pair = Identity(token and f"Bearer {token}", tls), pair
         expiry = status.expiration_timestamp
-        self._expires = expiry.timestamp() if expiry else float("inf")
+        self._expires = expiry.timestamp() if expiry and expiry != _NEVER else float("inf")
 
     async def _run(self) -> bytes:
         interactive = self._mode != "Never" and os.isatty(0)

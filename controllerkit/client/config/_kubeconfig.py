@@ -4,16 +4,19 @@ The first file to define a name, or `current-context`, wins with its whole entry
 relative to the file that holds them. No error quotes a file's content, which holds credentials.
 """
 
+import base64
 import os
+import re
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError
-from controllerkit.objects import YamlError, as_text, first_document, read_at_most
+from controllerkit.objects import YamlError, as_text, first_document, read_at_most, yaml_nodes
 
 _T = TypeVar("_T")
 _MAX_FILE_BYTES = 64 * 2**20
@@ -104,10 +107,19 @@ class _File(_Section):
     clusters: list[_NamedCluster] = []
     users: list[_NamedUser] = []
     contexts: list[_NamedContext] = []
+    oddity: str = msgspec.field(default="", name="<oddity>")
+
+
+class UserOrigin(NamedTuple):
+    """Where a user's auth-provider is defined. `path` is empty unless that is a file."""
+
+    path: str = ""
+    name: str = ""
+    trusted: bool = True
 
 
 class Kubeconfig(Opaque):
-    """The merged content of `paths`."""
+    """The merged content of `paths`. `oddity` may explain why something is missing from it."""
 
     paths: list[str] = []
     from_files: bool = True
@@ -115,6 +127,8 @@ class Kubeconfig(Opaque):
     clusters: dict[str, Cluster] = {}
     users: dict[str, User] = {}
     contexts: dict[str, Context] = {}
+    origins: dict[str, UserOrigin] = {}
+    oddity: str = ""
 
 
 def read_file(path: str, what: str) -> bytes:
@@ -146,6 +160,8 @@ def merge(paths: Iterable[str]) -> Kubeconfig:
         file = _parse(read_file(path, "the kubeconfig"))
         _add(merged, file, f"the kubeconfig {path}", os.path.dirname(os.path.abspath(path)))
         merged.paths.append(path)
+        for name in (name for name, user in merged.users.items() if user.auth_provider):
+            merged.origins.setdefault(name, UserOrigin(os.path.abspath(path), name))
     return merged
 
 
@@ -155,16 +171,19 @@ def parse_kubeconfig(content: str | bytes, trusted: bool) -> Kubeconfig:
     del content  # Some log formatters print the locals of a traceback.
     given = Kubeconfig(from_files=False)
     _add(given, file, "the kubeconfig", os.getcwd() if trusted else os.sep)
+    given.origins = {name: UserOrigin("", name, trusted) for name in given.users}
     if not trusted and (use := next(_local_uses(given), None)):
         raise ConfigError(printable(f"the kubeconfig is refused, as it is not trusted: {use}"))
     return given
 
 
 def _local_uses(given: Kubeconfig) -> Iterator[str]:
-    """Each way in which a kubeconfig would use this machine's programs or files."""
+    """Each way in which a kubeconfig would use this machine's programs, files or network."""
     for name, cluster in given.clusters.items():
         if cluster.certificate_authority:
             yield f'the cluster "{name}" names a local file; use certificate-authority-data'
+        if cluster.proxy_url:
+            yield f'the cluster "{name}" names a proxy; set HTTPS_PROXY, or pass trusted=True'
     for name, user in given.users.items():
         provider = user.auth_provider.config if user.auth_provider else {}
         if user.exec or "cmd-path" in provider:
@@ -194,6 +213,8 @@ def _add(merged: Kubeconfig, file: _File | str, origin: str, folder: str) -> Non
     if isinstance(file, str):
         raise malformed(file)
     _anchor_paths(file, folder)
+    if file.oddity and not merged.oddity:
+        merged.oddity = f"in {origin}, {file.oddity}"
     merged.current_context = merged.current_context or file.current_context
     add(merged.clusters, [(one.name, one.cluster) for one in file.clusters], "cluster")
     add(merged.users, [(one.name, one.user) for one in file.users], "user")
@@ -205,25 +226,56 @@ def _parse(content: str | bytes) -> _File | str:
     if len(content) > _MAX_FILE_BYTES:
         return "it is larger than 64 MiB"
     try:
-        document = _without_nulls(first_document(as_text(content)))
-        file = msgspec.convert(document, _File | None) or _File()
+        text = as_text(content)
+        file = msgspec.convert(_as_go_reads(first_document(text)), _File | None) or _File()
     except YamlError as error:
         column = f", column {error.column}" if error.column else ""
         return f"line {error.line}{column}: {error}"
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
+        return "; ".join(filter(None, (_oddity(text), f"{error}{_place(text, str(error))}")))
+    except UnicodeError as error:
         return str(error)
     except RecursionError:
         return "it is nested too deeply"
     if file.kind not in ("", "Config") or file.api_version not in ("", "v1"):
-        return "it is not of apiVersion v1 and kind Config"
+        return "; ".join(
+            filter(None, (_oddity(text), "it is not of apiVersion v1 and kind Config"))
+        )
+    file.oddity = _oddity(text)
     return file
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drop null members, which kubectl writes for empty lists."""
+def _oddity(text: str) -> str:
+    """A no-break space comes with text from a web page, and changes the meaning unseen."""
+    if "\xa0" in text:
+        for number, line in enumerate(text.split("\n"), 1):
+            if "\xa0" in line.partition("#")[0]:
+                return f"line {number} has a no-break space (U+00A0): retype it as a plain one"
+    return ""
+
+
+def _place(text: str, message: str) -> str:
+    """The line of the value that a message of msgspec is about."""
+    with suppress(YamlError, LookupError, TypeError, ValueError):
+        node: Any = next(yaml_nodes(text))
+        for name, index in re.findall(r"\.([\w-]+)|\[(\d+)\]", message.partition("at `$")[2]):
+            node = {k.value: v for k, v in node.value}[name] if name else node.value[int(index)]
+        return f" (line {node.line})"
+    return ""
+
+
+def _as_go_reads(value: Any, name: str = "") -> Any:
+    """For Go a null is an empty value, and a list of numbers will do for bytes."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _as_go_reads(each, key) for key, each in value.items() if each is not None}
+    if not isinstance(value, list):
+        return value
+    if name.endswith("-data"):
+        with suppress(TypeError, ValueError):
+            return base64.b64encode(bytes(value)).decode()
+    if name in ("args", "as-groups"):
+        return ["" if each is None else each for each in value]
+    return [_as_go_reads(each) for each in value if each is not None]
 
 
 def _anchor_paths(file: _File, folder: str) -> None:

@@ -24,6 +24,7 @@ from controllerkit.client.config._kubeconfig import (
     Cluster,
     Kubeconfig,
     User,
+    UserOrigin,
     merge,
     read_file,
 )
@@ -79,7 +80,7 @@ def load_config(kubeconfig: str | None, context: str | None, timeout: float) -> 
     searched = [kubeconfig] if kubeconfig else usual
     merged = merge(path for path in searched if kubeconfig or os.path.exists(path))
     name = context or merged.current_context
-    if name:
+    if name or "" in merged.contexts:
         return _from_context(merged, name, timeout)
     if not kubeconfig and _in_pod():
         return _from_service_account(timeout)
@@ -119,7 +120,11 @@ def _search_path() -> list[str]:
 def _no_context(merged: Kubeconfig) -> ConfigError:
     known = ", ".join(sorted(merged.contexts))
     fix = f"choose one of: {known}" if known else "it defines no contexts"
-    return ConfigError(printable(f"{_origin(merged)} has no current-context; {fix}"))
+    return _unusable(merged, f"{_origin(merged)} has no current-context; {fix}")
+
+
+def _unusable(merged: Kubeconfig, message: str) -> ConfigError:
+    return ConfigError(printable(f"{message}; {merged.oddity}" if merged.oddity else message))
 
 
 def _origin(merged: Kubeconfig) -> str:
@@ -133,7 +138,7 @@ def _origin(merged: Kubeconfig) -> str:
 def _from_context(merged: Kubeconfig, name: str, timeout: float) -> Config:
     def missing(what: str, wanted: str, known: list[str]) -> ConfigError:
         hint = suggestion(wanted, known) or (known and f"; it has: {', '.join(known[:20])}") or ""
-        return ConfigError(printable(f'{_origin(merged)} has no {what} "{wanted}"{hint}'))
+        return _unusable(merged, f'{_origin(merged)} has no {what} "{wanted}"{hint}')
 
     context = merged.contexts.get(name)
     if context is None:
@@ -145,11 +150,12 @@ def _from_context(merged: Kubeconfig, name: str, timeout: float) -> Config:
     try:
         user = merged.users.get(context.user) or User()
         namespace = context.namespace or (_pod_namespace() if merged.from_files else "")
-        return _build(merged.clusters[context.cluster], user, namespace, timeout)
+        origin = merged.origins.get(context.user, UserOrigin())
+        return _build(merged.clusters[context.cluster], user, origin, namespace, timeout)
     except ConfigError as error:
         cause = str(error)
     # Raised outside the `except`, the error has no context whose frames hold credentials.
-    raise ConfigError(printable(f'context "{name}" of {_origin(merged)}: {cause}'))
+    raise _unusable(merged, f'context "{name}" of {_origin(merged)}: {cause}')
 
 
 def _in_pod() -> bool:
@@ -169,7 +175,7 @@ def _from_service_account(timeout: float) -> Config:
     )
     user = User(token_file=os.path.join(SERVICE_ACCOUNT, "token"))
     try:
-        return _build(cluster, user, _pod_namespace(), timeout)
+        return _build(cluster, user, UserOrigin(), _pod_namespace(), timeout)
     except ConfigError as error:
         raise ConfigError(f"the Pod's service account: {error}") from None
 
@@ -184,8 +190,10 @@ def _pod_namespace() -> str:
     return namespace
 
 
-def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Config:
-    if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+def _build(
+    cluster: Cluster, user: User, origin: UserOrigin, namespace: str, timeout: float
+) -> Config:
+    if namespace and not re.fullmatch(r"\w[-.\w]*", namespace):
         raise ConfigError(f'"{printable(namespace)}" is not a valid namespace')
     if not cluster.server:
         raise ConfigError("its cluster has no server")
@@ -194,7 +202,7 @@ def _build(cluster: Cluster, user: User, namespace: str, timeout: float) -> Conf
     secure = url.scheme == "https"
     return Config(
         server=str(url.with_user(None)).rstrip("/"),
-        credentials=_credentials(url, cluster, user, timeout) if secure else Credentials(),
+        credentials=_credentials(url, cluster, user, origin, timeout) if secure else Credentials(),
         namespace=namespace or "default",
         tls_server_name=cluster.tls_server_name if secure and cluster.tls_server_name else None,
         compression=not cluster.disable_compression,
@@ -213,7 +221,9 @@ def _inline(data: str, path: str, name: str) -> bytes:
         raise ConfigError(f"{name}-data is not base64") from None
 
 
-def _credentials(url: URL, cluster: Cluster, user: User, timeout: float) -> Credentials:
+def _credentials(
+    url: URL, cluster: Cluster, user: User, origin: UserOrigin, timeout: float
+) -> Credentials:
     path = cluster.certificate_authority
     authority = _inline(cluster.certificate_authority_data, path, "certificate-authority")
     if cluster.insecure_skip_tls_verify and (authority or path):
@@ -235,13 +245,24 @@ def _credentials(url: URL, cluster: Cluster, user: User, timeout: float) -> Cred
         plugin = ExecCredentials(trust, user.exec, cluster, timeout)
         if not (has_certificate or user.token or user.token_file or user.username):
             return plugin
-    return FileCredentials(
+    key = _inline(user.client_key_data, user.client_key, "client-key") if has_certificate else b""
+    provider = None if user.token or user.token_file or user.username else user.auth_provider
+    fixed = FileCredentials(
         trust,
-        authorization=_authorization(url, user),
+        authorization="" if provider else _authorization(url, user),
         token_file=user.token_file,
         certificate=certificate or user.client_certificate,
-        key=_inline(user.client_key_data, user.client_key, "client-key") or user.client_key,
+        key=key or user.client_key,
     )
+    if provider is None:
+        return fixed
+    if provider.name != "oidc":
+        raise ConfigError(
+            f'the auth-provider "{provider.name}" is not supported, only "oidc"; use an exec plugin'
+        )
+    from controllerkit.client.config._oidc import OidcCredentials  # urllib is slow to import.
+
+    return OidcCredentials(fixed, provider.config, origin, timeout)
 
 
 def _authorization(url: URL, user: User) -> str:
@@ -249,13 +270,6 @@ def _authorization(url: URL, user: User) -> str:
         raise ConfigError("a token and a username are both set; keep one")
     if user.token:
         return "Bearer " + header_text(user.token, "the token")
-    if provider := user.auth_provider:
-        if provider.name != "oidc" or not provider.config.get("id-token"):
-            raise ConfigError(
-                f'the auth-provider "{provider.name}" is not supported, only "oidc" with an '
-                "id-token; use an exec plugin"
-            )
-        return "Bearer " + header_text(provider.config["id-token"], "the id-token")
     if user.username:
         return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     if url.user:

@@ -140,11 +140,11 @@ def _new_context(authority: bytes | None, verify: bool) -> ssl.SSLContext:
     elif authority is None:
         context.load_default_certs()
     else:
-        try:
-            blocks = _CERTIFICATE.findall(decode_text(authority))
-            context.load_verify_locations(cadata="\n".join(blocks))
-        except (ssl.SSLError, ValueError, TypeError):
-            raise ConfigError("the certificate-authority is not a PEM certificate") from None
+        for block in _CERTIFICATE.findall(decode_text(authority)):
+            with suppress(ssl.SSLError, ValueError, TypeError):  # kubectl skips a bad one too.
+                context.load_verify_locations(cadata=block)
+        if not context.cert_store_stats()["x509"]:
+            raise ConfigError("the certificate-authority is not a PEM certificate")
     return context
 
 
@@ -152,8 +152,9 @@ def _same_name_authorities(bundle: bytes) -> list[bytes]:
     """The authorities of a bundle that share their name with another."""
     by_name: dict[str, list[bytes]] = {}
     for block in dict.fromkeys(_CERTIFICATE.findall(decode_text(bundle))):
-        for parsed in _new_context(block.encode(), verify=True).get_ca_certs():
-            by_name.setdefault(str(parsed["subject"]), []).append(block.encode())
+        with suppress(ConfigError):
+            for parsed in _new_context(block.encode(), verify=True).get_ca_certs():
+                by_name.setdefault(str(parsed["subject"]), []).append(block.encode())
     return [block for blocks in by_name.values() if len(blocks) > 1 for block in blocks]
 
 
