@@ -1,6 +1,7 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
 import math
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from controllerkit._masking import note_secret
 from controllerkit._text import printable
 from controllerkit.client._batches import Batches
 from controllerkit.client._discovery import Discovery
@@ -25,7 +27,7 @@ from controllerkit.client._resource import (
 )
 from controllerkit.client._status import parse_status, refusal
 from controllerkit.client._strict import is_all_ours, mistaken, unknown_fields, without
-from controllerkit.client.transport import Reply, Request, TooLarge, send
+from controllerkit.client.transport import Connection, Reply, Request, TooLarge, send
 from controllerkit.errors import DecodeError, Error, Forbidden, Invalid, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
 
@@ -34,6 +36,7 @@ T = TypeVar("T")
 _JSON = "application/json"
 _ACCEPT = (("Accept", _JSON),)
 _METADATA = f"{_JSON};as=PartialObjectMetadata%s;g=meta.k8s.io;v=v1,{_JSON}"
+_SECRETS = re.compile(r"/api/v1/(?:namespaces/[^/]+/)?secrets\b")
 _METHODS = {
     "create": "POST",
     "update": "PUT",
@@ -76,10 +79,11 @@ class RawClient:
         """Send with this view's priority and guard, and return a reply of any status."""
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
+        sender = _send_secret if _SECRETS.match(request.target) else send
         if self.guard is None:
-            return send(self.link.connection, request)
+            return sender(self.link.connection, request)
         self.guard.check()
-        return self.guard.guard(send(self.link.connection, request))
+        return self.guard.guard(sender(self.link.connection, request))
 
     def discover(self, ask: Callable[[Discovery], Coroutine[Any, Any, T]]) -> Awaitable[T]:
         """Ask discovery, under this view's guard."""
@@ -300,6 +304,14 @@ class RawClient:
             self.link.discovery.forget(resource)
             return KindNotServed(f'cannot {doing}: the server does not serve "{resource.gvk}"')
         return error
+
+
+async def _send_secret(connection: Connection, request: Request) -> Reply:
+    """Tell the run which values to mask. The generated APIs and raw requests pass here too."""
+    note_secret(request.body)
+    reply = await send(connection, request)
+    note_secret(reply.body)
+    return reply
 
 
 def _says_not_found(reply: Reply) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._masking import mask
 from controllerkit._text import printable
 from controllerkit.client.transport import Reply
 from controllerkit.errors import (
@@ -52,7 +53,7 @@ def parse_status(body: bytes) -> Status:
             return status
     except (ValueError, msgspec.DecodeError, RecursionError):
         pass
-    return Status(message=" ".join(body[:300].decode(errors="replace").split()))
+    return Status(message=" ".join(mask(body[:9000].decode(errors="replace"))[:300].split()))
 
 
 def refusal(doing: str, reply: Reply, secret: Any = None) -> ApiError:
@@ -76,7 +77,7 @@ def api_error(doing: str, status: Status, retry_after: float | None = None) -> A
     elif status.code == 500 and "failed to create typed patch object" in status.message:
         cls = Invalid
 
-    message = status.message
+    message = mask(status.message)
     if len(message) > _MAX_MESSAGE:
         message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 2 :]}"
     if status.code == 401:

@@ -3,6 +3,7 @@
 import base64
 from typing import Any
 
+from controllerkit._masking import note_secret
 from controllerkit.objects._encode import to_dict
 from controllerkit.objects._keys import GVK
 
@@ -28,6 +29,7 @@ def apply_body(obj: Any, gvk: GVK | None) -> dict[str, Any]:
         metadata.pop(name, None)
     if gvk == _SECRET:
         _fold_string_data(body)
+        note_secret(body)  # The apply may be refused before it is sent.
     return body
 
 
