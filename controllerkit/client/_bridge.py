@@ -22,6 +22,7 @@ from kubernetes_asyncio.stream.ws_client import (
     WsResponse,
 )
 
+from controllerkit._calls import must_await
 from controllerkit.client._json import encode_body, split_members, split_page
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
@@ -40,6 +41,8 @@ _UPGRADED = ("exec", "attach", "portforward")
 
 class Bridge(ApiClient):
     """An `ApiClient` with no session of its own."""
+
+    call_api = must_await(ApiClient.call_api)  # Each method of a generated API returns this.
 
     def __init__(self, raw: RawClient) -> None:
         # The base class would open a session, and copy the process-wide default configuration.

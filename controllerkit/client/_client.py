@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
+from controllerkit._calls import must_await_methods
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client._link import Link
@@ -42,6 +43,7 @@ _WATCH_SECONDS = 1800
 _ORPHANS_BY_DEFAULT = (GVK("batch", "v1", "Job"), GVK("", "v1", "ReplicationController"))
 
 
+@must_await_methods
 class Client:
     """A connection to one cluster, open inside `async with`, or from first use until `close`.
 
