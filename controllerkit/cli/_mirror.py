@@ -32,7 +32,7 @@ _TOKEN = "CONTROLLERKIT_MIRROR_TOKEN"
 @click.option(
     "--token-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help=f"Holds the token that --serve demands; or set {_TOKEN}. Needed beyond loopback.",
+    help=f"Holds the token that --serve demands; or set {_TOKEN}. By default one is made.",
 )
 @click.option(
     "--timeout",
@@ -129,6 +129,8 @@ async def _mirror(
                 await container.add(collector)
                 if server is not None:
                     note(f"Serving {server.url}/collectors/{collector.name}")
+                    if server.token_file is not None:
+                        note(f"Its token is in {server.token_file}")
                 unsubscribe = collector.subscribe(_say_trouble)
                 await _show_progress(collector)
             db = collector.db

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
 from controllerkit.errors import DecodeError, KindNotServed
-from controllerkit.inventory._file import KUBERNETES, UNLISTED, Connection
+from controllerkit.inventory._file import KUBERNETES, PARITY_AT, PARITY_LOST, UNLISTED, Connection
 from controllerkit.objects import GVK, Key, Kind, decoder, gvk_of
 
 
@@ -14,7 +14,8 @@ class Stored(NamedTuple):
     """A kind as the file has it. A bare name is looked up in `namespace`.
 
     `unlisted` is true if a cluster's kind has never been listed. `no_records` is true if another
-    source has never stored a record, which may also be because it has none.
+    source has never stored a record, which may also be because it has none. `never_had_parity`
+    tells the two apart, in a file that records parity.
     """
 
     kind: str
@@ -22,6 +23,7 @@ class Stored(NamedTuple):
     namespace: str = ""
     unlisted: bool = False
     no_records: bool = False
+    never_had_parity: bool = False
 
 
 def spelling(kind: Kind) -> str:
@@ -47,7 +49,7 @@ def as_gvk(kind: str) -> GVK:
 async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
     """Look up `kind`. `expected` are a running collector's kinds, which the file may still lack."""
     wanted = spelling(kind)
-    kinds, source, namespace = json.loads(
+    kinds, source, namespace, never = json.loads(
         await db.value(
             """
             SELECT json_array(
@@ -55,9 +57,12 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
                         version IS NOT NULL OR :unlisted || kind NOT IN (SELECT name FROM meta)))
                     FROM kinds)),
                 (SELECT value FROM meta WHERE name = 'source'),
-                (SELECT value FROM meta WHERE name = 'namespace'))
+                (SELECT value FROM meta WHERE name = 'namespace'),
+                :lost IN (SELECT name FROM meta) AND :at NOT IN (SELECT name FROM meta))
             """,
             unlisted=UNLISTED,
+            lost=PARITY_LOST,
+            at=PARITY_AT,
         )
     )
     found = (
@@ -75,7 +80,12 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
     # The kind may still appear: other sources declare no kinds, and a collector's short name such
     # as "cm" is not resolved until it reaches discovery.
     if source != KUBERNETES or not known.issuperset(expected):
-        return Stored(wanted, unlisted=source == KUBERNETES, no_records=not kinds)
+        return Stored(
+            wanted,
+            unlisted=source == KUBERNETES,
+            no_records=not kinds,
+            never_had_parity=bool(never),
+        )
     hint = suggestion(wanted, sorted(known))
     raise KindNotServed(
         f'this inventory does not hold "{wanted}", only {", ".join(held) or "nothing"}{hint}'

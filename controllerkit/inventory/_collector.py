@@ -15,6 +15,7 @@ from controllerkit._text import describe
 from controllerkit.errors import Error, WaitTimeout
 from controllerkit.inventory._database import Database
 from controllerkit.inventory._file import InventoryError, unusable
+from controllerkit.inventory._parity import ParityRecord
 from controllerkit.inventory._records import Writer
 from controllerkit.inventory._store import Store
 from controllerkit.objects import Key, gvk_of, kind_of, metadata_of
@@ -32,6 +33,10 @@ class OwnerId(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.uid or self.key}".lstrip()
+
+
+def key_of(owner: Any) -> Key:
+    return Key("", owner) if isinstance(owner, str) else Key.of(owner)
 
 
 def identify(owner: Any) -> OwnerId:
@@ -135,6 +140,8 @@ class Collector(ABC):
                 if found != self._source:
                     self._refuse_unless_adopting(found, self._source)
                 await store.claim({"source": self._source}, clear=found != self._source)
+                self.db._record = ParityRecord(store, lambda: self.reason)
+                await stack.enter_async_context(self.db._record)
                 self._running = store, stack.pop_all()
             self._launch(store)
 
@@ -170,6 +177,8 @@ class Collector(ABC):
                     await changed.wait()
         finally:
             unsubscribe()
+        if self.db._record is not None:
+            await self.db._record.flush()  # So that readers of the file see it too.
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -266,6 +275,8 @@ class Collector(ABC):
         if reason == self.reason:
             return
         self.reason = reason
+        if self.db._record is not None:
+            self.db._record.changed()
         token = _collecting.set(None)  # A task that a handler starts is not one of collect's.
         for handler in list(self._handlers.values()):
             try:

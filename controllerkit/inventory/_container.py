@@ -2,18 +2,24 @@
 
 import asyncio
 import builtins
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
+from controllerkit._log import log
 from controllerkit._tasks import Supervisor, finish
-from controllerkit.inventory._collector import Collector, OwnerId, identify
+from controllerkit.inventory._catalog import spelling
+from controllerkit.inventory._collector import Collector, OwnerId, identify, key_of
+from controllerkit.inventory._file import InventoryError
 from controllerkit.inventory._fleet import Found, query_all
 from controllerkit.inventory._where import Predicate
-from controllerkit.objects import GVK, Kind, ListOptions
+from controllerkit.objects import GVK, Key, Kind, ListOptions
 
 T = TypeVar("T")
+
+_ARRIVAL_SECONDS = 5.0  # How long a query waits for a collector that is being started.
+_UNREAD_SHOWN = 10
 
 
 class Container:
@@ -28,7 +34,8 @@ class Container:
         self.name = name
         self._open = False
         self._collectors: dict[OwnerId, Collector] = {}
-        self._holders: Supervisor[OwnerId] = Supervisor()
+        self._arriving: dict[asyncio.Future[None], Collector] = {}
+        self._holders: Supervisor[tuple[OwnerId, int]] = Supervisor()
         self._locks: WeakValueDictionary[OwnerId, asyncio.Lock] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
@@ -43,8 +50,8 @@ class Container:
         await finish(self._holders.close())
 
     def get(self, owner: Any) -> Collector | None:
-        """The owner's collector, if one has started."""
-        return self._collectors.get(identify(owner))
+        """The owner's collector, if one has started. A `Key` stands for the owner that has it."""
+        return self._collectors.get(self._identify(owner))
 
     def list(self) -> builtins.list[Collector]:
         """Every collector that has started, by name."""
@@ -52,24 +59,42 @@ class Container:
 
     async def add(self, collector: Collector) -> None:
         """Start `collector`. `ValueError` if its owner has one. A failed start adds nothing."""
-        async with self._locked(_owner_of(collector)) as owner:
+        async with self._arrival(collector) as owner:
             if owner in self._collectors:
                 raise ValueError(f"{collector.name} already has a collector; use replace")
             await self._start(owner, collector)
 
     async def replace(self, collector: Collector) -> Collector | None:
-        """Shut the owner's collector down and return it, after starting `collector` instead."""
-        async with self._locked(_owner_of(collector)) as owner:
-            previous = await self._stop(owner)
-            await self._start(owner, collector)
+        """Start `collector`, and shut down and return the one that its owner had.
+
+        If it cannot start, the error is raised and the old one goes on. Two collectors cannot share
+        a file, so in that case the old one is shut down first, and then started again.
+        """
+        async with self._arrival(collector) as owner:
+            if (previous := self._collectors.get(owner)) is None:
+                await self._start(owner, collector)
+                return None
+            previous._refuse_from_collect()
+            if previous.db.path != collector.db.path:
+                await self._start(owner, collector)
+                await self._holders.stop((owner, id(previous)))
+                return previous
+            try:
+                await self._stop(owner)
+                await self._start(owner, collector)
+            except BaseException:
+                await finish(self._restore(owner, previous))
+                raise
             return previous
 
     async def delete(self, owner: Any, *, remove_files: bool = False) -> Collector | None:
         """Shut the owner's collector down and return it. Its file stays, unless `remove_files`.
 
-        A file that holds another source's rows is not removed: that raises `InventoryError`.
+        A `Key` stands for the owner that has it. A file that holds another source's rows is not
+        removed: that raises `InventoryError`.
         """
-        async with self._locked(owner) as identity:
+        identity = self._identify(owner)
+        async with self._lock_of(identity):
             previous = await self._stop(identity)
             if previous is not None and remove_files:
                 await previous._remove_files()
@@ -77,37 +102,92 @@ class Container:
 
     @overload
     async def query(
-        self, kind: type[T], options: ListOptions | None = None, *, where: Predicate | None = None
+        self,
+        kind: type[T],
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        partial: bool = False,
     ) -> builtins.list[Found[T]]: ...
     @overload
     async def query(
-        self, kind: GVK | str, options: ListOptions | None = None, *, where: Predicate | None = None
+        self,
+        kind: GVK | str,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        partial: bool = False,
     ) -> builtins.list[Found[dict[str, Any]]]: ...
     async def query(
-        self, kind: Kind, options: ListOptions | None = None, *, where: Predicate | None = None
+        self,
+        kind: Kind,
+        options: ListOptions | None = None,
+        *,
+        where: Predicate | None = None,
+        partial: bool = False,
     ) -> builtins.list[Found[Any]]:
         """The matching objects of every collector, as rows with `owner`, `object` and `has_parity`.
 
-        Rows are ordered by collector and key, and `options.limit` counts all of them. A collector
-        that has never stored this kind adds none; if that is true of all, its error is raised.
+        Rows are ordered by collector and key, and `options.limit` counts all of them. If a
+        collector has yet to read this kind, this raises `InventoryError`, unless `partial` allows
+        leaving it out. One that mirrors only other kinds adds no rows.
         """
-        if not self._open:
-            raise RuntimeError(f"{self.name} is not open; enter it, or give it to a Manager")
-        return await query_all(self.list(), kind, options, where)
+        self._check_open()
+        patience = asyncio.get_running_loop().time() + _ARRIVAL_SECONDS
+        while True:
+            asked = self.list()
+            rows, unread = await query_all(asked, kind, options, where)
+            # Between the two halves of a `replace`, an owner has no collector.
+            absent = {
+                arrived: collector
+                for arrived, collector in self._arriving.items()
+                if identify(collector.owner) not in self._collectors
+            }
+            newer = [each for each in self.list() if each not in asked]
+            if partial or not (unread or absent or newer):
+                return rows
+            left = patience - asyncio.get_running_loop().time()
+            if left <= 0 or (not absent and asked == self.list()):
+                raise _incomplete(kind, [*unread, *absent.values(), *newer])
+            if absent:
+                await asyncio.wait(absent, timeout=left)
+
+    def _identify(self, owner: Any) -> OwnerId:
+        if not isinstance(owner, Key):
+            return identify(owner)
+        known = (*self._collectors.values(), *self._arriving.values())
+        found = {identify(each.owner) for each in known if key_of(each.owner) == owner}
+        if len(found) > 1:
+            which = ", ".join(sorted(map(str, found)))
+            raise ValueError(f'several owners have the key "{owner}" ({which}); give the object')
+        return found.pop() if found else OwnerId("", "", owner)
+
+    def _lock_of(self, owner: OwnerId) -> asyncio.Lock:
+        """The lock lives only as long as some call holds it or waits for it."""
+        return self._locks.setdefault(owner, asyncio.Lock())
 
     @asynccontextmanager
-    async def _locked(self, owner: Any) -> AsyncIterator[OwnerId]:
-        identity = identify(owner)
-        # The lock lives only as long as some call holds it or waits for it.
-        lock = self._locks.setdefault(identity, asyncio.Lock())
-        async with lock:
-            yield identity
+    async def _arrival(self, collector: Collector) -> AsyncIterator[OwnerId]:
+        if not isinstance(collector, Collector):
+            raise TypeError(f"a Container takes a Collector, not {type(collector).__name__}")
+        owner, arrived = identify(collector.owner), asyncio.get_running_loop().create_future()
+        self._arriving[arrived] = collector
+        try:
+            async with self._lock_of(owner):
+                yield owner
+        finally:
+            del self._arriving[arrived]
+            arrived.set_result(None)
 
-    async def _start(self, owner: OwnerId, collector: Collector) -> None:
+    def _check_open(self) -> None:
         if not self._open:
             raise RuntimeError(f"{self.name} is not open; enter it, or give it to a Manager")
+
+    async def _start(self, owner: OwnerId, collector: Collector) -> None:
+        self._check_open()
         started: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
-        holder: asyncio.Future[Any] = self._holders.spawn(owner, self._hold(collector, started))
+        key = owner, id(collector)
+        holder: asyncio.Future[Any] = self._holders.spawn(key, self._hold(collector, started))
         try:
             await asyncio.wait([started, holder], return_when=asyncio.FIRST_COMPLETED)
             if started.done() and (error := started.result()):
@@ -116,22 +196,32 @@ class Container:
                 raise RuntimeError(f"{collector.name} was stopped while it was starting")
         except BaseException:
             started.cancel()
-            await self._holders.stop(owner)
+            await self._holders.stop(key)
             raise
         self._collectors[owner] = collector
+
+    async def _restore(self, owner: OwnerId, previous: Collector) -> None:
+        try:
+            if self._open:
+                await self._start(owner, previous)
+        except Exception as error:  # The caller gets the error of the new one.
+            log.failure("cannot start the previous collector again", error, collector=previous.name)
 
     async def _stop(self, owner: OwnerId) -> Collector | None:
         if (previous := self._collectors.get(owner)) is not None:
             previous._refuse_from_collect()
             del self._collectors[owner]
-        await self._holders.stop(owner)
+            await self._holders.stop((owner, id(previous)))
         return previous
 
     async def _hold(self, collector: Collector, started: asyncio.Future[Exception | None]) -> None:
         """A collector's whole life, in one task. The supervisor logs a shutdown that fails."""
+        was_running = collector._running is not None
         try:
             await collector.start()
         except Exception as error:
+            if collector._running is not None and not was_running:
+                await collector.shutdown()  # A subclass failed after it had taken the file.
             if started.cancelled():
                 raise
             started.set_result(error)
@@ -145,7 +235,11 @@ class Container:
             await collector.shutdown()
 
 
-def _owner_of(collector: Collector) -> Any:
-    if not isinstance(collector, Collector):
-        raise TypeError(f"a Container takes a Collector, not {type(collector).__name__}")
-    return collector.owner
+def _incomplete(kind: Kind, unread: Sequence[Collector]) -> InventoryError:
+    names = [f"{each.name} ({each.reason or 'starting'})" for each in unread[:_UNREAD_SHOWN]]
+    if len(unread) > _UNREAD_SHOWN:
+        names.append(f"and {len(unread) - _UNREAD_SHOWN} more")
+    return InventoryError(
+        f'the inventory has not collected "{spelling(kind)}" from {", ".join(names)};'
+        " pass partial=True to leave out what has never been read"
+    )

@@ -16,12 +16,14 @@ from controllerkit.inventory._changes import Changes
 from controllerkit.inventory._file import (
     Connection,
     NotCollected,
+    has_writer,
     holds_inventory,
     open_reader,
     open_writer,
     remove_files,
     unusable,
 )
+from controllerkit.inventory._parity import Parity, ParityRecord, parity_in
 from controllerkit.inventory._query import Query
 from controllerkit.inventory._store import BATCH, Store, as_json
 from controllerkit.inventory._where import Predicate
@@ -50,7 +52,8 @@ class Database:
         self._open = False
         self._store: Store | None = None
         self._expected: Collection[str] = ()
-        self._never_had_parity = False
+        self._record: ParityRecord | None = None  # That of the collector that runs.
+        self._never_had_parity: bool | None = None  # Only a collector knows more than the file.
         self._idle: builtins.list[Connection] = []
         self._permits = asyncio.Semaphore(_READERS)
 
@@ -70,6 +73,17 @@ class Database:
         """The kinds that the file holds."""
         async with self._reading() as db:
             return [kind for (kind,) in await db.run("SELECT kind FROM kinds ORDER BY kind")]
+
+    async def parity(self) -> Parity:
+        """Whether the file is equal to its source now, also if another process writes it.
+
+        That a collector is frozen, or can no longer write, shows within 15 seconds.
+        """
+        if self._record is not None:
+            await self._record.flush()
+        async with self._reading() as db:
+            meta = dict(await db.run("SELECT name, value FROM meta"))
+        return parity_in(meta, has_writer=has_writer(self.path))
 
     @overload
     async def get(self, kind: type[T], key: Key | str) -> T | None: ...
@@ -180,7 +194,7 @@ class Database:
         return store
 
     async def _close_writer(self, store: Store) -> None:
-        self._store = None
+        self._store = self._record = None
         await store.close()
         await self.__aexit__()
 
@@ -218,7 +232,9 @@ class Database:
 
     async def _find(self, db: Connection, kind: Kind) -> Stored:
         stored = await find(db, kind, self._expected)
-        if stored.unlisted or (stored.no_records and self._never_had_parity):
+        known = self._never_had_parity
+        never_had_parity = stored.never_had_parity if known is None else known
+        if stored.unlisted or (stored.no_records and never_had_parity):
             raise NotCollected(f'the inventory {self.path} has not collected "{stored.kind}" yet')
         return stored
 

@@ -8,7 +8,7 @@ POSIX locks of every connection in this process.
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ APPLICATION_ID = int.from_bytes(b"ckiv")
 KUBERNETES = "kubernetes"  # The `source` of a cluster's mirror.
 # `meta` has a row named `unlisted <kind>` until that kind's first listing commits.
 UNLISTED = "unlisted "
+# Rows of `meta`: the Unix time of the last parity, and why there is none now.
+PARITY_AT, PARITY_LOST = "parity at", "parity lost"
+_READER_SECONDS = 0.2  # How long a writer waits for `has_writer` to let go of the lock.
 
 # Released files must open for ever. docs/compatibility.md says what may change within a version.
 # `body` comes last, so that reading the other columns never follows a large object's pages.
@@ -241,6 +244,17 @@ async def remove_files(path: Path, check: Callable[[dict[str, str]], None]) -> N
                 each.unlink(missing_ok=True)
 
 
+def has_writer(path: Path) -> bool:
+    """Whether a writer that records parity holds the lock. Earlier ones let others read it."""
+    try:
+        name = f"{Path(f'{path}-lock').as_uri()}?mode=ro"
+        with closing(sqlite3.connect(name, timeout=0, uri=True)) as lock:
+            lock.execute("SELECT 1 FROM sqlite_master")
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    return False
+
+
 def _create(path: Path) -> None:
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -261,10 +275,10 @@ async def _lock(path: Path, stack: AsyncExitStack) -> None:
         except PermissionError:
             raise unusable(path, "its folder is read-only") from None
         before = name.stat()
-        lock = sqlite3.connect(name, timeout=0, isolation_level=None, check_same_thread=False)
+        lock = sqlite3.connect(name, _READER_SECONDS, isolation_level=None, check_same_thread=False)
         stack.callback(lock.close)
         try:
-            lock.executescript("PRAGMA journal_mode = MEMORY; BEGIN IMMEDIATE")
+            lock.executescript("PRAGMA journal_mode = MEMORY; BEGIN EXCLUSIVE")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise unusable(path, "another collector is writing to it") from None

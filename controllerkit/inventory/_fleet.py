@@ -28,7 +28,8 @@ async def query_all(
     kind: Kind,
     options: ListOptions | None,
     where: Predicate | None,
-) -> list[Found[Any]]:
+) -> tuple[list[Found[Any]], list[Collector]]:
+    """The rows, and the collectors that may have some but cannot say."""
     if not isinstance(options, ListOptions | None):
         raise TypeError(f"options is a ListOptions, not {type(options).__name__}")
     if options and options.continue_token:
@@ -45,7 +46,7 @@ async def query_all(
             except InventoryError:
                 if collector.db._open:
                     raise
-                return []  # It was deleted from the container meanwhile.
+                raise NotCollected(collector.reason) from None  # It has been shut down.
         has_parity = had_parity and collector.has_parity
         return [Found(collector.owner, each, has_parity) for each in objects]
 
@@ -54,7 +55,8 @@ async def query_all(
     for error in errors:
         if not isinstance(error, KindNotServed | NotCollected):
             raise error
-    if errors and len(errors) == len(answers):
+    unread = [c for c, got in zip(collectors, answers, strict=True) if type(got) is NotCollected]
+    if errors and len(errors) == len(answers) and not unread:
         raise errors[0]
     rows = [row for each in answers if isinstance(each, list) for row in each]
-    return rows[: (options and options.limit) or None]
+    return rows[: (options and options.limit) or None], unread

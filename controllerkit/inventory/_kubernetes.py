@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._masking import may_hold_a_copy
 from controllerkit._tasks import Supervisor, finish
 from controllerkit.client import ApiResource, Client, Members, RawEvent, split_members
 from controllerkit.errors import Error, Forbidden, KindNotServed
@@ -25,7 +26,6 @@ from controllerkit.watch import Reflector, ServerSource, State, cut_managed_fiel
 
 _NAMESPACES = ApiResource(GVK("", "v1", "Namespace"), "namespaces", namespaced=False)
 _SECRET = "v1/Secret"
-_COPIES_OF_SECRETS = ("objectset.rio.cattle.io/applied", "openshift.io/token-secret.value")
 _BYTES_TO_A_STATEMENT = 2**19  # Small pieces of a list are gathered into one INSERT.
 _encode = msgspec.json.Encoder().encode
 
@@ -36,7 +36,7 @@ class KubernetesCollector(Collector):
     It keeps `client` open while it runs, whether or not the caller has entered it. Objects are
     stored without `managedFields`, and Secrets without their values unless `secret_values` is set.
     That also leaves out a Secret's annotations that can hold a copy: any JSON object, such as
-    kubectl's last applied configuration, and the known ones of Rancher and OpenShift.
+    kubectl's last applied configuration, and the known ones of kapp, Rancher and OpenShift.
 
     Another cluster's file is refused, unless `adopt` allows emptying it. A cluster is recognised by
     the UID of its `kube-system` namespace. Without `get` on that namespace it is recognised by its
@@ -314,6 +314,6 @@ def _cut_secret_values(members: Members) -> None:
     metadata = msgspec.json.decode(members["metadata"])
     annotations = metadata.get("annotations") or {}
     for name, value in list(annotations.items()):
-        if value.lstrip().startswith("{") or name in _COPIES_OF_SECRETS:
+        if may_hold_a_copy(name, value):
             del annotations[name]
     members["metadata"] = msgspec.Raw(_encode(metadata))

@@ -2,16 +2,20 @@
 
 import asyncio
 import hmac
-import ipaddress
 import json
 import re
+import secrets
+import tempfile
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 from aiohttp import web
 
 from controllerkit._http import HttpServer
+from controllerkit._log import log
 from controllerkit._tasks import finish
 from controllerkit.errors import ConfigError, KindNotServed
 from controllerkit.inventory._collector import Collector, identify
@@ -39,8 +43,9 @@ class _Refusal(Exception):
 class Server:
     """Serves a container's collectors while it is entered; also a Manager's runnable.
 
-    `address` is `HOST:PORT`, or only a port for loopback. Any other host needs a `token`, which
-    clients send as `Authorization: Bearer ...`. Once entered, `.url` has the port that was bound.
+    `address` is `HOST:PORT`, or only a port for loopback. Once entered, `.url` has the port that
+    was bound. Clients send `.token` as `Authorization: Bearer ...`. If none is given, the server
+    makes one, and keeps it while it serves in `.token_file`, which only this user can read.
     """
 
     def __init__(
@@ -60,12 +65,13 @@ class Server:
         self._port = int(found["port"])
         if token is not None and not re.fullmatch("[!-~]+", token):
             raise ConfigError("the token must be printable ASCII without spaces, and not empty")
-        if token is None and not _is_loopback(self._host):
-            raise ConfigError(f"serving on {address} needs a token, as it is not loopback")
         self.name = name
         self.url = ""
+        self.token = token or secrets.token_urlsafe(32)
+        self.token_file: Path | None = None
         self._container = container
-        self._token = token
+        self._made_token = token is None
+        self._files = ExitStack()
         self._server: HttpServer | None = None
         self._streams: set[asyncio.Task[Any]] = set()
 
@@ -93,10 +99,26 @@ class Server:
             self._server = None
             raise
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        if self._made_token:
+            self._write_token()
         return self
 
+    def _write_token(self) -> None:
+        try:
+            folder = self._files.enter_context(
+                tempfile.TemporaryDirectory(prefix="controllerkit-", ignore_cleanup_errors=True)
+            )
+            (file := Path(folder, "token")).touch(0o600)
+            file.write_text(self.token)
+        except OSError as error:  # As in a Pod with a read-only root. `.token` still works.
+            log.error("cannot store the inventory's token; give it one", error=str(error))
+        else:
+            self.token_file = file
+            log.info("serving the inventory", url=self.url, token_file=str(file))
+
     async def __aexit__(self, *_: object) -> None:
-        server, self._server = self._server, None
+        server, self._server, self.token_file = self._server, None, None
+        self._files.close()
         if server is not None:
             await finish(self._close(server))
 
@@ -133,15 +155,12 @@ class Server:
         return web.json_response({"error": message}, status=status, headers=headers.get(status))
 
     def _admit(self, request: web.Request) -> None:
-        if self._token is not None:
-            scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not (
-                given.isascii() and hmac.compare_digest(given, self._token)
-            ):
-                raise _Refusal(401, "send the token as Authorization: Bearer ...")
-        # A web page can point its own name at 127.0.0.1, but its requests still carry that name.
-        elif not _is_loopback(re.sub(r":[0-9]+$", "", request.host).strip("[]")):
-            raise _Refusal(403, "without a token, the Host header must name loopback")
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not (
+            given.isascii() and hmac.compare_digest(given, self.token)
+        ):
+            where = "; the server named its token_file when it started" if self._made_token else ""
+            raise _Refusal(401, f"send the token as Authorization: Bearer ...{where}")
 
     def _find(self, request: web.Request, *parameters: str, parity: bool = True) -> Collector:
         for given in request.query:
@@ -227,13 +246,6 @@ class Server:
                 if not isinstance(error, TimeoutError | ConnectionError):
                     raise
         return response
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _reply(body: object) -> web.Response:

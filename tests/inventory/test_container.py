@@ -3,8 +3,9 @@ import contextlib
 
 import pytest
 
-from controllerkit.inventory import Container, InventoryError, PollingCollector
-from tests.inventory.support import Manual, ids, vm
+from controllerkit import Client, ConfigError, Key
+from controllerkit.inventory import Container, InventoryError, KubernetesCollector, PollingCollector
+from tests.inventory.support import Manual, config_map, converges, ids, ours, vm
 from tests.support import eventually
 
 
@@ -74,6 +75,55 @@ async def test_replace_waits_for_its_predecessor(container, path):
     old.gate.set()
     assert await replacing is old
     assert container.get("a") is new
+
+
+@pytest.mark.parametrize("same_file", [True, False])
+@pytest.mark.parametrize("fails", ["before", "after", "cancelled"])
+async def test_the_working_collector_runs_on_if_its_replacement_cannot_start(
+    container, path, same_file, fails
+):
+    class Broken(Manual):
+        async def start(self):
+            if fails == "after":
+                await super().start()
+            if fails == "cancelled":
+                replacing.cancel()
+                await asyncio.Event().wait()
+            raise OSError("no credentials")
+
+    await container.add(old := Manual("a", path))
+    new = Broken("a", path if same_file else path.with_name("other.db"))
+    replacing = asyncio.create_task(container.replace(new))
+    with pytest.raises(asyncio.CancelledError if fails == "cancelled" else OSError):
+        await replacing
+    assert container.get("a") is old and old.has_parity
+    await old.writer.replace([vm("x")])
+    assert await ids(old.db) == ["x"]
+
+
+async def test_a_clusters_collector_runs_on_if_its_replacement_has_no_kubeconfig(
+    container, control_plane, kube_client, path
+):
+    def collector(kubeconfig):
+        return KubernetesCollector("a", Client(kubeconfig), ["cm"], path, ours(kube_client))
+
+    await container.add(old := collector(control_plane.kubeconfig))
+    with pytest.raises(ConfigError):
+        await container.replace(collector(path.with_name("missing")))
+    await kube_client.create(config_map("later"))
+    await converges(old, kube_client)
+
+
+async def test_a_key_stands_for_the_owner_that_has_it(container, tmp_path):
+    for name, each in {"one": owner("a", "1"), "two": owner("b", "2"), "three": "c"}.items():
+        await container.add(Manual(each, tmp_path / name))
+    keys = Key("fleet", "a"), Key("", "c"), Key("fleet", "c")
+    assert list(map(container.get, keys)) == [*map(container.get, (owner("a", "1"), "c")), None]
+    assert (await container.delete(Key("fleet", "b"))).name == "fleet/b"
+    assert await container.delete(Key("fleet", "b")) is None
+    await container.add(Manual(owner("a", "3"), tmp_path / "four"))
+    with pytest.raises(ValueError, match='several owners have the key "fleet/a"'):
+        container.get(keys[0])
 
 
 async def test_calls_for_one_owner_take_turns(container, path):

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import sqlite3
 
@@ -41,7 +42,11 @@ async def test_query_says_who_runs_an_image_and_which_rows_are_current(container
     await container.add(PollingCollector("asia", unreachable, tmp_path / "asia"))
     container.get("us").set_parity(False, "the link is down")
 
-    rows = await container.query(Pod, where=Field("spec.containers[*].image") == "web:1")
+    where = Field("spec.containers[*].image") == "web:1"
+    with pytest.raises(InventoryError, match=r'"v1/Pod" from asia \(.*pass partial=True'):
+        await container.query(Pod, where=where)
+    rows = await container.query(Pod, where=where, partial=True)
+    await container.delete("asia")
     found = [(row.owner, row.object.metadata.name, row.has_parity) for row in rows]
     assert found == [("eu", "a", True), ("us", "c", False)]
     assert [row.object for row in await container.query("v1/Pod", ListOptions(limit=2))] == held[
@@ -54,12 +59,25 @@ async def test_query_hides_no_mistake(container, tmp_path):
     await container.add(PollingCollector("asia", unreachable, tmp_path / "asia"))
     with pytest.raises(InventoryError, match="has not collected"):
         await container.query(Pod)
+    assert await container.query(Pod, partial=True) == []
     await container.add(collector := Manual("eu", tmp_path / "eu"))
     await collector.writer.replace([{**pod("a"), "spec": 1}])
     with pytest.raises(DecodeError, match=r'^eu: v1/Pod "a"'):
         await container.query(Pod)
     with pytest.raises(ValueError, match="no pages"):
         await container.query(Pod, ListOptions(continue_token="a"))
+
+
+async def test_query_misses_no_collector_that_is_being_replaced_or_was_shut_down(container, path):
+    await container.add(collector := Manual("eu", path))
+    await collector.writer.replace([vm("a")])
+    for _ in range(5):
+        replacing = asyncio.create_task(container.replace(Manual("eu", path)))
+        while not replacing.done():
+            assert len(await container.query("vm")) == 1
+    await container.get("eu").shutdown()
+    with pytest.raises(InventoryError, match="shut down"):
+        await container.query("vm")
 
 
 async def test_query_passes_over_clusters_that_do_not_hold_the_kind(

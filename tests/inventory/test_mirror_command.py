@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -13,6 +14,7 @@ import structlog
 from click.testing import CliRunner
 
 from controllerkit.cli import main
+from controllerkit.inventory import Database
 from tests.inventory.support import assert_sound, config_map, sql
 from tests.support import eventually
 
@@ -71,6 +73,28 @@ async def test_serve_follows_the_cluster_until_it_is_terminated(command, kube_cl
     assert process.returncode == 0
 
 
+async def test_serve_says_where_its_own_token_is_and_a_kill_ends_the_files_parity(command, path):
+    process = await asyncio.create_subprocess_exec(
+        *(*command, "cm", "--serve", "0"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(path.parent)},
+    )
+    try:
+        url, file = [(await process.stderr.readline()).decode().split()[-1] for _ in range(2)]
+        assert b"has parity" in await process.stdout.readline()
+        header = {"Authorization": f"Bearer {Path(file).read_text()}"}
+        async with aiohttp.ClientSession() as http, Database(path) as db:
+            async with http.get(url) as refused, http.get(url, headers=header) as served:
+                assert (refused.status, served.status) == (401, 200)
+            assert await db.parity()
+    finally:
+        process.kill()
+        await process.communicate()
+    async with Database(path) as db:
+        assert "no collector" in (await db.parity()).reason
+
+
 async def test_a_write_that_the_system_refuses_ends_it_and_loses_nothing(
     command, kube_client, path
 ):
@@ -95,7 +119,6 @@ async def test_a_write_that_the_system_refuses_ends_it_and_loses_nothing(
     [
         (["configmapz", "--once"], 1, 'did you mean "configmap'),
         (["cm,", "--once"], 2, "kind"),
-        (["cm", "--serve", "0.0.0.0:1"], 1, "needs a token"),
         (["cm", "--serve", "0", "--once"], 2, "use one of them"),
         (["cm", "-l", "a in"], 2, "selector"),
         (["cm", "-n", "a", "-A"], 2, "not both"),

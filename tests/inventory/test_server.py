@@ -3,9 +3,10 @@ import json
 
 import aiohttp
 import pytest
+from structlog.testing import capture_logs
 
 from controllerkit.errors import ConfigError
-from controllerkit.inventory import Container, Record, Server, _feed
+from controllerkit.inventory import Container, PollingCollector, Record, Server, _feed
 from tests.inventory.support import Manual, vm
 from tests.support import eventually
 
@@ -33,7 +34,8 @@ async def cloud(container, path):
 
 @pytest.fixture
 async def http(container, cloud):
-    async with Server(container, "0") as server, aiohttp.ClientSession(server.url) as session:
+    server = Server(container, "0")
+    async with server, aiohttp.ClientSession(server.url, headers=bearer(server)) as session:
         assert server.url.startswith("http://127.0.0.1:")
         yield session
 
@@ -41,6 +43,10 @@ async def http(container, cloud):
 async def get(http, path, headers=None, **query):
     async with http.get(path, params=query, headers=headers) as reply:
         return reply.status, await reply.json()
+
+
+def bearer(server):
+    return {"Authorization": f"Bearer {server.token}"}
 
 
 async def lines(reply, count):
@@ -140,7 +146,7 @@ async def test_a_client_that_stops_reading_is_dropped(http, cloud, monkeypatch):
 async def test_leaving_ends_open_streams(container, cloud):
     async with aiohttp.ClientSession() as http:
         async with Server(container, "0") as server:
-            reply = await http.get(f"{server.url}{EU}/changes/vm")
+            reply = await http.get(f"{server.url}{EU}/changes/vm", headers=bearer(server))
         assert not cloud.db._store.listeners
         with pytest.raises(aiohttp.ClientError):
             await reply.read()
@@ -154,15 +160,27 @@ async def test_with_a_token_every_request_needs_it(container):
         assert (await get(http, "/collectors", {"Authorization": "Bearer s3cret"}))[0] == 200
 
 
-async def test_without_a_token_only_loopback_names_are_answered(http):
-    assert (await get(http, "/collectors", {"Host": "example.com"}))[0] == 403
-    assert (await get(http, "/collectors", {"Host": "localhost:8080"}))[0] == 200
+async def test_by_default_it_makes_a_token_and_keeps_it_in_a_private_file(container):
+    with capture_logs() as lines:
+        async with Server(container, "0") as server, aiohttp.ClientSession(server.url) as http:
+            status, refusal = await get(http, "/collectors")
+            file = server.token_file
+            assert [each.stat().st_mode & 0o077 for each in (file, file.parent)] == [0, 0]
+            header = {"Authorization": f"Bearer {file.read_text()}"}
+            assert (status, (await get(http, "/collectors", header))[0]) == (401, 200)
+    assert str(file) in str(lines) and server.token not in f"{lines} {refusal}"
+    assert not file.parent.exists()
+    assert Server(container).token != server.token
+
+
+async def test_a_source_that_was_never_read_is_not_served_as_empty(container, http, tmp_path):
+    await container.add(PollingCollector("new", asyncio.Event().wait, tmp_path / "new.db"))
+    for path in ("objects/vm", "objects/vm/a", "count/vm"):
+        for stale in ("true", "false"):
+            assert (await get(http, f"/collectors/new/{path}", stale=stale))[0] == 503
 
 
 async def test_an_address_that_cannot_be_served_is_refused(container):
-    for address in ("0.0.0.0:80", "[::]:80", "example.com:80"):
-        with pytest.raises(ConfigError, match="needs a token"):
-            Server(container, address)
     for address in ("", "localhost", "70000", "http://localhost:80"):
         with pytest.raises(ConfigError, match="PORT or HOST:PORT"):
             Server(container, address)
