@@ -8,6 +8,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import NoReturn
@@ -25,12 +26,14 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
     """Run a manager, or a context manager that yields one, until SIGTERM or Ctrl-C.
 
     The first signal drains it, and this returns. A second one ends the process at once. If the
-    manager fails, the cause is logged and the process exits with code 1.
+    manager fails, the cause is logged and the process exits with code 1. It is for the main
+    thread of a program of its own; anywhere else, use `async with manager`.
     """
     from controllerkit.manager.observability._logging import configure_logging
 
     if not isinstance(target, AbstractAsyncContextManager):
         raise TypeError(f"run takes a Manager, not {type(target).__name__}")
+    _check_caller()
     # Decoded objects have no cycles, so frequent collections would find nothing. Nor would a
     # search of what the imports made, which `freeze` below takes out of every collection.
     gc.set_threshold(_YOUNG_OBJECTS)
@@ -43,6 +46,23 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
         succeeded = runner.run(_main(target))
     if not succeeded:
         sys.exit(1)
+
+
+def _check_caller() -> None:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise RuntimeError(
+            "ck.run starts an event loop, and one is already running; "
+            "use `async with manager: await manager.wait()`"
+        )
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError(
+            "ck.run handles signals, which only the main thread can; in another thread, give "
+            "asyncio.run a function that does `async with manager: await manager.wait()`"
+        )
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:

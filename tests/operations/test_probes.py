@@ -3,7 +3,9 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 import controllerkit as ck
@@ -155,7 +157,7 @@ async def test_one_connection_serves_several_requests_of_any_method():
         (b"\x16\x03\x01 hello\r\n\r\n", b"400"),
         (b"GET http://[/healthz HTTP/1.0\r\n\r\n", b"400"),
         (b"GET /healthz HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"400"),
-        (b"GET /healthz HTTP/1.1\r\nLong: ".ljust(2**20 + 1, b"a"), b"431"),
+        (b"GET /healthz HTTP/1.1\r\nLong: ".ljust(_server._LONGEST_HEAD + 1, b"a"), b"431"),
         (b"GET /healthz HTTP/1.0\r\n" + b"Cookie: %b\r\n" % (b"a" * 8000) * 9 + b"\r\n", b"200"),
     ],
     ids=["not HTTP", "target", "body", "endless head", "long head"],
@@ -170,6 +172,47 @@ async def test_a_client_that_never_finishes_its_request_is_dropped(monkeypatch):
     monkeypatch.setattr(_server, "IDLE_SECONDS", 0.05)
     async with ck.Manager(http=ANY_PORT) as manager:
         assert await exchange(manager, b"GET /healthz HTTP/1.1\r\n") == b""
+
+
+async def test_clients_that_hold_connections_keep_no_probe_out_and_take_little_memory():
+    script = """
+import resource, controllerkit as ck
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+async def announce(manager):
+    print(manager.http, flush=True)
+ck.run(ck.Manager(announce, http="127.0.0.1:0"))
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, **pipes)
+    try:
+        host, port = (await process.stdout.readline()).decode().split(":")
+        operator = psutil.Process(process.pid)
+        before = operator.memory_info().rss
+        with ExitStack() as held:
+
+            def connect():
+                return held.enter_context(socket.create_connection((host, int(port)), 30))
+
+            for _ in range(300):
+                connect()
+            for size in [2**20 - 100] * 100 + [130_000] * 100:
+                with suppress(ConnectionError):
+                    connect().sendall(b"GET /healthz HTTP/1.1\r\nCookie: " + b"a" * size)
+            (probe := connect()).sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert probe.recv(100).startswith(b"HTTP/1.1 200")
+            assert operator.num_fds() < 64
+            assert operator.memory_info().rss - before < 24 * 2**20
+    finally:
+        process.terminate()
+        _, log = await process.communicate()
+    assert b"open files" not in log
+
+
+async def test_run_says_what_to_use_in_a_running_loop_or_a_thread():
+    with pytest.raises(RuntimeError, match="already running; use `async with manager"):
+        ck.run(ck.Manager())
+    with pytest.raises(RuntimeError, match=r"only the main thread can.*async with manager"):
+        await asyncio.to_thread(ck.run, ck.Manager())
 
 
 async def test_a_handler_that_fails_gives_a_500_without_its_error(visitor, monkeypatch):

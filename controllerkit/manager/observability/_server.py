@@ -5,12 +5,13 @@ cost at the start. Once `close` returns, no socket or task is left.
 """
 
 import asyncio
+import os
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from email.utils import formatdate
-from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h11
 from yarl import URL
@@ -24,7 +25,9 @@ from controllerkit._tasks import Supervisor
 IDLE_SECONDS = 300.0
 _SHUTDOWN_SECONDS = 1
 _READ_BYTES = 2**14
-_LONGEST_HEAD = 2**20  # As in Go. A proxy in front may add long tokens and cookies.
+_LONGEST_HEAD = 2**17  # A proxy in front may add long tokens and cookies.
+_MOST_CONNECTIONS = 64
+_ACCEPTED_AT_ONCE, _BACKLOG = 4, 128
 
 
 class Request(NamedTuple):
@@ -46,19 +49,33 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
-    """Serves a handler at each path of `routes`, from `open` until `close`, once."""
+    """Serves a handler at each path of `routes`, from `open` until `close`, once.
+
+    Past a limit, a new connection ends the one that has gone longest without a request. So clients
+    that hold connections can neither keep a probe out nor use up the operator's descriptors.
+    """
 
     def __init__(self, routes: Mapping[str, Handler], what: str) -> None:
         self._routes, self._what = routes, what
         self._listener: asyncio.Server | None = None
         self._connections: Supervisor[asyncio.StreamWriter] = Supervisor()
         self._answering: set[asyncio.StreamWriter] = set()
+        self._by_last_use: dict[asyncio.StreamWriter, None] = {}
+        self._limit = _connection_limit()
         self._closed = False
 
     async def open(self, host: str, port: int) -> int:
         """Start to listen, and return the port."""
-        create = partial(asyncio.start_server, self._accept)
+
+        def create(*address: Any, **options: Any) -> Awaitable[asyncio.Server]:
+            # asyncio accepts a whole backlog before `_accept` hears of any of it.
+            options |= {"backlog": _ACCEPTED_AT_ONCE, "limit": _READ_BYTES}
+            return asyncio.start_server(self._accept, *address, **options)
+
         self._listener = await listen(create, host, port, self._what)
+        for listening in self._listener.sockets:
+            with socket.socket(fileno=os.dup(listening.fileno())) as same:
+                same.listen(_BACKLOG)  # The kernel's queue takes no descriptors.
         return int(self._listener.sockets[0].getsockname()[1])
 
     async def close(self) -> None:
@@ -74,10 +91,19 @@ class Server:
         if self._closed:
             writer.transport.abort()
             return
+        if len(self._by_last_use) >= self._limit:
+            idle = (each for each in self._by_last_use if each not in self._answering)
+            self._drop(next(idle, None) or next(iter(self._by_last_use)))
+        self._by_last_use[writer] = None
         # With no buffer, `drain` waits until the kernel has the whole reply, so `abort` loses none.
         writer.transport.set_write_buffer_limits(0)
         task = self._connections.spawn(writer, self._serve(reader, writer))
-        task.add_done_callback(lambda _: writer.transport.abort())
+        task.add_done_callback(lambda _: self._drop(writer))
+
+    def _drop(self, writer: asyncio.StreamWriter) -> None:
+        self._by_last_use.pop(writer, None)
+        self._connections.cancel(writer)
+        writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=_LONGEST_HEAD)
@@ -86,6 +112,7 @@ class Server:
             try:
                 while not self._closed and (request := await _receive(http, reader)):
                     self._answering.add(writer)
+                    self._by_last_use[writer] = self._by_last_use.pop(writer, None)
                     response = await self._answer(request, peer)
                     await _send(http, writer, response, with_body=request.method != b"HEAD")
                     self._answering.remove(writer)
@@ -114,6 +141,13 @@ class Server:
         except Exception as error:
             log.failure("cannot answer a request", error, path=url.path)
             return _refusal(500)
+
+
+def _connection_limit() -> int:
+    descriptors = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return (
+        _MOST_CONNECTIONS if descriptors < 0 else max(4, min(descriptors // 8, _MOST_CONNECTIONS))
+    )
 
 
 def _refusal(status: int, *headers: tuple[str, str]) -> Response:
