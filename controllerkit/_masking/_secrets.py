@@ -171,7 +171,8 @@ def mask_error(error: BaseException) -> None:
             _mask_fields(each)
             if (masked := mask(text := str(each))) is not text:
                 vars(each)[_MASKED_TEXT] = masked
-                each.__class__ = _with_masked_text(type(each))
+                cls: Any = type(each)
+                each.__class__ = _with_masked_text(cls)
 
 
 @lru_cache(256)

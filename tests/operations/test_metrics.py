@@ -46,7 +46,7 @@ async def test_runs_are_counted_under_controller_runtimes_names(visitor):
     assert {series: seen[series] for series in expected} == expected
 
 
-async def test_a_reconcile_that_never_returns_shows_with_its_key_and_place(visitor, monkeypatch):
+async def test_a_reconcile_that_never_returns_shows_without_its_key_or_place(visitor, monkeypatch):
     monkeypatch.setattr(_metrics, "STUCK_SECONDS", 0)
     odd = 'a "key"\nwith \\ in it'
 
@@ -58,9 +58,8 @@ async def test_a_reconcile_that_never_returns_shows_with_its_key_and_place(visit
         slow.enqueue(odd)
         slow.enqueue("next")
         seen = await visitor.scrape(manager)
-    [(_, place, controller, key)] = [s for s in seen if s[0].startswith("controllerkit_stuck")]
-    assert (controller, key) == ("slow", odd)
-    assert place.endswith("hang")
+    assert seen["controllerkit_stuck_reconcile_seconds", "slow"] > 0
+    assert not [series for series in seen if odd in series or ".py" in str(series)]
     assert seen["workqueue_depth", "slow", "slow"] == 1
     assert seen["controller_runtime_active_workers", "slow"] == 1
     assert seen["workqueue_longest_running_processor_seconds", "slow", "slow"] > 0

@@ -1,6 +1,7 @@
 """A manager's metrics for Prometheus, read at each scrape from whatever runs at that moment.
 
-Names and labels are controller-runtime's and client-go's where those have one.
+Names and labels are controller-runtime's and client-go's where those have one. Anyone who can
+reach the port may read them, so no label names an object or a source file. `explain` does that.
 """
 
 import asyncio
@@ -21,7 +22,6 @@ from controllerkit.watch import State
 
 _BOUNDS = (*(str(float(bound)) for bound in SECONDS), "+Inf")
 _RESULTS = ("error", "requeue", "requeue_after", "waiting")
-_STUCK_SHOWN = 10
 _FAMILIES = {
     "controller_runtime_reconcile_total": ("counter", "Reconciles, by their result."),
     "controller_runtime_reconcile_errors_total": ("counter", "Reconciles that failed."),
@@ -48,9 +48,9 @@ _FAMILIES = {
     "controllerkit_waiting_keys": ("gauge", "Keys whose last reconcile raised NotReady."),
     "controllerkit_tasks": ("gauge", "Tasks, by their state."),
     "controllerkit_task_errors_total": ("counter", "Attempts of tasks that failed."),
-    "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of a very long reconcile."),
+    "controllerkit_stuck_reconcile_seconds": ("gauge", "The age of the oldest, if very long."),
     "controllerkit_conversion_failures_total": ("counter", "Conversions that failed."),
-    "controllerkit_unconvertible_object": ("gauge", "1 for an object that fails to convert."),
+    "controllerkit_unconvertible_object": ("gauge", "Objects that fail to convert."),
     "controllerkit_cluster_up": ("gauge", "1 if a cluster of the fleet answers."),
     "controllerkit_cache_objects": ("gauge", "Objects in the caches of a kind."),
     "controllerkit_watch_up": ("gauge", "1 if every watch of a kind is open and current."),
@@ -176,11 +176,8 @@ def _add_work(samples: Samples, runner: Runner) -> None:
     )
     for name, value in values:
         samples.add(f"workqueue_{name}", {"name": runner.name, "controller": runner.name}, value)
-    for run, age in zip(runs[:_STUCK_SHOWN], ages, strict=False):
-        if age > STUCK_SECONDS:
-            key = str(run.key).encode(errors="replace").decode()[:512]
-            labels = {"controller": runner.name, "key": key, "at": run.waits_at()[0]}
-            samples.add("controllerkit_stuck_reconcile_seconds", labels, age)
+    if (age := max(ages, default=0)) > STUCK_SECONDS:
+        samples.add("controllerkit_stuck_reconcile_seconds", {"controller": runner.name}, age)
 
 
 def _add_requests(samples: Samples, cluster: Cluster) -> None:
