@@ -20,7 +20,7 @@ from controllerkit.admission._endpoints import Endpoint, Endpoints
 from controllerkit.admission._hooks import Mutator, Validator, check_name
 from controllerkit.admission._tls import Certificate
 from controllerkit.errors import ConfigError, DecodeError
-from controllerkit.manager import Installation, WebhookServer
+from controllerkit.manager import InstalledNames, WebhookServer
 from controllerkit.objects import Kind, ListOptions, Resource, crd, crd_name
 
 # A review holds two objects of up to 1.5 MiB, and the server spells each "<" in six bytes.
@@ -176,7 +176,7 @@ class Webhooks(WebhookServer):
             )
         from controllerkit.admission.certificates._keeper import Keeper
 
-        own = Installation.of_this_process(manager.name, client.namespace)
+        own = InstalledNames.of_this_process(manager.name, client.namespace)
         trusting = self._paths.trusting(own.configuration(self, manager.runnables))
         return Keeper(client, own, trusting, [*map(crd_name, manager.crds or ())]).running()
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
 from controllerkit.manager._dynamic_kinds import per_kind
-from controllerkit.manager._installation import (
+from controllerkit.manager._installed_names import (
     NAME_VARIABLE,
-    Installation,
+    InstalledNames,
     installation_name,
     webhook_servers,
 )
@@ -21,7 +21,7 @@ from controllerkit.manager._manager import (
 )
 from controllerkit.manager._run import run
 from controllerkit.manager._webhook_server import Sample, WebhookServer
-from controllerkit.manager.election._settings import Lease, Shards
+from controllerkit.manager.election._settings import GROUP_LABEL, Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from controllerkit.manager.crds._classes import CustomKinds
     from controllerkit.manager.observability._address import parse_address
     from controllerkit.manager.rbac._check import user_of, wait_until_granted
-    from controllerkit.manager.rbac._roles import Catalogue, Roles
+    from controllerkit.manager.rbac._roles import Catalogue, Roles, built_for
     from controllerkit.manager.rbac._rules import declared_kinds
 else:
     # The layers above use these. An operator's start should not pay for importing them.
@@ -38,6 +38,7 @@ else:
         "Catalogue": "rbac._roles",
         "CustomKinds": "crds._classes",
         "Roles": "rbac._roles",
+        "built_for": "rbac._roles",
         "declared_kinds": "rbac._rules",
         "user_of": "rbac._check",
         "wait_until_granted": "rbac._check",
@@ -51,13 +52,14 @@ else:
 
 
 __all__ = [
+    "GROUP_LABEL",
     "NAME_VARIABLE",
     "Catalogue",
     "CustomKinds",
     "Explanation",
     "Fleet",
     "Health",
-    "Installation",
+    "InstalledNames",
     "Lease",
     "Manager",
     "ManagerPhase",
@@ -66,6 +68,7 @@ __all__ = [
     "Shards",
     "Snapshot",
     "WebhookServer",
+    "built_for",
     "connect",
     "declared_kinds",
     "given_client",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import Installation, Manager, parse_address
+from controllerkit.manager import InstalledNames, Manager, parse_address
 from controllerkit.manifests._settings import literal
 
 Json = dict[str, Any]
@@ -29,11 +29,11 @@ class Install(NamedTuple):
     settings: Json  # The container's environment and resources.
 
     @property
-    def names(self) -> Installation:
-        return Installation(self.name, self.namespace)
+    def names(self) -> InstalledNames:
+        return InstalledNames(self.name, self.namespace)
 
     def labels(self) -> dict[str, str]:
-        return {"app.kubernetes.io/name": self.name, "app.kubernetes.io/component": "operator"}
+        return self.names.labels
 
     def metadata(self, name: str | None = None) -> Json:
         return {"name": name or self.name, "namespace": self.namespace}

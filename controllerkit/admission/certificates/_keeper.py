@@ -20,7 +20,7 @@ from controllerkit.admission.certificates import _authority
 from controllerkit.admission.certificates._authority import Authority
 from controllerkit.client import Client
 from controllerkit.errors import ConfigError, Conflict, Error
-from controllerkit.manager import Installation
+from controllerkit.manager import InstalledNames
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.queue import ExponentialBackoff
 from controllerkit.watch import Informer
@@ -40,13 +40,13 @@ class Keeper:
     def __init__(
         self,
         client: Client,
-        installation: Installation,
+        names: InstalledNames,
         trusting: Collection[tuple[GVK, str]],
         defined: Collection[str],
     ) -> None:
         self._client = client
-        self._installation = installation
-        self._secret = Key(installation.namespace, installation.authority)
+        self._names = names
+        self._secret = Key(names.namespace, names.authority)
         self._trusting = trusting
         self._defined = defined
         self._changed = asyncio.Event()
@@ -97,7 +97,7 @@ class Keeper:
         stored = [(kind, await self._client.get(kind, name)) for kind, name in self._trusting]
         authorities = await self._authorities()
         bundle = base64.b64encode(_authority.bundle(authorities)).decode()
-        own = self._installation
+        own = self._names
         hosts = {own.host(own.webhooks), own.host(own.conversion)}
         for kind, obj in stored:
             if obj is None:
@@ -136,7 +136,7 @@ class Keeper:
             yield f"/webhooks/{index}/clientConfig", hook["clientConfig"]
         if hook := obj.get("spec", {}).get("conversion", {}).get("webhook"):
             # Another installation, or another project, may be the one that converts this kind.
-            own, service = self._installation, hook["clientConfig"].get("service")
+            own, service = self._names, hook["clientConfig"].get("service")
             if (
                 (service["namespace"], service["name"]) == (own.namespace, own.conversion)
                 if service

@@ -112,7 +112,7 @@ class Roles:
         name: str | None = None,
     ) -> "Roles":
         kinds = checked_kinds("kinds", kinds)
-        built = await _built(manager, kinds) if kinds else []
+        built = await built_for(manager, kinds) if kinds else []
         roles = cls(manager, [*manager.runnables, *built], namespace, members, name)
         roles.built = bool(built)
         return roles
@@ -138,7 +138,7 @@ class Roles:
         return objects
 
 
-async def _built(manager: Settings, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
+async def built_for(manager: Settings, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
     if manager.builder is None:
         raise ConfigError("kinds are given to the manager's builder, and it has none")
     catalogue = Catalogue([*declared_kinds(manager.runnables), *(manager.crds or ())])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
 from controllerkit.controller import Controller, Reconciler, policy_rule, takes_context
-from controllerkit.manager._installation import Installation
+from controllerkit.manager._installed_names import InstalledNames
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
@@ -129,7 +129,7 @@ class Rules:
                 for kind in endpoints_of(each).reads:
                     self._read(places[kind], self._scope(places[kind]))
                 if endpoints_of(each).self_signed:
-                    own = Installation.of_this_process(manager.name, home())
+                    own = InstalledNames.of_this_process(manager.name, home())
                     self._certificates(each, own._replace(name=name or own.name), manager)
             for rule in getattr(each, "rbac", ()):
                 self._add_rule(policy_rule(rule))
@@ -143,7 +143,7 @@ class Rules:
         if not members:
             self._leases(manager, home)
 
-    def _certificates(self, server: WebhookServer, own: Installation, manager: Settings) -> None:
+    def _certificates(self, server: WebhookServer, own: InstalledNames, manager: Settings) -> None:
         """Only the named objects: whoever may patch any webhook configuration owns the cluster."""
         trusting = endpoints_of(server).trusting(own.configuration(server, manager.runnables))
         objects = [(None, gvk.group, guess_plural(gvk.kind), name) for gvk, name in trusting]

@@ -19,13 +19,18 @@ def webhook_servers(runnables: Iterable[Any]) -> list[Any]:
     return [each for each in runnables if all(hasattr(each, name) for name in needed)]
 
 
-class Installation(NamedTuple):
+class InstalledNames(NamedTuple):
     name: str
     namespace: str
 
     @classmethod
-    def of_this_process(cls, manager: str, namespace: str) -> "Installation":
+    def of_this_process(cls, manager: str, namespace: str) -> "InstalledNames":
         return cls(os.environ.get(NAME_VARIABLE) or installation_name(manager), namespace)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those of every generated object, by which the Deployment also selects its Pods."""
+        return {"app.kubernetes.io/name": self.name, "app.kubernetes.io/component": "operator"}
 
     @property
     def webhooks(self) -> str:
