@@ -97,12 +97,15 @@ def frozen(value, name="x"):
 async def test_an_object_stays_if_any_quota_would_refuse_the_new_one(
     kube_client, in_run, owner, limits
 ):
+    def counts_both(quota):
+        return quota["status"].get("used") == {"count/configmaps": "2"}
+
     old = await in_run(lambda ctx: ctx.apply(frozen("1"), owner, recreate="Background"))
     await kube_client.create(config_map("other"))
     for number, limit in enumerate(limits):
         quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": f"q{number}"}}
         await kube_client.create(quota | {"spec": {"hard": {"count/configmaps": limit}}})
-        await ck.until(kube_client, "quota", f"q{number}", lambda q: q["status"].get("used"), 30)
+        await ck.until(kube_client, "quota", f"q{number}", counts_both, 30)
 
     async def is_enforced():
         with suppress(ck.Forbidden):

@@ -106,7 +106,7 @@ def running(proxy, kube_namespace):
 
     @asynccontextmanager
     async def run(*runnables, client=None, **options):
-        options.setdefault("namespaces", [kube_namespace])
+        options = {"name": "controllerkit", "namespaces": [kube_namespace], **options}
         async with ck.Manager(*runnables, client=client or proxy.client(), **options) as manager:
             yield manager
 
