@@ -44,14 +44,14 @@ class Calls:
     prune, goes into `postponed` and is done at the end of the run, when that is known.
     """
 
-    __slots__ = ("_forgotten", "_slack", "ended", "made", "postponed", "sweep_at")
+    __slots__ = ("_slack", "ended", "forgotten", "made", "postponed", "sweep_at")
 
     def __init__(self, slack: int = 64) -> None:
         self.made: list[_Call] = []
         self.postponed: list[Postponed] = []
         self.ended = False
         self.sweep_at = self._slack = slack
-        self._forgotten: str | None = None
+        self.forgotten: str | None = None  # About a call that can no longer be awaited.
 
     def sweep(self) -> None:
         """Let go of the calls that have ended, and raise for one that nobody else refers to.
@@ -65,14 +65,14 @@ class Calls:
                 name, reference = coroutine.__qualname__, weakref.ref(coroutine)
                 del coroutine
                 if (coroutine := reference()) is None:
-                    self._forgotten = _complaint(name, code, offset)
+                    self.forgotten = _complaint(name, code, offset)
                     continue
             if coroutine.cr_frame is not None:
                 self.made.append((coroutine, code, offset))
         self.made.reverse()
         self.sweep_at = 2 * len(self.made) + self._slack
-        if self._forgotten and not self.ended:
-            raise NeverAwaited(self._forgotten)
+        if self.forgotten and not self.ended:
+            raise NeverAwaited(self.forgotten)
 
     def open(self) -> list[_Call]:
         """The user's calls that have not ended, apart from those that the caller is inside."""
@@ -85,8 +85,8 @@ class Calls:
     async def unstarted(self, *, but: tuple[str, ...] = ()) -> str | None:
         """A sentence about the first call, not named in `but`, that no task starts either."""
         for turn in range(_TURNS_TO_START + 1):
-            if self._forgotten or not (calls := self._unstarted(but)):
-                return self._forgotten
+            if self.forgotten or not (calls := self._unstarted(but)):
+                return self.forgotten
             if turn < _TURNS_TO_START:
                 await asyncio.sleep(0)
         coroutine, code, offset = calls[0]
@@ -113,6 +113,11 @@ class Calls:
             for task in done:
                 if not task.cancelled():
                     task.result()
+
+    async def must_postpone(self) -> bool:
+        """Whether a call is open even after the tasks that were just made have had their turn."""
+        await asyncio.sleep(0)
+        return bool(self.forgotten or self.open()) and not self.ended
 
     def discard_unstarted(self) -> None:
         """Close them, so that Python does not warn of what the run's error has said already."""

@@ -5,10 +5,12 @@ from typing import Any
 
 from controllerkit.objects import Kind, gvk_of
 
+_NAME_BYTES = 253
+
 
 def check_printable_name(what: str, name: str) -> None:
-    if not isinstance(name, str) or not 0 < len(name) <= 253 or not name.isprintable():
-        raise ValueError(f"{what} is 1 to 253 printable characters, got {name!r:.300}")
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= _NAME_BYTES):
+        raise ValueError(f"{what} is 1 to 253 bytes of printable characters, got {name!r:.300}")
 
 
 def checked_kinds(what: str, kinds: Iterable[Kind]) -> tuple[Kind, ...]:

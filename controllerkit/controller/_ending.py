@@ -22,10 +22,10 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
         result = await callback(*args)
         if run.cleaning:
             await asyncio.sleep(0)  # A task that it has just made gets to its first call.
-        if calls.open():
+        if calls.forgotten or calls.open():
             await calls.wait_for_tasks(of_any_call=run.cleaning or bool(calls.postponed))
-        if forgotten := await calls.unstarted():
-            raise NeverAwaited(forgotten)
+            if forgotten := await calls.unstarted():
+                raise NeverAwaited(forgotten)
         while calls.postponed:
             await calls.postponed.pop(0)(None)
     except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as raised:
@@ -49,6 +49,7 @@ async def _what_failed(calls: Calls, error: BaseException, *, cleaning: bool) ->
     forgotten = await calls.unstarted()
     if forgotten is None:
         return error
+    calls.forgotten = forgotten
     calls.discard_unstarted()
     if not_ready(error, cleaning=cleaning):
         return NeverAwaited(forgotten)

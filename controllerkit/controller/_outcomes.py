@@ -22,6 +22,7 @@ from controllerkit.controller._run import (
     log_failed_attempt,
     not_ready,
 )
+from controllerkit.controller._showing import Showing
 from controllerkit.controller.dependencies._own_writes import paths_of
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Conflict, NotReady, PermanentError
@@ -42,7 +43,7 @@ class Outcomes:
     `on_failure`, which need its cache.
     """
 
-    def __init__(self, reconciler: Reconciler[Any], schedule: Schedule, tracker: Tracker) -> None:
+    def __init__(self, reconciler: Reconciler[Any], schedule: Schedule, tracker: Tracker, showing: Showing | None) -> None:
         self.results: Counter[str] = Counter()
         self.failures: BoundedDict[Hashable, BaseException] = BoundedDict(_REMEMBERED_FAILURES)
         self.waiting: BoundedDict[Hashable, NotReady] = BoundedDict(_REMEMBERED_FAILURES)
@@ -52,6 +53,7 @@ class Outcomes:
         self._schedule = schedule
         self._queue = schedule.queue
         self._tracker = tracker
+        self._showing = showing
         # A key whose object does not exist keeps its subscriptions. So that they cannot pile up,
         # only the most recent such keys are kept.
         self._absent: BoundedDict[Hashable, None] = BoundedDict(REMEMBERED_ABSENT, self._expire)
@@ -72,6 +74,7 @@ class Outcomes:
 
     async def raised(self, run: Run, error: BaseException) -> None:
         key, limit = run.key, self._reconciler.max_retries
+        run.failed = True
         if run.cancelled:
             self.results["cancelled"] += 1
             self._queue.add(key)
@@ -87,6 +90,7 @@ class Outcomes:
         give_up = isinstance(error, PermanentError) or (limit is not None and retries >= limit)
         self.results["error"] += 1
         self._report(run, error, give_up)
+        await self.show_failure(run, error)
         if give_up:
             self.results["terminal"] += 1
             self._queue.forget(key)
@@ -96,6 +100,10 @@ class Outcomes:
         self.on_failure(run, error)
         if not give_up:
             self._retry(key, retries)
+
+    async def show_failure(self, run: Run, error: BaseException) -> None:
+        if self._showing is not None:
+            await self._showing.failure(run, error)
 
     def forget(self, key: Hashable) -> None:
         """Drop all that is known of a key that will not run here."""
@@ -112,6 +120,8 @@ class Outcomes:
         before = self.waiting.get(run.key)
         if before is None or before.reason != wait.reason:
             Logger(**run.log_fields()).info("not ready; waiting", reason=str(wait))
+            if self._showing is not None:
+                self._showing.new_wait(run, wait)
         self._clear(run.key)
         self.waiting[run.key] = NotReady(wait.reason, wait.message, wait.after)  # No traceback.
         self.results["waiting"] += 1
@@ -182,7 +192,7 @@ class Outcomes:
     def _retry(self, key: Hashable, retries: int) -> None:
         try:
             self._queue.add_rate_limited(key)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             log = self._schedule.log
             log.failure("the rate limiter failed; using the default", error, key=str(key))
             self._queue.add_after(key, ExponentialBackoff().delay(key, retries))
@@ -202,7 +212,7 @@ class Outcomes:
         if self._reconciler.on_give_up is not None:
             try:
                 await call(self._reconciler.on_give_up, key, error)
-            except (Exception, asyncio.CancelledError) as failure:
+            except (Exception, asyncio.CancelledError, SystemExit) as failure:
                 self._schedule.log.failure("on_give_up failed", failure, key=str(key))
 
 

@@ -28,8 +28,9 @@ class Reconciler(Generic[K]):
 
     The callback returns `None` or `Requeue`. An exception is retried as `rate_limiter` says, for
     ever unless `max_retries` is set; then, or on a `PermanentError`, `on_give_up(key, error)` is
-    called. A run that lasts `timeout` seconds is cancelled and retried. A plain function runs in
-    a thread, and its `ctx` is a `SyncContext`. With `needs_lease=False` it runs on every replica.
+    called. A run that lasts `timeout` seconds is cancelled and retried; `None` sets no limit. A
+    plain function runs in a thread, and its `ctx` is a `SyncContext`. With `needs_lease=False` it
+    runs on every replica.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Reconciler(Generic[K]):
         *,
         workers: int = 4,
         rate_limiter: RateLimiter | None = None,
-        timeout: float | None = None,
+        timeout: float | None = 600,
         max_retries: int | None = None,
         on_give_up: Callable[[K, BaseException], object] | None = None,
         needs_lease: bool = True,

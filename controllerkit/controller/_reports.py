@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from controllerkit.controller._run import ObjectChange, Trigger, current_run, not_ready
+from controllerkit.controller._run import ObjectChange, Trigger, as_failure, current_run, not_ready
 from controllerkit.controller._workers import Callback
 from controllerkit.errors import NotReady
 from controllerkit.watch import Reply
@@ -78,9 +78,9 @@ def reporting(listener: Callable[[RunReport], None]) -> Wrapper:
             )
             try:
                 report.result = await call(key)
-            except (Exception, asyncio.CancelledError) as error:
+            except (Exception, asyncio.CancelledError, SystemExit) as error:
                 report.waiting = not_ready(error, cleaning=run.cleaning)
-                report.error = None if report.waiting else error
+                report.error = None if report.waiting else as_failure(error)
                 raise
             finally:
                 run.written = None

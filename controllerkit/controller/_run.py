@@ -61,6 +61,10 @@ class Revoked(Error):
         return "this work timed out, was stopped or lost its lease, and may do nothing more"
 
 
+class TimedOut(Error):
+    """How an object shows that its run was cancelled for the controller's `timeout`."""
+
+
 class ExitCalled(RuntimeError):
     """Takes the place of a `SystemExit` from the user's code."""
 
@@ -175,6 +179,7 @@ class Schedule:
         self.withholds: KeyFilter | None = None  # Keys that may not run in their namespace now.
         self.waiters: list[asyncio.Event] = []
         self.yield_at = 0.0  # When a busy worker must next yield to the event loop.
+        self.conditions: set[str] = set()  # Those that blocks have kept on the keys' own objects.
         self.long_lists = asyncio.Lock()  # Long lists are decoded one at a time.
 
     def add(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
@@ -257,6 +262,13 @@ class Run(msgspec.Struct, eq=False):
     revoked: bool = False
     # Its writes in order, if somebody has asked for a report of it.
     written: list[Reply] | None = None
+    timed_out: TimedOut | None = None
+    # Whether its callback has failed, so that the timeout no longer applies.
+    failed: bool = False
+    # Whether another worker has taken the place of its own, since it outlasts its timeout.
+    replaced: bool = False
+    # The conditions of its object that show its failure, once an Event does.
+    shown: frozenset[str] | None = None
 
     @property
     def active(self) -> bool:
@@ -281,6 +293,10 @@ class Run(msgspec.Struct, eq=False):
             "attempt": schedule.queue.retries(self.key) + 1,
             "woken_by": str(schedule.cause(self.key)),
         }
+
+    @property
+    def may_write(self) -> bool:
+        return not self.revoked or (recording_timeout.get() and not self.cancelled)
 
     def cancel(self) -> None:
         if not self.cancelled:
@@ -315,3 +331,5 @@ def _calls_in(thread: int) -> list[str]:
 
 
 current_run: ContextVar[Run | None] = ContextVar("controllerkit_run", default=None)
+# Set while we record a run's timeout in a status, which is the one write that a revoked run gets.
+recording_timeout: ContextVar[bool] = ContextVar("controllerkit_recording_timeout", default=False)

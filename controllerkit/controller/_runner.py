@@ -25,6 +25,7 @@ from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import KeyFilter, Run, Schedule, Trigger
 from controllerkit.controller._runtime import Runtime
+from controllerkit.controller._showing import Showing
 from controllerkit.controller._sources import Sources
 from controllerkit.controller._tracing import traced
 from controllerkit.controller._workers import Callback, Workers
@@ -69,9 +70,10 @@ class Runner:
         self.waits = self.queue.time_waits()
         self.tracker = Tracker(schedule)
         self.tasks = self.tracker.tasks
-        self.outcomes = Outcomes(reconciler, schedule, self.tracker)
-        self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
         self.view = ClusterView(cluster, manager, schedule, self.tracker)
+        showing = Showing(self.view, controller.kind) if controller else None
+        self.outcomes = Outcomes(reconciler, schedule, self.tracker, showing)
+        self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
         self._others = FleetViews(clusters, self.view)
         self.sources: Sources | None = None
         if controller is not None:

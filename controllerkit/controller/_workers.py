@@ -5,6 +5,7 @@ is cancelled goes back into the queue.
 """
 
 import asyncio
+import itertools
 from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from time import monotonic
@@ -19,11 +20,17 @@ from controllerkit.controller._run import (
     KeyFilter,
     Run,
     Schedule,
+    TimedOut,
+    as_failure,
+    recording_timeout,
     current_run,
 )
 from controllerkit.queue import NO_KEY
 
 STUCK_SECONDS = 60.0
+_SHORTEST_SWEEP = 0.01
+# Each run that outlasts its timeout may hold a thread, so only this many give up their worker.
+_MOST_REPLACED = 100
 
 Callback = Callable[[Any], Any]
 
@@ -51,14 +58,16 @@ class Workers:
         self._on_refused = on_refused
         self._hand_over = hand_over
         self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
+        self._timeout: float | None = None
+        self._numbers = itertools.count()
         self._tasks: Supervisor[str] = Supervisor(self._replace_task)
 
     def begin(self, call: Callback, count: int, timeout: float | None) -> None:
         self.phase = Phase.WORKING
-        self._call = call if timeout is None else partial(self._timed, call, timeout)
-        for number in range(count):
-            self._tasks.spawn(f"{self._schedule.name} worker {number}", self._paced_worker())
-        self._tasks.spawn(self._watchdog_name(), self._report_stuck_runs())
+        self._call, self._timeout = call, timeout
+        for _ in range(count):
+            self._tasks.spawn(self._worker_name(), self._paced_worker())
+        self._tasks.spawn(self._watchdog_name(), self._watch_runs())
 
     @property
     def paused(self) -> bool:
@@ -133,8 +142,8 @@ class Workers:
             set_run(run)
             try:
                 result = await call(key)
-            except (Exception, asyncio.CancelledError) as error:
-                await outcomes.raised(run, error)
+            except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+                await outcomes.raised(run, _failure_of(run, error))
             else:
                 if result is not None or run.activity or failures or waiting or queue.retried:
                     await outcomes.returned(run, result)
@@ -147,22 +156,13 @@ class Workers:
                     self._released(run)
             now = monotonic()
             observe(now - run.started)
+            if run.replaced:
+                return
             # Callbacks that never wait must not starve timers and sockets.
             if now > schedule.yield_at:
                 await asyncio.sleep(0)
                 schedule.note_turn()
                 now = monotonic()
-
-    async def _timed(self, call: Callback, limit: float, key: Hashable) -> Any:
-        deadline = asyncio.timeout(limit)
-        try:
-            async with deadline:
-                return await call(key)
-        except TimeoutError as error:
-            if not deadline.expired():
-                raise
-            self._outcomes.results["timeout"] += 1
-            raise TimeoutError(f"the reconcile ran longer than {limit:g} s") from error.__cause__
 
     async def _set_aside(self, key: Hashable) -> None:
         queue = self._schedule.queue
@@ -196,8 +196,11 @@ class Workers:
             self._schedule.log.failure("a worker ended; starting another", error)
             is_worker = name != self._watchdog_name()
             self._tasks.spawn(
-                name, self._paced_worker() if is_worker else self._report_stuck_runs()
+                name, self._paced_worker() if is_worker else self._watch_runs()
             )
+
+    def _worker_name(self) -> str:
+        return f"{self._schedule.name} worker {next(self._numbers)}"
 
     def _watchdog_name(self) -> str:
         return f"{self._schedule.name} watchdog"
@@ -206,15 +209,58 @@ class Workers:
         busy = {run.task for run in self._schedule.runs()}
         return [name for name in self._tasks if self._tasks[name] not in busy]
 
-    async def _report_stuck_runs(self) -> None:
+    async def _watch_runs(self) -> None:
+        """Report stuck runs and time them out. One sweep for all spares each run a timer.
+
+        Sweeps are at most a timeout apart, so each run is seen before it is due.
+        """
+        now, limit = asyncio.get_running_loop().time, self._timeout
+        period = max(min(STUCK_SECONDS / 4, limit or STUCK_SECONDS), _SHORTEST_SWEEP)
+        due: dict[Run, float] = {}
         while True:
-            await asyncio.sleep(STUCK_SECONDS / 4)
-            for run in self._schedule.runs():
-                if not run.reported_stuck and (age := monotonic() - run.started) > STUCK_SECONDS:
-                    run.reported_stuck = True
-                    self._schedule.log.warning(
-                        "reconcile is still running",
-                        key=str(run.key),
-                        seconds=round(age),
-                        at=run.waits_at(),
-                    )
+            await asyncio.sleep(min([period, *(moment - now() for moment in due.values())]))
+            due = self._sweep(due, now())
+
+    def _sweep(self, due: dict[Run, float], now: float) -> dict[Run, float]:
+        """Act on the runs that are due, and return when each is due next."""
+        later, limit = {}, self._timeout
+        for run in self._schedule.runs():
+            age = monotonic() - run.started
+            if age > STUCK_SECONDS and not run.reported_stuck:
+                run.reported_stuck = True
+                where = {"key": str(run.key), "seconds": round(age), "at": run.waits_at()}
+                self._schedule.log.warning("reconcile is still running", **where)
+            if limit is None or run.cancelled or run.failed or run.replaced:
+                continue
+            if (moment := due.get(run, now + limit - age)) > now:
+                later[run] = moment
+            elif run.timed_out is None:
+                run.timed_out = TimedOut(f"the reconcile ran longer than {limit:g} s")
+                self._outcomes.results["timeout"] += 1
+                run.task.cancel()
+                later[run] = now + CANCEL_GRACE_SECONDS
+            elif sum(each.replaced for each in self._schedule.runs()) < _MOST_REPLACED:
+                run.replaced = True
+                self._tasks.spawn(self._worker_name(), self._take_place_of(run))
+        return later
+
+    async def _take_place_of(self, run: Run) -> None:
+        """A thread cannot be cancelled. It keeps its key, but must not hold up the other keys."""
+        assert run.timed_out is not None
+        log = self._schedule.log
+        log.error("reconcile goes on past its timeout", key=str(run.key), at=run.waits_at()[0])
+        current_run.set(run)
+        recording_timeout.set(True)
+        await self._outcomes.show_failure(run, run.timed_out)
+        recording_timeout.set(False)
+        current_run.set(None)
+        if self.phase is Phase.WORKING:
+            await self._paced_worker()
+
+
+def _failure_of(run: Run, error: BaseException) -> BaseException:
+    if run.timed_out and isinstance(error, asyncio.CancelledError) and run.task.cancelling() < 2:
+        failure = TimeoutError(str(run.timed_out))
+        failure.__cause__ = error
+        return failure
+    return as_failure(error)

@@ -19,7 +19,7 @@ class Fence:
             coordinator = self._group.coordinator_of(run.schedule if run else work)
             if coordinator is not None:
                 coordinator.check_write(run.shard_key if run else work.shard_key)
-        if run is not None and run.revoked:
+        if run is not None and not run.may_write:
             raise Revoked
 
     def record_write(self, reply: Reply) -> None:

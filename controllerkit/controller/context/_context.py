@@ -1,12 +1,12 @@
 """What a reconcile can do: tracked reads, children, status and Events."""
 
 import builtins
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, overload
 
-from controllerkit._calls import must_await_methods
+from controllerkit._calls import NeverAwaited, current_calls, must_await_methods, must_enter
 from controllerkit._log import Logger
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.client import Client
@@ -40,7 +40,7 @@ class Context(RunScoped):
     """The second argument of a reconcile, good for that one run.
 
     Reads come from the cache, include this manager's earlier writes, and wake the key when what
-    was read changes.
+    was read changes. A call that is never awaited fails the run.
 
     A successful run replaces what the key is subscribed to, and one that fails or waits adds to it.
     Of the keys whose object is gone, at least the latest 1,000 keep their subscriptions.
@@ -245,11 +245,20 @@ class Context(RunScoped):
     async def prune(self, owner: Any) -> None:
         """Delete the children of `owner` that this controller made and this run has not named.
 
-        It looks among the `owns` kinds, so call it after the last `apply`.
+        It looks among the `owns` kinds, so call it after the last `apply`. If another call of
+        the run has not ended yet, the prune is done once the run has returned.
 
         An object that belongs to a set is left for that set to prune.
         """
-        await self._children.prune(owner)
+        if (calls := current_calls.get()) is None or not await calls.must_postpone():
+            await self._children.prune(owner)
+            return
+
+        async def unless_failed(error: BaseException | None) -> None:
+            if error is None:
+                await self._children.prune(owner)
+
+        calls.postponed.append(unless_failed)
 
     async def apply_set(
         self,
@@ -272,13 +281,23 @@ class Context(RunScoped):
         label are cached. The manager's `caches` do not apply to them. If it has `namespaces`, each
         namespace that a set uses is watched by itself, also one outside that scope.
         """
-        tracked = TrackedSet(self._view, self._children, name, record_namespace)
-        return await tracked.apply_set(
-            objects, namespace, adopt=adopt, take_over=take_over, dry_run=dry_run, orphan=orphan
-        )
+
+        def apply(*, dry_run: bool) -> Coroutine[Any, Any, SetResult]:
+            tracked = TrackedSet(self._view, self._children, name, record_namespace)
+            return tracked.apply_set(
+                objects, namespace, adopt=adopt, take_over=take_over, dry_run=dry_run, orphan=orphan
+            )
+
+        if not dry_run and (forgotten := await _unstarted_beside_sets()):
+            objects = builtins.list(objects) if isinstance(objects, Iterator) else objects
+            if (planned := await apply(dry_run=True)).pruned or planned.released:
+                raise NeverAwaited(forgotten)
+        return await apply(dry_run=dry_run)
 
     async def delete_set(self, name: str, *, record_namespace: str | None = None) -> SetResult:
         """Delete this key's named set, phase by phase. Until all is gone it raises `NotReady`."""
+        if forgotten := await _unstarted_beside_sets():
+            raise NeverAwaited(forgotten)
         return await TrackedSet(self._view, self._children, name, record_namespace).delete_set()
 
     @overload
@@ -294,10 +313,13 @@ class Context(RunScoped):
     def status(self, obj: Any, *, condition: str | None = None) -> AbstractAsyncContextManager[Any]:
         """Edit the object's status in a block. It is written at the end, if it changed.
 
-        That includes a block that raises, but not one that is cancelled. `condition` names a
-        condition to keep: true if the block ends normally, and otherwise false with the reason.
+        That includes a block that raises or times out, but not one that a shutdown cancels.
+        `condition` names a condition to keep: true if the block ends normally, and otherwise false
+        with the reason. If a call of the run has yet to be awaited, the write waits for the run's
+        end, and is dropped if the call never is.
 
         An object without a status starts from its class's defaults, with required fields empty.
+        These never replace a stored value.
         Nothing is written if the object was replaced by one with another UID. If the block changes
         a list other than `conditions` that someone else has changed meanwhile, it raises
         `Conflict`.
@@ -307,7 +329,7 @@ class Context(RunScoped):
         write is a new generation, so conditions get none and `observed_generation` gets the one
         that the write makes.
         """
-        return StatusEdit(self._view, obj, condition)
+        return StatusEdit(self._view, obj, condition, must_enter("Context.status"))
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
         """Record a Kubernetes Event on `obj` in the background. Floods are folded and limited.
@@ -336,9 +358,10 @@ class Context(RunScoped):
     def ensure_task(self, name: str, fn: Any, *args: *Args) -> Task[Any]:
         """Say that `fn(task_ctx, *args)` should be running, or have run, for this key.
 
-        It holds no worker, and its end wakes the key. Equal arguments name the same task, and
-        others replace it. One that raises is started again with backoff. It is stopped when a
-        successful run does not name it, when the object goes, and when the key leaves this replica.
+        It holds no worker, and its end wakes the key. The same function with equal arguments is
+        the same task, and another replaces it. One that raises is started again with backoff. It is
+        stopped when a successful run does not name it, when the object goes, and when the key
+        leaves this replica.
         """
         view = self._view
         if self._home is not self and isinstance(name, str):
@@ -363,3 +386,9 @@ class Context(RunScoped):
         if self._made is None:
             self._made = Children(self._view)
         return self._made
+
+
+async def _unstarted_beside_sets() -> str | None:
+    """A set's call returns what it deleted, so unlike `prune` it cannot wait for the run's end."""
+    calls = current_calls.get()
+    return None if calls is None else await calls.unstarted(but=("apply_set", "delete_set"))

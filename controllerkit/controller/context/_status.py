@@ -5,14 +5,18 @@ failure is recorded on the object. If the write fails, the run fails and is retr
 block ended with `NotReady`.
 """
 
+import asyncio
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from controllerkit._calls import Calls, current_calls
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
-from controllerkit.controller._run import not_ready
+from controllerkit.controller._run import as_failure, not_ready, recording_timeout
 from controllerkit.controller.context._guarded import Stored, patch_guarded
 from controllerkit.controller.context._status_form import (
     StatusForm,
@@ -24,6 +28,7 @@ from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import (
     Conflict,
     DecodeError,
+    Error,
     Forbidden,
     Invalid,
     KindNotServed,
@@ -38,16 +43,41 @@ from controllerkit.objects import (
     to_dict,
 )
 
+# How long the write may take that records a failure of a run which has had its time.
+LAST_WRITE_SECONDS = 5.0
+
+
+class Cancelled(Error):
+    """How a condition shows that the user's own code cancelled its block, as a timeout does."""
+
 
 class StatusEdit:
     """One `async with ctx.status(obj)` block."""
 
-    __slots__ = ("_before", "_condition", "_edits", "_form", "_obj", "_status", "_view")
+    __slots__ = (
+        "_before",
+        "_condition",
+        "_edits",
+        "_form",
+        "_obj",
+        "_on_entry",
+        "_status",
+        "_told",
+        "_view",
+    )
 
-    def __init__(self, view: RunView, obj: Any, condition: str | None) -> None:
+    def __init__(
+        self,
+        view: RunView,
+        obj: Any,
+        condition: str | None = None,
+        on_entry: Callable[[], None] = lambda: None,
+    ) -> None:
         self._view, self._obj, self._condition = view, obj, condition
+        self._on_entry, self._told = on_entry, False
 
     async def __aenter__(self) -> Any:
+        self._on_entry()
         self._form = form = StatusForm(self._obj)
         key, uid = Key.of(form.read), form.read["metadata"].get("uid")
         # One server can have two addresses, so this server is asked before the write is refused.
@@ -69,20 +99,87 @@ class StatusEdit:
                 check_conditions(self._status)
             except TypeError as error:
                 raise PermanentError(f'cannot keep the condition "{condition}": {error}') from None
+            if self._is_of_own_object(key):
+                self._view.run.schedule.conditions.add(condition)
         self._edits = ConditionEdits(self._status)
         return self._status
 
     async def __aexit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        calls, postponed = current_calls.get(), False
         try:
-            if raised is not None and not isinstance(raised, Exception):
-                return
-            waiting = raised and not_ready(raised, cleaning=self._view.run.cleaning)
+            # What the block says may rest on a call that is yet to be awaited, or never will be.
+            if calls is not None and not calls.ended:
+                postponed = bool(calls.postponed or (raised is None and await calls.unstarted()))
+                if postponed:
+                    self._remember(to_dict(self._status))
+                    calls.postponed.append(partial(self._end_with_run, calls, raised))
+                    return
+            await self._end(raised)
+        except asyncio.CancelledError:
+            if self._view.run.timed_out and not isinstance(raised, asyncio.CancelledError):
+                await self.interrupt()  # It was the write that ran out of time.
+            raise
+        finally:
+            if not postponed:
+                self._edits.close()
+
+    async def interrupt(self) -> None:
+        """Write what a cancelled block has got so far, unless its key is leaving this replica.
+
+        It may have the only record of something that the run has made outside the cluster.
+        """
+        import anyio
+
+        if (run := self._view.run).cancelled:
+            return
+        cause = run.timed_out or Cancelled("the block was cancelled before its end")
+        token = recording_timeout.set(True)
+        try:
             if self._condition is not None:
-                self._keep_condition(self._condition, waiting or raised, failed=waiting is None)
-            after = self._finish(completed=raised is None)
+                self._keep_condition(self._condition, cause, failed=True)
+            self._stamp()
+            if self._status != self._form.make(self._before):
+                with anyio.CancelScope(shield=True):
+                    async with asyncio.timeout(LAST_WRITE_SECONDS):
+                        await self._write(to_dict(self._status))
+        except Exception as error:
+            self._warn(error)
+        finally:
+            recording_timeout.reset(token)
+
+    async def falsify(self, types: Iterable[str], reason: str, message: str) -> None:
+        """In place of a block, make these conditions false and change nothing else."""
+        await self.__aenter__()
+        try:
+            for type in sorted(types):
+                set_condition(self._status, type, False, reason, message)
+            self._stamp()
         finally:
             self._edits.close()
-        if after is None:
+        if (after := to_dict(self._status)) != self._before:
+            await self._write(after)
+
+    async def _end_with_run(
+        self, calls: Calls, raised: BaseException | None, error: BaseException | None
+    ) -> None:
+        if error is not None and not_ready(error, cleaning=self._view.run.cleaning):
+            error = None  # That wait began after this block.
+        try:
+            if not calls.forgotten:
+                await self._end(raised or error)
+        finally:
+            self._edits.close()
+
+    async def _end(self, raised: BaseException | None) -> None:
+        if isinstance(raised, asyncio.CancelledError):
+            await self.interrupt()
+            return
+        if raised is not None and not isinstance(raised := as_failure(raised), Exception):
+            return
+        waiting = raised and not_ready(raised, cleaning=self._view.run.cleaning)
+        if self._condition is not None:
+            self._keep_condition(self._condition, waiting or raised, failed=waiting is None)
+        if (after := self._finish(completed=raised is None)) is None:
             return
         try:
             await self._write(after)
@@ -93,8 +190,20 @@ class StatusEdit:
             is_final = self._condition is not None and isinstance(raised, PermanentError)
             if raised is None or waiting or (is_final and not isinstance(error, Invalid)):
                 raise
-            key, log = str(Key.of(self._form.read)), self._view.shared.schedule.log
-            log.warning("cannot write status", key=key, error=describe(error))
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        key, log = str(Key.of(self._form.read)), self._view.shared.schedule.log
+        log.warning("cannot write status", key=key, error=describe(error))
+
+    def _is_of_own_object(self, key: Key) -> bool:
+        own = self._view.shared.own
+        entry = own.get(key) if own is not None and key == self._view.run.key else None
+        return entry is not None and entry.uid == self._form.read["metadata"].get("uid")
+
+    def _remember(self, status: Stored | bytes) -> None:
+        if uid := self._form.read["metadata"].get("uid"):
+            self._view.statuses = {**(self._view.statuses or {}), uid: status}
 
     async def _refuse_unless_here(self, key: Key) -> None:
         with suppress(KindNotServed):
@@ -110,15 +219,21 @@ class StatusEdit:
         reason, message = reason_and_message(raised)
         set_condition(self._status, type, False, reason, message)
         # A conflict or a lost Lease is no fault of the object, so it gets no Event.
-        if failed and not isinstance(raised, Conflict | LeadershipLost):
+        if failed and not self._told and not isinstance(raised, Conflict | LeadershipLost):
+            self._told, run = True, self._view.run
             self._view.shared.event(self._obj, reason, message, warning=True)
+            if self._is_of_own_object(Key.of(self._form.read)):
+                run.shown = frozenset({type, *(run.shown or ())})
+
+    def _stamp(self) -> bool:
+        is_stored = self._form.kind not in self._view.shared.without_generations
+        return self._edits.stamp(self._form.read["metadata"].get("generation"), add=is_stored)
 
     def _finish(self, *, completed: bool) -> Stored | None:
         """Fill in the generations, and return the status as JSON if it is to be written."""
         form, status = self._form, self._status
         generation = form.read["metadata"].get("generation")
-        is_stored = form.kind not in self._view.shared.without_generations
-        all_stamped = self._edits.stamp(generation, add=is_stored)
+        all_stamped = self._stamp()
         if not completed and status == form.make(self._before):
             return None  # It failed with no edit, so `observedGeneration` must not move either.
         # `kubectl wait` takes this for the generation of each condition that has none.
@@ -165,8 +280,7 @@ class StatusEdit:
         if count and reply and count_generations(_status_in(reply)) < count:
             # Its schema drops them. Sending them again would make every run write.
             view.shared.without_generations.add(form.kind)
-        if uid := form.read["metadata"].get("uid"):
-            view.statuses = {**(view.statuses or {}), uid: reply or wanted}
+        self._remember(reply or wanted)
 
     async def _may_have_missed(
         self, resource: ApiResource, sent: Stored, reply: bytes | None

@@ -67,6 +67,9 @@ class StatusForm:
         items of other lists apart, so this raises `Conflict` if such a list has changed meanwhile.
         """
         current = stored.get("status") or {}
+        if current and not before:
+            # The block began with defaults. They fill gaps, and replace nobody's value.
+            before = _where_stored(to_dict(self.make({})), current)
         patch = merge_patch(current, before, after)
         lists = list(_lists(patch, current, before, after))
         if not lists or not current:
@@ -89,6 +92,16 @@ class StatusForm:
     @staticmethod
     def replaces_list(before: Stored, after: Stored) -> bool:
         return any(_lists(merge_patch(before, before, after), before, before, after))
+
+
+def _where_stored(defaults: Stored, stored: Stored) -> Stored:
+    return {
+        name: _where_stored(value, stored[name])
+        if isinstance(value, dict) and isinstance(stored[name], dict)
+        else value
+        for name, value in defaults.items()
+        if name in stored
+    }
 
 
 def _lists(patch: Any, current: Any, before: Any, after: Any) -> Iterator[FieldPath]:

@@ -4,12 +4,14 @@ import builtins
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 
+from controllerkit._calls import must_enter
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.controller._host import Health, ManagerView
 from controllerkit.controller._run import RunScoped
 from controllerkit.controller.context._context import Context, HasStatus
+from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
 from controllerkit.controller.threads._portal import Portal
@@ -227,7 +229,10 @@ class SyncContext(RunScoped):
         self, obj: HasStatus[T], *, condition: str | None = None
     ) -> AbstractContextManager[T]: ...
     def status(self, obj: Any, *, condition: str | None = None) -> AbstractContextManager[Any]:
-        return self._portal.enter(lambda: self._ctx.status(obj, condition=condition))
+        def make() -> StatusEdit:
+            return cast(StatusEdit, self._ctx.status(obj, condition=condition))
+
+        return self._portal.enter(make, must_enter("Context.status"))
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
         self._portal.call(self._ctx.event, obj, reason, message, warning)

@@ -1,8 +1,11 @@
-"""The arguments of a task, which decide whether a later run names the same task."""
+"""The function and the arguments of a task, which decide whether a later run names the same task."""
 
 import copy
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,23 +16,65 @@ from controllerkit.controller._run import RunScoped
 from controllerkit.objects import Resource
 
 _DEEPEST = 32
+_DEEPEST_FUNCTION = 5
+_PLAIN = (str, bytes, int, float, Enum, type(None))
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class Arguments:
     """A task's arguments. Comparisons use a copy, so the task may change a dict or list of them."""
 
-    __slots__ = ("_as_given", "values")
+    __slots__ = ("_as_given", "_function", "values")
 
-    def __init__(self, values: tuple[Any, ...]) -> None:
+    def __init__(self, fn: Any, values: tuple[Any, ...]) -> None:
         self.values = values
         self._as_given = _snapshot(values, _DEEPEST)
+        self._function = _identity(fn, _DEEPEST_FUNCTION)
 
-    def match(self, others: tuple[Any, ...]) -> bool:
+    def match(self, fn: Any, others: tuple[Any, ...]) -> bool:
+        if _identity(fn, _DEEPEST_FUNCTION) != self._function:
+            return False
         return len(others) == len(self.values) and all(
             other is value or other == given
             for other, value, given in zip(others, self.values, self._as_given, strict=True)
         )
+
+
+def _identity(fn: Any, depth: int) -> object:
+    """What tells a function from another, and is equal for one that each run makes anew.
+
+    That is its code, the functions that it was built around, and a partial's plain arguments. Other
+    captured values are left out: a new one in each run would restart the task for ever.
+    """
+    if not depth:
+        return None
+    if isinstance(fn, partial):
+        given = [*enumerate(fn.args), *sorted(fn.keywords.items())]
+        return _identity(fn.func, depth), [(at, _plain(each, depth - 1)) for at, each in given]
+    if inspect.ismethod(fn):
+        owner = fn.__self__ if isinstance(fn.__self__, type) else type(fn.__self__)
+        return owner.__qualname__, _identity(fn.__func__, depth)
+    if inspect.isfunction(fn):
+        captured = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+        for cell in fn.__closure__ or ():
+            with suppress(ValueError):  # Its variable has no value yet.
+                captured.append(cell.cell_contents)
+        inner = [_identity(each, depth - 1) for each in captured if _is_function(each)]
+        return fn.__module__, fn.__code__, inner
+    named = fn if hasattr(fn, "__qualname__") else type(fn)
+    return getattr(named, "__module__", None), named.__qualname__
+
+
+def _plain(value: Any, depth: int) -> object:
+    if _is_function(value):
+        return _identity(value, depth)
+    if isinstance(value, tuple) and depth:
+        return [_plain(each, depth - 1) for each in value]
+    return value if isinstance(value, _PLAIN) else None
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, partial)
 
 
 def check_name(name: str) -> None:

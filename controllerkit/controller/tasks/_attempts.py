@@ -10,7 +10,8 @@ import msgspec
 
 from controllerkit._log import Logger
 from controllerkit.client import Client
-from controllerkit.controller._callbacks import is_async
+from controllerkit.controller._callbacks import leads_to_async
+from controllerkit.controller._ending import to_its_end
 from controllerkit.controller._run import Run, Trigger, current_run, log_failed_attempt
 from controllerkit.controller.tasks._arguments import Arguments
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
@@ -99,10 +100,7 @@ async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
     while True:
         run.started = monotonic()
         try:
-            if is_async(entry.fn):
-                result = await entry.fn(TaskContext(entry.client, run), *entry.arguments.values)
-            else:
-                result = await _call_in_thread(run)
+            result = await to_its_end(_call, run, daemon=True)
         except (Exception, asyncio.CancelledError) as error:
             if entry.state is TaskState.STOPPING:
                 if not isinstance(error, asyncio.CancelledError | Error):
@@ -123,10 +121,13 @@ async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
         entry.state, entry.retries = TaskState.RUNNING, entry.retries + 1
 
 
-async def _call_in_thread(run: TaskRun) -> Any:
-    entry, portal = run.entry, Portal(run)
+def _call(run: TaskRun) -> Any:
+    entry = run.entry
+    if leads_to_async(entry.fn):
+        return entry.fn(TaskContext(entry.client, run), *entry.arguments.values)
+    portal = Portal(run)
     ctx = SyncTaskContext(SyncClient(entry.client, portal), run)
-    return await in_thread(entry.fn, ctx, *entry.arguments.values, portal=portal)
+    return in_thread(entry.fn, ctx, *entry.arguments.values, portal=portal)
 
 
 def _note_failure(run: TaskRun, error: BaseException) -> None:

@@ -60,14 +60,14 @@ class Tasks:
         if entry is not None and _is_outdated(entry, client):
             self._drop(key, name)
             entry = None
-        if entry is None or entry.uid != uid or not entry.arguments.match(args):
+        if entry is None or entry.uid != uid or not entry.arguments.match(fn, args):
             if entry is not None and entry.uid == uid and name in named.names:
                 raise ValueError(
-                    f'this run has named the task "{name}" with other arguments; '
-                    "give each task a name of its own"
+                    f'this run has named the task "{name}" with another function or other '
+                    "arguments; give each task a name of its own"
                 )
             self._drop(key, name)
-            entry = TaskEntry(key, Task(name), fn, Arguments(args), client, uid, run.cleaning)
+            entry = TaskEntry(key, Task(name), fn, Arguments(fn, args), client, uid, run.cleaning)
             if not (named.object_gone or run.cancelled):
                 self.wanted.setdefault(key, {})[name] = entry
                 if self.intercept is None:

@@ -9,22 +9,32 @@ import concurrent.futures
 import contextvars
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import get_ident
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from controllerkit._tasks import call, finish
-from controllerkit.controller._run import Revoked, Run, current_run
+from controllerkit.controller._run import Revoked, Run, as_failure, current_run
 from controllerkit.errors import PermanentError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_Answers = SimpleQueue[tuple[Any, Exception | None]]  # A call's result, or its error.
+_Answers = SimpleQueue[tuple[Any, BaseException | None]]  # A call's result, or its error.
 
 _END: Any = object()
+
+
+class Block(Protocol):
+    """An async context manager that can record a cancellation while its block goes on."""
+
+    async def __aenter__(self) -> Any: ...
+
+    async def __aexit__(self, _: Any, raised: BaseException | None, __: Any, /) -> None: ...
+
+    async def interrupt(self) -> None: ...
 
 
 class Portal:
@@ -39,6 +49,7 @@ class Portal:
         self._context = contextvars.copy_context()
         self._calls: dict[asyncio.Task[Any], _Answers] = {}
         self._generators: set[AsyncGenerator[Any, None]] = set()
+        self._blocks: list[Block] = []  # Those that a thread is inside, outermost first.
         self._closed = False
 
     def wait(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -52,16 +63,34 @@ class Portal:
         return result
 
     @contextmanager
-    def enter(self, make: Callable[[], AbstractAsyncContextManager[T]]) -> Iterator[T]:
-        block = self.call(make)
-        value = self.wait(block.__aenter__)
+    def enter(self, make: Callable[[], Block], on_entry: Callable[[], None]) -> Iterator[Any]:
+        async def begin() -> tuple[Block, Any]:
+            value = await (block := make()).__aenter__()
+            self._blocks.append(block)
+            return block, value
+
+        async def end(error: BaseException | None) -> None:
+            self._blocks.remove(block)
+            await block.__aexit__(None, error, None)
+
+        on_entry()
+        block, value = self.wait(begin)
         try:
             yield value
         except BaseException as error:
-            if not self.wait(block.__aexit__, type(error), error, error.__traceback__):
-                raise
-        else:
-            self.wait(block.__aexit__, None, None, None)
+            self.wait(end, error)
+            raise
+        self.wait(end, None)
+
+    async def outlast(self, thread: Awaitable[None]) -> None:
+        """Wait for a cancelled thread. It may never end, so its open blocks are recorded first."""
+        try:
+            for block in self._blocks[::-1]:
+                await block.interrupt()
+            await thread
+        finally:
+            while self._blocks:
+                await self._blocks.pop().__aexit__(None, asyncio.CancelledError(), None)
 
     def iterate(self, make: Callable[[], AsyncGenerator[T, None]]) -> Generator[T, None, None]:
         """Iterate over an async generator. If the thread leaves it open, `close` closes it."""
@@ -133,7 +162,7 @@ class Portal:
             answers.put((await call(function), None))
         except asyncio.CancelledError:
             self._refuse(answers, task)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             answers.put((None, error))
         finally:
             self._calls.pop(task, None)
@@ -153,7 +182,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
             except StopIteration as error:  # It could not pass through a coroutine.
                 outcome.set_exception(RuntimeError(f"the function raised {error!r}"))
             except BaseException as error:
-                outcome.set_exception(error)
+                outcome.set_exception(as_failure(error))
 
     run.thread = 0
     try:
@@ -169,7 +198,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
         if portal is not None:
             portal.cancel_calls()
         if not outcome.cancel():
-            await finish(_outlast(outcome))
+            await finish(portal.outlast(_outlast(outcome)) if portal else _outlast(outcome))
         raise
     finally:
         run.thread, run.revoked = None, False

@@ -1,0 +1,118 @@
+"""What the reconciled object shows of a run, beyond what the run's own code wrote.
+
+Whoever made the object cannot read the operator's log. So a wait is an Event, and a failure that
+no status block could record is an Event and a false condition.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from controllerkit._calls import NeverAwaited
+from controllerkit._text import describe
+from controllerkit.controller._run import Run
+from controllerkit.controller.context._guarded import Stored
+from controllerkit.controller.context._status import LAST_WRITE_SECONDS, StatusEdit
+from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.context._waiting import reason_and_message
+from controllerkit.errors import Conflict, LeadershipLost, NotReady
+from controllerkit.objects import Kind, decoder
+
+_CLEANUP_FAILED = "CleanupFailed"
+# Only a condition that `condition=` keeps has one of these reasons.
+_OUR_REASONS = ("Reconciled", "TimedOut", "NeverAwaited", _CLEANUP_FAILED)
+
+
+class Showing:
+    """Writes to the objects of one controller, whose class is `kind`."""
+
+    def __init__(self, view: ClusterView, kind: Kind) -> None:
+        self._view = view
+        self._kind = kind
+
+    def new_wait(self, run: Run, wait: NotReady) -> None:
+        own = self._view.own
+        if own is None or (entry := own.get(run.key)) is None:
+            return
+        reason, message = reason_and_message(wait)
+        if not run.record().writes.count:
+            # If the object told this reason before the run, it is new only to this process.
+            stored = _conditions(msgspec.json.decode(entry.data))
+            if any(each.get("reason") == reason for each in stored):
+                return
+        self._event(run, entry.uid, reason, message, warning=False)
+
+    async def failure(self, run: Run, error: BaseException) -> None:
+        """This raises nothing and takes a bounded time, as the key's retry waits for it."""
+        is_unseen = run.cleaning or run.timed_out or isinstance(error, NeverAwaited)
+        if not is_unseen or isinstance(error, Conflict | LeadershipLost):
+            return
+        reason, message = reason_and_message(run.timed_out or error)
+        if run.cleaning:
+            reason, message = _CLEANUP_FAILED, f"the cleanup failed: {message}"
+        try:
+            async with asyncio.timeout(LAST_WRITE_SECONDS):
+                await self._show(run, reason, message)
+        except (Exception, asyncio.CancelledError) as failure:
+            log = self._view.schedule.log
+            log.warning("cannot write status", key=str(run.key), error=describe(failure))
+
+    async def _show(self, run: Run, reason: str, message: str) -> None:
+        view, own = self._view, self._view.own
+        if own is None or own.resource is None or view.foreign_client() is not None:
+            return
+        is_told, entry = run.shown is not None, own.get(run.key)
+        if entry is not None and not is_told:
+            self._event(run, entry.uid, reason, message, warning=True)
+        run.shown = run.shown or frozenset()
+        # The cache may lack the status, the record of who wrote it, or the object itself.
+        if (data := await view.client.raw.get(own.resource, run.key)) is None:
+            return
+        stored = msgspec.json.decode(data)
+        if entry is not None and stored["metadata"]["uid"] != entry.uid:
+            return
+        if entry is None and not is_told:
+            self._event(run, stored["metadata"]["uid"], reason, message, warning=True)
+        kept = view.schedule.conditions or self._kept_before_a_restart(stored, run.cleaning)
+        if types := ({"Ready"} if "Ready" in kept else kept) - run.shown:
+            run.shown |= types
+            edit = StatusEdit(RunView(view, run), decoder(self._kind)(data))
+            await edit.falsify(types, reason, message)
+
+    def _kept_before_a_restart(self, stored: Stored, cleaning: bool) -> set[str]:
+        """The conditions that this controller wrote, and that look as if a block kept them.
+
+        No reconcile follows a cleanup, so there "Ready" counts whatever its reason.
+        """
+        owned = [
+            record.get("fieldsV1", {}).get("f:status", {}).get("f:conditions")
+            for record in stored["metadata"].get("managedFields", ())
+            if record.get("manager") == self._view.field_manager
+        ]
+        return {
+            each["type"]
+            for each in _conditions(stored)
+            if (each.get("reason") in _OUR_REASONS or (cleaning and each["type"] == "Ready"))
+            and any(_covers(fields, each["type"]) for fields in owned if fields is not None)
+        }
+
+    def _event(self, run: Run, uid: str, reason: str, message: str, *, warning: bool) -> None:
+        own = self._view.own
+        if own is not None and own.resource is not None:
+            gvk, metadata = own.resource.gvk, {**run.key._asdict(), "uid": uid}
+            obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
+            self._view.event(obj, reason, message, warning)
+
+
+def _conditions(stored: Stored) -> Iterable[Stored]:
+    status: Any = stored.get("status")
+    found = status.get("conditions") if isinstance(status, dict) else None
+    items = found if isinstance(found, list) else ()
+    return [each for each in items if isinstance(each, dict) and "type" in each]
+
+
+def _covers(fields: Stored, type: str) -> bool:
+    """Whether a manager owns this condition, or the list as a whole."""
+    return not fields or f"k:{msgspec.json.encode({'type': type}).decode()}" in fields
