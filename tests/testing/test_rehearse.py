@@ -284,12 +284,12 @@ async def test_a_set_with_a_crd_is_applied_in_order_and_pruned_in_the_next_call(
 
     zone = {"apiVersion": "example.com/v1", "kind": "Zone", "metadata": {"name": "z"}}
     objects = [zone, ck.to_dict(keys()), ck.crd(Zone)]
-    run = await doing(lambda ctx: ctx.apply_set("all", objects))
+    run = await doing(lambda ctx: ctx.apply_set("all", objects, orphan=True))
     assert (run.error, run.waiting) == (None, None)
     first, *rest = [each["kind"] for each in run.applied]
     assert (first, sorted(rest)) == ("CustomResourceDefinition", ["Secret", "Zone"])
 
-    run = await doing(lambda ctx: ctx.apply_set("all", objects[1:]), given=run.objects)
+    run = await doing(lambda ctx: ctx.apply_set("all", objects[1:], orphan=True), given=run.objects)
     assert (run.error, run.applied, [each["kind"] for each in run.deleted]) == (None, [], ["Zone"])
     run = await doing(lambda ctx: ctx.delete_set("all"), given=run.objects)
     assert (run.error, [each["kind"] for each in run.deleted]) == (None, ["Secret"])

@@ -25,12 +25,16 @@ async def patch_guarded(
     stored: Stored,
     compute: Callable[[Stored], Stored | None],
     subresource: str | None = None,
+    *,
+    source: Any = None,
+    ours: tuple[str, ...] = (),
 ) -> bytes | None:
     """Send the patch `compute(stored)`, computing it anew from the server's state on a conflict.
 
     Return the reply, which is empty if there was nothing to send, or `None` if the object is gone.
     The guard is the resourceVersion, because `/status` ignores a UID in the body, and would let the
     write reach a successor of the same name. A `Conflict` that `compute` raises is final.
+    `source` and `ours` are those of a `Write`.
     """
     key, uid = Key.of(stored), stored["metadata"].get("uid")
 
@@ -39,8 +43,9 @@ async def patch_guarded(
             return b""
         version = state["metadata"]["resourceVersion"]
         body = {**patch, "metadata": {**patch.get("metadata", {}), "resourceVersion": version}}
+        write = Write("patch", resource, key, body, subresource, "merge", source=source, ours=ours)
         try:
-            return await client.raw.write(Write("patch", resource, key, body, subresource, "merge"))
+            return await client.raw.write(write)
         except NotFound:
             return None
         except Conflict as error:

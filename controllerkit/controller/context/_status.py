@@ -43,6 +43,15 @@ from controllerkit.objects import (
     to_dict,
 )
 
+# We add these, so it is no mistake of the code if a CRD's schema lacks them.
+_FILLED_IN = (
+    "metadata",
+    "status.observedGeneration",
+    "status.conditions.observedGeneration",
+    "status.conditions.lastTransitionTime",
+    "status.conditions.reason",
+    "status.conditions.message",
+)
 # How long the write may take that records a failure of a run which has had its time.
 LAST_WRITE_SECONDS = 5.0
 
@@ -250,6 +259,8 @@ class StatusEdit:
         form, view, client = self._form, self._view, self._view.shared.client
         sent: Stored = {}
         wanted = after
+        source = {"status": self._status}
+        ours = _FILLED_IN if self._condition is None else (*_FILLED_IN, "status.conditions")
 
         def compute(stored: Stored) -> Stored | None:
             nonlocal sent
@@ -263,7 +274,9 @@ class StatusEdit:
             if subresource is None and generation is not None:
                 wanted = for_next_generation(self._before, after, generation)
             try:
-                return await patch_guarded(client, resource, stored, compute, subresource)
+                return await patch_guarded(
+                    client, resource, stored, compute, subresource, source=source, ours=ours
+                )
             except Forbidden as error:
                 if subresource is None and "cannot patch resource" in str(error):
                     error.args = (f"{error}; {_rule_for_status_in_place(resource)}",)

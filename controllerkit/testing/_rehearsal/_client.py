@@ -119,6 +119,10 @@ class _Raw(RawClient):
         super().__init__(like.link, like.field_manager, like.hooks, like.priority)
         self.backend = backend
 
+    def discover(self, ask: Any) -> NoReturn:
+        """No refusal is recorded: only a set's search asks, and then goes by the record alone."""
+        raise NotImplementedError("a rehearsal has no discovery")
+
     @asynccontextmanager
     async def watch(self, *args: Any, **keywords: Any) -> AsyncIterator[Any]:
         """A watch with no events. Caches learn of the run's writes from their replies."""
