@@ -43,7 +43,13 @@ class Outcomes:
     `on_failure`, which need its cache.
     """
 
-    def __init__(self, reconciler: Reconciler[Any], schedule: Schedule, tracker: Tracker, showing: Showing | None) -> None:
+    def __init__(
+        self,
+        reconciler: Reconciler[Any],
+        schedule: Schedule,
+        tracker: Tracker,
+        showing: Showing | None,
+    ) -> None:
         self.results: Counter[str] = Counter()
         self.failures: BoundedDict[Hashable, BaseException] = BoundedDict(_REMEMBERED_FAILURES)
         self.waiting: BoundedDict[Hashable, NotReady] = BoundedDict(_REMEMBERED_FAILURES)

@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from controllerkit._masking import begin_masking, mask_error
 from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor
 from controllerkit.controller._host import Phase
@@ -22,8 +23,8 @@ from controllerkit.controller._run import (
     Schedule,
     TimedOut,
     as_failure,
-    recording_timeout,
     current_run,
+    recording_timeout,
 )
 from controllerkit.queue import NO_KEY
 
@@ -123,7 +124,7 @@ class Workers:
         observe, halted = self.durations.observe, Phase.HALTED
         task = asyncio.current_task()
         assert task is not None
-        now = monotonic()
+        now, secrets = monotonic(), begin_masking()
         while self.phase is not halted:
             if (key := take()) is NO_KEY:
                 set_run(None)
@@ -152,6 +153,8 @@ class Workers:
                 done(key)
                 # A cancelled timer's context keeps the run alive for a while, so free what it read.
                 run.activity = None
+                if secrets.any:
+                    secrets = begin_masking()
                 if run.pass_on or waiters or self.phase is halted or task.cancelling():
                     self._released(run)
             now = monotonic()
@@ -195,9 +198,7 @@ class Workers:
         if self.phase is Phase.WORKING:
             self._schedule.log.failure("a worker ended; starting another", error)
             is_worker = name != self._watchdog_name()
-            self._tasks.spawn(
-                name, self._paced_worker() if is_worker else self._watch_runs()
-            )
+            self._tasks.spawn(name, self._paced_worker() if is_worker else self._watch_runs())
 
     def _worker_name(self) -> str:
         return f"{self._schedule.name} worker {next(self._numbers)}"
@@ -260,7 +261,9 @@ class Workers:
 
 def _failure_of(run: Run, error: BaseException) -> BaseException:
     if run.timed_out and isinstance(error, asyncio.CancelledError) and run.task.cancelling() < 2:
-        failure = TimeoutError(str(run.timed_out))
+        failure: BaseException = TimeoutError(str(run.timed_out))
         failure.__cause__ = error
-        return failure
-    return as_failure(error)
+    else:
+        failure = as_failure(error)
+    mask_error(failure)
+    return failure

@@ -85,7 +85,10 @@ async def test_a_timeout_outside_a_block_shows_too(gadgets, kube_client, running
         await until_ready_is(kube_client, "True", "Reconciled")
         await kube_client.patch(Gadget, "a", {"spec": {"size": 1}})
         obj = await until_ready_is(kube_client, "False", "TimedOut")
-        assert (obj.status.observed_generation, obj.status.conditions[0].observed_generation) == (1, 2)
+        assert (obj.status.observed_generation, obj.status.conditions[0].observed_generation) == (
+            1,
+            2,
+        )
         await kube_client.patch(Gadget, "a", {"spec": {"size": 0}})
         await until_ready_is(kube_client, "True", "Reconciled")
     assert {each[:2] for each in await events(kube_client)} == {("Warning", "TimedOut")}

@@ -102,7 +102,7 @@ async def test_a_child_written_by_hand_is_pruned_and_anothers_is_refused():
     assert len((await rehearse(manager(), app, given=[keys(), service("1")])).deleted) == 1
     assert (await rehearse(manager(), app, given=[keys(), service("2")])).deleted == []
     app.spec.port = 80
-    run = await rehearse(manager(), app, given=[keys(), service("2")])
+    run = await rehearse(manager(), app, given=[keys(), service("2")], raises=ck.AlreadyExists)
     assert isinstance(run.error, ck.AlreadyExists)
     assert [(event.type, event.reason) for event in run.events] == [("Warning", "AlreadyExists")]
 
@@ -155,7 +155,9 @@ async def test_only_the_one_key_runs_once_and_the_controller_keeps_nothing():
 
     controller = ck.Controller(ConfigMap, reconcile, when=lambda old, new: False, workers=1)
     others = [ConfigMap(metadata=named(name)) for name in "abc"]
-    runs = await asyncio.gather(*(rehearse(controller, name, given=others) for name in "bc"))
+    runs = await asyncio.gather(
+        *(rehearse(controller, name, given=others, raises=ValueError) for name in "bc")
+    )
     assert sorted(seen) == ["b", "c"]
     assert [repr(run.error) for run in runs] == ["ValueError('bad')"] * 2
     assert [run.applied[0].metadata.name for run in runs] == ["b", "c"]
@@ -229,7 +231,7 @@ async def test_a_kind_without_a_class_is_known_from_an_object_or_a_crd():
         pass
 
     zone = {"apiVersion": "example.com/v1", "kind": "Zone", "metadata": {"name": "z"}}
-    run = await doing(lambda ctx: ctx.apply(zone))
+    run = await doing(lambda ctx: ctx.apply(zone), raises=ck.KindNotServed)
     assert isinstance(run.error, ck.KindNotServed)
     assert "give its CRD" in str(run.error)
     run = await doing(lambda ctx: ctx.apply(zone), given=[ck.crd(Zone)])
@@ -324,7 +326,7 @@ async def test_stale_and_impossible_writes_fail_as_on_a_server():
             ck.Invalid,
         ),
     ]:
-        assert type((await doing(action)).error) is error
+        assert type((await doing(action, raises=error)).error) is error
     run = await doing(lambda ctx: ctx.client.create(keys(), dry_run=True))
     assert (run.error, run.applied, len(run.objects)) == (None, [], 1)
 
@@ -345,3 +347,53 @@ async def test_wrong_arguments_are_named():
         await rehearse(ck.Controller(Secret, print, per_cluster=True), keys())
     with pytest.raises(ValueError, match="has 0 controllers"):
         await rehearse(ck.Manager(), web_app())
+
+
+async def test_a_crash_is_raised_unless_it_is_the_expected_one():
+    async def crash(ctx):
+        raise KeyError("spec")
+
+    for raises in ((), ValueError):
+        with pytest.raises(KeyError, match="spec"):
+            await doing(crash, raises=raises)
+    assert (await doing(crash, raises=(ValueError, LookupError))).error.args == ("spec",)
+    with pytest.raises(AssertionError, match="did not raise KeyError; it succeeded"):
+        await doing(lambda ctx: ctx.get(ConfigMap, "a"), raises=KeyError)
+    with pytest.raises(TypeError, match="raises takes an exception's class"):
+        await doing(crash, raises="KeyError")
+
+
+async def test_fields_are_owned_as_on_a_server(kube_client):
+    def having(**data):
+        return ConfigMap(metadata=named("shared"), data=data)
+
+    async def story(client):
+        one, two, told = client.view(field_manager="one"), client.view(field_manager="two"), []
+        for write in (
+            lambda: one.create(having(a="1", b="1")),
+            lambda: two.apply(having(a="2", c="2")),
+            lambda: two.apply(having(a="1", c="2")),
+            lambda: two.apply(having(b="2", c="2"), force=True),
+            lambda: one.patch(ConfigMap, "shared", {"data": {"c": "1", "b": "2"}}),
+            lambda: two.apply(having(c="2")),
+            lambda: two.apply(having(d="2")),
+        ):
+            try:
+                stored = ck.to_dict(await write())
+            except ck.FieldConflict as error:
+                told.append(error.details["causes"])
+                continue
+            owners = {
+                (r["manager"], r["operation"]): r["fieldsV1"]["f:data"].keys() - {"."}
+                for r in stored["metadata"].get("managedFields", ())
+            }
+            told.append((stored["data"], owners))
+        return told
+
+    async def rehearsed(ctx):
+        found.extend(await story(ctx.client))
+
+    found = []
+    await doing(rehearsed)
+    assert found == await story(kube_client)
+    assert [type(each) for each in found].count(list) == 2

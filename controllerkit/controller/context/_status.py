@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._calls import Calls, current_calls
+from controllerkit._masking import mask_value
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller._run import as_failure, not_ready, recording_timeout
@@ -150,7 +151,7 @@ class StatusEdit:
             if self._status != self._form.make(self._before):
                 with anyio.CancelScope(shield=True):
                     async with asyncio.timeout(LAST_WRITE_SECONDS):
-                        await self._write(to_dict(self._status))
+                        await self._write(self._as_json())
         except Exception as error:
             self._warn(error)
         finally:
@@ -165,7 +166,7 @@ class StatusEdit:
             self._stamp()
         finally:
             self._edits.close()
-        if (after := to_dict(self._status)) != self._before:
+        if (after := self._as_json()) != self._before:
             await self._write(after)
 
     async def _end_with_run(
@@ -252,8 +253,18 @@ class StatusEdit:
                     status.observed_generation = generation
             elif "observedGeneration" in status:
                 status["observedGeneration"] = generation
-        after = to_dict(status)
+        after = self._as_json()
         return None if after == self._before else after
+
+    def _as_json(self) -> Stored:
+        after = to_dict(self._status)
+        # `set_condition` masks too, but a block may also edit the list by hand.
+        if after != self._before and isinstance(conditions := after.get("conditions"), list):
+            stored = self._before.get("conditions") or ()
+            for each in conditions:
+                if isinstance(each, dict) and "message" in each and each not in stored:
+                    each["message"] = mask_value(each["message"])
+        return after
 
     async def _write(self, after: Stored) -> None:
         form, view, client = self._form, self._view, self._view.shared.client

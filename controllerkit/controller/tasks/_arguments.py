@@ -1,4 +1,4 @@
-"""The function and the arguments of a task, which decide whether a later run names the same task."""
+"""A task's function and arguments, which decide whether a later run names the same task."""
 
 import copy
 import inspect

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from controllerkit._log import Logger
+from controllerkit._masking import Secrets, begin_masking, mask_error
 from controllerkit.client import Client
 from controllerkit.controller._callbacks import leads_to_async
 from controllerkit.controller._ending import to_its_end
@@ -46,6 +47,8 @@ class TaskEntry(msgspec.Struct, eq=False):
     of_cleanup: bool
     state: TaskState = TaskState.PENDING
     retries: int = 0
+    # Its arguments may come from its run's Secrets, and its result from its own.
+    secrets: Secrets = msgspec.field(default_factory=Secrets)
 
     @property
     def over(self) -> bool:
@@ -97,6 +100,7 @@ class Counts(NamedTuple):
 async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
     entry, task = run.entry, run.entry.task
     current_run.set(run)
+    begin_masking(entry.secrets)
     while True:
         run.started = monotonic()
         try:
@@ -133,6 +137,7 @@ def _call(run: TaskRun) -> Any:
 def _note_failure(run: TaskRun, error: BaseException) -> None:
     entry, give_up = run.entry, isinstance(error, PermanentError)
     event = "task failed; giving up" if give_up else "task failed; will start it again"
+    mask_error(error)
     before, entry.task.error = entry.task.error, error
     log_failed_attempt(run, event, error, before)
     entry.state = TaskState.GIVEN_UP if give_up else TaskState.BACKING_OFF

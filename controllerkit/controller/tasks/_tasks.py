@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from controllerkit._log import Logger
+from controllerkit._masking import share_secrets
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.client import Client
@@ -74,6 +75,7 @@ class Tasks:
                     self._start(key, name)
                 else:
                     self.intercept(entry.task, args)
+        share_secrets(entry.secrets)
         named.names.add(name)
         named.unfinished |= not entry.task.done
         return entry.task

@@ -63,7 +63,8 @@ class Backend:
         if "strategic" in content_type and needs_schema(request.body):
             self.refuse("a strategic merge patch of a list, which takes the kind's schema")
         how, manager = _HOW.get(content_type, request.verb), request.query["fieldManager"]
-        change = Change(how, request.body, manager, bool(request.subresource), dry_run)
+        force = request.query.get("force") == "true"
+        change = Change(how, request.body, manager, bool(request.subresource), dry_run, force)
         return self._in_version(version, store.write(resource, key, change))
 
     def page(self, resource: ApiResource, options: ListOptions, metadata_only: bool) -> Json:

@@ -7,7 +7,8 @@ from controllerkit.controller import Controller, Reconciler
 from controllerkit.objects import Key, kind_of, to_dict
 from controllerkit.testing._rehearsal._kinds import Kinds
 from controllerkit.testing._rehearsal._merge import Json, fields_of
-from controllerkit.testing._rehearsal._store import Store, ownership, place_of
+from controllerkit.testing._rehearsal._owners import ownership
+from controllerkit.testing._rehearsal._store import Store, place_of
 
 
 class Inputs:

@@ -58,7 +58,7 @@ class Rehearsal:
     waiting: NotReady | None
     """The `NotReady` that ended it, if one did."""
     error: BaseException | None
-    """What else it raised, if anything."""
+    """The exception that `raises` named, or `None`."""
     objects: list[Any]
     """All objects afterwards, to be given to the next call."""
 
@@ -70,6 +70,7 @@ async def rehearse(
     given: Iterable[Any] = (),
     now: datetime | None = None,
     tasks: Mapping[str, object] | None = None,
+    raises: type[BaseException] | tuple[type[BaseException], ...] = (),
     timeout: float = 10,
 ) -> Rehearsal:
     """Run one reconcile of `obj`, or its `cleanup` if it is terminating, without a server.
@@ -78,11 +79,15 @@ async def rehearse(
     name, namespaces, caches and builder. `obj` may be a key, and `now` is what `ctx.now()` returns.
     No task runs: `tasks` gives, by name, the result or the exception of each that has ended.
 
+    An exception of the run is raised, unless `raises` names its class. It is then the result's
+    `error`, and a run that does not raise it fails with `AssertionError`.
+
     `given` holds all the other objects that exist, and is never changed. Of two with one key, the
     later counts, and one without a namespace gets that of `obj`. A child with an owner reference
-    to `obj` counts as made by this controller. If `obj` is also in `given`, it is an edit of that
-    object, and keeps the metadata and the status that it does not state. If a CRD is in `given`,
-    its defaults are filled into `obj` and the given objects, but not into what the run writes.
+    to `obj` counts as applied by this controller, and any other object without `managedFields` as
+    another writer's. If `obj` is also in `given`, it is an edit of that object, and keeps the
+    metadata and the status that it does not state. If a CRD is in `given`, its defaults are filled
+    into `obj` and the given objects, but not into what the run writes.
 
     A rehearsal tracks UIDs, versions, generations, finalizers and the ownership of fields. It has
     no other defaults, validation, admission, RBAC or garbage collection. An apply merges a list by
@@ -98,6 +103,9 @@ async def rehearse(
     check_positive("timeout", timeout)
     if isinstance(given, Mapping | str) or not isinstance(given, Iterable):
         raise TypeError("given is a list of objects: write given=[...]")
+    expected = raises if isinstance(raises, tuple) else (raises,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in expected):
+        raise TypeError(f"raises takes an exception's class, or a tuple of them, not {raises!r}")
     settings = controller if isinstance(controller, Manager) else None
     chosen = _choose(controller, obj)
     caches = list(settings.caches) if settings else []
@@ -127,7 +135,14 @@ async def rehearse(
     finally:
         if backend.refusal is not None:
             raise backend.refusal
-    return _result(run, backend)
+    result = _result(run, backend)
+    if result.error is not None and not isinstance(result.error, expected):
+        raise result.error
+    if expected and not isinstance(result.error or result.waiting, expected):
+        ending = f"waits with {result.waiting}" if result.waiting else "succeeded"
+        names = " or ".join(each.__name__ for each in expected)
+        raise AssertionError(f"the run did not raise {names}; it {ending}")
+    return result
 
 
 class _Manager(Manager):
@@ -146,6 +161,7 @@ class _Manager(Manager):
             keywords |= {"builder": settings.builder}
         super().__init__(own, client=RehearsalClient(backend, home), drain_timeout=0, **keywords)
         self.backend = backend
+        self.has_name = True  # No other operator shares these objects, so `prune` needs no name.
         run_without_server(self)
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> NoReturn:

@@ -24,6 +24,13 @@ from controllerkit.testing._rehearsal._merge import (
     json_patched,
     merge_patched,
 )
+from controllerkit.testing._rehearsal._owners import (
+    after_losses,
+    changed_fields,
+    conflicts,
+    ownership,
+    unshared,
+)
 
 _SECRET = GVK("", "v1", "Secret")
 _KEPT = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
@@ -45,6 +52,7 @@ class Change(NamedTuple):
     manager: str
     to_status: bool
     dry_run: bool
+    force: bool
 
 
 def place_of(resource: ApiResource, key: Key) -> Place:
@@ -157,40 +165,50 @@ class Store:
         return self._now().strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def ownership(manager: str, operation: str, api_version: str, fields: Json) -> Json:
-    """An entry of `managedFields`."""
-    record = {"manager": manager, "operation": operation, "apiVersion": api_version}
-    return record | {"fieldsType": "FieldsV1", "fieldsV1": fields}
-
-
 def _edited(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
-    body, records = change.body, old["metadata"].get("managedFields") or []
-    if change.how == "json":
-        try:
-            return json_patched(old, body)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
-    body = _without_string_data(resource, body)
-    if change.how == "update":
-        return {**body, "metadata": _part(old["metadata"], "managedFields") | body["metadata"]}
-    identity = (change.manager, "Apply" if change.how == "apply" else "Update", None)
-    own = [
+    def ownable(obj: Json) -> Json:
+        return _without(obj, "status") if "status" in resource.subresources else obj
+
+    is_apply, version = change.how == "apply", resource.gvk.api_version
+    records = stored = old["metadata"].get("managedFields") or []
+    if is_apply and not records and (given := fields_of(ownable(old))):
+        records = [ownership("before-first-apply", "Update", version, given)]
+    identity = (change.manager, "Apply" if is_apply else "Update", None)
+    others = [
         r
         for r in records
-        if (r.get("manager"), r.get("operation"), r.get("subresource")) == identity
+        if (r.get("manager"), r.get("operation"), r.get("subresource")) != identity
     ]
-    owned = own[0].get("fieldsV1", {}) if own else {}
-    new: Json = applied(old, body, owned) if change.how == "apply" else merge_patched(old, body)
-    if "managedFields" in body.get("metadata", ()) and change.how == "merge":
+    owned: Json = next((r.get("fieldsV1", {}) for r in records if r not in others), {})
+    new = _merged(resource, key, old, change, unshared(owned, others))
+    if not is_apply and (new == old or new["metadata"].get("managedFields", []) != stored):
         return new
-    fields = fields_of(_without(body, "status") if "status" in resource.subresources else body)
-    if change.how != "apply":
-        if new == old:
-            return new
-        fields = merge_patched(owned, fields)
-    record = ownership(*identity[:2], resource.gvk.api_version, fields)
-    records = [record if r in own else r for r in records] + ([] if own else [record])
-    return new | {"metadata": new.get("metadata", {}) | {"managedFields": records}}
+    before, after = ownable(old), ownable(new)
+    if is_apply and not change.force and (causes := conflicts(before, after, others)):
+        found = ", ".join(f"{each['message']}: {each['field']}" for each in causes)
+        raise ApiError(f"Apply failed: {found}", 409, "Conflict", {"causes": causes})
+    if is_apply:
+        fields = fields_of(ownable(_without_string_data(resource, change.body)))
+    else:
+        fields = changed_fields(before, after, owned)
+    ours = ownership(*identity[:2], version, fields) if fields else None
+    kept = [after_losses(before, after, r) if r in others else ours for r in records]
+    records = [r for r in (*kept, ours if others == records else None) if r is not None]
+    metadata = _without(new["metadata"], "managedFields")
+    return new | {"metadata": metadata | ({"managedFields": records} if records else {})}
+
+
+def _merged(resource: ApiResource, key: Key, old: Json, change: Change, owned: Json) -> Json:
+    if change.how == "json":
+        try:
+            return {"metadata": {}} | json_patched(old, change.body)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
+    body = _without_string_data(resource, change.body)
+    if change.how == "update":
+        return {**body, "metadata": _part(old["metadata"], "managedFields") | body["metadata"]}
+    new: Json = applied(old, body, owned) if change.how == "apply" else merge_patched(old, body)
+    return {"metadata": {}} | new
 
 
 def _check_preconditions(resource: ApiResource, key: Key, old: Json | None, sent: Json) -> None:
