@@ -3,6 +3,7 @@
 from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_arguments, takes_context
 from controllerkit.controller._controller import Controller, forget_cluster, has_default_name
+from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
@@ -68,6 +69,7 @@ __all__ = [
     "checked_kinds",
     "current_run",
     "current_wrapper",
+    "field_manager_of",
     "forget_cluster",
     "generation_changed",
     "has_default_name",

@@ -262,6 +262,8 @@ class Run(msgspec.Struct, eq=False):
     revoked: bool = False
     # Its writes in order, if somebody has asked for a report of it.
     written: list[Reply] | None = None
+    # When its timeout is next looked at, by the event loop's clock. A sweep fills this in.
+    due: float | None = None
     timed_out: TimedOut | None = None
     # Whether its callback has failed, so that the timeout no longer applies.
     failed: bool = False

@@ -100,7 +100,8 @@ class Showing:
 
     def _event(self, run: Run, uid: str, reason: str, message: str, *, warning: bool) -> None:
         own = self._view.own
-        if own is not None and own.resource is not None:
+        # An Event about an Event would be reconciled in its turn, without end.
+        if own is not None and own.resource is not None and own.resource.gvk.kind != "Event":
             gvk, metadata = own.resource.gvk, {**run.key._asdict(), "uid": uid}
             obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
             self._view.event(obj, reason, message, warning)

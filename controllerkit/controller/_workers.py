@@ -124,6 +124,9 @@ class Workers:
         observe, halted = self.durations.observe, Phase.HALTED
         task = asyncio.current_task()
         assert task is not None
+        # A sweep can tell from `started` when a run is due, unless the loop has its own time.
+        loop_time, limit = task.get_loop().time, self._timeout
+        has_own_time = limit and abs(loop_time() - monotonic()) > 1
         now, secrets = monotonic(), begin_masking()
         while self.phase is not halted:
             if (key := take()) is NO_KEY:
@@ -140,6 +143,8 @@ class Workers:
                 now = monotonic()
                 continue
             run = running[key] = Run(schedule, key, task, now)
+            if has_own_time:
+                run.due = loop_time() + (limit or 0)
             set_run(run)
             try:
                 result = await call(key)
@@ -217,14 +222,12 @@ class Workers:
         """
         now, limit = asyncio.get_running_loop().time, self._timeout
         period = max(min(STUCK_SECONDS / 4, limit or STUCK_SECONDS), _SHORTEST_SWEEP)
-        due: dict[Run, float] = {}
         while True:
-            await asyncio.sleep(min([period, *(moment - now() for moment in due.values())]))
-            due = self._sweep(due, now())
+            await asyncio.sleep(min([period, *(due - now() for due in self._sweep(now()))]))
 
-    def _sweep(self, due: dict[Run, float], now: float) -> dict[Run, float]:
-        """Act on the runs that are due, and return when each is due next."""
-        later, limit = {}, self._timeout
+    def _sweep(self, now: float) -> list[float]:
+        """Act on the runs that are due, and return the moments at which the others are."""
+        later, limit = [], self._timeout
         for run in self._schedule.runs():
             age = monotonic() - run.started
             if age > STUCK_SECONDS and not run.reported_stuck:
@@ -233,13 +236,16 @@ class Workers:
                 self._schedule.log.warning("reconcile is still running", **where)
             if limit is None or run.cancelled or run.failed or run.replaced:
                 continue
-            if (moment := due.get(run, now + limit - age)) > now:
-                later[run] = moment
+            if run.due is None:
+                run.due = now + limit - age
+            if run.due > now:
+                later.append(run.due)
             elif run.timed_out is None:
                 run.timed_out = TimedOut(f"the reconcile ran longer than {limit:g} s")
                 self._outcomes.results["timeout"] += 1
                 run.task.cancel()
-                later[run] = now + CANCEL_GRACE_SECONDS
+                run.due = now + CANCEL_GRACE_SECONDS
+                later.append(run.due)
             elif sum(each.replaced for each in self._schedule.runs()) < _MOST_REPLACED:
                 run.replaced = True
                 self._tasks.spawn(self._worker_name(), self._take_place_of(run))

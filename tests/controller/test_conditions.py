@@ -50,7 +50,8 @@ async def test_a_required_object_is_waited_for_quietly(kube_client, running):
     done = await ready(kube_client)
     assert (done.status, done.reason, done.observed_generation) == ("True", "Reconciled", 1)
     assert [line for line in logs if line["log_level"] in ("warning", "error")] == []
-    assert await events(kube_client) == []
+    [event] = await events(kube_client)
+    assert (event["type"], event["reason"]) == ("Normal", "ConfigMapMissing")
 
 
 @pytest.mark.parametrize(

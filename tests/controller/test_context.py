@@ -108,7 +108,7 @@ async def test_models_go_in_and_come_out(kube_client, once):
 
 async def test_apply_takes_a_field_back_from_another_manager(kube_client, once):
     async def apply(obj, ctx):
-        return await ctx.apply(config_map("shared", {"a": "ours"}))
+        return await ctx.apply(config_map("shared", {"a": "ours"}), adopt=True)
 
     await kube_client.apply(config_map("shared", {"a": "theirs", "b": "theirs"}))
     assert (await once(apply, reads=[MAP]))["data"] == {"a": "ours", "b": "theirs"}

@@ -109,7 +109,7 @@ async def test_runs_that_never_return_time_out_after_ten_minutes():
         jobs.enqueue(key)
     async with ck.Manager(jobs):
         await asyncio.sleep(700)
-    assert len(ended) == 5 and all(599 < moment < 620 for moment in ended.values())
+    assert len(ended) == 5 and all(moment == pytest.approx(600) for moment in ended.values())
 
 
 async def test_threads_that_never_return_do_not_hold_up_other_keys(monkeypatch):

@@ -205,7 +205,7 @@ def sync_with_context(key, ctx): ...
         (lambda: ck.Controller("pods", good, owns="services"), r"owns=\[...\]"),
         (lambda: ck.Controller("pods", good, options={"labels": "a"}), "must be a ListOptions"),
         (lambda: ck.Controller("pods", good, rbac=[{"verbs": "get"}]), "an rbac rule is like"),
-        (lambda: ck.Finalizer("cleanup", sync_with_context), "example.com/cleanup"),
+        (lambda: ck.Finalizer("clean up", sync_with_context), "example.com/cleanup"),
         (lambda: ck.Requeue(after=-1), "0 or more"),
         (lambda: ck.Manager(*(ck.Controller("pods", good) for _ in "ab")), 'named "pods"'),
         (lambda: ck.Manager([ck.Controller("pods", good)]), "not list"),

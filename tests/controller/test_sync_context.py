@@ -70,7 +70,7 @@ async def test_it_takes_an_object_through_its_life(gadgets, kube_client, running
         return (await kube_client.get(Gadget, "a")).status.note, copies
 
     finalizer = ck.Finalizer("example.com/source", cleanup)
-    controller = ck.Controller(Gadget, reconcile, owns=[MAP], finalizer=finalizer)
+    controller = ck.Controller(Gadget, reconcile, name="copier", owns=[MAP], finalizer=finalizer)
     obj = await kube_client.create(gadget("a"))
     async with running(controller) as manager:
         assert await stored() == ("waiting", {})

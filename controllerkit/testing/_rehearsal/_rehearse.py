@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from controllerkit._checks import check_positive
-from controllerkit.apply import RECORD_LABEL
+from controllerkit.apply import CLAIM, RECORD_LABEL
 from controllerkit.controller import (
     Controller,
     Reconciler,
@@ -16,6 +16,7 @@ from controllerkit.controller import (
     RunReport,
     Task,
     current_run,
+    field_manager_of,
     idle_copy,
     reporting,
     wrapping_runs,
@@ -127,7 +128,7 @@ async def rehearse(
     given = list(given)
     kinds.declare(declared_kinds([own, *(settings.runnables if settings else ())]), given)
     inputs.add_given(given)
-    key = inputs.add_subject(own, obj, f"{manager.name}/{own.name}")
+    key = inputs.add_subject(own, obj, field_manager_of(manager.name, own.name))
 
     run = _OneRun(manager, own, key, tasks or {})
     try:
@@ -321,9 +322,13 @@ def _result(run: _OneRun, backend: Backend) -> Rehearsal:
 
 def _is_bookkeeping(body: Any, *, is_subject: bool) -> bool:
     """Whether a patch edits only the subject's finalizers, or a status that has no subresource."""
-    fields = {*body, *body.get("metadata", ())} if isinstance(body, dict) else set()
-    edited = fields - {"metadata", "resourceVersion"}
-    is_guarded = "resourceVersion" in fields
+    if not isinstance(body, dict):
+        return False
+    metadata = body.get("metadata") or {}
+    edited = {*body, *metadata} - {"metadata", "resourceVersion"}
+    if (notes := metadata.get("annotations")) and all(name.startswith(CLAIM) for name in notes):
+        edited = edited - {"annotations"} | {"finalizers"}
+    is_guarded = "resourceVersion" in metadata
     return edited == {"status"} or (is_subject and is_guarded and edited == {"finalizers"})
 
 
