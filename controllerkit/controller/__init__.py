@@ -6,6 +6,7 @@ from controllerkit.controller._controller import Controller, forget_cluster, has
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
+from controllerkit.controller._held import HeldObjects
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
 from controllerkit.controller._inbox import Receiver
 from controllerkit.controller._pacing import is_paced
@@ -42,6 +43,7 @@ __all__ = [
     "Controller",
     "Finalizer",
     "Health",
+    "HeldObjects",
     "KeyFilter",
     "ManagerView",
     "ObjectChange",

@@ -38,6 +38,7 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
         raise error from raised
     finally:
         calls.ended = True
+        calls.made.clear()
         current_calls.set(None)
     return result
 
