@@ -31,7 +31,8 @@ class ApiError(Error):
         super().__init__(message)
         self.status = status
         self.reason = reason
-        self.details = mask_value(details or {})
+        # Code acts on these, so they are masked only once the error has ended its run.
+        self.details = details or {}
         self.retry_after = retry_after
 
 

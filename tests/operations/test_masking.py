@@ -12,11 +12,14 @@ from urllib.parse import quote, quote_plus
 import pytest
 import structlog
 from kubernetes_asyncio.client import V1ObjectMeta, V1Secret, V1SecretList
+from rich.pretty import pretty_repr
 
 import controllerkit as ck
 from controllerkit._log import Logger, log
 from controllerkit._masking import _secrets, mask, mask_value, masking, note_secret
 from controllerkit._text import describe, printable
+from controllerkit.admission import Converter
+from controllerkit.admission._converter import Versions
 
 PASSWORD = "correct-horse"
 
@@ -166,6 +169,27 @@ def test_a_secret_that_no_run_has_read_is_masked_as_a_dict_or_a_model_however_sh
     assert "cGlu" not in shown and "shop" in shown
 
 
+def test_a_hidden_field_stays_hidden_in_the_repr_of_a_version_that_lacks_it():
+    class Old(ck.Resource, api_version="masking.example.com/v1", kind="Login"):
+        user: str = ""
+
+    class New(ck.Resource, api_version="masking.example.com/v2", kind="Login"):
+        user: str = ""
+        password: str = ck.field(default="", repr=False)
+
+    converter = Converter(
+        Old,
+        New,
+        up=lambda old: New(metadata=old.metadata, user=old.user),
+        down=lambda new: Old(metadata=new.metadata, user=new.user),
+    )
+    new = New(metadata=ck.ObjectMeta(name="a", uid="1"), user="me", password=PASSWORD)
+    stored = Versions([converter]).convert(ck.to_dict(new), Old.api_version)
+    assert PASSWORD in stored["metadata"]["annotations"]["controllerkit.dev/conversion"]
+    old = ck.from_dict(Old, stored)
+    assert PASSWORD not in repr(old) + pretty_repr(old)
+
+
 def test_an_error_stays_masked_after_its_run():
     class Odd(Exception):
         def __str__(self):
@@ -180,7 +204,8 @@ def test_an_error_stays_masked_after_its_run():
     with pytest.raises(ExceptionGroup) as raised, masking():
         read(PASSWORD)
         ours = [ck.NotReady("Down", PASSWORD), ck.Invalid(PASSWORD, details={"a": [PASSWORD]})]
-        raise ExceptionGroup(PASSWORD, errors[1:]) from errors[0]
+        assert PASSWORD not in repr(ours) and ours[1].details == {"a": [PASSWORD]}
+        raise ExceptionGroup(PASSWORD, errors[1:] + ours) from errors[0]
     assert all("(hidden)" in describe(error) for error in errors + ours)
     assert PASSWORD not in f"{errors!r} {list(map(str, errors))} {ours!r} {ours[1].details}"
     assert PASSWORD not in f"{raised.value} {raised.value!r}"
