@@ -188,8 +188,8 @@ class ModuleWriter:
             return self._word("Any") if annotation == "Any" else annotation
         if node.is_int_or_string:
             return "ck.Quantity" if node.is_quantity else "int | str"
-        if node.type == "string" and node.format in _FORMATS:
-            return self._word(_FORMATS[node.format])
+        if node.type == "string" and (known := _FORMATS.get(node.text_format or "")):
+            return self._word(known)
         if node.type in _SCALARS:
             return _SCALARS[node.type]
         if node.type == "array":
@@ -215,7 +215,7 @@ class ModuleWriter:
         place = place.child("[]")
         node = checked(schema, Node, place.path)
         annotation = self._annotation(node, place)
-        return _optional(annotation) if node.nullable else annotation
+        return _optional(annotation) if node.may_be_null else annotation
 
     def _write_class(
         self, node: Node, place: _Place, kind: KindSource | None, base: type | None = None
@@ -243,7 +243,7 @@ class ModuleWriter:
                 # A partial object for an apply needs only the keys of its lists' items.
                 required = (place.path, wire) in self._list_keys and member.type in _SCALARS
             else:
-                required = not (self._all_optional or member.nullable) and member.default is None
+                required = not (self._all_optional or member.may_be_null) and member.default is None
             required &= wire in (node.required or ()) and not (kind and wire == "status")
             hidden = (place.path, wire) in _CREDENTIALS
             annotation = self._annotation(member, at)
@@ -321,7 +321,7 @@ def _constraints(node: Node, annotation: str, path: str) -> str | None:
     for name, choices in _CHOICES.items():
         if given[name] not in (None, *choices):
             raise DecodeError(f"{path}: the {name} {given[name]!r} is not one of {choices}")
-    if annotation in ("datetime", "bytes"):
+    if annotation == "datetime":
         del given["format"]
     if annotation == "ck.Quantity":
         del given["pattern"]

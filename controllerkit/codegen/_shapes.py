@@ -96,5 +96,12 @@ def _comparable(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     node = checked(schema, Node, "")
-    own = msgspec.structs.replace(node, description=None, items=None, additional_properties=None)
-    return own, id(schema.get(_SHAPE)), [_comparable(schema.get(each)) for each in _ELEMENTS]
+    own = msgspec.structs.replace(
+        node, description=None, any_of=None, items=None, additional_properties=None
+    )
+    return (
+        own,
+        node.text_format,
+        id(schema.get(_SHAPE)),
+        [_comparable(schema.get(each)) for each in _ELEMENTS],
+    )

@@ -19,6 +19,7 @@ _BUILT_IN = (
     "io.k8s.apiextensions-apiserver.",
     "io.k8s.kube-aggregator.",
 )
+_TIMES = tuple(f"io.k8s.apimachinery.pkg.apis.meta.v1.{name}" for name in ("Time", "MicroTime"))
 # A pattern that is made only of digits, signs and the suffixes of quantities.
 _QUANTITY_PATTERN = re.compile(r"\^(?:\\[d.+-]|[-0-9()\[\]{},|?*+.:numkKMGTPEie])*\$")
 
@@ -77,6 +78,7 @@ class Node(msgspec.Struct, rename="camel"):
 
     ref: str | None = msgspec.field(default=None, name="$ref")
     all_of: list[dict[str, Any]] | None = None
+    any_of: list[dict[str, Any]] | None = None
     type: str | None = None
     nullable: bool | None = None
     properties: dict[str, Any] | None = None
@@ -113,6 +115,17 @@ class Node(msgspec.Struct, rename="camel"):
         """The name of the definition that this node refers to, if it does."""
         ref = self.ref or (self.all_of[0].get("$ref") if self.all_of else None)
         return None if ref is None else str(ref).rpartition("/")[2]
+
+    @property
+    def may_be_null(self) -> bool:
+        """Go writes its zero time as null, whatever the schema says."""
+        return bool(self.nullable) or self.target in _TIMES
+
+    @property
+    def text_format(self) -> str | None:
+        """`ck.crd` puts the format of bytes below `anyOf`, beside the empty string."""
+        is_bytes = self.any_of == [{"format": "byte"}, {"maxLength": 0}]
+        return "byte" if is_bytes else self.format
 
     @property
     def has_valid_field_names(self) -> bool:

@@ -4,6 +4,5 @@ Each group is a generated module, and is imported only when it is used.
 """
 
 from controllerkit.kinds._lookup import lookup
-from controllerkit.kinds._readiness import Readiness, readiness
 
-__all__ = ["Readiness", "lookup", "readiness"]
+__all__ = ["lookup"]

@@ -32,6 +32,7 @@ from controllerkit.objects._diff import (
 from controllerkit.objects._encode import encode, to_dict, to_json
 from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
 from controllerkit.objects._files import read_at_most
+from controllerkit.objects._for_pydantic import add_hooks
 from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
 from controllerkit.objects._labels import Selector
@@ -45,12 +46,16 @@ from controllerkit.objects._meta import (
 )
 from controllerkit.objects._options import ALL_NAMESPACES, ListOptions
 from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_container_resource
+from controllerkit.objects._readiness import Readiness, readiness
 from controllerkit.objects._resource import Resource, guess_plural, status_class
 from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
+from controllerkit.objects._shape import Shape, layout_of, narrowed, parts_of, shape_of, tag_of
 from controllerkit.objects._struct import Struct, field
 from controllerkit.objects._unknown import item_origins, keep_unknown, overlay
 from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import first_document
+
+add_hooks()
 
 __all__ = [
     "ALL_NAMESPACES",
@@ -73,10 +78,12 @@ __all__ = [
     "ObjectMeta",
     "OwnerReference",
     "Quantity",
+    "Readiness",
     "Resource",
     "Scale",
     "Schema",
     "Selector",
+    "Shape",
     "Struct",
     "YamlError",
     "YamlNode",
@@ -104,16 +111,22 @@ __all__ = [
     "keep_unknown",
     "kind_info",
     "kind_of",
+    "layout_of",
     "load_yaml",
     "merge_patch",
     "metadata_of",
+    "narrowed",
     "origins_of",
     "overlay",
+    "parts_of",
     "read_at_most",
     "read_objects",
+    "readiness",
     "selected_value",
     "set_condition",
+    "shape_of",
     "status_class",
+    "tag_of",
     "to_dict",
     "to_json",
     "webhook_address",

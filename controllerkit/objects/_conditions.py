@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from controllerkit._masking import mask
 from controllerkit.objects._struct import Struct
 
 _MAX_MESSAGE = 32768
@@ -37,14 +38,15 @@ def set_condition(
     """Add or update one of `status.conditions`, on a struct or a dict. `None` means unknown.
 
     The transition time moves only when the value does, so repeating a call changes nothing.
-    A message is cut to the 32,768 bytes that Kubernetes allows.
+    A message is cut to the 32,768 bytes that Kubernetes allows, and the run's Secrets are masked.
     """
     text = "Unknown" if value is None else str(value)
     if text not in ("True", "False", "Unknown"):
         raise ValueError(f"a condition's value is True, False or None, not {value!r}")
     if not type or not reason:
         raise ValueError("a condition needs a type and a reason")
-    message = message.encode(errors="replace")[:_MAX_MESSAGE].decode(errors="ignore")
+    reason = reason if mask(reason) == reason else "Hidden"  # A reason can have no brackets.
+    message = mask(message).encode(errors="replace")[:_MAX_MESSAGE].decode(errors="ignore")
 
     if isinstance(status, dict):
         entries = status["conditions"] = status.get("conditions") or []
@@ -155,7 +157,9 @@ def _conditions_in(value: Any) -> list[Any]:
     elif isinstance(value, list):
         members = enumerate(value)
     else:
-        members = [(name, getattr(value, name)) for name in getattr(value, "attribute_map", ())]
+        cls = type(value)
+        names = getattr(cls, "attribute_map", None) or getattr(cls, "model_fields", ())
+        members = [(name, getattr(value, name)) for name in names]
     found = []
     for name, member in members:
         if name == "conditions" and isinstance(member, list):

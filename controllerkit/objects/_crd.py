@@ -4,14 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from controllerkit._text import suggestion
 from controllerkit.objects._encode import to_json
-from controllerkit.objects._openapi import Json, SchemaBuilder, Unfit
 from controllerkit.objects._resource import Declaration, Resource, declaration_of
-from controllerkit.objects._schema import Column, Scale
+from controllerkit.objects._schema import Column, Scale, Unfit
+
+Json = dict[str, Any]
 
 CONVERSION_PATH = "/convert"
 
+_MAX_BYTES = 1_500_000
 _MAX_SELECTABLE = 8
 _MAX_WARNING = 256
 _DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
@@ -34,7 +38,7 @@ def crd(
     field and the reason, for classes that cannot become a valid CRD.
 
     Empty collections and the results of a `default_factory` do not become defaults on the server. A
-    `list[Condition]` is keyed by `type`. Patterns and CEL rules are checked only by the server,
+    `list[Condition]` is keyed by `type`. Only the server compiles CEL rules and judges their cost,
     when the CRD is installed.
     """
     classes = list(dict.fromkeys(map(_checked, (cls, *others))))
@@ -48,6 +52,7 @@ def crd(
             versions.append(_version(each, storage=each is cls))
         except Unfit as error:
             raise TypeError(f"{each.__name__} cannot become a CRD: {error}") from None
+    _check_size(cls, versions)
     group = declared.gvk.group
     spec: Json = {"group": group, "scope": declared.scope, "names": names, "versions": versions}
     if conversion is not None:
@@ -117,7 +122,9 @@ def _checked(cls: type[Resource]) -> type[Resource]:
 
 def _check_same_schemas(classes: list[type[Resource]], versions: list[Json]) -> None:
     """Refuse differing schemas: with no webhook, the server would prune what a version lacks."""
-    shapes = [_without_descriptions(version["schema"]["openAPIV3Schema"]) for version in versions]
+    from controllerkit.objects.schema import without_descriptions
+
+    shapes = [without_descriptions(version["schema"]["openAPIV3Schema"]) for version in versions]
     for cls, shape in zip(classes, shapes, strict=True):
         if shape != shapes[0]:
             raise TypeError(
@@ -127,17 +134,18 @@ def _check_same_schemas(classes: list[type[Resource]], versions: list[Json]) -> 
             )
 
 
-def _without_descriptions(schema: Json) -> Json:
-    result = {key: value for key, value in schema.items() if key != "description"}
-    for key in result.keys() & {"items", "additionalProperties"}:
-        result[key] = _without_descriptions(result[key])
-    if "properties" in result:
-        result["properties"] = {
-            k: _without_descriptions(v) for k, v in result["properties"].items()
-        }
-    if "required" in result:
-        result["required"] = sorted(result["required"])
-    return result
+def _check_size(cls: type[Resource], versions: list[Json]) -> None:
+    """Drop the descriptions if etcd would not take them, since they change no behaviour."""
+    from controllerkit.objects.schema import without_descriptions
+
+    if len(msgspec.json.encode(versions)) > _MAX_BYTES:
+        for schema in (version["schema"] for version in versions):
+            schema["openAPIV3Schema"] = without_descriptions(schema["openAPIV3Schema"])
+        if (size := len(msgspec.json.encode(versions))) > _MAX_BYTES:
+            raise TypeError(
+                f"{cls.__name__} cannot become a CRD: its schemas take {size:,} bytes, and etcd "
+                "stores 1.5 MiB; use dict[str, Any] for a large part, such as a Pod template"
+            )
 
 
 def _merged_names(names: Json, more: Json) -> Json:
@@ -153,9 +161,12 @@ def _names(declared: Declaration) -> Json:
     group, version, kind = declared.gvk
     if "." not in group:
         raise Unfit(f'its group {group!r} needs a dot, as in api_version="example.com/v1"')
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+", group):
+        raise Unfit(f"its group {group!r} must be a domain name in lower case")
     for name in (
         version,
         kind.lower(),
+        f"{kind.lower()}list",
         declared.plural,
         *declared.short_names,
         *declared.categories,
@@ -178,8 +189,10 @@ def _names(declared: Declaration) -> Json:
 
 
 def _version(cls: type[Resource], *, storage: bool) -> Json:
+    from controllerkit.objects.schema import root_schema
+
     declared = declaration_of(cls)
-    schema = SchemaBuilder().root(cls, declared.schema)
+    schema = root_schema(cls, declared.schema)
     version: Json = {
         "name": declared.gvk.version,
         "served": declared.served,
@@ -233,6 +246,8 @@ def _schema_at(schema: Json, path: str, user: str) -> Json:
 
 
 def _column(column: Column, schema: Json) -> Json:
+    if not column.name:
+        raise Unfit(f"the column for {column.path} needs a name")
     if not column.path.startswith("."):
         raise Unfit(f'the path of column {column.name!r} must start with ".", as in .spec.image')
     inferred = _METADATA_TYPES.get(column.path, "string")

@@ -1,14 +1,16 @@
 """From JSON bytes to objects. An error names the field's path and never holds its value."""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 import msgspec
-import msgspec.inspect as types
 
-from controllerkit._text import printable
+from controllerkit._masking import note_secret
+from controllerkit._text import printable, suggestion
 from controllerkit.errors import DecodeError
 from controllerkit.objects._encode import to_dict
 from controllerkit.objects._inline import gatherer
@@ -17,29 +19,49 @@ from controllerkit.objects._kinds import Kind, gvk_of
 from controllerkit.objects._lineage import classes_of, note_classes
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
-from controllerkit.objects._models import is_model, read_model
+from controllerkit.objects._models import read_model
+from controllerkit.objects._pydantic import read_pydantic
 from controllerkit.objects._quantity import Quantity, stored_quantity
 from controllerkit.objects._resource import Resource
+from controllerkit.objects._shape import (
+    Shape,
+    holds_pydantic,
+    is_model,
+    is_pydantic,
+    layout_of,
+    narrowed,
+    own_structs,
+    parts_of,
+    shape_of,
+)
 from controllerkit.objects._stored import respelt
 from controllerkit.objects._struct import Struct
 
 T = TypeVar("T")
 
-_UNHASHABLE = re.compile(r"^unhashable type: '\w+'")
 _QUOTED_VALUE = re.compile(r"^(Invalid (?:enum )?value) .*?( - at `\$[^`]*`)?$", re.DOTALL)
-
-
-def _decode_custom(cls: type[Any], value: Any) -> Any:
-    if cls is not Quantity:
-        raise TypeError(f"{cls.__name__} is not a type that JSON can hold")
-    try:
-        return stored_quantity(value)
-    except (TypeError, ValueError):
-        raise ValueError("Expected a quantity") from None
+# A path inside a pydantic model, after which msgspec has put the path to the model.
+_TWO_PATHS = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`$")
+_MOST_UNKNOWN_KEYS = 5
 
 
 # A cluster uses few distinct quantities, and they are immutable.
-_decode_remembered = functools.lru_cache(maxsize=4096, typed=True)(_decode_custom)
+@functools.lru_cache(maxsize=4096, typed=True)
+def _decode_quantity(cls: type[Any], value: Any) -> Quantity:
+    if cls is not Quantity:
+        raise TypeError
+    return stored_quantity(value)
+
+
+def _decode_custom(cls: Any, value: Any) -> Any:
+    if is_pydantic(cls):
+        return read_pydantic(cls, value)
+    if cls is not Quantity:
+        raise TypeError(f"{cls.__name__} is unsupported: make it a Struct or a pydantic model")
+    try:
+        return _decode_quantity(cls, value)
+    except (TypeError, ValueError):
+        raise ValueError("Expected a quantity") from None
 
 
 def _failure(name: str, error: Exception) -> DecodeError:
@@ -47,18 +69,28 @@ def _failure(name: str, error: Exception) -> DecodeError:
         return DecodeError("the object is nested too deeply to decode")
     if isinstance(error, UnicodeError):
         return DecodeError("the object is not valid UTF-8")
-    reason = _QUOTED_VALUE.sub(r"\1\2", str(error))
-    reason = _UNHASHABLE.sub("Expected a quantity", reason)
+    reason = _TWO_PATHS.sub(r" - at `$\2\1`", _QUOTED_VALUE.sub(r"\1\2", str(error)))
     return DecodeError(f"the object does not fit {name}: {reason}")
 
 
-def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
+def _may_hold_pydantic(cls: type[Any]) -> bool:
+    return "pydantic" in sys.modules and (
+        is_pydantic(cls)
+        or any(
+            holds_pydantic(member.shape)
+            for layout in own_structs(cls).values()
+            for member in layout.members.values()
+        )
+    )
+
+
+def _class_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
     try:
-        fast = msgspec.json.Decoder(cls, dec_hook=_decode_remembered).decode
+        careful = fast = msgspec.json.Decoder(cls, dec_hook=_decode_custom).decode
+        if not _may_hold_pydantic(cls):  # Then a known quantity costs no call into Python.
+            fast = msgspec.json.Decoder(cls, dec_hook=_decode_quantity).decode
     except (TypeError, NameError) as error:
         raise TypeError(f"{cls.__name__} has a field that cannot be read: {error}") from None
-    shape = functools.cache(lambda: types.type_info(cls))
-
     gather = gatherer(cls)
 
     def decode(data: bytes) -> Any:
@@ -69,7 +101,8 @@ def _struct_decoder(cls: type[Any]) -> Callable[[bytes], Any]:
             try:
                 return fast(data)
             except msgspec.ValidationError:
-                return fast(msgspec.json.encode(respelt(msgspec.json.decode(data), shape())))
+                pass  # Not handled here, since its text may hold the value.
+            return careful(msgspec.json.encode(respelt(msgspec.json.decode(data), shape_of(cls))))
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise _failure(cls.__name__, error) from None
 
@@ -81,9 +114,17 @@ _parse_dict = msgspec.json.Decoder(dict).decode
 
 def _decode_dict(data: bytes) -> Any:
     try:
-        return _parse_dict(data)
+        parsed = _parse_dict(data)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise _failure("a dict", error) from None
+    if parsed.get("kind") == "Secret":
+        note_secret(bytes(data))
+    return parsed
+
+
+def _decode_secret(decode: Callable[[bytes], Any], data: bytes) -> Any:
+    note_secret(bytes(data))
+    return decode(data)
 
 
 def _decode_model(cls: type[Any], data: bytes) -> Any:
@@ -98,9 +139,12 @@ def decoder(kind: Kind) -> Callable[[bytes], Any]:
     """The function that reads this kind's JSON, or raises `DecodeError`.
 
     It gives an instance for a class (any `Struct` will do), and a dict for a GVK or a string.
+    Every read passes here, so this is where a run learns which Secrets to mask.
     """
-    if isinstance(kind, type) and issubclass(kind, Struct):
-        return _struct_decoder(kind)
+    if isinstance(kind, type) and (issubclass(kind, Struct) or is_pydantic(kind)):
+        decode = _class_decoder(kind)
+        is_secret = issubclass(kind, Resource) and getattr(kind, "kind", None) == "Secret"
+        return functools.partial(_decode_secret, decode) if is_secret else decode
     if isinstance(kind, type) and is_model(kind):
         return functools.partial(_decode_model, kind)
     gvk_of(kind)
@@ -108,13 +152,17 @@ def decoder(kind: Kind) -> Callable[[bytes], Any]:
 
 
 @overload
-def from_dict(kind: type[T], data: Mapping[str, Any]) -> T: ...
+def from_dict(kind: type[T], data: Mapping[str, Any], *, strict: bool = True) -> T: ...
 @overload
-def from_dict(kind: GVK | str, data: Mapping[str, Any]) -> dict[str, Any]: ...
-def from_dict(kind: Kind, data: Mapping[str, Any]) -> Any:
+def from_dict(
+    kind: GVK | str, data: Mapping[str, Any], *, strict: bool = True
+) -> dict[str, Any]: ...
+def from_dict(kind: Kind, data: Mapping[str, Any], *, strict: bool = True) -> Any:
     """The inverse of `to_dict`: an instance of a `Resource`, another `Struct` or a model.
 
-    Raises `DecodeError` if the data does not fit, or names another kind or version.
+    Raises `DecodeError` if the data does not fit, or names another kind or version. A key that
+    the class lacks, at any depth, is an error too. It is dropped instead with `strict=False`, and
+    in an object with a `metadata.uid`, which comes from a server that may know newer fields.
     """
     if not isinstance(data, Mapping):
         raise TypeError(f"expected a dict, not {type(data).__name__}")
@@ -126,9 +174,37 @@ def from_dict(kind: Kind, data: Mapping[str, Any]) -> Any:
     for field, wanted in (("kind", gvk.kind), ("apiVersion", gvk.api_version)) if gvk else ():
         if (found := data.get(field) or wanted) != wanted:
             raise DecodeError(printable(f'the object is no {gvk}: its {field} is "{found}"'))
-    obj = decode(msgspec.json.encode(to_dict(data)))
+    plain = to_dict(data)
+    if strict and isinstance(kind, type):
+        _refuse_unknown_keys(kind, plain)
+    obj = decode(msgspec.json.encode(plain))
     note_classes(obj, classes_of(data))
     return obj
+
+
+def _refuse_unknown_keys(cls: type[Any], data: dict[str, Any]) -> None:
+    found = list(itertools.islice(_unknown_keys(data, shape_of(cls), "$"), _MOST_UNKNOWN_KEYS))
+    if found:
+        reasons = f"{', and '.join(found)} (strict=False drops unknown keys)"
+        raise DecodeError(printable(f"the object does not fit {cls.__name__}: {reasons}"))
+
+
+def _unknown_keys(value: Any, shape: Shape, path: str) -> Iterator[str]:
+    shape = narrowed(shape, value)
+    if shape.form == "object" and isinstance(value, dict):
+        layout = layout_of(shape.type)
+        metadata = value if shape.type is ObjectMeta else value.get("metadata")
+        # The uid in a template's metadata says nothing of who wrote the template.
+        if path == "$" and isinstance(metadata, dict) and metadata.get("uid"):
+            return
+        for key in () if layout.is_open else value:
+            if key not in layout.members and key not in layout.implied:
+                hint = suggestion(key, [*layout.members, *layout.implied])
+                yield f"Unknown key - at `{path}.{key}`{hint}"
+    for key, part in parts_of(value, shape):
+        if part.form != "leaf":
+            step = f"[{key}]" if isinstance(key, int) else f".{key}"
+            yield from _unknown_keys(value[key], part, path + step)
 
 
 def metadata_of(obj: Any) -> ObjectMeta:

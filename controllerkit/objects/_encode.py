@@ -14,10 +14,12 @@ from controllerkit.objects._keys import not_an_object
 from controllerkit.objects._lineage import note_classes
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
-from controllerkit.objects._models import is_model, model_gvk
+from controllerkit.objects._models import model_gvk
+from controllerkit.objects._pydantic import write_pydantic
 from controllerkit.objects._quantity import Quantity
 from controllerkit.objects._resource import Resource, declaration_of
 from controllerkit.objects._schema import MICROSECONDS
+from controllerkit.objects._shape import is_model, is_pydantic
 from controllerkit.objects._struct import INLINE, Struct
 
 _PLAIN = frozenset({str, int, bool, type(None)})
@@ -44,8 +46,8 @@ def _has_microseconds(annotation: Any) -> bool:
 class _Layout(msgspec.Struct, frozen=True):
     """What writing needs to know of a struct's class."""
 
-    # `apiVersion` and `kind`, if it is a kind.
-    start: dict[str, str]
+    # `apiVersion` and `kind`, if it is a kind, and its tag.
+    start: dict[str, Any]
     wire_names: tuple[str, ...]
     is_metadata: bool
 
@@ -54,6 +56,8 @@ class _Layout(msgspec.Struct, frozen=True):
 def _layout(cls: Any) -> _Layout:
     is_kind = issubclass(cls, Resource) and cls.__declaration__ is not None
     start = {"apiVersion": cls.api_version, "kind": cls.kind} if is_kind else {}
+    if (config := cls.__struct_config__).tag is not None:
+        start[config.tag_field] = config.tag
     return _Layout(start, cls.__struct_encode_fields__, issubclass(cls, ObjectMeta))
 
 
@@ -138,13 +142,17 @@ def to_json(value: Any) -> Any:
         return sorted(map(to_json, value), key=msgspec.json.encode)
     if is_model(type(value)):
         return _model(value)
+    if is_pydantic(type(value)):
+        return write_pydantic(value, to_json)
     return msgspec.to_builtins(value)
 
 
 def to_dict(obj: Any) -> dict[str, Any]:
     """A fresh dict in wire names, from a `Resource` or other `Struct`, a model or a dict."""
     is_struct = isinstance(obj, Struct)
-    if not is_struct and not isinstance(obj, Mapping) and not is_model(type(obj)):
+    if not is_struct and not (
+        isinstance(obj, Mapping) or is_model(type(obj)) or is_pydantic(type(obj))
+    ):
         raise not_an_object(obj, "Struct")
     try:
         result: dict[str, Any] = _struct(obj) if is_struct else to_json(obj)

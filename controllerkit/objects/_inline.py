@@ -4,12 +4,17 @@ msgspec drops undeclared members, so they are first gathered under the inline fi
 name. Only the parts of an object that lead to such a class are visited.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import msgspec.inspect as types
-
-from controllerkit.objects._resource import Resource
+from controllerkit.objects._shape import (
+    Layout,
+    Shape,
+    classes_in,
+    narrowed,
+    own_structs,
+    shape_of,
+)
 from controllerkit.objects._struct import INLINE, WITH_INLINE_FIELD
 
 
@@ -17,78 +22,42 @@ def gatherer(cls: type[Any]) -> Callable[[Any], None] | None:
     """A function that edits the decoded JSON of `cls` in place; `None` without inline fields."""
     if not WITH_INLINE_FIELD:
         return None
-    root = types.type_info(cls)
-    structs = _reachable(root)
+    structs = own_structs(cls)
     declared = {
-        each: {field.encode_name for field in struct.fields} - {INLINE}
-        | ({"apiVersion", "kind"} if issubclass(each, Resource) else set())
-        for each, struct in structs.items()
-        if each in WITH_INLINE_FIELD
+        each: layout.implied.union(layout.members)
+        for each, layout in structs.items()
+        if layout.is_open
     }
     if not declared:
         return None
-    routes = _routes(structs, set(declared))
+    routes, root = _routes(structs, set(declared)), shape_of(cls)
 
-    def gather(value: Any, expected: types.Type) -> None:
-        if isinstance(expected, types.Metadata):
-            gather(value, expected.type)
-        elif isinstance(expected, types.UnionType):
-            for member in expected.types:
-                gather(value, member)
-        elif isinstance(expected, types.CollectionType) and isinstance(value, list):
-            for item in value:
-                gather(item, expected.item_type)
-        elif isinstance(expected, types.DictType) and isinstance(value, dict):
-            for item in value.values():
-                gather(item, expected.value_type)
-        elif isinstance(expected, types.StructType) and isinstance(value, dict):
-            if (known := declared.get(expected.cls)) is not None:
+    def gather(value: Any, shape: Shape) -> None:
+        shape = narrowed(shape, value)
+        if shape.form == "object" and isinstance(value, dict):
+            if (known := declared.get(shape.type)) is not None:
                 value[INLINE] = {name: value.pop(name) for name in list(value) if name not in known}
-            for field in routes[expected.cls]:
-                gather(value.get(field.encode_name), field.type)
+            for wire, part in routes.get(shape.type, ()):
+                gather(value.get(wire), part)
+        elif shape.parts and isinstance(value, list | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                gather(item, shape.parts[-1])
 
     return lambda value: gather(value, root)
 
 
-def _structs_in(expected: types.Type) -> Iterator[types.StructType]:
-    """The structs that a value of this type can be, or hold in lists and dicts."""
-    if isinstance(expected, types.StructType):
-        yield expected
-    elif isinstance(expected, types.Metadata):
-        yield from _structs_in(expected.type)
-    elif isinstance(expected, types.UnionType):
-        for member in expected.types:
-            yield from _structs_in(member)
-    elif isinstance(expected, types.CollectionType):
-        yield from _structs_in(expected.item_type)
-    elif isinstance(expected, types.DictType):
-        yield from _structs_in(expected.value_type)
-
-
-def _reachable(root: types.Type) -> dict[type, types.StructType]:
-    found: dict[type, types.StructType] = {}
-    pending = list(_structs_in(root))
-    while pending:
-        if (struct := pending.pop()).cls not in found:
-            found[struct.cls] = struct
-            pending += (each for field in struct.fields for each in _structs_in(field.type))
-    return found
-
-
-def _routes(
-    structs: dict[type, types.StructType], goals: set[type]
-) -> dict[type, list[types.Field]]:
-    """Each struct's fields through which one of `goals` is reached."""
+def _routes(structs: dict[Any, Layout], goals: set[Any]) -> dict[Any, list[tuple[str, Shape]]]:
+    """Each struct's members through which one of `goals` is reached."""
     while True:
         routes = {
             cls: [
-                field
-                for field in struct.fields
-                if any(each.cls in goals for each in _structs_in(field.type))
+                (wire, member.shape)
+                for wire, member in layout.members.items()
+                if not goals.isdisjoint(classes_in(member.shape))
             ]
-            for cls, struct in structs.items()
+            for cls, layout in structs.items()
         }
-        nearer = {cls for cls, fields in routes.items() if fields}
+        nearer = {cls for cls, members in routes.items() if members}
         if nearer <= goals:
             return routes
         goals = goals | nearer

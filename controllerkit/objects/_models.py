@@ -11,6 +11,8 @@ from typing import Any
 from controllerkit.errors import DecodeError
 from controllerkit.objects._keys import GVK
 from controllerkit.objects._memo import per_class
+from controllerkit.objects._shape import Shape, layout_of
+from controllerkit.objects._shape import is_model as is_model
 from controllerkit.objects._stored import stored_time
 
 _VERSIONED = re.compile(r"([A-Za-z]*?)(V\d+(?:(?:alpha|beta)\d+)?)(\w+)")
@@ -22,7 +24,6 @@ _SUBRESOURCE_KINDS = (
     GVK("policy", "v1", "Eviction"),
     GVK("authentication.k8s.io", "v1", "TokenRequest"),
 )
-_SCALARS: dict[str, Any] = {"str": str, "int": int, "float": (int, float), "bool": bool}
 
 _Reader = Callable[[Any], Any]
 
@@ -31,11 +32,6 @@ class _Misfit(Exception):
     """Gathers the path of a wrong value on its way up."""
 
     path = ""
-
-
-def is_model(cls: type[Any]) -> bool:
-    """Whether the OpenAPI generator made this class."""
-    return hasattr(cls, "openapi_types") and hasattr(cls, "attribute_map")
 
 
 class _PathRecorder:
@@ -123,30 +119,29 @@ def _read_time(value: Any) -> datetime:
         raise _Misfit("Invalid RFC3339 encoded datetime") from None
 
 
-@functools.cache
-def _reader(spelling: str) -> _Reader:
-    """The reader for a type as `openapi_types` spells it."""
-    if spelling.startswith("list["):
-        item = _reader(spelling[5:-1])
+def _reader(shape: Shape) -> _Reader:
+    if shape.form == "list":
+        item = _reader(shape.parts[0])
         return lambda value: [
             _read_at(f"[{index}]", item, each)
             for index, each in enumerate(_expect(value, list, "array"))
         ]
-    if spelling.startswith("dict"):
-        item = _reader(spelling[5:-1].partition(",")[2].strip())
+    if shape.form == "map":
+        item = _reader(shape.parts[1])
         return lambda value: {
             key: _read_at("[...]", item, each)
             for key, each in _expect(value, dict, "object").items()
         }
-    if spelling in _SCALARS:
-        return lambda value: _expect(value, _SCALARS[spelling], spelling)
-    if spelling == "datetime":
+    cls = shape.type
+    if shape.form == "object":
+        # Looked up on each call, since models refer to themselves.
+        return lambda value: _model_reader(cls)(value)
+    if cls is datetime:
         return _read_time
-    cls = getattr(importlib.import_module("kubernetes_asyncio.client.models"), spelling, None)
-    if cls is None:
+    if shape.form == "any":
         return lambda value: value
-    # Looked up on each call, since models refer to themselves.
-    return lambda value: _model_reader(cls)(value)
+    expected, name = (int, float) if cls is float else cls, cls.__name__
+    return lambda value: _expect(value, expected, name)
 
 
 @functools.cache
@@ -161,8 +156,8 @@ def _configuration() -> Any:
 @per_class
 def _model_reader(cls: type[Any]) -> _Reader:
     fields = {
-        wire: (name, f".{wire}", _reader(cls.openapi_types[name]))
-        for name, wire in cls.attribute_map.items()
+        wire: (member.name, f".{wire}", _reader(member.shape))
+        for wire, member in layout_of(cls).members.items()
     }
 
     def read(data: Any) -> Any:

@@ -1,14 +1,13 @@
 """`Resource`: a class that says which kind it is. A wrong keyword fails the class statement."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, get_args
-
-import msgspec
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from controllerkit.objects._keys import GVK
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._schema import Column, Scale, Schema
+from controllerkit.objects._shape import layout_of
 from controllerkit.objects._struct import Struct, field
 
 
@@ -134,9 +133,6 @@ def declaration_of(cls: type[Resource]) -> Declaration:
 @per_class
 def status_class(cls: Any) -> type[Struct] | None:
     """The `Struct` that a kind's `status` holds, if it is one."""
-    for each in msgspec.structs.fields(cls):
-        if each.name == "status":
-            for choice in (each.type, *get_args(each.type)):
-                if isinstance(choice, type) and Struct in choice.__mro__:
-                    return choice
-    return None
+    status = layout_of(cls).members.get("status")
+    found = status.shape.type if status else None
+    return found if isinstance(found, type) and issubclass(found, Struct) else None

@@ -6,6 +6,10 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, TypeAlias
 
 
+class Unfit(Exception):
+    """Why a class has no valid CRD."""
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Schema:
     """Constraints for the CRD, as in `Annotated[int, Schema(minimum=0)]`.
@@ -43,6 +47,10 @@ class Schema:
         for name in ("enum", "list_map_keys", "rules"):
             if isinstance(getattr(self, name), str | Mapping):
                 raise TypeError(f"Schema({name}=...) takes a list")
+        if self.list_type not in (None, "atomic", "set", "map"):
+            raise ValueError('Schema(list_type=...) is "atomic", "set" or "map"')
+        if self.map_type not in (None, "atomic", "granular"):
+            raise ValueError('Schema(map_type=...) is "atomic" or "granular"')
 
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)

@@ -6,11 +6,13 @@ schema would let through is left as it is, and fails then.
 """
 
 import contextlib
+import math
 import re
-from datetime import UTC, datetime, timedelta
+import uuid
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
-import msgspec.inspect as types
+from controllerkit.objects._shape import Shape, is_number, layout_of, narrowed, parts_of
 
 # The server takes any character before the fraction, any two digits in an offset, and ignores
 # whatever follows a second "T".
@@ -18,6 +20,7 @@ _TIME = re.compile(
     r"(\d{4})-(\d\d)-(\d\d)T(\d\d):(\d\d):(\d\d)(?:[^T\n](\d+))?(?:Z|([+-])(\d\d):(\d\d))(?:T.*)?",
     re.ASCII | re.IGNORECASE | re.DOTALL,
 )
+_SLACK = 2e-9  # The server takes a number this near to a whole one for an integer.
 _CALENDAR_CYCLE = 400  # After this many years, the leap days repeat.
 
 
@@ -39,47 +42,38 @@ def stored_time(text: str) -> datetime:
     return (datetime.max if year > 1 else datetime.min).replace(tzinfo=UTC)
 
 
-def respelt(value: Any, expected: types.Type) -> Any:
-    """Decoded JSON as msgspec reads it for this type. Dicts and lists are changed in place."""
-    if isinstance(expected, types.Metadata):
-        return respelt(value, expected.type)
-    if isinstance(expected, types.UnionType):
-        for member in expected.types:
-            value = respelt(value, member)
-    elif isinstance(expected, types.StructType) and isinstance(value, dict):
-        for field in expected.fields:
-            if value.get(field.encode_name) is not None:
-                value[field.encode_name] = respelt(value[field.encode_name], field.type)
-            elif not field.required and not _takes_null(field.type):
-                value.pop(field.encode_name, None)  # Go writes an empty list as `null`.
-    elif isinstance(expected, types.CollectionType) and isinstance(value, list):
-        value[:] = (respelt(item, expected.item_type) for item in value)
-    elif isinstance(expected, types.DictType) and isinstance(value, dict):
-        for key, item in value.items():
-            value[key] = respelt(item, expected.value_type)
-    elif isinstance(expected, types.IntType) and isinstance(value, float) and value.is_integer():
-        return int(value)
-    elif isinstance(value, str):
-        return _respelt_text(value, expected)
-    return value
+def respelt(value: Any, shape: Shape) -> Any:
+    """Decoded JSON as its class reads it. Dicts and lists are changed in place."""
+    shape = narrowed(shape, value)
+    for key, part in parts_of(value, shape):
+        if value[key] is not None:
+            value[key] = respelt(value[key], part)
+        elif part.nullable:
+            continue
+        elif shape.form != "object":
+            value[key] = _nil(part)
+        elif not layout_of(shape.type).members[key].required:
+            del value[key]  # Go writes an empty list as `null`.
+    if shape.form != "leaf":
+        return value
+    if isinstance(value, float) and is_number(shape) and shape.type is not float:
+        return round(value) if math.isclose(value, round(value), rel_tol=_SLACK) else value
+    return _respelt_text(value, shape) if isinstance(value, str) else value
 
 
-def _respelt_text(text: str, expected: types.Type) -> str:
-    if isinstance(expected, types.DateTimeType):
+def _nil(shape: Shape) -> Any:
+    """What Go means by a null in a list or a map, where it writes one for a nil slice or map."""
+    return "" if shape.type is bytes else {"list": [], "map": {}}.get(shape.form)
+
+
+def _respelt_text(text: str, shape: Shape) -> str:
+    if shape.type is datetime:
         with contextlib.suppress(ValueError):
             return stored_time(text).isoformat()
-    elif isinstance(expected, types.DateType) and re.fullmatch(r"0000-\d\d-\d\d", text):
+    elif shape.type is date and re.fullmatch(r"0000-\d\d-\d\d", text):
         return "0001-01-01"
-    elif isinstance(expected, types.UUIDType):
+    elif shape.type is uuid.UUID:
         return text.replace("-", "")  # The server lets each hyphen be left out.
-    elif isinstance(expected, types.BytesType):
+    elif shape.type is bytes and not shape.in_pydantic:
         return text.replace("\r", "").replace("\n", "")
     return text
-
-
-def _takes_null(expected: types.Type) -> bool:
-    if isinstance(expected, types.Metadata):
-        return _takes_null(expected.type)
-    if isinstance(expected, types.UnionType):
-        return expected.includes_none
-    return isinstance(expected, types.AnyType | types.NoneType)

@@ -12,7 +12,10 @@ from controllerkit._text import suggestion
 
 T = TypeVar("T")
 
-_MSGSPEC_KEYWORDS = ("frozen", "eq", "order", "rename", "weakref", "dict", "gc", "cache_hash")
+_MSGSPEC_KEYWORDS = (
+    *("frozen", "eq", "order", "rename", "weakref", "dict", "gc", "cache_hash"),
+    *("tag", "tag_field"),
+)
 
 # The wire name under which msgspec sees an inline field. It never reaches the server.
 INLINE = "<inline>"
@@ -142,7 +145,9 @@ if TYPE_CHECKING:
         __keywords__: ClassVar[tuple[str, ...]]
         __hidden__: ClassVar[frozenset[str]]
 
-        def __init_subclass__(cls) -> None: ...
+        def __init_subclass__(
+            cls, *, tag: bool | str | int = ..., tag_field: str = ..., frozen: bool = ...
+        ) -> None: ...
 
 else:
 
@@ -159,6 +164,9 @@ class Struct(_Base):
 
     A JSON `null` reads as the field's default, unless the field takes `None`. A `datetime` is
     written in UTC, and a stored time outside the years 1 to 9999 reads as the nearest one inside.
+
+    The class keyword `tag` makes it a variant of a union. The tag is written in the key
+    `tag_field`, which is `"type"` by default.
     """
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:

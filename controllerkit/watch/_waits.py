@@ -6,12 +6,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar, overload
 
+from controllerkit._calls import must_await
 from controllerkit._tasks import call, deadline
 from controllerkit._text import printable
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, WaitTimeout
-from controllerkit.kinds import Readiness, readiness
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, kind_of, metadata_of, to_dict
+from controllerkit.objects import (
+    GVK,
+    Key,
+    Kind,
+    ListOptions,
+    Readiness,
+    as_key,
+    kind_of,
+    metadata_of,
+    readiness,
+    to_dict,
+)
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._entry import Entry
 from controllerkit.watch._options import CacheOptions
@@ -130,6 +141,7 @@ async def until(
 ) -> dict[str, Any]: ...
 
 
+@must_await
 async def until(
     client: Client,
     kind: Kind,
@@ -156,6 +168,7 @@ def _following_to_its_end(client: Client, obj: Any) -> tuple[_Following, Key]:
     return _Following(client, kind_of(obj), key, _DELETED, obj), key
 
 
+@must_await
 async def until_deleted(
     client: Client,
     obj: T,
@@ -181,6 +194,7 @@ async def until_deleted(
     return last
 
 
+@must_await
 async def delete_and_wait(
     client: Client,
     obj: T,

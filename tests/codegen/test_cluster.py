@@ -57,7 +57,7 @@ async def test_built_in_kinds_are_what_the_generator_makes(
         return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*.py")}
 
     shipped = files(KINDS)
-    del shipped["__init__.py"], shipped["_lookup.py"], shipped["_readiness.py"]
+    del shipped["__init__.py"], shipped["_lookup.py"]
     assert files(tmp_path) == shipped
 
 

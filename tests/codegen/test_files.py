@@ -215,8 +215,8 @@ def test_text_from_a_crd_never_becomes_code(load):
         field = {"type": "string", "description": text, "enum": [text], "pattern": text}
         source = generated(crd_with({"a": field}, description=text))
         assert all(each.isprintable() for each in source.split("\n"))
-        schema = ck.crd(load(source).Thing)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
-        assert schema["properties"]["a"]["enum"] == [text]
+        [schema] = ck.layout_of(load(source).Thing).members["a"].shape.extras
+        assert (schema.enum, schema.pattern) == ([text], text)
         return [type(node) for node in ast.walk(ast.parse(source))]
 
     plain = shape("plain")

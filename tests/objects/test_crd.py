@@ -3,11 +3,13 @@ import json
 import subprocess
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
+from uuid import UUID
 
 import pytest
+from msgspec import Meta
 
 import controllerkit.objects as ck
-from controllerkit.errors import Invalid
+from controllerkit.errors import DecodeError, Invalid
 from controllerkit.kinds.core.v1 import PodTemplateSpec
 from controllerkit.testing import install
 
@@ -150,6 +152,18 @@ class Holder(ck.Struct):
     port: int | None = None
 
 
+class Plain:
+    pass
+
+
+class Named(ck.Struct, tag=True):
+    id: str
+
+
+class Numbered(ck.Struct, tag=True):
+    id: int
+
+
 def kind_with(annotation, default=..., **keywords):
     namespace = {"__annotations__": {"item": annotation}, "__module__": __name__}
     spec = type(ck.Struct)(
@@ -175,6 +189,36 @@ def kind_with(annotation, default=..., **keywords):
         (Annotated[str, ck.Schema(minimum=1)], ..., ": Schema.minimum.* does not apply"),
         (Annotated[list[Port], ck.Schema(list_type="map")], ..., ": .* go together"),
         (Annotated[list[Holder], ck.Schema(list_map_keys=["port"])], ..., ": .* must be required"),
+        (Plain, ..., ": Plain has no schema, so it is unsupported"),
+        (dict[str, list[Plain]], ..., r"\[\]\[\]: Plain has no schema"),
+        (Port | Holder, ..., ": a CRD has no union"),
+        (Named | Numbered, ..., r"\.id: the variants of a union differ here in their type"),
+        (Tier | Literal["tin"], ..., ": msgspec cannot read it"),
+        (set[Port], ..., ": a set cannot hold every Port"),
+        (set[Any], ..., ": a set cannot hold"),
+        (dict[UUID, str], ..., ": the server cannot check the keys"),
+        (Annotated[float, Meta(multiple_of=0.1)], ..., ": the server rounds"),
+        (Annotated[datetime, Meta(tz=False)], ..., ": the server stores only times with a zone"),
+        (Annotated[str, Meta(pattern="^(?!x)")], ..., r": .* RE2 .* it has no \(\?!"),
+        (Annotated[str, Meta(pattern=r"(a)\1")], ..., r": .* RE2 .* it has no \\1"),
+        (Annotated[str, ck.Schema(pattern="a{1001}")], ..., ": .* more than 1000 times"),
+        (Annotated[str, ck.Schema(pattern="*.yaml")], ..., ": .* nothing to repeat"),
+        (Annotated[str, ck.Schema(pattern="(a")], ..., ": .* do not match"),
+        (Annotated[str, ck.Schema(pattern="^a$")], "", ": the default '' does not match"),
+        (Annotated[str, Meta(pattern=r"^\S+$")], "", ": the default '' does not match"),
+        (Annotated[str, ck.Schema(format="email")], "", ": the default '' is not of format"),
+        (Annotated[int, Meta(gt=0)], 0, ": the default 0 is at the exclusive minimum"),
+        (Annotated[int, ck.Schema(default="a")] | None, None, ": the default 'a' is not of type"),
+        (Spec, Spec(image="a", replicas=10), ": the default .* has a replicas that is above"),
+        (datetime, datetime.min, ": its default cannot be written"),
+        (Annotated[list[Port], ck.Schema(list_type="set")], ..., ": .* in list_map_keys"),
+        (Annotated[list[int | None], ck.Schema(list_type="set")], ..., ": .* cannot be None"),
+        (Annotated[Any, ck.Schema(list_type="set")], ..., ": .* does not apply to type Any"),
+        (Annotated[Port, ck.Schema(embedded_resource=True)], ..., ": .* needs the field apiV"),
+        (Annotated[Any, ck.Schema(rules=["true"])], ..., ": a rule cannot see"),
+        (Annotated[Port, ck.Schema(rules=["self.nam != ''"])], ..., ': .* did you mean "name"'),
+        (Annotated[int, ck.Schema(rules=[{"rule": "true", "mesage": ""}])], ..., ": .* unknown"),
+        (list[Annotated[int, ck.Schema(rules=["self == oldSelf"])]], ..., ": .* oldSelf only if"),
     ],
 )
 def test_field_without_a_valid_schema_is_named_with_the_reason(annotation, default, cause):
@@ -186,6 +230,8 @@ def test_field_without_a_valid_schema_is_named_with_the_reason(annotation, defau
     ("keywords", "cause"),
     [
         ({"api_version": "apps/v1"}, "needs a dot"),
+        ({"schema": ck.Schema(default={})}, "no default"),
+        ({"columns": [ck.Column("", ".spec.item")]}, "needs a name"),
         ({"plural": "Things"}, "lower-case"),
         ({"columns": [ck.Column("A", ".spec.itme")]}, 'did you mean "item"'),
         ({"columns": [ck.Column("A", "spec.item")]}, "must start with"),
@@ -195,3 +241,16 @@ def test_field_without_a_valid_schema_is_named_with_the_reason(annotation, defau
 def test_keyword_that_the_server_would_refuse_or_ignore_is_named(keywords, cause):
     with pytest.raises(TypeError, match=cause):
         ck.crd(kind_with(str, **keywords))
+
+
+@pytest.mark.parametrize("value", [{"a": 1}, "a"])
+def test_reading_a_plain_class_names_it_and_the_field(value):
+    with pytest.raises(DecodeError, match=r"Plain is unsupported.* at `\$.spec.item`"):
+        ck.from_dict(kind_with(Plain), {"spec": {"item": value}})
+
+
+def test_descriptions_give_way_when_etcd_would_not_store_them():
+    long = "a" * 2**21
+    assert len(json.dumps(ck.crd(kind_with(Annotated[str, ck.Schema(description=long)])))) < 1000
+    with pytest.raises(TypeError, match="etcd stores"):
+        ck.crd(kind_with(str, long))

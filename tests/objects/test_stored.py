@@ -7,6 +7,8 @@ import pytest
 
 import controllerkit.objects as ck
 from controllerkit.errors import DecodeError, Invalid
+from controllerkit.kinds.certificates.v1 import CertificateSigningRequestSpec
+from controllerkit.kinds.policy.v1 import PodDisruptionBudget
 from controllerkit.testing import install
 
 NUMBER = r"(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))"
@@ -53,6 +55,7 @@ STORED = [
     ("id", "00000000-000000000000-00000000000A", uuid.UUID(int=10)),
     ("data", "aGl=", b"hi"),
     ("count", 3.0, 3),
+    ("count", 3.000000001, 3),
     ("port", 8e3, 8000),
     ("size", "2e3.0", 2000),
     ("size", "0e99999999999999999999", 0),
@@ -86,6 +89,18 @@ async def test_what_the_server_refuses_is_not_guessed_at(kube_client):
             await kube_client.create({**body, "spec": spec})
         with pytest.raises(DecodeError, match=rf"\$\.spec\.{next(iter(spec))}"):
             ck.decoder(Odd)(ck.encode({"spec": spec}))
+
+
+async def test_go_s_zero_time_reads_as_none(kube_client):
+    await kube_client.create(PodDisruptionBudget(metadata=ck.ObjectMeta(name="a")))
+    status = {"status": {"disruptedPods": {"web": "0001-01-01T00:00:00Z"}}}
+    stored = await kube_client.patch(PodDisruptionBudget, "a", status, subresource="status")
+    assert stored.status.disrupted_pods == {"web": None}
+    assert ck.to_dict(stored)["status"]["disruptedPods"] == {"web": None}
+
+
+def test_go_s_nil_slice_in_a_map_reads_as_empty():
+    assert ck.decoder(CertificateSigningRequestSpec)(b'{"extra": {"a": null}}').extra == {"a": []}
 
 
 async def test_free_fields_can_be_read_set_removed_and_copied(kube_client):

@@ -38,7 +38,7 @@ class PodDisruptionBudgetStatus(ck.Struct):
     conditions: list[ck.Condition] | None = None
     current_healthy: int | None = None
     desired_healthy: int | None = None
-    disrupted_pods: dict[str, datetime] | None = None
+    disrupted_pods: dict[str, datetime | None] | None = None
     disruptions_allowed: int | None = None
     expected_pods: int | None = None
     observed_generation: int | None = None

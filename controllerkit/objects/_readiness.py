@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from controllerkit.kinds._lookup import lookup
-from controllerkit.objects import Resource, gvk_of, kind_of, status_class
+from controllerkit.objects._kinds import gvk_of, kind_of
+from controllerkit.objects._resource import Resource
+from controllerkit.objects._shape import layout_of, shape_of
 
 
 @dataclass(frozen=True)
@@ -276,12 +277,12 @@ _ALWAYS_OBSERVED = (_deployment, _stateful_set, _daemon_set, _replica_set)
 
 def _expects_status(obj: Any) -> bool:
     """Whether the class of a custom resource says that a controller will report on it."""
-    if not isinstance(obj, Resource) or lookup(type(obj)) is not None:
+    if not isinstance(obj, Resource) or type(obj).__module__.startswith("controllerkit.kinds."):
         return False
-    cls = status_class(type(obj))
-    return cls is not None and not {"conditions", "observedGeneration"}.isdisjoint(
-        cls.__struct_encode_fields__
-    )
+    status = layout_of(type(obj)).members.get("status")
+    if status is None or status.shape.form != "object":
+        return False
+    return not {"conditions", "observedGeneration"}.isdisjoint(layout_of(status.shape.type).members)
 
 
 def _waiting(reason: str, message: str) -> Readiness:
@@ -362,4 +363,5 @@ def _get(value: Any, name: str) -> Any:
 def _attributes(cls: Any) -> dict[str, str]:
     if hasattr(cls, "__struct_encode_fields__"):
         return dict(zip(cls.__struct_encode_fields__, cls.__struct_fields__, strict=True))
-    return {wire: name for name, wire in getattr(cls, "attribute_map", {}).items()}
+    members = layout_of(cls).members if shape_of(cls).form == "object" else {}
+    return {wire: member.name for wire, member in members.items()}
