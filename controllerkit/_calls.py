@@ -175,6 +175,10 @@ async def _block() -> None:
     """Stands for a block among the calls. It counts as not started until it is closed."""
 
 
+def is_our_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
+
+
 def _is_unstarted(coroutine: Any) -> bool:
     return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
 
@@ -185,7 +189,7 @@ def _is_of_context(coroutine: Any) -> bool:
 
 def _is_users(call: _Call) -> bool:
     """Only for a thread do we call a context ourselves. Our other calls are part of the user's."""
-    return not call[1].co_filename.startswith(_PACKAGE) or _is_of_context(call[0])
+    return not is_our_code(call[1]) or _is_of_context(call[0])
 
 
 def _steps(task: asyncio.Task[Any]) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_arguments, takes_context
 from controllerkit.controller._controller import Controller, forget_cluster, has_default_name
+from controllerkit.controller._exits import contain_exits
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
@@ -69,6 +70,7 @@ __all__ = [
     "check_arguments",
     "check_printable_name",
     "checked_kinds",
+    "contain_exits",
     "current_run",
     "current_wrapper",
     "field_manager_of",

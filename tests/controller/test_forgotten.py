@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import controllerkit as ck
+from controllerkit.controller import contain_exits
 from controllerkit.testing import rehearse, settle
 from tests.support import eventually
 from tests.support.operators import Gadget, Runs, config_map, gadget
@@ -283,6 +284,21 @@ async def test_sys_exit_fails_only_its_key(reconcile):
     async with ck.Manager(jobs) as manager:
         with pytest.raises(RuntimeError, match=r"called sys.exit\(0\)"):
             await settle(manager)
+
+
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_sys_exit_in_an_asyncio_task_of_a_run_fails_only_its_key(in_a_group):
+    async def reconcile(key):
+        if not in_a_group:
+            await asyncio.gather(exits_async(key))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(exits_async(key))
+
+    async def main():
+        contain_exits(asyncio.get_running_loop())
+        return await rehearse(ck.Reconciler("jobs", reconcile), "a", raises=Exception)
+
+    assert "called sys.exit(0)" in repr(asyncio.run(main()).error)
 
 
 def test_a_mock_of_a_context_has_async_methods():

@@ -27,7 +27,17 @@ async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
         status.redy = 1
 
 
+def in_a_thread(key: ck.Key, ctx: ck.SyncContext) -> None:
+    assert_type(ctx.get("pods", key), dict[str, Any] | None)
+    assert_type(ctx.list(App, live=True), list[App])
+    app = assert_type(ctx.require(App, key), App)
+    assert_type(ctx.apply(app, owner=app), App)
+    assert_type(ctx.client.patch(App, key, {}), App)
+    assert_type(ctx.manager.restart([App]), bool)
+
+
 ck.Controller(App, reconcile)
+ck.Controller(App, in_a_thread)
 """
 
 

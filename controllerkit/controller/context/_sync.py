@@ -7,16 +7,15 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 
 from controllerkit._calls import must_enter
-from controllerkit.apply import Recreate, SetResult
+from controllerkit.apply import SetResult
 from controllerkit.controller._host import Health, ManagerView
 from controllerkit.controller._run import RunScoped
 from controllerkit.controller.context._context import Context, HasStatus
 from controllerkit.controller.context._status import StatusEdit
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
-from controllerkit.controller.threads._portal import Portal
-from controllerkit.objects import GVK, Key, Kind, ListOptions
-from controllerkit.watch import IndexValue
+from controllerkit.controller.threads._portal import Portal, blocking
+from controllerkit.objects import GVK
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -30,50 +29,43 @@ class SyncManagerView(RunScoped):
     """`ManagerView` without `await`."""
 
     def __init__(self, manager: ManagerView, portal: Portal) -> None:
-        self._manager = manager
+        self._async = manager
         self._portal = portal
 
     @property
     def name(self) -> str:
-        return self._manager.name
+        return self._async.name
 
     @property
     def has_name(self) -> bool:
-        return self._manager.has_name
+        return self._async.has_name
 
     @property
     def client(self) -> SyncClient:
-        return SyncClient(self._manager.client, self._portal)
+        return SyncClient(self._async.client, self._portal)
 
     @property
     def kinds(self) -> frozenset[GVK]:
-        return self._manager.kinds
+        return self._async.kinds
 
     @property
     def started_at(self) -> datetime | None:
-        return self._manager.started_at
+        return self._async.started_at
 
     @property
     def is_leader(self) -> bool:
-        return self._manager.is_leader
+        return self._async.is_leader
 
-    def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool:
-        return self._portal.wait(self._manager.restart, kinds, force)
-
-    def start(self, *runnables: Any, initial_sync: Any = None) -> None:
-        self._portal.wait(self._manager.start, *runnables, initial_sync=initial_sync)
-
-    def stop(self, *runnables: Any) -> None:
-        self._portal.wait(self._manager.stop, *runnables)
-
-    def set_namespaces(self, names: Iterable[str] | None) -> bool:
-        return self._portal.wait(self._manager.set_namespaces, names)
+    restart = blocking(ManagerView.restart)
+    start = blocking(ManagerView.start)
+    stop = blocking(ManagerView.stop)
+    set_namespaces = blocking(ManagerView.set_namespaces)
 
     def request_stop(self) -> None:
-        self._portal.call(self._manager.request_stop)
+        self._portal.call(self._async.request_stop)
 
     def health(self) -> Health:
-        return self._portal.call(self._manager.health)
+        return self._portal.call(self._async.health)
 
 
 class SyncContext(RunScoped):
@@ -84,109 +76,49 @@ class SyncContext(RunScoped):
     """
 
     def __init__(self, ctx: Context, portal: Portal) -> None:
-        self._ctx = ctx
+        self._async = ctx
         self._portal = portal
 
     @property
     def client(self) -> SyncClient:
-        return SyncClient(self._ctx.client, self._portal)
+        return SyncClient(self._async.client, self._portal)
 
     @property
     def manager(self) -> SyncManagerView:
-        return SyncManagerView(self._ctx.manager, self._portal)
+        return SyncManagerView(self._async.manager, self._portal)
 
     @property
     def log(self) -> "FilteringBoundLogger":
-        return self._ctx.log
+        return self._async.log
 
     @property
     def cluster_name(self) -> str | None:
-        return self._portal.call(lambda: self._ctx.cluster_name)
+        return self._portal.call(lambda: self._async.cluster_name)
 
     @property
     def hub(self) -> "SyncContext":
-        return SyncContext(self._portal.call(lambda: self._ctx.hub), self._portal)
+        return SyncContext(self._portal.call(lambda: self._async.hub), self._portal)
 
     def on(self, name: str) -> "SyncContext":
-        return SyncContext(self._portal.call(self._ctx.on, name), self._portal)
+        return SyncContext(self._portal.call(self._async.on, name), self._portal)
 
     def clusters(self) -> builtins.list[str]:
-        return self._portal.call(self._ctx.clusters)
+        return self._portal.call(self._async.clusters)
 
     def now(self) -> datetime:
-        return self._ctx.now()
+        return self._async.now()
 
-    @overload
-    def get(self, kind: type[T], key: Key | str, *, live: bool = False) -> T | None: ...
-    @overload
-    def get(self, kind: GVK | str, key: Key | str, *, live: bool = False) -> Json | None: ...
-    def get(self, kind: Any, key: Key | str, *, live: bool = False) -> Any:
-        return self._portal.wait(self._ctx.get, kind, key, live=live)
-
-    @overload
-    def list(
-        self,
-        kind: type[T],
-        options: ListOptions | None = None,
-        index: IndexValue | None = None,
-        *,
-        live: bool = False,
-    ) -> builtins.list[T]: ...
-    @overload
-    def list(
-        self,
-        kind: GVK | str,
-        options: ListOptions | None = None,
-        index: IndexValue | None = None,
-        *,
-        live: bool = False,
-    ) -> builtins.list[Json]: ...
-    def list(
-        self,
-        kind: Any,
-        options: ListOptions | None = None,
-        index: IndexValue | None = None,
-        *,
-        live: bool = False,
-    ) -> builtins.list[Any]:
-        return self._portal.wait(self._ctx.list, kind, options, index, live=live)
-
-    def keys(
-        self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
-    ) -> builtins.list[Key]:
-        return self._portal.wait(self._ctx.keys, kind, options, index)
-
-    @overload
-    def require(self, kind: type[T], key: Key | str) -> T: ...
-    @overload
-    def require(self, kind: GVK | str, key: Key | str) -> Json: ...
-    def require(self, kind: Any, key: Key | str) -> Any:
-        return self._portal.wait(self._ctx.require, kind, key)
+    get = blocking(Context.get)
+    list = blocking(Context.list)
+    keys = blocking(Context.keys)
+    require = blocking(Context.require)
 
     def require_ready(self, *objects: Any) -> None:
-        self._ctx.require_ready(*objects)
+        self._async.require_ready(*objects)
 
-    def apply(
-        self,
-        obj: T,
-        owner: Any = None,
-        adopt: bool = False,
-        *,
-        initial: Sequence[str] = (),
-        recreate: Recreate | None = None,
-        take_over: Sequence[str] = (),
-    ) -> T:
-        return self._portal.wait(
-            lambda: self._ctx.apply(
-                obj, owner, adopt, initial=initial, recreate=recreate, take_over=take_over
-            )
-        )
-
-    def create_if_missing(self, obj: T, owner: Any = None) -> T:
-        return self._portal.wait(lambda: self._ctx.create_if_missing(obj, owner))
-
-    def prune(self, owner: Any) -> None:
-        self._portal.wait(self._ctx.prune, owner)
+    apply = blocking(Context.apply)
+    create_if_missing = blocking(Context.create_if_missing)
+    prune = blocking(Context.prune)
 
     def apply_set(
         self,
@@ -203,7 +135,7 @@ class SyncContext(RunScoped):
         # A generator is the user's code and may block, so it is run here and not on the event loop.
         given = builtins.list(objects) if isinstance(objects, Iterator) else objects
         return self._portal.wait(
-            lambda: self._ctx.apply_set(
+            lambda: self._async.apply_set(
                 name,
                 given,
                 namespace,
@@ -215,10 +147,7 @@ class SyncContext(RunScoped):
             )
         )
 
-    def delete_set(self, name: str, *, record_namespace: str | None = None) -> SetResult:
-        return self._portal.wait(
-            lambda: self._ctx.delete_set(name, record_namespace=record_namespace)
-        )
+    delete_set = blocking(Context.delete_set)
 
     @overload
     def status(
@@ -230,12 +159,12 @@ class SyncContext(RunScoped):
     ) -> AbstractContextManager[T]: ...
     def status(self, obj: Any, *, condition: str | None = None) -> AbstractContextManager[Any]:
         def make() -> StatusEdit:
-            return cast(StatusEdit, self._ctx.status(obj, condition=condition))
+            return cast(StatusEdit, self._async.status(obj, condition=condition))
 
         return self._portal.enter(make, must_enter("Context.status"))
 
     def event(self, obj: Any, reason: str, message: str, warning: bool = False) -> None:
-        self._portal.call(self._ctx.event, obj, reason, message, warning)
+        self._portal.call(self._async.event, obj, reason, message, warning)
 
     @overload
     def ensure_task(
@@ -246,4 +175,4 @@ class SyncContext(RunScoped):
         self, name: str, fn: Callable[[SyncTaskContext, *Args], T], *args: *Args
     ) -> Task[T]: ...
     def ensure_task(self, name: str, fn: Any, *args: *Args) -> Task[Any]:
-        return self._portal.call(lambda: self._ctx.ensure_task(name, fn, *args))
+        return self._portal.call(lambda: self._async.ensure_task(name, fn, *args))

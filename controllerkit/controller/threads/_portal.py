@@ -8,12 +8,12 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from queue import SimpleQueue
 from threading import get_ident
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from controllerkit._tasks import call, finish
 from controllerkit.controller._run import Revoked, Run, as_failure, current_run
@@ -166,6 +166,23 @@ class Portal:
             answers.put((None, error))
         finally:
             self._calls.pop(task, None)
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The blocking twin of an async method, with its overloads and its docstring.
+
+    It is for a class that keeps the object in `_async`, and a `Portal` in `_portal`.
+    """
+    name = method.__name__
+
+    @wraps(method, updated=())  # Its attributes would mark this function as async.
+    def mirror(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._portal.wait(getattr(self._async, name), *args, **kwargs)
+        return result
+
+    return mirror
 
 
 async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | None = None) -> Any:
