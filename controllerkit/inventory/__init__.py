@@ -7,6 +7,7 @@ from controllerkit.inventory._database import Database
 from controllerkit.inventory._file import InventoryError
 from controllerkit.inventory._fleet import Found
 from controllerkit.inventory._kubernetes import KubernetesCollector
+from controllerkit.inventory._parity import Parity
 from controllerkit.inventory._polling import PollingCollector
 from controllerkit.inventory._records import Record, Writer
 from controllerkit.inventory._server import Server
@@ -21,6 +22,7 @@ __all__ = [
     "Found",
     "InventoryError",
     "KubernetesCollector",
+    "Parity",
     "PollingCollector",
     "Predicate",
     "Record",

@@ -51,7 +51,8 @@ async def test_providers_add_replace_and_delete_collectors(kube_client, proxy, t
         await reports("Following")
         first = fleet.container.get(provider)
         url = f"{server.url}/collectors/{namespace}%2Feu/objects/configmaps/a?namespace={namespace}"
-        async with aiohttp.ClientSession() as http, http.get(url) as reply:
+        token = {"Authorization": f"Bearer {server.token}"}
+        async with aiohttp.ClientSession(headers=token) as http, http.get(url) as reply:
             assert (await reply.json())["metadata"]["labels"] == {"app": "shop"}
 
         with proxy.refuse_connections():
