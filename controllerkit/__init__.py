@@ -43,6 +43,7 @@ from controllerkit.errors import (
 from controllerkit.manager import Explanation, Fleet, Health, Lease, Manager, Shards, per_kind, run
 from controllerkit.migration import migrate_storage
 from controllerkit.objects import (
+    ALL_NAMESPACES,
     GVK,
     Column,
     Condition,
@@ -78,6 +79,7 @@ from controllerkit.watch import (
 )
 
 __all__ = [
+    "ALL_NAMESPACES",
     "GVK",
     "AlreadyExists",
     "ApiError",

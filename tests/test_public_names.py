@@ -21,9 +21,9 @@ PUBLIC = {
         from_dict load_yaml
         SyncClient SyncContext SyncManagerView SyncTaskContext Task TaskContext
         apply_set delete_set
-        Fleet NotReady Readiness readiness
+        Fleet NotReady Readiness readiness ALL_NAMESPACES
     """,
-    "controllerkit.kinds": "lookup",
+    "controllerkit.kinds": "lookup Readiness readiness",
     "controllerkit.manifests": "Manifests generate",
     "controllerkit.queue": """
         ExponentialBackoff MaxOf QueueShutDown RateLimiter TokenBucket WorkQueue
@@ -32,7 +32,7 @@ PUBLIC = {
         Converter Deny Mutator Request User Validator Webhooks
     """,
     "controllerkit.inventory": """
-        Changes Found
+        Changes Found Parity
         Collector Container Database Field InventoryError KubernetesCollector PollingCollector
         Predicate Record Server Writer
     """,

@@ -50,6 +50,11 @@ class History:
         self._listeners: dict[Callable[[], None], _Resource] = {}
         self._alarms: dict[_Resource, list[float]] = {}
 
+    @property
+    def watches(self) -> int:
+        """How many watches follow this server."""
+        return len(self._listeners)
+
     def listen(self, resource: ApiResource | None, on_rewind: Callable[[], None]) -> None:
         self._listeners[on_rewind] = _name(resource)
 

@@ -1,7 +1,8 @@
 """One cluster, as a manager and its controllers read and write it.
 
 A cached read includes every write made through `client`, and never calls an object missing unless
-a watch covers it or the server has said so.
+a watch covers it or the server has said so. Cached or live, a read gives the server's answer within
+the manager's scope, or raises.
 """
 
 import asyncio
@@ -11,12 +12,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+import msgspec
+
 from controllerkit._log import Origin, with_origin
-from controllerkit._tasks import finish, together
-from controllerkit.client import Client, Write, split_members
+from controllerkit._opaque import Opaque
+from controllerkit._tasks import finish, for_each, together
+from controllerkit.client import Client, Page, Write, all_pages, decode_object, split_members
 from controllerkit.cluster._decoding import decode_all
 from controllerkit.cluster._events import EventRecorder
 from controllerkit.cluster._reachability import Reachability
+from controllerkit.cluster._scope import Caller, Scope
 from controllerkit.objects import Key, Kind, ListOptions, as_key
 from controllerkit.watch import (
     Cache,
@@ -42,6 +47,13 @@ class WriteObserver(Protocol):
         """Raise if the calling code may not write now."""
 
     def record_write(self, reply: Reply) -> None: ...
+
+
+class LiveObject(Opaque):
+    """An object as the caller asked for it, and as the server sent it."""
+
+    obj: Any
+    data: bytes
 
 
 def scoped_key(cache: Cache, key: Key | str, namespace: str) -> Key:
@@ -84,6 +96,7 @@ class Cluster:
         self.unfenced = client.view(field_manager=manager)
         with with_origin(self.origin):
             self.caches = Pool(self.unfenced, caches, namespaces, manager, sync_timeout)
+        self.scope = Scope(self.caches, client, namespaces)
         self.events = EventRecorder(self.unfenced, manager)
         self._observer = observer
         self._kept: set[Cache] = set()  # Started by `get` or `list`.
@@ -119,11 +132,6 @@ class Cluster:
         """Await `waiting`, but raise `Unreachable` as soon as the cluster goes down."""
         return waiting if self._reachability is None else self._reachability.guard(waiting)
 
-    def reaches(self, namespace: str) -> bool:
-        """Whether the namespace is in the manager's scope, or is the operator's own."""
-        scope = self.caches.namespaces
-        return scope is None or namespace in scope or namespace == self.client.namespace
-
     def before_write(self, write: Write) -> None:
         self._observer.check_write()
 
@@ -152,14 +160,26 @@ class Cluster:
         entry = cache.get(key)
         return entry if entry is not None or cache.covers(key) else await self.fetch(cache, key)
 
-    async def entries(self, cache: Cache, query: Query, home: str = "") -> builtins.list[Entry]:
-        """The matching objects. A namespace that has left the scope must not read as empty.
+    def query(
+        self, cache: Cache, options: ListOptions | None, index: IndexValue | None, caller: Caller
+    ) -> Query:
+        """What a cached list asks for. Raises if the caller may not, or the cache cannot answer."""
+        query = cache.query(options, index)
+        if cache.resource is None or cache.resource.namespaced:
+            self.scope.check_list(caller, options, cache.name)
+        return cache.complete(query, self.caches.namespaces)
 
-        Such a namespace is listed from the server if the query names it, or if the query spans all
-        namespaces and `home`, the namespace of the reconciled key, is that one.
-        """
+    def unwatched(self, cache: Cache, query: Query, caller: Caller) -> str | None:
+        """The namespace that this query covers and the cache does not, if there is one."""
+        if None in cache.informers or cache.resource is None or not cache.resource.namespaced:
+            return None
+        namespace = query.namespace or self.scope.left_behind(caller)
+        return None if namespace in cache.informers else namespace
+
+    async def entries(self, cache: Cache, query: Query, caller: Caller) -> builtins.list[Entry]:
+        """The matching objects. A namespace that is not watched is listed from the server."""
         await self.make_current(cache, query.namespace)
-        if not cache.excludes(namespace := query.namespace or home):
+        if (namespace := self.unwatched(cache, query, caller)) is None:
             return cache.select(query)
         assert cache.resource is not None
         options, metadata_only = (
@@ -181,18 +201,58 @@ class Cluster:
     def uncached_entry(self, data: bytes) -> Entry:
         return EntryMaker(manager=self.manager, compress=False).make(split_members(data))
 
-    async def get(self, kind: Kind, key: Key | str) -> Any:
-        """A cached read from outside a reconcile."""
+    async def get(self, kind: Kind, key: Key | str, home: str = "") -> Any:
+        """A cached read from outside a reconcile, on behalf of an object in `home`, if any."""
         async with self._cache_of(kind) as cache:
-            entry = await self.entry(cache, scoped_key(cache, key, self.client.namespace))
+            key = scoped_key(cache, key, self.client.namespace)
+            self.scope.check(self._caller(home), key.namespace, f'read {cache.name} "{key}"')
+            entry = await self.entry(cache, key)
             return entry and cache.decode(kind, entry)
 
     async def list(
-        self, kind: Kind, options: ListOptions | None, index: IndexValue | None
+        self, kind: Kind, options: ListOptions | None, index: IndexValue | None, home: str = ""
     ) -> builtins.list[Any]:
         async with self._cache_of(kind) as cache:
-            entries = await self.entries(cache, cache.query(options, index))
+            caller = self._caller(home)
+            entries = await self.entries(cache, self.query(cache, options, index, caller), caller)
             return await decode_all(cache, kind, entries, self._long_lists)
+
+    async def get_live(self, kind: Kind, key: Key, caller: Caller) -> LiveObject | None:
+        resource = await self.client.resolve(kind)
+        key = Key((key.namespace or self.client.namespace) if resource.namespaced else "", key.name)
+        if resource.namespaced:
+            await self.guard(self.caches.follow_selector())
+            self.scope.check(caller, key.namespace, f'read {resource.gvk} "{key}"')
+        data = await self.client.raw.get(resource, key)
+        return None if data is None else LiveObject(decode_object(kind, resource, data), data)
+
+    async def list_live(
+        self, kind: Kind, options: ListOptions | None, caller: Caller
+    ) -> builtins.list[LiveObject]:
+        """What a cached list would give if the cache were current, and narrowed by nothing."""
+        if not isinstance(options, ListOptions | None):
+            raise TypeError(f"options must be a ListOptions, not {type(options).__name__}")
+        resource, wanted = await self.client.resolve(kind), options or ListOptions()
+        namespaces: Sequence[str | None] = (None,)
+        if resource.namespaced:
+            await self.guard(self.caches.follow_selector())
+            self.scope.check_list(caller, options, resource.gvk)
+            namespaces = (wanted.namespace,) if wanted.namespace else self.scope.spanned(caller)
+        # The items of a built-in kind's list do not say what they are.
+        header = {"apiVersion": resource.gvk.api_version, "kind": resource.gvk.kind}
+        found: builtins.list[LiveObject] = []
+
+        async def read_page(page: ListOptions) -> Page[LiveObject]:
+            items, version, token = await self.client.raw.list(resource, page)
+            encoded = (msgspec.json.encode({**header, **item}) for item in items)
+            objects = [LiveObject(decode_object(kind, resource, data), data) for data in encoded]
+            return Page(objects, version, token)
+
+        async def read(namespace: str | None) -> None:
+            found.extend((await all_pages(read_page, wanted.replace(namespace=namespace))).items)
+
+        await (read(namespaces[0]) if len(namespaces) == 1 else for_each(namespaces, read))
+        return sorted(found, key=lambda each: Key.of(each.obj))
 
     async def catch_up(self, patience: float | None = RELIST_PATIENCE) -> None:
         """Return once the caches hold all that another replica may have written until now.
@@ -216,6 +276,9 @@ class Cluster:
         await self.caches.close()
         await self.events.close(flush=answers)
         await self.client.raw.link.leave()
+
+    def _caller(self, home: str) -> Caller:
+        return Caller(home, self.caches.named_namespaces())
 
     def _cache_changed(self, cache: Cache) -> None:
         if self._reachability is not None and cache.state is State.DISCONNECTED:

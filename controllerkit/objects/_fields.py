@@ -100,6 +100,15 @@ class FieldSelector:
             for path, equal, value in self.requirements
         )
 
+    def implies(self, other: "FieldSelector") -> bool:
+        """Whether `other` selects every object that this one does."""
+        fixed = {path: value for path, equal, value in self.requirements if equal}
+        return all(
+            term in self.requirements
+            or (not term.equal and fixed.get(term.path, term.value) != term.value)
+            for term in other.requirements
+        )
+
     def __and__(self, other: "FieldSelector") -> "FieldSelector":
         return FieldSelector(tuple(sorted({*self.requirements, *other.requirements})))
 

@@ -131,6 +131,15 @@ def _from_mapping(labels: Mapping[str, Any]) -> list[Requirement]:
     return requirements
 
 
+def _samples(key: str, terms: list[Requirement]) -> list[dict[str, str]]:
+    """One set of labels for each case that these terms about `key` can tell apart."""
+    values = [value for term in terms for value in term.values]
+    bounds = [int(term.values[0]) for term in terms if term.op in (">", "<")]
+    # No term can name "?" or a number with a sign, so these stand for all that none names.
+    values += ["?", *(f"{bound + step:+d}" for bound in bounds for step in (-1, 0, 1))]
+    return [{}, *({key: value} for value in values)]
+
+
 @dataclass(frozen=True)
 class Selector:
     """A parsed label selector. Equal when the terms are; false when it selects everything."""
@@ -163,6 +172,16 @@ class Selector:
         for requirement in self.requirements:  # noqa: SIM110 (twice as fast as a generator)
             if not requirement.matches(labels):
                 return False
+        return True
+
+    def implies(self, other: "Selector") -> bool:
+        """Whether `other` selects every object that this one does."""
+        for wanted in other.requirements:
+            if wanted not in self.requirements:
+                given = [each for each in self.requirements if each.key == wanted.key]
+                for labels in _samples(wanted.key, [wanted, *given]):
+                    if all(each.matches(labels) for each in given) and not wanted.matches(labels):
+                        return False
         return True
 
     def __and__(self, other: "Selector") -> "Selector":

@@ -1,7 +1,7 @@
 """`ListOptions`: which objects a list or a watch covers. Valid from construction on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -24,16 +24,39 @@ class AllNamespaces(Enum):
 
     ALL_NAMESPACES = 0
 
+    def __repr__(self) -> str:
+        return "ALL_NAMESPACES"
+
 
 ALL_NAMESPACES = AllNamespaces.ALL_NAMESPACES
+
+
+class _Omitted:
+    def __repr__(self) -> str:
+        return "..."
+
+
+_OMITTED: Any = _Omitted()
+_NO_LABELS, _NO_FIELDS = Selector(), FieldSelector()
+
+
+def _is_unset(selector: object) -> bool:
+    """Whether this is what a spec's field holds when nobody has filled it in."""
+    if isinstance(selector, str):
+        return not selector.strip()
+    return selector is None or (isinstance(selector, Mapping) and not selector)
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class ListOptions:
     """Narrows a list or a watch. Frozen and hashable; equal when they mean the same.
 
-    `namespace=None` covers all namespaces. Selectors are text in Kubernetes' syntax, a mapping, or
-    for labels a `LabelSelector`. `raw` holds any other query parameters.
+    `namespace` is a name, or `ALL_NAMESPACES`. A client takes none for all, but the reconcile of a
+    namespaced object must say which. Selectors are text in Kubernetes' syntax, a mapping, or for
+    labels a `LabelSelector`. `raw` holds any other query parameters.
+
+    A selector that is `None`, `""` or `{}` raises `ValueError`, so that a field which is not set
+    never selects everything. `LabelSelector()` does, as in Kubernetes.
 
     The values of a `fields` mapping are escaped for you. A malformed selector raises `ValueError`
     at construction. As on the server, `!=` and `notin` also select objects without the label.
@@ -46,32 +69,45 @@ class ListOptions:
     continue_token: str | None
     resource_version: str | None
     _raw: tuple[tuple[str, str], ...]
+    _where: str | AllNamespaces | None = field(compare=False)  # The namespace as it was given.
 
     def __init__(
         self,
-        namespace: str | None = None,
+        namespace: str | AllNamespaces | None = _OMITTED,
         *,
-        labels: str | Mapping[str, Any] | LabelSelector | Selector | None = None,
-        fields: str | Mapping[str, Any] | FieldSelector | None = None,
+        labels: str | Mapping[str, Any] | LabelSelector | Selector = _NO_LABELS,
+        fields: str | Mapping[str, Any] | FieldSelector = _NO_FIELDS,
         limit: int | None = None,
         continue_token: str | None = None,
         resource_version: str | None = None,
         raw: Mapping[str, str] | None = None,
     ) -> None:
-        if namespace is not None:
-            check_namespace(namespace)
+        name = None if namespace is _OMITTED or namespace is ALL_NAMESPACES else namespace
+        if name is not None:
+            check_namespace(name)
+        if labels is not _NO_LABELS and _is_unset(labels):
+            raise ValueError(
+                f"labels={labels!r} would select every object; if you mean that, leave it out or "
+                "write labels=selector or ck.LabelSelector(); to select nothing, skip the call"
+            )
+        if fields is not _NO_FIELDS and _is_unset(fields):
+            raise ValueError(
+                f"fields={fields!r} would select every object; if you mean that, leave it out; "
+                "to select nothing, skip the call"
+            )
         if limit is not None and (type(limit) is not int or limit < 0):
             raise ValueError(f"limit must be a whole number that is not negative, not {limit!r}")
         if not isinstance(raw, Mapping | None):
             raise TypeError(f"raw must be a mapping, not {type(raw).__name__}")
         texts = {"continue_token": continue_token, "resource_version": resource_version}
-        for name, value in (texts | dict(raw or {})).items():
-            if name in _PARAMETERS:
-                raise ValueError(f"pass {_PARAMETERS[name]}= instead of raw[{name!r}]")
-            if not isinstance(value, str) and (value is not None or name not in texts):
-                raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+        for key, value in (texts | dict(raw or {})).items():
+            if key in _PARAMETERS:
+                raise ValueError(f"pass {_PARAMETERS[key]}= instead of raw[{key!r}]")
+            if not isinstance(value, str) and (value is not None or key not in texts):
+                raise TypeError(f"{key} must be a string, not {type(value).__name__}")
         vars(self).update(
-            namespace=namespace or None,
+            namespace=name or None,
+            _where=namespace,
             label_selector=Selector.parse(labels),
             field_selector=FieldSelector.parse(fields),
             limit=limit or None,
@@ -79,6 +115,16 @@ class ListOptions:
             resource_version=resource_version or None,
             _raw=tuple(sorted((raw or {}).items())),
         )
+
+    @property
+    def all_namespaces(self) -> bool:
+        """Whether the namespace was given as `ALL_NAMESPACES`."""
+        return self._where is ALL_NAMESPACES
+
+    @property
+    def namespace_is_blank(self) -> bool:
+        """Whether the namespace was given, and as `None` or `""`."""
+        return self._where in (None, "")
 
     @property
     def labels(self) -> str | None:
@@ -110,7 +156,7 @@ class ListOptions:
         known: dict[str, Any] = {name: raw.pop(key, None) for key, name in _PARAMETERS.items()}
         if isinstance(known["limit"], str) and known["limit"].isdecimal():
             known["limit"] = int(known["limit"])
-        return cls(**known, raw=raw)
+        return cls(**{name: value for name, value in known.items() if value}, raw=raw)
 
     def to_query(self) -> dict[str, str]:
         """The query parameters. The namespace is not one: it belongs in the path."""
@@ -119,7 +165,8 @@ class ListOptions:
 
     def replace(self, **changes: Any) -> "ListOptions":
         """A copy with some of the constructor's arguments changed."""
-        return ListOptions(**(self._arguments() | changes))
+        arguments: dict[str, Any] = {"namespace": self._where, **self._arguments(), **changes}
+        return ListOptions(**arguments)
 
     def merge(self, other: "ListOptions | None") -> "ListOptions":
         """Both sets of options at once: selectors are ANDed.
@@ -144,6 +191,10 @@ class ListOptions:
                     f"cannot merge list options whose {name} differs: "
                     f"{merged[name]!r} and {value!r}"
                 )
+        # A name is narrower than all namespaces, and either says more than a blank.
+        given = [each._where for each in (self, other) if each._where is not _OMITTED]
+        if given and "namespace" not in merged:
+            merged["namespace"] = ALL_NAMESPACES if ALL_NAMESPACES in given else None
         return ListOptions(**merged)
 
     def _arguments(self) -> dict[str, Any]:
@@ -159,5 +210,5 @@ class ListOptions:
         return {name: value for name, value in arguments.items() if value}
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._arguments())
-        return f"ListOptions({shown})"
+        shown = [f"{name}={getattr(self, name)!r}" for name in self._arguments()]
+        return f"ListOptions({', '.join([repr(ALL_NAMESPACES)] * self.all_namespaces + shown)})"

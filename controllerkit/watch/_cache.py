@@ -9,7 +9,7 @@ Each namespace has its own state. A read waits for, or fails with, only the info
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeVar
@@ -17,9 +17,10 @@ from typing import Any, Self, TypeVar
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.client import ApiResource, Client, Members
+from controllerkit.client import ApiResource, Client, Members, Reduction
 from controllerkit.errors import DecodeError, Error, Unreachable
 from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
+from controllerkit.watch._coverage import answerable
 from controllerkit.watch._entry import Entry, EntryMaker
 from controllerkit.watch._handlers import Handlers
 from controllerkit.watch._namespace import UNREADABLE, Contents, Departure, NamespaceInformer
@@ -35,6 +36,7 @@ LeaveHandler = Callable[[Departure], None]
 _SECONDS_BETWEEN_RESOLVES = 1
 # With fewer objects, listing their metadata is as quick as proving that the watch is current.
 _WORTH_A_PROBE = 500
+_OF_THE_KIND = (State.WAITING_FOR_KIND, State.UNWATCHABLE)  # These are no one namespace's trouble.
 
 
 def kind_name(kind: Kind) -> str:
@@ -77,10 +79,12 @@ class Cache:
         decode, transform = decoder(spec.kind), spec.transform
         self.store = Store(spec.indexes, decode)
         self.get: Callable[[Key], Entry | None] = self.store.entries.get
+        reduce = transform and (lambda data: transform(decode(data)))
+        reduction = None
+        if not self.whole and isinstance(source, Client):
+            reduction = Reduction(spec.metadata_only, reduce, self._data_at)
         self.maker = EntryMaker(
-            manager=manager,
-            transform=transform and (lambda data: transform(decode(data))),
-            compress=spec.compress,
+            manager=manager, transform=reduce, reduction=reduction, compress=spec.compress
         )
         self.dynamic = dynamic
         self.troubled = Troubled()
@@ -133,7 +137,8 @@ class Cache:
             self._stop(*left)
             # One of them may have been cancelled while it told the handlers of its list.
             self._handlers.flush_until(math.inf)
-            entries = [entry for entry in self.entries() if self.excludes(entry.key.namespace)]
+            keys = [key for each in left for key in self.store.keys_in(each.namespace)]
+            entries = [self.store.entries[key] for key in keys if self.excludes(key.namespace)]
             for entry in entries:
                 self.store.put(entry.key, None)
             readable = {informer.namespace for informer in left if not informer.paused}
@@ -170,6 +175,13 @@ class Cache:
         """Whether a miss proves that the object does not exist."""
         return self.resource is None or (not self.narrowed and self.informer_for(key) is not None)
 
+    def selects(self, entry: Entry) -> bool:
+        """Whether the cache's options would let it hold this whole object."""
+        held = self.options
+        namespace = held.namespace if self._is_namespaced() else None
+        query = Query(namespace, held.label_selector, held.field_selector, None)
+        return self.store.matches(query, entry)
+
     def same_kind(self, other: "Cache") -> bool:
         return other is self or (self.gvk is not None and self.gvk == other.gvk)
 
@@ -193,7 +205,7 @@ class Cache:
     @property
     def paused(self) -> bool:
         """Whether none of it can be read, for a cause that is not one namespace's."""
-        if self.state is State.WAITING_FOR_KIND:
+        if self.state in _OF_THE_KIND:
             return True
         if self.dynamic and None not in self.informers:
             return False
@@ -266,7 +278,9 @@ class Cache:
         def is_readable() -> bool:
             if self.closed:
                 self.check()
-            spanned = [each for each in self.troubled.paused if each.serves(namespace)]
+            paused = self.troubled.paused
+            spanning = (self.informers.get(None), self.informers.get(namespace))
+            spanned = [each for each in spanning if each and each.paused] if namespace else paused
             for informer in spanned:
                 if (error := informer.reflector.error) is not None:
                     raise (informer.fault() or error).with_traceback(None)
@@ -308,25 +322,32 @@ class Cache:
     async def _await_lists(
         self, wanted: dict[NamespaceInformer, int], patience: float | None
     ) -> None:
-        def behind() -> list[NamespaceInformer]:
-            listing = (each for each in self.informers.values() if not self.closed)
-            return [
-                each
-                for each in listing
-                if each.last_list < wanted.get(each, 0) and each.reflector.state not in UNREADABLE
-            ]
+        waiting = deque(wanted)
+
+        def is_behind(each: NamespaceInformer) -> bool:
+            is_ours = not self.closed and self.informers.get(each.namespace) is each
+            readable = each.reflector.state not in UNREADABLE
+            return is_ours and readable and each.last_list < wanted[each]
+
+        def all_listed() -> bool:
+            """This is asked at each change of any namespace, so it must not go over all."""
+            while waiting and not is_behind(waiting[0]):
+                waiting.popleft()
+            return not waiting and not any(map(is_behind, wanted))
 
         def is_over() -> bool:
-            errors = [each.reflector.error for each in behind()]
-            return not errors or (patience is not None and all(errors))
+            if all_listed():
+                return True
+            behind = filter(is_behind, waiting or wanted)
+            return patience is not None and all(each.reflector.error for each in behind)
 
         if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
             return  # Reads wait for the first sync anyway, and `relist` has restarted its list.
         with suppress(TimeoutError):
             async with asyncio.timeout(0 if self.stale else patience):
-                await self._wait_for(lambda: not behind())
+                await self._wait_for(all_listed)
         await self._wait_for(is_over)
-        self._mark_stale(behind())
+        self._mark_stale(list(filter(is_behind, wanted)))
 
     def _mark_stale(self, informers: list[NamespaceInformer]) -> None:
         for informer in informers:
@@ -335,9 +356,15 @@ class Cache:
                 self.state_changed(informer)
 
     def reads_from(self, client: Client) -> bool:
-        """Whether this is a copy of what the server of `client` holds."""
-        source = self.source
-        return source is client or (isinstance(source, Client) and source.server == client.server)
+        """Whether this is known to be a copy of what the cluster of `client` holds."""
+        source, link = self.source, client.raw.link
+        return isinstance(source, Client) and (
+            source.raw.link is link or source.raw.link.route == link.route
+        )
+
+    def may_read_from(self, client: Client) -> bool:
+        """Whether it has the URL of `client`. The credential may still choose another cluster."""
+        return isinstance(self.source, Client) and self.source.server == client.server
 
     def informer_for(self, key: Key) -> NamespaceInformer | None:
         """The informer that covers the namespace of `key`."""
@@ -347,6 +374,19 @@ class Cache:
         query = self.store.query(options, index)
         cluster_scoped = self.resource is not None and not self.resource.namespaced
         return query._replace(namespace=None) if cluster_scoped else query
+
+    def complete(
+        self, query: Query, scope: Collection[str] | None, *, among_held: bool = False
+    ) -> Query:
+        """`query` as this cache must evaluate it. Raises if the answer could be incomplete.
+
+        A query that names no namespace asks for those of `scope`, where `None` stands for all.
+        With `among_held`, the cache's selectors count as the query's wherever that is silent.
+        """
+        if self.narrowed or self.options.namespace or (query.fields and not self.whole):
+            scope = scope if self._is_namespaced() else ()
+            return answerable(self.name, self.spec, query, scope, among_held)
+        return query
 
     def decode(self, kind: Kind, entry: Entry) -> Any:
         """A copy of the object in the shape of `kind`."""
@@ -392,6 +432,10 @@ class Cache:
             self.troubled.update(informer)
         self._announce()
 
+    def _data_at(self, key: Key, version: str) -> bytes | None:
+        entry = self.get(key)
+        return entry.data if entry is not None and entry.version == version else None
+
     def _stop(self, *informers: NamespaceInformer) -> None:
         self._tasks.cancel(*informers)
         for informer in informers:
@@ -407,7 +451,7 @@ class Cache:
         elif self.dynamic:
             self.synced = self.settled
             down = len(self.troubled.in_state[State.DISCONNECTED])
-            local = self.state is not State.WAITING_FOR_KIND and down < len(self.informers)
+            local = self.state not in _OF_THE_KIND and down < len(self.informers)
             if self.synced and local and None not in self.informers:
                 self.state, self.error = State.RUNNING, None
         elif not self.synced:

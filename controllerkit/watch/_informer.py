@@ -12,7 +12,7 @@ from controllerkit.watch._cache import Cache
 from controllerkit.watch._change import Change
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._source import ListsAndWatches, ListWatch
-from controllerkit.watch._store import Indexes, IndexValue
+from controllerkit.watch._store import Indexes, IndexValue, Query
 
 T = TypeVar("T")
 
@@ -105,6 +105,8 @@ class Informer(Generic[T]):
         key = as_key(key, self._default_namespace())
         # A cluster-scoped kind ignores the namespace, and the user's own source names no scope.
         entry = cache.get(key) or cache.get(Key("", key.name))
+        if entry is None and key.namespace and cache.options.namespace:
+            self._query(cache, ListOptions(key.namespace), None)
         obj: T | None = cache.decode(self.kind, entry) if entry else None
         return obj
 
@@ -113,11 +115,15 @@ class Informer(Generic[T]):
     ) -> builtins.list[T]:
         """The cached objects that match, sorted by key. `index` is a `(name, value)` pair.
 
+        `options` select among what the informer follows, and raise `PermanentError` if they ask for
+        another namespace, or for other values of a label or field by which it is narrowed.
+
         Any field path works in a selector here. An object that does not fit its class raises
         `DecodeError` from each read that would return it, and the others stay readable.
         """
         cache = self._current()
-        return [cache.decode(self.kind, e) for e in cache.select(cache.query(options, index))]
+        entries = cache.select(self._query(cache, options, index))
+        return [cache.decode(self.kind, entry) for entry in entries]
 
     def subscribe(self, handler: Callable[[Change[T]], object]) -> Callable[[], None]:
         """Call `handler(change)` for each cached object, as an initial add, then for each change.
@@ -140,6 +146,12 @@ class Informer(Generic[T]):
         if self._cache is None or self._cache.closed:
             self._cache = Cache(self.source, self.spec, manager=manager, resync=self._resync)
         return self._cache
+
+    def _query(self, cache: Cache, options: ListOptions | None, index: IndexValue | None) -> Query:
+        """The reader chose the informer's options, so they hold wherever its own are silent."""
+        query = cache.query(options, index)
+        asks_for_all = options is not None and options.all_namespaces
+        return cache.complete(query, None if asks_for_all else (), among_held=True)
 
     def _default_namespace(self) -> str:
         source = self.source

@@ -13,6 +13,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from controllerkit.client import ApiResource, Members, RawEvent, version_number
 from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
@@ -24,7 +26,7 @@ from controllerkit.watch._reflector import Reflector, State
 from controllerkit.watch._source import ServerSource, Source
 from controllerkit.watch._store import Store
 
-UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND)
+UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND, State.UNWATCHABLE)
 _ITEMS_BETWEEN_YIELDS = 128
 _BUSY_CHANGES, _BUSY_SECONDS = 3, 1  # A kind is busy if it changed so often in that time.
 
@@ -69,6 +71,18 @@ class Target(Protocol):
     def state_changed(self, informer: "NamespaceInformer") -> None: ...
 
 
+def _is_same(old: Entry, new: Entry) -> bool:
+    if (old.uid, old.version, old.managers) != (new.uid, new.version, new.managers):
+        return False
+    if old.packed == new.packed or old.data == new.data:
+        return True
+    # A list of metadata and the reply to a write order the same members differently.
+    try:
+        return bool(msgspec.json.decode(old.data) == msgspec.json.decode(new.data))
+    except (RecursionError, msgspec.DecodeError):
+        return False
+
+
 class NamespaceInformer:
     """Fills the part of `cache` in `namespace`, or all of it."""
 
@@ -89,18 +103,13 @@ class NamespaceInformer:
         self._ahead_order: list[tuple[int, Key]] = []
         self._ahead_at_list: dict[Key, int] = {}
         self._listing: dict[Key, Entry] = {}
-        self._rewound = False
-        # While its part is empty, a list need not search the other namespaces' for deletions.
+        # While its part is empty, a list need not look for deletions, which takes an index.
         self._may_have_entries = bool(cache.store.entries)
 
     @property
     def paused(self) -> bool:
         """Whether its part cannot be read. One that has only lost its connection can."""
         return self.contents is not Contents.SYNCED or self.reflector.state in UNREADABLE
-
-    def serves(self, namespace: str | None) -> bool:
-        """Whether a read of this namespace, or of all if it is empty, needs this informer."""
-        return not namespace or self.namespace in (None, namespace)
 
     def fault(self) -> Error | None:
         """The error that reads must raise, if this part cannot be kept current."""
@@ -157,7 +166,6 @@ class NamespaceInformer:
 
     async def begin_list(self, resource: ApiResource | None, *, rewound: bool) -> None:
         self._listing = {}
-        self._rewound = rewound
         self.needs_writes = True
         self.lists_begun += 1
         if rewound:
@@ -188,8 +196,8 @@ class NamespaceInformer:
         stored, ahead = self._cache.store.entries, self._ahead
         changes: list[tuple[Key, Entry | None]] = [
             (key, None)
-            for key in (stored if self._may_have_entries else ())
-            if key not in listing and key not in ahead and self._covers(key)
+            for key in (self._cache.store.keys_in(self.namespace) if self._may_have_entries else ())
+            if key not in listing and key not in ahead
         ]
         changes += [
             item
@@ -257,18 +265,14 @@ class NamespaceInformer:
         return unchanged
 
     def _relisted(self, members: Members) -> Entry:
-        """The entry for a listed object: the stored one if it has not changed, else a new one."""
-        header = header_of(members)
-        old = self._cache.store.entries.get(Key(header.namespace, header.name))
-        if old is None or (old.uid, old.version) != (header.uid, header.resource_version):
-            return self._cache.maker.make(members, header)
-        if old.version and not self._rewound:
-            return old
-        new = self._cache.maker.make(members, header)
-        return old if new.data == old.data else new
+        """The entry for a listed object: the stored one if it has not changed, else a new one.
 
-    def _covers(self, key: Key) -> bool:
-        return self.namespace in (None, key.namespace)
+        Equal versions prove nothing. A CRD's new default or conversion changes an object without a
+        write, and a restored etcd gives out versions a second time.
+        """
+        new = self._cache.maker.make(members)
+        old = self._cache.store.entries.get(new.key)
+        return old if old is not None and _is_same(old, new) else new
 
     def _advance(self, version: str) -> None:
         self._position = version_number(version)

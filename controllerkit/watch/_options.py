@@ -16,9 +16,12 @@ class CacheOptions:
     what to keep of each object. `indexes` maps names to functions that return an object's values.
     `compress=False` spends memory to save a few microseconds on each read and change.
 
-    An index function returns one value, several, or `None`. With `metadata_only`, the kind's class
-    must require no other field. If `transform` raises, the whole object is kept and a warning is
-    logged. A manager merges several `CacheOptions` for one kind.
+    A list that could be incomplete because of these settings raises `PermanentError`.
+
+    An index function returns one value, several, or `None`. If it raises, so does a list by that
+    index which could have held the object. With `metadata_only`, the kind's class must require no
+    other field. If `transform` raises, the whole object is kept and a warning is logged. A manager
+    merges several `CacheOptions` for one kind.
     """
 
     kind: Kind

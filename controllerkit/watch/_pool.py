@@ -1,17 +1,22 @@
 """The caches that one manager has of one cluster: shared by all who ask for the same thing."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from controllerkit._log import origin, with_origin
 from controllerkit.client import Client
-from controllerkit.errors import KindNotServed
+from controllerkit.errors import Error, KindNotServed
 from controllerkit.objects import GVK, Kind, ListOptions, gvk_of
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._options import CacheOptions, merged
 from controllerkit.watch._selector import NamespaceSelector
 from controllerkit.watch._writes import Reply, WriteThrough
+
+
+def _namespaces_of(options: Iterable[ListOptions | None]) -> frozenset[str]:
+    return frozenset(each.namespace for each in options if each and each.namespace)
 
 
 class Pool:
@@ -34,7 +39,10 @@ class Pool:
             self.selector = NamespaceSelector(client, namespaces, self.set_namespaces)
             namespaces = ()
         self.namespaces = None if namespaces is None else tuple(namespaces)
+        self._included = frozenset(namespaces or ())
         self.dynamic = self.selector is not None
+        self.configured_namespaces = _namespaces_of(each.options for each in configured)
+        self.scope_observers: dict[Callable[[], None], None] = {}  # Hear when the scope changes.
         self.optional: set[Cache] = set()  # Nothing depends on these, so health leaves them out.
         self._client = client
         self._configured = configured
@@ -42,6 +50,7 @@ class Pool:
         self._sync_timeout = sync_timeout
         self._origin = origin.get()
         self._in_scope: set[Cache] = set()
+        self._named: set[Cache] = set()
         self._manager = manager
         self._gvks: dict[Kind, GVK] = {}
         self._shared: dict[Hashable, Cache] = {}
@@ -50,6 +59,14 @@ class Pool:
 
     def __iter__(self) -> Iterator[Cache]:
         return iter(list(self._writers))
+
+    def includes(self, namespace: str) -> bool:
+        """Whether the namespace is in scope now."""
+        return self.namespaces is None or namespace in self._included
+
+    def named_namespaces(self) -> frozenset[str]:
+        """Those that the `options` of any running controller or `Watch` name."""
+        return _namespaces_of(cache.options for cache in self._named)
 
     async def identify(self, kind: Kind) -> GVK | str:
         """The GVK of `kind`, or its own text while the cluster does not know that name."""
@@ -74,7 +91,11 @@ class Pool:
         """
         identity, spec = await self._describe(kind, options, headers)
         await self.follow_selector()
-        return self._share(identity, spec, in_scope=not (spec.options and spec.options.namespace))
+        named = bool(spec.options and spec.options.namespace)
+        cache = self._share(identity, spec, in_scope=not named)
+        if named:
+            self._named.add(cache)
+        return cache
 
     async def acquire_outside(self, kind: Kind, namespace: str | None) -> Cache:
         """Return an optional cache of the metadata in one namespace or all, in scope or not."""
@@ -92,8 +113,11 @@ class Pool:
 
     def set_namespaces(self, names: Collection[str] | None, gone: Collection[str] = ()) -> None:
         self.namespaces, self.dynamic = None if names is None else tuple(names), True
+        self._included = frozenset(names or ())
         for cache in list(self._in_scope):
             cache.set_namespaces(names, gone)
+        for observer in list(self.scope_observers):
+            observer()
 
     def acquire_exactly(self, gvk: GVK, options: ListOptions) -> Cache:
         """Return a started cache of whole objects, whatever the scope and the user's choices."""
@@ -118,6 +142,7 @@ class Pool:
         if cache.users[self] == 1:
             del self._writers[cache]
             self._in_scope.discard(cache)
+            self._named.discard(cache)
             self.optional.discard(cache)
             self._shared.pop(self._identities.pop(cache, None), None)
         await cache.release(self)
@@ -134,10 +159,10 @@ class Pool:
             if (resource := cache.resource) is not None
             and resource.plural == written.plural
             and resource.gvk.group == written.gvk.group
-            and cache.reads_from(self._client)  # An adopted one may follow another cluster.
+            and cache.may_read_from(self._client)  # An adopted one may follow another cluster.
         ]
         for writer in writers:
-            writer.take(reply)
+            writer.take(reply, same_cluster=writer.cache.reads_from(self._client))
         for writer in writers:
             if writer.unsure:
                 await writer.try_confirm(reply.key)
@@ -161,6 +186,18 @@ class Pool:
     async def options_for(self, kind: Kind, options: ListOptions | None) -> ListOptions:
         """Those of the cache that `acquire` would return."""
         return (await self._describe(kind, options))[1].options or ListOptions()
+
+    async def for_children(self, owner: Kind, options: ListOptions | None) -> ListOptions | None:
+        """The options for the children of the owners that `options` select.
+
+        Those of a namespaced owner are in its namespace.
+        """
+        if options is None or not options.namespace:
+            return None
+        with suppress(Error):  # A kind that cannot be looked up yet is taken at the user's word.
+            if not (await self._client.resolve(owner)).namespaced:
+                return None
+        return ListOptions(options.namespace)
 
     async def _describe(
         self, kind: Kind, options: ListOptions | None, headers: bool = False

@@ -2,7 +2,8 @@
 
 It retries every failure for ever, with growing pauses. No list is older than the moment at which it
 began, so a sink never goes back in time unless the server itself did, as after an etcd restore.
-Then every sink of that server is told.
+Then every sink of that server is told. A restored server may also have overtaken our version while
+it was away, which nothing shows, so each kind is listed again some time after an outage.
 `running` means that the sink holds the whole kind and that a watch is open.
 """
 
@@ -32,6 +33,11 @@ from controllerkit.watch._source import Source
 
 _STABLE_SECONDS = 5  # A watch that lasts this long resets the backoff.
 _SUSPICIOUS_SILENCE = 10  # After so many seconds without an event, check the server's version.
+# The lists after an outage are spread over a time that grows with the number of watches.
+_SOONEST_RECHECK, _SPREAD, _SPREAD_FOR_EACH, _LONGEST_SPREAD = 5, 10, 0.1, 300
+# A gateway may cut every quiet connection, so mere silence counts as an outage only so often.
+_SECONDS_BETWEEN_DOUBTS = 600
+_NEEDED_VERBS = ("list", "watch")
 _Step: TypeAlias = "Callable[[], Awaitable[_Step]]"
 # Fills a listing more cheaply than a full list does, and returns its version, or None if it cannot.
 Shortcut = Callable[[Receiver], Awaitable[str | None]]
@@ -46,9 +52,15 @@ class State(StrEnum):
     WAITING_FOR_KIND = "waiting-for-kind"
     FORBIDDEN = "forbidden"
     DISCONNECTED = "disconnected"
+    UNWATCHABLE = "unwatchable"  # The server offers no list or no watch of the kind.
 
 
-_LONGEST_PAUSE = {State.WAITING_FOR_KIND: 2.0, State.FORBIDDEN: 4.0, State.DISCONNECTED: 8.0}
+_LONGEST_PAUSE = {
+    State.WAITING_FOR_KIND: 2.0,
+    State.FORBIDDEN: 4.0,
+    State.DISCONNECTED: 8.0,
+    State.UNWATCHABLE: 60.0,
+}
 
 
 class Sink(Protocol):
@@ -137,6 +149,9 @@ class Reflector:
         self._shortcut: Shortcut | None = None
         self._grace = 0.0  # For how long the next list is safe from being cut short by `relist`.
         self._interrupt: tuple[asyncio.Timeout, float] | None = None
+        self._was_away = False  # Whether the server was, at some time since the last full list.
+        self._doubted_at = -math.inf
+        self._recheck: asyncio.TimerHandle | None = None
 
     async def run(self, after: Error | None = None) -> None:
         """Follow until cancelled. Errors that are not the server's or the network's end it.
@@ -160,6 +175,7 @@ class Reflector:
                     step = self._resolve
         finally:
             self._history.forget(self._rewind)
+            self._cancel_recheck()
 
     def relist(self, shortcut: Shortcut | None = None) -> None:
         """Begin a new list. This interrupts a watch, a request or a backoff, but no `Retry-After`.
@@ -229,6 +245,8 @@ class Reflector:
                     await receiver.restart()
                 if version is None:
                     version = await self._source.list(receiver)
+                    self._was_away = False
+                    self._cancel_recheck()
         except _Superseded:
             self._grace = max(1.0, self._grace * 2)
             raise
@@ -329,11 +347,17 @@ class Reflector:
 
     async def _recover(self, error: Error) -> None:
         state = state_after(error)
+        verbs = (self._resource and self._resource.verbs) or _NEEDED_VERBS
+        lacking = " and no ".join(verb for verb in _NEEDED_VERBS if verb not in verbs)
+        if lacking and isinstance(error, ApiError) and state is not State.WAITING_FOR_KIND:
+            message = f"{error}; the kind has no {lacking}, so it can never be watched"
+            state, error = State.UNWATCHABLE, type(error)(message, error.status, error.reason)
         expired = isinstance(error, ApiError) and error.status == 410
         # An event that cannot be read would come again on each resume, so list instead.
         if expired or state is State.WAITING_FOR_KIND or isinstance(error, DecodeError):
             self.version = None
         self._failures += 1
+        self._was_away |= self._suggests_outage(error)
         # A kind that has just been installed often fails once more, and must not wait longer then.
         longest = min(_LONGEST_PAUSE[state], _LONGEST_PAUSE.get(self.state, float("inf")))
         self._enter(state, error)
@@ -346,6 +370,36 @@ class Reflector:
         with suppress(_Superseded):
             async with self._unless_relisting():
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
+
+    def _suggests_outage(self, error: Error) -> bool:
+        """Whether the server may have been away for as long as a restore takes."""
+        if not (
+            isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
+        ):
+            return False
+        if self.state is State.DISCONNECTED:
+            return True  # The attempt to reconnect has failed too.
+        now = _now()
+        silent = self.state is State.RUNNING and now - self.heard_at > _SUSPICIOUS_SILENCE
+        if doubted := silent and now - self._doubted_at > _SECONDS_BETWEEN_DOUBTS:
+            self._doubted_at = now
+        return doubted
+
+    def _plan_recheck(self) -> None:
+        if self._was_away and self._recheck is None:
+            spread = min(_SPREAD + _SPREAD_FOR_EACH * self._history.watches, _LONGEST_SPREAD)
+            delay = _SOONEST_RECHECK + random.uniform(0, spread)
+            self._recheck = asyncio.get_running_loop().call_later(delay, self._recheck_now)
+
+    def _recheck_now(self) -> None:
+        self._recheck = None
+        if self.state is State.RUNNING:  # Otherwise it is planned again once the server is back.
+            self.relist()
+
+    def _cancel_recheck(self) -> None:
+        if self._recheck is not None:
+            self._recheck.cancel()
+            self._recheck = None
 
     @asynccontextmanager
     async def _unless_relisting(self, not_before: float = 0) -> AsyncIterator[None]:
@@ -379,4 +433,6 @@ class Reflector:
         if error is None and (state is self.state or self._rewound):
             return
         self.state, self.error = state, error
+        if state is State.RUNNING:
+            self._plan_recheck()
         self._sink.state_changed(state, error)

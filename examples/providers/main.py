@@ -7,7 +7,8 @@
     metadata: {name: eu}
     spec: {server: "https://eu.example.com:6443", secretName: eu, kinds: [nodes, deployments]}
     END
-    curl localhost:8081/collectors/default%2Feu/objects/nodes
+    curl -H "Authorization: Bearer $INVENTORY_TOKEN" \\
+        localhost:8081/collectors/default%2Feu/objects/nodes
 
 `controllerkit manifests` writes the CRD and the RBAC, and `controllerkit run` runs this file.
 INVENTORY_DIR is where the files go. INVENTORY_ADDRESS and INVENTORY_TOKEN set up the HTTP API.
@@ -110,7 +111,9 @@ class Fleet:
                 ck.Client(kubeconfig.name),
                 spec.kinds,
                 self.folder / f"{provider.metadata.uid}.db",
-                ck.ListOptions(namespace=spec.namespace, labels=spec.labels),
+                ck.ListOptions(
+                    spec.namespace or ck.ALL_NAMESPACES, labels=spec.labels or ck.LabelSelector()
+                ),
                 adopt=True,  # A Provider may be pointed at another cluster.
             )
             collector.subscribe(lambda _: self.controller.enqueue(key))

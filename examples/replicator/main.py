@@ -66,7 +66,9 @@ async def keep_copies(source: Secret | None, namespaces: set[str], ctx: ck.Conte
 async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
     source = await ctx.get(Secret, key)  # Also `None` once it has lost its label.
     targets = await targets_of(source, ctx) if source else set()
-    copies = ck.ListOptions(labels=copy_labels(key.namespace), fields={"metadata.name": key.name})
+    copies = ck.ListOptions(
+        ck.ALL_NAMESPACES, labels=copy_labels(key.namespace), fields={"metadata.name": key.name}
+    )
     holders = {copy.metadata.namespace for copy in await ctx.list(Secret, copies)}
     try:
         # A set prunes nothing while one of its objects is refused. So copies are withdrawn first:

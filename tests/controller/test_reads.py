@@ -161,7 +161,8 @@ async def test_read_that_no_watch_covers_goes_to_the_server_and_is_repeated(runn
 
     reconciler = ck.Reconciler("outside", reconcile)
     reconciler.enqueue(1)
-    async with running(reconciler):
+    narrowed = [ck.CacheOptions("v1/Service", options=ck.ListOptions(labels="ours"))]
+    async with running(reconciler, namespaces=["default"], caches=narrowed):
         await eventually(lambda: len(seen) >= 3)
     assert all(seen)
 
@@ -269,14 +270,15 @@ async def test_given_up_key_whose_read_no_watch_covers_runs_again(kube_client, r
     runs = Runs()
 
     async def reconcile(key, ctx):
-        found = await ctx.get(MAP, ck.Key("default", "no-such-settings"))
+        found = await ctx.get(MAP, "no-such-settings")
         runs[key.name] += 1
         if found is None:
             raise ck.PermanentError("the settings are missing")
 
     controller = ck.Controller(Gadget, reconcile, reads=[MAP])
     obj = await kube_client.create(gadget("a"))
-    async with running(controller) as manager:
+    narrowed = [ck.CacheOptions(MAP, options=ck.ListOptions(labels="ours"))]
+    async with running(controller, caches=narrowed) as manager:
         await eventually(lambda: runs["a"])
         await quiet(manager)
         assert runner_of(manager, controller).queue.pending(ck.Key.of(obj)) is not None

@@ -70,6 +70,21 @@ async def test_rebuilt_controller_keeps_its_informer_and_force_relists(kube_clie
         assert (len(proxy.sent(verb="list")), made, static["a"]) == (2, [MAP, MAP], 1)
 
 
+async def test_a_kind_that_can_never_be_watched_says_so_and_the_rest_is_ready(kube_client, running):
+    await kube_client.create(config_map("a"))
+    runs = Runs()
+    async with running(builder=counting(runs)) as manager:
+        await manager.restart([MAP, "authentication.k8s.io/v1/TokenReview", "v1/ComponentStatus"])
+        await eventually(lambda: runs["a"])
+        health = manager.health()
+        assert states(manager) == {
+            "configmap": "running",
+            "tokenreview": "unwatchable",
+            "componentstatus": "unwatchable",
+        }
+        assert "has no list and no watch" in health.controllers["tokenreview"].reason
+
+
 async def test_kinds_of_one_name_in_two_groups_both_run(running):
     async with running(builder=counting(Runs())) as manager:
         await manager.restart(["v1/Event", "events.k8s.io/v1/Event"])

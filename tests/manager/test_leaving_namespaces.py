@@ -95,7 +95,7 @@ async def test_a_list_that_a_forbidden_namespace_failed_runs_again_when_that_lea
     good, bad, lists = await tenants.add("good"), await tenants.add("bad"), []
 
     async def reconcile(key, ctx):
-        lists.append(await ctx.keys(ConfigMap, OURS))
+        lists.append(await ctx.keys(ConfigMap, OURS.replace(namespace=ck.ALL_NAMESPACES)))
 
     controller = ck.Controller(ConfigMap, reconcile, options=OURS, rate_limiter=Never())
     with proxy.answer(403, resource="configmaps", namespace=bad):

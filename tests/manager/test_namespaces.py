@@ -1,6 +1,7 @@
 """Namespaces that come and go, each with a state of its own."""
 
 import asyncio
+import itertools
 import secrets
 
 import pytest
@@ -95,8 +96,9 @@ async def test_a_run_whose_namespace_leaves_still_reads_the_truth(tenants, runni
         begun.set()
         await proceed.wait()
         read.append((await ctx.get(ConfigMap, key)).metadata.name)
-        for options in (None, ck.ListOptions(key.namespace)):
-            read.append([each.metadata.name for each in await ctx.list(ConfigMap, options)])
+        for where, live in itertools.product((ck.ALL_NAMESPACES, key.namespace), (False, True)):
+            found = await ctx.list(ConfigMap, OURS.replace(namespace=where), live=live)
+            read.append([each.metadata.name for each in found])
 
     controller = ck.Controller(ConfigMap, reconcile, options=OURS)
     async with running(controller, namespaces=[home]) as manager:
@@ -106,7 +108,7 @@ async def test_a_run_whose_namespace_leaves_still_reads_the_truth(tenants, runni
         assert not change.done()
         proceed.set()
         assert await change is True
-        assert read == ["x", ["x"], ["x"]]
+        assert read == ["x", *[["x"]] * 4]
         assert await manager.set_namespaces([other]) is False
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -5,6 +6,7 @@ import pytest
 
 from controllerkit.errors import ApiError
 from controllerkit.objects import (
+    ALL_NAMESPACES,
     FieldSelector,
     Key,
     LabelSelector,
@@ -134,7 +136,7 @@ def test_all_forms_of_a_selector_are_equal():
         LabelSelector(match_labels={"a": "1"}, match_expressions=[expression]),
     ]
     assert {ListOptions(labels=form) for form in forms} == {ListOptions(labels="a=1,b=2")}
-    assert ListOptions("", labels=LabelSelector(), fields="") == ListOptions()
+    assert ListOptions("", labels=LabelSelector()) == ListOptions()
 
 
 @pytest.mark.parametrize(
@@ -204,3 +206,70 @@ def test_query_text_is_not_taken_for_options():
 def test_options_are_frozen():
     with pytest.raises(AttributeError):
         ListOptions().namespace = "a"
+
+
+@pytest.mark.parametrize("unset", [None, "", " ", {}])
+@pytest.mark.parametrize("name", ["labels", "fields"])
+def test_a_selector_that_is_not_set_is_refused(name, unset):
+    for make in (ListOptions, ListOptions(labels="a").replace):
+        with pytest.raises(ValueError, match=r"would select every object.*to select nothing"):
+            make(**{name: unset})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"labels": {"app": None}},
+        {"labels": {"matchLabels": {"app": None}}},
+        {"labels": LabelSelector(match_labels={"app": None})},
+        {"fields": {"metadata.name": None}},
+    ],
+)
+def test_a_value_that_is_not_set_is_refused(given):
+    with pytest.raises(ValueError, match="must be a string, not NoneType"):
+        ListOptions(**given)
+
+
+def test_all_namespaces_lasts_until_a_namespace_is_named():
+    everywhere, labelled = ListOptions(ALL_NAMESPACES), ListOptions(labels="a")
+    for options in (
+        everywhere.merge(labelled),
+        labelled.merge(everywhere),
+        everywhere.replace(limit=1),
+    ):
+        assert (options.namespace, options.all_namespaces) == (None, True)
+    for options in (everywhere.merge(ListOptions("shop")), everywhere.replace(namespace="shop")):
+        assert (options.namespace, options.all_namespaces) == ("shop", False)
+    assert not labelled.merge(ListOptions("")).all_namespaces
+    assert repr(everywhere.merge(labelled)) == "ListOptions(ALL_NAMESPACES, labels='a')"
+    with pytest.raises(ValueError, match="is not a namespace"):
+        ListOptions("ALL_NAMESPACES")
+
+
+def test_one_selector_implies_another_exactly_if_no_labels_tell_otherwise():
+    terms = ["a", "!a", "a=1", "a=x", "a!=1", "a in (1,2)", "a notin (1,x)", "a>1", "a<3", "a>2"]
+    selectors = [
+        Selector.parse(",".join(each)) for each in itertools.combinations([*terms, "b"], 2)
+    ]
+    values = ["0", "1", "01", "2", "02", "3", "4", "x", "y", ""]
+    objects = [{"b": ""} | each for each in ({}, *({"a": value} for value in values))]
+    objects += [{key: value for key, value in each.items() if key != "b"} for each in objects]
+    for given, wanted in itertools.product(selectors, [*map(Selector.parse, terms), *selectors]):
+        if selected := [each for each in objects if given.matches(each)]:
+            assert given.implies(wanted) == all(map(wanted.matches, selected)), (given, wanted)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "implies"),
+    [
+        ("a=1,b=2", "a=1", True),
+        ("a=1", "a!=2", True),
+        ("a!=2", "a!=2", True),
+        ("a=1", "a!=1", False),
+        ("a!=2", "a=1", False),
+        ("b=1", "a!=2", False),
+        ("a=1", "a=1,b=2", False),
+    ],
+)
+def test_one_field_selector_implies_another(given, wanted, implies):
+    assert FieldSelector.parse(given).implies(FieldSelector.parse(wanted)) is implies

@@ -3,12 +3,13 @@
 import json
 import random
 import tracemalloc
+from collections import Counter
 
 import pytest
 
 import controllerkit as ck
 from controllerkit.client import split_members
-from controllerkit.objects import changed_paths
+from controllerkit.objects import FieldSelector, Selector, changed_paths
 from controllerkit.watch import EntryMaker, header_of
 from controllerkit.watch._store import Store
 
@@ -160,11 +161,11 @@ def test_indexed_lists_equal_a_scan(seed):
                 "phase": rng.choice(["On", "Off"]),
             }
             store.put(key, entry_of(objects[key]))
-        terms = ["p=1", "q in (1,2)", "!r", "r!=2", f"rare{rng.randrange(500)}=1"]
+        terms = ["p=1", "q in (1,2)", "!r", "r!=2", "q", "p>1", f"rare{rng.randrange(500)}=1"]
         options = ck.ListOptions(
             rng.choice([None, "x"]),
-            labels=",".join(rng.sample(terms, rng.randrange(3))),
-            fields=rng.choice([None, "phase=On", "phase!=On"]),
+            labels=Selector.parse(",".join(rng.sample(terms, rng.randrange(3)))),
+            fields=FieldSelector.parse(rng.choice([None, "phase=On", "phase!=On"])),
         )
         zone = rng.choice([None, "N", "S"])
         found = store.select(store.query(options, zone and ("zone", zone)))
@@ -194,6 +195,42 @@ def test_an_index_function_that_raises_leaves_the_object_in_the_store(logs):
     store.put(entry.key, entry)
     assert store.select(store.query(None, None)) == [entry]
     assert [(line["index"], line["key"]) for line in logs] == [("node", "a")]
+
+
+def test_a_list_by_an_index_raises_while_it_could_lack_an_object():
+    store = Store({"node": lambda obj: obj["node"]}, json.loads)
+    metadata = {"name": "a", "namespace": "x"}
+    store.put(ck.Key("x", "a"), entry_of({"metadata": metadata}))
+    with pytest.raises(ck.Error, match='index "node" raised KeyError for "x/a"'):
+        store.select(store.query(None, ("node", "n")))
+    assert store.select(store.query(ck.ListOptions("y"), ("node", "n"))) == []
+    store.put(ck.Key("x", "a"), mended := entry_of({"metadata": metadata, "node": "n"}))
+    assert store.select(store.query(None, ("node", "n"))) == [mended]
+
+
+@pytest.mark.parametrize("value", [ck.Key("x", "y"), 7, 0, False, b"ab", "ab", "", ("x", "y")])
+@pytest.mark.parametrize("wrap", [lambda value: value, lambda value: [value]], ids=["one", "list"])
+def test_an_index_finds_whatever_value_its_function_returns(value, wrap):
+    store = Store({"by": lambda obj: wrap(value)}, json.loads)
+    entry = entry_of({"metadata": {"name": "a"}})
+    store.put(entry.key, entry)
+    assert store.select(store.query(None, ("by", value))) == [entry]
+    assert store.select(store.query(None, ("by", "a"))) == []
+
+
+@pytest.mark.parametrize("term", ["{}", "{}=yes"])
+def test_lists_that_each_ask_for_a_label_of_their_own_look_at_few_objects(term, monkeypatch):
+    store, looks, count = Store(None, json.loads), Counter(), 500
+    for n in range(count):
+        entry = entry_of({"metadata": {"name": f"o{n}", "labels": {f"of-{n}": "yes"}}})
+        store.put(entry.key, entry)
+    for name in ("matches", "values"):
+        method = getattr(store, name)
+        monkeypatch.setattr(store, name, lambda *a, m=method: looks.update("x") or m(*a))
+    for n in range(count):
+        query = store.query(ck.ListOptions(labels=term.format(f"of-{n}")), None)
+        assert [entry.key.name for entry in store.select(query)] == [f"o{n}"]
+    assert looks.total() < 70 * count
 
 
 def test_a_diff_names_leaves_and_leaves_out_bookkeeping():

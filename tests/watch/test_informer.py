@@ -121,7 +121,6 @@ async def test_indexes_follow_changes(kube_client):
         await eventually(lambda: not informer.get("a"))
         assert informer.list(index=("colour", "red")) == []
         assert names(informer.list(in_a, index=("colour", "green"))) == ["b"]
-        assert informer.list(ck.ListOptions("elsewhere")) == []
         with pytest.raises(ValueError, match='no index "color"; did you mean "colour"'):
             informer.list(index=("color", "red"))
         with pytest.raises(ValueError, match="only namespace, labels and fields"):
@@ -287,9 +286,9 @@ def test_wrong_arguments_are_named(arguments, error, message):
 @pytest.mark.parametrize(
     ("kind", "fields", "error", "message"),
     [
-        ("configmapz", None, ck.KindNotServed, 'did you mean "configmap'),
+        ("configmapz", "metadata.name=a", ck.KindNotServed, 'did you mean "configmap'),
         (MAPS, "data.n=1", ck.ApiError, "cannot list configmaps .*data.n"),
-        ("tokenreviews", None, ck.ApiError, "cannot list tokenreviews"),
+        ("tokenreviews", "metadata.name=a", ck.ApiError, "cannot list tokenreviews"),
     ],
 )
 async def test_what_patience_cannot_cure_is_raised_on_entering(
@@ -301,3 +300,21 @@ async def test_what_patience_cannot_cure_is_raised_on_entering(
             ck.Informer(kube_client, kind, ck.ListOptions(fields=fields)),
         ):
             pass
+
+
+async def test_a_read_beyond_what_an_informer_follows_raises(kube_client):
+    await create_all(kube_client, [config_map(name, {"app": "web", "n": name}) for name in "ab"])
+    followed = ck.ListOptions(kube_client.namespace, labels="app=web")
+    async with ck.Informer(kube_client, MAPS, followed, metadata_only=True) as informer:
+        assert names(informer.list()) == ["a", "b"]
+        assert names(informer.list(ck.ListOptions(labels="n=b"))) == ["b"]
+        for beyond in (
+            ck.ListOptions("elsewhere"),
+            ck.ListOptions(ck.ALL_NAMESPACES),
+            ck.ListOptions(labels="app in (web,db)"),
+            ck.ListOptions(fields="data.n=1"),
+        ):
+            with pytest.raises(ck.PermanentError, match="cannot list v1/ConfigMap"):
+                informer.list(beyond)
+        with pytest.raises(ck.PermanentError, match="narrowed to the namespace"):
+            informer.get(ck.Key("elsewhere", "a"))

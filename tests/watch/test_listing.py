@@ -234,9 +234,9 @@ def page_sizes(proxy):
 @pytest.mark.parametrize(
     ("labels", "limits", "sizes"),
     [
-        (None, {"_PAGES_WANTED": 4}, [3, 5, 5, 5, 5]),
-        (None, {"_PAGES_WANTED": 1, "_LARGEST_PAGE": 9}, [3, 9, 9]),
-        (None, {"_PAGES_WANTED": 1, "_LARGEST_PAGE_BYTES": 100}, [3] * 7),
+        (ck.LabelSelector(), {"_PAGES_WANTED": 4}, [3, 5, 5, 5, 5]),
+        (ck.LabelSelector(), {"_PAGES_WANTED": 1, "_LARGEST_PAGE": 9}, [3, 9, 9]),
+        (ck.LabelSelector(), {"_PAGES_WANTED": 1, "_LARGEST_PAGE_BYTES": 100}, [3] * 7),
         ("ours", {}, [3, 3, 3, 6, 9]),
     ],
     ids=["counted", "at most so many", "large objects", "with a selector"],

@@ -64,9 +64,9 @@ async def test_no_read_is_stale_after_random_writes_with_lag_and_relists(
     client, kube_client, proxy, seed, shape
 ):
     rng, truth = random.Random(seed), {}
-    scope = CACHES[shape].get("options", ck.ListOptions())
+    held = ours(client).merge(CACHES[shape].get("options"))
     async with manager_for(client, **CACHES[shape]) as manager:
-        assert await manager.list(MAPS, ours(client)) == []
+        assert await manager.list(MAPS, held) == []
         (cache,) = caches_of(manager)
         with ExitStack() as faults:
             for step in range(120):
@@ -82,13 +82,13 @@ async def test_no_read_is_stale_after_random_writes_with_lag_and_relists(
                     cache.informers[client.namespace].reflector.relist()
                 name = rng.choice("abcd")
                 await write_at_random(rng, manager.client, name, truth.get(name))
-                listed, read = await manager.list(MAPS, ours(client)), await manager.get(MAPS, name)
+                listed, read = await manager.list(MAPS, held), await manager.get(MAPS, name)
                 stored = await kube_client.list(MAPS, ours(client))
                 truth = dict(zip(names(stored), stored, strict=True))
-                in_scope = await kube_client.list(MAPS, ours(client).merge(scope))
+                in_scope = await kube_client.list(MAPS, held)
                 assert versions(listed) == versions(in_scope), step
                 assert versions(filter(None, [read])).get(name) == versions(stored).get(name), step
-                assert await manager.list(MAPS, ours(client)) == listed, step
+                assert await manager.list(MAPS, held) == listed, step
 
 
 async def test_a_write_is_told_to_handlers_once_and_its_echo_not_at_all(client, kube_client, proxy):

@@ -1,18 +1,17 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
-
-import msgspec
 
 from controllerkit._log import with_origin
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import Supervisor
 from controllerkit.apply import Memory
 from controllerkit.client import ApiResource, Client
-from controllerkit.cluster import Cluster, scoped_key
+from controllerkit.cluster import Caller, Cluster, OutsideScope, scoped_key
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import Run, Schedule, Trigger
@@ -21,8 +20,10 @@ from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
-from controllerkit.objects import Key, Kind, ListOptions, as_key, decoder, kind_of, metadata_of
+from controllerkit.objects import Key, Kind, ListOptions, as_key, kind_of, metadata_of
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
+
+_SCOPE = "the manager's namespaces"
 
 
 def in_another_cluster(key: Key, action: str) -> PermanentError:
@@ -79,6 +80,7 @@ class ClusterView:
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
         self.paused_reads = Topics("the end of a pause of")  # By the name of the cache.
+        self.refused = Topics("a change of")  # Keys that reached outside the scope.
         self.set_members = SetMembers()
         self.applied: dict[Cache, Memory] = {}
         # Kinds whose schema does not store the generation of a condition.
@@ -142,6 +144,16 @@ class ClusterView:
             cache.observe(on_state),
         ]
 
+    def wake_on_new_scope(self, run: Run) -> None:
+        """Call this when the scope has refused a run, which a wider one might not."""
+        if not self._closed:
+            self.cluster.caches.scope_observers[self._scope_changed] = None
+            self.tracker.subscribe(run, self.refused, _SCOPE)
+
+    def _scope_changed(self) -> None:
+        for key in self.refused.readers_of(_SCOPE):
+            self.schedule.add_low_priority(key, Trigger.SCOPE)
+
     def foreign_client(self) -> Client | None:
         """The client of the controller's informer, if that follows another server than this."""
         source = self.own.source if self.own is not None else None
@@ -152,7 +164,9 @@ class ClusterView:
     def has_cached(self, key: Key, uid: str) -> bool:
         """Whether the controller has this object in a cache of this server."""
         for cache in self.held:
-            if _holds(cache, key, uid) and cache.reads_from(self.cluster.unfenced):
+            # The controller's own informer may well have its own credential for this cluster.
+            is_here = cache.may_read_from if cache is self.own else cache.reads_from
+            if _holds(cache, key, uid) and is_here(self.client):
                 return True
         return False
 
@@ -189,6 +203,7 @@ class ClusterView:
 
     async def close(self) -> None:
         self._closed = True
+        self.cluster.caches.scope_observers.pop(self._scope_changed, None)
         await self._releases.close()
         while self.held:
             await self._release(self.held[-1])
@@ -259,23 +274,35 @@ class RunView(Opaque, eq=False):
     shared: ClusterView
     run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
-    # The UIDs that were read live, by the address of their server. A run's views share it.
-    live_reads: dict[str, set[str]] = {}
+    # The UIDs that were read live, by the route to their cluster. A run's views share it.
+    live_reads: dict[Hashable, set[str]] = {}
     # What user code was given, and by which cluster. A live read is kept as its JSON until it is
     # asked for. A run's views share this too.
     handed: builtins.list[tuple[ClusterView, Sequence[Entry | bytes]]] = []
     # The first `indexed` items of `handed`, by UID.
     by_uid: dict[str, builtins.list[tuple[ClusterView, Entry]]] | None = None
     indexed: int = 0
+    home: ClusterView | None = None  # The cluster of the key, if this view is of another.
 
     @property
     def namespace(self) -> str:
         key = self.run.key
         return (isinstance(key, Key) and key.namespace) or self.shared.client.namespace
 
+    @property
+    def caller(self) -> Caller:
+        key, shared = self.run.key, self.shared
+        if not isinstance(key, Key):
+            return Caller("", shared.named_namespaces)
+        # A key that `to_keys` or `enqueue` has merely named opens no namespace.
+        own = (self.home or shared).own
+        is_open = own is not None and (own.dynamic or own.informer_for(key) is not None)
+        return Caller(key.namespace, shared.named_namespaces, is_open or self.run.cleaning)
+
     def on(self, cluster: ClusterView) -> "RunView":
         """The same run in another cluster."""
-        return RunView(cluster, self.run, live_reads=self.live_reads, handed=self.handed)
+        home = self.home or self.shared
+        return RunView(cluster, self.run, live_reads=self.live_reads, handed=self.handed, home=home)
 
     def note_read(self, entries: Sequence[Entry | bytes]) -> None:
         """Remember that user code was given these objects of this cluster."""
@@ -310,25 +337,53 @@ class RunView(Opaque, eq=False):
 
         A cluster-scoped key is no tenant's, and may have just made the namespace that it fills.
         """
-        home = self.run.key.namespace if isinstance(self.run.key, Key) else ""
-        shared, namespace = self.shared, key.namespace
-        if not (home and resource.namespaced) or namespace == home:
-            return
-        if namespace not in shared.named_namespaces and not shared.cluster.reaches(namespace):
-            raise PermanentError(
-                f'cannot write {resource.gvk} "{key}": "{namespace}" is outside the manager\'s '
-                "`namespaces`; add it to them, or write through `ctx.client`"
-            )
+        if resource.namespaced and isinstance(self.run.key, Key) and self.run.key.namespace:
+            self._check_scope("write", resource.gvk, key)
+
+    def _check_scope(self, verb: str, kind: object, key: Key) -> None:
+        cluster = self.shared.cluster
+        if not cluster.caches.includes(key.namespace):
+            with self._within_scope():
+                cluster.scope.check(self.caller, key.namespace, f'{verb} {kind} "{key}"')
+
+    @contextmanager
+    def _within_scope(self) -> Iterator[None]:
+        try:
+            yield
+        except OutsideScope:
+            self.shared.wake_on_new_scope(self.run)
+            raise
+
+    async def children_in(
+        self, cache: Cache, owner_uid: str, named: Iterable[Key]
+    ) -> builtins.list[Entry]:
+        """The owner's children, for `prune`. `named` are the objects that this run has applied.
+
+        If the cache is narrowed so as to leave one of those out, it would also miss that child once
+        it is no longer wanted. So this raises.
+        """
+        shared = self.shared
+        for key in named if cache.narrowed or cache.options.namespace else ():
+            child = None if cache.get(key) else await shared.cluster.fetch(cache, key)
+            if child is None or child.owner is None or child.owner.uid != owner_uid:
+                continue
+            if (shared.field_manager, "Apply") in child.managed and not cache.selects(child):
+                raise PermanentError(
+                    f"cannot prune {cache.name}: its cache is narrowed to {cache.options!r}, which "
+                    f'leaves out the child "{key}"; make the child match, or widen the cache'
+                )
+        return cache.owned_by(owner_uid)
 
     def note_live(self, objects: Iterable[Any]) -> None:
-        uids = self.live_reads.setdefault(self.shared.client.server, set())
+        uids = self.live_reads.setdefault(self.shared.client.raw.link.route, set())
         uids.update(uid for obj in objects if (uid := _uid_of(obj)))
 
     def is_foreign(self, key: Key, uid: str) -> bool:
         """Whether the run has this object from another server than this view's."""
         # One server can have two addresses, so an object that is also known here is not foreign.
-        if servers := [server for server, uids in self.live_reads.items() if uid in uids]:
-            return self.shared.client.server not in servers and not self.shared.has_cached(key, uid)
+        if routes := [route for route, uids in self.live_reads.items() if uid in uids]:
+            here = self.shared.client.raw.link.route
+            return here not in routes and not self.shared.has_cached(key, uid)
         return self.shared.is_foreign(key, uid)
 
     async def get(self, kind: Kind, key: Key | str) -> tuple[Cache, Entry | None]:
@@ -336,6 +391,8 @@ class RunView(Opaque, eq=False):
         cache = shared.caches.get(kind) or await shared.cache_for(kind)
         if key is not self.run.key or cache is not shared.own:
             key = scoped_key(cache, key, self.namespace)
+            if cache.informer_for(key) is None:
+                self._check_scope("read", cache.name, key)
         assert isinstance(key, Key)
         cache, entry = await self.read(cache, key)
         if entry is not None:
@@ -343,22 +400,25 @@ class RunView(Opaque, eq=False):
         return cache, entry
 
     async def get_live(self, kind: Kind, key: Key | str) -> Any:
-        client, key = self.shared.client, as_key(key, self.namespace)
-        found = await client.get((await client.resolve(kind)).gvk, key)
-        return None if found is None else self._hand_live(kind, [found])[0]
-
-    def _hand_live(self, kind: Kind, objects: builtins.list[dict[str, Any]]) -> builtins.list[Any]:
-        self.note_live(objects)
-        self.note_read(encoded := [msgspec.json.encode(obj) for obj in objects])
-        return [decoder(kind)(data) for data in encoded]
+        with self._within_scope():
+            key = as_key(key, self.namespace)
+            found = await self.shared.cluster.get_live(kind, key, self.caller)
+        if found is None:
+            return None
+        self.note_live((found.obj,))
+        self.note_read((found.data,))
+        return found.obj
 
     async def list_live(
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None
     ) -> builtins.list[Any]:
         if index is not None:
             raise ValueError("an index exists only in the cache, so it cannot be read live")
-        client = self.shared.client
-        return self._hand_live(kind, await client.list((await client.resolve(kind)).gvk, options))
+        with self._within_scope():
+            found = await self.shared.cluster.list_live(kind, options, self.caller)
+        self.note_live(objects := [each.obj for each in found])
+        self.note_read([each.data for each in found])
+        return objects
 
     async def read(self, cache: Cache, key: Key) -> tuple[Cache, Entry | None]:
         """Like `get`, for a key that is already checked. Also returns the cache that answered."""
@@ -371,8 +431,10 @@ class RunView(Opaque, eq=False):
             except Error:
                 self.wake_on_resume(own)
                 raise
-            if own.dynamic and own.excludes(key.namespace) and key not in shared.deleted:
-                return own, await shared.cluster.fetch(own, key)  # It left during this run.
+            if (own.dynamic and own.excludes(key.namespace) and key not in shared.deleted) or (
+                run.cleaning and own.resource is not None and own.informer_for(key) is None
+            ):
+                return own, await shared.cluster.fetch(own, key)  # Its namespace has left.
             return own, own.get(key)
         shared.tracker.subscribe(run, shared.readers[cache], key)
         if cache.get(key) is None and not cache.covers(key):
@@ -388,14 +450,17 @@ class RunView(Opaque, eq=False):
     ) -> tuple[Cache, builtins.list[Entry]]:
         shared = self.shared
         cache = await shared.cache_for(kind)
-        query = cache.query(options, index)
+        cluster, caller = shared.cluster, self.caller
+        try:
+            query = cluster.query(cache, options, index, caller)
+        except OutsideScope:
+            shared.wake_on_new_scope(self.run)
+            raise
         shared.tracker.subscribe(self.run, shared.readers[cache], query)
-        key = self.run.key
-        home = key.namespace if isinstance(key, Key) and shared.own is not None else ""
-        if cache.excludes(query.namespace or home):
+        if cluster.unwatched(cache, query, caller):
             self.run.record().read_unwatched = True
         try:
-            entries = await shared.cluster.entries(cache, query, home)
+            entries = await cluster.entries(cache, query, caller)
         except Error:
             self.wake_on_resume(cache)
             raise

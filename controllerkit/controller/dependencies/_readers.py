@@ -1,6 +1,6 @@
 """Who read what from one cache. An event costs the same however many keys are subscribed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from controllerkit.objects import Key
 from controllerkit.watch import Cache, Entry, Facet, Query
@@ -18,6 +18,7 @@ class Readers:
         self.on_empty: Callable[[], None] = lambda: None
         self._readers: dict[Key | Query, set[Hashable] | tuple[Hashable]] = {}
         self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
+        self._not_labels: set[Facet] = set()  # The facets in `_filed` that are no label.
         self._places: dict[Query, tuple[Facet, list[_Slot]]] = {}
 
     @property
@@ -69,13 +70,21 @@ class Readers:
             if entry is None:
                 continue
             found.update(self._readers.get(entry.key, ()))
-            for facet, slots in self._filed.items():
+            for facet in self._facets_for(entry):
+                slots = self._filed[facet]
                 for value in (None,) if facet is _EVERYTHING else store.values(facet, entry):
                     for namespace in (None, entry.key.namespace):
                         for query in slots.get((namespace, value), ()):
                             if store.matches(query, entry):
                                 found.update(self._readers[query])
         return found
+
+    def _facets_for(self, entry: Entry) -> Iterable[Facet]:
+        """Each reader may select by a label of its own, so then go by the entry's few labels."""
+        if len(self._filed) - len(self._not_labels) <= len(entry.labels):
+            return self._filed
+        labels = (("label", key) for key in entry.labels)
+        return [*self._not_labels, *(facet for facet in labels if facet in self._filed)]
 
     def _file(self, query: Query) -> None:
         choices = [
@@ -85,6 +94,8 @@ class Readers:
         ] or [(_EVERYTHING, [(query.namespace, None)])]
         # A label that every selector shares, such as `app=shop`, would be a poor choice.
         facet, slots = self._places[query] = min(choices, key=self._crowding)
+        if facet[0] != "label":
+            self._not_labels.add(facet)
         for slot in slots:
             self._filed.setdefault(facet, {}).setdefault(slot, set()).add(query)
 
@@ -101,3 +112,4 @@ class Readers:
                 del filed[slot]
         if not filed:
             self._filed.pop(facet, None)
+            self._not_labels.discard(facet)
