@@ -1,5 +1,6 @@
 """The paths of one webhook server, and what its manager reads of them for health and metrics."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from controllerkit.admission._conversion import Conversion
@@ -63,5 +64,5 @@ class Endpoints:
             yield from traffic.samples()
         for kind, count in self.conversion.failed.items():
             yield "controllerkit_conversion_failures_total", {"kind": kind}, count
-        for each in self.conversion.failures()[:_FAILURES_SHOWN]:
-            yield "controllerkit_unconvertible_object", {"kind": each.kind, "key": str(each.key)}, 1
+        for kind, count in Counter(each.kind for each in self.conversion.failures()).items():
+            yield "controllerkit_unconvertible_object", {"kind": kind}, count

@@ -39,7 +39,7 @@ async def test_a_stored_object_that_fails_is_named_until_it_is_mended(kube_clien
             # An unready Pod would lose its admission endpoint, and nobody could mend the object.
             assert manager.health().ready
             metrics = await visitor.scrape(manager)
-            assert metrics["controllerkit_unconvertible_object", key, name] == 1
+            assert metrics["controllerkit_unconvertible_object", name] == 1
             assert metrics["controllerkit_conversion_failures_total", name] >= 2
 
             # The server converts an object to the storage version before it changes it.
