@@ -79,7 +79,7 @@ ANYWHERE = [
 
 def limited(limit):
     return [
-        (Annotated[int, limit(ge=1, lt=5)], [1, 4], [5]),
+        (Annotated[int, limit(gt=1, lt=5)], [2, 4], [1, 5, 1.0000000001, 4.9999999999]),
         (Annotated[int, limit(gt=0, le=2**63 - 1)], [1, 2**62], []),
         (Annotated[int, limit(le=2**53 + 3)], [2**53], [2**53 + 4]),
         (Annotated[int, limit(multiple_of=3)], [-3, 0, 6], [4]),

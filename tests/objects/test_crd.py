@@ -207,7 +207,7 @@ def kind_with(annotation, default=..., **keywords):
         (Annotated[str, ck.Schema(pattern="^a$")], "", ": the default '' does not match"),
         (Annotated[str, Meta(pattern=r"^\S+$")], "", ": the default '' does not match"),
         (Annotated[str, ck.Schema(format="email")], "", ": the default '' is not of format"),
-        (Annotated[int, Meta(gt=0)], 0, ": the default 0 is at the exclusive minimum"),
+        (Annotated[float, Meta(gt=0)], 0, ": the default 0 is at the exclusive minimum"),
         (Annotated[int, ck.Schema(default="a")] | None, None, ": the default 'a' is not of type"),
         (Spec, Spec(image="a", replicas=10), ": the default .* has a replicas that is above"),
         (datetime, datetime.min, ": its default cannot be written"),

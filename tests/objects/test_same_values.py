@@ -56,7 +56,7 @@ async def test_each_annotation_reads_what_the_server_stores(kube_client, by_pyda
     await compare(kube_client, f"leaves{by_pydantic:d}", cases, make, tries=10)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [4, 13, 16])
 async def test_random_classes_install_and_read_what_the_server_stores(kube_client, seed):
     annotations = Annotations(random.Random(seed))
     await compare(kube_client, f"seed{seed}", [annotations.any(1 + n % 3) for n in range(18)])

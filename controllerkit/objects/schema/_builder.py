@@ -131,7 +131,7 @@ class _Builder:
     def _element(self, shape: Shape, path: str) -> Json:
         """Unlike a field, an item that is `None` is written as null."""
         schema = self.schema(shape, f"{path}[]")
-        if shape.nullable and shape.form != "any":
+        if shape.nullable and (shape.form != "any" or "type" in schema):
             schema["nullable"] = True
             if "enum" in schema:  # The server would hold a null against it, but not below `allOf`.
                 schema.setdefault("allOf", []).append({"enum": schema.pop("enum")})
@@ -341,8 +341,9 @@ def _unsupported(shape: Shape, path: str) -> Unfit:
 def _int_or_string(members: list[Json], path: str) -> Json:
     """The schema of `int | str`, with each member's constraints.
 
-    A bound, a pattern or a format applies only to values of its own type, so it can stay. An enum
-    would apply to both types, so it becomes a pattern or bounds.
+    A bound or a pattern applies only to values of its own type, so it can stay. An enum would apply
+    to both types, so it becomes a pattern or bounds. So would a format, which therefore gets an
+    alternative that no string meets.
     """
     schema: Json = to_json(_INT_OR_STRING)
     for kind in ("integer", "string"):
@@ -351,16 +352,15 @@ def _int_or_string(members: list[Json], path: str) -> Json:
             raise Unfit(f"{path}: a union can have only one type that is written as a {kind}")
         own = {key: first[key] for key in first if key not in ("type", "enum", "anyOf", "allOf")}
         checks = list(first.get("allOf", ()))
-        if first.get("anyOf") == BYTES_OR_EMPTY:
-            own["format"] = "byte"
+        formats = [{"format": own.pop("format")}] if "format" in own else first.get("anyOf")
+        if formats and kind == "string":
+            checks.append({"anyOf": [*formats, {"minLength": 1, "maxLength": 0}]})
         if values := [value for each in (first, *others) for value in each.get("enum", ())]:
             if kind == "integer":
                 checks.append({"anyOf": [{"minimum": each, "maximum": each} for each in values]})
             else:
                 checks += [{"pattern": own["pattern"]}] if "pattern" in own else []
                 own["pattern"] = f"^({'|'.join(map(re.escape, values))})$"
-        if kind == "integer":
-            own.pop("format", None)  # Such as "int32", which would be held against a string.
         schema |= own
         if checks:
             schema.setdefault("allOf", []).extend(checks)

@@ -94,7 +94,12 @@ def _limits(extra: Any, schema: Json, path: str) -> Iterator[Json]:
     if getattr(extra, "tz", None) is False:
         raise Unfit(f"{path}: the server stores only times with a zone, so not Meta(tz=False)")
     for name, bound in (("ge", "minimum"), ("gt", "minimum"), ("le", "maximum"), ("lt", "maximum")):
-        if (value := getattr(extra, name, None)) is not None and _is_number(schema):
+        if (value := getattr(extra, name, None)) is None or not _is_number(schema):
+            continue
+        if kind == "integer" and name[1] == "t":
+            # The server takes 1.0000000001 for an integer that is above 1.
+            yield {bound: math.floor(value) + 1 if name == "gt" else math.ceil(value) - 1}
+        else:
             exclusive = {f"exclusive{bound.title()}": True} if name[1] == "t" else {}
             yield {bound: value if isinstance(value, int) else float(value), **exclusive}
     if (step := getattr(extra, "multiple_of", None)) is not None and _is_number(schema):
