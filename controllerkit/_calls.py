@@ -58,7 +58,8 @@ class Calls:
 
         Work that never returns, as a daemon, learns of its missing `await` in this way.
         """
-        made, self.made = [] if self.ended else self.made, []
+        made = [] if self.ended else [call for call in self.made if call[0].cr_frame is not None]
+        self.made = []
         while made:
             coroutine, code, offset = made.pop()
             if _is_unstarted(coroutine) and _is_users((coroutine, code, offset)):
@@ -67,8 +68,7 @@ class Calls:
                 if (coroutine := reference()) is None:
                     self.forgotten = _complaint(name, code, offset)
                     continue
-            if coroutine.cr_frame is not None:
-                self.made.append((coroutine, code, offset))
+            self.made.append((coroutine, code, offset))
         self.made.reverse()
         self.sweep_at = 2 * len(self.made) + self._slack
         if self.forgotten and not self.ended:

@@ -12,7 +12,7 @@ import msgspec
 
 from controllerkit._calls import NeverAwaited
 from controllerkit._text import describe
-from controllerkit.controller._run import Run
+from controllerkit.controller._run import LEAVING, Run
 from controllerkit.controller.context._guarded import Stored
 from controllerkit.controller.context._status import LAST_WRITE_SECONDS, StatusEdit
 from controllerkit.controller.context._view import ClusterView, RunView
@@ -36,6 +36,8 @@ class Showing:
         own = self._view.own
         if own is None or (entry := own.get(run.key)) is None:
             return
+        if wait.reason == LEAVING and wait.after is None and not run.cleaning:
+            return  # Its owner is being deleted, so it waits for nothing.
         reason, message = reason_and_message(wait)
         if not run.record().writes.count:
             # If the object told this reason before the run, it is new only to this process.

@@ -167,9 +167,10 @@ async def test_reads_go_by_selectors_scopes_and_indexes():
     found = []
 
     async def reconcile(key, ctx):
-        for options in (ck.ListOptions(labels="a=1"), ck.ListOptions("other")):
+        for options in (ck.ListOptions(ck.ALL_NAMESPACES, labels="a=1"), ck.ListOptions("other")):
             found.append([each.metadata.name for each in await ctx.list(Secret, options)])
-        found.append([each.metadata.name for each in await ctx.list(Secret, index=("size", "1"))])
+        short = await ctx.list(Secret, ck.ListOptions(ck.ALL_NAMESPACES), ("size", "1"))
+        found.append([each.metadata.name for each in short])
         by_name = ck.ListOptions(fields={"metadata.name": "yy"})
         found.append(
             [each["metadata"]["name"] for each in await ctx.client.list("secrets", by_name)]

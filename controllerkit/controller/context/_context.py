@@ -145,7 +145,11 @@ class Context(RunScoped):
         *,
         live: bool = False,
     ) -> builtins.list[Any]:
-        """The matching objects, from all namespaces unless `options` names one, sorted by key.
+        """The matching objects, sorted by key.
+
+        In the reconcile of a namespaced object, `options` name a namespace or `ALL_NAMESPACES`.
+        It raises `PermanentError` if a narrowed cache or the manager's `namespaces` cannot give
+        the whole answer.
 
         `index` is a `(name, value)` pair, for an index declared in the manager's `caches`.
         """
