@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
 
 from controllerkit._text import suggestion
+from controllerkit.cluster import Cluster
 from controllerkit.controller import checked_kinds
 from controllerkit.errors import Error
-from controllerkit.manager import Manager
+from controllerkit.manager import Manager, hub_of
 from controllerkit.objects import GVK, Key, Kind, LabelSelector, ListOptions, Selector, gvk_of
 from controllerkit.watch import IndexValue
 
@@ -76,7 +77,7 @@ class Request:
         """Read from the manager's cache. A bare name is one in the request's namespace."""
         if isinstance(key, str) and self.key.namespace:
             key = Key(self.key.namespace, key)
-        return await self._reader().get(kind, key)
+        return await self._reader().get(kind, key, self.key.namespace)
 
     @overload
     async def list(
@@ -91,13 +92,13 @@ class Request:
     async def list(
         self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
     ) -> builtins.list[Any]:
-        """Read the matching objects from the manager's cache."""
-        return await self._reader().list(kind, options, index)
+        """Read the matching objects from the manager's cache. Say where, as for `ctx.list`."""
+        return await self._reader().list(kind, options, index, self.key.namespace)
 
-    def _reader(self) -> Manager:
+    def _reader(self) -> Cluster:
         if self._manager is None:
             raise RuntimeError("cached reads need a Manager that has the Webhooks as a runnable")
-        return self._manager
+        return hub_of(self._manager)
 
 
 class HookOptions(TypedDict, total=False):

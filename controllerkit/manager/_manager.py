@@ -489,6 +489,12 @@ def run_without_server(manager: Manager) -> None:
     manager._has_server = False
 
 
+def hub_of(manager: Manager) -> Cluster:
+    """The running manager's own cluster, for reads on behalf of an object."""
+    manager._check_running(ManagerPhase.STOPPING)
+    return manager._hub
+
+
 def scope_of(manager: Manager) -> tuple[str, ...] | ListOptions | None:
     """The `namespaces` that the manager was given."""
     return manager._scope

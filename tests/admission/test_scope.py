@@ -71,6 +71,32 @@ async def test_a_namespace_that_the_manager_has_not_seen_yet_is_not_let_through(
         assert await attempt
 
 
+async def test_a_hooks_list_says_where_and_stays_in_the_scope(kube_client):
+    here, found = kube_client.namespace, {}
+
+    async def look(old, new, request):
+        for name, read in (
+            ("unsaid", lambda: request.list(Secret)),
+            ("here", lambda: request.list(Secret, ck.ListOptions(request.key.namespace))),
+            ("all", lambda: request.list(Secret, ck.ListOptions(ck.ALL_NAMESPACES))),
+            ("outside", lambda: request.list(Secret, ck.ListOptions("kube-system"))),
+            ("one outside", lambda: request.get(Secret, ck.Key("kube-system", "a"))),
+        ):
+            try:
+                found[name] = [each.metadata.name for each in await read()]
+            except ck.PermanentError as error:
+                found[name] = str(error)
+
+    await kube_client.create(Secret(metadata=ck.ObjectMeta(name="stored")))
+    hooks = Webhooks(Validator(Secret, look, reads=[Secret]))
+    manager = ck.Manager(hooks, client=kube_client, namespaces=[here, f"{here}-empty"])
+    async with register_webhooks(kube_client, manager), manager:
+        assert not await is_refused(kube_client, here)
+    assert "must say where" in found["unsaid"]
+    assert found["here"] == found["all"] == ["stored"]
+    assert "is outside" in found["outside"] and "is outside" in found["one outside"]
+
+
 @pytest.mark.parametrize(
     ("scope", "expected"),
     [
