@@ -9,7 +9,7 @@ import collections.abc
 import enum
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -61,6 +61,7 @@ class Member(msgspec.Struct, frozen=True):
     shape: Shape
     required: bool
     default: Any
+    factory: Callable[[], Any] | None = None
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -160,7 +161,10 @@ def layout_of(annotation: Any) -> Layout:
         factory: Any = each.default_factory
         default = factory.value if isinstance(factory, Constant) else each.default
         shape = shape_of(each.type)
-        members[each.encode_name] = Member(each.name, each.type, shape, each.required, default)
+        factory = None if factory is NODEFAULT else factory
+        members[each.encode_name] = Member(
+            each.name, each.type, shape, each.required, default, factory
+        )
     config = cls.__struct_config__
     tags = {} if config.tag is None else {config.tag_field: [config.tag]}
     implied = {*tags, *(("apiVersion", "kind") if hasattr(cls, "__declaration__") else ())}
@@ -181,9 +185,12 @@ def _pydantic_layout(cls: Any) -> Layout:
         implied |= read
         required = field.is_required()
         default = NODEFAULT if required or field.default_factory else field.default
+        takes_data = getattr(field, "default_factory_takes_validated_data", False)
+        factory = None if takes_data else field.default_factory
         if isinstance(default, list | dict | set) and not default:
-            default = NODEFAULT  # As in a struct, where msgspec makes a factory of it.
-        members[wire] = Member(name, field.annotation, _pydantic_shape(field), required, default)
+            default, factory = NODEFAULT, type(default)  # As msgspec does in a struct.
+        shape = _pydantic_shape(field)
+        members[wire] = Member(name, field.annotation, shape, required, default, factory)
     tags = {wire: values for wire, each in members.items() if (values := each.shape.values)}
     return Layout(members, frozenset(implied), config.get("extra") == "allow", tags)
 
