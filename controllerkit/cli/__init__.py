@@ -15,6 +15,7 @@ _COMMANDS = (
     "watch",
     "types",
     "manifests",
+    "uninstall",
     "migrate",
     "explain",
     "mirror",

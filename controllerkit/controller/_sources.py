@@ -165,8 +165,14 @@ class Sources:
         # If `owns`, `reads` or `watches` name the controller's own kind too, reads of that kind use
         # the wider cache, which the controller's `options` do not narrow.
         by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
-        for kind in (*controller.owns, *controller.reads):
+        for kind in controller.reads:
             by_identity[await pool.identify(kind)] = await self._acquire(kind)
+        # The namespace in `options` also narrows the children's kinds, unless `reads` names them.
+        read = {await pool.identify(kind) for kind in controller.reads}
+        children = await pool.for_children(controller.kind, controller.options)
+        for kind in controller.owns:
+            if (identity := await pool.identify(kind)) not in read:
+                by_identity[identity] = await self._acquire(kind, children)
         for watch in controller.watches:
             cache = await self._acquire(watch.kind, watch.options)
             self._others.append(Source(cache, partial(self._mapped, cache, watch)))

@@ -101,7 +101,9 @@ async def holder(client, name):
 
 
 async def leases(client, labels=None):
-    return await client.list(Lease, ck.ListOptions(namespace=client.namespace, labels=labels))
+    return await client.list(
+        Lease, ck.ListOptions(namespace=client.namespace, labels=labels or ck.LabelSelector())
+    )
 
 
 async def renewals(client, name, count):

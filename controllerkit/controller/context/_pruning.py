@@ -1,7 +1,7 @@
 """Deleting children: those that a run no longer names, and those of a deleted namesake."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Collection
 
 import msgspec
 
@@ -35,7 +35,7 @@ class Pruning:
         self._owners = owners
         self._former = former
 
-    async def prune(self, owner: Owner, named: Container[Identity]) -> None:
+    async def prune(self, owner: Owner, named: Collection[Identity]) -> None:
         shared = self._shared
         if not shared.has_name:
             raise PermanentError(_NO_NAME)
@@ -46,7 +46,8 @@ class Pruning:
             cache = shared.caches.get(kind) or await shared.cache_for(kind)
             await self._view.make_current(cache, owner.key.namespace)
             gvk, seen = _gvk(cache), shared.applied[cache].spared
-            for entry in cache.owned_by(owner.uid):
+            keys = (key for group, name, key in named if (group, name) == (gvk.group, gvk.kind))
+            for entry in await self._view.children_in(cache, owner.uid, keys):
                 state = (entry.uid, entry.version)
                 if (gvk.group, gvk.kind, entry.key) in named or seen.get(entry.key) == state:
                     continue
