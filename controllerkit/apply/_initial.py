@@ -7,14 +7,13 @@ but the apply must be guarded by the version from which the value was read.
 
 import functools
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import msgspec.inspect as types
 
 from controllerkit._text import suggestion
 from controllerkit.apply._fields import ABSENT, FieldSet, Json, copied, identity, is_item, step_of
+from controllerkit.objects import Shape, layout_of, shape_of
 
+_shape = functools.lru_cache(maxsize=256)(shape_of)
 _STEP = re.compile(
     r"""\.(?P<name>[^.\[\]\s]+) | \["(?P<quoted>[^"]+)"\] | \['(?P<single>[^']+)'\]
     | \[(?P<key>\w+)=(?P<value>[^\]]+)\] | \[(?P<index>\*|\d+)\]""",
@@ -86,34 +85,21 @@ def check_path(path: Path, body: Any, cls: Any) -> None:
         values, shape = found, declared
 
 
-@functools.lru_cache(maxsize=256)
-def _shape(cls: Any) -> types.Type:
-    return types.type_info(cls)
+def _choices(shape: Shape | None) -> tuple[Shape, ...]:
+    return () if shape is None else shape.parts if shape.form == "union" else (shape,)
 
 
-def _choices(shape: types.Type | None) -> Iterator[types.Type]:
-    if isinstance(shape, types.Metadata):
-        yield from _choices(shape.type)
-    elif isinstance(shape, types.UnionType):
-        for member in shape.types:
-            yield from _choices(member)
-    elif shape is not None:
-        yield shape
+def _field_types(shape: Shape | None) -> dict[str, Shape]:
+    layouts = [layout_of(each.type) for each in _choices(shape) if each.form == "object"]
+    return {wire: member.shape for each in layouts for wire, member in each.members.items()}
 
 
-def _field_types(shape: types.Type | None) -> dict[str, types.Type]:
-    structs = [each for each in _choices(shape) if isinstance(each, types.StructType)]
-    return {field.encode_name: field.type for each in structs for field in each.fields}
-
-
-def _declared(shape: types.Type | None, step: str | Items) -> types.Type | None:
+def _declared(shape: Shape | None, step: str | Items) -> Shape | None:
     for each in _choices(shape):
-        if isinstance(each, types.AnyType):
+        if each.form == "any":
             return each
-        if isinstance(step, Items) and isinstance(each, types.CollectionType):
-            return each.item_type
-        if isinstance(step, str) and isinstance(each, types.DictType):
-            return each.value_type
+        if each.form == ("list" if isinstance(step, Items) else "map"):
+            return each.parts[-1]
     return _field_types(shape).get(step) if isinstance(step, str) else None
 
 

@@ -142,7 +142,7 @@ async def test_a_slow_recreation_waits_and_keeps_the_initial_values(kube_client,
     assert (waiting.reason, "example.com/slow" in waiting.message) == ("Recreating", True)
     new = await kube_client.get(MAP, "x")
     assert (new["data"], new["metadata"]["labels"]) == ({"size": "1"}, {"tier": "theirs"})
-    assert [event["reason"] for event in await events(kube_client)] == ["Recreated"]
+    assert sorted(e["reason"] for e in await events(kube_client)) == ["Recreated", "Recreating"]
 
 
 async def test_take_over_is_done_when_it_is_first_asked_for_and_then_costs_nothing(

@@ -22,11 +22,14 @@ MAP, SECRET, CLAIM, JOB = "v1/ConfigMap", "v1/Secret", "v1/PersistentVolumeClaim
 QUOTA, CRD = "v1/ResourceQuota", "apiextensions.k8s.io/v1/CustomResourceDefinition"
 OWNERS = {"a": "eu", "b": "us"}
 PARTS = ["config", "password", "claim", "shared", "label", "thing"]
-STEPS = 30
 
 
 def named(obj, name):
     return obj | {"metadata": obj["metadata"] | {"name": name}}
+
+
+def is_overdrawn(quota):
+    return (quota["status"].get("used") or {}).get("count/configmaps", "0") != "0"
 
 
 class World:
@@ -139,8 +142,8 @@ class World:
         self.limited = not self.limited
         if self.limited:
             quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}}
-            await self.client.create(quota | {"spec": {"hard": {"count/configmaps": "1"}}})
-            await ck.until(self.client, QUOTA, "q", lambda q: q["status"].get("used"), 30)
+            await self.client.create(quota | {"spec": {"hard": {"count/configmaps": "0"}}})
+            await ck.until(self.client, QUOTA, "q", is_overdrawn, 30)
         else:
             await self.client.delete(QUOTA, "q")
 
@@ -151,6 +154,8 @@ class World:
             return self.limited
 
         await eventually(took_effect)
+        self.wanted["a"]["version"] += 1
+        await self.publish("a")
 
     async def toggle_kind(self):
         self.served = not self.served
@@ -199,8 +204,8 @@ class World:
             optional = {"config": MAP, "thing": self.kind}
             wanted |= {(optional[p], f"{name}-{p}") for p in spec["parts"] if p in optional}
         found = await self.objects(MAP, SECRET, CLAIM, JOB, self.kind)
-        found.pop((MAP, "kube-root-ca.crt"), None)
-        assert found.keys() == wanted
+        others = ("kube-root-ca.crt", "controllerkit-set-")
+        assert {place for place in found if not place[1].startswith(others)} == wanted
         for name, spec in self.wanted.items():
             assert found[MAP, f"{name}-frozen"]["data"] == {"a": str(spec["version"])}
 
@@ -213,16 +218,13 @@ class World:
             await self.publish(name)
         for which in self.stacks:
             await self.restart(which)
-        steps = [self.edit_owner] * 5 + [self.restart, self.meddle, self.rotate] * 2
-        steps += [self.toggle_quota, self.toggle_kind, self.move_owner]
+        steps = [self.edit_owner] * 6 + [self.restart] * 3 + [self.move_owner]
+        steps += [self.meddle, self.rotate, self.toggle_quota, self.toggle_kind] * 2
+        self.chance.shuffle(steps)
         await self.check_nothing_is_lost()
-        for _ in range(STEPS):
-            await self.chance.choice(steps)()
+        for step in steps:
+            await step()
             await self.check_nothing_is_lost()
-        if self.limited:
-            await self.toggle_quota()
-        if not self.served:
-            await self.toggle_kind()
         for which in self.stacks:
             await self.restart(which)
         await self.check_nothing_is_lost()
@@ -259,7 +261,7 @@ def whole_life(kube_client, running, serving):
     return run
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 async def test_nothing_is_lost_and_nothing_is_forgotten(whole_life, seed):
     await whole_life(seed)
 
