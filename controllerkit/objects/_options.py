@@ -31,12 +31,14 @@ class AllNamespaces(Enum):
 ALL_NAMESPACES = AllNamespaces.ALL_NAMESPACES
 
 
-class _Omitted:
+class _Omitted(Enum):
+    OMITTED = 0
+
     def __repr__(self) -> str:
         return "..."
 
 
-_OMITTED: Any = _Omitted()
+_OMITTED: Any = _Omitted.OMITTED
 _NO_LABELS, _NO_FIELDS = Selector(), FieldSelector()
 
 

@@ -35,7 +35,7 @@ _STABLE_SECONDS = 5  # A watch that lasts this long resets the backoff.
 _SUSPICIOUS_SILENCE = 10  # After so many seconds without an event, check the server's version.
 # The lists after an outage are spread over a time that grows with the number of watches.
 _SOONEST_RECHECK, _SPREAD, _SPREAD_FOR_EACH, _LONGEST_SPREAD = 5, 10, 0.1, 300
-# A gateway may cut every quiet connection, so mere silence counts as an outage only so often.
+# A gateway may cut or end every watch, so that alone leads to a list only so often.
 _SECONDS_BETWEEN_DOUBTS = 600
 _NEEDED_VERBS = ("list", "watch")
 _Step: TypeAlias = "Callable[[], Awaitable[_Step]]"
@@ -149,8 +149,8 @@ class Reflector:
         self._shortcut: Shortcut | None = None
         self._grace = 0.0  # For how long the next list is safe from being cut short by `relist`.
         self._interrupt: tuple[asyncio.Timeout, float] | None = None
-        self._was_away = False  # Whether the server was, at some time since the last full list.
-        self._doubted_at = -math.inf
+        self._suspect_from = math.inf  # From when a list is due, to see what no watch has shown.
+        self._rechecked_at = -math.inf
         self._recheck: asyncio.TimerHandle | None = None
 
     async def run(self, after: Error | None = None) -> None:
@@ -245,7 +245,7 @@ class Reflector:
                     await receiver.restart()
                 if version is None:
                     version = await self._source.list(receiver)
-                    self._was_away = False
+                    self._suspect_from = math.inf
                     self._cancel_recheck()
         except _Superseded:
             self._grace = max(1.0, self._grace * 2)
@@ -328,6 +328,10 @@ class Reflector:
         else:
             # Servers and gateways do end watches early, so only the second in a row is a failure.
             self._failures = 1
+            if self._resource is not None and "." in self._resource.gvk.group:
+                # So ends the watch of a CRD that has changed, and with it maybe its defaults.
+                self._suspect(self._rechecked_at + _SECONDS_BETWEEN_DOUBTS)
+                self._plan_recheck()
         return changed
 
     async def _deliver(self, batch: list[RawEvent]) -> bool:
@@ -357,7 +361,11 @@ class Reflector:
         if expired or state is State.WAITING_FOR_KIND or isinstance(error, DecodeError):
             self.version = None
         self._failures += 1
-        self._was_away |= self._suggests_outage(error)
+        if isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500):
+            if self.state is State.DISCONNECTED:  # The attempt to reconnect has failed too.
+                self._suspect(_now())
+            elif _now() - self.heard_at > _SUSPICIOUS_SILENCE:
+                self._suspect(self._rechecked_at + _SECONDS_BETWEEN_DOUBTS)
         # A kind that has just been installed often fails once more, and must not wait longer then.
         longest = min(_LONGEST_PAUSE[state], _LONGEST_PAUSE.get(self.state, float("inf")))
         self._enter(state, error)
@@ -371,29 +379,22 @@ class Reflector:
             async with self._unless_relisting():
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
 
-    def _suggests_outage(self, error: Error) -> bool:
-        """Whether the server may have been away for as long as a restore takes."""
-        if not (
-            isinstance(error, Unreachable) or (isinstance(error, ApiError) and error.status >= 500)
-        ):
-            return False
-        if self.state is State.DISCONNECTED:
-            return True  # The attempt to reconnect has failed too.
-        now = _now()
-        silent = self.state is State.RUNNING and now - self.heard_at > _SUSPICIOUS_SILENCE
-        if doubted := silent and now - self._doubted_at > _SECONDS_BETWEEN_DOUBTS:
-            self._doubted_at = now
-        return doubted
+    def _suspect(self, not_before: float) -> None:
+        """The sink may differ from the server in a way that no watch will show."""
+        if (due := max(not_before, _now())) < self._suspect_from:
+            self._suspect_from = due
+            self._cancel_recheck()
 
     def _plan_recheck(self) -> None:
-        if self._was_away and self._recheck is None:
+        if self._suspect_from < math.inf and self._recheck is None:
             spread = min(_SPREAD + _SPREAD_FOR_EACH * self._history.watches, _LONGEST_SPREAD)
-            delay = _SOONEST_RECHECK + random.uniform(0, spread)
-            self._recheck = asyncio.get_running_loop().call_later(delay, self._recheck_now)
+            due = max(self._suspect_from, _now()) + _SOONEST_RECHECK + random.uniform(0, spread)
+            self._recheck = asyncio.get_running_loop().call_at(due, self._recheck_now)
 
     def _recheck_now(self) -> None:
         self._recheck = None
         if self.state is State.RUNNING:  # Otherwise it is planned again once the server is back.
+            self._rechecked_at = _now()
             self.relist()
 
     def _cancel_recheck(self) -> None:

@@ -219,6 +219,17 @@ async def test_a_refused_run_is_repeated_when_the_namespace_enters_the_scope(ten
         await eventually(lambda: outcomes[-1] is None)
 
 
+@pytest.mark.parametrize("write", ["apply", "create_if_missing"])
+async def test_a_tenants_key_writes_only_within_the_scope(tenants, within, write):  # noqa: F811
+    a, b = await tenants.add("a"), await tenants.add("b")
+    other = await tenants.add("other", labelled=False)
+    async with within(a, namespaces=tenants.selector) as ctx:
+        await getattr(ctx, write)(secret(b, "x"))
+        with pytest.raises(ck.PermanentError, match=r"cannot write .* is outside the manager's"):
+            await getattr(ctx, write)(secret(other, "x"))
+        assert await ctx.client.get(Secret, ck.Key(other, "x")) is None
+
+
 async def test_a_key_that_was_merely_named_opens_no_namespace(tenants, running):  # noqa: F811
     a, other = await tenants.add("a"), await tenants.add("other")
     await tenants.client.create(secret(other, "password"))

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import random
@@ -240,6 +241,7 @@ def test_all_namespaces_lasts_until_a_namespace_is_named():
         assert (options.namespace, options.all_namespaces) == (None, True)
     for options in (everywhere.merge(ListOptions("shop")), everywhere.replace(namespace="shop")):
         assert (options.namespace, options.all_namespaces) == ("shop", False)
+    assert copy.deepcopy(labelled).replace(limit=None) == labelled
     assert not labelled.merge(ListOptions("")).all_namespaces
     assert repr(everywhere.merge(labelled)) == "ListOptions(ALL_NAMESPACES, labels='a')"
     with pytest.raises(ValueError, match="is not a namespace"):

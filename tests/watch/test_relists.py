@@ -1,6 +1,7 @@
 """A relist makes a cache equal to its server, and an outage is followed by one."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -28,7 +29,16 @@ from tests.watch.support import (
 )
 
 
-async def test_a_default_that_a_crd_gains_reaches_the_cache(kube_client):
+@pytest.fixture
+def prompt_rechecks(monkeypatch):
+    monkeypatch.setattr(_reflector, "_SOONEST_RECHECK", 0)
+    monkeypatch.setattr(_reflector, "_SPREAD", 0)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.usefixtures("prompt_rechecks")
+async def test_a_default_that_a_crd_gains_reaches_the_cache(kube_client, busy):
+    """The server ends the watch a little later. That of a busy kind can then resume."""
     widgets = Widgets()
     await install(kube_client, crd := widgets.crd())
     await kube_client.create(widgets("a"))
@@ -37,7 +47,13 @@ async def test_a_default_that_a_crd_gains_reaches_the_cache(kube_client):
         schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         schema["properties"] = {"spec": {"type": "object", "properties": size}}
         await install(kube_client, crd)
-        await eventually(lambda: informer.get("a")["spec"] == {"size": 3})
+
+        async def has_default():
+            if busy:
+                await kube_client.apply(widgets("other", at=str(time.monotonic())))
+            return informer.get("a")["spec"] == {"size": 3}
+
+        await eventually(has_default)
         assert informer.get("a")["metadata"]["generation"] == 1
 
 
@@ -54,12 +70,11 @@ async def test_a_relist_tells_nothing_of_what_has_not_changed(kube_client, widge
         assert (len(cache.entries()), heard) == (1, [])
 
 
+@pytest.mark.usefixtures("prompt_rechecks")
 async def test_a_restored_server_that_has_overtaken_the_cache_is_listed_again(
     own_control_plane, monkeypatch
 ):
     monkeypatch.setitem(_reflector._LONGEST_PAUSE, _reflector.State.DISCONNECTED, 0.2)
-    monkeypatch.setattr(_reflector, "_SOONEST_RECHECK", 0)
-    monkeypatch.setattr(_reflector, "_SPREAD", 0)
     async with own_control_plane.client() as client:
         namespace = await new_namespace(client)
     async with (

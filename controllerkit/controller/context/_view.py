@@ -118,7 +118,8 @@ class ClusterView:
                 if self.own is not None and self.own.same_kind(cache) and (entry := new or old):
                     keys.discard(entry.key)  # `when` decides for a key's own object.
                 self.tracker.wake_all(keys, cache, old, new)
-            if new is None and old is not None:
+            # What is remembered of a version does not hold for other contents under that version.
+            if old is not None and (new is None or (new is not old and new.version == old.version)):
                 applied.forget(old.key)
 
         def on_leave(departure: Departure) -> None:
