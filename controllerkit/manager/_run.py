@@ -16,6 +16,7 @@ from typing import NoReturn
 from controllerkit._log import log
 from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor
+from controllerkit.controller import contain_exits
 from controllerkit.errors import Error
 from controllerkit.manager._manager import Manager, snapshot_of
 
@@ -75,6 +76,7 @@ def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
 
 
 async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
+    contain_exits(asyncio.get_running_loop())
     managers: list[Manager] = []
     tasks: Supervisor[str] = Supervisor(lambda name, error: None)
 

@@ -83,6 +83,7 @@ async def test_a_kind_that_can_never_be_watched_says_so_and_the_rest_is_ready(ku
             "componentstatus": "unwatchable",
         }
         assert "has no list and no watch" in health.controllers["tokenreview"].reason
+        assert health.ready
 
 
 async def test_kinds_of_one_name_in_two_groups_both_run(running):

@@ -66,7 +66,7 @@ class Snapshot:
             problems += [
                 f"{what} {name}: {status.state}{status.reason and f' ({status.reason})'}"
                 for name, status in statuses.items()
-                if status.state not in (State.RUNNING, State.STANDBY)
+                if status.state not in (State.RUNNING, State.STANDBY, State.UNWATCHABLE)
             ]
         members = {name: _member(cluster) for name, cluster in self.clusters.members.items()}
         for name, cause in self.clusters.refused.items():
