@@ -108,6 +108,16 @@ def masking(secrets: Secrets | None = None) -> Iterator[Secrets]:
         _current.reset(token)
 
 
+@contextmanager
+def masking_objects(*objects: bytes | None) -> Iterator[None]:
+    """For logging the failure of a callback that got these objects, as JSON, outside any run."""
+    with masking():
+        for data in objects:
+            if data and b'"kind":"Secret"' in data:
+                note_secret(data)
+        yield
+
+
 def note_secret(secret: Any) -> None:
     """Note a Secret, a list of them or a patch to one, as JSON bytes or a dict, by reference."""
     if secret and (secrets := _current.get()) is not None:
