@@ -3,6 +3,7 @@
 import builtins
 import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
@@ -10,9 +11,10 @@ from controllerkit._calls import must_await_methods
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client._link import Link
+from controllerkit.client._logs import read_log
 from controllerkit.client._pages import all_pages
 from controllerkit.client._partial import may_be_partial, take_mark, was_read, whole_object
-from controllerkit.client._pods import ExecResult, read_log, run_command
+from controllerkit.client._pods import ExecResult, run_command
 from controllerkit.client._raw import PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write, WriteHooks
 from controllerkit.client._results import Page, WatchEvent, decode_object, item_decoder
@@ -241,7 +243,9 @@ class Client:
         resource = await self.resolve(kind)
         read = item_decoder(kind, resource)
         # The server promises no bookmarks, and sends none for Events.
-        watch = self.raw.watch(resource, options, timeout_seconds=_WATCH_SECONDS, may_be_quiet=True)
+        watch = self.raw.watch(
+            resource, options, timeout_seconds=_WATCH_SECONDS, may_be_quiet=True, retry=True
+        )
         async with watch as batches:
             async for batch in batches:
                 for event in batch:
@@ -378,12 +382,15 @@ class Client:
         container: str | None = None,
         follow: bool = False,
         tail: int | None = None,
+        since: datetime | timedelta | float | None = None,
+        timestamps: bool = False,
     ) -> AsyncGenerator[str, None]:
         """Yield the lines of a container's log, or its last `tail`, without their line ends.
 
-        With `follow` it goes on until the container ends. It does not reconnect.
+        `since` is a time, or an age such as a number of seconds. `timestamps` starts each line with
+        its time. With `follow` it goes on until the container ends, across cut connections.
         """
-        return read_log(self.raw, pod, container, follow, tail)
+        return read_log(self.raw, pod, container, follow, tail, since, timestamps)
 
     def _manager(self, field_manager: str | None) -> str:
         return self.raw.field_manager if field_manager is None else _check_manager(field_manager)

@@ -1,5 +1,6 @@
 """What a client shares with its views: the settings, the connection, discovery and metrics."""
 
+import asyncio
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -32,6 +33,7 @@ class Link:
         self._rate = rate
         self._config: Config | None = None
         self._open: tuple[Connection, Discovery, History] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._users = 0
         self._held = False
         self._closed = False
@@ -68,7 +70,21 @@ class Link:
         """Take the settings from `load`, `now` or at the next connection."""
         self.load, self._config = load, load() if now else None
 
+    def bind(self) -> None:
+        """Call this before each use. A connection works only on the event loop that made it."""
+        if self._loop is (running := asyncio.get_running_loop()):
+            return
+        if self._loop is not None and self._open is not None:
+            if not self._loop.is_closed():
+                raise RuntimeError(
+                    "this client is connected on another event loop; make a ck.Client() for "
+                    "each loop, or pass the call to that one with asyncio.run_coroutine_threadsafe"
+                )
+            self._open = None  # As after an earlier `asyncio.run`.
+        self._loop = running
+
     def enter(self) -> None:
+        self.bind()
         self._reopen()
         if self._open is None:
             self._connect()
@@ -85,6 +101,7 @@ class Link:
             await self.close()
 
     async def close(self) -> None:
+        self.bind()
         opened, self._open, self._closed = self._open, None, True
         self._held = False
         if opened is not None:

@@ -1,4 +1,4 @@
-"""Running a command in a container, and reading a container's log.
+"""Running a command in a container, and what that shares with reading its log.
 
 A command counts as a write: it is fenced, and tried again only if it cannot have started. It
 travels over a WebSocket whose messages begin with the number of their channel.
@@ -6,7 +6,7 @@ travels over a WebSocket whose messages begin with the number of their channel.
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,12 +24,12 @@ from controllerkit.client.transport import Reply, Request, WebSocket
 from controllerkit.errors import ApiError, DecodeError, Forbidden, Unreachable, WaitTimeout
 from controllerkit.objects import GVK, Key, as_key, gvk_of, kind_of
 
-_PODS = ApiResource(GVK("", "v1", "Pod"), "pods", namespaced=True)
+PODS = ApiResource(GVK("", "v1", "Pod"), "pods", namespaced=True)
 _STDIN, _STDOUT, _STDERR, _STATUS, _CLOSE = 0, 1, 2, 3, 255
 _V4, _V5 = "v4.channel.k8s.io", "v5.channel.k8s.io"
 _STDIN_STEP = 2**15
 _CLOSING_SECONDS = 1
-_ACCEPT = (("Accept", "application/json, */*"),)
+ACCEPT = (("Accept", "application/json, */*"),)
 
 
 @dataclass(frozen=True)
@@ -54,26 +54,26 @@ async def run_command(
     check_positive("timeout", timeout, optional=True)
     if not isinstance(stdin, bytes | str | None):
         raise TypeError(f"stdin must be bytes or text, not {type(stdin).__name__}")
-    key, data = _key_of(raw, pod), stdin.encode() if isinstance(stdin, str) else stdin
-    query = {"command": argv, "stdout": "true", "stderr": "true", **_container_query(container)}
+    key, data = key_of(raw, pod), stdin.encode() if isinstance(stdin, str) else stdin
+    query = {"command": argv, "stdout": "true", "stderr": "true", **container_query(container)}
     if data:
         query["stdin"] = "true"
     request = Request(
         "GET",
-        f"{path_of(_PODS, *key, 'exec')}?{urlencode(query, doseq=True)}",
+        f"{path_of(PODS, *key, 'exec')}?{urlencode(query, doseq=True)}",
         # Only version 5 can end the input. Without that, a command such as `cat` would never exit.
         (("Sec-WebSocket-Protocol", _V5 if data else f"{_V5}, {_V4}"),),
         upgrade=True,
     )
     if raw.hooks is not None:
-        request.before = partial(raw.hooks.before_write, Write("create", _PODS, key, None, "exec"))
+        request.before = partial(raw.hooks.before_write, Write("create", PODS, key, None, "exec"))
     doing = f'run a command in the Pod "{key}"'
     overdue = f"cannot {doing}: it has not ended after {timeout} s, and may still be running"
     async with deadline(timeout, lambda: WaitTimeout(printable(overdue))):
         reply = await raw.send(request)
         if reply.socket is None:
             reply = await _with_cause(raw, request, reply)
-            raise _refused(doing, reply, "exec", '"get", "create"')
+            raise refused(doing, reply, "exec", '"get", "create"')
         return await _exchange(reply.socket, data, doing)
 
 
@@ -134,73 +134,20 @@ def _exit_code(message: bytes, doing: str) -> int:
     raise api_error(doing, status)
 
 
-async def _with_cause(raw: RawClient, request: Request, refused: Reply) -> Reply:
+async def _with_cause(raw: RawClient, request: Request, first: Reply) -> Reply:
     """A refused handshake comes without its body, so ask again without the upgrade.
 
     The server then makes the same checks, and never runs the command.
     """
-    if refused.status in (400, 403, 404):
+    if first.status in (400, 403, 404):
         with suppress(Unreachable):
-            again = await raw.send(Request("GET", request.target, _ACCEPT, retry=False))
-            if again.status == refused.status and b"Upgrade request required" not in again.body:
+            again = await raw.send(Request("GET", request.target, ACCEPT, retry=False))
+            if again.status == first.status and b"Upgrade request required" not in again.body:
                 return again
-    return refused
+    return first
 
 
-async def read_log(
-    raw: RawClient, pod: Any, container: str | None, follow: bool, tail: int | None
-) -> AsyncGenerator[str, None]:
-    """The implementation of `Client.logs`."""
-    key, query = _key_of(raw, pod), _container_query(container)
-    if tail is not None:
-        if isinstance(tail, bool) or not isinstance(tail, int) or tail < 0:
-            raise ValueError(f"tail must be a number of lines, or None for all, not {tail!r}")
-        query["tailLines"] = str(tail)
-    if follow:
-        query["follow"] = "true"
-    doing = f'read the log of the Pod "{key}"'
-    reply = await raw.send(
-        Request(
-            "GET",
-            f"{path_of(_PODS, *key, 'log')}?{urlencode(query)}",
-            _ACCEPT,
-            repeatable=True,
-            stream=True,
-            # The caller decides how long the log stays open, so it must not count towards the
-            # client's limit of concurrent requests.
-            long_running=True,
-            silence=None if follow else raw.link.timeout,
-        )
-    )
-    if reply.status >= 300:
-        raise _refused(doing, reply, "log", '"get"')
-    rest = b""
-    try:
-        while piece := await reply.stream.read():
-            *lines, rest = (rest + piece).split(b"\n")
-            for line in lines:
-                yield _line(line, doing)
-            _check_length(rest, doing)
-    except Unreachable as error:
-        raise Unreachable(printable(f"cannot {doing}: {error}")) from None
-    finally:
-        reply.close()
-    if rest:
-        yield _line(rest, doing)
-
-
-def _line(line: bytes, doing: str) -> str:
-    _check_length(line, doing)
-    return line.removesuffix(b"\r").decode(errors="replace")
-
-
-def _check_length(line: bytes, doing: str) -> None:
-    if len(line) > (limit := _limits.MAX_LINE_BYTES):
-        problem = f"a line is longer than the limit of {limit:,} bytes"
-        raise DecodeError(printable(f"cannot {doing}: {problem}"))
-
-
-def _refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError:
+def refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError:
     """The error for a refusal. A 403 names the rule to add, since generated RBAC lacks it."""
     error = refusal(doing, reply)
     # An admission policy can also answer 403, and then an RBAC rule would not help.
@@ -211,11 +158,11 @@ def _refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError
     return error
 
 
-def _key_of(raw: RawClient, pod: Any) -> Key:
+def key_of(raw: RawClient, pod: Any) -> Key:
     if not isinstance(pod, Key | str):
         key = Key.of(pod)
         has_no_kind = isinstance(pod, dict) and "kind" not in pod
-        if not has_no_kind and (gvk := gvk_of(kind_of(pod))) != _PODS.gvk:
+        if not has_no_kind and (gvk := gvk_of(kind_of(pod))) != PODS.gvk:
             raise TypeError(f"expected a Pod, its Key or its name, not a {gvk}")
         pod = key
     default = raw.link.config.namespace
@@ -223,7 +170,7 @@ def _key_of(raw: RawClient, pod: Any) -> Key:
     return Key(namespace or default, name)
 
 
-def _container_query(container: str | None) -> dict[str, str]:
+def container_query(container: str | None) -> dict[str, str]:
     if not isinstance(container, str | None):
         raise TypeError(f"container must be a container's name, not {type(container).__name__}")
     return {} if container is None else {"container": container}

@@ -77,6 +77,7 @@ class RawClient:
 
     def send(self, request: Request) -> Awaitable[Reply]:
         """Send with this view's priority and guard, and return a reply of any status."""
+        self.link.bind()
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
         sender = _send_secret if _SECRETS.match(request.target) else send
@@ -87,6 +88,7 @@ class RawClient:
 
     def discover(self, ask: Callable[[Discovery], Coroutine[Any, Any, T]]) -> Awaitable[T]:
         """Ask discovery, under this view's guard."""
+        self.link.bind()
         if self.guard is None:
             return ask(self.link.discovery)
         self.guard.check()
@@ -189,8 +191,9 @@ class RawClient:
         timeout_seconds: int,
         may_be_quiet: bool = False,
         silence: float = math.inf,
+        retry: bool = False,
     ) -> AsyncIterator[Batches]:
-        """Open one watch, without retries, and give its events as they are read.
+        """Open one watch, and give its events as they are read. `retry` is for the opening only.
 
         It counts as cut after `watch_silence` without a byte. One that `may_be_quiet` does so only
         when its connection is dead, or when the server should long have ended it.
@@ -209,7 +212,8 @@ class RawClient:
                 "GET",
                 _target(path_of(resource, options.namespace), query),
                 (("Accept", _METADATA % ""),) if metadata_only else _ACCEPT,
-                retry=False,
+                retry=retry,
+                repeatable=True,
                 stream=True,
                 long_running=True,
                 silence=min(silence, self.link.watch_silence)

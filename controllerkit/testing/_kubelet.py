@@ -48,8 +48,9 @@ class Kubelet:
     On a node, `on_exec(pod, container, argv, stdin)` answers `client.exec` with an `ExecResult`,
     and `on_logs(pod, container, follow)` gives the lines of `client.logs`. Both may be async.
     `on_exec` is called once all input has arrived. To keep a followed log open, make `on_logs` an
-    async generator, to which `tail` does not apply. A handler's exception fails the call, and is
-    raised again when the stand-in is left.
+    async generator, to which `tail` does not apply. The end of a followed log counts as a restart
+    of its container. A handler's exception fails the call, and is raised again when the stand-in
+    is left.
 
     The Node stays afterwards. Stand-ins that run at the same time need different nodes.
     """
@@ -201,13 +202,15 @@ class Kubelet:
                 if failure.image in (None, container["image"]) and failure.labels.matches(labels):
                     state = {"waiting": failure.waiting(container)}
                     break
+        known = (*earlier, *pod.get("status", {}).get("containerStatuses", ()))
+        restarts = {each["name"]: each["restartCount"] for each in known}
         return {
             "name": container["name"],
             "image": container["image"],
             "imageID": "",
             "ready": "waiting" not in state,
             "started": "running" in state,
-            "restartCount": 0,
+            "restartCount": restarts.get(container["name"], 0),
             "state": state,
             "lastState": {},
         }

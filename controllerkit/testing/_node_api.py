@@ -7,10 +7,11 @@ import asyncio
 import json
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -22,6 +23,9 @@ from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.testing import _spdy
 
+T = TypeVar("T")
+_Line = tuple[datetime, str]
+_Stamped = Iterable[_Line] | AsyncIterable[_Line]
 Lines = Iterable[str] | AsyncIterable[str]
 ExecHandler = Callable[[Key, str, list[str], bytes], ExecResult | Awaitable[ExecResult]]
 LogHandler = Callable[[Key, str, bool], Lines | Awaitable[Lines]]
@@ -40,7 +44,7 @@ async def serving(
     # Importing the test kit must work without its extra, which brings cryptography.
     from controllerkit.testing._credentials import Credentials
 
-    handlers, app = _Handlers(on_exec, on_logs), web.Application()
+    handlers, app = _Handlers(client, on_exec, on_logs), web.Application()
     app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", handlers.exec)
     app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", handlers.logs)
     # The API server checks a kubelet's certificate only if it was given an authority for them.
@@ -68,10 +72,15 @@ async def serving(
 
 
 class _Handlers:
-    def __init__(self, on_exec: ExecHandler | None, on_logs: LogHandler | None) -> None:
+    def __init__(
+        self, client: Client, on_exec: ExecHandler | None, on_logs: LogHandler | None
+    ) -> None:
         self.error: Exception | None = None
         self._on_exec = on_exec
         self._on_logs = on_logs
+        self._client = client
+        self._seen: dict[tuple[Key, str], list[_Line]] = {}
+        self._previous: dict[tuple[Key, str], list[_Line]] = {}
 
     async def exec(self, request: web.Request) -> web.StreamResponse:
         asked = [name for name, flag in _STREAMS.items() if request.query.get(flag) == "1"]
@@ -133,35 +142,55 @@ class _Handlers:
 
     async def logs(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/plain"})
+        query, container = request.query, _container(request)
+        follow = query.get("follow") == "true"
         try:
-            lines = await self._lines(request)
-            await response.prepare(request)
-            if isinstance(lines, AsyncIterable):
-                async for line in lines:
-                    await _write(response, line)
+            if query.get("previous") == "true" and container in self._previous:
+                lines: _Stamped = self._previous[container]
             else:
-                for line in lines:
-                    await _write(response, line)
+                lines = await self._lines(container, follow)
+            if "tailLines" in query and not isinstance(lines, AsyncIterable):
+                lines = deque(lines, int(query["tailLines"]))
+            await response.prepare(request)
+            since = _since(query)
+            async for when, line in _each(lines):
+                if when >= since:
+                    stamp = f"{when:%Y-%m-%dT%H:%M:%S.%f}000Z " * (
+                        query.get("timestamps") == "true"
+                    )
+                    await response.write(f"{stamp}{line}\n".encode())
+            if follow and query.get("previous") != "true":
+                self._previous[container] = self._seen.pop(container, [])
+                await self._restart(*container)
         except Exception as error:
             if request.transport is None or request.transport.is_closing():
                 return response  # The reader has left.
             text = self._failed(error)
             if not response.prepared:
                 return web.Response(status=500, text=text)
+            await self._restart(*container)
         return response
 
-    async def _lines(self, request: web.Request) -> Lines:
+    async def _lines(self, container: tuple[Key, str], follow: bool) -> _Stamped:
         if self._on_logs is None:
             raise RuntimeError("this Kubelet was given no on_logs handler")
-        follow, tail = request.query.get("follow") == "true", request.query.get("tailLines")
-        lines: Lines = await call(self._on_logs, *_container(request), follow)
+        lines: Lines = await call(self._on_logs, *container, follow)
         if isinstance(lines, str | bytes):
             raise TypeError("on_logs must return lines, not one text; try .splitlines()")
-        if isinstance(lines, AsyncIterable):
-            if follow:
-                return lines
-            lines = [line async for line in lines]
-        return deque(lines, None if tail is None else int(tail))
+        stamped = _stamped(lines, self._seen.setdefault(container, []))
+        is_live = follow and isinstance(lines, AsyncIterable)
+        return stamped if is_live else [each async for each in stamped]
+
+    async def _restart(self, pod: Key, name: str) -> None:
+        """A followed log ends only with its container, so a reader must see that one has ended."""
+        with suppress(Error):
+            status = (await self._client.get("v1/Pod", pod) or {}).get("status", {})
+            for field in ("containerStatuses", "initContainerStatuses"):
+                for at, each in enumerate(status.get(field, ())):
+                    if each["name"] == name:
+                        path, count = f"/status/{field}/{at}/restartCount", each["restartCount"] + 1
+                        step = {"op": "add", "path": path, "value": count}
+                        await self._client.patch("v1/Pod", pod, [step], "json", "status")
 
     def _failed(self, error: Exception) -> str:
         self.error = self.error or error
@@ -180,5 +209,27 @@ def _checked(result: object) -> ExecResult:
     raise TypeError("on_exec must return a ck.ExecResult with a code from 0 to 255, and bytes")
 
 
-async def _write(response: web.StreamResponse, line: str) -> None:
-    await response.write(line.removesuffix("\n").encode() + b"\n")
+async def _each(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item
+
+
+async def _stamped(lines: Lines, seen: list[_Line]) -> AsyncIterator[_Line]:
+    """A line that a handler gives again, at the same place, keeps its first time."""
+    at = 0
+    async for text in _each(lines):
+        for line in text.removesuffix("\n").split("\n"):
+            if at >= len(seen) or seen[at][1] != line:
+                seen[at:] = [(datetime.now(UTC), line)]
+            yield seen[min(at, len(seen) - 1)]
+            at += 1
+
+
+def _since(query: Mapping[str, str]) -> datetime:
+    if "sinceSeconds" in query:
+        return datetime.now(UTC) - timedelta(seconds=int(query["sinceSeconds"]))
+    return datetime.fromisoformat(query.get("sinceTime", "0001-01-01T00:00:00Z"))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from click.testing import CliRunner
 
 import controllerkit as ck
 from controllerkit.cli import main
+from controllerkit.cli._dev._operator import _on_loopback
 from controllerkit.cli._dev._sources import Sources
 from controllerkit.testing import FaultProxy, eventually
 
@@ -265,3 +267,12 @@ def test_a_signal_ends_a_session_whose_loop_is_busy(busy):
     script = BUSY_LOOP.format(busy=busy)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=30)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"cleaned up\nended\n", b"")
+
+
+async def test_sessions_that_start_together_do_not_choose_the_same_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for _ in range(2):  # A restarted operator gets its port again.
+        async with contextlib.AsyncExitStack() as claims:
+            chosen = [_on_loopback(f":{port}", claims) for _ in range(2)]
+        assert chosen == [f"127.0.0.1:{port}", "127.0.0.1:0"]

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import datetime
+import gc
 import ipaddress
 import random
 import socket
@@ -22,6 +23,7 @@ from controllerkit.client.config._proxy import choose_proxy
 from controllerkit.client.transport import _connection, _sockets
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
+from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
 from tests.client.servers import (
     CONFIG_MAPS,
@@ -333,3 +335,32 @@ def test_no_proxy_exempts_hosts_domains_and_networks(host, no_proxy, direct):
     environ = {"https_proxy": "proxy.test:3128", "HTTP_PROXY": "other.test", "no_proxy": no_proxy}
     chosen = choose_proxy(URL(f"https://{host}"), "", environ)
     assert chosen == (None if direct else URL("http://proxy.test:3128"))
+
+
+async def test_client_of_a_manager_that_has_ended_is_closed_when_it_is_left(server, monkeypatch):
+    config = save(server.folder / "config", kubeconfig(server.cluster))
+    monkeypatch.setenv("KUBECONFIG", str(config))
+    async with Manager() as manager:
+        async with manager.client:
+            pass
+        await manager.client.raw.request("GET", "/")
+    async with manager.client as client:
+        connection = client.raw.link.connection
+    assert connection.closed
+
+
+async def test_client_says_why_it_cannot_serve_a_second_event_loop(server):
+    async with server.client() as client:
+        await client.raw.request("GET", "/")
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, client.get("v1/ConfigMap", "a"))
+        await client.raw.request("GET", "/")
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # The first loop's connection stays behind.
+def test_client_connects_again_once_its_event_loop_has_ended(control_plane):
+    client = control_plane.client()
+    for _ in range(2):
+        assert asyncio.run(client.get("v1/Namespace", "default"))
+    asyncio.run(client.close())
+    gc.collect()

@@ -129,7 +129,7 @@ async def test_hooks_see_each_attempt_and_each_success_of_their_view_only(client
     with proxy.answer(429, headers=NOW, times=1):
         made = await view.create(config_map("a"))
     assert made["metadata"]["name"] == "a"
-    assert proxy.requests[-1].query == {"fieldManager": "mine"}
+    assert proxy.requests[-1].query == {"fieldManager": "mine", "fieldValidation": "Strict"}
     await view.patch(MAPS, "a", {}, dry_run=True)
     await client.create(config_map("unseen"))
     with pytest.raises(ApiError):

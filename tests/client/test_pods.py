@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+from datetime import datetime, timedelta
 
 import pytest
 from aiohttp import web
@@ -13,7 +14,7 @@ import controllerkit as ck
 from controllerkit.client import _limits
 from controllerkit.kinds.core.v1 import ConfigMap, Pod
 from controllerkit.testing import Kubelet
-from tests.client.servers import Hooks, config_map
+from tests.client.servers import Hooks, Tunnel, config_map, tcp_server
 from tests.support import eventually
 
 V5 = "v5.channel.k8s.io"
@@ -154,6 +155,19 @@ async def test_logs_come_as_lines_and_a_followed_one_ends_with_its_reader(kube_c
         await eventually(lambda: True in ended)
 
 
+async def test_the_stand_in_stamps_lines_and_ends_a_follow_with_its_handler(kube_client, running):
+    given = ["one", "two"]
+    async with running(on_logs=lambda *_: given):
+        stamped = await collect(kube_client.logs("db", timestamps=True))
+        assert [line.split(" ")[1] for line in stamped] == given
+        since = datetime.fromisoformat(stamped[-1].split(" ")[0]) + timedelta(microseconds=1)
+        given.append("three")
+        assert await collect(kube_client.logs("db", since=since)) == ["three"]
+        assert await collect(kube_client.logs("db", since=timedelta(hours=1))) == given
+        for _ in range(2):
+            assert await collect(kube_client.logs("db", follow=True)) == given
+
+
 async def test_the_rule_that_a_refusal_advises_is_enough(control_plane, kube_namespace, running):
     def operator(rbac):
         maps = ck.Controller(ConfigMap, print, rbac=rbac)
@@ -212,6 +226,20 @@ async def test_a_command_is_tried_again_only_if_it_cannot_have_started(server):
             assert len(server.seen) == 1
 
 
+@pytest.mark.parametrize("name", ["cluster.test", "other.test"])
+async def test_a_command_through_socks_goes_by_the_tls_server_name(server, name):
+    answer(server, [b"\1a", SUCCESS])
+    async with tcp_server(Tunnel(server.port)) as port:
+        cluster = {"server": f"https://localhost:{server.port}", "tls-server-name": name}
+        cluster["proxy-url"] = f"socks5://127.0.0.1:{port}"
+        async with server.client(cluster=cluster) as client:
+            if name == "cluster.test":
+                assert await client.exec("db", ["x"]) == ck.ExecResult(0, b"a")
+            else:
+                with pytest.raises(ck.ConfigError, match="not trusted"):
+                    await client.exec("db", ["x"])
+
+
 async def test_each_attempt_at_a_command_is_fenced_and_a_log_is_not(server):
     hooks = Hooks()
 
@@ -252,7 +280,7 @@ async def test_a_log_that_is_cut_does_not_pass_for_a_whole_one(server):
 
     server.handler = cut
     async with server.client() as client:
-        lines = client.logs("db", follow=True)
+        lines = client.logs("db")
         assert await anext(lines) == "whole"
         heard.set()
         with pytest.raises(ck.Unreachable, match="cannot read the log"):

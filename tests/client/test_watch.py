@@ -132,13 +132,13 @@ async def test_watch_outlives_the_request_timeout(server):
         assert [len(batch) async for batch in batches] == [1]
 
 
-async def test_refused_watch_is_not_retried(client, proxy):
+async def test_watch_whose_retry_after_is_past_the_timeout_is_not_retried(client, proxy):
     with (
-        proxy.answer(429, "slow down", headers={"Retry-After": "2"}),
+        proxy.answer(429, "slow down", headers={"Retry-After": "60"}),
         pytest.raises(ApiError) as caught,
     ):
         await anext(client.watch(MAPS, ListOptions(resource_version="1")))
-    assert (caught.value.retry_after, len(proxy.requests)) == (2, 1)
+    assert (caught.value.retry_after, len(proxy.requests)) == (60, 1)
 
 
 async def test_150_watches_starve_no_write(kube_client):

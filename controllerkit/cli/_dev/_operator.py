@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import AsyncIterator, MutableMapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import structlog
@@ -101,8 +101,8 @@ async def _installed(
 ) -> AsyncIterator[Manager]:
     _quieten_library()
     roles = await Roles.of(manager, HOME, kinds)
-    manager.http = manager.http and _on_loopback(manager.http)
-    async with admin:
+    async with admin, AsyncExitStack() as claims:
+        manager.http = manager.http and _on_loopback(manager.http, claims)
         await together(
             [_define(admin, manager, roles), _grant(admin, roles), _free_leases(admin, manager)]
         )
@@ -164,10 +164,17 @@ async def _free_leases(admin: Client, manager: Manager) -> None:
                 await admin.delete(_LEASE, Key.of(each))
 
 
-def _on_loopback(address: str) -> str:
-    """The operator's own port, or any other if that is taken."""
+def _on_loopback(address: str, claims: AsyncExitStack) -> str:
+    """The operator's own port, or any other if that is taken.
+
+    The manager binds it only later, and another session may find it free meanwhile. So sessions
+    claim the UDP port of the same number, which only one of them can get.
+    """
     try:
-        with socket.create_server(("127.0.0.1", parse_address(address).port)) as free:
+        # The claim comes first, or our probe could be in the way of the session that has it.
+        wanted = ("127.0.0.1", parse_address(address).port)
+        claims.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(wanted)
+        with socket.create_server(wanted) as free:
             return f"127.0.0.1:{free.getsockname()[1]}"
     except OSError:
         return "127.0.0.1:0"

@@ -21,6 +21,7 @@ from controllerkit._text import printable
 from controllerkit.client import _limits
 from controllerkit.client.config import Config, Headers, Identity, header_text
 from controllerkit.client.transport._body import Reply, Stream
+from controllerkit.client.transport._gateway import BUFFERS, Gateway
 from controllerkit.client.transport._interface import (
     Attempt,
     Fenced,
@@ -72,6 +73,7 @@ class Connection:
         wanted = config.server.startswith("https:") and not os.environ.get("DISABLE_HTTP2")
         self._http2 = Http2(config, watch_silence) if wanted else None
         self._http1: Http1 | None = None
+        self._gateway = Gateway()
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
@@ -151,7 +153,7 @@ class Connection:
                 self._suspect()
             if not isinstance(error, OSError | Unreachable | Fenced):
                 raise
-            failure = self._failure(error, attempt, seconds)
+            failure = self._failure(error, request, attempt, seconds)
             if not isinstance(error, Fenced):
                 self._metrics.record("<error>", request.method, self._host, seconds)
         else:
@@ -165,17 +167,17 @@ class Connection:
         raise failure
 
     async def _open(self, request: Request, identity: Identity, attempt: Attempt) -> Response:
+        arguments = (request, self._headers_for(request, identity), identity, attempt)
         if request.upgrade:
-            headers = self._headers_for(request, identity)
-            return await self._fallback().upgrade(request, headers, identity, attempt)
-        if self._http2 is not None and self._http2.offered and not request.bridged:
+            return await self._fallback().upgrade(*arguments)
+        if (http2 := self._http2) is not None and http2.offered and not request.bridged:
             with contextlib.suppress(NotOffered):
-                return await self._http2.open(
-                    request, self._headers_for(request, identity), identity, attempt
+                if not request.long_running:
+                    return await http2.open(*arguments)
+                return await self._gateway.open(
+                    lambda: http2.open(*arguments), lambda: self._fallback().open(*arguments)
                 )
-        return await self._fallback().open(
-            request, self._headers_for(request, identity), identity, attempt
-        )
+        return await self._fallback().open(*arguments)
 
     def _fallback(self) -> "Http1":
         """Most processes never need HTTP/1.1, and aiohttp takes 10 MB."""
@@ -194,7 +196,9 @@ class Connection:
         for transport in self._transports():
             transport.suspect()
 
-    def _failure(self, error: BaseException, attempt: Attempt, seconds: float) -> Exception:
+    def _failure(
+        self, error: BaseException, request: Request, attempt: Attempt, seconds: float
+    ) -> Exception:
         if isinstance(error, Fenced):
             return error.error
         if self.closed:
@@ -203,7 +207,10 @@ class Connection:
         if proxy := self.config.proxy:
             server += f" through the proxy {proxy.with_user(None)}"
         if attempt.sent:
-            return Unreachable(f"no answer from {server}: {explain(error, seconds)}")
+            hint = (
+                f"; {BUFFERS}" if request.long_running and isinstance(error, TimeoutError) else ""
+            )
+            return Unreachable(f"no answer from {server}: {explain(error, seconds)}{hint}")
         return _not_connected(server, error, seconds)
 
     def _warn(self, header: str) -> None:

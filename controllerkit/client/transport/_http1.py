@@ -9,8 +9,8 @@ import ssl
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
 import aiohttp
@@ -112,6 +112,21 @@ class _Handshake:
         """The WebSocket belongs to the caller, and a refusal's connection is closed already."""
 
 
+class _WithServerName(ssl.SSLContext):
+    """Stands in for a context. The SOCKS connector ignores a request's `server_hostname`."""
+
+    def __new__(cls, context: ssl.SSLContext, name: str) -> Self:
+        return super().__new__(cls, ssl.PROTOCOL_TLS_CLIENT)
+
+    def __init__(self, context: ssl.SSLContext, name: str) -> None:
+        self._context, self._name = context, name
+
+    def wrap_bio(
+        self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any
+    ) -> ssl.SSLObject:
+        return self._context.wrap_bio(incoming, outgoing, server_hostname=self._name)
+
+
 class Http1:
     """Priority requests have a pool of their own, so they find a connection open."""
 
@@ -123,17 +138,21 @@ class Http1:
         self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
         if config.proxy and not _sockets.is_socks(config.proxy):
             self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
+        self._named: Callable[[ssl.SSLContext], ssl.SSLContext] = lambda context: context
+        if config.proxy and _sockets.is_socks(config.proxy) and config.tls_server_name:
+            # aiohttp reuses a connection only for the very same context.
+            self._named = lru_cache(4)(partial(_WithServerName, name=config.tls_server_name))
 
     async def open(
         self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
     ) -> _Exchange:
-        return await _secured(identity, partial(self._open, request, headers, attempt))
+        return await self._secured(identity, partial(self._open, request, headers, attempt))
 
     async def upgrade(
         self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
     ) -> _Handshake:
         """Open a WebSocket, which is the `native` of the response unless the server refused."""
-        return await _secured(identity, partial(self._upgrade, request, headers, attempt))
+        return await self._secured(identity, partial(self._upgrade, request, headers, attempt))
 
     def suspect(self) -> None:
         for connector in self._connectors:
@@ -145,6 +164,13 @@ class Http1:
             exchange.close()
         for session in self._sessions:
             await session.close()
+
+    def _secured(
+        self, identity: Identity, send: Callable[[ssl.SSLContext | bool], Awaitable[_T]]
+    ) -> Awaitable[_T]:
+        if identity.tls is None:
+            return send(True)
+        return identity.tls.handshake(lambda context: send(self._named(context)), http2=False)
 
     async def _open(
         self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
@@ -202,12 +228,6 @@ class Http1:
             _current.reset(marker)
             exchange.close()
         raise failure
-
-
-def _secured(
-    identity: Identity, send: Callable[[ssl.SSLContext | bool], Awaitable[_T]]
-) -> Awaitable[_T]:
-    return identity.tls.handshake(send, http2=False) if identity.tls else send(True)
 
 
 # aiohttp has no argument that reaches the connector, which runs in the caller's task.
@@ -308,6 +328,8 @@ def _plain(error: Exception) -> Exception:
         return OSError(f"cannot resolve {error.host}")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return error.certificate_error
+    if isinstance(error.__cause__, ssl.SSLCertVerificationError):  # Through a SOCKS proxy.
+        return error.__cause__.with_traceback(None)
     if isinstance(error, aiohttp.ClientConnectorError):
         return error.os_error
     if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):
