@@ -8,6 +8,7 @@ from typing import Any
 
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError, DecodeError
+from controllerkit.objects._files import read_at_most
 from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.objects._yaml_values import json_documents, value_of
 
@@ -33,25 +34,33 @@ def origins_of(objects: Iterable[Any]) -> dict[int, str]:
     return {id(obj): at for obj, at in objects.origins} if isinstance(objects, _Loaded) else {}
 
 
-def load_yaml(source: os.PathLike[str] | str | bytes) -> list[dict[str, Any]]:
+def load_yaml(
+    source: os.PathLike[str] | str | bytes, *, recursive: bool | None = None
+) -> list[dict[str, Any]]:
     """Read manifests to the values that `kubectl apply -f` reads. Lists are flattened.
 
     A `Path` is a file, or a folder whose `.yaml`, `.yml` and `.json` files are read in the order
     of their names. `str` and `bytes` are content. Raises `DecodeError` with the file and line, or
     `ConfigError` for a path that cannot be read or holds no manifest.
 
-    Subfolders are not read. Unlike in PyYAML, `y` is true, dates are text, and the key `on` is
-    `"true"`. Of a repeated key the last counts, and a merge (`<<`) replaces the keys above it. Two
-    things that kubectl reads with a loss are refused: bytes that are not UTF-8 or UTF-16, and two
-    objects with no `---` between them.
+    If subfolders hold manifests, `recursive` must say whether to read them, or this raises
+    `ConfigError`. Links are followed. `.git` and a mounted volume's `..data` are left out.
+
+    Unlike in PyYAML, `y` is true, dates are text, and the key `on` is `"true"`. Of a repeated key
+    the last counts, and a merge (`<<`) replaces the keys above it. Two things that kubectl reads
+    with a loss are refused: bytes that are not UTF-8 or UTF-16, and two objects with no `---`
+    between them.
 
     A file may be 256 MiB and 200 levels deep. Its aliases may add 1,000,000 values, where each 64
     characters of text count as one more.
     """
+    if not isinstance(recursive, bool | None):
+        raise TypeError(f"recursive must be True or False, not {recursive!r}")
     if isinstance(source, str | bytes):
         found = list(read_objects(source, "<text>"))
     elif isinstance(source, os.PathLike):
-        found = [each for file in _files(Path(source)) for each in read_objects(*file)]
+        files = _files(Path(source), recursive)
+        found = [each for file in files for each in read_objects(*file)]
         if not found:
             raise ConfigError(printable(f"{os.fspath(source)} holds no manifest"))
     else:
@@ -79,21 +88,37 @@ def read_objects(source: str | bytes, name: str) -> Iterator[tuple[Json, str]]:
     raise DecodeError(failure)
 
 
-def _files(path: Path) -> Iterator[tuple[bytes, str]]:
+def _files(path: Path, recursive: bool | None) -> Iterator[tuple[bytes, str]]:
     try:
-        files = [path]
-        if path.is_dir():
-            named = (each for each in path.iterdir() if each.name.endswith(_SUFFIXES))
-            files = sorted(each for each in named if not each.is_dir())
-        for file in files:
+        for file in _walk(path, recursive is not False, set()) if path.is_dir() else [path]:
             with file.open("rb") as stream:
-                data = stream.read(_MAX_FILE_BYTES + 1)
+                data = read_at_most(stream, _MAX_FILE_BYTES + 1)
+            if not (recursive or path in (file, file.parent)):
+                # A set would prune what is left out here. The zero bytes are those of UTF-16.
+                text = data.replace(b"\0", b"")
+                if b"apiVersion" in text and b"kind" in text:
+                    cause = f"{path} has manifests in subfolders, such as {file.relative_to(path)}"
+                    advice = "pass recursive=True to read them, or recursive=False to skip them"
+                    raise ConfigError(printable(f"{cause}; {advice}"))
+                continue
             if len(data) > _MAX_FILE_BYTES:
                 raise ConfigError(printable(f"cannot read {file}: it is larger than 256 MiB"))
             yield data, str(file)
     except OSError as error:
         cause = f"cannot read {error.filename or path}: {error.strerror}"
         raise ConfigError(printable(cause)) from None
+
+
+def _walk(folder: Path, descend: bool, seen: set[Path]) -> Iterator[Path]:
+    """`seen` keeps a link from leading into a folder for a second time."""
+    seen.add(folder.resolve())
+    for each in sorted(folder.iterdir()):
+        if not each.is_dir():
+            if each.name.endswith(_SUFFIXES):
+                yield each
+        # A mounted ConfigMap keeps its files in folders that start with "..", and links to them.
+        elif descend and not re.match(r"\.\.|\.git$", each.name) and each.resolve() not in seen:
+            yield from _walk(each, descend, seen)
 
 
 def _documents(text: str) -> list[tuple[int, Any]]:

@@ -52,4 +52,4 @@ def manager(home: str = os.environ.get("FLEET_NAMESPACE", "fleet"), **overrides:
     finalizer = ck.Finalizer("fleet.example.com/quota", cleanup)
     settings: dict[str, Any] = {"name": "policy-operator", "lease": ck.Lease("policy-operator")}
     policies = ck.Controller(Policy, reconcile, finalizer=finalizer)
-    return ck.Manager(policies, fleet=fleet, **settings | overrides)
+    return ck.Manager(policies, crds=[Policy], fleet=fleet, **settings | overrides)

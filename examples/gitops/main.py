@@ -31,7 +31,8 @@ def manager(root: Path | None = None, **overrides: Any) -> ck.Manager:
         if (bundle := await ctx.get(Bundle, key)) is None:
             return
         async with ctx.status(bundle, condition="Ready") as status:
-            manifests = await asyncio.to_thread(ck.load_yaml, folders / bundle.spec.folder)
+            folder = folders / bundle.spec.folder
+            manifests = await asyncio.to_thread(ck.load_yaml, folder, recursive=True)
             objects = (await ctx.apply_set("bundle", manifests, adopt=bundle.spec.adopt)).objects
             states = {f"{obj['kind']} {ck.Key.of(obj)}": ck.readiness(obj) for obj in objects}
             status.unready = [f"{name}: {state}" for name, state in states.items() if not state]
@@ -46,4 +47,4 @@ def manager(root: Path | None = None, **overrides: Any) -> ck.Manager:
     bundles = ck.Controller(Bundle, reconcile, finalizer=finalizer, resync=30, rbac=[anything])
     settings: dict[str, Any] = {"name": "gitops", "lease": ck.Lease("gitops")}
     settings["http"] = os.environ.get("HTTP_ADDRESS", ":8080")
-    return ck.Manager(bundles, **settings | overrides)
+    return ck.Manager(bundles, crds=[Bundle], **settings | overrides)
