@@ -7,3 +7,11 @@ from tests.support.operators import gadgets, running  # noqa: F401
 async def client(proxy):
     async with proxy.client() as entered:
         yield entered
+
+
+@pytest.fixture
+async def staging(kube_client):
+    """A second namespace."""
+    name = f"{kube_client.namespace}-staging"
+    await kube_client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+    return name

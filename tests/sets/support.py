@@ -3,7 +3,7 @@
 import json
 
 import controllerkit as ck
-from tests.support.operators import new_kinds
+from tests.support.operators import Gadget, new_kinds, quiet
 
 MARK = "controllerkit.dev/set"
 PRUNE = "controllerkit.dev/prune"
@@ -69,3 +69,38 @@ async def write_into_record(client, *objects):
         kind = f"{obj['apiVersion']}/{obj['kind']}"
         rows.append([kind, *ck.Key.of(obj), obj["metadata"].get("uid", "")])
     await edit(client, record, data={"objects": json.dumps(rows)})
+
+
+async def delete_record(client):
+    [record] = await records(client)
+    await client.delete("v1/ConfigMap", ck.Key.of(record))
+
+
+class Engine:
+    """Keeps `wanted[name]` as the set of the Gadget with that name."""
+
+    def __init__(self, **wanted):
+        self.wanted, self.outcomes, self.wait = wanted, {}, False
+
+    def controller(self, **options):
+        finalizer = ck.Finalizer("tests.example.com/set", self.cleanup)
+        self.made = ck.Controller(Gadget, self.reconcile, finalizer=finalizer, **options)
+        return self.made
+
+    async def reconcile(self, key, ctx):
+        if await ctx.get(Gadget, key) is not None:
+            try:
+                self.outcomes[key.name] = await ctx.apply_set("app", self.wanted[key.name])
+            except (ck.Error, ck.NotReady) as error:
+                self.outcomes[key.name] = error
+                raise
+            if self.wait:
+                raise ck.NotReady("Waiting")
+
+    async def cleanup(self, obj, ctx):
+        await ctx.delete_set("app")
+
+    async def change(self, manager, **wanted):
+        self.wanted |= wanted
+        self.made.enqueue_all()
+        await quiet(manager)

@@ -278,6 +278,7 @@ async def test_the_record_and_the_marks_never_change(control_plane):
         "owner": "default",
         "fieldManager": "controllerkit",
         "continued": "false",
+        "namespace": "default",
         "objects": f'[\n["v1/ConfigMap","default","stored-format","{obj["metadata"]["uid"]}"]\n]\n',
     }
 

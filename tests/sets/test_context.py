@@ -7,6 +7,8 @@ from controllerkit.testing import install, settle
 from tests.sets.support import (
     HOLD,
     MARK,
+    Engine,
+    delete_record,
     deployment,
     edit,
     manifest,
@@ -21,36 +23,6 @@ from tests.support import eventually
 from tests.support.operators import Gadget, gadget, quiet
 
 pytestmark = pytest.mark.usefixtures("gadgets")
-
-
-class Engine:
-    """Keeps `wanted[name]` as the set of the Gadget with that name."""
-
-    def __init__(self, **wanted):
-        self.wanted, self.outcomes, self.wait = wanted, {}, False
-
-    def controller(self, **options):
-        finalizer = ck.Finalizer("tests.example.com/set", self.cleanup)
-        self.made = ck.Controller(Gadget, self.reconcile, finalizer=finalizer, **options)
-        return self.made
-
-    async def reconcile(self, key, ctx):
-        if await ctx.get(Gadget, key) is not None:
-            try:
-                self.outcomes[key.name] = await ctx.apply_set("app", self.wanted[key.name])
-            except (ck.Error, ck.NotReady) as error:
-                self.outcomes[key.name] = error
-                raise
-            if self.wait:
-                raise ck.NotReady("Waiting")
-
-    async def cleanup(self, obj, ctx):
-        await ctx.delete_set("app")
-
-    async def change(self, manager, **wanted):
-        self.wanted |= wanted
-        self.made.enqueue_all()
-        await quiet(manager)
 
 
 def watched(proxy):
@@ -157,11 +129,6 @@ async def test_deletion_waits_for_each_phase_without_failing(running, proxy, kub
     assert await kube_client.list("v1/ConfigMap", ck.ListOptions(kube_client.namespace)) == []
 
 
-async def delete_record(client):
-    [record] = await records(client)
-    await client.delete("v1/ConfigMap", ck.Key.of(record))
-
-
 @pytest.mark.parametrize("writable", [True, False], ids=["rewritten", "namespace is going"])
 async def test_a_set_whose_record_is_deleted_is_still_deleted_in_order(
     running, proxy, kube_client, writable
@@ -208,7 +175,7 @@ async def test_a_set_with_the_same_id_and_another_record_is_left_alone(running, 
     await kube_client.create(manifest("Namespace", other))
 
     async def reconcile(key, ctx):
-        await ctx.apply_set("app", [service("theirs")], record_namespace=other)
+        await ctx.apply_set("app", [service("theirs")], record_namespace=other, orphan=True)
 
     await kube_client.create(gadget("a"))
     async with running(ck.Controller(Gadget, reconcile, name="shop")) as manager:

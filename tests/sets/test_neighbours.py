@@ -17,7 +17,7 @@ async def test_prune_leaves_a_sets_objects_to_their_set(kube_client, running, pr
     async def reconcile(key, ctx):
         await ctx.apply(settings("child"), owner)
         await ctx.prune(owner)
-        await ctx.apply_set("app", [settings("member", ownerReferences=[reference])])
+        await ctx.apply_set("app", [settings("member", ownerReferences=[reference])], orphan=True)
 
     async with running(ck.Controller(Gadget, reconcile, owns=["v1/ConfigMap"])) as manager:
         await settle(manager, timeout=5)

@@ -5,8 +5,11 @@ from typing import Protocol
 
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check, entry_of
+from controllerkit.apply.sets._marks import SetName
+from controllerkit.apply.sets._members import Member
+from controllerkit.apply.sets._search import Found
 from controllerkit.client import ApiResource, Client
-from controllerkit.objects import GVK, Key
+from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
 
@@ -15,6 +18,9 @@ class Access(Protocol):
 
     A read may be stale, because every write that depends on one carries its `resourceVersion`.
     """
+
+    # How long an apply waits for a listed object that is being deleted, to create it again.
+    patience: float
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
         """Read an object of the set.
@@ -26,8 +32,14 @@ class Access(Protocol):
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         """As `get`, but `None` if that would take a request."""
 
-    def cached(self) -> Iterable[tuple[GVK, Entry]]:
+    def cached(self) -> Iterable[tuple[ApiResource, Entry]]:
         """The objects with the set's label that are known without a request."""
+
+    async def members_like(self, new: list[Member], name: SetName, is_empty: bool) -> list[Found]:
+        """The set's objects of the kinds of `new`, as far as they can be listed.
+
+        Unless its record `is_empty`, this need not send a request for them.
+        """
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         """Read one ConfigMap of the set's record."""

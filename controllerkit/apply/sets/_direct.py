@@ -2,25 +2,31 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from controllerkit._checks import check_positive
-from controllerkit._tasks import deadline
+from controllerkit._tasks import deadline, for_each
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check, apply
 from controllerkit.apply.sets._access import read
-from controllerkit.apply.sets._marks import SetName
+from controllerkit.apply.sets._marks import SET_LABEL, SetName
+from controllerkit.apply.sets._members import Member
+from controllerkit.apply.sets._recovery import Caller
 from controllerkit.apply.sets._result import SetResult
+from controllerkit.apply.sets._search import Found, labelled
 from controllerkit.apply.sets._set import ObjectSet
 from controllerkit.client import ApiResource, Client
-from controllerkit.errors import WaitTimeout
-from controllerkit.objects import GVK, Key
+from controllerkit.errors import ApiError, KindNotServed, WaitTimeout
+from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
 _LONGEST_PAUSE = 2.0
 
 
 class _Direct:
+    patience = 5.0
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -30,8 +36,19 @@ class _Direct:
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         return None
 
-    def cached(self) -> Iterable[tuple[GVK, Entry]]:
+    def cached(self) -> Iterable[tuple[ApiResource, Entry]]:
         return ()
+
+    async def members_like(self, new: list[Member], name: SetName, is_empty: bool) -> list[Found]:
+        found: list[Found] = []
+
+        async def search(resource: ApiResource) -> None:
+            # If this fails, a member is still noticed when it is applied.
+            with suppress(ApiError, KindNotServed):
+                found.extend(await labelled(self._client, resource, None, f"{SET_LABEL}={name.id}"))
+
+        await for_each({member.resource for member in new} if is_empty else (), search, 32)
+        return [each for each in found if each.field_manager == name.field_manager]
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         return await read(self._client, resource, key)
@@ -46,7 +63,7 @@ def _open(client: Client, name: str, record_namespace: str | None) -> ObjectSet:
     if record_namespace is None:
         record_namespace = client.namespace
     set_name = SetName(client.raw.field_manager, record_namespace, name)
-    return ObjectSet(client, _Direct(client), set_name, record_namespace, set())
+    return ObjectSet(client, _Direct(client), set_name, record_namespace, Caller())
 
 
 async def apply_set(
@@ -63,8 +80,11 @@ async def apply_set(
     """Make the named set equal to `objects`: apply them in order, and prune those that left it.
 
     `namespace` is for objects that name none, and the record is kept in `record_namespace`; both
-    default to the client's. An existing object needs `adopt`, and another set's is refused. If
-    any is refused, the others are still applied, nothing is pruned, and one error names them all.
+    default to the client's. A set remembers its `namespace`, and refuses another before any write.
+
+    An existing object needs `adopt`. A controller's child is refused even then, and so is another
+    set's object, except for a Namespace or a CRD that needs no change. If any is refused, the
+    others are still applied, nothing is pruned, and one error names them all.
 
     That error has the narrowest class that the failures share. A malformed or repeated object
     raises `DecodeError` before any write. Another set's object can be taken only if that set has
@@ -75,7 +95,7 @@ async def apply_set(
     the same. A change of API version prunes nothing.
     """
     return await _open(client, name, record_namespace).apply(
-        objects, namespace or client.namespace, adopt=adopt, take_over=take_over, dry_run=dry_run
+        objects, namespace, client.namespace, adopt=adopt, take_over=take_over, dry_run=dry_run
     )
 
 
@@ -84,8 +104,9 @@ async def delete_set(
 ) -> SetResult:
     """Delete the set's objects, phase by phase, and return when they and the record are gone.
 
-    A set that does not exist is no error. After `timeout` seconds this raises `WaitTimeout`, and a
-    later call goes on from there.
+    It also searches the cluster for objects that the record has lost. A set that does not exist is
+    no error, unless a kind that could hold its objects cannot be listed. After `timeout` seconds
+    this raises `WaitTimeout`, and a later call goes on from there.
     """
     check_positive("timeout", timeout, optional=True)
     object_set, pause = _open(client, name, record_namespace), 0.05

@@ -6,7 +6,8 @@ object is a member only if the label is among the fields that our own field mana
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,24 +15,32 @@ import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument
+from controllerkit.client import ApiResource, Client
 from controllerkit.watch import Entry
 
 SET_LABEL = "controllerkit.dev/set"
 RECORD_LABEL = "controllerkit.dev/set-record"
-PRUNE = "controllerkit.dev/prune"
-INITIAL = "controllerkit.dev/initial"
-RECREATE = "controllerkit.dev/recreate"
+# Two installations of one operator give their sets the same ID. This annotation tells their
+# objects apart even when a record is lost, or cannot be read.
+RECORD_NAMESPACE = "sets.controllerkit.dev/record-namespace"
+# The start of a label that ends in a borrower's ID. Its value is the namespace of that record.
+BORROWED_BY = "borrowed-by.controllerkit.dev/"
 
 _LONGEST_NAME = 253
 
 
 @dataclass(frozen=True)
 class SetName:
-    """A set's identity. `owner` is the reconciled key, or else the record's namespace."""
+    """A set's identity. `owner` is the reconciled key, or else the record's namespace.
+
+    `former` has the identities under which an earlier release, or the manager before it had a name,
+    would have kept this set.
+    """
 
     field_manager: str
     owner: str
     name: str
+    former: "tuple[SetName, ...]" = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         name = self.name
@@ -48,9 +57,28 @@ class SetName:
         start = re.sub("[^a-z0-9]+", "-", self.name.lower())[:30].strip("-") or "set"
         return f"{start}-{hashlib.sha256(text.encode()).hexdigest()[:24]}"
 
-    def marks(self, entry: Entry) -> bool:
-        """Whether the object is a member of this set."""
-        return entry.labels.get(SET_LABEL) == self.id and is_in_a_set(entry, self.field_manager)
+    @cached_property
+    def by_id(self) -> "dict[str, SetName]":
+        """This identity and the former ones."""
+        return {each.id: each for each in (self, *self.former)}
+
+    @property
+    def may_have_twins(self) -> bool:
+        """Whether a set with its record in another namespace can have the same ID."""
+        return self.owner.startswith("ctx:")
+
+    def on(self, entry: Entry) -> "SetName | None":
+        """Which of the set's identities the object's label names. It may be a copied label."""
+        return self.by_id.get(entry.labels.get(SET_LABEL, ""))
+
+    async def marks(self, client: Client, resource: ApiResource, entry: Entry) -> bool:
+        """Whether the set has applied its label to the object, under any of its identities."""
+        if (name := self.on(entry)) is None:
+            return False
+        if name.field_manager == self.field_manager:
+            return is_in_a_set(entry, self.field_manager)
+        # An entry knows only the fields of our present field manager.
+        return await fetch_marker(client, resource, entry) == name.field_manager
 
 
 def is_in_a_set(entry: Entry, field_manager: str) -> bool:
@@ -59,12 +87,28 @@ def is_in_a_set(entry: Entry, field_manager: str) -> bool:
     return fields is not None and _has_mark(msgspec.json.decode(fields))
 
 
-def marked_by(whole: dict[str, Any]) -> str | None:
+def marked_by(metadata: dict[str, Any]) -> str | None:
     """The field manager that applied the set label, or `None` if the label was only copied."""
-    for record in whole["metadata"].get("managedFields") or ():
+    for record in metadata.get("managedFields") or ():
         if record.get("operation") == "Apply" and _has_mark(record.get("fieldsV1") or {}):
             return str(record.get("manager"))
     return None
+
+
+async def fetch_marker(client: Client, resource: ApiResource, entry: Entry) -> str | None:
+    """As `marked_by`, for the object as the server has it now."""
+    data = await client.raw.get(resource, entry.key)
+    return None if data is None else marked_by(msgspec.json.decode(data)["metadata"])
+
+
+def record_namespace_of(entry: Entry) -> str | None:
+    """Where the object says that its record is. A script's and an earlier release's do not say."""
+    annotations = msgspec.json.decode(entry.data)["metadata"].get("annotations") or {}
+    return annotations.get(RECORD_NAMESPACE)
+
+
+def borrower_labels(labels: Iterable[str]) -> list[str]:
+    return [label for label in labels if label.startswith(BORROWED_BY)]
 
 
 def _has_mark(fields: dict[str, Any]) -> bool:

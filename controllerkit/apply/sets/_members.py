@@ -10,15 +10,15 @@ from typing import Any
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
-from controllerkit.apply.sets._marks import INITIAL, PRUNE, RECREATE, SET_LABEL, SetName
+from controllerkit.apply._ownership import INITIAL, RECREATE, check_annotations
+from controllerkit.apply.sets._borrowing import CRD
+from controllerkit.apply.sets._marks import RECORD_NAMESPACE, SET_LABEL, SetName, borrower_labels
 from controllerkit.apply.sets._result import Identity, Reference, group_kind
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed
 from controllerkit.objects import GVK, Key, Kind, as_key, kind_of, origins_of, to_dict
 
 MAX_OBJECTS = 10_000
-CRD = ("apiextensions.k8s.io", "CustomResourceDefinition")
-NAMESPACE = ("", "Namespace")
 
 _YIELD_EVERY = 100
 
@@ -53,16 +53,31 @@ class Member:
     def gvk(self) -> GVK:
         return self.reference.gvk
 
-    def desired(self, resource: ApiResource) -> Desired:
-        annotations = self.body["metadata"].get("annotations") or {}
+    @property
+    def controller_uid(self) -> str | None:
+        """The UID of the controller that the manifest names, if it does."""
+        owners = self.body["metadata"].get("ownerReferences") or ()
+        return next(
+            (o.get("uid") for o in owners if isinstance(o, dict) and o.get("controller")), None
+        )
+
+    def desired(
+        self, resource: ApiResource, record_namespace: str = "", former: tuple[str, ...] = ()
+    ) -> Desired:
+        """`former` are field managers to take over, besides those that the caller named."""
+        body, metadata = self.body, self.body["metadata"]
+        annotations = metadata.get("annotations") or {}
+        if record_namespace:
+            marked = annotations | {RECORD_NAMESPACE: record_namespace}
+            body = body | {"metadata": metadata | {"annotations": marked}}
         paths = [path.strip() for path in annotations.get(INITIAL, "").split(",")]
         return Desired(
-            self.body,
+            body,
             resource,
             self.reference.key,
             initial=tuple(filter(None, paths)),
             recreate=annotations.get(RECREATE),
-            take_over=self.take_over,
+            take_over=self.take_over + former,
         )
 
 
@@ -72,6 +87,8 @@ class Members:
 
     known: list[Member] = field(default_factory=list)
     unserved: list[tuple[Reference, Error]] = field(default_factory=list)
+    # Whether any object is in the default namespace because it names none.
+    take_default: bool = False
     # The CRDs among the members, by the group and kind that they define.
     definitions: dict[tuple[str, str], Member] = field(default_factory=dict)
 
@@ -97,6 +114,7 @@ async def members_of(
         with _errors_at(origin):
             namespaced = isinstance(resource, Error) or resource.namespaced
             its_namespace = (metadata.get("namespace") or namespace) if namespaced else ""
+            members.take_default |= namespaced and not metadata.get("namespace")
             reference = Reference(gvk, as_key(Key(its_namespace, metadata["name"]), ""))
             if reference.identity in seen:
                 first = seen[reference.identity]
@@ -152,11 +170,15 @@ def _with_mark(body: dict[str, Any], name: SetName) -> dict[str, Any]:
         if not isinstance(metadata.get(part) or {}, dict):
             raise ValueError(f"metadata.{part} must be a mapping")
     annotations = metadata.get("annotations") or {}
-    if annotations.get(PRUNE, "enabled") not in ("enabled", "disabled"):
-        raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
+    check_annotations(annotations)
     if not isinstance(annotations.get(INITIAL, ""), str):
         raise ValueError(f"the annotation {INITIAL} must be text: paths with commas between them")
-    metadata["labels"] = {**(metadata.get("labels") or {}), SET_LABEL: name.id}
+    labels = metadata["labels"] = {**(metadata.get("labels") or {}), SET_LABEL: name.id}
+    # A manifest that was exported from a cluster has the marks of its set there.
+    for label in borrower_labels(map(str, labels)):
+        del labels[label]
+    if RECORD_NAMESPACE in annotations:
+        metadata["annotations"] = {k: v for k, v in annotations.items() if k != RECORD_NAMESPACE}
     if body["kind"] == "ClusterRole" and body.get("aggregationRule") and not body.get("rules"):
         # Many manifests say `rules: []` here, which would undo the aggregation at each apply.
         body.pop("rules", None)

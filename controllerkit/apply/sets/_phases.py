@@ -60,11 +60,15 @@ class _HasKind(Protocol):
 T = TypeVar("T", bound=_HasKind)
 
 
+def is_built_in(gvk: GVK) -> bool:
+    return "." not in gvk.group or gvk.group in _OWN_GROUPS
+
+
 def in_phases(items: Iterable[T]) -> dict[Phase, list[T]]:
     """The phases that have objects, first to last."""
     phases = defaultdict(list)
     for item in items:
-        built_in = "." not in item.gvk.group or item.gvk.group in _OWN_GROUPS
+        built_in = is_built_in(item.gvk)
         phase = _PHASES.get(item.gvk.kind, Phase.CONFIGURATION) if built_in else Phase.CUSTOM
         phases[phase].append(item)
     return dict(sorted(phases.items()))

@@ -11,19 +11,21 @@ from typing import Any
 
 import msgspec
 
-from controllerkit.apply._ownership import HOLDS_DATA
+from controllerkit._text import printable
+from controllerkit.apply._ownership import other_controller, why_it_stays
 from controllerkit.apply.sets._access import Access, read
-from controllerkit.apply.sets._marks import PRUNE, SET_LABEL, SetName
-from controllerkit.apply.sets._members import CRD, NAMESPACE
-from controllerkit.apply.sets._phases import Failures, Phase, in_phases
+from controllerkit.apply.sets._borrowing import CRD, NAMESPACE, labels_of_borrower, set_labels
+from controllerkit.apply.sets._marks import SET_LABEL, SetName, borrower_labels, record_namespace_of
+from controllerkit.apply.sets._phases import Failures, Phase, in_phases, is_built_in
 from controllerkit.apply.sets._record import Recorded
 from controllerkit.apply.sets._result import Reference, SetResult, group_kind
 from controllerkit.client import ApiResource, Client, Write
-from controllerkit.errors import ApiError, Conflict, KindNotServed, NotFound
-from controllerkit.objects import GVK
+from controllerkit.errors import ApiError, Conflict, Forbidden, KindNotServed, NotFound
+from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import Entry
 
 _ATTEMPTS = 8
+_DEFINITION = GVK(CRD[0], "v1", CRD[1])
 # For a moment the server still enforces a webhook or a policy that was deleted.
 _ADMISSION_LAG = 3.0
 
@@ -40,10 +42,10 @@ class Pruner:
         client: Client,
         access: Access,
         name: SetName,
+        record_namespace: str,
         result: SetResult,
         staying: Collection[Recorded] = (),
         *,
-        record_namespace: str | None = None,
         dry_run: bool = False,
     ) -> None:
         self.gone: set[Recorded] = set()
@@ -57,6 +59,7 @@ class Pruner:
         self._record_namespace = record_namespace
         self._dry_run = dry_run
         self._resources: dict[GVK, ApiResource | None] = {}
+        self._unserved: dict[GVK, KindNotServed] = {}
         self._retry_until = 0.0
 
     async def prune(
@@ -93,7 +96,13 @@ class Pruner:
                 self._resources[gvk] = await self._client.resolve(gvk)
             await self._remove_from(self._resources[gvk], recorded)
         except KindNotServed:
-            self._resources[gvk] = await self._in_any_version(gvk)
+            if gvk in self._unserved:
+                raise self._unserved[gvk].with_traceback(None) from None
+            try:
+                self._resources[gvk] = await self._in_any_version(gvk)
+            except KindNotServed as error:
+                self._unserved[gvk] = error
+                raise
             await self._remove_from(self._resources[gvk], recorded)
 
     async def _remove_from(self, resource: ApiResource | None, recorded: Recorded) -> None:
@@ -106,7 +115,7 @@ class Pruner:
         for attempt in range(1, _ATTEMPTS + 1):
             live = live or await read(self._client, resource, reference.key)
             try:
-                if live is None or await self._delete_or_release(resource, reference, live):
+                if live is None or await self._delete_or_release(resource, recorded, live):
                     self.gone.add(recorded)
                 return
             except Conflict:
@@ -115,18 +124,25 @@ class Pruner:
                 live = None
 
     async def _delete_or_release(
-        self, resource: ApiResource, reference: Reference, live: Entry
+        self, resource: ApiResource, recorded: Recorded, live: Entry
     ) -> bool:
         """Return whether the object can leave the record: it is gone, released or no member."""
         # Two API groups can serve one object, such as an Event. If its UID stays in the set, only
         # its group has changed.
-        if not self._name.marks(live) or live.uid in self._staying_uids:
+        if live.uid in self._staying_uids:
             return True
+        reference, home = recorded.reference, self._record_namespace
+        labels = labels_of_borrower(self._name, home, live)
+        is_member = await self._name.marks(self._client, resource, live) and (
+            live.uid == recorded.uid or record_namespace_of(live) in (None, home)
+        )
         stored = msgspec.json.decode(live.data)
-        default = "disabled" if group_kind(reference.gvk) in HOLDS_DATA else "enabled"
-        if (stored["metadata"].get("annotations") or {}).get(PRUNE, default) != "enabled":
-            await self._release(resource, live)
-            self._result.released.append(reference)
+        if not is_member or self._must_stay(reference, live, stored):
+            if labels := labels + [SET_LABEL] * is_member:
+                with suppress(NotFound):
+                    gone = dict.fromkeys(labels)
+                    await set_labels(self._client, resource, live, gone, self._dry_run)
+                self._result.released.append(reference)
             return True
         if self._holds_members(reference, stored):
             return False
@@ -161,16 +177,22 @@ class Pruner:
             return True
         return not _same_object(live, await read(self._client, resource, live.key))
 
-    async def _release(self, resource: ApiResource, live: Entry) -> None:
-        patch = {"metadata": {"resourceVersion": live.version, "labels": {SET_LABEL: None}}}
-        write = Write("patch", resource, live.key, patch, None, "merge", dry_run=self._dry_run)
-        with suppress(NotFound):
-            await self._client.raw.write(write)
+    def _must_stay(self, reference: Reference, live: Entry, stored: dict[str, Any]) -> bool:
+        """Whether a member cannot be made again, or is now also another set's or a controller's."""
+        applied = live.managed.get((self._name.field_manager, "Apply"), b"")
+        owner_in_manifest = (
+            live.owner.uid if live.owner and live.owner.uid.encode() in applied else None
+        )
+        return bool(
+            why_it_stays(reference.gvk, stored["metadata"].get("annotations"), applied=True)
+            or borrower_labels(live.labels)
+            or other_controller(live, owner_in_manifest)
+        )
 
     def _holds_members(self, reference: Reference, stored: dict[str, Any]) -> bool:
         """Deleting a Namespace or a CRD would also delete the set's objects or record in it."""
         if group_kind(reference.gvk) == NAMESPACE:
-            if reference.key.name == self._record_namespace:
+            if self._staying and reference.key.name == self._record_namespace:
                 return True
             return any(each.reference.key.namespace == reference.key.name for each in self._staying)
         if group_kind(reference.gvk) == CRD:
@@ -182,18 +204,39 @@ class Pruner:
         """Where the kind is served now, or `None` if it is gone with all its objects."""
         if not gvk.group:
             return None
-        try:
+        versions = []
+        with suppress(NotFound):
             group = await self._client.raw.request("GET", f"/apis/{gvk.group}")
-        except NotFound:
-            return None
-        for version in (each["version"] for each in msgspec.json.decode(group)["versions"]):
+            versions = [each["version"] for each in msgspec.json.decode(group)["versions"]]
+        for version in versions:
             try:
                 return await self._client.resolve(gvk._replace(version=version), refresh=True)
             except KindNotServed:
                 # This raises for an API that is only unavailable, whose objects still exist.
                 with suppress(NotFound):
                     await self._client.raw.request("GET", f"/apis/{gvk.group}/{version}")
+        await self._check_undefined(gvk)
         return None
+
+    async def _check_undefined(self, gvk: GVK) -> None:
+        """Raise unless the kind has no CRD. One that serves no version still keeps its objects."""
+        if is_built_in(gvk):
+            return
+        what = f'"{gvk}" is not served'
+        try:
+            resource = await self._client.resolve(_DEFINITION)
+            page = await self._client.raw.list(resource, ListOptions(), metadata_only=True)
+            names = [msgspec.json.decode(item["metadata"])["name"] for item in page.items]
+            of_group = [name for name in names if name.partition(".")[2] == gvk.group]
+            definitions = [await self._client.get(_DEFINITION, Key("", n)) for n in of_group]
+        except Forbidden as error:
+            advice = "grant get and list on customresourcedefinitions"
+            cause = f"{what}, and its objects may still be stored; {advice}: {error}"
+            raise KindNotServed(printable(cause)) from None
+        for definition in filter(None, definitions):
+            if definition.get("status", {}).get("acceptedNames", {}).get("kind") == gvk.kind:
+                cause = f"{what}, but its CRD still holds its objects; serve it, or delete the CRD"
+                raise KindNotServed(printable(cause))
 
 
 def _same_object(live: Entry, other: Entry | None) -> bool:

@@ -12,11 +12,12 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from controllerkit._text import printable
+from controllerkit.apply._desired import BadArgument
 from controllerkit.apply._engine import entry_of
 from controllerkit.apply.sets._access import Access, read
 from controllerkit.apply.sets._marks import RECORD_LABEL, SetName
@@ -26,7 +27,7 @@ from controllerkit.errors import Conflict, DecodeError
 from controllerkit.objects import GVK, Key, as_key
 from controllerkit.watch import Entry
 
-_CONFIG_MAP = GVK("", "v1", "ConfigMap")
+CONFIG_MAP = GVK("", "v1", "ConfigMap")
 _FORMAT = "1"
 # Half of a ConfigMap's limit, which leaves room for entries whose API version gets longer.
 _PART_BYTES = 512 * 1024
@@ -51,6 +52,17 @@ class Recorded(NamedTuple):
 Entries = dict[Identity, Recorded]
 
 
+class Notes(NamedTuple):
+    """What a record says of the set as a whole. Earlier releases ignore it, and wrote none."""
+
+    # The set's `namespace=`.
+    namespace: str = ""
+    # In a member of a fleet, the namespace of the operator in the hub.
+    installation: str = ""
+    # Whether it was rebuilt by a search that could not list every kind.
+    partial: bool = False
+
+
 @dataclass
 class _Part:
     """One ConfigMap. `version` is `None` if it does not exist."""
@@ -59,6 +71,7 @@ class _Part:
     entries: Entries = field(default_factory=dict)
     continued: bool = False
     labelled: bool = True
+    notes: Notes = field(default_factory=Notes)
 
 
 class _Stored(msgspec.Struct):
@@ -73,12 +86,22 @@ class Record:
         self._client = client
         self._access = access
         self._name = name
-        self._namespace = namespace
+        self.namespace = namespace
+        self._noted: dict[str, Any] = {}
         self._parts: list[_Part] = []
         self._resource: ApiResource
 
+    @property
+    def notes(self) -> Notes:
+        """As they are stored."""
+        return self._parts[0].notes if self._parts else Notes()
+
+    def note(self, **notes: Any) -> None:
+        """Change these `Notes` with the next write."""
+        self._noted |= notes
+
     async def load(self, *, live: bool = False) -> None:
-        self._resource = await self._client.resolve(_CONFIG_MAP)
+        self._resource = await self._client.resolve(CONFIG_MAP)
         get = partial(read, self._client) if live else self._access.get_record
         parts: list[_Part] = []
         while not parts or parts[-1].continued:
@@ -88,9 +111,9 @@ class Record:
         self._parts = parts
         self.entries = {at: each for part in parts for at, each in part.entries.items()}
 
-    async def add(self, references: Iterable[Reference]) -> None:
-        """Record objects that are about to be applied."""
-        new = {each.identity: Recorded(each) for each in references}
+    async def add(self, objects: Iterable[Recorded]) -> None:
+        """Record objects that are about to be applied, or that were found."""
+        new = {each.reference.identity: each for each in objects}
         await self._change(lambda entries: new | entries)
 
     async def update(self, applied: Iterable[Recorded], gone: Iterable[Recorded]) -> None:
@@ -129,14 +152,18 @@ class Record:
         return shares
 
     async def _store(self, shares: list[Entries]) -> None:
-        parts = self._parts
+        parts, old_namespace = self._parts, self.notes.namespace
+        notes = self.notes._replace(**self._noted)
+        if old_namespace and notes.namespace not in ("", old_namespace):
+            raise another_namespace(self._name, old_namespace, notes.namespace)  # We lost a race.
+        notes = notes._replace(namespace=notes.namespace or old_namespace)
         while len(parts) > len(shares):
             key = self._key(len(parts) - 1)
-            await self._client.delete(_CONFIG_MAP, key, resource_version=parts[-1].version)
+            await self._client.delete(CONFIG_MAP, key, resource_version=parts[-1].version)
             parts.pop()
         parts += [_Part() for _ in shares[len(parts) :]]
         for number, (old, entries) in enumerate(zip(parts, shares, strict=True)):
-            new = _Part(old.version, entries, continued=number + 1 < len(shares))
+            new = _Part(old.version, entries, continued=number + 1 < len(shares), notes=notes)
             if new != old or old.version is None:
                 new.version = await self._write(self._key(number), new)
                 parts[number] = new
@@ -148,6 +175,8 @@ class Record:
         data |= {"fieldManager": name.field_manager, "objects": f"[\n{lines.decode()}\n]\n"}
         # Send `continued` even when false, so that we take the field back if someone edits it.
         data["continued"] = "true" if part.continued else "false"
+        notes = part.notes._asdict() | {"partial": "true" if part.notes.partial else ""}
+        data |= {note: text for note, text in notes.items() if text}
         metadata = {
             "name": key.name,
             "namespace": key.namespace,
@@ -161,7 +190,7 @@ class Record:
 
     def _key(self, number: int) -> Key:
         suffix = f"-{number + 1}" if number else ""
-        return Key(self._namespace, f"controllerkit-set-{self._name.id}{suffix}")
+        return Key(self.namespace, f"controllerkit-set-{self._name.id}{suffix}")
 
     def _parse(self, entry: Entry) -> _Part:
         data = msgspec.json.decode(entry.data, type=_Stored).data
@@ -177,11 +206,20 @@ class Record:
                 for kind, namespace, name, uid in rows
             ]
         except (KeyError, ValueError, msgspec.DecodeError) as error:
-            advice = "mend it, or delete it and remove by hand the objects that have left the set"
+            advice = "mend it, or delete it to have it rebuilt"
             raise DecodeError(printable(f"{what} is damaged ({error}); {advice}")) from None
         entries = {each.reference.identity: each for each in listed}
         labelled = entry.labels.get(RECORD_LABEL) == self._name.id
-        return _Part(entry.version, entries, data.get("continued") == "true", labelled)
+        is_partial = data.get("partial") == "true"
+        notes = Notes(data.get("namespace", ""), data.get("installation", ""), is_partial)
+        return _Part(entry.version, entries, data.get("continued") == "true", labelled, notes)
+
+
+def another_namespace(name: SetName, old: str, new: str) -> BadArgument:
+    return BadArgument(
+        f'{name} is in the namespace "{old}", and applying it to "{new}" would delete its objects '
+        "there; give each namespace a set with its own name, or call delete_set first"
+    )
 
 
 def _line(each: Recorded) -> bytes:

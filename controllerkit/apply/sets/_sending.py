@@ -7,16 +7,41 @@ from functools import partial
 import msgspec
 
 from controllerkit._text import printable
+from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Postponed, entry_of
+from controllerkit.apply._ownership import other_controller
 from controllerkit.apply._readiness import readiness
 from controllerkit.apply.sets._access import Access, read
-from controllerkit.apply.sets._marks import SET_LABEL, SetName, marked_by
-from controllerkit.apply.sets._members import NAMESPACE, Member, Members
+from controllerkit.apply.sets._borrowing import (
+    BORROWABLE,
+    NAMESPACE,
+    labels_of_borrower,
+    needed_change,
+    set_labels,
+)
+from controllerkit.apply.sets._marks import (
+    BORROWED_BY,
+    RECORD_NAMESPACE,
+    SET_LABEL,
+    SetName,
+    fetch_marker,
+    record_namespace_of,
+)
+from controllerkit.apply.sets._members import Member, Members
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases
-from controllerkit.apply.sets._record import Record
+from controllerkit.apply.sets._record import Entries
+from controllerkit.apply.sets._recovery import kept_elsewhere
 from controllerkit.apply.sets._result import Identity, group_kind
 from controllerkit.client import ApiResource, Client
-from controllerkit.errors import AlreadyExists, ApiError, Error, Invalid, KindNotServed, NotFound
+from controllerkit.errors import (
+    AlreadyExists,
+    ApiError,
+    Conflict,
+    Error,
+    Invalid,
+    KindNotServed,
+    NotFound,
+)
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import Entry
 
@@ -24,10 +49,21 @@ _SERVED_WITHIN = 30.0
 # The server gives no sign of when it starts to use a CRD's new schema, so a refused object of that
 # kind is retried for this long.
 _SCHEMA_WITHIN = 3.0
+_ATTEMPTS = 8
+
+
+class _OfAnotherSet(Exception):
+    """Ends the apply of a Namespace or a CRD, which is to be borrowed instead."""
+
+    def __init__(self, live: Entry) -> None:
+        self.live = live
 
 
 class Sender:
-    """The applies of one call. `applied` has the results, and `postponed` those that must wait."""
+    """The applies of one call. `applied` has the results, and `postponed` those that must wait.
+
+    `known` are the set's objects before this call, and `owner_uid` is the reconciled object's.
+    """
 
     def __init__(
         self,
@@ -35,21 +71,27 @@ class Sender:
         access: Access,
         name: SetName,
         members: Members,
-        record: Record,
+        known: Entries,
+        record_namespace: str,
+        owner_uid: str | None,
         *,
         adopt: bool,
         dry_run: bool,
     ) -> None:
         self.applied: dict[Identity, Applied] = {}
         self.postponed: list[Postponed] = []
+        self.borrowed: set[Identity] = set()
+        # Whether an object had the set's label already, which the record did not know of.
+        self.met_unrecorded = False
         self._client = client
         self._access = access
         self._name = name
         self._members = members
-        self._record = record
+        self._known = known
+        self._record_namespace = record_namespace
+        self._owner_uid = owner_uid
         self._adopt = adopt
         self._dry_run = dry_run
-        self._expected = set(record.entries)
         self._served: dict[GVK, ApiResource | Error] = {}
         self._retry_until: dict[GVK, float] = {}
 
@@ -71,44 +113,123 @@ class Sender:
                 raise
             body = msgspec.json.encode(member.desired(member.resource).body)
             identity, entry = member.reference.identity, entry_of(body, self._name.field_manager)
-            new_version = identity in self._expected and not member.served
+            new_version = identity in self._known and not member.served
             self.applied[identity] = Applied("changed" if new_version else "created", entry)
 
     async def _apply(self, member: Member) -> Applied:
         resource = self._served.get(member.gvk, member.resource if member.served else None)
         if not isinstance(resource, ApiResource):
             raise resource or KindNotServed(f'the CRD for "{member.gvk}" was not applied')
-        desired, check = member.desired(resource), partial(self._check, member, resource)
-        expected = member.reference.identity in self._expected
+        applied = await self._apply_or_borrow(member, resource)
+        if applied.entry.terminating:
+            await self._until_gone(member, resource, applied.entry)
+            applied = await self._apply_or_borrow(member, resource)
+        identity = member.reference.identity
+        if applied.action == "unchanged" and identity not in self.borrowed:
+            self.met_unrecorded |= self._recorded_uid(member) != applied.entry.uid
+        return applied
+
+    async def _apply_or_borrow(self, member: Member, resource: ApiResource) -> Applied:
+        identity, key = member.reference.identity, member.reference.key
+        check, conflicts = partial(self._check, member, resource), 0
+        self.borrowed.discard(identity)
         while True:
-            live = await self._access.get(resource, desired.key, expected=expected)
+            live = await self._access.get(resource, key, expected=identity in self._known)
+            desired = self._desired(member, resource, live)
             try:
                 return await self._access.apply(desired, live, check, self._dry_run)
+            except _OfAnotherSet as other:
+                try:
+                    return await self._borrow(member, desired, other.live)
+                except (Conflict, NotFound):
+                    if (conflicts := conflicts + 1) == _ATTEMPTS:
+                        raise
             except (ApiError, KindNotServed) as error:
                 by_schema = not isinstance(error, ApiError) or error.status in (400, 422, 500)
                 if not by_schema or _now() >= self._retry_until.get(member.gvk, 0):
                     raise
             await asyncio.sleep(0.25)
 
+    def _desired(self, member: Member, resource: ApiResource, live: Entry | None) -> Desired:
+        manager = self._name.field_manager
+        name = None if live is None else self._name.on(live)
+        former = () if name is None or name.field_manager == manager else (name.field_manager,)
+        annotate = self._name.may_have_twins
+        if annotate and live is not None and name is self._name:
+            # What an earlier release made is not written to just for the annotation.
+            annotate = RECORD_NAMESPACE.encode() in live.managed.get((manager, "Apply"), b"")
+        return member.desired(resource, self._record_namespace if annotate else "", former)
+
+    def _recorded_uid(self, member: Member) -> str:
+        return found.uid if (found := self._known.get(member.reference.identity)) else ""
+
     async def _check(self, member: Member, resource: ApiResource, live: Entry | None) -> None:
         """Raise `AlreadyExists` if the live object is not ours to overwrite."""
-        if live is None or self._name.marks(live):
+        if live is None:
             return
+        name, is_recorded = self._name, self._recorded_uid(member) == live.uid
+        may_borrow = group_kind(member.gvk) in BORROWABLE
+        borrows = may_borrow and bool(labels_of_borrower(name, self._record_namespace, live))
+        if await name.marks(self._client, resource, live):
+            if is_recorded or (home := record_namespace_of(live)) in (None, self._record_namespace):
+                self.met_unrecorded |= not is_recorded
+                return
+            raise (
+                _OfAnotherSet(live)
+                if may_borrow
+                else kept_elsewhere(member.reference, name, str(home))
+            )
         if (mark := live.labels.get(SET_LABEL)) is not None:
-            data = await self._client.raw.get(resource, live.key)
-            manager = None if data is None else marked_by(msgspec.json.decode(data))
+            if borrows and not member.take_over:
+                raise _OfAnotherSet(live)
+            manager = await fetch_marker(self._client, resource, live)
             # Naming another field manager in `take_over` is how a renamed controller gets its sets.
-            if manager and (manager not in member.take_over or manager == self._name.field_manager):
+            if manager and (manager not in member.take_over or manager == name.field_manager):
+                if may_borrow:
+                    raise _OfAnotherSet(live)
+                advice = f'adopt=True and take_over=["{manager}"]'
+                if manager == name.field_manager:
+                    advice = f"adopt=True once its label {SET_LABEL} is removed"
                 cause = f'belongs to another set ({mark}, applied by "{manager}")'
-                raise AlreadyExists(
-                    printable(f"it already exists and {cause}"), 409, "AlreadyExists"
-                )
+                raise _taken(f"{cause}; to move it here, pass {advice}")
+        applied_here = live.managed.get((name.field_manager, "Apply"))
         # An edit can remove our mark, as `kubectl replace` does. That is drift like any other.
-        recorded = self._record.entries.get(member.reference.identity)
-        applied_here = (self._name.field_manager, "Apply") in live.managed
-        if not (self._adopt or (applied_here and recorded and recorded.uid == live.uid)):
-            message = "it already exists and is not in this set; pass adopt=True to take it over"
-            raise AlreadyExists(message, 409, "AlreadyExists")
+        # And what this set borrowed becomes its own when the other set has released it.
+        if (applied_here is not None and is_recorded) or borrows:
+            return
+        # The reconciled object's child may move into its set, if it is this controller's.
+        is_own_child = self._owner_uid and self._owner_uid.encode() in (applied_here or b"")
+        owner_uid = self._owner_uid if is_own_child else member.controller_uid
+        if (controller := other_controller(live, owner_uid)) is not None:
+            raise _taken(f"belongs to {controller}; not even adopt=True takes a controller's child")
+        if not self._adopt:
+            raise _taken("is not in this set; pass adopt=True to take it over")
+
+    async def _borrow(self, member: Member, desired: Desired, live: Entry) -> Applied:
+        if (path := needed_change(desired, live)) is not None and not live.terminating:
+            raise _taken(
+                f"belongs to another set ({live.labels[SET_LABEL]}); both may list it only if "
+                f"this one needs no change, and it would change {path}"
+            )
+        home, label = self._record_namespace, BORROWED_BY + self._name.id
+        if live.labels.get(label) != home and not live.terminating:
+            labels = dict.fromkeys(labels_of_borrower(self._name, home, live)) | {label: home}
+            reply = await set_labels(self._client, desired.resource, live, labels, self._dry_run)
+            live = entry_of(reply, self._name.field_manager)
+        self.borrowed.add(member.reference.identity)
+        return Applied("unchanged", live)
+
+    async def _until_gone(self, member: Member, resource: ApiResource, live: Entry) -> None:
+        """An object that is being deleted accepts an apply, and then vanishes all the same."""
+        end, pause = _now() + (0 if self._dry_run else self._access.patience), 0.02
+        while _now() < end:
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.5)
+            if (now := await read(self._client, resource, live.key)) is None or now.uid != live.uid:
+                return
+        held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
+        message = f"{member} is being deleted{held}, and can be created again once it has gone"
+        raise Postponed("Terminating", printable(message), 30, None)
 
     async def _await_kind(self, member: Member) -> None:
         """Wait until the server serves the member's kind as the set's CRD for it says."""
@@ -148,6 +269,10 @@ class Sender:
         definition = self._members.definitions.get(group_kind(member.gvk))
         defined = definition is not None and definition.reference.identity in self.applied
         return defined and not member.served
+
+
+def _taken(cause: str) -> AlreadyExists:
+    return AlreadyExists(printable(f"it already exists and {cause}"), 409, "AlreadyExists")
 
 
 def _now() -> float:

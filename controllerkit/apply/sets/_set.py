@@ -1,18 +1,23 @@
 """The steps of a set's apply: check, record ahead, send, prune, and record what is left."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from controllerkit._log import log
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument, checked_names
 from controllerkit.apply.sets._access import Access
+from controllerkit.apply.sets._borrowing import NAMESPACE
 from controllerkit.apply.sets._marks import SetName
-from controllerkit.apply.sets._members import NAMESPACE, Members, members_of
+from controllerkit.apply.sets._members import Members, members_of
 from controllerkit.apply.sets._phases import Failures
 from controllerkit.apply.sets._pruning import Pruner
-from controllerkit.apply.sets._record import Entries, Record, Recorded
-from controllerkit.apply.sets._result import Reference, SetResult
+from controllerkit.apply.sets._record import Entries, Recorded, another_namespace
+from controllerkit.apply.sets._recovery import Caller, Recovery
+from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._sending import Sender
 from controllerkit.client import Client
 from controllerkit.errors import Forbidden, NotFound
@@ -22,68 +27,83 @@ _MOST_NAMED = 5
 
 
 class ObjectSet:
-    """One named set in one cluster, for one call.
-
-    `seen` has the UIDs that earlier calls knew to belong to this record. The call updates it.
-    """
+    """One named set in one cluster, for one call."""
 
     def __init__(
-        self, client: Client, access: Access, name: SetName, record_namespace: str, seen: set[str]
+        self, client: Client, access: Access, name: SetName, record_namespace: str, caller: Caller
     ) -> None:
         self.result = SetResult()
         self._client = client
         self._access = access
         self._name = name
-        self._seen = seen
         self._record_namespace = _checked("record_namespace", record_namespace)
-        self._record = Record(client, access, name, record_namespace)
+        self._caller = caller
 
     async def apply(
         self,
         objects: Iterable[Any],
-        namespace: str,
+        namespace: str | None,
+        default_namespace: str,
         *,
         adopt: bool,
         take_over: Iterable[str],
         dry_run: bool,
     ) -> SetResult:
         """Raises one error for all failures, or else `Postponed` if an object has to wait."""
-        client, access, name, record = self._client, self._access, self._name, self._record
-        namespace, take_over = (
-            _checked("namespace", namespace),
-            checked_names("take_over", take_over),
+        client, access, name, memory = self._client, self._access, self._name, self._caller.memory
+        home = _checked("namespace", namespace or default_namespace)
+        members = await members_of(
+            client, name, objects, home, checked_names("take_over", take_over)
         )
-        members = await members_of(client, name, objects, namespace, take_over)
-        await record.load()
-        sender = Sender(client, access, name, members, record, adopt=adopt, dry_run=dry_run)
-        unrecorded = self._unrecorded()
+        recovery = await self._open()
+        await recovery.meet(members, home)
+        record, known = recovery.record, recovery.entries
+        # A default that no object takes says nothing about the set.
+        placed_in = home if namespace or members.take_default else ""
+        check_namespace = partial(_check_namespace, name, placed_in, bool(namespace), members)
+        check_namespace(recovery.namespace, known)
+        sender = Sender(
+            client,
+            access,
+            name,
+            members,
+            known,
+            record.namespace,
+            self._caller.uid,
+            adopt=adopt,
+            dry_run=dry_run,
+        )
         if not dry_run:
-            await self._record_ahead(members, unrecorded, sender)
+            memory.deleting = memory.deleted = False
+            self._caller.search.note_change(name)
+            self._note(recovery, placed_in)
+            await self._record_ahead(members, recovery, sender)
+            await recovery.finish()
 
         failures = Failures(f"apply {name}")
         for reference, error in members.unserved:
             failures.add(reference, error)
         await sender.send_all(failures)
+        if sender.met_unrecorded and not recovery.searched:
+            await recovery.search(exact=True)
+            check_namespace("", recovery.found)
+            if not dry_run:
+                self._note(recovery, placed_in)
+                await record.add(recovery.found.values())
         staying = []
         for member in members.known:
-            if (applied := sender.applied.get(member.reference.identity)) is not None:
+            if (applied := sender.applied.get(at := member.reference.identity)) is not None:
                 self.result._add(member.reference, applied.action, member.kind, applied.entry)
-                staying.append(Recorded(member.reference, applied.entry.uid))
+                uid = "" if at in sender.borrowed else applied.entry.uid
+                staying.append(Recorded(member.reference, uid))
         if not dry_run:
-            self._seen.update(each.uid for each in staying)
+            memory.uids.update(each.uid for each in staying)
 
         pruner = Pruner(
-            client,
-            access,
-            name,
-            self.result,
-            staying,
-            record_namespace=self._record_namespace,
-            dry_run=dry_run,
+            client, access, name, record.namespace, self.result, staying, dry_run=dry_run
         )
         if not failures and not sender.postponed:
-            known = unrecorded | record.entries
-            leaving = [each for at, each in known.items() if at not in sender.applied]
+            leaving = [each for at, each in recovery.entries.items() if at not in sender.applied]
             await pruner.prune(leaving, failures, wait_for_phases=False)
         if not dry_run:
             await record.update(staying, pruner.gone)
@@ -94,20 +114,37 @@ class ObjectSet:
 
     async def delete(self) -> str | None:
         """Remove as much as can go now. Returns what is still waited for, or `None` when done."""
-        record, failures = self._record, Failures(f"delete {self._name}")
-        await record.load()
-        if unrecorded := self._unrecorded():
+        memory, failures = self._caller.memory, Failures(f"delete {self._name}")
+        recovery = await self._open()
+        if memory.deleted and not recovery.entries:
+            return None
+        # With a whole record the search is only a precaution, so it need not be complete.
+        in_doubt = not recovery.entries or recovery.record.notes.partial
+        if in_doubt or not memory.deleting:
+            await recovery.search(exact=in_doubt)
+            memory.deleting = True
+        record = recovery.record
+        unknown = recovery.unknown if in_doubt else []
+        if recovery.found or record.notes.partial != bool(unknown):
             # Recording them lets another process finish. If the record went with its namespace,
             # it cannot be written again, and that must not stop the deletion.
+            record.note(namespace=recovery.namespace, partial=bool(unknown))
             with suppress(Forbidden, NotFound):
-                await record.add(each.reference for each in unrecorded.values())
+                await record.add(recovery.found.values())
             await record.load(live=True)
-        leaving = list((unrecorded | record.entries).values())
-        pruner = Pruner(self._client, self._access, self._name, self.result)
+        if leaving := list(recovery.entries.values()):
+            self._caller.search.note_change(self._name)
+            memory.uids.update(each.uid for each in leaving)
+        pruner = Pruner(self._client, self._access, self._name, record.namespace, self.result)
         await pruner.prune(leaving, failures, wait_for_phases=True)
         await record.update((), pruner.gone)
+        if all(at in record.entries or it in pruner.gone for at, it in recovery.entries.items()):
+            await recovery.finish()
+        for error in unknown:
+            failures.add("it has no record, or an incomplete one, and a search failed", error)
         failures.check()
         if not record.entries and pruner.gone.issuperset(leaving):
+            memory.deleted = True
             return None
         going = sorted(
             f"{reference} (finalizers: {', '.join(live.finalizers) or 'none'})"
@@ -117,40 +154,55 @@ class ObjectSet:
         named = ", ".join(going[:_MOST_NAMED]) or "its objects"
         return printable(f"{self._name} waits for the deletion of {named}{more}")
 
-    def _unrecorded(self) -> Entries:
-        """The cached members that the record has lost, because someone deleted or edited it.
+    async def _open(self) -> Recovery:
+        recovery = Recovery(
+            self._client, self._access, self._name, self._record_namespace, self._caller
+        )
+        await recovery.open()
+        return recovery
 
-        The label does not prove that: a set with the same ID and a record in another namespace,
-        such as that of a second installation, marks its objects alike.
-        """
-        recorded = {each.uid for each in self._record.entries.values()}
-        lost = self._seen - recorded
-        found = {
-            entry.uid: Reference(gvk, entry.key)
-            for gvk, entry in (self._access.cached() if lost else ())
-            if entry.uid in lost and self._name.marks(entry)
-        }
-        self._seen.clear()
-        self._seen.update(recorded, found)
-        return {
-            each.identity: Recorded(each)
-            for each in found.values()
-            if each.identity not in self._record.entries
-        }
+    def _note(self, recovery: Recovery, namespace: str) -> None:
+        record, installation = recovery.record, self._caller.installation
+        record.note(namespace=namespace or recovery.namespace, installation=installation)
+        if recovery.searched:
+            record.note(partial=bool(recovery.unknown))
+            if recovery.unknown:
+                event = "cannot search every kind for the objects of a set whose record was lost"
+                log.warning(event, set=self._name.id, error=str(recovery.unknown[0]))
 
-    async def _record_ahead(self, members: Members, unrecorded: Entries, sender: Sender) -> None:
-        references = [each.reference for each in unrecorded.values()]
-        references += (member.reference for member in members.known)
+    async def _record_ahead(self, members: Members, recovery: Recovery, sender: Sender) -> None:
+        record = recovery.record
+        ahead = [*(Recorded(m.reference) for m in members.known), *recovery.found.values()]
         try:
-            await self._record.add(references)
+            await record.add(ahead)
         except NotFound:
             # The record's namespace may be one that the set itself brings.
-            namespace = (*NAMESPACE, Key("", self._record_namespace))
+            namespace = (*NAMESPACE, Key("", record.namespace))
             own = [member for member in members.known if member.reference.identity == namespace]
             if not own:
                 raise
             await sender.send(own[0])
-            await self._record.add(references)
+            await record.add(ahead)
+
+
+def _check_namespace(
+    name: SetName, new: str, is_given: bool, members: Members, old: str, known: Entries
+) -> None:
+    """Refuse another `namespace=`, which would prune all that the set has in the `old` one.
+
+    A record that was lost, or that an earlier release wrote, does not say which that is. It was
+    another if the set has nothing in the `new` one, and moves an object there or keeps none.
+    """
+    if new and not old:
+        placed = [at for at in known if at[2].namespace]
+        if all(key.namespace != new for *_, key in placed):
+            listed = {member.reference.identity for member in members.known}
+            left = [at for at in placed if at not in listed]
+            moved = [at for at in left if (*at[:2], Key(new, at[2].name)) in listed]
+            if suspects := moved or (left if is_given and left == placed else []):
+                [(old, _)] = Counter(key.namespace for *_, key in suspects).most_common(1)
+    if new and old not in ("", new):
+        raise another_namespace(name, old, new)
 
 
 def _checked(keyword: str, namespace: str) -> str:

@@ -6,33 +6,58 @@ own label, and a cache is released once no set is subscribed to it.
 
 import asyncio
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from controllerkit.apply import (
+from controllerkit._tasks import for_each
+from controllerkit.apply import Applied, Check, Desired, Postponed
+from controllerkit.apply.sets import (
     RECORD_LABEL,
     SET_LABEL,
-    Applied,
-    Check,
-    Desired,
+    Caller,
+    Found,
+    Member,
     ObjectSet,
-    Postponed,
+    Reference,
     SetName,
     SetResult,
+    record_namespace_of,
 )
 from controllerkit.client import ApiResource
 from controllerkit.controller.context._children import Children
 from controllerkit.controller.context._view import RunView
-from controllerkit.errors import Error, NotReady
+from controllerkit.errors import Error, NotReady, PermanentError
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
+
+_UNNAMED = "controllerkit"
+_FIELD_MANAGER_LENGTH = 128
+_CACHES_AT_ONCE = 32
 
 # A kind, the label that its cache selects, and the cache's namespace (`None` for all).
 _CacheId = tuple[GVK, str, str | None]
 
 
+def _identity(view: RunView, name: str) -> SetName:
+    shared, schedule = view.shared, view.run.schedule
+    owner = f"ctx:{view.run.key}"
+    if schedule.cluster not in (None, shared.cluster.name):
+        # The same key runs in other clusters, and may write here too.
+        owner += f" in {schedule.cluster}"
+    # Two members of the fleet may lead to one cluster. Earlier releases left the member out.
+    owners = (
+        [owner] if shared.cluster.name is None else [f"{owner} on {shared.cluster.name}", owner]
+    )
+    unnamed = f"{_UNNAMED}/{schedule.name}"[:_FIELD_MANAGER_LENGTH]
+    managers = dict.fromkeys((shared.field_manager, unnamed))
+    _, *former = (SetName(manager, each, name) for manager in managers for each in owners)
+    return SetName(shared.field_manager, owners[0], name, tuple(former))
+
+
 class TrackedSet:
     """One call of `apply_set` or `delete_set`. It is also that set's `Access` to its objects."""
+
+    patience = 0.0  # The deletion wakes the key.
 
     def __init__(
         self, view: RunView, children: Children, name: str, record_namespace: str | None
@@ -41,21 +66,28 @@ class TrackedSet:
         self._view = view
         self._shared = shared
         self._children = children
-        owner, runs_in = f"ctx:{view.run.key}", shared.schedule.cluster
-        if runs_in not in (None, shared.cluster.name):
-            # The same key runs in other clusters, and may write here too.
-            owner += f" in {runs_in}"
-        self._name = SetName(shared.field_manager, owner, name)
+        self._name = _identity(view, name)
         namespace = shared.client.namespace if record_namespace is None else record_namespace
         record = f"the set {self._name.id}, recorded in {namespace}"
         shared.tracker.subscribe(view.run, shared.set_members, record)
-        seen = shared.set_members.uids(record, view.run.key)
-        self._set = ObjectSet(shared.client, self, self._name, namespace, seen)
+        self._applied = shared.set_members.applied.setdefault(children, set())
         # A manager that is limited to namespaces may not be allowed to watch all of them.
-        self._limited = shared.cluster.caches.namespaces is not None
+        scope = shared.cluster.caches.namespaces
+        self._limited = scope is not None
         self._caches: dict[_CacheId, Cache | Error] = {}
         self._starting: dict[_CacheId, asyncio.Lock] = {}
         self._watched = {(c.gvk, c.options.namespace): c for c in self._subscribed_caches()}
+        key, in_member = view.run.key, shared.cluster.name is not None
+        own = shared.own.get(key) if shared.own is not None and isinstance(key, Key) else None
+        caller = Caller(
+            shared.set_members.memory(record, key),
+            shared.set_members.search,
+            (view.namespace, *(scope or ())),
+            shared.manager.client.namespace if in_member and record_namespace is None else "",
+            None if own is None else own.uid,
+            view.run.cleaning,
+        )
+        self._set = ObjectSet(shared.client, self, self._name, namespace, caller)
 
     async def apply_set(
         self,
@@ -66,10 +98,23 @@ class TrackedSet:
         orphan: bool,
         **keywords: Any,
     ) -> SetResult:
+        if not (orphan or self._shared.has_finalizer):
+            raise PermanentError(
+                f"nothing would delete {self._name} when its owner goes; give the controller a "
+                "finalizer whose cleanup calls delete_set, or pass orphan=True to leave the objects"
+            )
+        if not dry_run:
+            if self._name.name in self._applied:
+                raise PermanentError(
+                    f"{self._name} was already applied in this run, and a second call would prune "
+                    "the objects of the first; pass them at once, or give each call its own name"
+                )
+            self._applied.add(self._name.name)
         with self._unsubscribing(complete=not dry_run):
             try:
-                namespace = namespace or self._view.namespace
-                return await self._set.apply(objects, namespace, dry_run=dry_run, **keywords)
+                return await self._set.apply(
+                    objects, namespace, self._view.namespace, dry_run=dry_run, **keywords
+                )
             except Postponed as wait:
                 raise NotReady(wait.reason, str(wait), after=wait.after) from None
 
@@ -79,6 +124,7 @@ class TrackedSet:
             # are how the objects are found if someone deletes the record meanwhile.
             if (waiting := await self._set.delete()) is not None:
                 raise NotReady("Deleting", waiting)
+        self._applied.discard(self._name.name)
         return self._set.result
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
@@ -94,10 +140,30 @@ class TrackedSet:
         cache = self._watched.get((gvk, namespace))
         return cache.get(key) if cache is not None and cache.state is State.RUNNING else None
 
-    def cached(self) -> Iterator[tuple[GVK, Entry]]:
-        for (gvk, _), cache in self._watched.items():
-            if gvk is not None:
-                yield from ((gvk, entry) for entry in cache.select(self._query(cache, SET_LABEL)))
+    def cached(self) -> Iterator[tuple[ApiResource, Entry]]:
+        for cache in self._watched.values():
+            if (resource := cache.resource) is not None:
+                yield from ((resource, e) for e in cache.select(self._query(cache, SET_LABEL)))
+
+    async def members_like(self, new: list[Member], name: SetName, is_empty: bool) -> list[Found]:
+        found: list[Found] = []
+        resources = {self._cache_id(m.resource, m.reference.key): m.resource for m in new}
+
+        async def search(cache_id: _CacheId) -> None:
+            with suppress(Error):
+                cache, resource = await self._watch(cache_id), resources[cache_id]
+                for each in name.by_id.values():
+                    query = cache.query(ListOptions(labels={SET_LABEL: each.id}), None)
+                    for entry in list(cache.select(query)):
+                        if await name.marks(self._shared.client, resource, entry):
+                            reference = Reference(resource.gvk, entry.key)
+                            marks = each.id, each.field_manager, record_namespace_of(entry)
+                            found.append(Found(reference, entry.uid, *marks))
+
+        await for_each(resources, search, _CACHES_AT_ONCE)
+        # The set's own roles or CRDs may be what these caches lack, so they get another try.
+        self._caches = {at: c for at, c in self._caches.items() if not isinstance(c, Error)}
+        return found
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
         return (await self._watch((resource.gvk, RECORD_LABEL, key.namespace))).get(key)

@@ -1,21 +1,28 @@
-"""What a key remembers of its sets, so that it can do without a record that was deleted."""
+"""What a controller remembers of its sets in one cluster, beyond what their records say."""
 
 from collections.abc import Hashable
+from weakref import WeakKeyDictionary
+
+from controllerkit.apply.sets import Search, SetMemory
 
 
 class SetMembers:
-    """The UIDs of each record's objects, kept for as long as the key is subscribed to them."""
+    """The memory of each set is kept for as long as its key is subscribed to it."""
 
     name = "the members of"
 
     def __init__(self) -> None:
-        self._uids: dict[tuple[str, Hashable], set[str]] = {}
+        self.search = Search()
+        # The names of the sets that each run under way has applied.
+        self.applied: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+        self._memories: dict[tuple[str, Hashable], SetMemory] = {}
 
     def add(self, what: str, reader: Hashable) -> None:
-        self._uids.setdefault((what, reader), set())
+        if (what, reader) not in self._memories:
+            self._memories[what, reader] = SetMemory()
 
     def remove(self, what: str, reader: Hashable) -> None:
-        del self._uids[what, reader]
+        del self._memories[what, reader]
 
-    def uids(self, what: str, reader: Hashable) -> set[str]:
-        return self._uids.get((what, reader), set())
+    def memory(self, what: str, reader: Hashable) -> SetMemory:
+        return self._memories.get((what, reader)) or SetMemory()

@@ -1,0 +1,244 @@
+"""Works out all that a set holds, when its record does not say.
+
+The record may have been deleted or edited, may be under a former identity of the set, or may be in
+another namespace. Objects that are found go back into it, unless they are those of a twin: the set
+with the same ID that a second installation of the operator keeps.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from controllerkit._log import log
+from controllerkit._text import printable
+from controllerkit.apply.sets._access import Access
+from controllerkit.apply.sets._borrowing import BORROWABLE
+from controllerkit.apply.sets._marks import RECORD_LABEL, SetName
+from controllerkit.apply.sets._members import Members
+from controllerkit.apply.sets._record import CONFIG_MAP, Entries, Record, Recorded
+from controllerkit.apply.sets._result import Reference, group_kind
+from controllerkit.apply.sets._search import Found, Search
+from controllerkit.client import Client
+from controllerkit.errors import AlreadyExists, Error, Forbidden
+from controllerkit.objects import Key, ListOptions
+
+
+@dataclass(slots=True)
+class SetMemory:
+    """What earlier calls of this process know of one set."""
+
+    # The objects that were in its record.
+    uids: set[str] = field(default_factory=set)
+    # Where its record was found, if not where it would be made now.
+    record_namespace: str | None = None
+    searched: bool = False
+    # Since its last apply: whether a deletion has searched, and whether one has ended.
+    deleting: bool = False
+    deleted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What the caller knows beyond one call. A script knows nothing."""
+
+    memory: SetMemory = field(default_factory=SetMemory)
+    search: Search = field(default_factory=Search)
+    # Where else its roles may let it write.
+    namespaces: Collection[str] = ()
+    # The operator's own namespace, if the record's comes from a fleet member's kubeconfig.
+    installation: str = ""
+    # The UID of the reconciled object, and whether this is its cleanup.
+    uid: str | None = None
+    cleaning: bool = False
+
+
+class Recovery:
+    """Call `open` first. `found` has the set's objects that `record` does not list yet.
+
+    `unknown` has the errors that kept a search from being complete.
+    """
+
+    def __init__(
+        self, client: Client, access: Access, name: SetName, record_namespace: str, caller: Caller
+    ) -> None:
+        self.record = Record(
+            client, access, name, caller.memory.record_namespace or record_namespace
+        )
+        self.found: Entries = {}
+        self.unknown: list[Error] = []
+        self.searched = False
+        self._client = client
+        self._access = access
+        self._name = name
+        self._caller = caller
+        self._namespaces: set[str] = set()
+        # The identities that are known to be this set's. One with another field manager may be
+        # that of another operator, which has no name either.
+        self._names = {n for n in name.by_id.values() if n.field_manager == name.field_manager}
+        if caller.cleaning:
+            self._names.update(name.former)
+        # The records that `record` replaces, and the namespaces in which it once was.
+        self._superseded: dict[tuple[str, str], Record] = {}
+        self._earlier_homes: set[str] = set()
+
+    @property
+    def entries(self) -> Entries:
+        return self.found | self.record.entries
+
+    @property
+    def namespace(self) -> str:
+        """The set's `namespace=`, if a record remembers one."""
+        records = (self.record, *self._superseded.values())
+        return next((each.notes.namespace for each in records if each.notes.namespace), "")
+
+    async def open(self) -> None:
+        await self.record.load()
+        for name in self._names - {self._name}:
+            await self._supersede(name, self.record.namespace)
+        await self._recall()
+
+    async def meet(self, members: Members, namespace: str) -> None:
+        """Before an apply writes, look among its kinds for objects that the record has lost."""
+        self._namespaces = {namespace, *(each.reference.key.namespace for each in members.known)}
+        known = self.entries
+        new = [m for m in members.known if m.served and m.reference.identity not in known]
+        met = await self._access.members_like(new, self._name, not known) if new else []
+        listed, is_lost = {member.reference.identity for member in new}, False
+        for each in met:
+            name = self._name.by_id[each.set_id]
+            if each.reference.identity in listed:
+                is_lost |= await self._claim(each, name)
+            elif name in self._names and each.record_namespace in (None, self.record.namespace):
+                is_lost |= each.reference.identity not in known
+        if is_lost or (self.record.notes.partial and not self._caller.memory.searched):
+            await self.search(exact=True)
+
+    async def search(self, *, exact: bool) -> None:
+        """Add to `found` what the cluster holds of this set."""
+        caller, record = self._caller, self.record
+        namespaces = {record.namespace, self.namespace, *caller.namespaces, *self._namespaces}
+        namespaces.update(each.reference.key.namespace for each in self.entries.values())
+        found, self.unknown = await caller.search.find(
+            self._client, self._names, namespaces - {""}, exact=exact
+        )
+        homes = {each.record_namespace for each in found} - {None, record.namespace}
+        for home in homes if caller.installation else ():
+            assert home is not None
+            await self._follow(home)
+        known = {each.uid for each in self.entries.values()}
+        found = [each for each in found if each.uid not in known]
+        ours = (self.record.namespace, *self._earlier_homes)
+        self._add(each for each in found if each.record_namespace in ours)
+        if silent := [each for each in found if each.record_namespace is None]:
+            try:
+                theirs = await self._recorded_elsewhere(silent)
+            except Forbidden as error:
+                doubt = f"{silent[0].reference} may be another installation's"
+                self.unknown.append(Forbidden(f"{doubt}: {error}", 403, "Forbidden"))
+            else:
+                self._add(each for each in silent if each.uid not in theirs)
+        if not self.entries and (elsewhere := homes - self._earlier_homes):
+            event = "a set of this name has its record in another namespace, and is left alone"
+            log.info(event, set=self._name.id, record_namespaces=sorted(map(str, elsewhere)))
+        self.searched = caller.memory.searched = True
+
+    async def finish(self) -> None:
+        """Delete the superseded records. Call this when `record` has their objects."""
+        for record in self._superseded.values():
+            await record.update((), record.entries.values())
+        self._superseded.clear()
+
+    async def _claim(self, found: Found, name: SetName) -> bool:
+        """Decide whose a listed object is that has our label. Return whether to search for more."""
+        home = found.record_namespace
+        if home is None:
+            try:
+                home = (await self._recorded_elsewhere([found])).get(found.uid)
+            except Forbidden:
+                # Only the record's loss, or a twin that lists this very object, leads here.
+                self._add([found])
+        is_shared = group_kind(found.reference.gvk) in BORROWABLE
+        if home not in (None, self.record.namespace, *self._earlier_homes):
+            assert home is not None
+            if not await self._follow(home, name):
+                if is_shared:
+                    return False
+                try:
+                    is_kept = bool((await self._load(name, home)).entries)
+                except Forbidden:
+                    is_kept = True
+                if is_kept:
+                    raise kept_elsewhere(found.reference, self._name, home)
+                self._earlier_homes.add(home)
+        if name not in self._names:
+            self._names.add(name)
+            await self._supersede(name, self.record.namespace)
+        return found.reference.identity not in self.entries
+
+    async def _follow(self, home: str, name: SetName | None = None) -> bool:
+        """Use the record in `home` if we made it, when the member's kubeconfig led there."""
+        if not (installation := self._caller.installation):
+            return False
+        try:
+            other = await self._load(name := name or self._name, home)
+        except Forbidden:
+            return False
+        if other.notes.installation != installation:
+            return False
+        if self.record.entries or name != self._name:
+            self._earlier_homes.add(home)
+            self._take(name, other)
+        else:
+            self.record, self._caller.memory.record_namespace = other, home
+        return True
+
+    async def _supersede(self, name: SetName, namespace: str) -> None:
+        record = Record(self._client, self._access, name, namespace)
+        await record.load()
+        self._take(name, record)
+
+    def _take(self, name: SetName, record: Record) -> None:
+        if record.entries:
+            self._superseded[name.id, record.namespace] = record
+            self.found |= record.entries
+
+    async def _load(self, name: SetName, namespace: str) -> Record:
+        record = Record(self._client, self._access, name, namespace)
+        await record.load(live=True)
+        return record
+
+    async def _recorded_elsewhere(self, found: list[Found]) -> dict[str, str]:
+        """For each UID that a twin lists, the namespace of its record.
+
+        An object is recorded before it is applied, so one that was found first is not missed.
+        """
+        homes: dict[str, str] = {}
+        for set_id in {each.set_id for each in found} if self._name.may_have_twins else ():
+            options = ListOptions(labels={RECORD_LABEL: set_id})
+            parts = await self._client.list(CONFIG_MAP, options)
+            for home in {Key.of(part).namespace for part in parts} - {self.record.namespace}:
+                listed = (await self._load(self._name.by_id[set_id], home)).entries
+                homes |= {each.uid: home for each in found if each.reference.identity in listed}
+        return homes
+
+    async def _recall(self) -> None:
+        """Find in the caches what this process saw in the record, and is no longer there."""
+        seen, recorded = self._caller.memory.uids, {each.uid for each in self.entries.values()}
+        if lost := seen - recorded:
+            for resource, entry in self._access.cached():
+                if entry.uid in lost and await self._name.marks(self._client, resource, entry):
+                    reference = Reference(resource.gvk, entry.key)
+                    self.found[reference.identity] = Recorded(reference, entry.uid)
+                    recorded.add(entry.uid)
+        seen.clear()
+        seen.update(recorded)
+
+    def _add(self, found: Iterable[Found]) -> None:
+        self.found |= {f.reference.identity: Recorded(f.reference, f.uid) for f in found}
+
+
+def kept_elsewhere(reference: Reference, name: SetName, home: str) -> AlreadyExists:
+    message = (
+        f'{reference} belongs to {name} whose record is in the namespace "{home}". If that is '
+        f'this set, and not that of another installation, pass record_namespace="{home}"'
+    )
+    return AlreadyExists(printable(message), 409, "AlreadyExists")
