@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from controllerkit.apply._desired import Desired
-from controllerkit.apply._engine import Applied, Check, entry_of
+from controllerkit.apply._engine import Applied, Check
+from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets._marks import SetName
 from controllerkit.apply.sets._members import Member
 from controllerkit.apply.sets._search import Found

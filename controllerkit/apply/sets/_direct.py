@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from controllerkit._calls import must_await
 from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline, for_each
 from controllerkit.apply._desired import Desired
@@ -66,6 +67,7 @@ def _open(client: Client, name: str, record_namespace: str | None) -> ObjectSet:
     return ObjectSet(client, _Direct(client), set_name, record_namespace, Caller())
 
 
+@must_await
 async def apply_set(
     client: Client,
     name: str,
@@ -99,6 +101,7 @@ async def apply_set(
     )
 
 
+@must_await
 async def delete_set(
     client: Client, name: str, *, record_namespace: str | None = None, timeout: float | None = None
 ) -> SetResult:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._text import printable
-from controllerkit.apply._ownership import other_controller, why_it_stays
+from controllerkit.apply._ownership import other_controller, why_it_stays, wrote_child
 from controllerkit.apply.sets._access import Access, read
 from controllerkit.apply.sets._borrowing import CRD, NAMESPACE, labels_of_borrower, set_labels
 from controllerkit.apply.sets._marks import SET_LABEL, SetName, borrower_labels, record_namespace_of
@@ -179,14 +179,14 @@ class Pruner:
 
     def _must_stay(self, reference: Reference, live: Entry, stored: dict[str, Any]) -> bool:
         """Whether a member cannot be made again, or is now also another set's or a controller's."""
-        applied = live.managed.get((self._name.field_manager, "Apply"), b"")
-        owner_in_manifest = (
-            live.owner.uid if live.owner and live.owner.uid.encode() in applied else None
+        owner, manager = live.owner, self._name.field_manager
+        in_manifest = (
+            owner.uid if owner and wrote_child(live, manager, owner.uid, "Apply") else None
         )
         return bool(
             why_it_stays(reference.gvk, stored["metadata"].get("annotations"), applied=True)
             or borrower_labels(live.labels)
-            or other_controller(live, owner_in_manifest)
+            or other_controller(live, in_manifest)
         )
 
     def _holds_members(self, reference: Reference, stored: dict[str, Any]) -> bool:

@@ -8,9 +8,10 @@ import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
-from controllerkit.apply._engine import Applied, Postponed, entry_of
-from controllerkit.apply._ownership import other_controller
+from controllerkit.apply._engine import Applied, Postponed
+from controllerkit.apply._ownership import other_controller, wrote_child
 from controllerkit.apply._readiness import readiness
+from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets._access import Access, read
 from controllerkit.apply.sets._borrowing import (
     BORROWABLE,
@@ -192,14 +193,14 @@ class Sender:
                     advice = f"adopt=True once its label {SET_LABEL} is removed"
                 cause = f'belongs to another set ({mark}, applied by "{manager}")'
                 raise _taken(f"{cause}; to move it here, pass {advice}")
-        applied_here = live.managed.get((name.field_manager, "Apply"))
         # An edit can remove our mark, as `kubectl replace` does. That is drift like any other.
         # And what this set borrowed becomes its own when the other set has released it.
-        if (applied_here is not None and is_recorded) or borrows:
+        if (is_recorded and (name.field_manager, "Apply") in live.managed) or borrows:
             return
         # The reconciled object's child may move into its set, if it is this controller's.
-        is_own_child = self._owner_uid and self._owner_uid.encode() in (applied_here or b"")
-        owner_uid = self._owner_uid if is_own_child else member.controller_uid
+        owner_uid = self._owner_uid
+        if not (owner_uid and wrote_child(live, name.field_manager, owner_uid, "Apply")):
+            owner_uid = member.controller_uid
         if (controller := other_controller(live, owner_uid)) is not None:
             raise _taken(f"belongs to {controller}; not even adopt=True takes a controller's child")
         if not self._adopt:

@@ -25,13 +25,11 @@ from controllerkit.apply.sets import (
 )
 from controllerkit.client import ApiResource
 from controllerkit.controller.context._children import Children
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._view import RunView, field_manager_of
 from controllerkit.errors import Error, NotReady, PermanentError
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
 
-_UNNAMED = "controllerkit"
-_FIELD_MANAGER_LENGTH = 128
 _CACHES_AT_ONCE = 32
 
 # A kind, the label that its cache selects, and the cache's namespace (`None` for all).
@@ -48,7 +46,7 @@ def _identity(view: RunView, name: str) -> SetName:
     owners = (
         [owner] if shared.cluster.name is None else [f"{owner} on {shared.cluster.name}", owner]
     )
-    unnamed = f"{_UNNAMED}/{schedule.name}"[:_FIELD_MANAGER_LENGTH]
+    unnamed = field_manager_of("controllerkit", schedule.name)
     managers = dict.fromkeys((shared.field_manager, unnamed))
     _, *former = (SetName(manager, each, name) for manager in managers for each in owners)
     return SetName(shared.field_manager, owners[0], name, tuple(former))
