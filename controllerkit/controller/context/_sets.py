@@ -24,8 +24,9 @@ from controllerkit.apply.sets import (
     record_namespace_of,
 )
 from controllerkit.client import ApiResource
+from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller.context._children import Children
-from controllerkit.controller.context._view import RunView, field_manager_of
+from controllerkit.controller.context._view import RunView
 from controllerkit.errors import Error, NotReady, PermanentError
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
