@@ -83,7 +83,8 @@ _allow = click.option(
     "--allow",
     metavar="CHANGES",
     multiple=True,
-    help="Allow only these of replicas,image,env,resources,command,args,labels.",
+    help="Allow only these, with commas between: replicas, image, env, resources, command, args, "
+    "labels, annotations, nodeSelector, tolerations.",
 )
 _timeout = click.option(
     "--timeout",

@@ -19,6 +19,7 @@ from controllerkit.variants._marks import (
     labels_of,
 )
 from controllerkit.variants._traffic import Survey, relabelled, route
+from controllerkit.variants._volumes import settle_volumes
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,21 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
     # A selector is immutable, so use one that stays valid however the file or the source change.
     spec["selector"] = {"matchLabels": {ID_LABEL: marks[ID_LABEL]}}
     template = spec["template"]
-    annotations = _without_ownership_marks(annotations_of(template))
+    annotations = relabelled(_without_ownership_marks(annotations_of(template)), file.annotations)
     template["metadata"] = {"labels": routing.labels}
     if annotations:
         template["metadata"]["annotations"] = annotations
-    containers = {container["name"]: container for container in _containers(template["spec"])}
+    pod = template["spec"]
+    _put(pod, "nodeSelector", relabelled(pod.get("nodeSelector") or {}, file.node_selector))
+    if file.tolerations is not None:
+        _put(pod, "tolerations", copy.deepcopy(file.tolerations))
+    containers = {container["name"]: container for container in _containers(pod)}
     for container, changes in file.containers.items():
         if container not in containers:
             hint = suggestion(container[:80], containers) or f"; it has {', '.join(containers)}"
             raise changes.where.error(f"Deployment {name} has no such container{hint}")
         _change(containers[container], changes)
+    sharing = settle_volumes(name, pod, list(containers.values()), file.volumes)
 
     labels = {
         k: v
@@ -75,7 +81,9 @@ def clone(source: dict[str, Any], file: VariantFile, survey: Survey) -> Clone:
         "spec": spec,
     }
     side_effects = _side_effects(template, labels_of(source["spec"]["template"]))
-    return Clone(source, body, routing.services, [*routing.warnings, *dict.fromkeys(side_effects)])
+    return Clone(
+        source, body, routing.services, [*routing.warnings, *sharing, *dict.fromkeys(side_effects)]
+    )
 
 
 def _without_ownership_marks(marks: Mapping[str, str]) -> dict[str, str]:
@@ -114,9 +122,6 @@ def _put(holder: dict[str, Any], key: str, value: object) -> None:
 def _side_effects(template: Mapping[str, Any], original: Mapping[str, str]) -> Iterator[str]:
     """What a copied Pod still shares with the source's Pods, or loses with their labels."""
     pod = template["spec"]
-    for volume in pod.get("volumes", ()):
-        if (claim := volume.get("persistentVolumeClaim")) and not claim.get("readOnly"):
-            yield f"the variant also writes to the PersistentVolumeClaim {claim['claimName']}"
     lost = original.keys() - labels_of(template).keys()
     for container in _containers(pod):
         for port in container.get("ports", ()):

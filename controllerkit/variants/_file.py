@@ -1,7 +1,7 @@
 """The variant file, checked whole: what gets past here is well formed and allowed."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from controllerkit._text import suggestion
@@ -14,12 +14,16 @@ from controllerkit.objects import (
     is_container_resource,
 )
 from controllerkit.variants._marks import PREFIX, is_ownership_mark
-from controllerkit.variants._yaml import Node, load, quoted
+from controllerkit.variants._yaml import Node, from_values, load, quoted
 
 _OF_CONTAINERS = ("image", "env", "resources", "command", "args")
-CHANGES = ("replicas", *_OF_CONTAINERS, "labels")
-_TOP_LEVEL = ("experiment", "variant", "target", "allow", "traffic", "changes")
+_OF_PODS = ("labels", "annotations", "nodeSelector", "tolerations")
+CHANGES = ("replicas", *_OF_CONTAINERS, *_OF_PODS)
+_TOP_LEVEL = ("experiment", "variant", "target", "allow", "traffic", "volumes", "changes")
 _TRAFFIC = ("isolated", "shared")
+_VOLUMES = ("shared", "empty")
+_TOLERATION = ("key", "operator", "value", "effect", "tolerationSeconds")
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _ENV_NAME = re.compile(r"[ -<>-~]+")
 
 
@@ -39,7 +43,8 @@ class ContainerChanges:
 class VariantFile:
     """One variant of one experiment. Its target is a `name` or, failing that, `labels`.
 
-    In `label_changes`, `None` removes the label.
+    In `label_changes`, `annotations` and `node_selector`, `None` removes the entry. `volumes` and
+    `tolerations` are `None` if the file does not give them.
     """
 
     experiment: str
@@ -51,6 +56,10 @@ class VariantFile:
     replicas: int
     containers: dict[str, ContainerChanges]
     label_changes: dict[str, str | None]
+    volumes: str | None
+    annotations: dict[str, str | None] = field(repr=False)
+    node_selector: dict[str, str | None]
+    tolerations: list[dict[str, str | int]] | None
 
     @property
     def target(self) -> str:
@@ -61,7 +70,17 @@ class VariantFile:
 def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) -> VariantFile:
     """Read a variant file, or raise `VariantError` with the file, the line and the cause."""
     callers = _callers_allowlist(allow)
-    top = load(source, file).fields(_TOP_LEVEL, required=("experiment", "variant", "target"))
+    return _variant(load(source, file), callers)
+
+
+def parse_values(data: Mapping[str, object], allow: Iterable[str] | None = None) -> VariantFile:
+    """As `parse`, for the keys and values of a file."""
+    callers = _callers_allowlist(allow)
+    return _variant(from_values(data, "<variant>"), callers)
+
+
+def _variant(document: Node, callers: set[str]) -> VariantFile:
+    top = document.fields(_TOP_LEVEL, required=("experiment", "variant", "target"))
     listed = set(CHANGES)
     if "allow" in top:
         listed = {_one_of(item, CHANGES) for item in top["allow"].items()}
@@ -73,17 +92,16 @@ def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) ->
                 has = f"only {rest}" if rest else "nothing"
                 raise node.error(f"changing {change} is not allowed; {whose} {has}")
 
+    def entries(change: str, read: Callable[[str, Node], str | None]) -> dict[str, str | None]:
+        given = changes[change].fields() if change in changes else {}
+        return {key: read(key, node) for key, node in given.items()}
+
     changes = (
-        top["changes"].fields(("replicas", "labels", "containers")) if "changes" in top else {}
+        top["changes"].fields(("replicas", *_OF_PODS, "containers")) if "changes" in top else {}
     )
-    replicas = 1
-    if "replicas" in changes:
-        permit("replicas", changes["replicas"])
-        replicas = _count(changes["replicas"])
-    labels = {}
-    if "labels" in changes:
-        permit("labels", changes["labels"])
-        labels = {key: _label(key, node) for key, node in changes["labels"].fields().items()}
+    for change, node in changes.items():
+        if change != "containers":
+            permit(change, node)
     containers = {}
     for name, node in (changes["containers"].fields() if "containers" in changes else {}).items():
         fields = node.fields(_OF_CONTAINERS)
@@ -95,9 +113,13 @@ def parse(source: str | bytes, file: str, allow: Iterable[str] | None = None) ->
         _name(top["variant"]),
         *_target(top["target"]),
         shared="traffic" in top and _one_of(top["traffic"], _TRAFFIC) == "shared",
-        replicas=replicas,
+        replicas=_count(changes["replicas"]) if "replicas" in changes else 1,
         containers=containers,
-        label_changes=labels,
+        label_changes=entries("labels", _label),
+        volumes=_one_of(top["volumes"], _VOLUMES) if "volumes" in top else None,
+        annotations=entries("annotations", _annotation),
+        node_selector=entries("nodeSelector", _label_value),
+        tolerations=_tolerations(changes["tolerations"]) if "tolerations" in changes else None,
     )
 
 
@@ -181,24 +203,67 @@ def _container(node: Node, fields: dict[str, Node]) -> ContainerChanges:
 
 
 def _label(key: str, node: Node) -> str | None:
-    if node.is_blank:
-        raise node.error('has no value; write "" for an empty one, or null to remove the label')
-    value = None if node.is_null else node.text()
+    return _unless_a_mark(key, _label_value(key, node), node)
+
+
+def _label_value(key: str, node: Node) -> str | None:
+    value = _text_or_null(node, "label")
+    _check_label(key, value or "", node)
+    return value
+
+
+def _annotation(key: str, node: Node) -> str | None:
+    _check_label(key.lower(), "", node)  # The server checks the keys of both by one rule.
+    return _unless_a_mark(key, _text_or_null(node, "annotation"), node)
+
+
+def _check_label(key: str, value: str, node: Node) -> None:
     try:
-        Selector.parse({key: value or ""})
+        Selector.parse({key: value})
     except ValueError as error:
         raise node.error(str(error)[:400]) from None
+
+
+def _unless_a_mark(key: str, value: str | None, node: Node) -> str | None:
     if key.startswith(PREFIX) or (value is not None and is_ownership_mark(key)):
         raise node.error("cannot be changed: it says which tool owns the variant")
     return value
 
 
+def _text_or_null(node: Node, what: str) -> str | None:
+    if node.is_blank:
+        raise node.error(f'has no value; write "" for an empty one, or null to remove the {what}')
+    return None if node.is_null else node.text()
+
+
+def _tolerations(node: Node) -> list[dict[str, str | int]]:
+    return [] if node.is_null else [_toleration(item) for item in node.items()]
+
+
+def _toleration(node: Node) -> dict[str, str | int]:
+    fields = {name: each for name, each in node.fields(_TOLERATION).items() if not each.is_null}
+    toleration: dict[str, str | int] = {}
+    for name, each in fields.items():
+        if name == "tolerationSeconds":
+            toleration[name] = _count(each)
+        elif name == "operator":
+            toleration[name] = _one_of(each, ("Equal", "Exists"))
+        elif text := each.text():
+            toleration[name] = _one_of(each, _EFFECTS) if name == "effect" else text
+    if "key" in toleration:
+        _check_label(str(toleration["key"]), str(toleration.get("value", "")), node)
+    if toleration.get("operator") == "Exists":
+        if "value" in toleration:
+            raise node.error('the operator Exists takes no "value"')
+    elif "key" not in toleration:
+        raise node.error('give a "key", or "operator: Exists" to tolerate every taint')
+    return toleration
+
+
 def _variable(name: str, node: Node) -> str | None:
     if not _ENV_NAME.fullmatch(name):
         raise node.error('a variable\'s name is printable ASCII without "="; write NAME: value')
-    if node.is_blank:
-        raise node.error('has no value; write "" for an empty one, or null to remove the variable')
-    return None if node.is_null else node.text()
+    return _text_or_null(node, "variable")
 
 
 def _quantity(resource: str, node: Node) -> str | None:

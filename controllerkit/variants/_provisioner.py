@@ -15,7 +15,7 @@ from controllerkit.kinds.apps.v1 import Deployment
 from controllerkit.objects import Key, ListOptions, Selector, decoder, encode
 from controllerkit.variants._clone import Clone, clone
 from controllerkit.variants._errors import VariantError
-from controllerkit.variants._file import VariantFile, parse
+from controllerkit.variants._file import VariantFile, parse, parse_values
 from controllerkit.variants._marks import (
     ID_LABEL,
     SOURCE_ANNOTATION,
@@ -28,7 +28,7 @@ from controllerkit.variants._marks import (
 from controllerkit.variants._observe import Observer
 from controllerkit.variants._plan import Plan, diff
 from controllerkit.variants._readiness import Readiness
-from controllerkit.variants._removal import remove
+from controllerkit.variants._removal import check_still_ours, remove
 from controllerkit.variants._survey import DEPLOYMENTS, survey
 from controllerkit.variants._traffic import relabelling_changes
 from controllerkit.variants._writes import (
@@ -47,7 +47,7 @@ _PATH = (str, os.PathLike)
 
 
 class Provisioner:
-    """Provisions the variant that one file describes. Make one with `from_yaml` or `from_file`.
+    """Provisions one variant. Make one with `from_yaml`, `from_file` or `from_dict`.
 
     Each step does the earlier ones that it needs. All but `cancel` find the variant by its marks
     in the cluster, so they work from any process. Steps that write run one at a time.
@@ -58,6 +58,8 @@ class Provisioner:
         self._client = client
         self._identity = Identity(file.experiment, file.variant)
         self._templates: list[Object] | None = None
+        # What `read` and `clone` last returned, each with its JSON at that time.
+        self._returned: dict[str, list[tuple[Deployment, bytes]]] = {}
         self._applied: list[str] = []
         self._attempt: Attempt | None = None
         self._writing = asyncio.Lock()
@@ -91,6 +93,13 @@ class Provisioner:
             raise VariantError(printable(f"cannot read {name}: {error.strerror}")) from None
         return cls(parse(text, name, allow), client)
 
+    @classmethod
+    def from_dict(
+        cls, data: Mapping[str, Any], client: Client, allow: Iterable[str] | None = None
+    ) -> Self:
+        """As `from_yaml`, from the keys and values of a file. `None` stands for `null`."""
+        return cls(parse_values(data, allow), client)
+
     @property
     def source(self) -> str:
         """The target: `namespace/name`, or `namespace/[selector]`."""
@@ -103,13 +112,18 @@ class Provisioner:
     async def read(self) -> list[Deployment]:
         """Store the targets as they are now, as the templates for `clone`, and return them."""
         self._templates = await self._targets()
-        return _typed(self._templates)
+        return self._show("read", self._templates)
 
     async def clone(self) -> list[Deployment]:
-        """Build a variant of each stored template. It sends no write."""
+        """Build a variant of each stored template. It sends no write.
+
+        The result is for reading. Changes belong in the file, where the allowlist sees them, so
+        `plan` and `apply` raise if it was edited, or the result of `read` was.
+        """
+        self._refuse_edits("read")
         if self._templates is None:
             self._templates = await self._targets()
-        return _typed(each.body for each in await self._clones(self._templates))
+        return self._show("clone", [each.body for each in await self._clones(self._templates)])
 
     async def plan(self) -> list[Plan]:
         """Say what `apply` would do now, as checked by a dry run. It changes nothing."""
@@ -137,7 +151,7 @@ class Provisioner:
             raise TypeError("labels must map text to text")
         Selector.parse(labels)
         async with self._writing:
-            live = await self._named(name)
+            check_still_ours(live := await self._named(name))
             added = {k: v for k, v in labels.items() if labels_of(live).get(k) != v}
             if not added:
                 return _typed([live])[0]
@@ -178,8 +192,8 @@ class Provisioner:
 
         What the attempt created is deleted, and what it updated is put back. An attempt lasts from
         `apply` until `await_readiness` succeeds, or until `stop`; after that, use `teardown`.
-        It works only on the `Provisioner` that made the attempt, and spares what another process
-        has changed with `apply` since.
+        It spares what another process has changed with `apply` since. Only the `Provisioner` that
+        made an attempt can undo it: one that has made none raises if the variant exists.
         """
         # Called from `on_progress`, this runs inside a step, which must outlast the undo.
         own = [each for each in self._in_flight if self._in_flight[each] is asyncio.current_task()]
@@ -192,6 +206,12 @@ class Provisioner:
             await self._in_flight.wait(*aborted)
             self._applied = []
             undone = [] if attempt is None else await attempt.undo()
+            is_misplaced = attempt is None and not (own or aborted)
+            if is_misplaced and (found := await self._observer().deployments()):
+                raise VariantError(
+                    f"this Provisioner has applied nothing, so it cannot undo {Key.of(found[0])}; "
+                    "call cancel() on the one that did, or teardown() to remove the variant"
+                )
         self._in_flight.cancel(*own)
         return undone
 
@@ -199,9 +219,12 @@ class Provisioner:
         """Scale the variant to zero and return its Deployments. `apply` starts it again."""
         attempt = self._attempt
         async with self._writing:
+            deployments = await self._observer().deployments()
+            for each in deployments:
+                check_still_ours(each)
             stopped = [
                 await patch_if_there(self._client, each, {("spec", "replicas"): 0})
-                for each in await self._observer().deployments()
+                for each in deployments
             ]
             if attempt is not None:
                 attempt.keep()
@@ -219,6 +242,19 @@ class Provisioner:
     @property
     def _namespace(self) -> str:
         return self._file.namespace or self._client.namespace
+
+    def _show(self, step: str, deployments: list[Object]) -> list[Deployment]:
+        typed = _typed(deployments)
+        self._returned[step] = [(each, encode(each)) for each in typed]
+        return typed
+
+    def _refuse_edits(self, *steps: str) -> None:
+        for step in steps:
+            if any(encode(each) != data for each, data in self._returned.get(step, ())):
+                raise VariantError(
+                    f"a Deployment that {step}() returned was edited, and such edits are not "
+                    f"applied; make the change in the variant's `changes`, or call {step}() again"
+                )
 
     def _observer(self, expected: Iterable[str] = ()) -> Observer:
         return Observer(self._client, self._identity, self._namespace, expected)
@@ -254,6 +290,7 @@ class Provisioner:
 
     async def _prepare(self) -> list[tuple[Plan, Object, Object]]:
         """For each target: the plan, the body to write, and the server's reply to the dry run."""
+        self._refuse_edits("read", "clone")
         self._templates = sources = await self._targets()
         clones = await self._clones(sources)
         strays = await self._strays({each.body["metadata"]["name"] for each in clones})

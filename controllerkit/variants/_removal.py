@@ -3,19 +3,32 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from controllerkit.apply import entry_of, other_controller, why_it_stays
 from controllerkit.client import Client
 from controllerkit.errors import Conflict
-from controllerkit.objects import GVK, Key, ListOptions, kind_of
-from controllerkit.variants._marks import Identity, labels_of
+from controllerkit.objects import GVK, Key, ListOptions, encode, kind_of
+from controllerkit.variants._errors import VariantError
+from controllerkit.variants._marks import FIELD_MANAGER, Identity, annotations_of, labels_of
 from controllerkit.variants._readiness import Object
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
 from controllerkit.watch import until_deleted
+
+
+def check_still_ours(deployment: Object, *, deleting: bool = False) -> None:
+    """Raise if a controller has taken one of the variant's Deployments, or someone protects it."""
+    what = f"Deployment {Key.of(deployment)} is left alone"
+    if controller := other_controller(entry_of(encode(deployment), FIELD_MANAGER), None):
+        raise VariantError(f"{what}: it now belongs to {controller}; remove that owner reference")
+    if deleting and (cause := why_it_stays(DEPLOYMENTS, annotations_of(deployment), applied=True)):
+        raise VariantError(f"{what}: {cause}; remove that annotation")
 
 
 async def remove(
     client: Client, identity: Identity, deployments: Sequence[Object], scope: ListOptions
 ) -> None:
     """Delete these Deployments, then whatever of the variant is left in `scope` with no owner."""
+    for each in deployments:
+        check_still_ours(each, deleting=True)
     await _delete(client, deployments)
     # What remains are orphans, and objects that a controller created as their owner was deleted.
     abandoned = await _abandoned(client, REPLICA_SETS, DEPLOYMENTS, scope)

@@ -26,7 +26,7 @@ from controllerkit.variants._marks import (
     labels_of,
 )
 from controllerkit.variants._plan import Action
-from controllerkit.variants._removal import remove
+from controllerkit.variants._removal import check_still_ours, remove
 from controllerkit.variants._survey import DEPLOYMENTS
 
 Object = dict[str, Any]
@@ -133,6 +133,7 @@ class Attempt:
         client = self._client
         while (live := await client.get(DEPLOYMENTS, key)) is not None and self._stamped(live):
             uid, version = live["metadata"]["uid"], live["metadata"]["resourceVersion"]
+            check_still_ours(live, deleting=before is None)
             with suppress(Conflict):
                 if before is None:
                     await client.delete(
@@ -176,6 +177,8 @@ async def _get_if_ours(client: Client, identity: Identity, body: Object) -> Obje
         )
     if live is not None and live["metadata"].get("deletionTimestamp"):
         raise VariantError(f"Deployment {key} is being deleted; apply again once it is gone")
+    if live is not None:
+        check_still_ours(live)
     return live
 
 

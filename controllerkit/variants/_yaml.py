@@ -1,10 +1,10 @@
 """A variant's file as a tree of nodes that know their line and path, with each value as typed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from controllerkit._text import printable, suggestion
-from controllerkit.objects import YamlError, YamlNode, as_text, yaml_nodes
+from controllerkit.objects import Quantity, YamlError, YamlNode, as_text, yaml_nodes
 from controllerkit.variants._errors import VariantError
 
 MAX_BYTES = 2**20
@@ -101,8 +101,37 @@ def load(source: str | bytes, file: str) -> Node:
     return document
 
 
+def from_values(data: Mapping[str, object], name: str) -> Node:
+    """The nodes of the file that would spell out `data`, with no lines. Raises `VariantError`."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"expected a variant as a dict, not {type(data).__name__}")
+    size = 0
+
+    def node(value: object, steps: tuple[str, ...]) -> Node:
+        nonlocal size
+        size += 1 + (len(value) if isinstance(value, str) else 0)
+        if size > MAX_BYTES or len(steps) > _MAX_DEPTH:
+            raise _error(name, 0, "the variant is over 1 MB, or nested too deeply")
+        if isinstance(value, str):
+            return Node(name, 0, str.__str__(value))
+        if value is None or isinstance(value, bool):
+            return Node(name, 0, "null" if value is None else str(value).lower(), plain=True)
+        if isinstance(value, int | float | Quantity):
+            return Node(name, 0, str(value), plain=True)
+        if isinstance(value, list | tuple):
+            return Node(name, 0, [node(item, (*steps, str(n))) for n, item in enumerate(value)])
+        cause = f"expected text, a number, a list or a dict, not {type(value).__name__}"
+        if isinstance(value, Mapping):
+            if all(isinstance(key, str) for key in value):
+                return Node(name, 0, {k: node(v, (*steps, k[:80])) for k, v in value.items()})
+            cause = "a key must be text"
+        raise Node(name, 0, "", path=".".join(steps)).error(cause)
+
+    return node(data, ())
+
+
 def _error(file: str, line: int, cause: str) -> VariantError:
-    return VariantError(printable(f"{file}:{line}: {cause}"))
+    return VariantError(printable(f"{file}:{line}: {cause}" if line else f"{file}: {cause}"))
 
 
 class _Builder:

@@ -187,9 +187,10 @@ def test_what_a_variant_still_shares_with_its_source_earns_a_warning():
     web = {"name": "web", "ports": [{"hostPort": 80}], "env": [{"name": "APP", "valueFrom": label}]}
     pod = {
         "containers": [web],
-        "volumes": [{"persistentVolumeClaim": {"claimName": "orders"}}],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "orders"}}],
         "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
     }
     expected = ["PersistentVolumeClaim orders", "host port 80", "APP will be empty", "each zone"]
-    for text, warning in zip(expected, cloned(deployment(pod=pod)).warnings, strict=True):
+    warnings = cloned(deployment(pod=pod), file(volumes="shared")).warnings
+    for text, warning in zip(expected, warnings, strict=True):
         assert text in warning
