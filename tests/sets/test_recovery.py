@@ -325,3 +325,28 @@ async def test_a_named_manager_leaves_an_unnamed_neighbours_set_alone(running, k
         await settle(manager)
     assert await survivors(kube_client, theirs) == ["theirs"]
     assert await recorded(kube_client) == ["ours", "theirs"]
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["new", "of an earlier release"])
+async def test_a_member_that_is_the_hubs_cluster_leaves_the_hubs_set_alone(
+    running, proxy, kube_client, released
+):
+    await kube_client.create(gadget("a"))
+    if released:
+        await as_released(kube_client, "op/shop", f"ctx:{kube_client.namespace}/a", settings("hub"))
+    wanted = [settings("east")]
+
+    async def reconcile(key, ctx):
+        await ctx.apply_set("app", [settings("hub")], orphan=True)
+        east = ctx.on("east")
+        await (east.apply_set("app", wanted, orphan=True) if wanted else east.delete_set("app"))
+
+    controller = ck.Controller(Gadget, reconcile, name="shop")
+    async with running(controller, name="op", fleet=await fleet_of(proxy.client())) as manager:
+        await settle(manager)
+        assert await recorded(kube_client) == ["east", "hub"]
+        wanted.clear()
+        controller.enqueue_all()
+        await settle(manager)
+    assert await recorded(kube_client) == ["hub"]
+    assert not proxy.sent(verb="delete", name="hub")

@@ -34,13 +34,15 @@ class SetName:
     """A set's identity. `owner` is the reconciled key, or else the record's namespace.
 
     `former` has the identities under which an earlier release, or the manager before it had a name,
-    would have kept this set.
+    would have kept this set. One that `lacks_member` is from before the fleet's member was part of
+    the owner. It is still the identity of the key's set in the hub, which may be the same cluster.
     """
 
     field_manager: str
     owner: str
     name: str
     former: "tuple[SetName, ...]" = field(default=(), compare=False)
+    lacks_member: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         name = self.name
@@ -69,7 +71,9 @@ class SetName:
 
     def on(self, entry: Entry) -> "SetName | None":
         """Which of the set's identities the object's label names. It may be a copied label."""
-        return self.by_id.get(entry.labels.get(SET_LABEL, ""))
+        name = self.by_id.get(entry.labels.get(SET_LABEL, ""))
+        # No release that left the member out wrote the annotation, so this object is the hub's.
+        return None if name and name.lacks_member and record_namespace_of(entry) else name
 
     async def marks(self, client: Client, resource: ApiResource, entry: Entry) -> bool:
         """Whether the set has applied its label to the object, under any of its identities."""

@@ -59,6 +59,8 @@ class Notes(NamedTuple):
     namespace: str = ""
     # In a member of a fleet, the namespace of the operator in the hub.
     installation: str = ""
+    # Whether it is a controller's set in its manager's own cluster, and not in a fleet's member.
+    hub: bool = False
     # Whether it was rebuilt by a search that could not list every kind.
     partial: bool = False
 
@@ -175,8 +177,7 @@ class Record:
         data |= {"fieldManager": name.field_manager, "objects": f"[\n{lines.decode()}\n]\n"}
         # Send `continued` even when false, so that we take the field back if someone edits it.
         data["continued"] = "true" if part.continued else "false"
-        notes = part.notes._asdict() | {"partial": "true" if part.notes.partial else ""}
-        data |= {note: text for note, text in notes.items() if text}
+        data |= {k: "true" if v is True else v for k, v in part.notes._asdict().items() if v}
         metadata = {
             "name": key.name,
             "namespace": key.namespace,
@@ -210,8 +211,8 @@ class Record:
             raise DecodeError(printable(f"{what} is damaged ({error}); {advice}")) from None
         entries = {each.reference.identity: each for each in listed}
         labelled = entry.labels.get(RECORD_LABEL) == self._name.id
-        is_partial = data.get("partial") == "true"
-        notes = Notes(data.get("namespace", ""), data.get("installation", ""), is_partial)
+        flags = (data.get(flag) == "true" for flag in ("hub", "partial"))
+        notes = Notes(data.get("namespace", ""), data.get("installation", ""), *flags)
         return _Part(entry.version, entries, data.get("continued") == "true", labelled, notes)
 
 

@@ -6,7 +6,7 @@ with the same ID that a second installation of the operator keeps.
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from controllerkit._log import log
 from controllerkit._text import printable
@@ -44,6 +44,7 @@ class Caller:
     search: Search = field(default_factory=Search)
     # Where else its roles may let it write.
     namespaces: Collection[str] = ()
+    is_hub: bool = False
     # The operator's own namespace, if the record's comes from a fleet member's kubeconfig.
     installation: str = ""
     # The UID of the reconciled object, and whether this is its cleanup.
@@ -54,7 +55,8 @@ class Caller:
 class Recovery:
     """Call `open` first. `found` has the set's objects that `record` does not list yet.
 
-    `unknown` has the errors that kept a search from being complete.
+    `unknown` has the errors that kept a search from being complete. `name` has only those former
+    identities that no other set has now.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class Recovery:
         self.searched = False
         self._client = client
         self._access = access
-        self._name = name
+        self.name = name
         self._caller = caller
         self._namespaces: set[str] = set()
         # The identities that are known to be this set's. One with another field manager may be
@@ -92,8 +94,9 @@ class Recovery:
 
     async def open(self) -> None:
         await self.record.load()
-        for name in self._names - {self._name}:
-            await self._supersede(name, self.record.namespace)
+        for name in self.name.former:
+            if name in self._names or name.lacks_member:
+                await self._supersede(name)
         await self._recall()
 
     async def meet(self, members: Members, namespace: str) -> None:
@@ -101,10 +104,10 @@ class Recovery:
         self._namespaces = {namespace, *(each.reference.key.namespace for each in members.known)}
         known = self.entries
         new = [m for m in members.known if m.served and m.reference.identity not in known]
-        met = await self._access.members_like(new, self._name, not known) if new else []
+        met = await self._access.members_like(new, self.name, not known) if new else []
         listed, is_lost = {member.reference.identity for member in new}, False
         for each in met:
-            name = self._name.by_id[each.set_id]
+            name = self.name.by_id[each.set_id]
             if each.reference.identity in listed:
                 is_lost |= await self._claim(each, name)
             elif name in self._names and each.record_namespace in (None, self.record.namespace):
@@ -138,7 +141,7 @@ class Recovery:
                 self._add(each for each in silent if each.uid not in theirs)
         if not self.entries and (elsewhere := homes - self._earlier_homes):
             event = "a set of this name has its record in another namespace, and is left alone"
-            log.info(event, set=self._name.id, record_namespaces=sorted(map(str, elsewhere)))
+            log.info(event, set=self.name.id, record_namespaces=sorted(map(str, elsewhere)))
         self.searched = caller.memory.searched = True
 
     async def finish(self) -> None:
@@ -167,11 +170,11 @@ class Recovery:
                 except Forbidden:
                     is_kept = True
                 if is_kept:
-                    raise kept_elsewhere(found.reference, self._name, home)
+                    raise kept_elsewhere(found.reference, self.name, home)
                 self._earlier_homes.add(home)
         if name not in self._names:
             self._names.add(name)
-            await self._supersede(name, self.record.namespace)
+            await self._supersede(name)
         return found.reference.identity not in self.entries
 
     async def _follow(self, home: str, name: SetName | None = None) -> bool:
@@ -179,22 +182,26 @@ class Recovery:
         if not (installation := self._caller.installation):
             return False
         try:
-            other = await self._load(name := name or self._name, home)
+            other = await self._load(name := name or self.name, home)
         except Forbidden:
             return False
         if other.notes.installation != installation:
             return False
-        if self.record.entries or name != self._name:
+        if self.record.entries or name != self.name:
             self._earlier_homes.add(home)
             self._take(name, other)
         else:
             self.record, self._caller.memory.record_namespace = other, home
         return True
 
-    async def _supersede(self, name: SetName, namespace: str) -> None:
-        record = Record(self._client, self._access, name, namespace)
+    async def _supersede(self, name: SetName) -> None:
+        record = Record(self._client, self._access, name, self.record.namespace)
         await record.load()
-        self._take(name, record)
+        if name.lacks_member and record.notes.hub:
+            self.name = replace(self.name, former=tuple(n for n in self.name.former if n != name))
+            self._names.discard(name)
+        elif name in self._names:
+            self._take(name, record)
 
     def _take(self, name: SetName, record: Record) -> None:
         if record.entries:
@@ -212,11 +219,11 @@ class Recovery:
         An object is recorded before it is applied, so one that was found first is not missed.
         """
         homes: dict[str, str] = {}
-        for set_id in {each.set_id for each in found} if self._name.may_have_twins else ():
+        for set_id in {each.set_id for each in found} if self.name.may_have_twins else ():
             options = ListOptions(labels={RECORD_LABEL: set_id})
             parts = await self._client.list(CONFIG_MAP, options)
             for home in {Key.of(part).namespace for part in parts} - {self.record.namespace}:
-                listed = (await self._load(self._name.by_id[set_id], home)).entries
+                listed = (await self._load(self.name.by_id[set_id], home)).entries
                 homes |= {each.uid: home for each in found if each.reference.identity in listed}
         return homes
 
@@ -225,7 +232,7 @@ class Recovery:
         seen, recorded = self._caller.memory.uids, {each.uid for each in self.entries.values()}
         if lost := seen - recorded:
             for resource, entry in self._access.cached():
-                if entry.uid in lost and await self._name.marks(self._client, resource, entry):
+                if entry.uid in lost and await self.name.marks(self._client, resource, entry):
                     reference = Reference(resource.gvk, entry.key)
                     self.found[reference.identity] = Recorded(reference, entry.uid)
                     recorded.add(entry.uid)

@@ -136,6 +136,7 @@ class Search:
             for name in names
             for each in look.found.get(name.id, ())
             if each.field_manager == name.field_manager
+            and not (name.lacks_member and each.record_namespace)
         }
         return list(found.values()), [error for look in looks for error in look.unknown]
 

@@ -20,7 +20,7 @@ from controllerkit.apply.sets._recovery import Caller, Recovery
 from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._sending import Sender
 from controllerkit.client import Client
-from controllerkit.errors import Forbidden, NotFound
+from controllerkit.errors import Error, Forbidden, NotFound
 from controllerkit.objects import Key, as_key
 
 _MOST_NAMED = 5
@@ -50,14 +50,14 @@ class ObjectSet:
         dry_run: bool,
     ) -> SetResult:
         """Raises one error for all failures, or else `Postponed` if an object has to wait."""
-        client, access, name, memory = self._client, self._access, self._name, self._caller.memory
+        client, access, memory = self._client, self._access, self._caller.memory
         home = _checked("namespace", namespace or default_namespace)
         members = await members_of(
-            client, name, objects, home, checked_names("take_over", take_over)
+            client, self._name, objects, home, checked_names("take_over", take_over)
         )
         recovery = await self._open()
         await recovery.meet(members, home)
-        record, known = recovery.record, recovery.entries
+        name, record, known = recovery.name, recovery.record, recovery.entries
         # A default that no object takes says nothing about the set.
         placed_in = home if namespace or members.take_default else ""
         check_namespace = partial(_check_namespace, name, placed_in, bool(namespace), members)
@@ -76,7 +76,7 @@ class ObjectSet:
         if not dry_run:
             memory.deleting = memory.deleted = False
             self._caller.search.note_change(name)
-            self._note(recovery, placed_in)
+            self._note(recovery, placed_in, recovery.unknown)
             await self._record_ahead(members, recovery, sender)
             await recovery.finish()
 
@@ -88,7 +88,7 @@ class ObjectSet:
             await recovery.search(exact=True)
             check_namespace("", recovery.found)
             if not dry_run:
-                self._note(recovery, placed_in)
+                self._note(recovery, placed_in, recovery.unknown)
                 await record.add(recovery.found.values())
         staying = []
         for member in members.known:
@@ -128,14 +128,14 @@ class ObjectSet:
         if recovery.found or record.notes.partial != bool(unknown):
             # Recording them lets another process finish. If the record went with its namespace,
             # it cannot be written again, and that must not stop the deletion.
-            record.note(namespace=recovery.namespace, partial=bool(unknown))
+            self._note(recovery, "", unknown)
             with suppress(Forbidden, NotFound):
                 await record.add(recovery.found.values())
             await record.load(live=True)
         if leaving := list(recovery.entries.values()):
             self._caller.search.note_change(self._name)
             memory.uids.update(each.uid for each in leaving)
-        pruner = Pruner(self._client, self._access, self._name, record.namespace, self.result)
+        pruner = Pruner(self._client, self._access, recovery.name, record.namespace, self.result)
         await pruner.prune(leaving, failures, wait_for_phases=True)
         await record.update((), pruner.gone)
         if all(at in record.entries or it in pruner.gone for at, it in recovery.entries.items()):
@@ -161,14 +161,15 @@ class ObjectSet:
         await recovery.open()
         return recovery
 
-    def _note(self, recovery: Recovery, namespace: str) -> None:
-        record, installation = recovery.record, self._caller.installation
-        record.note(namespace=namespace or recovery.namespace, installation=installation)
+    def _note(self, recovery: Recovery, namespace: str, unknown: list[Error]) -> None:
+        record, caller = recovery.record, self._caller
+        record.note(namespace=namespace or recovery.namespace)
+        record.note(installation=caller.installation, hub=caller.is_hub)
         if recovery.searched:
-            record.note(partial=bool(recovery.unknown))
-            if recovery.unknown:
+            record.note(partial=bool(unknown))
+            if unknown:
                 event = "cannot search every kind for the objects of a set whose record was lost"
-                log.warning(event, set=self._name.id, error=str(recovery.unknown[0]))
+                log.warning(event, set=self._name.id, error=str(unknown[0]))
 
     async def _record_ahead(self, members: Members, recovery: Recovery, sender: Sender) -> None:
         record = recovery.record

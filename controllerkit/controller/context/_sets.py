@@ -49,7 +49,11 @@ def _identity(view: RunView, name: str) -> SetName:
     )
     unnamed = field_manager_of("controllerkit", schedule.name)
     managers = dict.fromkeys((shared.field_manager, unnamed))
-    _, *former = (SetName(manager, each, name) for manager in managers for each in owners)
+    _, *former = (
+        SetName(manager, each, name, lacks_member=each != owners[0])
+        for manager in managers
+        for each in owners
+    )
     return SetName(shared.field_manager, owners[0], name, tuple(former))
 
 
@@ -78,13 +82,15 @@ class TrackedSet:
         self._watched = {(c.gvk, c.options.namespace): c for c in self._subscribed_caches()}
         key, in_member = view.run.key, shared.cluster.name is not None
         own = shared.own.get(key) if shared.own is not None and isinstance(key, Key) else None
+        follows_kubeconfig = in_member and record_namespace is None
         caller = Caller(
-            shared.set_members.memory(record, key),
-            shared.set_members.search,
-            (view.namespace, *(scope or ())),
-            shared.manager.client.namespace if in_member and record_namespace is None else "",
-            None if own is None else own.uid,
-            view.run.cleaning,
+            memory=shared.set_members.memory(record, key),
+            search=shared.set_members.search,
+            namespaces=(view.namespace, *(scope or ())),
+            is_hub=not in_member,
+            installation=shared.manager.client.namespace if follows_kubeconfig else "",
+            uid=None if own is None else own.uid,
+            cleaning=view.run.cleaning,
         )
         self._set = ObjectSet(shared.client, self, self._name, namespace, caller)
 
