@@ -82,7 +82,7 @@ async def test_a_kind_is_watched_while_some_set_holds_it(running, proxy, kube_cl
         await eventually(lambda: watched(proxy) == ["secrets"])
         await kube_client.delete(Gadget, ck.Key.of(owners[0]))
         await ck.until_deleted(kube_client, owners[0], timeout=60)
-        await eventually(lambda: [w.resource for w in proxy.open_watches()] == ["gadgets"])
+        await eventually(lambda: {w.resource for w in proxy.open_watches()} == {"gadgets"})
     assert await records(kube_client) == []
 
 

@@ -2,7 +2,7 @@
 
 import yaml
 
-from controllerkit.objects import ListOptions
+from controllerkit.objects import ListOptions, Selector
 
 DEPLOYMENT = "apps/v1/Deployment"
 
@@ -50,7 +50,7 @@ def file(web=None, replicas=None, **top):
 
 
 async def names(client, kind=DEPLOYMENT, labels=None):
-    found = await client.list(kind, ListOptions(namespace=client.namespace, labels=labels))
+    found = await client.list(kind, ListOptions(client.namespace, labels=Selector.parse(labels)))
     return [each["metadata"]["name"] for each in found]
 
 
