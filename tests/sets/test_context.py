@@ -53,7 +53,7 @@ async def test_drift_is_reverted_and_an_idle_run_or_a_restart_changes_nothing(
         await settle(manager)
         assert MARK in (await stored(kube_client, settings("a")))["metadata"]["labels"]
 
-        await eventually(lambda: len(proxy.open_watches()) == 5)  # `settle` has ended them.
+        await eventually(lambda: len(proxy.open_watches()) == 6)  # `settle` has ended them.
         engine.outcomes.clear()
         proxy.requests.clear()
         engine.made.enqueue_all()
