@@ -8,7 +8,10 @@ import asyncio
 import functools
 import inspect
 import os
+import re
 import sys
+import traceback
+import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
@@ -30,6 +33,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 # A call that was given to a task starts in the next turn of the event loop. Each task between, as
 # `wait_for` and `gather` make them, takes one more.
 _TURNS_TO_START = 8
+_DROPPED = re.compile("coroutine '(.*)' was never awaited")
 _BLOCK = " block"
 
 
@@ -129,6 +133,46 @@ class Calls:
 
 
 current_calls: ContextVar[Calls | None] = ContextVar("controllerkit_calls", default=None)
+
+
+def notice_dropped_coroutines() -> None:
+    """Have Python's warning about a coroutine that was never awaited fail the run that dropped it.
+
+    That is the only trace of the user's own async helper, which never got to call anything. Code
+    that handles warnings replaces the hook, so each run calls this.
+    """
+    if isinstance(warnings.showwarning, _WarningHook):
+        return
+    # By default a warning is shown once for each line, and the run's retry would pass.
+    warnings.filterwarnings("always", _DROPPED.pattern, RuntimeWarning)
+    warnings.showwarning = _WarningHook(warnings.showwarning)
+
+
+class _WarningHook:
+    def __init__(self, show: Callable[..., None]) -> None:
+        self._show = show
+
+    def __call__(
+        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **keywords: Any
+    ) -> None:
+        calls, found = current_calls.get(), _DROPPED.match(str(message))
+        if calls is None or calls.ended or found is None or not _has_context(filename):
+            self._show(message, category, filename, lineno, *rest, **keywords)
+        elif calls.forgotten is None:
+            where = f"{found[1].rpartition('<locals>.')[2]}(...)"
+            if not filename.startswith(_PACKAGE):
+                where += f" at {os.path.basename(filename)}:{lineno}"
+            calls.forgotten = f"{where} was never awaited, so it did nothing; put `await` before it"
+
+
+def _has_context(filename: str) -> bool:
+    """Whether the running code of this file holds a context. A library's slip must fail no run."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    frame = next((each for each in frames if each.f_code.co_filename == filename), None)
+    return frame is not None and any(
+        type(value).__module__.startswith("controllerkit.controller")
+        for value in frame.f_locals.values()
+    )
 
 
 def must_await(function: F) -> F:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from controllerkit._calls import Calls, NeverAwaited, current_calls
+from controllerkit._calls import Calls, NeverAwaited, current_calls, notice_dropped_coroutines
 from controllerkit.controller._run import as_failure, current_run, not_ready
 
 
@@ -18,6 +18,7 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
     calls, run = Calls(1) if daemon else Calls(), current_run.get()
     assert run is not None
     current_calls.set(calls)
+    notice_dropped_coroutines()
     try:
         result = await callback(*args)
         if run.cleaning:

@@ -68,6 +68,27 @@ async def test_it_fails_the_run_before_a_prune_and_a_status_write(name):
     assert [(event.type, event.reason) for event in run.events] == [("Warning", "NeverAwaited")]
 
 
+async def test_the_users_own_helper_is_noticed_too_at_each_attempt():
+    async def body(obj, ctx):
+        applies(obj, ctx)
+        await ctx.prune(obj)
+
+    for _ in range(2):
+        run = await with_a_child(body, raises=ck.Error)
+        line = body.__code__.co_firstlineno + 1
+        assert f"applies(...) at test_forgotten.py:{line} was never awaited" in str(run.error)
+        assert run.deleted == []
+    with pytest.warns(RuntimeWarning, match="never awaited"):
+        assert (await with_a_child(calls_a_careless_library)).error is None
+
+
+async def calls_a_careless_library(obj, ctx):
+    def close():
+        asyncio.sleep(0)
+
+    close()
+
+
 async def test_it_does_not_pass_for_a_wait_and_is_noted_on_another_error():
     async def body(obj, ctx):
         ctx.apply(config_map("new"), obj)

@@ -203,7 +203,15 @@ class Context(RunScoped):
         Nothing is sent if they already are. With `owner`, the object becomes its child, in its
         namespace unless it names one. An existing object of another owner is refused, and one
         with no owner needs `adopt`. If the owner is being deleted, no child is made or adopted,
-        and the run ends as with `NotReady`.
+        and the run ends as with `NotReady`. The child of a deleted owner of the same name is
+        replaced after 10 s, if `prune` could have deleted it.
+
+        Without `owner`, the first apply to an existing object replaces another writer's value only
+        with `adopt` or `take_over`. No apply creates the reconciled object.
+
+        Of an object that was read, only the edits are sent. As in any apply, a field that you
+        remove stays if another writer owns it. If this run read it under another name or in
+        another cluster, it is a copy and is applied whole; for other copies, clear `metadata.uid`.
 
         The paths in `initial` are set at creation and then left to others. With `recreate`, an
         object that refuses the change is deleted in that way and created again. The fields of the
@@ -225,9 +233,12 @@ class Context(RunScoped):
 
         - a Namespace, CRD, claim or volume, and a StatefulSet whose claims would go with it;
         - `"Orphan"`, if the new selector would not adopt the Pods;
-        - an object without `owner` that this controller never applied, unless `take_over` names one
-          of its managers;
+        - an object that someone else annotated with `controllerkit.dev/prune: disabled`;
+        - an object without `owner` that this controller did not make, unless it has `adopt`, or
+          `take_over` names one of its managers;
         - a Service whose new `clusterIP` is taken. That check needs `get` on `ipaddresses`.
+
+        Under a quota that is exactly full, `recreate` needs `list` on `resourcequotas`.
 
         Fields that others left are removed if they make the apply invalid. That cannot repair a
         sidecar that mounts a volume which you dropped, an edited port with an explicit `nodePort`,
@@ -247,12 +258,13 @@ class Context(RunScoped):
         return stored
 
     async def prune(self, owner: Any) -> None:
-        """Delete the children of `owner` that this controller made and this run has not named.
+        """Delete the children of `owner` that this controller applied and this run has not named.
 
         It looks among the `owns` kinds, so call it after the last `apply`. If another call of
         the run has not ended yet, the prune is done once the run has returned.
 
-        An object that belongs to a set is left for that set to prune.
+        What was created once or holds data stays, unless it is annotated with
+        `controllerkit.dev/prune: enabled`. An object of a set is left for that set to prune.
         """
         if (calls := current_calls.get()) is None or not await calls.must_postpone():
             await self._children.prune(owner)
