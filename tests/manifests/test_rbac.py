@@ -51,9 +51,30 @@ async def test_namespaces_give_roles_and_cluster_scoped_kinds_a_cluster_role():
         "a deployments/status": "patch",
         "a deployments/finalizers": "update",
         "a configmaps": f"{READ} create patch delete",
+        "a resourcequotas": "list",
         "a events": "create patch",
         "home leases": f"{READ} create update",
         "vault secrets": READ,
+    }
+
+
+async def test_a_controllers_namespace_narrows_its_children_and_not_what_it_reads():
+    controller = ck.Controller(
+        ConfigMap,
+        reconcile,
+        options=ck.ListOptions("shop"),
+        owns=[Secret, Pod],
+        reads=[Pod],
+        finalizer=ck.Finalizer("example.com/x", reconcile),
+    )
+    assert await granted(named(controller)) == {
+        "* pods": READ,
+        "shop pods": "create patch delete",
+        "shop secrets": f"{READ} create patch delete",
+        "shop configmaps": f"{READ} patch",
+        "shop configmaps/finalizers": "update",
+        "shop resourcequotas": "list",
+        "shop events": "create patch",
     }
 
 

@@ -181,9 +181,16 @@ class Rules:
         scope = self._everywhere
         if (own := places.get(controller.kind)) is not None:
             scope = self._own_kind(controller, own)
+        # The children of a namespaced owner are in its namespace.
+        owners = controller.options if own is not None and own.namespaced else None
         for kind in controller.owns:
-            self._read(places[kind], self._scope(places[kind]))
-            self._grant(places[kind], self._scope(places[kind]), "create patch delete")
+            where = self._scope(places[kind], owners)
+            self._read(places[kind], where)
+            self._grant(places[kind], where, "create patch delete")
+            if places[kind].namespaced:
+                # Under a full quota, `recreate` must know that the successor will fit.
+                quotas = Served("", "resourcequotas", True, True)
+                self._grant(quotas, where, "list", Necessity.UNCHECKED)
         for kind in controller.reads:
             self._read(places[kind], self._scope(places[kind]))
         for watch in controller.watches:
