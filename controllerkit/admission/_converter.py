@@ -15,7 +15,7 @@ from controllerkit._log import log
 from controllerkit.admission import _drafts
 from controllerkit.admission._preserved import ANNOTATION, difference, parse, render, restore
 from controllerkit.errors import DecodeError, Error
-from controllerkit.objects import Key, Resource, check_versions, decoder, to_dict
+from controllerkit.objects import Key, Resource, Shape, check_versions, decoder, shape_of, to_dict
 
 Json = dict[str, Any]
 Other = TypeVar("Other", bound=Resource)
@@ -128,8 +128,8 @@ class _Direction:
         self._model: Json | None = None
 
     @functools.cached_property
-    def shape(self) -> msgspec.inspect.Type:
-        return msgspec.inspect.type_info(self.source)
+    def shape(self) -> Shape:
+        return shape_of(self.source)
 
     def __call__(self, obj: Json, draft: bool) -> Json:
         whole = _drafts.filled(obj, self.shape) if draft else obj

@@ -10,26 +10,27 @@ It takes their values from the whole object. So for a draft, which fields exist 
   empty annotation, a mark, which the server keeps or cuts out as it would the field.
 """
 
+import copy
 import hashlib
 from collections.abc import Callable, Mapping
+from datetime import date, datetime
 from typing import Any
+from uuid import UUID
 
-import msgspec.inspect as types
 from msgspec import NODEFAULT, UNSET
 
-from controllerkit.objects import item_key, to_json
+from controllerkit.objects import Quantity, Shape, item_key, layout_of, narrowed, parts_of, to_json
 
 Json = dict[str, Any]
 
-_EMPTY: dict[type[types.Type], Any] = {
-    types.BoolType: False,
-    types.IntType: 0,
-    types.FloatType: 0,
-    types.DictType: {},
-    types.DateTimeType: "1970-01-01T00:00:00Z",
-    types.DateType: "1970-01-01",
-    types.UUIDType: "00000000-0000-0000-0000-000000000000",
-    types.CustomType: "0",  # A quantity.
+_EMPTY: dict[Any, Any] = {
+    bool: False,
+    int: 0,
+    float: 0,
+    datetime: "1970-01-01T00:00:00Z",
+    date: "1970-01-01",
+    UUID: "00000000-0000-0000-0000-000000000000",
+    Quantity: "0",
 }
 
 
@@ -41,53 +42,43 @@ def is_draft(metadata: Mapping[str, Any]) -> bool:
     return "resourceVersion" in metadata or "uid" not in metadata
 
 
-def filled(value: Any, shape: types.Type, model: Any = None) -> Any:
+def filled(value: Any, shape: Shape, model: Any = None) -> Any:
     """`value` with each missing required field taken from `model`, or else empty."""
-    shape = _plain(shape)
-    if isinstance(shape, types.StructType) and (value is UNSET or isinstance(value, dict)):
-        result = {} if value is UNSET else dict(value)
-        for field in shape.fields:
-            name = field.encode_name
-            if result.get(name) is not None:
-                result[name] = filled(result[name], field.type, _member(model, name))
-            elif field.required:
-                result[name] = filled(UNSET, field.type, _member(model, name))
-        return result
     if value is UNSET:
-        return _empty(shape) if model is None else model
-    if isinstance(shape, types.CollectionType) and isinstance(value, list):
-        first = model[0] if isinstance(model, list) and model else None
-        return [filled(item, shape.item_type, first) for item in value]
-    if isinstance(shape, types.DictType) and isinstance(value, dict):
-        return {k: filled(item, shape.value_type, _member(model, k)) for k, item in value.items()}
-    return value
+        if shape.form == "union":
+            return filled(UNSET, shape.parts[0]) if model is None else model
+        if shape.form != "object":
+            return _empty(shape) if model is None else model
+        tags = layout_of(shape.type).tags
+        value = {tag: values[0] for tag, values in tags.items() if len(values) == 1}
+    shape = narrowed(shape, value)
+    result = copy.copy(value)
+    for key, part in parts_of(value, shape):
+        if value[key] is not None:
+            result[key] = filled(value[key], part, _member(model, 0 if type(key) is int else key))
+    if shape.form == "object" and isinstance(value, dict):
+        for name, member in layout_of(shape.type).members.items():
+            if member.required and result.get(name) is None:
+                result[name] = filled(UNSET, member.shape, _member(model, name))
+    return result
 
 
-def without_defaults(value: Any, shape: types.Type, source: Any) -> Any:
+def without_defaults(value: Any, shape: Shape, source: Any) -> Any:
     """`value` without the fields that hold their default, unless `source` has them too."""
-    shape = _plain(shape)
-    if isinstance(shape, types.StructType) and isinstance(value, dict):
-        result = dict(value)
-        for field in shape.fields:
-            if (name := field.encode_name) not in value or name == "metadata":
-                continue
-            if _member(source, name) is None and value[name] == _default(field):
-                del result[name]
-            else:
-                result[name] = without_defaults(value[name], field.type, _member(source, name))
-        return result
-    if isinstance(shape, types.CollectionType) and isinstance(value, list):
-        sources = source if isinstance(source, list) and len(source) == len(value) else None
-        return [
-            without_defaults(item, shape.item_type, sources and sources[at])
-            for at, item in enumerate(value)
-        ]
-    if isinstance(shape, types.DictType) and isinstance(value, dict):
-        return {
-            name: without_defaults(item, shape.value_type, _member(source, name))
-            for name, item in value.items()
-        }
-    return value
+    if shape.form == "union":
+        return value  # The server owns it as a whole.
+    if isinstance(value, list) and not (isinstance(source, list) and len(source) == len(value)):
+        source = None
+    result = copy.copy(value)
+    for key, part in parts_of(value, shape):
+        in_object = shape.form == "object"
+        if in_object and key == "metadata":
+            continue
+        if in_object and _member(source, key) is None and value[key] == _default(shape, key):
+            del result[key]
+        else:
+            result[key] = without_defaults(value[key], part, _member(source, key))
+    return result
 
 
 def mark_prefix(version: str) -> str:
@@ -136,27 +127,19 @@ def _members(value: Any) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def _plain(shape: types.Type) -> types.Type:
-    """The type without its annotations and without `None`."""
-    if isinstance(shape, types.Metadata):
-        return _plain(shape.type)
-    if isinstance(shape, types.UnionType):
-        return _plain(next(each for each in shape.types if not isinstance(each, types.NoneType)))
-    return shape
+def _member(value: Any, key: str | int) -> Any:
+    if isinstance(value, list) and isinstance(key, int):
+        return value[key] if key < len(value) else None
+    return value.get(key) if isinstance(value, dict) else None
 
 
-def _member(value: Any, name: str) -> Any:
-    return value.get(name) if isinstance(value, dict) else None
-
-
-def _empty(shape: types.Type) -> Any:
-    if isinstance(shape, types.LiteralType):
+def _empty(shape: Shape) -> Any:
+    if shape.values:
         return shape.values[0]
-    if isinstance(shape, types.EnumType):
-        return next(iter(shape.cls)).value
-    return [] if isinstance(shape, types.CollectionType) else _EMPTY.get(type(shape), "")
+    return {"list": [], "map": {}}.get(shape.form, _EMPTY.get(shape.cls, ""))
 
 
-def _default(field: types.Field) -> Any:
-    default = field.default if field.default_factory is NODEFAULT else field.default_factory()
+def _default(shape: Shape, name: str) -> Any:
+    member = layout_of(shape.type).members[name]
+    default = member.default if member.factory is None else member.factory()
     return UNSET if default is NODEFAULT else to_json(default)

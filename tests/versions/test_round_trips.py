@@ -3,6 +3,7 @@
 import copy
 import json
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,6 +11,8 @@ from hypothesis import strategies as st
 import controllerkit as ck
 from controllerkit.admission import Converter, Webhooks
 from controllerkit.admission._converter import Unconvertible, Versions
+from controllerkit.admission._drafts import filled
+from controllerkit.objects import shape_of
 from tests.versions.kinds import OldSpec, Spec, backup_kind
 
 ANNOTATION = "controllerkit.dev/conversion"
@@ -289,3 +292,27 @@ async def later(obj):
 def test_versions_that_cannot_work_together_are_refused_at_once(make, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make()
+
+
+class Git(ck.Struct, tag="git"):
+    url: str
+
+
+class Bucket(ck.Struct, tag="bucket"):
+    region: str
+
+
+class Retention(pydantic.BaseModel):
+    days: int
+
+
+class Copied(ck.Struct):
+    source: Git | Bucket
+    retention: Retention
+
+
+def test_a_draft_is_filled_for_its_own_variant_and_for_a_pydantic_model():
+    shape = shape_of(Copied)
+    assert ck.from_dict(Copied, filled({}, shape)).source == Git(url="")
+    whole = ck.from_dict(Copied, filled({"source": {"type": "bucket"}}, shape))
+    assert whole == Copied(source=Bucket(region=""), retention=Retention(days=0))
