@@ -5,7 +5,8 @@ operator's own. Sets and `ctx.client` do not ask.
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from controllerkit.client import Client
 from controllerkit.errors import PermanentError
@@ -13,7 +14,7 @@ from controllerkit.objects import ListOptions
 from controllerkit.watch import Pool
 
 
-class Caller(NamedTuple):
+class Caller(msgspec.Struct, frozen=True, gc=False):
     """On whose behalf a read or a write is made.
 
     `home` is the namespace of the object that is reconciled or admitted, if it has one, and `named`

@@ -29,6 +29,7 @@ class AllNamespaces(Enum):
 
 
 ALL_NAMESPACES = AllNamespaces.ALL_NAMESPACES
+"""In place of a namespace in `ListOptions`: all of the manager's, or for a client all there are."""
 
 
 class _Omitted(Enum):

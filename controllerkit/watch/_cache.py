@@ -77,6 +77,7 @@ class Cache:
         self.informers: dict[str | None, NamespaceInformer] = {}
         self.users: Counter[object] = Counter()
         decode, transform = decoder(spec.kind), spec.transform
+        self._decoders: dict[Kind, Callable[[bytes], Any]] = {}
         self.store = Store(spec.indexes, decode)
         self.get: Callable[[Key], Entry | None] = self.store.entries.get
         reduce = transform and (lambda data: transform(decode(data)))
@@ -383,15 +384,17 @@ class Cache:
         A query that names no namespace asks for those of `scope`, where `None` stands for all.
         With `among_held`, the cache's selectors count as the query's wherever that is silent.
         """
-        if self.narrowed or self.options.namespace or (query.fields and not self.whole):
+        if self.narrowed or self.options.namespace or (not self.whole and query.fields):
             scope = scope if self._is_namespaced() else ()
             return answerable(self.name, self.spec, query, scope, among_held)
         return query
 
     def decode(self, kind: Kind, entry: Entry) -> Any:
         """A copy of the object in the shape of `kind`."""
+        if (decode := self._decoders.get(kind)) is None:
+            decode = self._decoders[kind] = decoder(kind)
         try:
-            return decoder(kind)(entry.data)
+            return decode(entry.data)
         except DecodeError as error:
             raise DecodeError(f'{self.name} "{entry.key}": {error}') from None
 

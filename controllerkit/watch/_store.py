@@ -59,9 +59,14 @@ class Query(NamedTuple):
         found: list[tuple[Facet, Collection[Hashable]]] = []
         if self.index is not None:
             found.append((("index", self.index[0]), (self.index[1],)))
-        found += [(("label", r.key), r.values) for r in self.labels.requirements if r.op == "in"]
-        found += [(_LABEL_KEYS, (r.key,)) for r in self.labels.requirements if r.op in _NEED_KEY]
-        found += [(("field", r.path), (r.value,)) for r in self.fields.requirements if r.equal]
+        for key, op, values in self.labels.requirements:
+            if op == "in":
+                found.append((("label", key), values))
+            elif op in _NEED_KEY:
+                found.append((_LABEL_KEYS, (key,)))
+        for path, equal, value in self.fields.requirements:
+            if equal:
+                found.append((("field", path), (value,)))
         if self.namespace is not None:
             found.append((_NAMESPACE, (self.namespace,)))
         return found
@@ -128,10 +133,12 @@ class Store:
         for facet, values in query.anchors():
             if facet[0] == "label" and facet not in self._indexes and self._is_full():
                 facet, values = _LABEL_KEYS, (facet[1],)  # One index serves any number of keys.
-            index = self._built(facet)
+            index = self._indexes.get(facet) or self._built(facet)
             buckets = [index[value] for value in values if value in index]
             if sum(map(len, buckets)) < len(candidates):
                 candidates = buckets[0] if len(buckets) == 1 else set().union(*buckets)
+            if len(candidates) <= 1:
+                break
         if query.index is not None:
             self._check_indexed(query)
             indexed = self._indexes["index", query.index[0]].get(query.index[1], ())
@@ -145,7 +152,7 @@ class Store:
             query.namespace in (None, entry.key.namespace)
             and query.labels.matches(entry.labels)
             and (not query.index or query.index[1] in self.values(("index", query.index[0]), entry))
-            and (not query.fields or query.fields.matches(_as_dict(entry.data)))
+            and (not query.fields.requirements or query.fields.matches(_as_dict(entry.data)))
         )
 
     def owned_by(self, uid: str) -> list[Entry]:
