@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from controllerkit._log import log
+from controllerkit._masking import masking_objects
 from controllerkit.watch._entry import Entry
 
 Handler = Callable[[Entry | None, Entry | None], None]
@@ -65,4 +66,7 @@ class Handlers:
             try:
                 handler(old, new)
             except (Exception, asyncio.CancelledError) as error:
-                log.failure("change handler failed", error, kind=self._kind(), key=str(entry.key))
+                with masking_objects(old.data if old else None, entry.data):
+                    log.failure(
+                        "change handler failed", error, kind=self._kind(), key=str(entry.key)
+                    )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from controllerkit._log import log
+from controllerkit._masking import masking_objects
 from controllerkit._text import describe, suggestion
 from controllerkit.errors import Error
 from controllerkit.objects import FieldSelector, Key, ListOptions, Selector, selected_value
@@ -181,7 +182,10 @@ class Store:
                 self._last = (entry, self._decode(entry.data))
             return _index_values(self._functions[facet[1]](self._last[1]))
         except Exception as error:
-            log.warning("index failed", index=facet[1], key=str(entry.key), error=describe(error))
+            with masking_objects(entry.data):
+                log.warning(
+                    "index failed", index=facet[1], key=str(entry.key), error=describe(error)
+                )
             if self.entries.get(entry.key) is entry:
                 self._failed[facet[1]][entry.key] = type(error).__name__
             return ()

@@ -56,14 +56,16 @@ async def targets_of(source: Secret, ctx: ck.Context) -> set[str]:
     return offered & alive - {home}
 
 
-async def keep_copies(source: Secret | None, namespaces: set[str], ctx: ck.Context) -> None:
-    if source and namespaces:
-        await ctx.apply_set("copies", [copy_of(source, each) for each in sorted(namespaces)])
-    else:
-        await ctx.delete_set("copies")
+async def keep_copies(
+    source: Secret | None, namespaces: set[str], ctx: ck.Context, dry_run: bool = False
+) -> ck.SetResult:
+    if not (source and namespaces):
+        return await ctx.delete_set("copies")
+    copies = [copy_of(source, each) for each in sorted(namespaces)]
+    return await ctx.apply_set("copies", copies, dry_run=dry_run)
 
 
-async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
+async def reconcile(key: ck.Key, ctx: ck.Context) -> ck.Requeue | None:
     source = await ctx.get(Secret, key)  # Also `None` once it has lost its label.
     targets = await targets_of(source, ctx) if source else set()
     copies = ck.ListOptions(
@@ -73,14 +75,17 @@ async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
     try:
         # A set prunes nothing while one of its objects is refused. So copies are withdrawn first:
         # a namespace that refuses a new copy must not keep an old one alive elsewhere.
-        if holders - targets:
-            await keep_copies(source, holders & targets, ctx)
+        kept = holders & targets
+        if holders - targets and (await keep_copies(source, kept, ctx, dry_run=True)).pruned:
+            await keep_copies(source, kept, ctx)
+            return ck.Requeue()  # A run applies a set only once.
         await keep_copies(source, targets, ctx)
     except (ck.AlreadyExists, ck.Forbidden) as error:  # Such as a full quota.
         if source is None:
             raise
         ctx.event(source, "NotCopied", str(error), warning=True)
         raise ck.NotReady("NotCopied", after=60) from None  # What is in the way is not watched.
+    return None
 
 
 async def remove_copies(source: Secret, ctx: ck.Context) -> None:
