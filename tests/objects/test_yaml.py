@@ -5,6 +5,7 @@ import copy
 import json
 import random
 import subprocess
+import sys
 import time
 import traceback
 
@@ -242,3 +243,20 @@ def test_from_dict_is_the_inverse_of_to_dict():
         ck.from_dict(Secret, data)
     with pytest.raises(ck.DecodeError, match=r"\$\.data"):
         ck.from_dict(ConfigMap, data | {"data": {"k": 1}})
+
+
+def test_a_short_file_is_read_in_memory_that_fits_its_size(tmp_path):
+    (manifest := tmp_path / "a.yaml").write_text(HEAD)
+    (kubeconfig := tmp_path / "config").write_text("kind: Config\nusers: [\n")
+    program = """
+import pathlib, resource, sys, psutil, yaml, controllerkit as ck
+limit = psutil.Process().memory_info().vms + 32 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+print(ck.load_yaml(pathlib.Path(sys.argv[1]))[0]["kind"])
+try:
+    ck.Client(kubeconfig=sys.argv[2]).namespace
+except ck.ConfigError as error:
+    print(error)
+"""
+    said = subprocess.check_output([sys.executable, "-c", program, manifest, kubeconfig], text=True)
+    assert said.startswith("Thing\n") and f"{kubeconfig}: line 3" in said

@@ -33,6 +33,7 @@ from controllerkit.objects.schema._nodes import (
     LIST_TYPE,
     MAP_KEYS,
     MAP_TYPE,
+    NO_STRING,
     PRESERVE,
     Json,
     closed_to_lists,
@@ -354,7 +355,7 @@ def _int_or_string(members: list[Json], path: str) -> Json:
         checks = list(first.get("allOf", ()))
         formats = [{"format": own.pop("format")}] if "format" in own else first.get("anyOf")
         if formats and kind == "string":
-            checks.append({"anyOf": [*formats, {"minLength": 1, "maxLength": 0}]})
+            checks.append({"anyOf": [*formats, dict(NO_STRING)]})
         if values := [value for each in (first, *others) for value in each.get("enum", ())]:
             if kind == "integer":
                 checks.append({"anyOf": [{"minimum": each, "maximum": each} for each in values]})

@@ -15,6 +15,8 @@ RULES = "x-kubernetes-validations"
 
 # The server's `format: byte` refuses the empty string, which is how `b""` is written.
 BYTES_OR_EMPTY = [{"format": "byte"}, {"maxLength": 0}]
+# Any value but a string meets this. Below `not` or `anyOf`, a schema may not name a type.
+NO_STRING = {"minLength": 1, "maxLength": 0}
 
 
 def children(schema: Json) -> Iterator[tuple[str | None, Json]]:
@@ -46,11 +48,11 @@ def without_descriptions(schema: Json) -> Json:
 
 
 def closed_to_lists(schema: Json) -> Json:
-    """The server lets any list pass for a string that has a format, so add what no list meets."""
+    """The server lets any list pass for a string that has a format, so forbid what is no string."""
 
     def rewrite(node: Json) -> Json:
-        if "format" in node and (node.get("type") == "string" or INT_OR_STRING in node):
-            node["allOf"] = [*node.get("allOf", ()), {"minItems": 1, "maxItems": 0}]
+        if "format" in node and node.get("type") == "string":
+            node["not"] = dict(NO_STRING)
         return node
 
     return _rewritten(schema, rewrite)
