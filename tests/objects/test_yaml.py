@@ -47,7 +47,7 @@ def like_kubectl(control_plane, tmp_path):
         done = subprocess.run(command, capture_output=True)
         assert done.returncode == 0, done.stderr
         theirs = [json.loads(line) for line in done.stdout.splitlines()]
-        ours = ck.load_yaml(path)
+        ours = ck.load_yaml(path, recursive=False)
         assert len(ours) == len(theirs) > 0
         for mine, reference in zip(ours, theirs, strict=True):
             assert typed(mine) == typed(reference)
@@ -259,4 +259,4 @@ except ck.ConfigError as error:
     print(error)
 """
     said = subprocess.check_output([sys.executable, "-c", program, manifest, kubeconfig], text=True)
-    assert said.startswith("Thing\n") and f"{kubeconfig}: line 3" in said
+    assert said.startswith("Thing\n") and f"{kubeconfig} is malformed: line 3" in said
