@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from controllerkit.objects import ListOptions, Resource, as_key, kind_info
+from controllerkit.objects import ALL_NAMESPACES, ListOptions, Resource, as_key, kind_info
 from controllerkit.watch import CacheOptions
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -49,7 +49,7 @@ def checked_crds(crds: Iterable[type[Resource]] | None) -> tuple[type[Resource],
 
 
 def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:
-    if namespaces is None:
+    if namespaces is None or isinstance(namespaces, type(ALL_NAMESPACES)):
         return None
     names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
     for name in names:

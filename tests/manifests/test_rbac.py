@@ -138,3 +138,8 @@ async def test_an_unknown_kind_is_guessed_with_a_note_or_refused():
     assert [note.split()[3] for note in notes] == reads[:2]
     with pytest.raises(ck.ConfigError, match='only a cluster can tell what "widgets" is'):
         await granted(named(ck.Controller("widgets", print)))
+
+
+async def test_all_namespaces_is_the_whole_cluster():
+    manager = named(ck.Controller("deploy", print), namespaces=ck.ALL_NAMESPACES)
+    assert await granted(manager) == {"* deployments": READ}
