@@ -72,7 +72,8 @@ def _definitions(kind: object) -> list[dict[str, Any]]:
         return CustomKinds(kind.runnables).unconverted(kind.crds)
     if not isinstance(kind, os.PathLike):
         return [_definition(kind)]
-    if not (found := [_definition(obj) for obj in load_yaml(kind) if obj["kind"] == _CRD.kind]):
+    objects = load_yaml(kind, recursive=False)
+    if not (found := [_definition(obj) for obj in objects if obj["kind"] == _CRD.kind]):
         raise ValueError(f"there is no {_CRD.kind} in {os.fspath(kind)}")
     return found
 

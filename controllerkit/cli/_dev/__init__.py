@@ -45,4 +45,5 @@ def command(
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--kubernetes") from None
     check_file(target)
-    develop(plane, target, [obj for file in files for obj in load_yaml(file)], kinds)
+    objects = [obj for file in files for obj in load_yaml(file, recursive=False)]
+    develop(plane, target, objects, kinds)
