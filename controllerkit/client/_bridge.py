@@ -24,10 +24,11 @@ from kubernetes_asyncio.stream.ws_client import (
 
 from controllerkit._calls import must_await
 from controllerkit.client._json import encode_body, split_members, split_page
+from controllerkit.client._partial import take_mark
 from controllerkit.client._raw import APPLY_TYPE, PATCH_TYPES, RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Verb, Write
 from controllerkit.client.transport import Request, WebSocket
-from controllerkit.errors import Unreachable
+from controllerkit.errors import PermanentError, Unreachable
 from controllerkit.objects import GVK, Key
 
 _PATH = re.compile(
@@ -71,6 +72,12 @@ class Bridge(ApiClient):
         query = dict(query_params or ())
         headers = {"Content-Type": "application/json", **(headers or {})}
         content_type = headers["Content-Type"]
+        replaces = method == "PUT" or content_type == APPLY_TYPE
+        if replaces and isinstance(body, dict) and take_mark(body):
+            raise PermanentError(
+                "this object comes from a cache that keeps only a part of it, so a generated API "
+                "would erase the rest; write it with client.update or client.apply"
+            )
         total, connect, read = _timeouts(_request_timeout)
         request = Request(
             method,

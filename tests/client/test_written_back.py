@@ -6,7 +6,7 @@ import json
 
 import msgspec
 import pytest
-from kubernetes_asyncio.client import V1ConfigMap
+from kubernetes_asyncio.client import CoreV1Api, V1ConfigMap
 
 import controllerkit as ck
 from controllerkit.kinds.apps.v1 import Deployment
@@ -171,4 +171,13 @@ async def test_object_of_another_process_s_transform_is_refused(kube_client, ver
     obj["metadata"]["selfLink"] = f"{mark}:0123456789ab:{tag}"
     with pytest.raises(ck.PermanentError, match=r'ConfigMap ".*/a".*read it again with client.get'):
         await getattr(kube_client, verb)(obj)
+    assert await kube_client.get(MAPS, "a") == before
+
+
+async def test_generated_api_refuses_to_replace_with_a_partial_object(kube_client):
+    before = await stored_map(kube_client)
+    obj = label(await cached(kube_client, V1ConfigMap, metadata_only=True))
+    replace = kube_client.api(CoreV1Api).replace_namespaced_config_map
+    with pytest.raises(ck.PermanentError, match=r"write it with client\.update"):
+        await replace("a", kube_client.namespace, obj)
     assert await kube_client.get(MAPS, "a") == before
