@@ -46,6 +46,17 @@ async def test_a_set_refuses_another_namespace_until_it_is_deleted(
         await ck.apply_set(client, "shop", [settings("b")])
 
 
+async def test_a_namespace_that_refused_everything_can_be_corrected(client, staging):
+    for _ in range(2):
+        with pytest.raises(ck.NotFound):
+            await ck.apply_set(client, "shop", [settings("a")], f"{staging}-misspelt")
+    assert (await ck.apply_set(client, "shop", [settings("a")], staging)).created
+    with pytest.raises(ck.Invalid):
+        await ck.apply_set(client, "shop", [settings("Not_A_Name")], staging)
+    with pytest.raises(ck.PermanentError, match="would delete its objects"):
+        await ck.apply_set(client, "shop", [settings("a")])
+
+
 async def test_of_two_first_applies_to_different_namespaces_one_is_refused(client, staging):
     applies = (ck.apply_set(client, "a", [settings("a")], n) for n in (client.namespace, staging))
     outcomes = await asyncio.gather(*applies, return_exceptions=True)

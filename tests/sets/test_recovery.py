@@ -350,3 +350,59 @@ async def test_a_member_that_is_the_hubs_cluster_leaves_the_hubs_set_alone(
         await settle(manager)
     assert await recorded(kube_client) == ["hub"]
     assert not proxy.sent(verb="delete", name="hub")
+
+
+async def test_an_operator_whose_old_namespace_is_gone_finds_its_set(
+    running, kube_client, control_plane, staging
+):
+    engine = Engine(a=[settings("a"), secret("left")])
+    owner = await kube_client.create(gadget("a"))
+    async with running(engine.controller()) as manager:
+        await settle(manager)
+    made, engine.wanted["a"] = engine.outcomes["a"].objects, [settings("a", "2")]
+    await delete_record(kube_client)
+    moved = control_plane.client(namespace=staging)
+    async with running(engine.controller(), client=moved) as manager:
+        await settle(manager)
+        assert await survivors(kube_client, made) == ["a"]
+        await ck.delete_and_wait(kube_client, owner, timeout=60)
+    assert await survivors(kube_client, made) == []
+
+
+async def test_narrow_roles_keep_the_listed_members_of_an_earlier_releases_lost_record(
+    running, kube_client, narrow
+):
+    here, engine = kube_client.namespace, Engine(a=[settings("a", "2")])
+    await kube_client.create(gadget("a"))
+    made = await as_released(kube_client, "op/shop", f"ctx:{here}/a", settings("a"), secret("b"))
+    await delete_record(kube_client)
+    async with running(engine.controller(name="shop"), name="op", client=await narrow(here)) as m:
+        await settle(m)
+    assert await survivors(kube_client, made) == ["a", "b"]
+    [record] = await records(kube_client)
+    assert (await recorded(kube_client), record["data"]["partial"]) == (["a"], "true")
+
+
+@pytest.mark.parametrize("record_is_lost", [False, True])
+async def test_two_installations_share_a_namespace_and_nothing_else(
+    running, kube_client, control_plane, staging, record_is_lost
+):
+    shared = manifest("Namespace", f"{staging}-shared")
+    first, second = (Engine(a=[shared, secret(name)]) for name in ("first", "second"))
+    owner = await kube_client.create(gadget("a"))
+    async with running(first.controller()) as manager:
+        await settle(manager)
+    if record_is_lost:
+        await delete_record(kube_client)
+    other = ck.Controller(
+        Gadget, second.reconcile, finalizer=ck.Finalizer("tests.example.com/second", second.cleanup)
+    )
+    async with running(other, client=control_plane.client(namespace=staging)) as manager:
+        await settle(manager)
+        assert await stored(kube_client, secret("second"))
+        await kube_client.delete(Gadget, ck.Key.of(owner))
+        await settle(manager)
+    assert await stored(kube_client, secret("second")) is None
+    labels = (await stored(kube_client, shared))["metadata"]["labels"]
+    assert [label for label in labels if "controllerkit" in label] == [MARK]
+    assert await survivors(kube_client, first.outcomes["a"].objects[1:]) == ["first"]

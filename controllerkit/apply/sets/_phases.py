@@ -85,6 +85,13 @@ class Failures:
     def __bool__(self) -> bool:
         return bool(self._errors)
 
+    @property
+    def are_refusals(self) -> bool:
+        """Whether there are failures, and none of them may have been a write that went through."""
+        return bool(self._errors) and all(
+            isinstance(error, ApiError) and error.status < 500 for _, error in self._errors
+        )
+
     def add(self, what: object, error: Error) -> None:
         self._errors.append((str(what), error))
 

@@ -63,6 +63,8 @@ class Notes(NamedTuple):
     hub: bool = False
     # Whether it was rebuilt by a search that could not list every kind.
     partial: bool = False
+    # Whether the server has refused every object in `namespace`, which may then still be corrected.
+    unplaced: bool = False
 
 
 @dataclass
@@ -156,7 +158,7 @@ class Record:
     async def _store(self, shares: list[Entries]) -> None:
         parts, old_namespace = self._parts, self.notes.namespace
         notes = self.notes._replace(**self._noted)
-        if old_namespace and notes.namespace not in ("", old_namespace):
+        if old_namespace and notes.namespace not in ("", old_namespace) and not self.notes.unplaced:
             raise another_namespace(self._name, old_namespace, notes.namespace)  # We lost a race.
         notes = notes._replace(namespace=notes.namespace or old_namespace)
         while len(parts) > len(shares):
@@ -211,7 +213,7 @@ class Record:
             raise DecodeError(printable(f"{what} is damaged ({error}); {advice}")) from None
         entries = {each.reference.identity: each for each in listed}
         labelled = entry.labels.get(RECORD_LABEL) == self._name.id
-        flags = (data.get(flag) == "true" for flag in ("hub", "partial"))
+        flags = (data.get(flag) == "true" for flag in ("hub", "partial", "unplaced"))
         notes = Notes(data.get("namespace", ""), data.get("installation", ""), *flags)
         return _Part(entry.version, entries, data.get("continued") == "true", labelled, notes)
 

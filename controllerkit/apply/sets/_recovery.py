@@ -6,6 +6,7 @@ with the same ID that a second installation of the operator keeps.
 """
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from controllerkit._log import log
@@ -42,8 +43,9 @@ class Caller:
 
     memory: SetMemory = field(default_factory=SetMemory)
     search: Search = field(default_factory=Search)
-    # Where else its roles may let it write.
-    namespaces: Collection[str] = ()
+    # Where else its roles may let it write: the key's namespace, and the manager's.
+    namespace: str = ""
+    scope: Collection[str] = ()
     is_hub: bool = False
     # The operator's own namespace, if the record's comes from a fleet member's kubeconfig.
     installation: str = ""
@@ -102,30 +104,31 @@ class Recovery:
     async def meet(self, members: Members, namespace: str) -> None:
         """Before an apply writes, look among its kinds for objects that the record has lost."""
         self._namespaces = {namespace, *(each.reference.key.namespace for each in members.known)}
-        known = self.entries
-        new = [m for m in members.known if m.served and m.reference.identity not in known]
-        met = await self._access.members_like(new, self.name, not known) if new else []
-        listed, is_lost = {member.reference.identity for member in new}, False
-        for each in met:
-            name = self.name.by_id[each.set_id]
-            if each.reference.identity in listed:
-                is_lost |= await self._claim(each, name)
-            elif name in self._names and each.record_namespace in (None, self.record.namespace):
-                is_lost |= each.reference.identity not in known
+        new = [m for m in members.known if m.served and not self._knows(m.reference)]
+        met = await self._access.members_like(new, self.name, not self.entries) if new else []
+        listed = {member.reference.identity for member in new}
+        claimed = await self._claim([each for each in met if each.reference.identity in listed])
+        claimed += (
+            each
+            for each in met
+            if self.name.by_id[each.set_id] in self._names
+            and each.record_namespace in (None, self.record.namespace)
+        )
+        is_lost = not all(self._knows(each.reference) for each in claimed)
         if is_lost or (self.record.notes.partial and not self._caller.memory.searched):
             await self.search(exact=True)
 
     async def search(self, *, exact: bool) -> None:
         """Add to `found` what the cluster holds of this set."""
         caller, record = self._caller, self.record
-        namespaces = {record.namespace, self.namespace, *caller.namespaces, *self._namespaces}
+        namespaces = {record.namespace, self.namespace, caller.namespace, *caller.scope}
+        namespaces.update(self._namespaces)
         namespaces.update(each.reference.key.namespace for each in self.entries.values())
         found, self.unknown = await caller.search.find(
             self._client, self._names, namespaces - {""}, exact=exact
         )
-        homes = {each.record_namespace for each in found} - {None, record.namespace}
-        for home in homes if caller.installation else ():
-            assert home is not None
+        homes = {each.record_namespace or record.namespace for each in found} - {record.namespace}
+        for home in homes:
             await self._follow(home)
         known = {each.uid for each in self.entries.values()}
         found = [each for each in found if each.uid not in known]
@@ -141,7 +144,7 @@ class Recovery:
                 self._add(each for each in silent if each.uid not in theirs)
         if not self.entries and (elsewhere := homes - self._earlier_homes):
             event = "a set of this name has its record in another namespace, and is left alone"
-            log.info(event, set=self.name.id, record_namespaces=sorted(map(str, elsewhere)))
+            log.warning(event, set=self.name.id, record_namespaces=sorted(elsewhere))
         self.searched = caller.memory.searched = True
 
     async def finish(self) -> None:
@@ -150,32 +153,38 @@ class Recovery:
             await record.update((), record.entries.values())
         self._superseded.clear()
 
-    async def _claim(self, found: Found, name: SetName) -> bool:
-        """Decide whose a listed object is that has our label. Return whether to search for more."""
-        home = found.record_namespace
-        if home is None:
-            try:
-                home = (await self._recorded_elsewhere([found])).get(found.uid)
-            except Forbidden:
-                # Only the record's loss, or a twin that lists this very object, leads here.
-                self._add([found])
-        is_shared = group_kind(found.reference.gvk) in BORROWABLE
-        if home not in (None, self.record.namespace, *self._earlier_homes):
-            assert home is not None
-            if not await self._follow(home, name):
-                if is_shared:
-                    return False
-                try:
-                    is_kept = bool((await self._load(name, home)).entries)
-                except Forbidden:
-                    is_kept = True
-                if is_kept:
-                    raise kept_elsewhere(found.reference, self.name, home)
+    async def _claim(self, listed: list[Found]) -> list[Found]:
+        """Return those listed objects with our label that are this set's. Raise for a twin's."""
+        homes: dict[str, str] = {}
+        # If that cannot be told, it is enough that we list the very object.
+        with suppress(Forbidden):
+            homes = await self._recorded_elsewhere([f for f in listed if not f.record_namespace])
+        claimed = []
+        for each in listed:
+            name = self.name.by_id[each.set_id]
+            home = each.record_namespace or homes.get(each.uid, self.record.namespace)
+            if home not in (self.record.namespace, *self._earlier_homes):
+                if group_kind(each.reference.gvk) in BORROWABLE:
+                    # Twins may share this, so it does not show that the other set is this one.
+                    if not await self._follow(home, name):
+                        continue
+                elif not await self._was_home(home, name):
+                    raise kept_elsewhere(each.reference, self.name, home)
+            if name not in self._names:
+                self._names.add(name)
+                await self._supersede(name)
+            claimed.append(each)
+        return claimed
+
+    async def _was_home(self, home: str, name: SetName) -> bool:
+        """Whether the record in `home` is ours, or is gone, as with a deleted namespace."""
+        if await self._follow(home, name):
+            return True
+        with suppress(Forbidden):
+            if not (await self._load(name, home)).entries:
                 self._earlier_homes.add(home)
-        if name not in self._names:
-            self._names.add(name)
-            await self._supersede(name)
-        return found.reference.identity not in self.entries
+                return True
+        return False
 
     async def _follow(self, home: str, name: SetName | None = None) -> bool:
         """Use the record in `home` if we made it, when the member's kubeconfig led there."""
@@ -238,6 +247,9 @@ class Recovery:
                     recorded.add(entry.uid)
         seen.clear()
         seen.update(recorded)
+
+    def _knows(self, reference: Reference) -> bool:
+        return reference.identity in self.record.entries or reference.identity in self.found
 
     def _add(self, found: Iterable[Found]) -> None:
         self.found |= {f.reference.identity: Recorded(f.reference, f.uid) for f in found}

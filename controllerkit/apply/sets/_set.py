@@ -15,7 +15,7 @@ from controllerkit.apply.sets._marks import SetName
 from controllerkit.apply.sets._members import Members, members_of
 from controllerkit.apply.sets._phases import Failures
 from controllerkit.apply.sets._pruning import Pruner
-from controllerkit.apply.sets._record import Entries, Recorded, another_namespace
+from controllerkit.apply.sets._record import Entries, Record, Recorded, another_namespace
 from controllerkit.apply.sets._recovery import Caller, Recovery
 from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._sending import Sender
@@ -61,7 +61,8 @@ class ObjectSet:
         # A default that no object takes says nothing about the set.
         placed_in = home if namespace or members.take_default else ""
         check_namespace = partial(_check_namespace, name, placed_in, bool(namespace), members)
-        check_namespace(recovery.namespace, known)
+        if not record.notes.unplaced:
+            check_namespace(recovery.namespace, known)
         sender = Sender(
             client,
             access,
@@ -98,6 +99,7 @@ class ObjectSet:
                 staying.append(Recorded(member.reference, uid))
         if not dry_run:
             memory.uids.update(each.uid for each in staying)
+            record.note(unplaced=failures.are_refusals and _is_unplaced(placed_in, record, staying))
 
         pruner = Pruner(
             client, access, name, record.namespace, self.result, staying, dry_run=dry_run
@@ -204,6 +206,13 @@ def _check_namespace(
                 [(old, _)] = Counter(key.namespace for *_, key in suspects).most_common(1)
     if new and old not in ("", new):
         raise another_namespace(name, old, new)
+
+
+def _is_unplaced(namespace: str, record: Record, staying: list[Recorded]) -> bool:
+    """Whether the set has tried to put objects in this namespace, and has never succeeded."""
+    everything = (*record.entries.values(), *staying)
+    there = [each for each in everything if each.reference.key.namespace == namespace]
+    return bool(namespace and there) and not any(each.uid for each in there)
 
 
 def _checked(keyword: str, namespace: str) -> str:

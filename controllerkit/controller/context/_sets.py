@@ -86,7 +86,8 @@ class TrackedSet:
         caller = Caller(
             memory=shared.set_members.memory(record, key),
             search=shared.set_members.search,
-            namespaces=(view.namespace, *(scope or ())),
+            namespace=view.namespace,
+            scope=scope or (),
             is_hub=not in_member,
             installation=shared.manager.client.namespace if follows_kubeconfig else "",
             uid=None if own is None else own.uid,
