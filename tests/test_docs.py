@@ -73,7 +73,8 @@ def test_the_reference_has_exactly_the_public_names():
 
 def written_docstring(value):
     """Not `__doc__`, which a dataclass or a NamedTuple makes up from its fields."""
-    return ast.get_docstring(ast.parse(inspect.getsource(value)).body[0])
+    defined = value if callable(value) else type(value)
+    return ast.get_docstring(ast.parse(inspect.getsource(defined)).body[0])
 
 
 @dataclasses.dataclass

@@ -16,19 +16,24 @@ async def once(folder, namespace):
 
 
 async def managed(folder, namespace):
-    """The second apply has nothing to do."""
-    finished = asyncio.Event()
+    """The second run has nothing to do."""
+    finished, objects = asyncio.Event(), []
 
     async def reconcile(key, ctx):
         if finished.is_set():
-            return
-        probe.report("ready")
-        objects = ck.load_yaml(Path(folder))
-        await ctx.apply_set("all", objects, namespace, record_namespace=namespace)
+            return None
+        if is_first := not objects:
+            probe.report("ready")
+            objects.extend(ck.load_yaml(Path(folder)))
         started = time.monotonic()
-        result = await ctx.apply_set("all", objects, namespace, record_namespace=namespace)
+        result = await ctx.apply_set(
+            "all", objects, namespace, record_namespace=namespace, orphan=True
+        )
+        if is_first:
+            return ck.Requeue()
         probe.report("done", unchanged=len(result.unchanged), idle=time.monotonic() - started)
         finished.set()
+        return None
 
     options = ck.ListOptions(fields={"metadata.name": namespace})
     controller = ck.Controller("v1/Namespace", reconcile, options=options)

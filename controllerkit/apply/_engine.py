@@ -31,7 +31,6 @@ from controllerkit.apply._ownership import (
 from controllerkit.apply._recreate import check_recreation, revision
 from controllerkit.apply._takeover import claimed, own_fields, taken_over
 from controllerkit.apply._target import ATTEMPTS, Target, guard_of, state_of
-from controllerkit.apply._target import entry_of as entry_of
 from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.client import Client
 from controllerkit.errors import (

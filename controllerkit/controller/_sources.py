@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+from controllerkit._masking import masking_objects
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.controller._controller import Controller, has_default_name
@@ -264,7 +265,8 @@ class Sources:
         except (Exception, SystemExit) as error:
             # An extra run is harmless. If the object does not fit its class, that run reports it.
             if not isinstance(error, DecodeError):
-                self._schedule.log.failure("`when` failed", error, key=str(new.key))
+                with masking_objects(old.data if old else None, new.data):
+                    self._schedule.log.failure("`when` failed", error, key=str(new.key))
             return True
 
     def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
@@ -321,7 +323,8 @@ class Sources:
             return [as_key(key, entry.key.namespace if namespaced else "") for key in keys]
         except (Exception, SystemExit) as error:
             where = {"kind": cache.name, "object": str(entry.key)}
-            self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
+            with masking_objects(entry.data):
+                self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
             return ()
 
     def _report_decode_error(self, run: Run, error: BaseException) -> None:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw
 
 from controllerkit._log import log
+from controllerkit._masking import masking_objects
 from controllerkit._opaque import Opaque
 from controllerkit._text import describe
 from controllerkit.client import Members, Reduction, split_members
@@ -230,7 +231,8 @@ class EntryMaker:
             return _encode(obj)
         except Exception as error:
             key = Key(header.namespace, header.name)
-            log.warning("transform failed", key=str(key), error=describe(error))
+            with masking_objects(data):
+                log.warning("transform failed", key=str(key), error=describe(error))
             return data
 
     def _our_fields(self, managed: bytes, members: Members) -> _Managers:
