@@ -119,8 +119,7 @@ async def apply(
 
 async def fetch(client: Client, desired: Desired) -> Entry | None:
     """Read the object from the server, in the form that `apply` takes."""
-    data = await client.raw.get(desired.resource, desired.key)
-    return None if data is None else entry_of(data, client.raw.field_manager)
+    return (await Target(client, desired).read())[0]
 
 
 class _Apply:
