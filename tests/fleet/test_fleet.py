@@ -80,7 +80,8 @@ async def test_a_per_cluster_controller_works_in_each_cluster_and_not_on_the_hub
         events = await member.admin.list(
             "events.k8s.io/v1/Event", ck.ListOptions(report.metadata.namespace)
         )
-        assert [each["note"] for each in events] == [f"{name} strict"]
+        waited = f'ConfigMap "{kube_client.namespace}/rule" does not exist'
+        assert {each["note"] for each in events} == {waited, f"{name} strict"}
     assert await value_of(kube_client, "a-report") is None
 
 

@@ -89,7 +89,7 @@ async def test_errors_after_the_first_are_logged():
     [
         ({"sync_timeout": None}, "sync_timeout must be a positive number"),
         ({"drain_timeout": None}, "drain_timeout must be 0 or more"),
-        ({"name": None}, "a manager's name is"),
+        ({"name": ""}, "a manager's name is"),
         ({"client": "~/.kube/config"}, "client takes controllerkit.Client, not str"),
         ({"caches": ["pods"]}, "caches takes controllerkit.CacheOptions, not str"),
         ({"caches": ck.CacheOptions("pods")}, r"write caches=\[\.\.\.\]"),
