@@ -1,6 +1,6 @@
 """An asyncio framework for Kubernetes controllers."""
 
-from controllerkit.apply import Readiness, SetResult, apply_set, delete_set, readiness
+from controllerkit.apply import SetResult, apply_set, delete_set
 from controllerkit.client import ApiResource, Client, ExecResult, Page, WatchEvent
 from controllerkit.controller import (
     Context,
@@ -54,6 +54,7 @@ from controllerkit.objects import (
     ObjectMeta,
     OwnerReference,
     Quantity,
+    Readiness,
     Resource,
     Scale,
     Schema,
@@ -62,6 +63,7 @@ from controllerkit.objects import (
     field,
     from_dict,
     load_yaml,
+    readiness,
     set_condition,
     to_dict,
 )

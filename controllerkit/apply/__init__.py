@@ -6,7 +6,6 @@ from controllerkit.apply._engine import Applied, Check, Claim, Postponed, apply,
 from controllerkit.apply._fields import step_of
 from controllerkit.apply._memory import Memory
 from controllerkit.apply._ownership import CLAIM, other_controller, why_it_stays, wrote_child
-from controllerkit.apply._readiness import Readiness, readiness
 from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets import (
     RECORD_LABEL,
@@ -31,7 +30,6 @@ __all__ = [
     "Memory",
     "ObjectSet",
     "Postponed",
-    "Readiness",
     "Recreate",
     "SetName",
     "SetResult",
@@ -43,7 +41,6 @@ __all__ = [
     "fetch",
     "is_in_a_set",
     "other_controller",
-    "readiness",
     "step_of",
     "why_it_stays",
     "wrote_child",

@@ -60,11 +60,16 @@ async def test_copies_follow_their_source(replicator, spaces, tokens, kube_clien
         await settle(operator)
         assert await tokens() == {"shop": b"two", "blog": b"two"}
 
-        edit = {"stringData": {"token": "edited"}, "immutable": True}
-        await kube_client.patch(Secret, ck.Key(spaces["shop"], "registry"), edit)
+        copy = ck.Key(spaces["shop"], "registry")
+        await kube_client.patch(Secret, copy, {"stringData": {"token": "edited"}})
         await kube_client.delete(Secret, ck.Key(spaces["blog"], "registry"))
         await settle(operator)
         assert await tokens() == {"shop": b"two", "blog": b"two"}
+
+        await kube_client.patch(Secret, copy, {"immutable": True})
+        await kube_client.update(source(*spaces.values(), token=b"three"))
+        await settle(operator)
+        assert await tokens() == {"shop": b"three", "blog": b"three"}
 
     await kube_client.delete(Secret, "registry")  # While no operator runs.
     async with replicator(lease=None) as operator:

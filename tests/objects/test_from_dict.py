@@ -1,7 +1,7 @@
 from typing import Any
 
 import pytest
-from kubernetes_asyncio.client import V1NetworkPolicy, V1Pod, V1PodList
+from kubernetes_asyncio.client import V1NetworkPolicy, V1Pod
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import Pod

@@ -10,7 +10,6 @@ from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Postponed
 from controllerkit.apply._ownership import other_controller, wrote_child
-from controllerkit.apply._readiness import readiness
 from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets._access import Access, read
 from controllerkit.apply.sets._borrowing import (
@@ -43,7 +42,7 @@ from controllerkit.errors import (
     KindNotServed,
     NotFound,
 )
-from controllerkit.objects import GVK, Key
+from controllerkit.objects import GVK, Key, readiness
 from controllerkit.watch import Entry
 
 _SERVED_WITHIN = 30.0

@@ -291,7 +291,8 @@ class Context(RunScoped):
         """Make this key's named set equal to `objects`, as `controllerkit.apply_set` does.
 
         `namespace` defaults to the key's. The objects count as read, so drift wakes the key, and
-        nothing is sent if there is nothing to do.
+        nothing is sent if there is nothing to do. It raises unless the controller has a finalizer
+        or `orphan` is true, and if the run has applied this name before.
 
         The set's kinds are watched for as long as a set holds them, and only objects with a set's
         label are cached. The manager's `caches` do not apply to them. If it has `namespaces`, each

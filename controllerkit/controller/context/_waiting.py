@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from controllerkit._text import printable
-from controllerkit.apply import Readiness, readiness
 from controllerkit.errors import Error, NotReady, PermanentError
-from controllerkit.objects import GVK, Key, gvk_of, kind_of
+from controllerkit.objects import GVK, Key, Readiness, gvk_of, kind_of, readiness
 
 # What the API server accepts as the reason of a condition.
 _REASON = re.compile(r"[A-Za-z]([A-Za-z0-9_,:]{0,1022}[A-Za-z0-9_])?")

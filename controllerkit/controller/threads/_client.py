@@ -1,6 +1,7 @@
 """The client for plain functions: each method calls its namesake in `Client`, and blocks."""
 
 from collections.abc import Callable, Generator
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar, overload
 
@@ -91,9 +92,18 @@ class SyncClient(RunScoped):
         container: str | None = None,
         follow: bool = False,
         tail: int | None = None,
+        since: datetime | timedelta | float | None = None,
+        timestamps: bool = False,
     ) -> Generator[str, None, None]:
         return self._portal.iterate(
-            lambda: self._async.logs(pod, container=container, follow=follow, tail=tail)
+            lambda: self._async.logs(
+                pod,
+                container=container,
+                follow=follow,
+                tail=tail,
+                since=since,
+                timestamps=timestamps,
+            )
         )
 
 
