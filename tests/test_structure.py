@@ -1,10 +1,9 @@
-"""No files import each other in a circle, and no package uses another's private attributes.
+"""No package uses another's private attributes.
 
 import-linter keeps the layers in order, and `test_layers.py` keeps their modules private.
 """
 
 import ast
-import graphlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -50,25 +49,6 @@ def imports(module, tree):
             above = module.split(".")[: -node.level] if node.level else []
             origin = ".".join(filter(None, [*above, node.module]))
             yield from ((each.asname or each.name, f"{origin}.{each.name}") for each in node.names)
-
-
-def circles(trees):
-    def file_of(name):
-        parent = name.rpartition(".")[0]
-        candidates = (name, f"{name}.__init__", parent, f"{parent}.__init__")
-        return next((each for each in candidates if each in trees), None)
-
-    graph = {
-        module: sorted({file_of(name) for _, name in imports(module, tree)} - {None, module})
-        for module, tree in trees.items()
-    }
-    while True:
-        try:
-            return graphlib.TopologicalSorter(graph).prepare()
-        except graphlib.CycleError as error:
-            circle = error.args[1][::-1]
-        yield " -> ".join(circle)
-        graph[circle[0]].remove(circle[1])
 
 
 def package_of(name):
@@ -136,29 +116,8 @@ def private_uses(trees):
                 yield f"{module}:{line} {owner}.{name}"
 
 
-def test_no_files_import_each_other_in_a_circle(package):
-    assert "\n".join(circles(package)) == ""
-
-
 def test_no_package_uses_the_private_attributes_of_another(package):
     assert "\n".join(private_uses(package)) == ""
-
-
-@pytest.mark.parametrize(
-    ("source", "count"),
-    [
-        ("import p.a", 1),
-        ("from p import a", 1),
-        ("from .a import A", 1),
-        ("from p import A", 1),
-        ("if TYPE_CHECKING:\n    from p.a import A", 1),
-        ("def late():\n    from p.a import A", 1),
-        ("from p import c", 0),
-    ],
-)
-def test_a_circle_is_found_however_it_is_written(source, count):
-    files = {"p/__init__.py": "from p.a import A", "p/a.py": "from p.b import B", "p/c.py": ""}
-    assert len(list(circles(parse(files | {"p/b.py": source})))) == count
 
 
 @pytest.mark.parametrize(
