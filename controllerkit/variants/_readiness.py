@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from controllerkit.apply import readiness
+from controllerkit.objects import readiness
 from controllerkit.variants._marks import annotations_of
 
 Object = Mapping[str, Any]

@@ -55,7 +55,7 @@ async def cached(client, kind, name="a", **how):
 
 @VERBS
 @pytest.mark.parametrize("kind", [ConfigMap, Narrow, V1ConfigMap, MAPS])
-@pytest.mark.parametrize("how", [{}, {"metadata_only": True}, {"transform": hide}], ids=str)
+@pytest.mark.parametrize("how", [{}, {"metadata_only": True}, {"transform": hide}], ids=" ".join)
 async def test_only_the_label_changes(control_plane, kube_client, verb, kind, how):
     copies = [copy.deepcopy, replaced, ck.to_dict, lambda o: ck.from_dict(ConfigMap, ck.to_dict(o))]
     async with ck.Client(control_plane.kubeconfig) as other:
