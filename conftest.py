@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["pytester", "tests.support.leaks"]
+pytest_plugins = ["pytester", "tests.support.leaks", "tests.support.timings"]
 
 
 def pytest_configure(config):

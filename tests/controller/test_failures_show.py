@@ -8,7 +8,6 @@ import threading
 import pytest
 
 import controllerkit as ck
-from controllerkit.controller import _workers
 from controllerkit.testing import install, rehearse, settle
 from tests.support import eventually, virtual_time
 from tests.support.operators import Gadget, gadget, quiet
@@ -112,8 +111,8 @@ async def test_runs_that_never_return_time_out_after_ten_minutes():
     assert len(ended) == 5 and all(moment == pytest.approx(600) for moment in ended.values())
 
 
-async def test_threads_that_never_return_do_not_hold_up_other_keys(monkeypatch):
-    monkeypatch.setattr(_workers, "CANCEL_GRACE_SECONDS", 0.05)
+async def test_threads_that_never_return_do_not_hold_up_other_keys(timings):
+    timings(cancel_grace=0.05)
     go, ran = threading.Event(), []
 
     def reconcile(key):

@@ -5,7 +5,6 @@ import math
 import pytest
 
 import controllerkit as ck
-from controllerkit.controller.context import _pruning
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.testing import settle
 from tests.apply.support import edit, owners, service, stored, workload
@@ -341,10 +340,10 @@ async def test_a_change_of_api_version_is_sent_so_that_the_old_one_can_go(
 
 @pytest.mark.parametrize("call", ["apply", "create_if_missing"])
 async def test_the_child_of_a_deleted_namesake_is_replaced_only_if_prune_could_delete_it(
-    own_control_plane, monkeypatch, call
+    own_control_plane, timings, call
 ):
     """This control plane has no garbage collector."""
-    monkeypatch.setattr(_pruning, "_COLLECTOR_PATIENCE", 0.2)
+    timings(collector_patience=0.2)
 
     async def reconcile(key, ctx):
         if (obj := await ctx.get(Gadget, key)) is not None:

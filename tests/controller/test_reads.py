@@ -5,7 +5,6 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller import _outcomes, _sources
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.testing import install
 from controllerkit.watch import Cache, Entry
@@ -152,8 +151,8 @@ async def test_object_that_loses_the_selected_label_is_not_created_again_in_a_lo
     assert len(proxy.sent(verb="create", resource="configmaps")) == 1
 
 
-async def test_read_that_no_watch_covers_goes_to_the_server_and_is_repeated(running, monkeypatch):
-    monkeypatch.setattr(_outcomes, "UNWATCHED_SECONDS", 0.05)
+async def test_read_that_no_watch_covers_goes_to_the_server_and_is_repeated(running, timings):
+    timings(unwatched=0.05)
     seen = []
 
     async def reconcile(key, ctx):
@@ -285,9 +284,8 @@ async def test_given_up_key_whose_read_no_watch_covers_runs_again(kube_client, r
 
 
 @pytest.mark.parametrize("working", [True, False])
-async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, working):
-    monkeypatch.setattr(_sources, "_QUEUED_DELETES", 3)
-    monkeypatch.setattr(_outcomes, "REMEMBERED_ABSENT", 3)
+async def test_deleted_keys_do_not_pile_up(kube_client, running, timings, working):
+    timings(queued_deletes=3, remembered_absent=3)
     controller = reading(lambda key, ctx: ctx.get(MAP, "settings"), Runs())
 
     async def churn(manager):
@@ -305,8 +303,8 @@ async def test_deleted_keys_do_not_pile_up(kube_client, running, monkeypatch, wo
     assert sizes[0] < 6
 
 
-async def test_names_that_never_exist_do_not_pile_up_as_readers(kube_client, running, monkeypatch):
-    monkeypatch.setattr(_outcomes, "REMEMBERED_ABSENT", 5)
+async def test_names_that_never_exist_do_not_pile_up_as_readers(kube_client, running, timings):
+    timings(remembered_absent=5)
     runs = Runs()
     to_nowhere = ck.Watch(
         "v1/Secret", lambda s: [f"{s['metadata']['name']}-{n}" for n in range(40)]

@@ -8,7 +8,6 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller import _workers
 from controllerkit.queue import ExponentialBackoff
 from tests.support import eventually, virtual_time
 
@@ -92,8 +91,8 @@ async def test_timeout_cancels_a_reconcile_that_never_returns():
     assert (gaps(starts), cleaned) == ([12], ["a", "a"])
 
 
-async def test_reconcile_that_never_returns_is_reported_with_where_it_waits(monkeypatch):
-    monkeypatch.setattr(_workers, "STUCK_SECONDS", 0.02)
+async def test_reconcile_that_never_returns_is_reported_with_where_it_waits(timings):
+    timings(stuck=0.02)
 
     async def waits_for_ever(key):
         await asyncio.Event().wait()

@@ -6,7 +6,6 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.admission import Mutator
-from controllerkit.controller.context import _children
 from controllerkit.testing import settle
 from tests.support import eventually
 from tests.support.operators import config_map, quiet
@@ -21,9 +20,9 @@ def secret(version):
 
 @pytest.mark.parametrize("same_owner", [True, False])
 async def test_initial_values_pass_only_to_a_child_of_the_same_owner(
-    kube_client, running, monkeypatch, same_owner
+    kube_client, running, timings, same_owner
 ):
-    monkeypatch.setattr(_children, "_RECREATE_PATIENCE", 0.05)
+    timings(recreate_patience=0.05)
 
     async def reconcile(key, ctx):
         if owner := await ctx.get(SECRET, key):

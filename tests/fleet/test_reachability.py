@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.cluster import _reachability
 from controllerkit.cluster._reachability import Reachability
 from tests.support import eventually
 
@@ -45,11 +44,8 @@ async def test_a_call_that_fails_just_as_a_probe_ends_is_still_followed_by_a_cha
     await eventually(lambda: server.changes == 2)
 
 
-async def test_a_cluster_that_falls_silent_after_a_good_probe_fails_the_slow_call(
-    server, monkeypatch
-):
-    monkeypatch.setattr(_reachability, "SLOW_SECONDS", 0.01)
-    monkeypatch.setattr(_reachability, "SILENT_SECONDS", 0.05)
+async def test_a_cluster_that_falls_silent_after_a_good_probe_fails_the_slow_call(server, timings):
+    timings(cluster_slow=0.01, cluster_silent=0.05)
     call = asyncio.create_task(server.reachability.guard(asyncio.Event().wait()))
     await eventually(lambda: server.pings >= 2)
     server.silent = True
@@ -80,8 +76,8 @@ async def test_other_errors_of_a_call_pass_unchanged(server):
         await server.reachability.guard(call())
 
 
-async def test_a_wait_outlasts_an_outage_of_its_cluster(server, monkeypatch):
-    monkeypatch.setattr(_reachability, "SILENT_SECONDS", 0.05)
+async def test_a_wait_outlasts_an_outage_of_its_cluster(server, timings):
+    timings(cluster_silent=0.05)
     arrived = asyncio.Event()
     wait = asyncio.create_task(server.reachability.unless_closed(arrived.wait()))
     server.silent = True
