@@ -23,12 +23,18 @@ from controllerkit.manager._manager import Manager, snapshot_of
 _YOUNG_OBJECTS = 20_000
 
 
-def run(target: AbstractAsyncContextManager[Manager]) -> None:
+def run(
+    target: AbstractAsyncContextManager[Manager],
+    *,
+    loop_factory: Callable[[], asyncio.AbstractEventLoop] | None = None,
+) -> None:
     """Run a manager, or a context manager that yields one, until SIGTERM or Ctrl-C.
 
     The first signal drains it, and this returns. A second one ends the process at once. If the
     manager fails, the cause is logged and the process exits with code 1. It is for the main
     thread of a program of its own; anywhere else, use `async with manager`.
+
+    `loop_factory` makes the event loop, as for `asyncio.Runner`: `uvloop.new_event_loop`, say.
     """
     from controllerkit.manager.observability._logging import configure_logging
 
@@ -43,7 +49,7 @@ def run(target: AbstractAsyncContextManager[Manager]) -> None:
     except Error as error:
         sys.exit(str(error))
     gc.freeze()
-    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+    with asyncio.Runner(loop_factory=loop_factory) as runner:
         succeeded = runner.run(_main(target))
     if not succeeded:
         sys.exit(1)
@@ -64,15 +70,6 @@ def _check_caller() -> None:
             "ck.run handles signals, which only the main thread can; in another thread, give "
             "asyncio.run a function that does `async with manager: await manager.wait()`"
         )
-
-
-def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
-    try:
-        import uvloop
-    except ImportError:
-        return None
-    factory: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
-    return factory
 
 
 async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
