@@ -4,14 +4,12 @@ import asyncio
 import threading
 from datetime import UTC, datetime
 
-import jsonpatch
 import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.apps.v1 import Deployment
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
 from controllerkit.testing import install, rehearse
-from controllerkit.testing._rehearsal._merge import json_patched
 from examples.webapp.main import WebApp, WebAppSpec, manager
 from tests.support.operators import new_kinds, thing
 
@@ -298,21 +296,35 @@ async def test_a_set_with_a_crd_is_applied_in_order_and_pruned_in_the_next_call(
     assert (run.error, [each["kind"] for each in run.deleted]) == (None, ["Secret"])
 
 
+async def test_a_json_patch_is_applied_step_by_step():
+    steps = [
+        {"op": "add", "path": "/data", "value": {"a/b": "1"}},
+        {"op": "test", "path": "/data/a~1b", "value": "1"},
+        {"op": "move", "from": "/data/a~1b", "path": "/data/c"},
+    ]
+
+    async def patch(ctx):
+        assert (await ctx.client.patch(ConfigMap, "a", steps, "json")).data == {"c": "1"}
+
+    assert (await doing(patch)).error is None
+
+
 @pytest.mark.parametrize(
-    "steps",
+    "step",
     [
-        [{"op": "add", "path": "/a/-", "value": 3}, {"op": "add", "path": "/a/0", "value": 0}],
-        [{"op": "test", "path": "/b/c~1d", "value": 1}, {"op": "remove", "path": "/b/c~1d"}],
-        [{"op": "replace", "path": "/a/1", "value": {}}],
-        [
-            {"op": "move", "from": "/a/0", "path": "/b/x"},
-            {"op": "copy", "from": "/b", "path": "/c"},
-        ],
+        {"op": "test", "path": "/kind", "value": "Pod"},
+        {"op": "add", "path": "/x/y", "value": 1},
+        {"op": "add", "path": "/kind/y", "value": 1},
+        {"op": "add", "path": "no-slash", "value": 1},
+        {"op": "replace", "path": "", "value": []},
+        {"op": "copy", "path": "/x"},
+        {"op": "swap", "path": "/kind"},
+        {"path": "/kind"},
     ],
 )
-def test_json_patches_agree_with_the_jsonpatch_package(steps):
-    obj = {"a": [1, 2], "b": {"c/d": 1}}
-    assert json_patched(obj, steps) == jsonpatch.apply_patch(obj, steps)
+async def test_a_json_patch_that_does_not_fit_is_invalid(step):
+    run = await doing(lambda ctx: ctx.client.patch("cm", "a", [step], "json"), raises=ck.Invalid)
+    assert "cannot be patched" in str(run.error)
 
 
 async def test_stale_and_impossible_writes_fail_as_on_a_server():

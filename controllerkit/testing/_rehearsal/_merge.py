@@ -3,7 +3,6 @@
 No function changes its arguments, and results may share parts with them.
 """
 
-import copy
 from typing import Any
 
 import msgspec
@@ -34,41 +33,6 @@ def needs_schema(patch: Any) -> bool:
     if isinstance(patch, dict):
         return any(name.startswith("$") or needs_schema(inner) for name, inner in patch.items())
     return isinstance(patch, list)
-
-
-def json_patched(obj: Json, steps: list[Json]) -> Json:
-    """Raises `LookupError`, `TypeError` or `ValueError` for a step that does not fit."""
-    root = {"": copy.deepcopy(obj)}
-
-    def locate(pointer: str) -> tuple[Any, Any]:
-        parent: Any = None
-        name: Any = None
-        for word in pointer.split("/"):
-            parent = root if parent is None else parent[name]
-            name = word.replace("~1", "/").replace("~0", "~")
-            if isinstance(parent, list):
-                name = len(parent) if name == "-" else int(name)
-        return parent, name
-
-    for step in steps:
-        operation, value = step["op"], step.get("value")
-        if operation in ("move", "copy"):
-            parent, name = locate(step["from"])
-            value = parent.pop(name) if operation == "move" else copy.deepcopy(parent[name])
-        parent, name = locate(step["path"])
-        if operation == "test":
-            if parent[name] != value:
-                raise ValueError(f"the test of {step['path']} failed")
-        elif operation in ("remove", "replace"):
-            del parent[name]
-        elif operation not in ("add", "move", "copy"):
-            raise ValueError(f"there is no operation {operation!r}")
-        if operation not in ("test", "remove"):
-            if isinstance(parent, list):
-                parent.insert(name, value)
-            else:
-                parent[name] = value
-    return root[""]
 
 
 def fields_of(body: Json) -> Json:

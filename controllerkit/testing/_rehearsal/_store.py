@@ -13,6 +13,9 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
+import jsonpatch
+from jsonpointer import JsonPointerException
+
 from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError
 from controllerkit.objects import GVK, Key, ListOptions
@@ -21,7 +24,6 @@ from controllerkit.testing._rehearsal._merge import (
     Json,
     applied,
     fields_of,
-    json_patched,
     merge_patched,
 )
 from controllerkit.testing._rehearsal._owners import (
@@ -201,8 +203,9 @@ def _edited(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
 def _merged(resource: ApiResource, key: Key, old: Json, change: Change, owned: Json) -> Json:
     if change.how == "json":
         try:
-            return {"metadata": {}} | json_patched(old, change.body)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            patched: Json = jsonpatch.JsonPatch(change.body).apply(old)
+            return {"metadata": {}} | patched
+        except (jsonpatch.JsonPatchException, JsonPointerException, TypeError) as error:
             raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
     body = _without_string_data(resource, change.body)
     if change.how == "update":
