@@ -67,11 +67,8 @@ async def _from_cluster(
 @click.command("types")
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("-o", "--output", metavar="FILE", help="Write here, not to standard output.")
-@click.option(
-    "--shared",
-    is_flag=True,
-    help="Short names, one class for equal schemas, and built-in classes where they fit.",
-)
+# It named what is now the only form, and stands in users' Makefiles.
+@click.option("--shared", is_flag=True, hidden=True, expose_value=False)
 @click.option(
     "--version",
     "versions",
@@ -99,7 +96,6 @@ async def _from_cluster(
 def command(
     files: tuple[str, ...],
     output: str | None,
-    shared: bool,
     versions: tuple[str, ...],
     kinds: tuple[str, ...],
     groups: tuple[str, ...],
@@ -114,9 +110,9 @@ def command(
 
     \b
     Examples:
-      controllerkit types --shared crds/ -o widgets.py
-      controllerkit types --shared install.yaml --kind Workflow -o workflows.py
-      controllerkit types --shared --group cert-manager.io -o certificates.py
+      controllerkit types crds/ -o widgets.py
+      controllerkit types install.yaml --kind Workflow -o workflows.py
+      controllerkit types --group cert-manager.io -o certificates.py
     """
     import asyncio
 
@@ -128,8 +124,8 @@ def command(
         raise click.UsageError("--kubeconfig and --context choose a cluster, so give no files")
     if versions and not files:
         raise click.UsageError("--version goes with files; for a cluster use --group GROUP/VERSION")
-    if built_in and (output or all_optional or shared):
-        raise click.UsageError("--built-in takes none of --output, --all-optional and --shared")
+    if built_in and (output or all_optional):
+        raise click.UsageError("--built-in takes neither --output nor --all-optional")
 
     if files:
         source = _from_files(files, versions, groups, kinds)
@@ -139,12 +135,9 @@ def command(
         package = codegen.built_in_package(source)
         codegen.write_generated({Path(built_in, name): text for name, text in package.items()})
         return
-    notes = dict.fromkeys(source.notes)
-    if shared:
-        earlier = "" if output in (None, "-") else codegen.earlier_text(Path(str(output)))
-        source = codegen.shared(source, earlier)
-    text = codegen.module_source(source, all_optional=all_optional)
-    for note in notes:
+    earlier = "" if output in (None, "-") else codegen.earlier_text(Path(str(output)))
+    text = codegen.module_source(source, earlier, all_optional=all_optional)
+    for note in dict.fromkeys([*source.notes, *codegen.lost_names(earlier, text)]):
         click.echo(f"Note: {printable(note)}", err=True)
     if output in (None, "-"):
         # Bytes, since Python reads source as UTF-8 whatever the terminal's encoding is.

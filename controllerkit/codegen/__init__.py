@@ -7,9 +7,8 @@ from controllerkit.codegen._built_in import built_in_package
 from controllerkit.codegen._classes import module_source
 from controllerkit.codegen._cluster import read_built_in, read_cluster
 from controllerkit.codegen._files import read_crds
-from controllerkit.codegen._output import earlier_text, write_generated
+from controllerkit.codegen._output import earlier_text, lost_names, write_generated
 from controllerkit.codegen._selection import Selection
-from controllerkit.codegen._sharing import shared
 from controllerkit.codegen._source import Source
 
 __all__ = [
@@ -17,10 +16,10 @@ __all__ = [
     "Source",
     "built_in_package",
     "earlier_text",
+    "lost_names",
     "module_source",
     "read_built_in",
     "read_cluster",
     "read_crds",
-    "shared",
     "write_generated",
 ]

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.codegen._sharing import shared
 from controllerkit.codegen._source import KindSource, Node, SharedName, Source, checked, is_built_in
 from controllerkit.codegen._spelling import (
     HEADER,
@@ -22,7 +23,6 @@ from controllerkit.codegen._spelling import (
     default_wire_name,
     docstring,
     literal,
-    pascal_case,
     place_comment,
     snake_case,
     unique,
@@ -61,14 +61,14 @@ _EMBEDDED_FIELDS = {
 
 @dataclasses.dataclass
 class _Place:
-    """A schema's path, for errors, and the name that it gets if it becomes a class."""
+    """A schema's path, for errors, and the name of the class that it is in."""
 
     path: str
     class_name: str
     built_in: bool
 
-    def child(self, step: str, suffix: str = "") -> "_Place":
-        return _Place(self.path + step, self.class_name + suffix, self.built_in)
+    def child(self, step: str) -> "_Place":
+        return _Place(self.path + step, self.class_name, self.built_in)
 
 
 class ModuleWriter:
@@ -131,19 +131,21 @@ class ModuleWriter:
         self._modules.add(cls.__module__)
         return f"{_alias(cls.__module__)}.{cls.__name__}"
 
-    def _shared_reference(self, definition: str, shared: SharedName) -> str:
-        target = self._reference(shared.same_as, definition) if shared.same_as else None
+    def _shared_reference(self, definition: str, named: SharedName) -> str:
+        target = self._reference(named.same_as, definition) if named.same_as else None
         if target in self._unfinished:  # An alias cannot stand before its class.
             return str(target)
-        self._types[definition] = self._claim(shared.name)
+        self._types[definition] = self._claim(named.name)
         if target is None:
-            place = _Place(".".join(shared.path), shared.name, built_in=False)
+            root, *steps = named.path  # A kind's definition names its file.
+            root = next((key for key, name in self._kind_names.items() if name == root), root)
+            place = _Place(".".join([root, *steps]), named.name, built_in=False)
             node = checked(self._definitions[definition], Node, place.path)
-            self._write_class(node, place, None, shared.base)
+            self._write_class(node, place, None, named.base)
         else:
-            self._classes.append(f"{shared.name} = {target}")
-        self._classes[-1] = f"{place_comment(shared.name, shared.path)}\n{self._classes[-1]}"
-        return shared.name
+            self._classes.append(f"{named.name} = {target}")
+        self._classes[-1] = f"{place_comment(named.name, named.path)}\n{self._classes[-1]}"
+        return named.name
 
     def _reference(self, definition: str, user: str) -> str:
         if definition in _PROVIDED:
@@ -197,10 +199,6 @@ class ModuleWriter:
         if node.type not in ("object", "", None):
             known = ", ".join([*_SCALARS, "array", "object"])
             raise DecodeError(f"{place.path}: the type {node.type!r} is not one of {known}")
-        if node.is_struct:
-            name = self._claim(place.class_name)
-            self._write_class(node, _Place(place.path, name, place.built_in), None)
-            return name
         if node.type or node.additional_properties:
             return f"dict[str, {self._element(node.element, place)}]"
         return self._word("Any")
@@ -237,7 +235,7 @@ class ModuleWriter:
         body = [] if place.built_in else docstring(node.description)
         body += [""] if body and properties else []
         for wire in sorted(properties):
-            at = place.child(f".{wire}", pascal_case(wire) or "Field")
+            at = place.child(f".{wire}")
             member = checked(properties[wire], Node, at.path)
             if place.built_in:
                 # A partial object for an apply needs only the keys of its lists' items.
@@ -359,6 +357,10 @@ def _resource_head(kind: KindSource, node: Node, place: _Place) -> str:
     return f"class {place.class_name}(\n" + "".join(f"    {part},\n" for part in parts) + "):"
 
 
-def module_source(source: Source, *, all_optional: bool = False) -> str:
-    """One self-contained module with a class for each kind. Raises `DecodeError`."""
-    return ModuleWriter(source, source.kinds, all_optional=all_optional).source()
+def module_source(source: Source, earlier: str = "", *, all_optional: bool = False) -> str:
+    """One module with a class for each kind. Raises `DecodeError`.
+
+    `earlier` is the module to be replaced, whose names keep their places.
+    """
+    named = shared(source, earlier)
+    return ModuleWriter(named, named.kinds, all_optional=all_optional).source()

@@ -1,11 +1,14 @@
 """Writes generated files whole or not at all, and never over a file that someone wrote."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from controllerkit.codegen._spelling import MARK
 from controllerkit.errors import ConfigError
+
+_DEFINED = re.compile(r"^(?:class |    class )?([A-Z]\w*)(?:\(| = )", re.MULTILINE)
 
 
 def earlier_text(path: Path) -> str:
@@ -14,6 +17,18 @@ def earlier_text(path: Path) -> str:
         return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def lost_names(earlier: str, text: str) -> list[str]:
+    """A note, if the module `earlier` has classes that a program can no longer import."""
+    lost = sorted(set(_DEFINED.findall(earlier)) - set(_DEFINED.findall(text)))
+    if not lost or MARK not in earlier:
+        return []
+    more = f" and {len(lost) - 5:,} more" if lost[5:] else ""
+    return [
+        f"The module no longer has {', '.join(lost[:5])}{more}. If a field still exists, "
+        "its annotation names the class to use."
+    ]
 
 
 def write_generated(files: Mapping[Path, str]) -> None:

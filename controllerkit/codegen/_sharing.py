@@ -1,4 +1,4 @@
-"""`types --shared`: equal schemas become one class, which is named after its property.
+"""Names the classes. Equal schemas become one class, which is named after its property.
 
 Each property that holds an object gets a name for that object's class. Where equal schemas have
 several names, the shortest is the class and the others are aliases, so no name depends on which

@@ -43,7 +43,7 @@ class KindSource:
 
 
 class SharedName(NamedTuple):
-    """A name in a `--shared` module, with the path that it stands for: a kind, then properties.
+    """A name in a generated module, with the path that it stands for: a kind, then properties.
 
     It is an alias of the definition `same_as`, or else a class, which may extend a built-in `base`.
     """

@@ -10,13 +10,13 @@ from click.testing import CliRunner
 import controllerkit.kinds
 import controllerkit.objects as ck
 from controllerkit.cli import main
-from controllerkit.codegen import module_source, read_crds
 from controllerkit.errors import Invalid
 from controllerkit.kinds import lookup
 from controllerkit.kinds.apiextensions.v1 import CustomResourceDefinition
 from controllerkit.kinds.apps.v1 import Deployment, DeploymentSpec
 from controllerkit.kinds.core.v1 import Container, PodTemplateSpec
 from controllerkit.testing import ControlPlane, install
+from tests.codegen.test_files import generated
 from tests.support import eventually
 
 KINDS = Path(controllerkit.kinds.__file__).parent
@@ -117,8 +117,8 @@ def test_star_import_of_a_group_gives_only_its_classes():
     assert all(each.__module__ == Deployment.__module__ for each in names.values())
 
 
-async def test_shared_form_of_a_clusters_kinds_uses_built_in_classes(control_plane, load):
-    module = load((await types(control_plane, "--shared", "--kind=deploy", "--kind=crd")).stdout)
+async def test_a_clusters_kinds_use_built_in_classes(control_plane, load):
+    module = load((await types(control_plane, "--kind=deploy", "--kind=crd")).stdout)
     copy = ck.decoder(module.Deployment)(ck.encode(deployment()))
     assert isinstance(copy.spec.template.spec.containers[0], Container)
     # A Pod of Kubernetes 1.30 has a `ClaimSource`, which the built-in classes could not read.
@@ -157,7 +157,7 @@ def test_lookup_takes_what_kubectl_takes(name, expected):
 async def test_crd_survives_the_way_to_classes_and_the_cluster_and_back(
     control_plane, kube_client, load
 ):
-    from_file = load(module_source(read_crds({"widget": WIDGET.read_bytes()})))
+    from_file = load(generated(WIDGET.read_bytes()))
     await install(kube_client, from_file.Widget)
     by_group = await types(control_plane, "--group=types.example.com")
     assert by_group.stdout == (await types(control_plane, "--kind=wdg")).stdout
@@ -175,9 +175,8 @@ async def test_crd_survives_the_way_to_classes_and_the_cluster_and_back(
         await kube_client.create(widget, dry_run=True)
 
 
-async def test_built_in_kind_from_a_cluster_is_self_contained(control_plane, load):
+async def test_built_in_kind_can_be_chosen_by_its_plural(control_plane, load):
     source = (await types(control_plane, "--kind=statefulsets")).stdout
-    assert "controllerkit.kinds" not in source
     assert ck.decoder(load(source).StatefulSet)(b'{"spec": {"replicas": 2}}').spec.replicas == 2
 
 

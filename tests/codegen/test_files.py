@@ -87,7 +87,6 @@ def test_crd_without_the_chosen_version_gets_its_storage_version_and_a_note(load
 OLD, NEW = "types.example.com/v1beta1", "types.example.com/v1"
 
 
-@pytest.mark.parametrize("form", [[], ["--shared"]])
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -100,8 +99,8 @@ OLD, NEW = "types.example.com/v1beta1", "types.example.com/v1"
         ("--kind=wdg --version=v1beta1 --version=v1", {"WidgetV1beta1": OLD, "Widget": NEW}),
     ],
 )
-def test_kinds_and_versions_can_be_chosen_from_a_bundle(load, form, arguments, expected):
-    assert kinds_in(load(generated(BUNDLE, *form, *arguments.split()))) == expected
+def test_kinds_and_versions_can_be_chosen_from_a_bundle(load, arguments, expected):
+    assert kinds_in(load(generated(BUNDLE, *arguments.split()))) == expected
 
 
 def test_choice_that_the_bundle_lacks_is_named():
@@ -181,15 +180,14 @@ def test_numbers_in_a_schema_are_read_as_by_kubectl(load):
     assert (a["minimum"], a["maximum"], a["default"], b["default"]) == (1e-5, 1e6, 1e-5, "12:30")
 
 
-@pytest.mark.parametrize("form", [[], ["--shared"]])
-def test_any_property_name_survives_a_round_trip(load, form):
+def test_any_property_name_survives_a_round_trip(load):
     names = [
         *("class", "None", "list", "str", "ck", "datetime", "Any", "self", "mro", "__init__"),
         *("_", "1st", "a-b", "a_b", "aB", "AB", "a.b", "é", "e", "ﬁ", "fi", "k8sIO", "a b"),
         *("api_version", "Kind", "x = __import__('os')", "ipv4IPs", "sha256sum", "x509", "A1B"),
     ]
     nested = {"type": "object", "properties": {"n": {"type": "array", "items": {"type": "string"}}}}
-    cls = load(generated(crd_with(dict.fromkeys(names, nested)), *form)).Thing
+    cls = load(generated(crd_with(dict.fromkeys(names, nested)))).Thing
     values = {name: {"n": [name]} for name in names}
     assert ck.to_dict(ck.decoder(cls)(ck.encode(values))).items() >= values.items()
 
@@ -268,6 +266,18 @@ def test_output_replaces_only_a_generated_file(tmp_path):
     output.write_text("mine = 1\n")
     assert "was not generated" in run(WIDGET, "-o", output).stderr
     assert output.read_text() == "mine = 1\n"
+
+
+def test_a_module_of_release_0_2_still_works_and_regenerating_it_names_what_goes(load, tmp_path):
+    earlier = WIDGET.with_name("widget-0.2.0.txt").read_text(encoding="utf-8")
+    module, spec = load(earlier), {"class": "small", "size": "1Ki", "peerIPs": [{"ip": "::1"}]}
+    widget = ck.decoder(module.Widget)(ck.encode({"spec": spec}))
+    assert widget.spec.peer_ips == [module.WidgetSpecPeerIPs(ip="::1")]
+    assert ck.to_dict(widget)["spec"] == spec
+    (output := tmp_path / "widgets.py").write_text(earlier, encoding="utf-8")
+    assert "no longer has WidgetSpecPeerIPs" in run(WIDGET, "-o", output).stderr
+    assert run(WIDGET, "--shared", "-o", output).stderr == ""
+    assert output.read_text(encoding="utf-8") == generated(TEXT)
 
 
 def test_missing_file_and_wrong_usage_are_named(tmp_path):

@@ -10,7 +10,7 @@ import controllerkit.objects as ck
 from controllerkit.kinds.apps.v1 import Deployment, DeploymentSpec
 from controllerkit.kinds.core import v1 as core
 from controllerkit.testing import install
-from tests.codegen.test_files import TEXT, crd_with, generated, run
+from tests.codegen.test_files import crd_with, generated, run
 
 STRING = {"type": "string"}
 
@@ -24,7 +24,7 @@ def array(items):
 
 
 def shared(**spec):
-    return generated(crd_with({"spec": struct(**spec)}), "--shared")
+    return generated(crd_with({"spec": struct(**spec)}))
 
 
 def schema_of(annotation):
@@ -42,10 +42,6 @@ def newer_template():
     pod["containers"]["items"]["properties"]["futureField"] = STRING
     del pod["hostUsers"]
     return template
-
-
-def test_shared_form_keeps_the_schema(load):
-    assert ck.crd(load(generated(TEXT, "--shared")).Widget) == ck.crd(load(generated(TEXT)).Widget)
 
 
 def test_equal_schemas_are_one_class_with_a_name_for_each_place(load):
@@ -81,16 +77,14 @@ def test_names_are_short_at_any_depth_and_distinct_where_schemas_differ(load):
 def test_order_of_files_and_properties_makes_no_difference():
     first = crd_with({"spec": struct(a=struct(x=STRING), b=struct(x=STRING))})
     second = crd_with({"spec": struct(b=struct(y=STRING), a=struct(x=STRING))}, "Other")
-    assert generated(f"{first}\n---\n{second}", "--shared") == generated(
-        f"{second}\n---\n{first}", "--shared"
-    )
+    assert generated(f"{first}\n---\n{second}") == generated(f"{second}\n---\n{first}")
 
 
 def test_regenerating_keeps_each_name_with_its_place(load, tmp_path):
     output = tmp_path / "things.py"
 
     def regenerate(**spec):
-        result = run("-", "--shared", "-o", output, input=crd_with({"spec": struct(**spec)}))
+        result = run("-", "-o", output, input=crd_with({"spec": struct(**spec)}))
         assert result.exit_code == 0, result.output
         return output.read_text()
 
@@ -161,7 +155,7 @@ async def test_template_of_a_newer_release_goes_into_a_deployment_whole(kube_cli
     definition["metadata"] = {"name": "things.a.example"}
     definition["spec"]["versions"][0]["storage"] = True
     await install(kube_client, definition)
-    module = load(generated(json.dumps(definition), "--shared"))
+    module = load(generated(json.dumps(definition)))
     labels = {"app": "a"}
     template = core.PodTemplateSpec(
         metadata=ck.ObjectMeta(labels=labels),

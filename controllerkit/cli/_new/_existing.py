@@ -41,7 +41,7 @@ class ExistingKind:
         self.gvk, self.plural, self.namespaced = found.gvk, found.plural, found.namespaced
         self.notes = list(source.notes)
         schema = source.definitions[found.definition]
-        self.classes = codegen.module_source(codegen.shared(source, ""))
+        self.classes = codegen.module_source(source)
         if f"\nclass {self.gvk.kind}(" not in self.classes:
             raise ConfigError(f"{self.gvk.kind} cannot be the name of a Python class")
 
