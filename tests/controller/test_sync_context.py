@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import anyio.from_thread
 import pytest
 from kubernetes_asyncio.client import CoreV1Api
 
@@ -155,15 +156,21 @@ async def test_no_controller_waits_for_the_threads_of_another():
     await eventually(lambda: not any("controllerkit" in t.name for t in threading.enumerate()))
 
 
-async def test_a_function_without_a_context_can_still_come_back_through_anyio():
-    seen = []
-    jobs = ck.Reconciler(
-        "jobs", lambda key: seen.append(anyio.from_thread.run(asyncio.sleep, 0, key))
-    )
-    async with ck.Manager(jobs) as manager:
-        jobs.enqueue("a")
-        await settle(manager)
-    assert seen == ["a"]
+def test_a_thread_that_hangs_does_not_keep_the_process_from_ending():
+    script = """
+import asyncio, threading, controllerkit as ck
+begun = threading.Event()
+def hang(key):
+    begun.set()
+    threading.Event().wait()
+async def main():
+    jobs = ck.Reconciler("jobs", hang)
+    jobs.enqueue("a")
+    async with ck.Manager(jobs, drain_timeout=0):
+        await asyncio.to_thread(begun.wait)
+asyncio.new_event_loop().run_until_complete(main())
+"""
+    subprocess.run([sys.executable, "-c", script], timeout=30, check=True, capture_output=True)
 
 
 async def test_a_plain_function_that_returns_a_coroutine_is_told_what_is_wrong():

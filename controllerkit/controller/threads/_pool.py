@@ -1,7 +1,7 @@
 """The threads of one manager's plain functions. The pool grows as needed, so no call waits.
 
-anyio's pool takes several turns of the event loop for each call, which costs 32 workers with a
-20 ms call a sixth of their throughput. The standard library's never lets an idle thread go.
+These are daemon threads, so a call that hangs does not keep the process from ending. The pools of
+anyio and of the standard library are awaited at exit.
 """
 
 import asyncio

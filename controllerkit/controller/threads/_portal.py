@@ -203,13 +203,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
 
     run.thread = 0
     try:
-        if portal is not None:
-            await run.schedule.runtime.threads.run(enter)
-        else:
-            import anyio.to_thread
-
-            # A function without a `ctx` may call `anyio.from_thread`, which needs anyio's threads.
-            await anyio.to_thread.run_sync(enter, limiter=anyio.CapacityLimiter(1))
+        await run.schedule.runtime.threads.run(enter)
     except asyncio.CancelledError:
         run.revoked = True
         if portal is not None:
