@@ -9,7 +9,7 @@ import asyncio
 import builtins
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -20,6 +20,7 @@ from controllerkit._tasks import finish, for_each, together
 from controllerkit.client import Client, Page, Write, all_pages, decode_object, split_members
 from controllerkit.cluster._decoding import decode_all
 from controllerkit.cluster._events import EventRecorder
+from controllerkit.cluster._identity import ClusterId
 from controllerkit.cluster._reachability import Reachability
 from controllerkit.cluster._scope import Caller, Scope
 from controllerkit.objects import Key, Kind, ListOptions, as_key
@@ -104,7 +105,7 @@ class Cluster:
         self._closed = False
         self._reachability: Reachability | None = None
         if name is not None:
-            self._reachability = Reachability(name, self.unfenced, on_change)
+            self._reachability = Reachability(name, self._probe, on_change)
             self.client.raw.guard = self._reachability
             self.caches.observers.append(self._cache_changed)
 
@@ -116,6 +117,18 @@ class Cluster:
     @property
     def reason(self) -> str:
         return "" if self._reachability is None else self._reachability.reason
+
+    @cached_property
+    def id(self) -> ClusterId:
+        """It is made at first use, since that loads the client's settings."""
+        return ClusterId(self.unfenced)
+
+    async def is_reached_by(self, client: Client) -> bool:
+        """Whether `client`, which may have another address or credential, provably leads here."""
+        other = ClusterId(client)
+        if not self.id.matches(other):
+            await together([self.id.learn(self.unfenced), other.learn(client)])
+        return self.id.matches(other)
 
     def open(self) -> None:
         """Start using a member's client. This does not wait for the cluster."""
@@ -276,6 +289,9 @@ class Cluster:
         await self.caches.close()
         await self.events.close(flush=answers)
         await self.client.raw.link.leave()
+
+    async def _probe(self) -> None:
+        await together([self.unfenced.raw.ping(), self.id.learn(self.unfenced)])
 
     def _caller(self, home: str) -> Caller:
         return Caller(home, self.caches.named_namespaces())

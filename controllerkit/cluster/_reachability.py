@@ -6,12 +6,11 @@ call is slow, and from then on until it answers.
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, deadline
-from controllerkit.client import Client
 from controllerkit.errors import Error, Unreachable
 from controllerkit.watch import State
 
@@ -29,11 +28,13 @@ class Reachability:
     `on_change` is called when the cluster goes down, and when failed calls are worth trying again.
     """
 
-    def __init__(self, name: str, client: Client, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, ping: Callable[[], Awaitable[None]], on_change: Callable[[], None]
+    ) -> None:
         self.state = State.STARTING
         self.reason = "it has not answered yet"
         self._name = name
-        self._client = client
+        self._ping = ping
         self._on_change = on_change
         self._calls: set[asyncio.Timeout] = set()
         self._waits: set[asyncio.Timeout] = set()
@@ -149,7 +150,7 @@ class Reachability:
         sent, limit = loop.time(), max(SILENT_SECONDS, 3 * self._round_trip)
         silent = loop.call_later(limit, self._went_down, f"no answer for {limit:.0f} s")
         try:
-            await self._client.raw.ping()
+            await self._ping()
         except Error as error:
             self._went_down(str(error))
             return False

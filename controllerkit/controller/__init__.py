@@ -2,14 +2,14 @@
 
 from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_arguments, takes_context
-from controllerkit.controller._controller import Controller, forget_cluster, has_default_name
+from controllerkit.controller._controller import Controller, has_default_name
 from controllerkit.controller._exits import contain_exits
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._held import HeldObjects
 from controllerkit.controller._host import Health, ManagerView, Phase, Status
-from controllerkit.controller._inbox import Receiver
+from controllerkit.controller._inbox import Inbox, Receiver
 from controllerkit.controller._pacing import is_paced
 from controllerkit.controller._predicates import (
     Watch,
@@ -45,6 +45,7 @@ __all__ = [
     "Finalizer",
     "Health",
     "HeldObjects",
+    "Inbox",
     "KeyFilter",
     "ManagerView",
     "ObjectChange",
@@ -74,7 +75,6 @@ __all__ = [
     "current_run",
     "current_wrapper",
     "field_manager_of",
-    "forget_cluster",
     "generation_changed",
     "has_default_name",
     "idle_copy",

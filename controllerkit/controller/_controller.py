@@ -122,11 +122,6 @@ def has_default_name(controller: Controller) -> bool:
     return controller._has_default_name
 
 
-def forget_cluster(controller: Controller, cluster: str) -> None:
-    """Drop the keys that wait for this cluster of the fleet."""
-    controller._cluster_inboxes.pop(cluster, None)
-
-
 def _key(key: Key | str) -> Key:
     return Key.parse(key) if isinstance(key, str) else as_key(key, "")
 

@@ -4,10 +4,9 @@ That holds whatever `when` says, and also for an object that has left the contro
 the manager's namespaces but still has the finalizer of this installation.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from controllerkit._tasks import for_each
-from controllerkit.client import Client, Write
 from controllerkit.cluster import Cluster
 from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
@@ -54,7 +53,7 @@ class Finalizing:
             selected, entry = own.get(key) is not None, own.get(key) or left_behind
         if entry is None or (not entry.terminating and finalized.is_claimed(entry)):
             return await self._reconcile(key)
-        client = self._client()
+        client = view.client
         resource = own.resource or await view.client.resolve(sources.controller.kind)
         if not entry.terminating:
             if await set_finalizer(client, resource, finalizer, entry, finalized.installation):
@@ -97,25 +96,6 @@ class Finalizing:
             self._view.tracker.tasks.forget(last.key)
             vanished.done(last.key)
         return result
-
-    def _client(self) -> Client:
-        """The client for the object's own cluster, which a user's informer may have chosen."""
-        view = self._view
-        if (foreign := view.foreign_client()) is None:
-            return view.client
-        return foreign.view(hooks=_FenceOnly(view.cluster), field_manager=view.field_manager)
-
-
-class _FenceOnly(NamedTuple):
-    """Fences writes to another server, and keeps them out of this cluster's caches."""
-
-    cluster: Cluster
-
-    def before_write(self, write: Write) -> None:
-        self.cluster.before_write(write)
-
-    async def after_write(self, write: Write, reply: bytes | None) -> None:
-        pass
 
 
 async def release_finalizers(controller: Controller, cluster: Cluster, home: str) -> None:

@@ -63,6 +63,11 @@ class Inbox:
         else:
             receiver.loop.call_soon_threadsafe(self.put, pending)
 
+    def take_over(self, other: "Inbox") -> None:
+        """Take the keys that wait in an inbox which nobody feeds any more."""
+        for pending in other._backlog.values():
+            self.put(pending)
+
     def put_all(self) -> None:
         with self._lock:
             receiver = self.receiver

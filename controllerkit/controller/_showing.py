@@ -63,7 +63,7 @@ class Showing:
 
     async def _show(self, run: Run, reason: str, message: str) -> None:
         view, own = self._view, self._view.own
-        if own is None or own.resource is None or view.foreign_client() is not None:
+        if own is None or own.resource is None:
             return
         is_told, entry = run.shown is not None, own.get(run.key)
         if entry is not None and not is_told:

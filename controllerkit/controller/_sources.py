@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from controllerkit._masking import masking_objects
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
+from controllerkit.client import Client
 from controllerkit.controller._controller import Controller, has_default_name
 from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._host import Phase, Status
@@ -22,7 +23,7 @@ from controllerkit.controller._predicates import Watch, on_entries
 from controllerkit.controller._run import KeyFilter, Run, Trigger
 from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
-from controllerkit.errors import DecodeError
+from controllerkit.errors import ConfigError, DecodeError
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import UNREADABLE, Cache, Entry, State
 
@@ -157,6 +158,13 @@ class Sources:
     async def _acquire_all(self) -> None:
         controller, view, pool = self.controller, self._view, self._view.cluster.caches
         if controller.informer is not None:
+            source = controller.informer.source
+            if isinstance(source, Client) and not await view.cluster.is_reached_by(source):
+                raise ConfigError(
+                    f'the informer of "{controller.name}" is not known to follow the manager\'s '
+                    "cluster; give it the manager's client, or put its client into a Fleet and "
+                    "give the controller a kind and per_cluster=True"
+                )
             own = self._declare(pool.adopt(controller.informer.shared_cache(view.manager.name)))
         else:
             own = await self._acquire(controller.kind, controller.options)

@@ -17,7 +17,7 @@ from controllerkit.controller._installation import Installation
 from controllerkit.controller._run import KeyFilter, ObjectChange
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key, Kind, ListOptions
-from controllerkit.watch import Cache, CacheOptions, Departure, Entry, State
+from controllerkit.watch import Cache, Departure, Entry, State
 
 
 class UnselectedObjects:
@@ -44,18 +44,13 @@ class UnselectedObjects:
         own, pool = self._own, self._view.cluster.caches
         if own.narrowed:
             options = ListOptions(namespace=own.options.namespace)
-            if (foreign := self._view.foreign_client()) is not None:
-                spec = CacheOptions(self._kind, options=options, metadata_only=True)
-                self.without_selector = pool.adopt(Cache(foreign, spec))
-            else:
-                self.without_selector = await pool.acquire(self._kind, options, headers=True)
+            self.without_selector = await pool.acquire(self._kind, options, headers=True)
         return self.without_selector
 
     def start(self) -> None:
         own, pool = self._own, self._view.cluster.caches
         # A fixed list may have been longer before the last restart.
         is_confined = pool.namespaces is not None and not own.options.namespace
-        is_confined = is_confined and own.reads_from(self._view.client)
         if (own.dynamic or is_confined) and own.resource is not None and own.resource.namespaced:
             self._watch(None)
 

@@ -196,18 +196,15 @@ async def test_a_namespace_that_is_going_ends_a_run_quietly(kube_client, kube_na
     assert not complaints(logs)
 
 
-async def test_without_the_right_to_get_the_owner_children_are_made_with_one_warning(
+async def test_without_the_right_to_get_the_owner_no_child_is_made_and_the_rule_is_named(
     kube_client, running, proxy
 ):
     await kube_client.create(secret())
     proxy.answer(403, verb="get", resource="secrets")
-    with capture_logs() as logs:
-        async with running(parent()) as manager:
+    async with running(parent()) as manager:
+        with pytest.raises(ck.Forbidden, match=r'"resources": \["secrets"\], "verbs": \["get"\]'):
             await settle(manager)
-            await kube_client.delete(MAP, "child-0")
-            await settle(manager)
-    assert (await children(kube_client)).keys() == NAMES
-    assert ["owner" in line["event"] for line in complaints(logs)] == [True]
+    assert not await children(kube_client)
 
 
 async def test_a_kind_that_is_going_ends_a_run_quietly(kube_client, running):

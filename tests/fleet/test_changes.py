@@ -82,6 +82,31 @@ async def test_keys_do_not_reach_another_server_through_two_quick_swaps(running,
     assert ("a", False) not in seen
 
 
+async def test_waiting_keys_and_finished_tasks_outlast_a_new_address_and_user(running, east):
+    started, done, fleet = [], [], await fleet_of(east=east)
+
+    async def seed(task_ctx):
+        started.append(None)
+
+    async def plant(key, ctx):
+        done.append(ctx.on("east").ensure_task("seed", seed).done)
+
+    planter = ck.Reconciler("planter", plant)
+    audit = Audit().controller()
+    async with running(planter, audit, fleet=fleet) as manager:
+        planter.enqueue("a")
+        audit.enqueue_after("later", 3600, cluster="east")
+        await eventually(lambda: any(done))
+        await settle(manager)
+        await fleet.put("east", east.plane.client(user="other", namespace=east.admin.namespace))
+        await eventually(lambda: states(manager)["east"] == "forbidden")
+        await fleet.put("east", east.plane.client(namespace=east.admin.namespace))
+        await settle(manager)
+        later = ck.Key(east.admin.namespace, "later")
+        assert manager.explain(audit, later, cluster="east").state == "delayed"
+    assert len(started) == 1 and done[-1]
+
+
 async def test_finished_tasks_do_not_keep_a_cluster_that_left(running, east):
     done, fleet = [], await fleet_of(east=east)
 

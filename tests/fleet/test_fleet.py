@@ -178,29 +178,23 @@ async def test_an_owner_that_was_listed_live_in_another_cluster_is_refused(
             await settle(manager)
 
 
-async def test_another_clusters_informer_has_its_finalizer_there_and_owns_nothing_here(
-    kube_client, running, east
+async def test_a_controller_on_another_clusters_informer_is_refused(running, east):
+    await put(east.admin, "a")
+    informer, runs = ck.Informer(east.admin, ConfigMap, OURS), []
+    with pytest.raises(ck.ConfigError, match="put its client into a Fleet"):
+        async with running(ck.Controller(informer, runs.append)):
+            pass
+    assert runs == []
+
+
+async def test_an_informer_may_have_another_address_and_user_for_the_managers_cluster(
+    kube_client, running
 ):
-    cleaned = []
-
-    async def reconcile(key, ctx):
-        if (obj := await ctx.get(ConfigMap, key)) is not None:
-            await ctx.apply(config_map("child"), owner=obj)
-
-    async def cleanup(obj, ctx):
-        cleaned.append(obj.metadata.name)
-
-    obj = await put(east.admin, "a")
-    informer = ck.Informer(east.admin, ConfigMap, OURS.replace(namespace=east.admin.namespace))
-    controller = ck.Controller(
-        informer, reconcile, finalizer=ck.Finalizer("example.com/x", cleanup)
-    )
-    async with running(controller) as manager:
-        with pytest.raises(ck.PermanentError, match="in another cluster than its child"):
-            await settle(manager)
-        await east.admin.delete(ConfigMap, "a")
-        await ck.until_deleted(east.admin, obj, timeout=30)
-    assert cleaned == ["a"] and await kube_client.get(ConfigMap, "child") is None
+    await put(kube_client, "a")
+    informer = ck.Informer(kube_client, ConfigMap, OURS.replace(namespace=kube_client.namespace))
+    runs = []
+    async with running(ck.Controller(informer, runs.append)):
+        await eventually(lambda: runs)
 
 
 @pytest.mark.parametrize("release", [False, True])

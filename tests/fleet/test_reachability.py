@@ -1,7 +1,6 @@
 """The probes of one cluster, against a stand-in that answers or is silent on demand."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +12,7 @@ from tests.support import eventually
 class Server:
     def __init__(self):
         self.pings, self.changes, self.silent = 0, 0, False
-        self.reachability = Reachability("east", SimpleNamespace(raw=self), self.changed)
+        self.reachability = Reachability("east", self.ping, self.changed)
 
     def changed(self):
         self.changes += 1

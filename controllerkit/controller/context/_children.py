@@ -21,7 +21,7 @@ from controllerkit.client import Write, was_read
 from controllerkit.cluster import scoped_key
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._run import LEAVING
-from controllerkit.controller.context._guarded import Stored, patch_guarded
+from controllerkit.controller.context._guarded import Stored, lacking, patch_guarded
 from controllerkit.controller.context._owners import Owner, Owners
 from controllerkit.controller.context._pruning import Identity, Pruning
 from controllerkit.controller.context._view import ClusterView, RunView
@@ -262,9 +262,8 @@ class Children:
         try:
             reply = await patch_guarded(shared.client, desired.resource, stored, compute)
         except Forbidden as error:
-            event = "cannot update the version in an owner reference"
-            shared.warn_once(event, str(desired.resource), error)
-            return entry
+            purpose = "updating the version in an owner reference"
+            raise lacking(error, "patch", desired.resource, purpose) from None
         return shared.cluster.uncached_entry(reply) if reply else entry
 
     async def prune(self, owned_by: Any) -> None:

@@ -356,11 +356,9 @@ class Context(RunScoped):
         five minutes. Others are dropped.
         """
         view = self._view
-        uid = metadata_of(obj).uid or ""
-        read_live = any(uid in uids for uids in view.live_reads.values())
-        if read_live and view.is_foreign(Key.of(obj), uid):
+        if (uid := metadata_of(obj).uid) and view.is_foreign(Key.of(obj), uid):
             raise in_another_cluster(Key.of(obj), "record an Event on")
-        view.shared.event(obj, reason, message, warning, strict=True)
+        view.shared.event(obj, reason, message, warning)
 
     @overload
     def ensure_task(
@@ -383,7 +381,7 @@ class Context(RunScoped):
         view = self._view
         if self._home is not self and isinstance(name, str):
             name = f"{name} in {self.cluster_name or 'the hub'}"  # Each cluster has its own.
-        return view.shared.tracker.tasks.ensure(view.run, self.client, name, fn, args)
+        return view.shared.tracker.tasks.ensure(view.run, view.shared, name, fn, args)
 
     @property
     def _home(self) -> "Context":

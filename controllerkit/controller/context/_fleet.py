@@ -12,7 +12,6 @@ from controllerkit.controller._run import Run, Trigger
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.errors import Unreachable
-from controllerkit.watch import Cache
 
 _ALL = "all"  # The topic of one cluster is its name in quotes, so no name can be taken for this.
 
@@ -56,9 +55,8 @@ class FleetViews:
                 return cast(ClusterView, _Down(error))
         return self._views.get(name) or self._open(cluster)
 
-    def caches(self) -> list[Cache]:
-        """Those that the controller holds in any cluster."""
-        return [cache for view in (self.home, *self._views.values()) for cache in view.held]
+    def views(self) -> list[ClusterView]:
+        return [self.home, *self._views.values()]
 
     async def close(self) -> None:
         self._closed = True

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from controllerkit.client import ApiResource, Client, Write
-from controllerkit.errors import Conflict, NotFound
+from controllerkit.errors import Conflict, Forbidden, NotFound
 from controllerkit.objects import Key
 
 Stored = dict[str, Any]
@@ -17,6 +17,14 @@ _ATTEMPTS = 6
 
 class _Stale(Conflict):
     """The server has a newer version than the one from which the patch was computed."""
+
+
+def lacking(error: Forbidden, verb: str, resource: ApiResource, purpose: str) -> Forbidden:
+    """The server's refusal, with the rule that would grant what `purpose` needs."""
+    group, plural = resource.gvk.group, resource.plural
+    rule = f'{{"apiGroups": ["{group}"], "resources": ["{plural}"], "verbs": ["{verb}"]}}'
+    error.args = (f"{error}; {purpose} needs rbac=[{rule}]",)
+    return error
 
 
 async def patch_guarded(

@@ -9,6 +9,7 @@ from typing import Any
 
 from controllerkit.apply import entry_of
 from controllerkit.client import ApiResource
+from controllerkit.controller.context._guarded import lacking
 from controllerkit.controller.context._view import RunView
 from controllerkit.errors import Forbidden, KindNotServed, NotReady, PermanentError
 from controllerkit.objects import Key, kind_of, metadata_of
@@ -75,31 +76,18 @@ class Owners:
                 live = await self._read(owner, again)
             except Forbidden as error:
                 self._refuse_if_foreign(owner)
-                self._view.shared.warn_once(
-                    "cannot read an owner; children of one that is being deleted may be made again",
-                    str(owner.resource),
-                    error,
-                )
-                terminating = owner.metadata.deletion_timestamp is not None
-                finalizers, finalizing = tuple(owner.metadata.finalizers or ()), True
-            else:
-                if live is None:
-                    self._refuse_if_foreign(owner)
-                    raise OwnerGone("Terminating", f"{owner} is gone")
-                terminating, finalizers = live.terminating, live.finalizers
-                finalizing = terminating and self._is_finalizing(live)
-        if not terminating:
+                raise lacking(error, "get", owner.resource, "writing a child") from None
+        if live is None:
+            self._refuse_if_foreign(owner)
+            raise OwnerGone("Terminating", f"{owner} is gone")
+        if not live.terminating:
             return False
-        if not (finalizing and owner.metadata.deletion_timestamp):
+        if not (self._is_finalizing(live) and owner.metadata.deletion_timestamp):
             raise NotReady("Terminating", f"{owner} is being deleted")
-        if not adopting and not _COLLECTING.isdisjoint(finalizers):
+        if not adopting and not _COLLECTING.isdisjoint(live.finalizers):
             message = f"the garbage collector is still at work on the children of {owner}"
             raise NotReady("Terminating", message, after=_COLLECTOR_SECONDS)
         return True
-
-    def was_found(self, owner: Owner) -> bool:
-        """Whether the server, when last asked, had this owner."""
-        return owner.uid in self._seen
 
     def _refuse_if_foreign(self, owner: Owner) -> None:
         if self._view.is_foreign(owner.key, owner.uid):

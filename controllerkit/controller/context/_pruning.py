@@ -74,8 +74,6 @@ class Pruning:
             return NotReady("Terminating", what, after=left)
         if not self._shared.has_name:
             reason: str | None = "neither the manager nor the controller has a name"
-        elif not self._owners.was_found(owner):
-            reason = "the owner cannot be read to prove that"
         else:
             reason = await self._delete(cache, live, live.owner.uid, owner)
         if reason is None:

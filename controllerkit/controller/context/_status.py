@@ -18,7 +18,7 @@ from controllerkit._masking import mask_value
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller._run import as_failure, not_ready, recording_timeout
-from controllerkit.controller.context._guarded import Stored, patch_guarded
+from controllerkit.controller.context._guarded import Stored, lacking, patch_guarded
 from controllerkit.controller.context._status_form import (
     StatusForm,
     count_generations,
@@ -216,7 +216,7 @@ class StatusEdit:
             self._view.statuses = {**(self._view.statuses or {}), uid: status}
 
     async def _refuse_unless_here(self, key: Key) -> None:
-        with suppress(KindNotServed):
+        with suppress(KindNotServed, Forbidden):
             if await self._exists(await self._view.shared.client.resolve(self._form.kind)):
                 return
         raise in_another_cluster(key, "write the status of")
@@ -290,7 +290,9 @@ class StatusEdit:
                 )
             except Forbidden as error:
                 if subresource is None and "cannot patch resource" in str(error):
-                    error.args = (f"{error}; {_rule_for_status_in_place(resource)}",)
+                    # Generated roles allow only the subresource: they are made without the CRD.
+                    purpose = "this kind has no status subresource, so writing its status"
+                    raise lacking(error, "patch", resource, purpose) from None
                 raise
 
         resource = await client.resolve(form.kind)
@@ -321,10 +323,7 @@ class StatusEdit:
 
     async def _exists(self, resource: ApiResource) -> bool:
         shared, key = self._view.shared, Key.of(self._form.read)
-        try:
-            data = await shared.client.raw.get(resource, key)
-        except Forbidden:
-            return False
+        data = await shared.client.raw.get(resource, key)
         uid = self._form.read["metadata"].get("uid")
         return data is not None and shared.cluster.uncached_entry(data).uid == uid
 
@@ -347,13 +346,6 @@ class StatusEdit:
     def _unread(self) -> Stored:
         """A state without a version, which makes a guarded patch read the object first."""
         return {"metadata": {**self._form.read["metadata"], "resourceVersion": None}}
-
-
-def _rule_for_status_in_place(resource: ApiResource) -> str:
-    """Generated roles allow only the subresource, since they are made without seeing the CRD."""
-    group, plural = resource.gvk.group, resource.plural
-    rule = f'{{"apiGroups": ["{group}"], "resources": ["{plural}"], "verbs": ["patch"]}}'
-    return f"this kind has no status subresource, so writing its status needs rbac=[{rule}]"
 
 
 def _status_in(data: bytes) -> Stored:

@@ -1,7 +1,7 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
 import builtins
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from controllerkit._log import with_origin
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import Supervisor
 from controllerkit.apply import Memory
-from controllerkit.client import ApiResource, Client
+from controllerkit.client import ApiResource
 from controllerkit.cluster import Caller, Cluster, OutsideScope, scoped_key
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._host import ManagerView
@@ -20,7 +20,7 @@ from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
-from controllerkit.objects import Key, Kind, ListOptions, as_key, kind_of, metadata_of
+from controllerkit.objects import Key, Kind, ListOptions, as_key
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
 
 _SCOPE = "the manager's namespaces"
@@ -50,7 +50,7 @@ class OtherClusters(Protocol):
 
     def view(self, run: Run, name: str | None) -> "ClusterView": ...
 
-    def caches(self) -> list[Cache]: ...
+    def views(self) -> "list[ClusterView]": ...
 
 
 class ClusterView:
@@ -85,7 +85,6 @@ class ClusterView:
         self.applied: dict[Cache, Memory] = {}
         # Kinds whose schema does not store the generation of a condition.
         self.without_generations: set[Kind] = set()
-        self._warned: set[tuple[str, str]] = set()
         self._subscriptions: dict[Cache, list[Callable[[], None]]] = {}
         self._undeclared: dict[Cache, bool] = {}  # With whether it is kept while no key reads it.
         self._gone: set[Cache] = set()  # Those of them whose kind is no longer served.
@@ -155,52 +154,13 @@ class ClusterView:
         for key in self.refused.readers_of(_SCOPE):
             self.schedule.add_low_priority(key, Trigger.SCOPE)
 
-    def foreign_client(self) -> Client | None:
-        """The client of the controller's informer, if that follows another server than this."""
-        source = self.own.source if self.own is not None else None
-        return (
-            source if isinstance(source, Client) and source.server != self.client.server else None
-        )
-
     def has_cached(self, key: Key, uid: str) -> bool:
-        """Whether the controller has this object in a cache of this server."""
-        for cache in self.held:
-            # The controller's own informer may well have its own credential for this cluster.
-            is_here = cache.may_read_from if cache is self.own else cache.reads_from
-            if _holds(cache, key, uid) and is_here(self.client):
-                return True
-        return False
+        """Whether the controller has this object in a cache of this cluster."""
+        return any(_holds(cache, key, uid) for cache in self.held)
 
-    def is_foreign(self, key: Key, uid: str) -> bool:
-        """Whether the controller has this object in a cache of another server, and not of this."""
-        if self.has_cached(key, uid):
-            return False
-        return any(
-            _holds(cache, key, uid) and not cache.reads_from(self.client)
-            for cache in self.others.caches()
-        )
-
-    def event(
-        self, obj: Any, reason: str, message: str, warning: bool, *, strict: bool = False
-    ) -> None:
-        """An Event on another cluster's object is not recorded. With `strict` that is an error.
-
-        A controller on another cluster's informer has no context for it, and is only warned.
-        """
-        kind, key, uid = kind_of(obj), Key.of(obj), metadata_of(obj).uid
-        if uid and self.is_foreign(key, uid):
-            error = in_another_cluster(key, "record an Event on")
-            if strict and self.foreign_client() is None:
-                raise error
-            self.warn_once("not recording Events on another cluster's objects", str(kind), error)
-            return
+    def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
         with with_origin(self.cluster.origin):
             self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
-
-    def warn_once(self, event: str, resource: str, error: Exception) -> None:
-        if (event, resource) not in self._warned:
-            self._warned.add((event, resource))
-            self.schedule.log.warning(event, resource=resource, error=str(error))
 
     async def close(self) -> None:
         self._closed = True
@@ -275,8 +235,8 @@ class RunView(Opaque, eq=False):
     shared: ClusterView
     run: Run
     statuses: dict[str, Any] | None = None  # What this run last wrote, by the object's UID.
-    # The UIDs that were read live, by the route to their cluster. A run's views share it.
-    live_reads: dict[Hashable, set[str]] = {}
+    # The UIDs that were read live, by their cluster. A run's views share it.
+    live_reads: dict[Cluster, set[str]] = {}
     # What user code was given, and by which cluster. A live read is kept as its JSON until it is
     # asked for. A run's views share this too.
     handed: builtins.list[tuple[ClusterView, Sequence[Entry | bytes]]] = []
@@ -376,16 +336,17 @@ class RunView(Opaque, eq=False):
         return cache.owned_by(owner_uid)
 
     def note_live(self, objects: Iterable[Any]) -> None:
-        uids = self.live_reads.setdefault(self.shared.client.raw.link.route, set())
+        uids = self.live_reads.setdefault(self.shared.cluster, set())
         uids.update(uid for obj in objects if (uid := _uid_of(obj)))
 
     def is_foreign(self, key: Key, uid: str) -> bool:
-        """Whether the run has this object from another server than this view's."""
-        # One server can have two addresses, so an object that is also known here is not foreign.
-        if routes := [route for route, uids in self.live_reads.items() if uid in uids]:
-            here = self.shared.client.raw.link.route
-            return here not in routes and not self.shared.has_cached(key, uid)
-        return self.shared.is_foreign(key, uid)
+        """Whether the run has this object from another cluster, and not from this view's too."""
+        here, views = self.shared, self.shared.others.views()
+        if len(views) == 1 or here.has_cached(key, uid):
+            return False
+        found_in = [cluster for cluster, uids in self.live_reads.items() if uid in uids]
+        found_in += [view.cluster for view in views if view.has_cached(key, uid)]
+        return bool(found_in) and not any(here.cluster.id.matches(each.id) for each in found_in)
 
     async def get(self, kind: Kind, key: Key | str) -> tuple[Cache, Entry | None]:
         shared = self.shared

@@ -11,6 +11,7 @@ import msgspec
 from controllerkit._log import Logger
 from controllerkit._masking import Secrets, begin_masking, mask_error
 from controllerkit.client import Client
+from controllerkit.cluster import Cluster
 from controllerkit.controller._callbacks import leads_to_async
 from controllerkit.controller._ending import to_its_end
 from controllerkit.controller._run import Run, Trigger, current_run, log_failed_attempt
@@ -43,6 +44,7 @@ class TaskEntry(msgspec.Struct, eq=False):
     fn: Callable[..., Any]
     arguments: Arguments
     client: Client
+    cluster: Cluster
     uid: str | None
     of_cleanup: bool
     state: TaskState = TaskState.PENDING

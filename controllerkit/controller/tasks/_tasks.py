@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from controllerkit._log import Logger
 from controllerkit._masking import share_secrets
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.client import Client
 from controllerkit.controller._run import CANCEL_GRACE_SECONDS, KeyFilter, Run, Schedule, Trigger
 from controllerkit.controller.dependencies._activity import NamedTasks
 from controllerkit.controller.tasks._arguments import Arguments, check_call, check_name
@@ -23,6 +22,9 @@ from controllerkit.controller.tasks._attempts import Counts, TaskEntry, TaskRun,
 from controllerkit.controller.tasks._task import Task
 from controllerkit.errors import NotReady
 from controllerkit.watch import Entry
+
+if TYPE_CHECKING:
+    from controllerkit.controller.context._view import ClusterView
 
 
 class Tasks:
@@ -50,7 +52,12 @@ class Tasks:
         return bool(self._alive)
 
     def ensure(
-        self, run: Run, client: Client, name: str, fn: Callable[..., Any], args: tuple[Any, ...]
+        self,
+        run: Run,
+        view: "ClusterView",
+        name: str,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
     ) -> Task[Any]:
         check_name(name)
         check_call(fn, args)
@@ -58,7 +65,7 @@ class Tasks:
             raise RuntimeError(f'cannot ensure the task "{name}": its context\'s run has ended')
         key, named = run.key, _named_by(run)
         uid, entry = self._uid(key), self.wanted.get(key, {}).get(name)
-        if entry is not None and _is_outdated(entry, client):
+        if entry is not None and _is_outdated(entry, view):
             self._drop(key, name)
             entry = None
         if entry is None or entry.uid != uid or not entry.arguments.match(fn, args):
@@ -68,7 +75,16 @@ class Tasks:
                     "arguments; give each task a name of its own"
                 )
             self._drop(key, name)
-            entry = TaskEntry(key, Task(name), fn, Arguments(fn, args), client, uid, run.cleaning)
+            entry = TaskEntry(
+                key,
+                Task(name),
+                fn,
+                Arguments(fn, args),
+                view.client,
+                view.cluster,
+                uid,
+                run.cleaning,
+            )
             if not (named.object_gone or run.cancelled):
                 self.wanted.setdefault(key, {})[name] = entry
                 if self.intercept is None:
@@ -220,14 +236,14 @@ class Tasks:
             run.pass_on()
 
 
-def _is_outdated(entry: TaskEntry, client: Client) -> bool:
+def _is_outdated(entry: TaskEntry, view: "ClusterView") -> bool:
     """Whether the task must start afresh, because its cluster has been given another client.
 
-    A task that has ended need not, if the new client leads to the same server.
+    A task that has ended need not, if the new client leads to the same cluster.
     """
-    if entry.client.raw.link is client.raw.link:
+    if entry.client.raw.link is view.client.raw.link:
         return False
-    return not entry.over or entry.client.server != client.server
+    return not entry.over or not entry.cluster.id.matches(view.cluster.id)
 
 
 def _named_by(run: Run) -> NamedTasks:

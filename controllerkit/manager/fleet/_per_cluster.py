@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from controllerkit._log import with_origin
 from controllerkit._tasks import Supervisor, together
-from controllerkit.cluster import Cluster, Clusters
+from controllerkit.cluster import Cluster, ClusterId, Clusters
 from controllerkit.controller import (
     Controller,
+    Inbox,
     KeyFilter,
     ManagerView,
     Phase,
@@ -22,7 +23,6 @@ from controllerkit.controller import (
     Runner,
     Runtime,
     Status,
-    forget_cluster,
     inbox_of,
     release_finalizers,
 )
@@ -69,7 +69,9 @@ class PerCluster:
         self._drain_timeout = drain_timeout
         self._accepts: KeyFilter | None = None
         self._placed: dict[str, _ClusterRunner] = {}
-        self._servers: dict[str, str] = {}  # Each cluster's last address, to notice a change.
+        self._last_run_in: dict[str, Cluster] = {}
+        # The keys that waited when a name got another client, with the cluster that they are of.
+        self._set_aside: dict[str, tuple[ClusterId, Inbox]] = {}
         self._suspended: set[Cluster] = set()
         self._starting: Supervisor[_ClusterRunner] = Supervisor()
         self._leaving: Supervisor[_ClusterRunner] = Supervisor()
@@ -179,12 +181,7 @@ class PerCluster:
     def _update(self, name: str) -> None:
         """Start or stop the runner of one cluster, as that cluster's state calls for."""
         cluster, placed = self._clusters.members.get(name), self._placed.get(name)
-        server = self._servers.pop(name, None)
-        if cluster is None or server not in (None, cluster.client.server):
-            # The name is gone, or leads to another server, where the waiting keys mean nothing.
-            forget_cluster(self._controller, name)
-        if cluster is not None:
-            self._servers[name] = cluster.client.server
+        self._set_keys_aside(name, cluster)
         if self.phase is Phase.HALTED:
             return
         if cluster in self._suspended or not self._is_ours(name):
@@ -196,7 +193,19 @@ class PerCluster:
         elif cluster is not None and cluster.state is State.RUNNING:
             self._place(name, cluster)
 
+    def _set_keys_aside(self, name: str, cluster: Cluster | None) -> None:
+        """In another cluster, the key of an object that is not there would read as a deletion."""
+        inboxes, last = self._controller._cluster_inboxes, self._last_run_in.get(name)
+        if cluster is None:
+            for by_name in (inboxes, self._last_run_in, self._set_aside):
+                by_name.pop(name, None)
+        elif last is not None and last is not cluster:
+            self._set_aside[name] = self._last_run_in.pop(name).id, inboxes.pop(name, Inbox())
+
     def _place(self, name: str, cluster: Cluster) -> None:
+        self._last_run_in[name] = cluster
+        if (aside := self._set_aside.pop(name, None)) and aside[0].matches(cluster.id):
+            self._controller._inbox_for(name).take_over(aside[1])
         runner = Runner(self._controller, self._manager, self._clusters, cluster, self._runtime)
         placed = self._placed[name] = _ClusterRunner(name, cluster, runner)
         self._starting.spawn(placed, self._start(placed))

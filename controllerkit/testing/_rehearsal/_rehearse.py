@@ -183,8 +183,8 @@ class _NoFleet:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def caches(self) -> list[Any]:
-        return []
+    def views(self) -> list[Any]:
+        return [None]
 
     def names(self, run: object) -> NoReturn:
         self._backend.refuse("a fleet, as in ctx.clusters")
