@@ -306,7 +306,7 @@ class Cluster:
         borrowed = await self.caches.find(kind) is not None
         cache = await self.caches.acquire(kind)
         try:
-            await cache.wait_synced(self.sync_timeout, partly=True)
+            await self.caches.wait_synced(cache, self.sync_timeout, partly=True)
             if not (borrowed or self._closed or cache in self._kept):
                 self._kept.add(self.caches.adopt(cache))
             yield cache

@@ -122,7 +122,7 @@ async def release_finalizers(controller: Controller, cluster: Cluster, home: str
     async def release_in(namespace: str | None) -> None:
         cache = await pool.acquire_outside(resource.gvk, namespace)
         try:
-            await cluster.guard(cache.wait_synced(cluster.sync_timeout))
+            await cluster.guard(cluster.caches.wait_synced(cache, cluster.sync_timeout))
             await cluster.guard(cache.relist())  # A cache that others hold already may be behind.
             await for_each([e for e in cache.entries() if holds(finalizer, e, False)], release)
         finally:

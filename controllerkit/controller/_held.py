@@ -35,13 +35,13 @@ class HeldObjects:
             own = pool.adopt(Cache(client, controller.informer.spec))
         else:
             own = await pool.acquire(kind, controller.options)
-        await own.wait_synced()
+        await pool.wait_synced(own)
         try:
             everywhere = await pool.acquire_outside(kind, None)
             await everywhere.wait_synced()
         except Forbidden:
             everywhere = await pool.acquire(kind, controller.options, headers=True)
-            await everywhere.wait_synced()
+            await pool.wait_synced(everywhere)
         installation = Installation(finalizer.name, field_manager, home, own.options, pool)
         for entry in sorted(everywhere.entries(), key=lambda entry: entry.key):
             if holds(finalizer, entry, False):

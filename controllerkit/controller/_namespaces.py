@@ -34,6 +34,7 @@ class NamespaceGate:
         self._schedule = view.schedule
         self._outcomes = outcomes
         self._own = own
+        self._pool = view.cluster.caches
         self._declared = declared
         self._awaits_cleanup = awaits_cleanup
         self._troubled: list[Cache] = []
@@ -47,7 +48,8 @@ class NamespaceGate:
         """Call this whenever the state of a cache may have changed."""
         self._troubled = [cache for cache in self._declared if cache.troubled]
         # While all caches work and the scope is fixed, the workers skip this check of each key.
-        self._schedule.withholds = self.withholds if self._troubled or self._own.dynamic else None
+        may_withhold = self._troubled or self._pool.is_dynamic(self._own)
+        self._schedule.withholds = self.withholds if may_withhold else None
         for namespace in [each for each in self._parked if not self.pause_in(each)]:
             for key in self._parked.pop(namespace):
                 self._schedule.queue.add(key)
@@ -64,7 +66,7 @@ class NamespaceGate:
 
     def withholds(self, key: Key) -> bool:
         """Whether the key must not run now. A worker asks this right before it would run it."""
-        if not self._own.excludes(key.namespace):
+        if not self._pool.has_left(self._own, key.namespace):
             return any(cache.paused_in(key.namespace) for cache in self._troubled)
         if self._awaits_cleanup(key):
             self._deleted.pop(key, None)
@@ -76,11 +78,11 @@ class NamespaceGate:
 
     def has_left(self, key: Key) -> bool:
         """Whether the key is outside the scope, and has no clean-up to finish."""
-        return self._own.excludes(key.namespace) and not self._awaits_cleanup(key)
+        return self._pool.has_left(self._own, key.namespace) and not self._awaits_cleanup(key)
 
     def set_aside(self, key: Key) -> None:
         """Park a key that `withholds` has refused, or forget it if it is outside the scope."""
-        if self._own.excludes(key.namespace):
+        if self._pool.has_left(self._own, key.namespace):
             self._deleted.pop(key, None)
             self._outcomes.forget(key)
         else:

@@ -86,7 +86,7 @@ class Sources:
         self._subscriptions += [cache.observe(self.update) for cache in self._declared]
         timeout = self._view.cluster.sync_timeout
         for cache in () if tolerant else self._declared:
-            await cache.wait_synced(timeout)
+            await self._view.cluster.caches.wait_synced(cache, timeout)
         if not tolerant or await self._settles_soon(timeout):
             await self._feed()
         else:
@@ -109,7 +109,8 @@ class Sources:
 
     def problem(self) -> Status | None:
         """Why the controller takes no keys, or works from a cache that may be behind."""
-        failing = [cache for cache in self._declared if cache.state is not State.RUNNING]
+        status = self._view.cluster.caches.status
+        failing = [cache for cache in self._declared if status(cache)[0] is not State.RUNNING]
         if failing:
             cache = min(failing, key=lambda cache: cache.state not in UNREADABLE)
             return Status(cache.state, f"{cache.name}: {cache.error or 'not synced yet'}")

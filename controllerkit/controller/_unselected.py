@@ -51,7 +51,8 @@ class UnselectedObjects:
         own, pool = self._own, self._view.cluster.caches
         # A fixed list may have been longer before the last restart.
         is_confined = pool.namespaces is not None and not own.options.namespace
-        if (own.dynamic or is_confined) and own.resource is not None and own.resource.namespaced:
+        has_outside = pool.is_dynamic(own) or is_confined
+        if has_outside and own.resource is not None and own.resource.namespaced:
             self._watch(None)
 
     async def close(self) -> None:
@@ -86,7 +87,7 @@ class UnselectedObjects:
     def _is_held(self, entry: Entry) -> bool:
         if not holds(self._finalizer, entry, False):
             return False
-        if self._is_outside(entry.key) and not self._own.dynamic:
+        if self._is_outside(entry.key) and not self._view.cluster.caches.is_dynamic(self._own):
             # Without a claim, nothing says that this namespace was ever ours.
             return self._installation.has_claimed(entry)
         return self._installation.may_own(entry)

@@ -110,7 +110,7 @@ class DynamicKinds:
             build = _Build({} if force else self._per_kind, taken)
             built = await self._build(build, gvks)
             ours, wanted = set(self._built), set(built)
-            synced_before = {cache for cache in self._hub.caches if cache.synced}
+            synced_before = {cache for cache in self._hub.caches if cache.settled}
 
             async def relist() -> None:
                 runners = (each for each in group.runners() if each.reconciler in wanted)

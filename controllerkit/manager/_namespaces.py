@@ -30,6 +30,6 @@ async def set_namespaces(
                 await cache.wait_readable(informer.namespace, hub.sync_timeout)
 
     # Only the hub's caches are awaited, since a member of the fleet may not answer.
-    syncing = [sync(cache) for cache in hub.caches if cache.dynamic]
+    syncing = [sync(cache) for cache in hub.caches if hub.caches.is_dynamic(cache)]
     await together([*map(drain, group.runners()), *syncing])
     return True

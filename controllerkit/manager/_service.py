@@ -145,7 +145,7 @@ class WebhookService(Service):
         for kind in self._endpoints.reads:
             self._caches.append(await self._cluster.caches.acquire(kind))
         for cache in self._caches:
-            await cache.wait_synced(self._cluster.sync_timeout)
+            await self._cluster.caches.wait_synced(cache, self._cluster.sync_timeout)
 
     async def open(self) -> None:
         if not self._endpoints.converts:

@@ -11,10 +11,10 @@ import asyncio
 import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
-from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from controllerkit._log import log
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, Client, Members, Reduction
@@ -46,9 +46,9 @@ def kind_name(kind: Kind) -> str:
 class Cache:
     """`state` and `error` are those of the informer that is worst off.
 
-    In a `dynamic` cache the namespaces come and go, and those two tell only of trouble with the
-    kind or the server. `manager` is the prefix of the field managers whose `managedFields` are
-    kept.
+    It is `synced` once every informer has been, and `settled` once each has either synced or
+    failed while the kind as a whole could be read. `manager` is the prefix of the field managers
+    whose `managedFields` are kept.
     """
 
     def __init__(
@@ -57,7 +57,6 @@ class Cache:
         spec: CacheOptions,
         *,
         namespaces: Sequence[str] | None = None,
-        dynamic: bool = False,
         manager: str | None = None,
         resync: float | None = None,
     ) -> None:
@@ -71,6 +70,7 @@ class Cache:
         self.whole = not spec.metadata_only and spec.transform is None
         self.resource: ApiResource | None = None
         self.synced = False
+        self.settled = False
         self.closed = False
         self.state = State.STARTING
         self.error: Error | None = None
@@ -87,12 +87,12 @@ class Cache:
         self.maker = EntryMaker(
             manager=manager, transform=reduce, reduction=reduction, compress=spec.compress
         )
-        self.dynamic = dynamic
         self.troubled = Troubled()
         self._leave_handlers: list[LeaveHandler] = []
         self._handlers = Handlers(lambda: self.name)
         self.subscribe = self._handlers.subscribe
         self.vanishing = Handlers(lambda: self.name)
+        self.changed = Signal()
         self._observers: list[Callable[[], None]] = []
         self._tasks: Supervisor[NamespaceInformer] = Supervisor(self._crashed)
         self._timers: Supervisor[str] = Supervisor()
@@ -130,7 +130,7 @@ class Cache:
 
     def set_namespaces(self, names: Collection[str] | None, gone: Collection[str] = ()) -> None:
         """Watch these from now on. What leaves is dropped, and handlers do not hear of that."""
-        self.dynamic, self._namespaces = True, [None] if names is None else list(names)
+        self._namespaces = [None] if names is None else list(names)
         wanted = set(self._namespaces if self._is_namespaced() else [None])
         left = [self.informers.pop(name) for name in list(self.informers) if name not in wanted]
         self.start()
@@ -187,11 +187,8 @@ class Cache:
         return other is self or (self.gvk is not None and self.gvk == other.gvk)
 
     def excludes(self, namespace: str | None) -> bool:
-        """Whether the cache is dynamic, and this namespace is outside its present scope."""
-        informers = self.informers
-        return (
-            self.dynamic and bool(namespace) and not (None in informers or namespace in informers)
-        )
+        """Whether no informer covers this namespace."""
+        return bool(namespace) and not (None in self.informers or namespace in self.informers)
 
     @property
     def stale(self) -> bool:
@@ -208,16 +205,15 @@ class Cache:
         """Whether none of it can be read, for a cause that is not one namespace's."""
         if self.state in _OF_THE_KIND:
             return True
-        if self.dynamic and None not in self.informers:
-            return False
-        return len(self.troubled.paused) == len(self.informers)
+        whole = self.informers.get(None) or self.informers.get(self.options.namespace)
+        return whole is not None and whole.paused
 
     @property
-    def settled(self) -> bool:
-        """Whether each namespace is synced or has failed, and that leaves something to read."""
-        if self.synced:
-            return True
-        return self.resource is not None and not self.troubled.undecided and not self.paused
+    def fails_only_in_namespaces(self) -> bool:
+        """Whether any trouble is that of single namespaces, and not the kind's or the server's."""
+        if not self.settled or self.state in _OF_THE_KIND or None in self.informers:
+            return False
+        return len(self.troubled.in_state[State.DISCONNECTED]) < len(self.informers)
 
     def paused_in(self, namespace: str) -> NamespaceInformer | None:
         """The informer of this namespace, if it cannot be read."""
@@ -260,18 +256,30 @@ class Cache:
     async def wait_synced(self, timeout: float | None = None, *, partly: bool = False) -> None:
         """Wait for the first list and watch. Raises at once if forbidden or not served.
 
-        With `partly`, and in a dynamic cache, it is no error if only some namespaces fail.
+        With `partly`, it is no error if only some namespaces fail.
         """
-        partly = partly or self.dynamic
 
         def is_synced() -> bool:
-            if self._unresolved is not None and self.state is State.WAITING_FOR_KIND:
-                raise self._unresolved.with_traceback(None)
-            if self.closed or not partly or self.paused:
-                self.check()
-            return self.settled if partly else self.synced
+            tolerable = partly and len(self.troubled.paused) < len(self.informers)
+            self._check_start(namespaces_too=not tolerable)
+            return self.synced or (tolerable and self.settled)
 
         await self._wait_at_most(timeout, is_synced)
+
+    async def wait_settled(self, timeout: float | None = None) -> None:
+        """As `wait_synced`, but it is no error even if each namespace fails."""
+
+        def is_settled() -> bool:
+            self._check_start(namespaces_too=False)
+            return self.settled
+
+        await self._wait_at_most(timeout, is_settled)
+
+    def _check_start(self, *, namespaces_too: bool) -> None:
+        if self._unresolved is not None and self.state is State.WAITING_FOR_KIND:
+            raise self._unresolved.with_traceback(None)
+        if namespaces_too or self.closed or self.paused:
+            self.check()
 
     async def wait_readable(self, namespace: str | None, timeout: float) -> None:
         """Wait until this namespace, or each one, is complete. Raises if it is failing."""
@@ -344,10 +352,8 @@ class Cache:
 
         if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
             return  # Reads wait for the first sync anyway, and `relist` has restarted its list.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(0 if self.stale else patience):
-                await self._wait_for(all_listed)
-        await self._wait_for(is_over)
+        await self.changed.until(all_listed, 0 if self.stale else patience)
+        await self.changed.until(is_over)
         self._mark_stale(list(filter(is_behind, wanted)))
 
     def _mark_stale(self, informers: list[NamespaceInformer]) -> None:
@@ -451,14 +457,11 @@ class Cache:
         if not self.informers and self.resource is None:
             self.error = self._unresolved
             self.state = State.STARTING if self.error is None else state_after(self.error)
-        elif self.dynamic:
-            self.synced = self.settled
-            down = len(self.troubled.in_state[State.DISCONNECTED])
-            local = self.state not in _OF_THE_KIND and down < len(self.informers)
-            if self.synced and local and None not in self.informers:
-                self.state, self.error = State.RUNNING, None
-        elif not self.synced:
-            self.synced = not self.troubled.incomplete
+        else:
+            self.synced = self.synced or not self.troubled.incomplete
+            decided = self.resource is not None and not (self.troubled.undecided or self.paused)
+            self.settled = self.settled or self.synced or decided
+        self.changed.notify()
         for observer in list(self._observers):
             observer()
 
@@ -495,23 +498,10 @@ class Cache:
             self.source, self.spec.kind, options, metadata_only=self.spec.metadata_only
         )
 
-    async def _wait_for(self, condition: Callable[[], bool]) -> None:
-        changed = asyncio.Event()
-        stop = self.observe(changed.set)
-        try:
-            while not condition():
-                await changed.wait()
-                changed.clear()
-        finally:
-            stop()
-
     async def _wait_at_most(self, timeout: float | None, condition: Callable[[], bool]) -> None:
-        try:
-            async with asyncio.timeout(timeout):
-                await self._wait_for(condition)
-        except TimeoutError:
+        if not await self.changed.until(condition, timeout):
             cause = f": {self.error}" if self.error else ""
-            raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}") from None
+            raise Unreachable(f"{self.name} did not sync within {timeout:g} s{cause}")
 
     def _crashed(self, informer: NamespaceInformer, error: BaseException) -> None:
         """After a bug in an informer, report it as failing and have it list again."""

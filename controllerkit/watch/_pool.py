@@ -11,6 +11,7 @@ from controllerkit.errors import Error, KindNotServed
 from controllerkit.objects import GVK, Kind, ListOptions, gvk_of
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._options import CacheOptions, merged
+from controllerkit.watch._reflector import State
 from controllerkit.watch._selector import NamespaceSelector
 from controllerkit.watch._writes import Reply, WriteThrough
 
@@ -23,7 +24,8 @@ class Pool:
     """`configured` holds the user's choices for some kinds; `manager` is the manager's name.
 
     `namespaces` is the scope of every cache whose options name no namespace. It is `dynamic` if a
-    selector chooses it, or once it was set by hand.
+    selector chooses it, or once it was set by hand. A namespace that fails is then only paused,
+    while in a fixed list it means that the list is wrong.
     """
 
     def __init__(
@@ -63,6 +65,29 @@ class Pool:
     def includes(self, namespace: str) -> bool:
         """Whether the namespace is in scope now."""
         return self.namespaces is None or namespace in self._included
+
+    def is_dynamic(self, cache: Cache) -> bool:
+        """Whether the namespaces of `cache` come and go."""
+        return self.dynamic and cache in self._in_scope
+
+    def has_left(self, cache: Cache, namespace: str | None) -> bool:
+        """Whether the namespaces of `cache` come and go, and this one is not among them now."""
+        return self.dynamic and cache in self._in_scope and cache.excludes(namespace)
+
+    def status(self, cache: Cache) -> tuple[State, Error | None]:
+        """The state and the error of `cache`, as they count for the manager's health."""
+        if self.is_dynamic(cache) and cache.fails_only_in_namespaces:
+            return State.RUNNING, None
+        return cache.state, cache.error
+
+    async def wait_synced(
+        self, cache: Cache, timeout: float | None = None, *, partly: bool = False
+    ) -> None:
+        """As `Cache.wait_synced`, but no namespace of a dynamic scope makes it fail."""
+        if self.is_dynamic(cache):
+            await cache.wait_settled(timeout)
+        else:
+            await cache.wait_synced(timeout, partly=partly)
 
     def named_namespaces(self) -> frozenset[str]:
         """Those that the `options` of any running controller or `Watch` name."""
@@ -173,7 +198,6 @@ class Pool:
                 self._client,
                 spec,
                 namespaces=self.namespaces if in_scope else None,
-                dynamic=in_scope and self.dynamic,
                 manager=self._manager,
             )
             self._identities[cache] = identity

@@ -125,7 +125,8 @@ class ClusterView:
             for entry in departure.entries:
                 applied.forget(entry.key)
             for key in readers.outside_scope(lists_too=bool(departure.entries)):
-                if not (isinstance(key, Key) and self.own and self.own.excludes(key.namespace)):
+                own, pool = self.own, self.cluster.caches
+                if not (isinstance(key, Key) and own and pool.has_left(own, key.namespace)):
                     self.schedule.add_low_priority(key, Trigger.SCOPE)
 
         recoveries = cache.recoveries
@@ -173,7 +174,9 @@ class ClusterView:
         """Take over a cache that was just acquired from the pool, on the terms of `cache_for`."""
         pool = self.cluster.caches
         try:
-            await self.cluster.guard(cache.wait_synced(self.cluster.sync_timeout, partly=True))
+            await self.cluster.guard(
+                pool.wait_synced(cache, self.cluster.sync_timeout, partly=True)
+            )
             if self._closed:
                 raise RuntimeError(f'"{self.schedule.name}" has stopped, so its `ctx` is unusable')
         except BaseException:
@@ -256,8 +259,9 @@ class RunView(Opaque, eq=False):
         if not isinstance(key, Key):
             return Caller("", shared.named_namespaces)
         # A key that `to_keys` or `enqueue` has merely named opens no namespace.
-        own = (self.home or shared).own
-        is_open = own is not None and (own.dynamic or own.informer_for(key) is not None)
+        home = self.home or shared
+        own, pool = home.own, home.cluster.caches
+        is_open = own is not None and (pool.is_dynamic(own) or own.informer_for(key) is not None)
         return Caller(key.namespace, shared.named_namespaces, is_open or self.run.cleaning)
 
     def on(self, cluster: ClusterView) -> "RunView":
@@ -393,9 +397,9 @@ class RunView(Opaque, eq=False):
             except Error:
                 self.wake_on_resume(own)
                 raise
-            if (own.dynamic and own.excludes(key.namespace) and key not in shared.deleted) or (
-                run.cleaning and own.resource is not None and own.informer_for(key) is None
-            ):
+            if (
+                shared.cluster.caches.has_left(own, key.namespace) and key not in shared.deleted
+            ) or (run.cleaning and own.resource is not None and own.informer_for(key) is None):
                 return own, await shared.cluster.fetch(own, key)  # Its namespace has left.
             return own, own.get(key)
         shared.tracker.subscribe(run, shared.readers[cache], key)

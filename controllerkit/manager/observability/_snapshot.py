@@ -83,7 +83,8 @@ def _kinds(cluster: Cluster) -> dict[str, Status]:
     kinds: dict[str, Status] = {}
     for cache in _needed_caches(cluster):
         if cache.name not in kinds or kinds[cache.name].state is State.RUNNING:
-            kinds[cache.name] = Status(cache.state, str(cache.error or ""))
+            state, error = cluster.caches.status(cache)
+            kinds[cache.name] = Status(state, str(error or ""))
     return kinds
 
 
