@@ -1,6 +1,7 @@
 """Every error that controllerkit raises, named for what the caller does next."""
 
 import math
+import re
 from typing import Any
 
 from controllerkit._masking import mask, mask_value
@@ -13,11 +14,24 @@ class Error(Exception):
         super().__init__(*map(mask_value, args))
 
 
+class _Unshown:
+    """Text that may hold a Secret's value. Neither `repr` nor pickling gives it away."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Unshown, ()
+
+
 class ApiError(Error):
     """The API server refused a request.
 
     `status` is the HTTP status, `reason` the server's one-word reason, `details` the `details` of
     its Status, and `retry_after` the seconds that it asked us to wait, if it did.
+    `original` is the server's message before anything in it was masked or cut.
     """
 
     def __init__(
@@ -27,6 +41,8 @@ class ApiError(Error):
         reason: str = "",
         details: dict[str, Any] | None = None,
         retry_after: float | None = None,
+        *,
+        original: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -34,6 +50,21 @@ class ApiError(Error):
         # Code acts on these, so they are masked only once the error has ended its run.
         self.details = details or {}
         self.retry_after = retry_after
+        self._original = _Unshown(message if original is None else original)
+        causes = self.details.get("causes")
+        self._causes = frozenset(
+            str(each.get("reason"))
+            for each in (causes if isinstance(causes, list) else ())
+            if isinstance(each, dict)
+        )
+
+    def search(self, pattern: str | re.Pattern[str]) -> re.Match[str] | None:
+        """Find a regular expression in the server's message, of which `str` may mask words."""
+        return re.search(pattern, self._original.text)
+
+    def has_cause(self, reason: str) -> bool:
+        """Whether one of the `causes` in `details` has this reason."""
+        return reason in self._causes
 
 
 class NotFound(ApiError):

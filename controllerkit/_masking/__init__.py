@@ -6,15 +6,14 @@ runs: one tenant's Secret would otherwise change, and so be guessable from, anot
 """
 
 from controllerkit._masking._copies import may_hold_a_copy
+from controllerkit._masking._loggers import insert_processor, is_masking, mask_line
 from controllerkit._masking._secrets import (
     Secrets,
     begin_masking,
     current_secrets,
-    insert_processor,
-    is_masking,
     mask,
     mask_error,
-    mask_line,
+    mask_status,
     mask_value,
     masking,
     masking_objects,
@@ -32,6 +31,7 @@ __all__ = [
     "mask",
     "mask_error",
     "mask_line",
+    "mask_status",
     "mask_value",
     "masking",
     "masking_objects",

@@ -25,6 +25,13 @@ _CONTROLS = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 _PERCENTED = re.compile(rb"%[0-9a-fA-F]{2}")
 # Both alphabets, on one line or wrapped as PEM and MIME do it.
 _BASE64 = re.compile(rb"(?:[\w+/-]{60,}+\r?\n)++[\w+/-]*+={0,2}|[\w+/-]{8,}+={0,2}")
+# A value may be a whole file or a URL, from which code cuts out the credential.
+_IN_URL = re.compile(rb"://[^\s:/@]*+:([^\s/]{1,512})@")
+_ASSIGNED = re.compile(
+    rb"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key|auth|credentials?)(?:[_-]?data)?"
+    rb"""["']?[ \t]*+[:=][ \t]*+(?:"((?:[^"\\\n]|\\.)*+)"|'([^'\n]*+)'|([^\s,;&{\[]++))""",
+    re.IGNORECASE,
+)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
@@ -74,8 +81,9 @@ class Finder:
 
 
 def _forms(value: bytes) -> set[bytes]:
-    """The value, each of its lines, and the spellings that decoding the text does not undo."""
+    """The value, its lines and credentials, and the spellings that decoding does not undo."""
     forms = {value, value.strip(), *(line.strip() for line in value.splitlines())}
+    forms.update(_credentials_in(value))
     if not value.isascii():
         # `\xe9` is a byte to Go and to `bytes`, but a character to `ascii` and to `repr` of text.
         for text in [form.decode(errors="replace") for form in forms if len(form) < _LONGEST_SPELT]:
@@ -87,6 +95,14 @@ def _forms(value: bytes) -> set[bytes]:
     in_query = {form.replace(b" ", b"+") for form in forms}
     in_shell = {form.replace(b"'", b"'\"'\"'") for form in forms}
     return forms | in_query | in_shell
+
+
+def _credentials_in(value: bytes) -> Iterator[bytes]:
+    """The password of each URL, and what JSON, YAML or `name=value` gives a name like `token`."""
+    for password in _IN_URL.findall(value):
+        yield from (password, _PERCENTED.sub(_unpercent, password))
+    for quoted, *others in _ASSIGNED.findall(value):
+        yield from (quoted, _BACKSLASHED.sub(_unbackslash, quoted), *others)
 
 
 def _as_byte(character: str) -> bytes:

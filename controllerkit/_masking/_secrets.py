@@ -1,10 +1,9 @@
-"""The Secrets that the present run knows, and masking them in text, errors and log lines."""
+"""The Secrets that the present run knows, and masking them in text and errors."""
 
-import logging
-import sys
+import re
 import threading
-import traceback
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -13,19 +12,18 @@ from typing import Any
 from controllerkit._masking._copies import values_in, without_values
 from controllerkit._masking._search import HIDDEN, Finder
 
-Line = MutableMapping[str, Any]
-
 # A task may read Secrets for months. Past these, notes are reduced to their distinct values.
 _NOTED_BYTES, _DICT_BYTES = 2**25, 2**12
 _DEEPEST = 32
 _MASKED_TEXT = "_controllerkit_text"
+_FIELD_FOR_PROSE = re.compile(r"(?:message|msg|error|reason|failure|warning|detail)s?$", re.I)
 _lock = threading.RLock()  # A plain function masks in its thread while the event loop notes.
 
 
 class Secrets:
     """The Secrets that one run has read or written. `any` is false until there is one."""
 
-    __slots__ = ("_bytes", "_finder", "_notes", "_values", "any")
+    __slots__ = ("__weakref__", "_bytes", "_finder", "_notes", "_values", "any")
 
     def __init__(self) -> None:
         self.any = False
@@ -40,8 +38,7 @@ class Secrets:
     def note(self, secret: Any) -> None:
         with _lock:
             if not self.any:
-                self.any = True
-                _cover_other_loggers()
+                self._begin()
             is_json = isinstance(secret, bytes)
             if (identity := secret if is_json else id(secret)) not in self._notes:
                 self._notes[identity] = secret
@@ -55,7 +52,8 @@ class Secrets:
             with _lock:
                 for secret in list(other._notes.values()):
                     self.note(secret)
-                self.any = True
+                if not self.any:
+                    self._begin()
                 self._learn(other._values)
 
     def hide(self, data: bytes) -> bytes:
@@ -66,6 +64,12 @@ class Secrets:
                 for value in self._values:
                     self._finder.add(value)
             return self._finder.hide(data)
+
+    def _begin(self) -> None:
+        self.any = True
+        _under_way.add(self)
+        for prepare in on_first_secret:
+            prepare()
 
     def _parse(self) -> None:
         notes, self._notes, self._bytes = self._notes, {}, 0
@@ -80,6 +84,29 @@ class Secrets:
 
 _current: ContextVar[Secrets | None] = ContextVar("controllerkit_secrets", default=None)
 current_secrets = _current.get
+# Called when a run meets its first Secret.
+on_first_secret: list[Callable[[], None]] = []
+# A run counts for as long as a task or a logger of its own keeps its `Secrets`.
+_under_way: weakref.WeakSet[Secrets] = weakref.WeakSet()
+_of_all: weakref.WeakKeyDictionary[Secrets, Secrets] = weakref.WeakKeyDictionary()
+
+
+def secrets_of_all_runs() -> Secrets | None:
+    """For a log line that cannot be traced to its run. No tenant sees it, so any run's will do."""
+    with _lock:
+        if not (runs := list(_under_way)):
+            return None
+        for each in runs:
+            each._parse()
+        values = set().union(*(each._values for each in runs))
+        # Indexing is slow, so the last result is kept, but no longer than one of its runs.
+        merged = next(iter(_of_all.values()), None)
+        if merged is None or merged._values != values:
+            merged = Secrets()
+            merged.any, merged._values = True, values
+            _of_all.clear()
+            _of_all[runs[0]] = merged
+        return merged
 
 
 def begin_masking(secrets: Secrets | None = None) -> Secrets:
@@ -124,7 +151,7 @@ def note_secret(secret: Any) -> None:
         secrets.note(secret)
 
 
-def _knows_any() -> bool:
+def knows_secrets() -> bool:
     return (secrets := _current.get()) is not None and secrets.any
 
 
@@ -164,9 +191,32 @@ def mask_value(value: Any, within: tuple[int, ...] = ()) -> Any:
     return value if all(mask(text) is text for text in texts) else mask(texts[0])
 
 
+def mask_status(status: Any, stored: Any = None, name: str = "") -> Any:
+    """A status as JSON, with the prose masked that differs from what is `stored`.
+
+    Prose is text with a space, or in a field such as `message`. An ID or a host name stays, since
+    code reads those back, and would lose track of what it has made.
+    """
+    if not knows_secrets() or status == stored:
+        return status
+    if isinstance(status, dict):
+        stored = stored if isinstance(stored, dict) else {}
+        return {key: mask_status(each, stored.get(key), key) for key, each in status.items()}
+    if isinstance(status, list):
+        kept = stored if isinstance(stored, list) else ()
+        return [each if each in kept else mask_status(each, None, name) for each in status]
+    if not isinstance(status, str) or (masked := mask(status)) is status:
+        return status
+    if len(status.split(maxsplit=1)) > 1:
+        return masked
+    if name == "reason":
+        return "Hidden"  # That of a condition can have no brackets.
+    return masked if _FIELD_FOR_PROSE.search(name) else status
+
+
 def mask_error(error: BaseException) -> None:
     """Mask an error and its causes in place, since it outlives the run that knows the Secrets."""
-    if not _knows_any():
+    if not knows_secrets():
         return
     todo: list[BaseException | None] = [error]
     seen = set()
@@ -214,89 +264,3 @@ def _mask_fields(error: BaseException) -> None:
 def text_of(error: BaseException) -> str:
     """`str(error)`, without the Secrets of the present run or of the one that raised it."""
     return mask(vars(error).get(_MASKED_TEXT) or str(error))
-
-
-def mask_line(logger: object, method: str, line: Line, secrets: Secrets | None = None) -> Line:
-    """A structlog processor. It turns `exc_info` into text, as renderers print local variables.
-
-    `secrets` are those of the logger's run, for a thread that has not inherited the run's context.
-    """
-    if secrets is not None and _current.get() is None:
-        with masking(secrets):
-            return mask_line(logger, method, line)
-    if raised := line.pop("exc_info", method == "exception"):
-        if isinstance(raised, tuple):
-            raised = raised[1]
-        if error := raised if isinstance(raised, BaseException) else sys.exception():
-            line["exception"] = "".join(traceback.format_exception(error)).rstrip()
-    if method == "exception":
-        line["exc_info"] = False  # Or a later processor would fetch the error again.
-    line.update({name: mask_value(value) for name, value in line.items()})
-    return line
-
-
-def insert_processor(processors: list[Any], processor: Callable[..., Line]) -> None:
-    """Put it ahead of all that may render, and after what adds the context's fields."""
-    from structlog.contextvars import merge_contextvars
-
-    if merge_contextvars in processors:
-        processors.insert(processors.index(merge_contextvars) + 1, processor)
-    if processors[:1] != [merge_contextvars]:
-        processors.insert(0, processor)
-
-
-def is_masking(processor: object) -> bool:
-    return processor is mask_line or processor is _mask_line_of_run
-
-
-def _cover_other_loggers() -> None:
-    """Hook into structlog and `logging`. The hooks act only in a run that knows a Secret.
-
-    Each such run checks for them, since a program may configure its logging at any time.
-    """
-    if not isinstance(factory := logging.getLogRecordFactory(), _MaskingFactory):
-        logging.setLogRecordFactory(_MaskingFactory(factory))
-    if (structlog := sys.modules.get("structlog")) and hasattr(structlog, "get_config"):
-        processors = structlog.get_config()["processors"]
-        if any(map(is_masking, processors)):
-            return
-        if not isinstance(processors, list):
-            structlog.configure(processors=(processors := list(processors)))
-        insert_processor(processors, _mask_line_of_run)  # In place, for loggers that are cached.
-
-
-def _mask_line_of_run(logger: object, method: str, line: Line) -> Line:
-    return mask_line(logger, method, line) if _knows_any() else line
-
-
-class _MaskingFactory:
-    def __init__(self, make: Callable[..., logging.LogRecord]) -> None:
-        self._make = make
-
-    def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = self._make(*args, **kwargs)
-        if not _knows_any():
-            return record
-        record.args = mask_value(record.args) if isinstance(record.args, dict) else record.args
-        if isinstance(record.args, tuple):
-            record.args = tuple(map(without_values, record.args))
-        if not record.args:
-            record.msg = mask_value(record.msg)
-        try:
-            if (masked := mask(text := record.getMessage())) is not text:
-                record.msg, record.args = masked, ()
-        except Exception:  # `logging` reports a bad format by printing the arguments.
-            record.msg, record.args = mask_value(record.msg), mask_value(record.args)
-        if record.exc_info and (error := record.exc_info[1]) is not None:
-            text = "".join(traceback.format_exception(error)).rstrip()
-            if (masked := mask(text)) is not text:
-                record.exc_info, record.exc_text = None, masked
-        record.__dict__ = _MaskedFields(record.__dict__)
-        return record
-
-
-class _MaskedFields(dict[str, Any]):
-    """A record's attributes. `logging` adds those of `extra=` after the factory has returned."""
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, mask_value(value))

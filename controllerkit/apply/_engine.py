@@ -162,7 +162,7 @@ class _Apply:
             try:
                 return self._note(live, await self._attempt(live))
             except ApiError as error:
-                gone_version = error.status == 500 and _DROPPED_VERSION in str(error)
+                gone_version = error.status == 500 and error.search(_DROPPED_VERSION)
                 if not (gone_version or isinstance(error, Conflict | Invalid | NotFound)):
                     raise
                 seen, (live, whole) = live, await self._target.read()
@@ -256,7 +256,7 @@ class _Apply:
             try:
                 return Applied("recreated", await self._target.send(body, guard))
             except Forbidden as error:
-                if "exceeded quota" not in str(error):
+                if not error.search("exceeded quota"):
                     raise
             await asyncio.sleep(pause)  # A quota learns a moment later that the old one has gone.
         return Applied("recreated", await self._target.send(body, guard))

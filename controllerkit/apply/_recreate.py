@@ -133,7 +133,7 @@ def _without_own_ports(body: Json, live: Json) -> Json:
 
 async def _check_quotas(client: Client, desired: Desired, error: Forbidden) -> None:
     """Raise unless quotas object only to one more object of this kind, which there will not be."""
-    found = _REQUESTED.search(str(error))
+    found = error.search(_REQUESTED)
     counts = (f"count/{desired.resource}", str(desired.resource))
     if found is None or not set(found[1].split(",")) <= {f"{name}=1" for name in counts}:
         raise error

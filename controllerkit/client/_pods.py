@@ -151,7 +151,7 @@ def refused(doing: str, reply: Reply, subresource: str, verbs: str) -> ApiError:
     """The error for a refusal. A 403 names the rule to add, since generated RBAC lacks it."""
     error = refusal(doing, reply)
     # An admission policy can also answer 403, and then an RBAC rule would not help.
-    may_be_rbac = not reply.body or f'resource "pods/{subresource}"' in str(error)
+    may_be_rbac = not reply.body or error.search(f'resource "pods/{subresource}"')
     if isinstance(error, Forbidden) and may_be_rbac:
         rule = f'{{"apiGroups": [""], "resources": ["pods/{subresource}"], "verbs": [{verbs}]}}'
         error.args = (f"{error}; a controller declares this as rbac=[{rule}]",)

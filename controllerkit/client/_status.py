@@ -59,14 +59,16 @@ def parse_status(body: bytes) -> Status:
 def refusal(doing: str, reply: Reply, secret: Any = None) -> ApiError:
     """The error for a reply. `secret` is the body that was sent, if it was a Secret's."""
     status = parse_status(reply.body)
-    status.code = reply.status
+    status.code, original = reply.status, status.message
     if secret is not None:
         _hide(status, secret)
-    return api_error(doing, status, reply.retry_after)
+    return api_error(doing, status, reply.retry_after, original)
 
 
-def api_error(doing: str, status: Status, retry_after: float | None = None) -> ApiError:
-    details = status.details or {}
+def api_error(
+    doing: str, status: Status, retry_after: float | None = None, original: str | None = None
+) -> ApiError:
+    details, original = status.details or {}, original or status.message
     cls = _CLASSES.get(status.code, ApiError)
     if status.code == 409:
         if status.reason == "AlreadyExists":
@@ -74,7 +76,7 @@ def api_error(doing: str, status: Status, retry_after: float | None = None) -> A
         elif any(cause.get("reason") == "FieldManagerConflict" for cause in _causes(status)):
             cls = FieldConflict
     # The server calls an apply that does not fit the schema an internal error.
-    elif status.code == 500 and "failed to create typed patch object" in status.message:
+    elif status.code == 500 and "failed to create typed patch object" in original:
         cls = Invalid
 
     message = mask(status.message)
@@ -88,7 +90,12 @@ def api_error(doing: str, status: Status, retry_after: float | None = None) -> A
     if retry_after is None and isinstance(seconds, int) and seconds > 0:
         retry_after = float(min(seconds, 86400))
     return cls(
-        printable(f"cannot {doing}: {message}"), status.code, status.reason, details, retry_after
+        printable(f"cannot {doing}: {message}"),
+        status.code,
+        status.reason,
+        details,
+        retry_after,
+        original=original,
     )
 
 
@@ -120,4 +127,5 @@ def _hide(status: Status, sent: Any) -> None:
 
     status.message = hidden(status.message)
     for cause in _causes(status):
-        cause["message"] = hidden(str(cause.get("message", "")))
+        if cause.get("reason") != "FieldManagerConflict":  # That names a manager, and no value.
+            cause["message"] = hidden(str(cause.get("message", "")))

@@ -74,8 +74,7 @@ def _time(moment: datetime) -> str:
 
 def _has_no_namespace(error: ApiError) -> bool:
     """Whether the Event's namespace is being deleted, or is gone."""
-    causes = [each for each in error.details.get("causes") or () if isinstance(each, dict)]
-    return any(each.get("reason") == "NamespaceTerminating" for each in causes) or (
+    return error.has_cause("NamespaceTerminating") or (
         isinstance(error, NotFound) and error.details.get("kind") == "namespaces"
     )
 

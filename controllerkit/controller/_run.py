@@ -103,9 +103,8 @@ def as_failure(error: BaseException) -> BaseException:
 
 
 def _is_about_deletion(error: ApiError) -> bool:
-    causes = [each for each in error.details.get("causes") or () if isinstance(each, dict)]
-    return any(each.get("reason") in ("NamespaceTerminating", LEAVING) for each in causes) or (
-        error.status in (403, 405) and "custom resource definition is terminating" in str(error)
+    return any(map(error.has_cause, ("NamespaceTerminating", LEAVING))) or (
+        error.status in (403, 405) and bool(error.search("resource definition is terminating"))
     )
 
 

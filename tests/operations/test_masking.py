@@ -1,8 +1,10 @@
 """How a Secret's values are found in text. `test_canary.py` follows one through a real operator."""
 
+import asyncio
 import base64
 import json
 import logging
+import pickle
 import random
 import shlex
 import subprocess
@@ -16,10 +18,11 @@ from rich.pretty import pretty_repr
 
 import controllerkit as ck
 from controllerkit._log import Logger, log
-from controllerkit._masking import _secrets, mask, mask_value, masking, note_secret
+from controllerkit._masking import _secrets, mask, mask_status, mask_value, masking, note_secret
 from controllerkit._text import describe, printable
 from controllerkit.admission import Converter
 from controllerkit.admission._converter import Versions
+from controllerkit.testing import eventually, rehearse
 
 PASSWORD = "correct-horse"
 
@@ -248,3 +251,72 @@ def test_other_loggers_are_masked_only_in_the_run(default_structlog, capsys, cap
     assert not structlog.is_configured()
     logging.error(PASSWORD)
     assert PASSWORD in caplog.text
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "postgres://shop:correct-horse@database.example.com/shop",
+        "amqp://:correct%2Dhorse@database.example.com",
+        '{"host": "database.example.com", "password": "correct-horse"}',
+        '{"auths":{"database.example.com":{"auth":"correct\\u002dhorse"}}}',
+        "host: database.example.com\nusers:\n- user:\n    token: correct-horse\n",
+        "host=database.example.com password='correct-horse' port=5432",
+        "Server=database.example.com;Pwd=correct-horse;",
+        "[default]\naws_secret_access_key = correct-horse",
+    ],
+)
+def test_a_credential_that_is_cut_out_of_a_file_or_a_url_is_masked(value):
+    with masking():
+        read(value)
+        assert mask(f"{PASSWORD} at database.example.com") == "(hidden) at database.example.com"
+
+
+def test_new_prose_in_a_status_is_masked_and_what_code_reads_back_is_not(run):
+    stored = {"theirs": f"the {PASSWORD}", "log": [f"old {PASSWORD}"]}
+    status = stored | {
+        "host": PASSWORD,
+        "note": f"cannot use {PASSWORD}",
+        "steps": [{"lastError": PASSWORD, "reason": PASSWORD, "tries": 2}],
+        "log": [f"old {PASSWORD}", f"new {PASSWORD}"],
+    }
+    assert mask_status(status, stored) == status | {
+        "note": "cannot use (hidden)",
+        "steps": [{"lastError": "(hidden)", "reason": "Hidden", "tries": 2}],
+        "log": [f"old {PASSWORD}", "new (hidden)"],
+    }
+
+
+async def test_what_a_run_logs_from_an_executor_or_leaves_in_a_task_is_masked(
+    default_structlog, capsys, caplog
+):
+    async def fails():
+        raise ValueError(PASSWORD)
+
+    async def reconcile(key, ctx):
+        def work():
+            ctx.log.info("ours", value=PASSWORD)
+            structlog.get_logger().info("theirs", value=PASSWORD)
+            logging.error("a library sent %s", PASSWORD, extra={"more": PASSWORD})
+
+        await ctx.get("v1/Secret", key)
+        await asyncio.get_running_loop().run_in_executor(None, work)
+        asyncio.create_task(fails())  # noqa: RUF006
+        await eventually(lambda: "never retrieved" in caplog.text)
+
+    await rehearse(ck.Controller("v1/Secret", reconcile), secret(PASSWORD, name="a"))
+    out = capsys.readouterr().out
+    assert out.count("(hidden)") == 2 and "a library sent (hidden)" in caplog.text
+    assert PASSWORD not in out + caplog.text + repr([vars(each) for each in caplog.records])
+
+
+def test_the_servers_words_can_be_searched_though_they_are_never_shown():
+    details = {"causes": [{"reason": "NamespaceTerminating"}]}
+    with pytest.raises(ck.Forbidden) as raised, masking():
+        for value in ("exceeded", "Terminating", "causes"):
+            read(value)
+        raise ck.Forbidden("exceeded quota", 403, "Forbidden", details)
+    error = raised.value
+    assert error.search("exceeded quota") and error.has_cause("NamespaceTerminating")
+    assert not error.search("hidden") and not error.has_cause("Other")
+    assert "exceeded" not in f"{error} {error!r} {vars(error)} {pickle.dumps(error)}"

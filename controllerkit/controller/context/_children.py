@@ -311,7 +311,7 @@ class Children:
             raise await self._pruning().make_way(cache, live, owner)
         error = _taken(cache, live, f"belongs to {other_controller(live, owner.uid)}")
         if live.terminating:
-            error.details = {"causes": [{"reason": LEAVING}]}
+            raise AlreadyExists(str(error), 409, error.reason, {"causes": [{"reason": LEAVING}]})
         raise error
 
     def _log(self) -> Logger:

@@ -289,7 +289,7 @@ class StatusEdit:
                     client, resource, stored, compute, subresource, source=source, ours=ours
                 )
             except Forbidden as error:
-                if subresource is None and "cannot patch resource" in str(error):
+                if subresource is None and error.search("cannot patch resource"):
                     # Generated roles allow only the subresource: they are made without the CRD.
                     purpose = "this kind has no status subresource, so writing its status"
                     raise lacking(error, "patch", resource, purpose) from None
