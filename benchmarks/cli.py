@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import cluster, page, pods, released, results, tables
+from benchmarks import cluster, page, pods, results, tables
 from benchmarks.model import Failed
 from benchmarks.rig import ROOT, Options
 from benchmarks.runner import Runner
@@ -46,9 +46,6 @@ _LISTING = "\b\nBenchmarks and their contenders:\n" + "\n".join(
 @click.option("--only", multiple=True, metavar="A,B", help="Run only these contenders.")
 @click.option("--skip", multiple=True, metavar="A,B", help="Leave these contenders out.")
 @click.option("--once", multiple=True, metavar="A,B", help="Run these in the first round only.")
-@click.option(
-    "--released", "with_release", is_flag=True, help="Also run our contenders on the release."
-)
 @click.option("--reuse", is_flag=True, help="Use the control plane that `hold` keeps up.")
 @click.option("--show-commands", is_flag=True, help="Print each contender's command line.")
 @click.option(
@@ -76,7 +73,6 @@ def run(
     only: tuple[str, ...],
     skip: tuple[str, ...],
     once: tuple[str, ...],
-    with_release: bool,
     reuse: bool,
     show_commands: bool,
     profile: Path | None,
@@ -86,7 +82,7 @@ def run(
     """Run the benchmarks NAME..., or all. The exit code is 1 if a contender failed its work.
 
     NAME:RUNS gives one its own number of runs, and the name `all` stands for the others.
-    `hold` keeps a filled control plane up, and `report FILE` puts results into the manual.
+    `hold` keeps a filled control plane up, and `report FILE` puts results into the READMEs.
     """
     runs_of = dict(_named(text, runs) for text in names)
     if names and "all" not in runs_of:
@@ -98,9 +94,6 @@ def run(
     first_round = _contenders(once, known)
     if not chosen:
         raise click.UsageError("--only and --skip leave no contender")
-    if with_release:
-        benchmarks = [released.beside_release(each, chosen) for each in benchmarks]
-        chosen |= set(map(released.twin, chosen))
     by_name = {each.name: each for each in benchmarks}
     if profile and file:
         raise click.UsageError("--profile slows the contenders, so it does not go with --json")
@@ -149,16 +142,16 @@ def hold(scale: float, minutes: float) -> None:
 
 @click.command()
 @click.argument("file", type=_FILE)
-@click.option("--page", "path", type=_FILE, help="Write this page, and leave the README alone.")
+@click.option("--page", "path", type=_FILE, help="Write the tables here, and nothing else.")
 def report(file: Path, path: Path | None) -> None:
-    """Write the results in FILE into the manual's page and the README, and draw the chart."""
+    """Write the results in FILE into both READMEs, and draw the manual's chart."""
     found = results.load(file)
     if len({each.versions.get("controllerkit") for each in found.invocations.values()}) > 1:
         print("Warning: these figures were not all measured on one commit", file=sys.stderr)
     if path:
-        page.rewrite(path, found)
+        page.write_tables(path, found)
     else:
-        page.rewrite(ROOT / "docs" / "performance.md", found, ROOT / "README.md")
+        page.write_all(ROOT, found)
 
 
 def _named(text: str, runs: int) -> tuple[str, int]:

@@ -22,9 +22,6 @@ from benchmarks.peers import cache_folder
 from controllerkit.errors import ConfigError
 from controllerkit.testing import ControlPlane
 
-_LISTED_PODS = re.compile(
-    r'^apiserver_(?:cache|storage)_list_returned_objects_total\{.*"/?pods".*\} (\S+)$', re.MULTILINE
-)
 _REQUESTS = re.compile(
     r'^apiserver_request_total\{.*\bresource="([^"]*)".*verb="([^"]*)".*\} (\S+)$', re.MULTILINE
 )
@@ -64,11 +61,6 @@ class Cluster:
         data = json.dumps(body)
         async with self.api.patch(path, data=data, params=query, headers=rest.MERGE_PATCH) as reply:
             return await reply.json()
-
-    async def pods_listed(self) -> float:
-        """How many Pods the API server has given out in lists, by its own count."""
-        async with self.api.get("/metrics") as reply:
-            return sum(map(float, _LISTED_PODS.findall(await reply.text())))
 
     async def requests(self) -> Counter[tuple[str, str]]:
         """How many requests the API server has answered, by verb and resource."""

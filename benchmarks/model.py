@@ -33,14 +33,12 @@ def require(condition: object, problem: str) -> None:
 class Contender:
     """`run(rig)` makes one run. It raises `Failed` unless the work was done.
 
-    `ours` is false for a baseline that needs no `peer` environment. With `released`, its processes
-    import the released package in place of this tree's.
+    `ours` is false for a baseline that needs no `peer` environment.
     """
 
     run: Callable[["Rig"], Awaitable[Figures]]
     peer: Peer | Compiled | None = None
     ours: bool = True
-    released: bool = False
 
 
 @dataclass(frozen=True)

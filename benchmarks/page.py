@@ -1,6 +1,5 @@
-"""Rewrites the figures in the manual's page, its chart and the README. The other text stays."""
+"""Rewrites the figures in the READMEs, and the manual's chart. The other text stays."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks import chart, summary, tables
@@ -15,12 +14,13 @@ def marks(part: str) -> tuple[str, str]:
     return begin, f"<!-- End of the {part}. -->"
 
 
-def rewrite(page: Path, results: Results, readme: Path | None = None) -> None:
-    picture = page.with_suffix(".svg")
-    image = (
-        f"![CPU, memory and wall time beside controller-runtime, kube-rs and kopf]({picture.name})"
-    )
-    overview = [summary.overview(results), summary.losses(results)]
+def write_all(root: Path, results: Results) -> None:
+    write_tables(root / "benchmarks" / "README.md", results)
+    _fill(root / "README.md", "summary", [summary.overview(results), summary.losses(results)])
+    (root / "docs" / "performance.svg").write_text(chart.draw(results), encoding="utf-8")
+
+
+def write_tables(page: Path, results: Results) -> None:
     figures = [
         tables.conditions(results),
         "### Targets",
@@ -31,20 +31,14 @@ def rewrite(page: Path, results: Results, readme: Path | None = None) -> None:
             if name in results.benchmarks
         ),
     ]
-    texts = {page: _filled(page, {"summary": [image, *overview], "figures": figures})}
-    if readme:
-        texts[readme] = _filled(readme, {"summary": overview})
-    for path, text in {**texts, picture: chart.draw(results)}.items():
-        path.write_text(text, encoding="utf-8")
+    _fill(page, "figures", figures)
 
 
-def _filled(path: Path, parts: Mapping[str, list[str]]) -> str:
-    text = path.read_text(encoding="utf-8")
-    for part, paragraphs in parts.items():
-        first, last = marks(part)
-        before, begin, rest = text.partition(first)
-        _, end, after = rest.partition(last)
-        if not (begin and end):
-            raise ConfigError(f"{path} needs the line {first} and, below it, {last}")
-        text = before + "\n\n".join([first, *filter(None, paragraphs), last]) + after
-    return text
+def _fill(path: Path, part: str, paragraphs: list[str]) -> None:
+    first, last = marks(part)
+    before, begin, rest = path.read_text(encoding="utf-8").partition(first)
+    _, end, after = rest.partition(last)
+    if not (begin and end):
+        raise ConfigError(f"{path} needs the line {first} and, below it, {last}")
+    text = before + "\n\n".join([first, *filter(None, paragraphs), last]) + after
+    path.write_text(text, encoding="utf-8")

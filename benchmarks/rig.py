@@ -19,7 +19,6 @@ from benchmarks.processes import Process
 from controllerkit.testing._processes import ProcessGroup
 
 ROOT = Path(__file__).resolve().parent.parent
-_WITHOUT_UVLOOP = f"{ROOT / 'benchmarks/contenders/hidden'}:{ROOT}"
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,7 @@ class Options:
 
 @dataclass
 class Rig:
-    """`shared` is a folder that lasts for all runs. `program` is the peer's, or its Python.
-
-    `package` is a folder from which processes import controllerkit, if not from this tree.
-    """
+    """`shared` is a folder that lasts for all runs. `program` is the peer's, or its Python."""
 
     name: str
     settings: Mapping[str, Any]
@@ -53,7 +49,6 @@ class Rig:
     options: Options = field(default_factory=Options)
     program: str | Path = sys.executable
     connected: Cluster | None = None
-    package: Path | None = None
 
     def __enter__(self) -> Self:
         self._group = ProcessGroup()
@@ -85,15 +80,12 @@ class Rig:
         profiler: list[str | Path] = []
         if folder := self.options.profiles:
             profiler = ["-m", "cProfile", "-o", folder / f"{self.name}-{len(self._processes)}.prof"]
-        path = str(ROOT) if settings.get("uvloop") else _WITHOUT_UVLOOP
-        env = {"PYTHONPATH": path, probe.SETTINGS_VARIABLE: json.dumps(settings)}
+        env = {"PYTHONPATH": str(ROOT), probe.SETTINGS_VARIABLE: json.dumps(settings)}
         return self.spawn([self.program, "-P", *profiler, "-m", module, *arguments], env)
 
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:
         # Nothing else is inherited, so no contender can find the user's cluster or proxy.
         env = {"PATH": os.defpath, "HOME": str(self.folder), "LANG": "C.UTF-8", **(variables or {})}
-        if self.package is not None:
-            env["PYTHONPATH"] = f"{self.package}:{env.get('PYTHONPATH', ROOT)}"
         if self.connected is not None:
             env["KUBECONFIG"] = self.connected.address.kubeconfig
         if self.options.show_commands:

@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 
 import controllerkit
-from benchmarks import machine, released
+from benchmarks import machine
 from benchmarks.cluster import Cluster
 from benchmarks.model import Benchmark, Failed
 from benchmarks.peers import Unavailable
@@ -46,7 +46,7 @@ class Runner:
             compileall.compile_dir(folder, quiet=2)
         async with contextlib.AsyncExitStack() as stack:
             shared = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-")))
-            programs = {each.name: self._programs(each, shared) for each in benchmarks}
+            programs = {each.name: self._programs(each) for each in benchmarks}
             plane = await stack.enter_async_context(contextlib.AsyncExitStack())
             for benchmark in benchmarks:
                 if not programs[benchmark.name]:
@@ -58,18 +58,13 @@ class Runner:
                 outcome = await self._measure(benchmark, programs[benchmark.name], shared)
                 emit(Results({self._id: self._invocation}, {benchmark.name: outcome}))
 
-    def _programs(self, benchmark: Benchmark, shared: Path) -> dict[str, str | Path]:
+    def _programs(self, benchmark: Benchmark) -> dict[str, str | Path]:
         """The program, or the interpreter, of each contender that can run."""
         found: dict[str, str | Path] = {}
         for name, contender in benchmark.contenders.items():
             if name not in self._chosen:
                 continue
             try:
-                if contender.released:
-                    released.check_out(shared)
-                    self._invocation.versions["released"] = (
-                        f"{released.VERSION} ({released.COMMIT})"
-                    )
                 if (peer := contender.peer) is None:
                     found[name] = sys.executable
                 else:
@@ -95,9 +90,8 @@ class Runner:
                     continue
                 started, label = time.monotonic(), f"{benchmark.name}-{name}"
                 contender, program = benchmark.contenders[name], programs[name]
-                package = released.check_out(shared) if contender.released else None
                 try:
-                    with Rig(label, settings, shared, options, program, cluster, package) as rig:
+                    with Rig(label, settings, shared, options, program, cluster) as rig:
                         series.runs.append(await contender.run(rig))
                     news = f"took {time.monotonic() - started:.1f} s"
                 except (Failed, aiohttp.ClientError, OSError, controllerkit.Error) as error:

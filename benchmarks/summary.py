@@ -1,4 +1,4 @@
-"""The few figures that open the manual's page and stand in the README: ours beside the peers'."""
+"""The few figures that stand in the README and the chart: ours beside the peers'."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,6 @@
 """The floor: aiohttp and the standard `json`, with no cache, queue or retry."""
 
 import asyncio
-import json
 import os
 import time
 
@@ -22,31 +21,6 @@ async def churn(session, namespace, count, last):
         status = pod["status"]
         if status["startTime"] == last and tally.add(pod["metadata"]["name"], status["podIP"]):
             return
-
-
-async def writes(session, namespace, watching=False):
-    path = f"/apis/benchmarks.example.com/v1/namespaces/{namespace}/widgets"
-    widgets = iter([each async for page in rest.pages(session, path) for each in page["items"]])
-
-    async def work():
-        for widget in widgets:
-            url = f"{path}/{widget['metadata']['name']}/status"
-            body = json.dumps({"status": {"size": widget["spec"]["size"]}})
-            async with session.patch(url, data=body, headers=rest.MERGE_PATCH) as reply:
-                await reply.read()
-
-    async def watch(opened):
-        async for widget in rest.watch(session, path, opened.set):
-            assert widget["status"]["size"] == widget["spec"]["size"]
-
-    async with asyncio.TaskGroup() as tasks:
-        if watching:
-            opened = asyncio.Event()
-            tasks.create_task(watch(opened))
-            await opened.wait()
-        for _ in range(4):
-            tasks.create_task(work())
-    await asyncio.Event().wait()  # The harness reads the usage of a process that still runs.
 
 
 async def latency(session, namespace, writes, token, **_):

@@ -1,4 +1,4 @@
-"""Controllers of small objects: latency, growth, shards, many kinds and many namespaces."""
+"""Controllers of small objects: latency, growth and many namespaces."""
 
 import asyncio
 import time
@@ -45,42 +45,6 @@ def growth(namespace, count):
     probe.report("ready")
     controller = ck.Controller(ConfigMap, reconcile)
     ck.run(ck.Manager(controller, namespaces=[namespace], sync_timeout=600))
-
-
-def shards(namespace, name, trigger):
-    """Each reconcile reads `trigger`, so setting its value to `name` wakes every key at once."""
-
-    async def reconcile(key, ctx):
-        if (await ctx.get(ConfigMap, trigger)).data["value"] == name:
-            total = sum(number * number for number in range(100_000))
-            probe.report("worked", name=key.name, total=total)
-
-    controller = ck.Controller(ConfigMap, reconcile)
-    sharing = ck.Shards(name, namespace=namespace)
-    ck.run(ck.Manager(controller, namespaces=[namespace], shards=sharing))
-
-
-def many_kinds(kinds):
-    tally, complete = probe.Tally(len(kinds), "reconciled"), asyncio.Event()
-
-    def controller(gvk):
-        async def reconcile(key, ctx):
-            if tally.add(str(gvk), (await ctx.get(gvk, key))["spec"]["size"]):
-                complete.set()
-
-        return ck.Controller(gvk, reconcile)
-
-    async def scenario():
-        await manager.restart(kinds)
-        await complete.wait()
-        async with asyncio.timeout(60):
-            while not manager.health().ready:
-                await asyncio.sleep(0.05)
-        states = [status.state for status in manager.health().kinds.values()]
-        probe.report("done", running=states.count("running") / len(kinds))
-
-    manager = ck.Manager(builder=ck.per_kind(controller))
-    play(manager, scenario)
 
 
 def many_namespaces(resources, namespaces, cluster_wide):

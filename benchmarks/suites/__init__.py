@@ -1,46 +1,20 @@
-"""Every benchmark, in the order of a full pass. Those that leave the server heavier come last."""
+"""Every benchmark, in the order of a full pass."""
 
-from benchmarks.suites import (
-    blocking,
-    caching,
-    developing,
-    fleet,
-    inventory,
-    listing,
-    local,
-    operating,
-    scaling,
-    sets,
-    watching,
-)
+from benchmarks.suites import caching, fleet, operating, queues, scaling, sets, takeover, watching
 
 BENCHMARKS = {
     benchmark.name: benchmark
     for benchmark in (
-        local.QUEUE,
-        local.IMPORT,
-        developing.REHEARSE,
-        developing.DEV,
-        blocking.TASKS,
-        blocking.BLOCKING,
-        inventory.QUERY,
+        queues.QUEUE,
         operating.OPERATOR,
         caching.CACHE,
-        listing.FIRST_LIST,
-        listing.TAKEOVER,
-        caching.STALL,
-        caching.KINDS,
-        inventory.MIRROR,
-        watching.WRITES,
-        watching.LATENCY,
-        scaling.SHARDS,
+        caching.LARGE_CACHE,
         watching.CHURN,
-        sets.APPLY_SET,
-        sets.SET_GROWTH,
-        scaling.GROWTH,
+        watching.LATENCY,
         scaling.MANY_NAMESPACES,
         fleet.FLEET,
-        scaling.MANY_KINDS,
-        caching.LARGE_CACHE,
+        takeover.TAKEOVER,
+        sets.APPLY_SET,
+        scaling.GROWTH,
     )
 }

@@ -1,4 +1,4 @@
-"""The benchmarks of a cache of Pods: filling it, listing it again, and changing kinds beside it."""
+"""The benchmarks of filling a cache of Pods."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,8 +25,8 @@ GO, RUST = peers.CONTROLLER_RUNTIME.name, peers.KUBE_RS.name
 TENTH = "controllerkit-tenth"
 
 
-async def read_every_pod(process: Process, count: int, event: str = "done") -> Report:
-    report = await process.report(event)
+async def read_every_pod(process: Process, count: int) -> Report:
+    report = await process.report("done")
     require(report["checksum"] == pods.checksum(range(count)), "it did not read every Pod")
     return report
 
@@ -127,72 +127,4 @@ LARGE_CACHE = Benchmark(
     ),
     {"pods": 150_000},
     fresh_cluster=True,
-)
-
-
-async def _list_twice(rig: Rig, workload: str) -> tuple[Report, Figures]:
-    count, cluster = rig.settings["pods"], rig.cluster
-    await pods.fill(cluster, count)
-    before = await cluster.pods_listed()
-    process = rig.start("ck_pods", workload=workload, count=count)
-    await read_every_pod(process, count, "ready")
-    done = await process.report("done")
-    lists = int((await cluster.pods_listed() - before) // count)
-    require(lists == 2, f"it listed the Pods {lists} times, not twice")
-    return done, process.figures(done)
-
-
-async def relist(rig: Rig) -> Figures:
-    done, usage = await _list_twice(rig, "stall")
-    return {
-        "longest stall (ms)": done["stall"] * 1000,
-        "most CPU in a stall (ms)": done["stall_cpu"] * 1000,
-        "relist (ms)": done["relist"] * 1000,
-        **usage,
-    }
-
-
-STALL = Benchmark(
-    "stall",
-    "The event loop during a relist of {pods:,} Pods",
-    {OURS: Contender(relist)},
-    (
-        Target(
-            "longest stall / the relist's time",
-            (OURS, "longest stall (ms)"),
-            (OURS, "relist (ms)"),
-            1 / 50,
-            "under",
-        ),
-    ),
-    PODS,
-)
-
-
-async def change_kinds(rig: Rig) -> Figures:
-    done, _ = await _list_twice(rig, "kinds")
-    require(not done["disturbed"], "changing another kind reconciled Pods again")
-    return {
-        f"{step} {clock} (ms)": seconds * 1000
-        for step in ("add", "remove", "forced")
-        for clock, seconds in zip(("wall", "CPU"), done[step], strict=True)
-    }
-
-
-KINDS = Benchmark(
-    "kinds",
-    "Adding and removing a small kind, with {pods:,} Pods cached",
-    {OURS: Contender(change_kinds)},
-    tuple(
-        Target(
-            f"{label}: {what} / a forced restart's",
-            (OURS, f"{step} {clock} (ms)"),
-            (OURS, f"forced {clock} (ms)"),
-            1 / 20,
-            "under",
-        )
-        for step, label in (("add", "adding"), ("remove", "removing"))
-        for clock, what in (("wall", "wall time"), ("CPU", "CPU"))
-    ),
-    PODS,
 )

@@ -27,7 +27,7 @@ from benchmarks.suites.caching import GO, OURS, RUST, compiled, kopf, module
 
 SERVER, REQUESTS, WRITES = "server's CPU (s)", "requests", "writes"
 OWNER_READS, OTHER_REQUESTS = "reads of an owner", "other requests"
-UVLOOP, FLOOR = "controllerkit-uvloop", "client-only"
+FLOOR = "client-only"
 PHASES = CREATE, RESTART, RESYNC, CHANGE = "create", "restart", "resync", "change"
 
 _RESOURCES = {"webapps", "deployments", "services", "secrets", "events"}
@@ -135,7 +135,6 @@ OPERATOR = Benchmark(
     "operator",
     "An operator of {apps:,} WebApps: creation, a restart, a resync and a change to every Secret",
     {
-        UVLOOP: Contender(partial(operate, module("ck_operator", uvloop=True))),
         OURS: Contender(partial(operate, module("ck_operator"))),
         GO: Contender(partial(operate, compiled()), peers.CONTROLLER_RUNTIME),
         FLOOR: Contender(partial(operate, module("ck_floor"))),
@@ -156,7 +155,6 @@ OPERATOR = Benchmark(
         _against(RUST, "CPU", CPU, 2),
         _against(RUST, "peak memory", MEMORY),
         _against("kopf", "CPU", CPU),
-        Target("CPU on uvloop / on asyncio's loop", (UVLOOP, CPU), (OURS, CPU)),
         Target(f"the floor: CPU of the client alone / {GO}'s", (FLOOR, CPU), (GO, CPU)),
         Target(f"the floor: the server's CPU for it / for {GO}", (FLOOR, SERVER), (GO, SERVER)),
     ),

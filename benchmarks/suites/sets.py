@@ -1,18 +1,15 @@
-"""The benchmarks of sets: a first apply beside kubectl's, and growth under a manager."""
+"""The benchmark of a set's first apply, beside kubectl's."""
 
 import secrets
 import time
-from functools import partial
 from pathlib import Path
 
 import yaml
 
 from benchmarks import objects
-from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
+from benchmarks.model import WALL, Benchmark, Contender, Figures, Target, require
 from benchmarks.rig import Rig
 from benchmarks.suites.caching import OURS
-
-IDLE = "an idle run (ms)"
 
 _RBAC = "rbac.authorization.k8s.io"
 # Where etcd keeps each kind of `_application`.
@@ -69,19 +66,17 @@ async def _prepare(rig: Rig, count: int) -> tuple[Path, str]:
     return folder, namespace
 
 
-async def _check_and_clear(rig: Rig, namespace: str, count: int) -> None:
+async def _check(rig: Rig, namespace: str, count: int) -> None:
     prefixes = [f"/registry/{kind}/{namespace}/" for kind in _STORED]
     stored = sum([await rig.cluster.count(f"{prefix}item-") for prefix in prefixes])
     require(stored == count, f"{stored} objects were stored, not {count}")
-    for prefix in prefixes:
-        await rig.cluster.clear(prefix)
 
 
 async def with_apply_set(rig: Rig) -> Figures:
     folder, namespace = await _prepare(rig, count := rig.settings["objects"])
-    process = rig.start("ck_sets", workload="once", folder=str(folder), namespace=namespace)
+    process = rig.start("ck_sets", folder=str(folder), namespace=namespace)
     figures = process.figures(await process.report("done"))
-    await _check_and_clear(rig, namespace, count)
+    await _check(rig, namespace, count)
     return figures
 
 
@@ -91,7 +86,7 @@ async def with_kubectl(rig: Rig) -> Figures:
     process = rig.spawn([kubectl, "apply", "--server-side", "-n", namespace, "-f", folder])
     await process.until(lambda: process.popen.poll() == 0, "it had applied every object")
     seconds = time.monotonic() - process.started
-    await _check_and_clear(rig, namespace, count)
+    await _check(rig, namespace, count)
     return {WALL: seconds}
 
 
@@ -101,27 +96,4 @@ APPLY_SET = Benchmark(
     {OURS: Contender(with_apply_set), "kubectl": Contender(with_kubectl, ours=False)},
     (Target("wall time / kubectl apply --server-side", (OURS, WALL), ("kubectl", WALL), 1),),
     {"objects": 1000},
-)
-
-
-async def grow(size: str, rig: Rig) -> Figures:
-    """What importing costs is taken off, since it would flatter the ratio."""
-    folder, namespace = await _prepare(rig, count := rig.settings[size])
-    process = rig.start("ck_sets", workload="managed", folder=str(folder), namespace=namespace)
-    ready, done = await process.report("ready"), await process.report("done")
-    require(done["unchanged"] == count, "the second run did not find every object unchanged")
-    await _check_and_clear(rig, namespace, count)
-    before, after = process.figures(ready), process.figures(done)
-    return {name: after[name] - before[name] for name in after} | {IDLE: done["idle"] * 1000}
-
-
-SET_GROWTH = Benchmark(
-    "set-growth",
-    "A controller's set, from {small:,} to {large:,} objects",
-    {size: Contender(partial(grow, size)) for size in ("small", "large")},
-    (
-        Target("CPU, large / small", ("large", CPU), ("small", CPU), 12),
-        Target("peak memory, large / small", ("large", MEMORY), ("small", MEMORY), 12),
-    ),
-    {"small": 500, "large": 5000},
 )

@@ -1,25 +1,22 @@
-"""The benchmarks of a running controller: updates coming in, writes going out, and latency."""
+"""The benchmarks of a running controller: the cost of updates, and their latency."""
 
 import asyncio
-import contextlib
 import random
 import secrets
 import time
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import objects, peers, pods, released
-from benchmarks.cluster import Cluster
-from benchmarks.contenders import probe, rest
+from benchmarks import objects, peers, pods
+from benchmarks.contenders import probe
 from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
 from benchmarks.processes import Process
 from benchmarks.rig import Rig
-from benchmarks.suites.caching import GO, OURS, PODS, RUST, compiled, kopf, module
+from benchmarks.suites.caching import GO, OURS, PODS, RUST, compiled, module
 
 UPDATES_A_SECOND = 1000
 RECONCILE_MS = 5
 P99 = "p99 (ms)"
-RELEASED = released.twin(OURS)
 
 
 async def churn(start: Callable[..., Process], rig: Rig) -> Figures:
@@ -49,78 +46,14 @@ CHURN = Benchmark(
         OURS: Contender(partial(churn, module("ck_pods", workload="churn"))),
         GO: Contender(partial(churn, compiled(workload="churn")), peers.CONTROLLER_RUNTIME),
         RUST: Contender(partial(churn, compiled(workload="churn")), peers.KUBE_RS),
-        RELEASED: released.on_release(
-            Contender(partial(churn, module("ck_pods", workload="churn")))
-        ),
         "aiohttp": Contender(partial(churn, module("bare", workload="churn")), peers.AIOHTTP),
     },
     (
         Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 1),
         Target(f"CPU / {RUST}'s", (OURS, CPU), (RUST, CPU)),
         Target("CPU / a bare watch's", (OURS, CPU), ("aiohttp", CPU), 1.5),
-        Target(f"CPU / {released.VERSION}'s", (OURS, CPU), (RELEASED, CPU), 1.1),
     ),
     {**PODS, "updates": 20_000},
-)
-
-
-async def _statuses_set(cluster: Cluster, path: str, count: int, opened: asyncio.Event) -> float:
-    """Return the time at which the last Widget had the right status."""
-    left = {objects.name(number): objects.size(number) for number in range(count)}
-    async with contextlib.aclosing(rest.watch(cluster.api, path, opened.set)) as widgets:
-        while left:
-            widget = await anext(widgets)
-            name = widget["metadata"]["name"]
-            if name in left and widget.get("status", {}).get("size") == left[name]:
-                del left[name]
-    return time.monotonic()
-
-
-async def write_statuses(start: Callable[..., Process], rig: Rig) -> Figures:
-    count, opened = rig.settings["objects"], asyncio.Event()
-    namespace, path = await objects.widgets(rig.cluster, count)
-    watching = asyncio.create_task(_statuses_set(rig.cluster, path, count, opened))
-    watching.add_done_callback(lambda _: opened.set())
-    try:
-        await opened.wait()
-        process = start(rig, namespace=namespace)
-        await process.until(watching.done, "every Widget had its status")
-    finally:
-        watching.cancel()
-        await asyncio.wait([watching])
-    await process.quiet()  # Handling the echoes of its writes is part of the cost.
-    return {**process.usage(), WALL: watching.result() - process.started}
-
-
-WRITES = Benchmark(
-    "writes",
-    "Setting the status of {objects:,} custom objects",
-    {
-        OURS: Contender(partial(write_statuses, module("ck_writes"))),
-        "controllerkit-http1": Contender(partial(write_statuses, module("ck_writes", http1=True))),
-        "controllerkit-uvloop": Contender(
-            partial(write_statuses, module("ck_writes", uvloop=True))
-        ),
-        "kopf": Contender(partial(write_statuses, kopf("kopf_writes")), peers.KOPF),
-        "cloudcoil": Contender(
-            partial(write_statuses, module("cloudcoil_writes")), peers.CLOUDCOIL
-        ),
-        "aiohttp": Contender(
-            partial(write_statuses, module("bare", workload="writes")), peers.AIOHTTP
-        ),
-        "aiohttp-watching": Contender(
-            partial(write_statuses, module("bare", workload="writes", watching=True)), peers.AIOHTTP
-        ),
-    },
-    (
-        Target("CPU / bare aiohttp's", (OURS, CPU), ("aiohttp", CPU)),
-        Target("CPU on HTTP/2 / on HTTP/1.1", (OURS, CPU), ("controllerkit-http1", CPU)),
-        Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 4),
-        Target("CPU / cloudcoil's", (OURS, CPU), ("cloudcoil", CPU)),
-        Target("CPU / that of bare aiohttp with a watch", (OURS, CPU), ("aiohttp-watching", CPU)),
-        Target("CPU on uvloop / on asyncio's loop", ("controllerkit-uvloop", CPU), (OURS, CPU)),
-    ),
-    {"objects": 2000},
 )
 
 

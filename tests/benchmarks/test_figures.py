@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from benchmarks import page, pods, released, results, summary, tables
+from benchmarks import page, pods, results, summary, tables
 from benchmarks.model import CPU, MEMORY, WALL, Target
 from benchmarks.results import Invocation, Outcome, Results, Series
 from benchmarks.suites import BENCHMARKS
@@ -42,16 +42,6 @@ def test_a_ratio_is_the_median_of_the_ratios_of_neighbouring_runs():
     # The machine halves its speed between the two runs of the second round.
     found = cache_results("a", controllerkit=[1, 1, 2], go=[2, 4, 4])
     assert verdict(found, AGAINST_GO).value == 0.5
-
-
-def test_only_our_chosen_contenders_get_a_twin_on_the_release_and_it_runs_next_to_them():
-    cache = released.beside_release(BENCHMARKS["cache"], {"controllerkit", GO, "kopf"})
-    added = cache.contenders.keys() - BENCHMARKS["cache"].contenders.keys()
-    assert added <= {"controllerkit-released"}
-    names = list(cache.contenders)
-    assert names[names.index("controllerkit") + 1] == "controllerkit-released"
-    assert cache.contenders["controllerkit-released"].released
-    assert ("controllerkit-released", CPU) in {target.base for target in cache.targets}
 
 
 def test_bounds_hold_in_their_own_direction():
@@ -102,17 +92,20 @@ def test_results_survive_their_file_and_another_file_is_refused(tmp_path):
         results.load(path)
 
 
-def test_the_page_and_the_readme_keep_their_text_and_hold_only_the_latest_figures(tmp_path):
-    path, readme = tmp_path / "performance.md", tmp_path / "README.md"
-    path.write_text("\n".join(["Above", *page.marks("summary"), *page.marks("figures"), "Below"]))
+def test_the_readmes_keep_their_text_and_hold_only_the_latest_figures(tmp_path):
+    path, readme = tmp_path / "benchmarks/README.md", tmp_path / "README.md"
+    path.parent.mkdir()
+    (tmp_path / "docs").mkdir()
+    path.write_text("\n".join(["Above", *page.marks("figures"), "Below"]))
     readme.write_text("\n".join(["Above", *page.marks("summary"), "Below"]))
-    page.rewrite(path, cache_results("a", controllerkit=[7.77], go=[4]), readme)
-    page.rewrite(path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4, 4, 4]), readme)
+    page.write_all(tmp_path, cache_results("a", controllerkit=[7.77], go=[4]))
+    page.write_all(tmp_path, cache_results("b", controllerkit=[1, 2, 3.25], go=[4, 4, 4]))
     for text in (path.read_text(), readme.read_text()):
         assert text.startswith("Above\n") and text.endswith("\nBelow")
-        assert "**2.0 s**" in text and "7.8" not in text and "loses" not in text
+        assert "7.8" not in text and "7.77" not in text and "loses" not in text
+    assert "**2.0 s**" in readme.read_text()
     assert "2 (1 to 3.25)" in path.read_text() and "2 cores" in path.read_text()
-    labels = list(ElementTree.parse(tmp_path / "performance.svg").getroot().itertext())
+    labels = list(ElementTree.parse(tmp_path / "docs/performance.svg").getroot().itertext())
     assert {"Caching 20,000 Pods", GO, "4.0 s"} <= set(labels)
 
 
@@ -133,7 +126,7 @@ def test_a_page_without_the_marks_is_left_alone(tmp_path):
     path = tmp_path / "notes.md"
     path.write_text("Mine")
     with pytest.raises(ConfigError, match="needs the line"):
-        page.rewrite(path, cache_results("a", go=[4]))
+        page.write_tables(path, cache_results("a", go=[4]))
     assert path.read_text() == "Mine"
 
 

@@ -3,11 +3,10 @@
 import dataclasses
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 
-from benchmarks import cluster, peers, pods, released
+from benchmarks import cluster, peers, pods
 from benchmarks.model import CPU, MEMORY, Benchmark, Contender, Failed
 from benchmarks.rig import ROOT, Options, Rig
 from benchmarks.runner import Runner
@@ -124,39 +123,6 @@ async def test_a_contender_that_reports_only_its_work_is_measured_from_outside(t
     assert 0.05 <= figures[CPU] < 1 and figures[MEMORY] > 1
 
 
-async def run_beside_the_release(repository, monkeypatch):
-    """The `MARK` of the package that each contender imported."""
-
-    async def run(rig):
-        code = "import controllerkit as ck; probe.report('done', mark=getattr(ck, 'MARK', 0))"
-        argv = [sys.executable, "-P", "-c", f"from benchmarks.contenders import probe; {code}"]
-        process = rig.spawn(argv, {"PYTHONPATH": str(ROOT)})
-        return {CPU: (await process.report("done"))["mark"]}
-
-    monkeypatch.setattr(released, "check_out", partial(released.check_out, repository=repository))
-    alone, emitted = Benchmark("pair", "", {"ours": Contender(run)}, (), needs_cluster=False), []
-    pair = released.beside_release(alone, {"ours"})
-    await Runner(Options(runs=1), pair.contenders, cluster.started, "").run([pair], emitted.append)
-    return {name: each[CPU] for name, each in emitted[0].benchmarks["pair"].medians().items()}
-
-
-async def test_a_twin_imports_the_package_of_the_released_commit(tmp_path, monkeypatch):
-    (tmp_path / "controllerkit").mkdir()
-    (tmp_path / "controllerkit/__init__.py").write_text("MARK = 7")
-    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for words in ("init", "add .", "commit --no-gpg-sign -m release"):
-        subprocess.run([*git, *words.split()], check=True, capture_output=True)
-    (tmp_path / "controllerkit/__init__.py").write_text("MARK = 8")
-    monkeypatch.setattr(released, "COMMIT", "HEAD")
-    assert await run_beside_the_release(tmp_path, monkeypatch) == {"ours": 0, "ours-released": 7}
-
-
-async def test_without_git_history_the_release_is_left_out(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
-    assert await run_beside_the_release(tmp_path, monkeypatch) == {"ours": 0}
-    assert "Leaving ours-released out of pair: it needs git" in capsys.readouterr().err
-
-
 def test_the_address_of_a_control_plane_that_is_gone_is_not_reused(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "cache_folder", lambda: tmp_path)
     (tmp_path / "held.json").write_text('{"kubeconfig": "", "etcd": "", "assets": ""}')
@@ -167,7 +133,7 @@ def test_the_address_of_a_control_plane_that_is_gone_is_not_reused(tmp_path, mon
 def test_a_file_that_holds_no_results_is_refused_and_kept(tmp_path):
     path = tmp_path / "other.json"
     path.write_text("[1]")
-    argv = [sys.executable, "-m", "benchmarks", "import", "--json", path]
+    argv = [sys.executable, "-m", "benchmarks", "queue", "--json", path]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("Error: cannot read results")

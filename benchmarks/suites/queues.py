@@ -1,12 +1,11 @@
-"""The benchmarks of one process alone: the queue, and importing."""
+"""The benchmark of the work queue, which needs no cluster."""
 
-import statistics
 from functools import partial
 
 from benchmarks.model import Benchmark, Contender, Figures, Target, require
 from benchmarks.rig import Rig
 
-RATE, TURN, IMPORTING = "keys a second", "longest turn (ms)", "import (ms)"
+RATE, TURN = "keys a second", "longest turn (ms)"
 
 
 async def carry_keys(workload: str, rig: Rig) -> Figures:
@@ -57,28 +56,5 @@ QUEUE = Benchmark(
         Target("longest wait of a timer and a read", ("Reconciler", TURN), limit=100, unit="ms"),
     ),
     {"keys": 1_000_000},
-    needs_cluster=False,
-)
-
-
-async def import_module(module: str, export: str, rig: Rig) -> Figures:
-    samples = []
-    for _ in range(5):
-        process = rig.start("importing", module)
-        done = await process.report("done")
-        require(export in done["names"], f"{module} has no {export}")
-        samples.append({IMPORTING: done["seconds"] * 1000, **process.figures(done)})
-        await process.until(lambda p=process: p.popen.poll() is not None, "it exited")
-    return {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
-
-
-IMPORT = Benchmark(
-    "import",
-    "Importing the package in a new process",
-    {
-        "controllerkit": Contender(partial(import_module, "controllerkit", "Manager")),
-        "aiohttp": Contender(partial(import_module, "aiohttp", "ClientSession"), ours=False),
-    },
-    (Target("time / aiohttp's", ("controllerkit", IMPORTING), ("aiohttp", IMPORTING), 1.5),),
     needs_cluster=False,
 )

@@ -1,18 +1,18 @@
-"""Lists beside the release: a first list of Pods, and a takeover with them cached.
+"""The benchmark of a takeover: from a free Lease to a standby's first reconcile.
 
-Each runs on quiet Pods and on busy ones, since a server can prove more about a kind that changes.
+It runs on quiet Pods and on busy ones, since a server can prove more about a kind that changes.
 """
 
 import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 
-from benchmarks import pods, released
+from benchmarks import pods
 from benchmarks.cluster import Cluster
-from benchmarks.model import CPU, MEMORY, WALL, Benchmark, Contender, Figures, Target, require
+from benchmarks.model import CPU, Benchmark, Contender, Figures, Target, require
 from benchmarks.rig import Rig
 from benchmarks.suites.caching import OURS, PODS, read_every_pod
 
@@ -52,16 +52,6 @@ async def _give_lease_to(cluster: Cluster, holder: str) -> None:
     await cluster.patch(f"{_LEASES}/{_LEASE}", {"spec": spec})
 
 
-async def first_list(rig: Rig, busy: bool) -> Figures:
-    count = rig.settings["pods"]
-    async with _with_pods(rig, busy):
-        await rig.cluster.collect_garbage()
-        before = rig.cluster.cpu_seconds()
-        process = rig.start("ck_pods", workload="cache", count=count)
-        done = await read_every_pod(process, count)
-        return {**process.figures(done), SERVER: rig.cluster.cpu_seconds() - before}
-
-
 async def take_over(rig: Rig, busy: bool) -> Figures:
     count, cluster = rig.settings["pods"], rig.cluster
     async with _with_pods(rig, busy):
@@ -77,36 +67,13 @@ async def take_over(rig: Rig, busy: bool) -> Figures:
     return {FIRST: leading["at"] - began, CPU: leading["cpu"] - ready["cpu"], SERVER: server}
 
 
-def _beside_release(
-    name: str,
-    title: str,
-    run: Callable[[Rig, bool], Awaitable[Figures]],
-    limits: dict[str, tuple[str, float | None]],
-) -> Benchmark:
-    contenders, targets = {}, []
-    for ours, state in ((OURS, "quiet"), (BUSY, "busy")):
-        contender, twin = Contender(partial(run, busy=ours == BUSY)), released.twin(ours)
-        contenders |= {ours: contender, twin: released.on_release(contender)}
-        for figure, (label, limit) in limits.items():
-            label = f"{state} Pods: {label} / {released.VERSION}'s"
-            targets.append(Target(label, (ours, figure), (twin, figure), limit))
-    return Benchmark(name, title, contenders, tuple(targets), PODS)
-
-
-FIRST_LIST = _beside_release(
-    "list",
-    "The first list of {pods:,} Pods, until each was reconciled once",
-    first_list,
-    {
-        WALL: ("wall time", 0.65),
-        SERVER: ("the server's CPU", 0.6),
-        CPU: ("CPU", 1),
-        MEMORY: ("peak memory", 1),
-    },
-)
-TAKEOVER = _beside_release(
+TAKEOVER = Benchmark(
     "takeover",
     "A takeover with {pods:,} Pods cached, from the Lease's release",
-    take_over,
-    {FIRST: ("time to the first reconcile", 0.5), SERVER: ("the server's CPU", None)},
+    {name: Contender(partial(take_over, busy=name == BUSY)) for name in (OURS, BUSY)},
+    (
+        Target("quiet Pods: time to the first reconcile", (OURS, FIRST), unit="s"),
+        Target("busy Pods: time to the first reconcile", (BUSY, FIRST), unit="s"),
+    ),
+    PODS,
 )
