@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import cluster, page, pods, results, tables
+from benchmarks import against, cluster, page, pods, results, tables
 from benchmarks.model import Failed
 from benchmarks.rig import ROOT, Options
 from benchmarks.runner import Runner
@@ -46,6 +46,13 @@ _LISTING = "\b\nBenchmarks and their contenders:\n" + "\n".join(
 @click.option("--only", multiple=True, metavar="A,B", help="Run only these contenders.")
 @click.option("--skip", multiple=True, metavar="A,B", help="Leave these contenders out.")
 @click.option("--once", multiple=True, metavar="A,B", help="Run these in the first round only.")
+@click.option(
+    "--against",
+    "checkout",
+    type=click.Path(exists=True, file_okay=False, path_type=Path, resolve_path=True),
+    help="Also run our contenders from this other checkout, and compare.",
+)
+@click.option("--this-python", is_flag=True, help="Run ours here, not on conda-forge's Python.")
 @click.option("--reuse", is_flag=True, help="Use the control plane that `hold` keeps up.")
 @click.option("--show-commands", is_flag=True, help="Print each contender's command line.")
 @click.option(
@@ -73,6 +80,8 @@ def run(
     only: tuple[str, ...],
     skip: tuple[str, ...],
     once: tuple[str, ...],
+    checkout: Path | None,
+    this_python: bool,
     reuse: bool,
     show_commands: bool,
     profile: Path | None,
@@ -94,6 +103,13 @@ def run(
     first_round = _contenders(once, known)
     if not chosen:
         raise click.UsageError("--only and --skip leave no contender")
+    if checkout:
+        if missing := [each for each in against.NEEDED if not (checkout / each).exists()]:
+            raise click.UsageError(
+                f"--against takes a checkout, and {checkout} has no {missing[0]}"
+            )
+        benchmarks = [against.with_twins(each, chosen, checkout) for each in benchmarks]
+        chosen |= set(map(against.twin, chosen))
     by_name = {each.name: each for each in benchmarks}
     if profile and file:
         raise click.UsageError("--profile slows the contenders, so it does not go with --json")
@@ -112,13 +128,15 @@ def run(
         for name, outcome in new.benchmarks.items():
             print(f"\n{tables.figures_table(by_name[name], outcome)}\n", flush=True)
 
-    options = Options(runs, scale, timeout, queue, show_commands, profile, runs_of, first_round)
+    options = Options(
+        runs, scale, timeout, queue, show_commands, profile, runs_of, first_round, not this_python
+    )
     command = shlex.join(["python", "-m", "benchmarks", *_without_paths(sys.argv[1:])])
     runner = Runner(options, chosen, cluster.reused if reuse else cluster.started, command)
     _until_signal(runner.run(benchmarks, emit))
     shown = results.load(file) if file else everything
     found = (tables.judge(by_name[name], shown.benchmarks[name]) for name in everything.benchmarks)
-    print(tables.targets_table([verdict for each in found for verdict in each]))
+    print(tables.targets_table([v for each in found for v in each if v.result != "not measured"]))
     if any(s.problem for each in everything.benchmarks.values() for s in each.contenders.values()):
         sys.exit(1)
 

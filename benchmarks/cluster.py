@@ -36,7 +36,7 @@ class Address:
 
 
 class Cluster:
-    """`memory` lets workloads keep what they made for the next run."""
+    """`memory` holds the templates that a workload has made."""
 
     def __init__(
         self, address: Address, api: aiohttp.ClientSession, etcd: aiohttp.ClientSession
@@ -89,7 +89,7 @@ class Cluster:
         return {base64.b64decode(kv["key"]).decode(): base64.b64decode(kv["value"]) for kv in found}
 
     async def collect_garbage(self) -> None:
-        """Have the API server collect, so that no run pays for the garbage of the one before."""
+        """Have the API server collect, so that the contender does not pay for the setup."""
         async with self.api.get("/debug/pprof/heap", params={"gc": 1}) as reply:
             await reply.read()
 
@@ -103,11 +103,6 @@ class Cluster:
 
     async def clear(self, prefix: str) -> None:
         await self._call("deleterange", **_range(prefix))
-
-    async def compact(self) -> None:
-        """Drop old versions, which would fill etcd's quota in a long series of runs."""
-        mark = await self._call("put", key=_encode("benchmarks/compaction"))
-        await self._call("compaction", revision=mark["header"]["revision"], physical=True)
 
     async def put(self, batches: Iterable[Sequence[tuple[str, bytes]]], rate: float = 0) -> int:
         """Store each batch in one revision, `rate` batches a second. Return the last revision."""
@@ -168,6 +163,7 @@ async def started() -> AsyncIterator[Cluster]:
         etcd = plane._servers._etcd_url
         address = Address(str(plane.kubeconfig), etcd, str(plane.assets), servers)
         async with connected(address) as cluster:
+            await cluster.at_rest()
             yield cluster
 
 

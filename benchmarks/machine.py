@@ -1,16 +1,24 @@
 """What the figures were measured on."""
 
-import importlib.metadata
 import os
 import platform
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import psutil
 
 from benchmarks.cluster import Cluster
-from benchmarks.rig import ROOT
+
+_DESCRIBE = """
+import importlib.metadata, platform, sys
+names = ("aiohttp", "h2", "msgspec", "zlib-ng", "zstandard")
+found = {each.name.lower(): each.version for each in importlib.metadata.distributions()}
+maker = "conda-forge's " * ("conda-forge" in sys.version)
+print(", ".join(f"{name} {found[name]}" for name in names if name in found), end=" ")
+print(f"on {maker}Python {platform.python_version()}")
+"""
 
 
 def hardware() -> str:
@@ -20,18 +28,17 @@ def hardware() -> str:
     return f"{cores} cores ({processor}, {platform.machine()}), {memory:.0f} GiB, Linux"
 
 
-def own_versions() -> dict[str, str]:
-    installed = {
-        each.name.lower(): each.version for each in importlib.metadata.distributions() if each.name
-    }
-    names = ("aiohttp", "h2", "msgspec", "zlib-ng", "zstandard")
-    libraries = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
-    commit = _output("git", "-C", ROOT, "describe", "--always")
-    # The results file and the page are written during a pass, and change no figure.
-    if _output("git", "-C", ROOT, "status", "--porcelain", "--", "*.py", "*.go", "*.rs"):
-        commit += "-dirty"
-    ours = f"{installed.get('controllerkit', '')} {commit and f'({commit})'}".strip()
-    return {"controllerkit": f"{ours} with {libraries} on Python {platform.python_version()}"}
+def own_versions(checkout: Path, python: str | Path) -> str:
+    """The commit of `checkout`, and what its contenders stand on when `python` runs them."""
+    project = tomllib.loads((checkout / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    commit = ""
+    if (checkout / ".git").exists():
+        commit = _output("git", "-C", checkout, "describe", "--always")
+        # The results file and the page are written during a pass, and change no figure.
+        if _output("git", "-C", checkout, "status", "--porcelain", "--", "*.py", "*.go", "*.rs"):
+            commit += "-dirty"
+    ours = f"{project['version']} {commit and f'({commit})'}".strip()
+    return f"{ours} with {_output(python, '-I', '-c', _DESCRIBE)}"
 
 
 async def cluster_versions(cluster: Cluster) -> dict[str, str]:

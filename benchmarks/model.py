@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from benchmarks.peers import Compiled, Peer
@@ -16,6 +17,8 @@ Figure = tuple[str, str]
 
 CPU, MEMORY, WALL = "CPU (s)", "peak (MB)", "wall (s)"
 USER, KERNEL = "user CPU (s)", "kernel CPU (s)"
+SENT = "sent "
+"""Starts the name of a figure that counts the requests of one verb and resource."""
 
 _BOUNDS = {"at most": operator.le, "under": operator.lt, "at least": operator.ge}
 
@@ -33,12 +36,14 @@ def require(condition: object, problem: str) -> None:
 class Contender:
     """`run(rig)` makes one run. It raises `Failed` unless the work was done.
 
-    `ours` is false for a baseline that needs no `peer` environment.
+    `ours` is false for a baseline that needs no `peer` environment. With a `checkout`, the
+    contender, the examples and the package come from there.
     """
 
     run: Callable[["Rig"], Awaitable[Figures]]
     peer: Peer | Compiled | None = None
     ours: bool = True
+    checkout: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`sizes` are at full scale, and fill the fields of `title`.
-
-    With `fresh_cluster`, the control plane of the benchmarks before it is replaced by a new one.
-    """
+    """`sizes` are at full scale, and fill the fields of `title`."""
 
     name: str
     title: str
@@ -87,7 +89,6 @@ class Benchmark:
     targets: tuple[Target, ...]
     sizes: Mapping[str, int] = field(default_factory=dict)
     needs_cluster: bool = True
-    fresh_cluster: bool = False
 
     def scaled(self, scale: float) -> dict[str, int]:
         return {name: max(2, round(size * scale)) for name, size in self.sizes.items()}

@@ -1,4 +1,4 @@
-"""The peers' own environments and programs, installed or built once into the user's cache."""
+"""The contenders' environments and programs, installed or built once into the user's cache."""
 
 import hashlib
 import importlib.metadata
@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,22 +25,21 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Peer:
-    """Pinned `requirements`, on the harness's Python unless `python` names another version."""
+    """Pinned `requirements`, on conda-forge's build of the version `python`."""
 
     name: str
     requirements: tuple[str, ...]
-    python: str | None = None
+    python: str = f"{sys.version_info.major}.{sys.version_info.minor}"
 
     def program(self) -> Path:
         """The Python of the peer's environment. The first call installs it."""
-        recipe = repr((self.requirements, self.python or sys.version)).encode()
+        recipe = repr((self.requirements, self.python)).encode()
         folder = cache_folder() / f"{self.name}-{hashlib.sha256(recipe).hexdigest()[:12]}"
         python, complete = folder / "bin" / "python", folder / "complete"
         with filelock.FileLock(f"{folder}.lock"):
             if not (complete.exists() and python.exists()):
                 print(f"Installing {' '.join(self.requirements)} in {folder}", file=sys.stderr)
-                base = _find_python(self.python) if self.python else sys.executable
-                _run([base, "-m", "venv", "--clear", folder])
+                _run([_optimised_python(self.python), "-m", "venv", "--clear", folder])
                 _run([python, "-m", "pip", "install", "--quiet", *self.requirements])
                 complete.touch()
         return python
@@ -47,7 +47,7 @@ class Peer:
     def versions(self) -> str:
         """What the environment holds, as far as it bears on the figures."""
         python = _run([self.program(), "--version"]).strip()
-        return f"{', '.join(self.requirements).replace('==', ' ')} on {python}"
+        return f"{', '.join(self.requirements).replace('==', ' ')} on conda-forge's {python}"
 
 
 @dataclass(frozen=True)
@@ -127,25 +127,34 @@ def cache_folder() -> Path:
     return folder
 
 
-def _find_python(version: str) -> str | Path:
+def environment_of(checkout: Path) -> Peer:
+    """The dependencies of the controllerkit in `checkout`, at their pinned versions."""
+    project = tomllib.loads((checkout / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    constraints = (checkout / "constraints.txt").read_text(encoding="utf-8")
+    pins = {pin.partition("==")[0]: pin for pin in re.findall(r"(?m)^\S+==\S+", constraints)}
+    wanted = (
+        pins.get(re.split(r"[^\w.-]", each)[0].lower(), each) for each in project["dependencies"]
+    )
+    return Peer("controllerkit", tuple(wanted))
+
+
+def _optimised_python(version: str) -> Path:
+    """Like those of users' images, it is built with PGO. A version manager's often is not."""
     name = f"python{version}"
-    # A version manager's shim is on the path even when it has no such Python.
-    if (found := shutil.which(name)) and not subprocess.run(
-        [found, "--version"], capture_output=True
-    ).returncode:
-        return found
     folder = cache_folder() / name
-    if not (folder / "complete").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        script = Path(controllerkit.testing.__file__).with_name("_download.py")
-        _run([sys.executable, "-P", script, folder, f"python {version}.*", "python-gil"])
-        # Like any other installation, it should not compile its library while it is timed.
-        library = folder / "prefix" / "lib" / name
-        subprocess.run(
-            [folder / "prefix" / "bin" / name, "-m", "compileall", "-qq", library], check=False
-        )
-        (folder / "complete").touch()
-    return folder / "prefix" / "bin" / name
+    python = folder / "prefix" / "bin" / name
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (folder / "complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            script = Path(controllerkit.testing.__file__).with_name("_download.py")
+            # From 3.13 on, the build without the GIL has the same version.
+            with_gil = ["python-gil"] if int(version.partition(".")[2]) >= 13 else []
+            _run([sys.executable, "-P", script, folder, f"python {version}.*", *with_gil])
+            # Like any other installation, it should not compile its library while it is timed.
+            library = folder / "prefix" / "lib" / name
+            subprocess.run([python, "-Wignore", "-m", "compileall", "-qq", library], check=False)
+            (folder / "complete").touch()
+    return python
 
 
 def _run(argv: Sequence[str | Path], folder: Path | None = None) -> str:

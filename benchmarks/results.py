@@ -29,11 +29,12 @@ class Series(msgspec.Struct, omit_defaults=True):
     problem: str | None = None
 
     def medians(self) -> Figures:
-        names = self.runs[0] if self.runs else ()
-        return {name: statistics.median(run[name] for run in self.runs) for name in names}
+        """A count that some runs lack is 0 in those."""
+        names = dict.fromkeys(name for run in self.runs for name in run)
+        return {name: statistics.median(run.get(name, 0) for run in self.runs) for name in names}
 
     def spread(self, name: str) -> tuple[float, float]:
-        values = [run[name] for run in self.runs]
+        values = [run.get(name, 0) for run in self.runs]
         return min(values), max(values)
 
 

@@ -26,7 +26,7 @@ class Options:
     """The command line's choices.
 
     `runs_of` has the benchmarks with their own number of runs. Contenders in `once` run only in
-    the first round.
+    the first round. Without `optimised`, ours run in the harness's own environment.
     """
 
     runs: int = 3
@@ -37,11 +37,15 @@ class Options:
     profiles: Path | None = None
     runs_of: Mapping[str, int] = field(default_factory=dict)
     once: Collection[str] = ()
+    optimised: bool = False
 
 
 @dataclass
 class Rig:
-    """`shared` is a folder that lasts for all runs. `program` is the peer's, or its Python."""
+    """`shared` is a folder that lasts for all runs. `program` is the peer's, or its Python.
+
+    Python contenders import from `checkout`.
+    """
 
     name: str
     settings: Mapping[str, Any]
@@ -49,6 +53,7 @@ class Rig:
     options: Options = field(default_factory=Options)
     program: str | Path = sys.executable
     connected: Cluster | None = None
+    checkout: Path = ROOT
 
     def __enter__(self) -> Self:
         self._group = ProcessGroup()
@@ -80,7 +85,7 @@ class Rig:
         profiler: list[str | Path] = []
         if folder := self.options.profiles:
             profiler = ["-m", "cProfile", "-o", folder / f"{self.name}-{len(self._processes)}.prof"]
-        env = {"PYTHONPATH": str(ROOT), probe.SETTINGS_VARIABLE: json.dumps(settings)}
+        env = {"PYTHONPATH": str(self.checkout), probe.SETTINGS_VARIABLE: json.dumps(settings)}
         return self.spawn([self.program, "-P", *profiler, "-m", module, *arguments], env)
 
     def spawn(self, argv: list[str | Path], variables: Mapping[str, str] | None = None) -> Process:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.model import Benchmark, Target
-from benchmarks.results import Outcome, Results
+from benchmarks.model import SENT, Benchmark, Target
+from benchmarks.results import Outcome, Results, Series
 from benchmarks.suites import BENCHMARKS
 
 
@@ -72,17 +72,18 @@ def targets_table(found: Sequence[Verdict]) -> str:
 def figures_table(benchmark: Benchmark, outcome: Outcome) -> str:
     """Medians, with the lowest and the highest run in brackets.
 
-    Figures that are named "phase: figure" get a table of their own, with medians alone.
+    Figures that are named "phase: figure" get a table of their own, with medians alone. The
+    counts of requests get another.
     """
     medians = outcome.medians()
     names = list(filter(medians.__contains__, benchmark.contenders))
     figures = list(dict.fromkeys(name for each in medians.values() for name in each))
-    columns, rows = [figure for figure in figures if ": " not in figure], []
+    sent = sorted(figure for figure in figures if figure.startswith(SENT))
+    columns, rows = [each for each in figures if ": " not in each and each not in sent], []
     for name in names:
         series, cells = outcome.contenders[name], dict.fromkeys(columns, "")
         for figure in filter(medians[name].__contains__, columns):
-            low, high = map(number, series.spread(figure))
-            cells[figure] = number(medians[name][figure]) + f" ({low} to {high})" * (low != high)
+            cells[figure] = _with_spread(series, figure)
         rows.append([name, "failed" if series.problem else str(len(series.runs)), *cells.values()])
     title = benchmark.title.format_map(outcome.settings)
     if unusual := [n for n in ("burst", "duplicates", "failures") if outcome.settings.get(n)]:
@@ -97,7 +98,19 @@ def figures_table(benchmark: Benchmark, outcome: Outcome) -> str:
             for name in filter(medians.__getitem__, names)
         ]
         parts.append(table(["Phase", "Contender", *columns], rows))
+    if sent:
+        counted = [name for name in names if not medians[name].keys().isdisjoint(sent)]
+        rows = [
+            [each.removeprefix(SENT), *(_with_spread(outcome.contenders[n], each) for n in counted)]
+            for each in sent
+        ]
+        parts.append(table(["Requests", *counted], rows))
     return "\n\n".join(parts)
+
+
+def _with_spread(series: Series, figure: str) -> str:
+    low, high = map(number, series.spread(figure))
+    return number(series.medians().get(figure, 0)) + f" ({low} to {high})" * (low != high)
 
 
 def conditions(results: Results) -> str:

@@ -59,7 +59,7 @@ class World:
     async def fresh(self) -> AsyncIterator[None]:
         """Store WebApps that have no children and no status, and follow their statuses."""
         await self._prepare()
-        await self._clear()  # A run that failed leaves its objects.
+        await self._clear()  # With --reuse, the run before has left its objects.
         for path in (APPS, SECRETS):
             revision = await self._cluster.put([self._stored(path, name, 1)] for name in self.names)
             await self._cluster.caught_up(f"{path}/{self.names[0]}", revision)
@@ -73,7 +73,6 @@ class World:
         finally:
             watching.cancel()
             await asyncio.wait([watching])
-        await self._clear()
 
     def all_ready(self, status: str) -> bool:
         """Whether the condition `Ready` of every WebApp has this status."""
@@ -116,8 +115,6 @@ class World:
 
     async def _prepare(self) -> None:
         cluster = self._cluster
-        if SECRETS in cluster.memory:
-            return
         async with ck.Client(cluster.address.kubeconfig) as client:
             await install(client, WebApp)
         await cluster.create("/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
@@ -132,6 +129,8 @@ class World:
 
     async def _clear(self) -> None:
         cluster = self._cluster
+        if not await cluster.count(_STORED[APPS]):
+            return
         for prefix in _STORED.values():
             await cluster.clear(prefix)
         deadline = time.monotonic() + 60

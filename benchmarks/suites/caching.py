@@ -126,5 +126,4 @@ LARGE_CACHE = Benchmark(
         Target("peak memory / that for a tenth", (OURS, MEMORY), (TENTH, MEMORY), 12),
     ),
     {"pods": 150_000},
-    fresh_cluster=True,
 )

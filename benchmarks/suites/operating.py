@@ -13,6 +13,7 @@ from benchmarks.model import (
     CPU,
     KERNEL,
     MEMORY,
+    SENT,
     USER,
     WALL,
     Benchmark,
@@ -30,7 +31,16 @@ OWNER_READS, OTHER_REQUESTS = "reads of an owner", "other requests"
 FLOOR = "client-only"
 PHASES = CREATE, RESTART, RESYNC, CHANGE = "create", "restart", "resync", "change"
 
-_RESOURCES = {"webapps", "deployments", "services", "secrets", "events"}
+_RESOURCES = {
+    "webapps",
+    "deployments",
+    "services",
+    "secrets",
+    "events",
+    "customresourcedefinitions",
+    "selfsubjectaccessreviews",
+    "selfsubjectrulesreviews",
+}
 _LOOK_SECONDS = 0.05
 
 
@@ -40,6 +50,7 @@ class _Meter:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.figures: Figures = {}
+        self._sent: Counter[str] = Counter()
 
     async def begin(self, process: Process | None = None) -> None:
         """Without a process, the phase starts one."""
@@ -57,8 +68,9 @@ class _Meter:
         for (verb, resource), count in (await self._cluster.requests() - self._requests).items():
             # The server counts a watch only when it ends.
             if resource in _RESOURCES and verb != "WATCH":
+                self._sent[f"{SENT}{verb} {resource}"] += count
                 sent[REQUESTS] += count
-                sent[WRITES] += count * (verb not in ("GET", "LIST"))
+                sent[WRITES] += count * (verb not in ("GET", "LIST") and "review" not in resource)
                 sent[OWNER_READS] += count * ((verb, resource) == ("GET", "webapps"))
         cost = {
             CPU: usage[CPU] - self._usage[CPU],
@@ -77,7 +89,7 @@ class _Meter:
         total = {name: sum(each(name)) for name in (CPU, KERNEL, WALL, SERVER, REQUESTS)}
         total |= {USER: total[CPU] - total[KERNEL], MEMORY: max(each(MEMORY))}
         total[OTHER_REQUESTS] = total[REQUESTS] - self.figures[f"{CREATE}: {OWNER_READS}"]
-        return total | self.figures
+        return total | self.figures | self._sent
 
 
 async def operate(start: Callable[..., Process], rig: Rig) -> Figures:

@@ -23,7 +23,6 @@ async def churn(start: Callable[..., Process], rig: Rig) -> Figures:
     """Each Pod of one namespace gets a new start time, round after round."""
     cluster, count, updates = rig.cluster, rig.settings["pods"], rig.settings["updates"]
     await pods.fill(cluster, count)
-    await cluster.compact()
     template, numbers = await pods.template(cluster), range(0, count, pods.NAMESPACES)
     first = pods.EPOCH + random.randrange(1, 10**8)
     rounds = range(first, first + max(1, updates // len(numbers)))

@@ -122,6 +122,14 @@ def test_phases_get_a_table_of_their_own():
     assert phases.splitlines()[-1].replace(" ", "") == "|resync|controllerkit|1|"
 
 
+def test_requests_get_a_table_in_which_a_run_that_sent_none_counts_too():
+    runs = [{CPU: 1}, {CPU: 1, "sent GET secrets": 4}, {CPU: 1}]
+    outcome = Outcome({"apps": 5}, {"controllerkit": Series("a", runs)})
+    whole, requests = tables.figures_table(BENCHMARKS["operator"], outcome).split("\n\n")[2:]
+    assert "secrets" not in whole
+    assert requests.splitlines()[-1] == "| GET secrets | 0 (0 to 4)    |"
+
+
 def test_a_page_without_the_marks_is_left_alone(tmp_path):
     path = tmp_path / "notes.md"
     path.write_text("Mine")

@@ -1,12 +1,14 @@
 """A contender that does not do its work gives no figures."""
 
+import contextlib
 import dataclasses
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks import cluster, peers, pods
+from benchmarks import against, cluster, machine, peers, pods
 from benchmarks.model import CPU, MEMORY, Benchmark, Contender, Failed
 from benchmarks.rig import ROOT, Options, Rig
 from benchmarks.runner import Runner
@@ -121,6 +123,62 @@ async def test_a_contender_that_reports_only_its_work_is_measured_from_outside(t
         process = rig.spawn([sys.executable, "-S", "-c", code])
         figures = process.figures(await process.report("done"))
     assert 0.05 <= figures[CPU] < 1 and figures[MEMORY] > 1
+
+
+async def test_each_run_gets_a_control_plane_of_its_own(monkeypatch):
+    events, numbers = [], iter(range(4))
+
+    @contextlib.asynccontextmanager
+    async def connect():
+        yield (number := next(numbers))
+        events.append(f"stopped {number}")
+
+    async def run(rig):
+        events.append(f"ran on {rig.cluster}")
+        return {CPU: 1}
+
+    async def versions(cluster):
+        return {}
+
+    monkeypatch.setattr(machine, "cluster_versions", versions)
+    benchmark = Benchmark("pair", "", dict.fromkeys("ab", Contender(run)), ())
+    await Runner(Options(runs=2), "ab", connect, "").run([benchmark], lambda _: None)
+    assert events == [f"{what} {number}" for number in range(4) for what in ("ran on", "stopped")]
+
+
+async def test_a_twin_runs_the_contender_and_the_package_of_the_other_checkout(tmp_path):
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "controllerkit").mkdir()
+    (tmp_path / "controllerkit/__init__.py").write_text("MARK = 7")
+    (tmp_path / "benchmarks/contenders/queues.py").write_text(
+        "import controllerkit; from benchmarks.contenders import probe\n"
+        "probe.report('done', mark=controllerkit.MARK)"
+    )
+
+    async def run(rig):
+        return {CPU: (await rig.start("queues").report("done"))["mark"]}
+
+    contenders = {"ours": Contender(run), "peer": Contender(run, peers.KOPF)}
+    alone, emitted = Benchmark("pair", "", contenders, (), needs_cluster=False), []
+    pair = against.with_twins(alone, contenders, tmp_path)
+    assert list(pair.contenders) == ["ours", "ours-other", "peer"]
+    assert ("ours-other", CPU) in {target.base for target in pair.targets}
+    await Runner(Options(runs=1), {"ours-other"}, None, "").run([pair], emitted.append)
+    assert emitted[0].benchmarks["pair"].medians() == {"ours-other": {CPU: 7}}
+
+
+def test_our_environment_has_the_checkouts_dependencies_at_their_pinned_versions(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('project.dependencies = ["PyYAML>=6", "h2>=4"]')
+    (tmp_path / "constraints.txt").write_text("# Pins.\npyyaml==6.0.5\nuvloop==0.24.0\n")
+    assert peers.environment_of(tmp_path).requirements == ("pyyaml==6.0.5", "h2>=4")
+
+
+def test_a_folder_that_is_no_checkout_is_refused(tmp_path):
+    argv = [sys.executable, "-m", "benchmarks", "queue", "--against", tmp_path]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "has no controllerkit" in done.stderr
 
 
 def test_the_address_of_a_control_plane_that_is_gone_is_not_reused(tmp_path, monkeypatch):
