@@ -91,17 +91,20 @@ class Client:
         content: str | bytes,
         context: str | None = None,
         trusted: bool = False,
+        *,
+        allow_proxy: bool = False,
         **settings: Any,
     ) -> Self:
         """Use the content of a kubeconfig, such as a Secret's, or raise `ConfigError` at once.
 
         Unless `trusted`, one that runs a program, or names a local file or a proxy, is refused, and
-        an `oidc` token is not refreshed. `settings` are the keywords of `Client`.
+        an `oidc` token is not refreshed. `allow_proxy` lifts only the rule on proxies. `settings`
+        are the keywords of `Client`.
         """
         try:
             if not isinstance(content, str | bytes):
                 raise TypeError(f"content must be text or bytes, not {type(content).__name__}")
-            given = parse_kubeconfig(content, trusted)
+            given = parse_kubeconfig(content, trusted, allow_proxy)
         finally:
             del content  # Some log formatters print the locals of a traceback.
         client = cls(None, context, **settings)

@@ -67,6 +67,12 @@ def test_untrusted_content_may_use_nothing_of_this_machine(cluster, user, cause)
     assert cause in refusal(content)
 
 
+def test_allowing_a_proxy_allows_nothing_else():
+    cluster = {"server": "https://127.0.0.1:1", "proxy-url": "http://127.0.0.1:2"}
+    content = json.dumps(kubeconfig(cluster, {"exec": {}}))
+    assert "runs a program" in refusal(lambda: content, allow_proxy=True)
+
+
 async def test_trusted_content_may_name_a_file(server, tmp_path, monkeypatch):
     (tmp_path / "token").write_text("from-a-file")
     monkeypatch.chdir(tmp_path)

@@ -3,13 +3,16 @@
 import asyncio
 import gc
 import weakref
+from urllib.parse import urlsplit
 
 import pytest
+import yaml
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, ResourceQuota, Secret
 from controllerkit.manager import snapshot_of
 from controllerkit.testing import settle
+from tests.client.servers import Tunnel, tcp_server
 from tests.fleet.support import OURS, Audit, fleet_of, put, states, value_of
 from tests.replicas.support import STEADY
 from tests.support import eventually
@@ -230,6 +233,29 @@ async def test_a_secret_is_used_once_the_cluster_that_had_its_name_is_removed(
     async with running(seen.controller(), fleet=fleet):
         await fleet.remove("one")
         await eventually(lambda: seen == [("one", "w", "")])
+
+
+@pytest.mark.parametrize("allow_proxy", [False, True])
+async def test_a_secret_may_name_a_proxy_only_if_the_fleet_allows_it(
+    kube_client, running, west, allow_proxy
+):
+    seen = Audit()
+    fleet = ck.Fleet(secrets=ck.ListOptions(kube_client.namespace), allow_proxy=allow_proxy)
+    await put(west.admin, "w")
+    config = yaml.safe_load(west.kubeconfig())
+    proxy = Tunnel(urlsplit(west.proxy.server).port)
+    async with tcp_server(proxy) as port:
+        config["clusters"][0]["cluster"]["proxy-url"] = f"http://127.0.0.1:{port}"
+        text = {"kubeconfig": yaml.safe_dump(config)}
+        await kube_client.create(Secret(metadata=ck.ObjectMeta(name="one"), string_data=text))
+        async with running(seen.controller(), fleet=fleet):
+            if allow_proxy:
+                await eventually(lambda: seen == [("one", "w", "")])
+            else:
+                here = ck.ListOptions(kube_client.namespace)
+                [event] = await eventually(lambda: kube_client.list("v1/Event", here))
+                assert "pass allow_proxy=True" in event["message"]
+        assert bool(proxy.asked) == allow_proxy
 
 
 async def test_a_finished_task_runs_again_when_its_cluster_is_another_server(

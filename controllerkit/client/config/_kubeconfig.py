@@ -165,25 +165,25 @@ def merge(paths: Iterable[str]) -> Kubeconfig:
     return merged
 
 
-def parse_kubeconfig(content: str | bytes, trusted: bool) -> Kubeconfig:
+def parse_kubeconfig(content: str | bytes, trusted: bool, allow_proxy: bool) -> Kubeconfig:
     """Read a kubeconfig given as content. Relative paths start at the working directory."""
     file = _parse(content)
     del content  # Some log formatters print the locals of a traceback.
     given = Kubeconfig(from_files=False)
     _add(given, file, "the kubeconfig", os.getcwd() if trusted else os.sep)
     given.origins = {name: UserOrigin("", name, trusted) for name in given.users}
-    if not trusted and (use := next(_local_uses(given), None)):
+    if not trusted and (use := next(_local_uses(given, allow_proxy), None)):
         raise ConfigError(printable(f"the kubeconfig is refused, as it is not trusted: {use}"))
     return given
 
 
-def _local_uses(given: Kubeconfig) -> Iterator[str]:
+def _local_uses(given: Kubeconfig, allow_proxy: bool) -> Iterator[str]:
     """Each way in which a kubeconfig would use this machine's programs, files or network."""
     for name, cluster in given.clusters.items():
         if cluster.certificate_authority:
             yield f'the cluster "{name}" names a local file; use certificate-authority-data'
-        if cluster.proxy_url:
-            yield f'the cluster "{name}" names a proxy; set HTTPS_PROXY, or pass trusted=True'
+        if cluster.proxy_url and not allow_proxy:
+            yield f'the cluster "{name}" names a proxy; set HTTPS_PROXY, or pass allow_proxy=True'
     for name, user in given.users.items():
         provider = user.auth_provider.config if user.auth_provider else {}
         if user.exec or "cmd-path" in provider:

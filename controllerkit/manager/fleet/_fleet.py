@@ -21,20 +21,22 @@ class Fleet:
     """Named clusters that a manager works on, beside its own cluster, the hub.
 
     With `secrets`, each matching Secret of the hub is a cluster of its name, and has a kubeconfig
-    under `kubeconfig` or `value`. `rbac` and `hub_rbac` add rules, as in a Role, to those generated
-    for the members and for the hub: they cover what is done through `ctx.on` and `ctx.hub`.
+    under `kubeconfig` or `value`, which may name a `proxy-url` only with `allow_proxy`. `rbac` and
+    `hub_rbac` add rules, as in a Role, to those generated for the members and for the hub: they
+    cover what is done through `ctx.on` and `ctx.hub`.
     """
 
     def __init__(
         self,
         secrets: ListOptions | None = None,
         *,
+        allow_proxy: bool = False,
         rbac: Iterable[Mapping[str, Any]] = (),
         hub_rbac: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         if secrets is not None:
             check_type("secrets", secrets, ListOptions, "(namespace, labels=...)")
-        self.secrets = secrets
+        self.secrets, self.allow_proxy = secrets, allow_proxy
         self.rbac = tuple(map(policy_rule, rbac))
         self.hub_rbac = tuple(map(policy_rule, hub_rbac))
         self._clients: dict[str, Client] = {}  # Those that were put by hand.

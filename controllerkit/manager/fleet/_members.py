@@ -60,7 +60,9 @@ class Members:
         for name, client in fleet._clients.items():
             self._join(name, client)
         if fleet.secrets is not None:
-            self._secrets = ClusterSecrets(hub, fleet.secrets, fleet._clients, self._join)
+            self._secrets = ClusterSecrets(
+                hub, fleet.secrets, fleet.allow_proxy, fleet._clients, self._join
+            )
             await self._secrets.start()
         # Wait briefly for the members' first answers. Otherwise the first runs after a restart
         # would report every cluster as down.

@@ -34,10 +34,12 @@ class ClusterSecrets:
         self,
         hub: Cluster,
         options: ListOptions,
+        allow_proxy: bool,
         by_hand: Container[str],
         join: Callable[[str, Client | str | None], None],
     ) -> None:
         self._hub = hub
+        self._allow_proxy = allow_proxy
         self._by_hand = by_hand
         self._join = join
         # The manager's `caches` may drop the data of Secrets, so this cache is not shared.
@@ -82,7 +84,7 @@ class ClusterSecrets:
             if self._in_use.get(name) != contents:
                 self._in_use[name] = contents
                 try:
-                    self._join(name, _client(contents))
+                    self._join(name, _client(contents, self._allow_proxy))
                 except ConfigError as error:
                     self._join(name, str(error))
                     self._report(secrets, str(error))
@@ -100,9 +102,9 @@ def _kubeconfig(secret: Entry) -> bytes | None:
     return next((data[field] for field in _FIELDS if data.get(field)), None)
 
 
-def _client(contents: tuple[bytes | None, ...]) -> Client:
+def _client(contents: tuple[bytes | None, ...], allow_proxy: bool) -> Client:
     if len(contents) > 1:
         raise ConfigError("Secrets in several namespaces have this name, so none of them is used")
     if contents[0] is None:
         raise ConfigError('the Secret has no kubeconfig under "kubeconfig" or "value"')
-    return Client.from_kubeconfig(contents[0])
+    return Client.from_kubeconfig(contents[0], allow_proxy=allow_proxy)
