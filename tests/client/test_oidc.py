@@ -2,10 +2,13 @@
 
 import asyncio
 import base64
+import errno
 import json
 import os
 import sys
 import time
+from string import Template
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -118,15 +121,67 @@ async def test_only_the_two_tokens_change_in_the_file_that_has_the_user(
     assert sorted(each.name for each in tmp_path.iterdir()) == ["first", "link", "real"]
 
 
-async def test_user_that_shares_its_settings_by_an_alias_leaves_the_other_alone(
-    server, issuer, tmp_path
-):
+LAYOUTS = {
+    "alias": """
+- name: one
+  user: &shared  # Both clusters.
+    auth-provider: {name: oidc, config: {id-token: $ID, refresh-token: private-0, $REST}}
+- {name: two, user: *shared}
+""",
+    "block scalars and an anchor": """
+- name: one
+  user:
+    auth-provider:
+      name: oidc
+      config:
+        <<: {$REST}
+        id-token: >-
+          $ID
+        # From the login page.
+        refresh-token: &token 'private-0'
+- {name: two, user: {auth-provider: {name: oidc, config: {refresh-token: *token}}}}
+---
+notes: kubectl reads only the first document.
+""",
+    "merge key": """
+- name: two
+  user: &base
+    auth-provider: {name: oidc, config: {id-token: $ID, refresh-token: private-0, $REST}}
+- name: one  # The same login.
+  user: {<<: *base}
+""",
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_a_handwritten_file_keeps_its_comments_and_layout(server, issuer, tmp_path, layout):
     config = kubeconfig(server.cluster, user := issuer.user())
-    config["users"].append({"name": "two", "user": user})
-    (path := tmp_path / "config").write_text(yaml.safe_dump(config))
+    config["contexts"][0]["context"]["user"] = "one"
+    settings = user["auth-provider"]["config"]
+    old, _ = settings.pop("id-token"), settings.pop("refresh-token")
+    del config["users"]
+    users = Template(LAYOUTS[layout]).substitute(ID=old, REST=json.dumps(settings)[1:-1])
+    (path := tmp_path / "config").write_text(text := f"{yaml.safe_dump(config)}users:{users}")
     await ping(Client(path))
-    assert settings_in(path)["refresh-token"] == "private-1"
-    assert yaml.safe_load(path.read_text())["users"][1]["user"] == user
+    wanted = text.replace(old, issuer.issued[0]).replace("private-0", "private-1")
+    assert path.read_text().replace('"', "") == wanted.replace('"', "")
+
+
+@pytest.mark.parametrize("old_length", [0, 500])
+@pytest.mark.parametrize("cause", ["hard link", "mounted"])
+async def test_a_file_that_cannot_be_replaced_gets_the_new_tokens_too(
+    server, issuer, tmp_path, monkeypatch, cause, old_length
+):
+    user = issuer.user(**{"id-token": jwt("x" * old_length, -60) if old_length else ""})
+    other = path = save(tmp_path / "config", kubeconfig(server.cluster, user))
+    if cause == "hard link":
+        (other := tmp_path / "other").hardlink_to(path)
+    else:
+        monkeypatch.setattr(os, "replace", Mock(side_effect=OSError(errno.EBUSY, "busy")))
+    await ping(Client(path))
+    user["auth-provider"]["config"] |= {"id-token": issuer.issued[0], "refresh-token": "private-1"}
+    assert json.loads(other.read_text()) == kubeconfig(server.cluster, user)
+    assert set(tmp_path.iterdir()) == {path, other}
 
 
 async def test_processes_and_clients_that_start_together_refresh_once(server, issuer, tmp_path):

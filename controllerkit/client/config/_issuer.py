@@ -17,6 +17,7 @@ from controllerkit._opaque import Opaque
 from controllerkit.client.config._proxy import choose_proxy
 from controllerkit.client.config._tls import Tls, Trust
 from controllerkit.errors import ConfigError
+from controllerkit.objects import read_at_most
 
 _MAX_REPLY_BYTES = 2**20
 _MAX_REDIRECTS = 10
@@ -82,7 +83,7 @@ class Issuer(Opaque):
             with self._opener(URL(url)).open(request, timeout=self.timeout) as response:
                 if 300 <= response.status < 400:
                     return response.status, {"location": response.headers.get("Location", "")}
-                return response.status, _members(response.read(_MAX_REPLY_BYTES))
+                return response.status, _members(read_at_most(response, _MAX_REPLY_BYTES))
         except OSError as error:
             cause = str(getattr(error, "reason", None) or error)
         except (ValueError, http.client.HTTPException):

@@ -1,9 +1,10 @@
 """Stores new settings of a user's auth-provider in a kubeconfig file, and changes nothing else.
 
-The new text is read back before it is used, and replaces the file in one step.
+The new text is read back before it is used, and replaces the file in one step. Only a file that
+cannot be replaced, such as one with a hard link, is written in place, as kubectl writes any.
 """
 
-import copy
+import errno
 import json
 import os
 import stat
@@ -20,6 +21,8 @@ from controllerkit.objects import YamlError, as_text, first_document
 
 # kubectl holds its lock only while it writes. One that lasts longer was left by a crash.
 _KUBECTL_LOCK_SECONDS = 2
+# The file is mounted by itself, is another user's, or lies in a folder that we cannot write.
+_NOT_REPLACEABLE = (errno.EBUSY, errno.EPERM, errno.EACCES, errno.EROFS)
 
 
 @contextmanager
@@ -58,21 +61,38 @@ def store(path: str, user: str, old: Mapping[str, str], new: Mapping[str, str]) 
         if any((settings.get(name) or "") != value for name, value in old.items()):
             return
         changes = {name: value for name, value in new.items() if value != old[name]}
-        _settings(wanted := copy.deepcopy(document), at).update(changes)
-        for spelling in _spellings(text, at, changes, wanted):
-            with suppress(YamlError):
-                if first_document(spelling) == wanted:
-                    _replace(os.path.realpath(path), spelling.encode(json.detect_encoding(content)))
+        for spelling in _spellings(text, at, old, changes):
+            with suppress(YamlError, LookupError, TypeError):
+                edited = first_document(spelling)
+                # A value that the file did not have is one that can be fetched again.
+                is_done = all(_settings(edited, at).get(n) == new[n] for n in new if old[n])
+                if is_done and _apart_from(edited, old, new) == _apart_from(document, old, new):
+                    _write(os.path.realpath(path), spelling.encode(json.detect_encoding(content)))
                     return
-        raise ConfigError("it cannot be written so that it means the same")
+        raise ConfigError("its tokens cannot be replaced without changing more")
 
 
 def _settings(document: Any, at: int) -> Any:
     return document["users"][at]["user"]["auth-provider"]["config"]
 
 
-def _spellings(text: str, at: int, changes: Mapping[str, str], wanted: Any) -> Iterator[str]:
-    """First the text with only these values replaced. With aliases, that may not be possible."""
+def _apart_from(value: Any, old: Mapping[str, str], new: Mapping[str, str]) -> Any:
+    """A document without these settings. Through an alias, other users may share them."""
+    if isinstance(value, list):
+        return [_apart_from(each, old, new) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _apart_from(each, old, new)
+        for name, each in value.items()
+        if name not in new or (each or "") not in (old[name], new[name])
+    }
+
+
+def _spellings(
+    text: str, at: int, old: Mapping[str, str], changes: Mapping[str, str]
+) -> Iterator[str]:
+    """The text with only these values replaced, in two ways."""
     import yaml
 
     with suppress(yaml.YAMLError, LookupError, TypeError, ValueError):
@@ -80,9 +100,10 @@ def _spellings(text: str, at: int, changes: Mapping[str, str], wanted: Any) -> I
         for name, value in changes.items():
             edited = _with_value(edited, at, name, value)
         yield edited
-    if not text.lstrip().startswith("{"):
-        yield yaml.safe_dump(wanted, sort_keys=False, allow_unicode=True)
-    yield json.dumps(wanted, indent=2) + "\n"
+    # This suits a value that is a block scalar, has an anchor or comes through a merge key.
+    for name, value in changes.items():
+        text = text.replace(old[name], value) if old[name] else text
+    yield text
 
 
 def _with_value(text: str, at: int, name: str, value: str) -> str:
@@ -106,10 +127,29 @@ def _with_value(text: str, at: int, name: str, value: str) -> str:
     return text[: first.index] + member + text[first.index :]
 
 
-def _replace(path: str, content: bytes) -> None:
+def _write(path: str, content: bytes) -> None:
     before = os.stat(path)
     if not (stat.S_ISREG(before.st_mode) and before.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise ConfigError("it is read-only")
+    if before.st_nlink == 1:
+        try:
+            _replace(path, content, before)
+            return
+        except OSError as error:
+            if error.errno not in _NOT_REPLACEABLE:
+                raise
+    # The old refresh token is spent, so a file that stays as it is would log the user out.
+    with open(path, "r+b") as file:
+        # Blank lines keep the file valid after each step, and a full disk fails at the first.
+        file.seek(0, os.SEEK_END)
+        file.write(b"\n" * (len(content) - before.st_size))
+        file.seek(0)
+        file.write(content.ljust(before.st_size, b"\n"))
+        file.truncate(len(content))
+        os.fsync(file.fileno())
+
+
+def _replace(path: str, content: bytes, before: os.stat_result) -> None:
     folder, name = os.path.split(path)
     descriptor, temporary = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
     try:
