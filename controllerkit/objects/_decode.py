@@ -1,10 +1,10 @@
 """From JSON bytes to objects. An error names the field's path and never holds its value."""
 
 import functools
-import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -16,7 +16,7 @@ from controllerkit.objects._encode import to_dict
 from controllerkit.objects._inline import gatherer
 from controllerkit.objects._keys import GVK, not_an_object
 from controllerkit.objects._kinds import Kind, gvk_of
-from controllerkit.objects._lineage import classes_of, note_classes
+from controllerkit.objects._lineage import classes_of, note_classes, note_whole
 from controllerkit.objects._memo import per_class
 from controllerkit.objects._meta import ObjectMeta
 from controllerkit.objects._models import read_model
@@ -24,15 +24,12 @@ from controllerkit.objects._pydantic import read_pydantic
 from controllerkit.objects._quantity import Quantity, stored_quantity
 from controllerkit.objects._resource import Resource
 from controllerkit.objects._shape import (
-    Shape,
     holds_pydantic,
     is_model,
     is_pydantic,
-    layout_of,
-    narrowed,
     own_structs,
-    parts_of,
     shape_of,
+    unknown_keys,
 )
 from controllerkit.objects._stored import respelt
 from controllerkit.objects._struct import Struct
@@ -119,6 +116,7 @@ def _decode_dict(data: bytes) -> Any:
         raise _failure("a dict", error) from None
     if parsed.get("kind") == "Secret":
         note_secret(bytes(data))
+    note_whole(parsed)
     return parsed
 
 
@@ -183,28 +181,16 @@ def from_dict(kind: Kind, data: Mapping[str, Any], *, strict: bool = True) -> An
 
 
 def _refuse_unknown_keys(cls: type[Any], data: dict[str, Any]) -> None:
-    found = list(itertools.islice(_unknown_keys(data, shape_of(cls), "$"), _MOST_UNKNOWN_KEYS))
+    metadata = data if cls is ObjectMeta else data.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("uid"):
+        return
+    found = [
+        f"Unknown key - at `{path}.{key}`{suggestion(key, [*layout.members, *layout.implied])}"
+        for path, key, layout in islice(unknown_keys(data, shape_of(cls)), _MOST_UNKNOWN_KEYS)
+    ]
     if found:
         reasons = f"{', and '.join(found)} (strict=False drops unknown keys)"
         raise DecodeError(printable(f"the object does not fit {cls.__name__}: {reasons}"))
-
-
-def _unknown_keys(value: Any, shape: Shape, path: str) -> Iterator[str]:
-    shape = narrowed(shape, value)
-    if shape.form == "object" and isinstance(value, dict):
-        layout = layout_of(shape.type)
-        metadata = value if shape.type is ObjectMeta else value.get("metadata")
-        # The uid in a template's metadata says nothing of who wrote the template.
-        if path == "$" and isinstance(metadata, dict) and metadata.get("uid"):
-            return
-        for key in () if layout.is_open else value:
-            if key not in layout.members and key not in layout.implied:
-                hint = suggestion(key, [*layout.members, *layout.implied])
-                yield f"Unknown key - at `{path}.{key}`{hint}"
-    for key, part in parts_of(value, shape):
-        if part.form != "leaf":
-            step = f"[{key}]" if isinstance(key, int) else f".{key}"
-            yield from _unknown_keys(value[key], part, path + step)
 
 
 def metadata_of(obj: Any) -> ObjectMeta:

@@ -261,6 +261,20 @@ def parts_of(value: Any, shape: Shape) -> list[tuple[Any, Shape]]:
     return []
 
 
+def unknown_keys(value: Any, shape: Shape, path: str = "$") -> Iterator[tuple[str, str, Layout]]:
+    """Each key of a JSON value that its class lacks, after the path to it, and with that class."""
+    shape = narrowed(shape, value)
+    if shape.form == "object" and isinstance(value, dict):
+        layout = layout_of(shape.type)
+        for key in () if layout.is_open else value:
+            if key not in layout.members and key not in layout.implied:
+                yield path, key, layout
+    for key, part in parts_of(value, shape):
+        if part.form != "leaf":
+            step = f"[{key}]" if isinstance(key, int) else f".{key}"
+            yield from unknown_keys(value[key], part, path + step)
+
+
 def classes_in(shape: Shape) -> Iterator[Any]:
     """The classes that a value of this shape can be, or hold in lists and maps."""
     if shape.form == "object":

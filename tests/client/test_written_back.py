@@ -101,6 +101,23 @@ async def test_removal_from_a_whole_object_works_beside_a_narrow_copy(kube_clien
     assert (now["data"], now.get("binaryData")) == ({"shown": "1"}, None)
 
 
+@VERBS
+@pytest.mark.parametrize("form", [dict, lambda data: ck.from_dict(ConfigMap, data)], ids="ab")
+async def test_a_narrow_dict_that_was_serialized_erases_nothing(kube_client, verb, form):
+    await stored_map(kube_client)
+    parsed = json.loads(json.dumps(ck.to_dict(await kube_client.get(Narrow, "a"))))
+    del parsed["data"]["hidden"]
+    now = ck.to_dict(await getattr(kube_client, verb)(form(parsed)))
+    assert (now["data"], now.get("binaryData")) == ({"shown": "1"}, BINARY)
+
+
+async def test_removal_from_a_serialized_whole_object_works_beside_a_narrow_copy(kube_client):
+    parsed = json.loads(json.dumps(await stored_map(kube_client)))
+    ck.to_dict(await kube_client.get(Narrow, "a"))
+    parsed["binaryData"] = {"other": "AA=="}
+    assert (await kube_client.update(parsed))["binaryData"] == {"other": "AA=="}
+
+
 async def test_list_items_that_a_transform_dropped_or_emptied_stay(kube_client):
     def slim(obj):
         pod = obj.spec.template.spec

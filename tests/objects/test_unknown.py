@@ -1,5 +1,6 @@
 import copy
 import json
+import tracemalloc
 from datetime import datetime
 
 import pytest
@@ -7,8 +8,7 @@ from kubernetes_asyncio.client import V1Pod
 
 import controllerkit.objects as ck
 from controllerkit.errors import PermanentError
-from controllerkit.objects import _lineage
-from controllerkit.objects._unknown import overlay
+from controllerkit.objects import overlay
 
 
 class Container(ck.Struct):
@@ -176,13 +176,18 @@ def test_overlay_refuses_an_edit_that_it_cannot_place(stored, seen, new):
 
 
 def test_classes_of_an_object_are_remembered_for_as_long_as_a_copy_lives():
-    def read():
-        return json.loads('{"metadata": {"uid": "a-uid"}}')
+    def convert(count):
+        for _ in range(count):
+            ck.to_dict(App(metadata=ck.ObjectMeta(uid="-".join("uid")), spec=Spec()))
 
-    narrow, whole = read(), read()
-    _lineage.note_classes(narrow, (App,))
-    narrow = copy.deepcopy(narrow)
-    for _ in range(20_000):
-        _lineage.note_classes(read(), (App,))
-    assert (_lineage.classes_of(narrow), _lineage.classes_of(whole)) == ((App,), ())
-    assert len(_lineage._known) < 10_000
+    narrow = copy.deepcopy(
+        ck.to_dict(App(metadata=ck.ObjectMeta(uid="-".join("uid")), spec=Spec()))
+    )
+    tracemalloc.start()
+    try:
+        convert(30_000)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (ck.classes_of(narrow), ck.classes_of(json.loads(json.dumps(narrow)))) == ((App,), ())
+    assert kept < 3_000_000
