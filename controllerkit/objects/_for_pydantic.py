@@ -4,7 +4,7 @@ pydantic asks a class for its hooks, and only they import it. What is validated 
 the server, so unknown keys and whatever a `Schema` forbids are refused.
 """
 
-import dataclasses
+import functools
 import re
 import sys
 from typing import Any, NoReturn
@@ -22,43 +22,62 @@ from controllerkit.objects._struct import Struct
 
 def add_hooks() -> None:
     """The classes cannot declare these themselves, since reading and writing build on them."""
+    hooks = {
+        "__get_pydantic_core_schema__": classmethod(_core_schema),
+        "__get_pydantic_json_schema__": classmethod(_json_schema),
+        "__pydantic_serializer__": _Serializer(),
+        "__dataclass_fields__": _ForFastApi(),
+    }
     for cls in (Struct, Quantity):
-        cls.__get_pydantic_core_schema__ = classmethod(_core_schema)  # type: ignore[union-attr]
-        cls.__get_pydantic_json_schema__ = classmethod(_json_schema)  # type: ignore[union-attr]
-    for name in ("__dataclass_fields__", "__dataclass_params__"):
-        setattr(Struct, name, _AsDataclass(name))
+        for name, hook in hooks.items():
+            setattr(cls, name, hook)
 
 
-class _AsDataclass:
-    """Describes a struct as a dataclass, in a program that uses FastAPI.
+class _Serializer:
+    """How pydantic writes a value that no annotation describes, as in a `dict[str, Any]`."""
 
-    FastAPI takes a parameter from the body only if its class is a pydantic model, a collection or a
-    dataclass. It would look for any other in the query string.
+    def __get__(self, instance: object, cls: type[Any]) -> Any:
+        if instance is None or "pydantic_core" not in sys.modules:
+            raise AttributeError("__pydantic_serializer__")
+        return _serializer()
+
+
+@functools.cache
+def _serializer() -> Any:
+    from pydantic_core import SchemaSerializer, core_schema
+
+    writing = core_schema.plain_serializer_function_ser_schema(to_json)
+    return SchemaSerializer(core_schema.any_schema(serialization=writing))
+
+
+class _ForFastApi:
+    """Answers FastAPI's calls of `is_dataclass`, since it has no hook for other classes.
+
+    It takes a parameter from the body only if that is a pydantic model, a collection or a
+    dataclass, so there the answer is yes. Its encoder of unannotated responses would write a
+    dataclass by its Python names, so there the answer is no, and the encoder gets ours. For any
+    other caller a struct is no dataclass.
     """
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: object, cls: type[Struct]) -> Any:
-        if "fastapi" not in sys.modules:
-            raise AttributeError(self._name)
-        return getattr(_dataclass(cls), self._name)
-
-
-@per_class
-def _dataclass(cls: type[Struct]) -> type:
-    fields = [
-        (name, Any, dataclasses.field(repr=name not in cls.__hidden__))
-        for name in cls.__struct_fields__
-    ]
-    return dataclasses.make_dataclass(cls.__name__, fields, repr=False, kw_only=True)
+    def __get__(self, instance: object, cls: type[Any]) -> dict[str, Any]:
+        caller = sys._getframe(1).f_back  # That of `is_dataclass`.
+        module = caller.f_globals.get("__name__", "") if caller else ""
+        if module == "fastapi.encoders":
+            sys.modules[module].ENCODERS_BY_TYPE.setdefault(cls, to_json)
+        elif module.startswith("fastapi.") and issubclass(cls, Struct):
+            return {}
+        raise AttributeError("__dataclass_fields__")
 
 
 def _core_schema(cls: Any, source: Any, handler: Any) -> Any:
     from pydantic_core import core_schema
 
+    def validate(value: Any, info: Any) -> Any:
+        return _validated(cls, value, stored=info.context == STORED)
+
+    validate.__name__ = cls.__name__  # In an error, pydantic names a union's member by it.
     return core_schema.with_info_plain_validator_function(
-        lambda value, info: _validated(cls, value, stored=info.context == STORED),
+        validate,
         ref=f"{cls.__module__}.{cls.__name__}:{id(cls)}",
         serialization=core_schema.plain_serializer_function_ser_schema(to_json),
     )

@@ -1,5 +1,6 @@
 """pydantic models as fields of a kind. Nothing here runs unless the user's class has one."""
 
+import base64
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -44,6 +45,11 @@ def write_pydantic(model: Any, to_json: Callable[[Any], Any]) -> Any:
             isinstance(value, float) and isinstance(dumped, float | None)
         ):
             return to_json(value)
+        elif isinstance(value, bytes | str) and isinstance(dumped, str) and dumped.endswith("\n"):
+            # Before 2.10, pydantic writes base64 in lines, which the server refuses.
+            data = value.encode() if isinstance(value, str) else value
+            if dumped.encode() == base64.encodebytes(data):
+                return dumped.replace("\n", "")
         elif isinstance(value, datetime):
             to_json(value)  # It refuses a time without a zone.
         elif isinstance(value, dict) and isinstance(dumped, dict) and len(value) == len(dumped):

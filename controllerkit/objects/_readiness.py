@@ -13,7 +13,7 @@ from typing import Any
 
 from controllerkit.objects._kinds import gvk_of, kind_of
 from controllerkit.objects._resource import Resource
-from controllerkit.objects._shape import layout_of, shape_of
+from controllerkit.objects._shape import classes_in, layout_of, shape_of
 
 
 @dataclass(frozen=True)
@@ -280,9 +280,10 @@ def _expects_status(obj: Any) -> bool:
     if not isinstance(obj, Resource) or type(obj).__module__.startswith("controllerkit.kinds."):
         return False
     status = layout_of(type(obj)).members.get("status")
-    if status is None or status.shape.form != "object":
+    if status is None or status.shape.form not in ("object", "union"):
         return False
-    return not {"conditions", "observedGeneration"}.isdisjoint(layout_of(status.shape.type).members)
+    members = {name for cls in classes_in(status.shape) for name in layout_of(cls).members}
+    return not members.isdisjoint(("conditions", "observedGeneration"))
 
 
 def _waiting(reason: str, message: str) -> Readiness:

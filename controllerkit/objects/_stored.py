@@ -12,7 +12,15 @@ import uuid
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
-from controllerkit.objects._shape import Shape, is_number, layout_of, narrowed, parts_of
+from controllerkit.objects._shape import (
+    Shape,
+    is_number,
+    layout_of,
+    narrowed,
+    parts_of,
+    shape_of,
+    tag_of,
+)
 
 # The server takes any character before the fraction, any two digits in an offset, and ignores
 # whatever follows a second "T".
@@ -44,6 +52,8 @@ def stored_time(text: str) -> datetime:
 
 def respelt(value: Any, shape: Shape) -> Any:
     """Decoded JSON as its class reads it. Dicts and lists are changed in place."""
+    if shape.form == "union" and isinstance(value, dict) and (tag := tag_of(shape)) in value:
+        value[tag] = respelt(value[tag], shape_of(int))
     shape = narrowed(shape, value)
     for key, part in parts_of(value, shape):
         if value[key] is not None:

@@ -1,6 +1,9 @@
+import base64
+import dataclasses
 import subprocess
 import sys
-from datetime import datetime
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import httpx
@@ -114,6 +117,49 @@ def test_what_json_or_the_server_would_lose_is_not_written(spec):
         ck.to_dict(run(**spec))
 
 
+class InLines(pydantic.Base64Encoder):
+    """As pydantic's own before 2.10."""
+
+    @classmethod
+    def encode(cls, value):
+        return base64.encodebytes(value)
+
+
+class Limited(BaseModel, str_max_length=5):
+    code: str = "a"
+    long: str = Field("a", max_length=7)
+    title: Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=2)] = "ab"
+    every: timedelta = timedelta(days=400, seconds=1.5)
+    blob: Annotated[bytes, pydantic.EncodedBytes(InLines)] | None = None
+
+
+class Stripped(BaseModel, str_strip_whitespace=True):
+    name: str = Field("a", min_length=1)
+
+
+class Form(ck.Resource, api_version="pydantic.example.com/v1"):
+    spec: Limited
+    more: Stripped | None = None
+
+
+async def test_the_server_refuses_what_a_model_s_settings_would_not_read(kube_client):
+    await install(kube_client, Form)
+    blob = base64.b64encode(bytes(100)).decode()
+    spec = Limited(long="1234567", every=-timedelta(hours=1), blob=blob)
+    sent = Form(metadata=ck.ObjectMeta(name="a"), spec=spec)
+    assert (await kube_client.create(sent)).spec == spec
+    read = await kube_client.patch(Form, "a", {"spec": {"title": " a b ", "every": "P1DT2.5S"}})
+    assert (read.spec.title, read.spec.every) == ("a b", timedelta(days=1, seconds=2.5))
+    refused = [{"code": "123456"}, {"title": " a "}, *({"every": t} for t in ("5m", "P", "PT"))]
+    for patch in [*({"spec": each} for each in refused), {"more": {"name": "\u2003"}}]:
+        with pytest.raises(ck.Invalid):
+            await kube_client.patch(Form, "a", patch)
+
+
+class Priced(BaseModel):
+    price: Decimal = Field(gt=0)
+
+
 class Renamed(BaseModel):
     size: int = Field(serialization_alias="Size")
 
@@ -130,6 +176,7 @@ class Arbitrary(BaseModel, arbitrary_types_allowed=True):
     ("annotation", "cause"),
     [
         (Renamed, ": .*Renamed.size is written as 'Size'"),
+        (Priced, ".price: the server cannot check gt="),
         (Tree, r".children\[\]: Tree contains itself"),
         (Arbitrary, ".lock: Popen has no schema"),
         (Adam | Sgd, ": msgspec cannot read it"),
@@ -176,6 +223,29 @@ async def definitions(definition: CustomResourceDefinition) -> ck.ObjectMeta:
     return definition.metadata
 
 
+SECRET = Secret(metadata=ck.ObjectMeta(generate_name="a-"), data={"a": b"\xff"})
+MIXED = {"secrets": [SECRET], "cpu": ck.Quantity("500m")}
+
+
+class Envelope(BaseModel):
+    content: Any
+
+
+@app.get("/unannotated")
+async def unannotated():
+    return MIXED
+
+
+@app.get("/any")
+async def anything() -> dict[str, Any]:
+    return MIXED
+
+
+@app.get("/model")
+async def model():
+    return Envelope(content=MIXED)
+
+
 @pytest.fixture
 async def web():
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as web:
@@ -191,6 +261,18 @@ async def test_our_classes_are_requests_and_responses(web):
     assert (await web.post("/secrets", json={"data": {"a": "aGk="}})).json() == {"size": 2}
     name = (await web.post("/definitions", json=ck.crd(Run))).json()["name"]
     assert name == "runs.pydantic.example.com"
+
+
+@pytest.mark.parametrize("path", ["/unannotated", "/any", "/model"])
+async def test_a_response_is_kubernetes_json_however_it_is_annotated(web, path):
+    body = (await web.get(path)).json()
+    secret = {"metadata": {"generateName": "a-"}, "data": {"a": "/w=="}}
+    secret |= {"apiVersion": "v1", "kind": "Secret"}
+    assert body.get("content", body) == {"secrets": [secret], "cpu": "500m"}
+
+
+def test_a_struct_is_no_dataclass_to_other_libraries():
+    assert not dataclasses.is_dataclass(SECRET)
 
 
 @pytest.mark.parametrize(

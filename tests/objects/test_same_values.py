@@ -146,3 +146,27 @@ def test_the_docstring_below_a_field_describes_it_also_in_a_subclass():
         "mode": "Stated.",
         "size": "How many.",
     }
+
+
+class Waiting(ck.Struct, tag=1):
+    conditions: list[ck.Condition] = []
+
+
+class Serving(ck.Struct, tag=2):
+    url: str
+
+
+class Phased(ck.Resource, api_version="same.example.com/v1"):
+    status: Waiting | Serving | None = None
+
+
+async def test_a_status_can_be_a_union(kube_client):
+    await install(kube_client, Phased)
+    obj = await kube_client.create(Phased(metadata=ck.ObjectMeta(name="a")))
+    assert ck.readiness(obj).reason == "NotObserved"
+    # The server takes this for an integer.
+    patch = {"status": {"type": 2.0000000001, "url": "u"}}
+    obj = await kube_client.patch(Phased, "a", patch, subresource="status")
+    assert obj.status == Serving(url="u")
+    obj.status = Waiting()
+    assert (await kube_client.update(obj, subresource="status")).status == Waiting()

@@ -3,7 +3,7 @@
 import inspect
 import re
 import uuid
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -45,6 +45,11 @@ _STRING: Json = {"type": "string"}
 _INT_OR_STRING: Json = {"anyOf": [{"type": "integer"}, {"type": "string"}], INT_OR_STRING: True}
 _DECIMAL = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)"
 _QUANTITY = f"^{_DECIMAL}([KMGTPE]i|[eE][+-]?[0-9]{{1,9}}|[numkMGTPE])?$"
+# ISO 8601, with no more digits than a `timedelta` holds. `\B` demands a part after P and after T.
+_DURATION = (
+    r"^-?P\B([0-9]{1,5}Y)?([0-9]{1,5}M)?([0-9]{1,5}W)?([0-9]{1,8}D)?"
+    r"(T\B([0-9]{1,5}H)?([0-9]{1,7}M)?([0-9]{1,9}(\.[0-9]{1,6})?S)?)?$"
+)
 _LEAVES: dict[Any, Json] = {
     str: _STRING,
     bool: {"type": "boolean"},
@@ -119,7 +124,7 @@ class _Builder:
                 schema = self._object(shape, path)
         if description:
             schema["description"] = description
-        constrain(schema, shape.extras, path)
+        constrain(schema, self._text_limits(shape) + shape.extras, path)
         if (
             "items" in schema
             and schema.get(LIST_TYPE) != "map"
@@ -128,6 +133,19 @@ class _Builder:
             raise Unfit(f"{path}: a rule in a list can use oldSelf only if it has list_map_keys")
         _check_default(schema, path)
         return schema
+
+    def _text_limits(self, shape: Shape) -> tuple[Any, ...]:
+        """What pydantic asks of text, by the field's own settings or else by its model's."""
+        if not (shape.in_pydantic and shape.type is str):
+            return ()
+        found = {}
+        for name in ("min_length", "max_length", "strip_whitespace"):
+            values = [getattr(self._open[-1], "model_config", {}).get(f"str_{name}")]
+            values += [getattr(each, name, None) for each in shape.extras]
+            found[name] = next((each for each in reversed(values) if each is not None), None)
+        if found.pop("strip_whitespace") and (least := found["min_length"]):
+            found["pattern"] = r"\S" if least == 1 else rf"(?s)\S.{{{least - 2},}}\S"
+        return (msgspec.Meta(**found),) if any(v is not None for v in found.values()) else ()
 
     def _element(self, shape: Shape, path: str) -> Json:
         """Unlike a field, an item that is `None` is written as null."""
@@ -329,6 +347,8 @@ def _pydantic_leaf(shape: Shape, path: str) -> Json:
         schema["format"] = found["format"]
     if shape.type is Decimal:
         schema["pattern"] = f"^{_DECIMAL}([eE][+-]?[0-9]{{1,6}})?$"
+    if shape.type is timedelta and schema["type"] == "string":
+        schema["pattern"] = _DURATION
     return schema
 
 

@@ -54,6 +54,7 @@ _KEYWORDS: dict[str, tuple[str, tuple[str, ...]]] = {
     "embedded_resource": (EMBEDDED, ("object",)),
     "rules": (RULES, ()),
 }
+_OF_NUMBERS = ("ge", "gt", "le", "lt", "multiple_of", "max_digits", "decimal_places")
 _UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 _RULE_KEYS = ("rule", "message", "messageExpression", "reason", "fieldPath", "optionalOldSelf")
 _CEL_TEXT = re.compile(r"""r'[^']*'|r"[^"]*"|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|//.*""")
@@ -93,8 +94,14 @@ def _limits(extra: Any, schema: Json, path: str) -> Iterator[Json]:
     kind = schema.get("type")
     if getattr(extra, "tz", None) is False:
         raise Unfit(f"{path}: the server stores only times with a zone, so not Meta(tz=False)")
+    for name in () if _is_number(schema) else _OF_NUMBERS:
+        if getattr(extra, name, None) is not None:
+            raise Unfit(
+                f"{path}: the server cannot check {name}= on a value that it stores as text; use "
+                "an int or a float, or a CEL rule in its place"
+            )
     for name, bound in (("ge", "minimum"), ("gt", "minimum"), ("le", "maximum"), ("lt", "maximum")):
-        if (value := getattr(extra, name, None)) is None or not _is_number(schema):
+        if (value := getattr(extra, name, None)) is None:
             continue
         if kind == "integer" and name[1] == "t":
             # The server takes 1.0000000001 for an integer that is above 1.
@@ -102,7 +109,7 @@ def _limits(extra: Any, schema: Json, path: str) -> Iterator[Json]:
         else:
             exclusive = {f"exclusive{bound.title()}": True} if name[1] == "t" else {}
             yield {bound: value if isinstance(value, int) else float(value), **exclusive}
-    if (step := getattr(extra, "multiple_of", None)) is not None and _is_number(schema):
+    if (step := getattr(extra, "multiple_of", None)) is not None:
         if kind == "number" and isinstance(extra, msgspec.Meta):
             raise Unfit(
                 f"{path}: the server rounds where Meta(multiple_of=...) does not, so it would "
