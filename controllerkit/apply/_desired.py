@@ -1,7 +1,6 @@
 """An object as it should be, and the terms on which it is applied."""
 
 import hashlib
-import importlib
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -15,8 +14,8 @@ from controllerkit.apply._initial import Path, check_path, parse_path, with_live
 from controllerkit.apply._ownership import DIGESTS, HOLDS_DATA, MADE_BY, check_annotations, is_mark
 from controllerkit.client import ApiResource
 from controllerkit.errors import PermanentError
-from controllerkit.kinds import lookup
-from controllerkit.objects import GVK, Key, Resource, apply_body, to_json
+from controllerkit.kinds import built_in_class
+from controllerkit.objects import Key, Resource, apply_body, to_json
 
 Recreate = Literal["Orphan", "Background", "Foreground"]
 
@@ -168,7 +167,7 @@ class Desired:
     def _declaring_class(self) -> type[Any] | None:
         if isinstance(self.obj, Resource):
             return type(self.obj)
-        return _built_in_class(self.resource.gvk)
+        return built_in_class(self.resource.gvk)
 
 
 def checked_names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:
@@ -177,11 +176,3 @@ def checked_names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:
         if all(isinstance(name, str) and name for name in names):
             return names
     raise BadArgument(f"{keyword} takes a list of strings that are not empty, not {given!r}")
-
-
-def _built_in_class(gvk: GVK) -> type[Any] | None:
-    if lookup(gvk) is None:
-        return None
-    package = gvk.group.partition(".")[0] or "core"
-    module = importlib.import_module(f"controllerkit.kinds.{package}.{gvk.version}")
-    return getattr(module, gvk.kind, None)

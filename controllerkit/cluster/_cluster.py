@@ -34,6 +34,7 @@ from controllerkit.watch import (
     Query,
     Reply,
     State,
+    check_field_selector,
 )
 
 T = TypeVar("T")
@@ -226,6 +227,7 @@ class Cluster:
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None, home: str = ""
     ) -> builtins.list[Any]:
         async with self._cache_of(kind) as cache:
+            check_field_selector(kind, options)
             caller = self._caller(home)
             entries = await self.entries(cache, self.query(cache, options, index, caller), caller)
             return await decode_all(cache, kind, entries, self._long_lists)

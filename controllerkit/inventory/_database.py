@@ -28,6 +28,7 @@ from controllerkit.inventory._query import Query
 from controllerkit.inventory._store import BATCH, Store, as_json
 from controllerkit.inventory._where import Predicate
 from controllerkit.objects import GVK, Key, Kind, ListOptions
+from controllerkit.watch import check_field_selector, shapes_at
 
 T = TypeVar("T")
 _READERS = 4
@@ -270,7 +271,12 @@ class Database:
         options = options or ListOptions()
         if not stored.namespaced:
             options = options.replace(namespace=None)
-        return Query(stored.kind, options, where, order_by)
+        query = Query(stored.kind, options, where, order_by)
+        if isinstance(kind, type):  # Text reads the objects whole, so it takes any path.
+            check_field_selector(kind, options)
+            for steps in query.paths:
+                shapes_at(kind, steps)
+        return query
 
     async def _page(
         self,

@@ -48,6 +48,8 @@ class Query:
         if len(paths) > MAX_ORDER:
             raise ValueError(f"order_by takes at most {MAX_ORDER} fields")
         self.kind = kind
+        ordered = [(parse_path(path.removeprefix("-")), path[0] == "-") for path in paths]
+        self.paths = [steps for steps, _ in ordered] + (where._paths() if where is not None else [])
         labels, fields = options.label_selector, options.field_selector
         if len(labels.requirements) + len(fields.requirements) > MAX_COMPARISONS:
             raise ValueError(f"a query takes selectors of at most {MAX_COMPARISONS} terms")
@@ -64,8 +66,7 @@ class Query:
             self._conditions.append(self._predicate(where))
         # A missing field counts as minus infinity, since NULL would compare with nothing.
         self._order = [
-            (f"coalesce({self._field(steps)[1]}, -9e999)", down)
-            for steps, down in ((parse_path(p.removeprefix("-")), p[0] == "-") for p in paths)
+            (f"coalesce({self._field(steps)[1]}, -9e999)", down) for steps, down in ordered
         ] + [("o.namespace", False), ("o.name", False)]
         identity = repr((self._conditions, self._order, self._values))
         self._identity = hashlib.sha256(identity.encode()).hexdigest()[:16]

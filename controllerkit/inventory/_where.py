@@ -57,6 +57,9 @@ class Predicate:
     def __or__(self, other: "Predicate") -> "Predicate":
         return _joined("or", self, other)
 
+    def _paths(self) -> list[Steps]:
+        return [steps for part in self._parts for steps in part._paths()] or [self._path]
+
     def __bool__(self) -> bool:
         raise TypeError("combine predicates as (a == 1) & (b == 2), not with `and` or `or`")
 

@@ -3,6 +3,6 @@
 Each group is a generated module, and is imported only when it is used.
 """
 
-from controllerkit.kinds._lookup import lookup
+from controllerkit.kinds._lookup import built_in_class, lookup
 
-__all__ = ["lookup"]
+__all__ = ["built_in_class", "lookup"]

@@ -1,4 +1,7 @@
-"""Finds a built-in kind without a cluster, and without importing any group."""
+"""Finds a built-in kind without a cluster, importing a group only for its class."""
+
+import importlib
+from typing import Any
 
 from controllerkit.kinds._index import KINDS
 from controllerkit.objects import GVK, Kind, KindInfo, gvk_of
@@ -25,3 +28,12 @@ def lookup(kind: Kind) -> KindInfo | None:
         if found:
             return KindInfo(GVK(group, version, title), plural, namespaced)
     return None
+
+
+def built_in_class(kind: Kind) -> type[Any] | None:
+    """The class of a stable built-in kind, or `None` for any other. This imports its group."""
+    if (info := lookup(kind)) is None:
+        return None
+    group, version, name = info.gvk
+    module = importlib.import_module(f"{__package__}.{group.partition('.')[0] or 'core'}.{version}")
+    return getattr(module, name, None)

@@ -4,6 +4,7 @@ from controllerkit.client import version_number
 from controllerkit.watch._cache import Cache, kind_name
 from controllerkit.watch._change import Change, ChangeType
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
+from controllerkit.watch._field_paths import check_field_selector, shapes_at
 from controllerkit.watch._informer import Informer
 from controllerkit.watch._namespace import UNREADABLE, Departure
 from controllerkit.watch._options import CacheOptions
@@ -38,10 +39,12 @@ __all__ = [
     "Sink",
     "State",
     "changes",
+    "check_field_selector",
     "cut_managed_fields",
     "delete_and_wait",
     "header_of",
     "kind_name",
+    "shapes_at",
     "until",
     "until_deleted",
     "version_number",

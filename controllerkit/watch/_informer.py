@@ -10,6 +10,7 @@ from controllerkit.client import Client
 from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._change import Change
+from controllerkit.watch._field_paths import check_field_selector
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._source import ListsAndWatches, ListWatch
 from controllerkit.watch._store import Indexes, IndexValue, Query
@@ -118,8 +119,8 @@ class Informer(Generic[T]):
         `options` select among what the informer follows, and raise `PermanentError` if they ask for
         another namespace, or for other values of a label or field by which it is narrowed.
 
-        Any field path works in a selector here. An object that does not fit its class raises
-        `DecodeError` from each read that would return it, and the others stay readable.
+        A selector may name any field of the kind's class. An object that does not fit its class
+        raises `DecodeError` from each read that would return it, and the others stay readable.
         """
         cache = self._current()
         entries = cache.select(self._query(cache, options, index))
@@ -149,6 +150,7 @@ class Informer(Generic[T]):
 
     def _query(self, cache: Cache, options: ListOptions | None, index: IndexValue | None) -> Query:
         """The reader chose the informer's options, so they hold wherever its own are silent."""
+        check_field_selector(self.kind, options)
         query = cache.query(options, index)
         asks_for_all = options is not None and options.all_namespaces
         return cache.complete(query, None if asks_for_all else (), among_held=True)

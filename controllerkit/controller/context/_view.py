@@ -21,7 +21,7 @@ from controllerkit.controller.dependencies._topics import Topics
 from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Error, PermanentError
 from controllerkit.objects import Key, Kind, ListOptions, as_key
-from controllerkit.watch import Cache, Departure, Entry, IndexValue, State
+from controllerkit.watch import Cache, Departure, Entry, IndexValue, State, check_field_selector
 
 _SCOPE = "the manager's namespaces"
 
@@ -415,6 +415,7 @@ class RunView(Opaque, eq=False):
         self, kind: Kind, options: ListOptions | None, index: IndexValue | None
     ) -> tuple[Cache, builtins.list[Entry]]:
         shared = self.shared
+        check_field_selector(kind, options)
         cache = await shared.cache_for(kind)
         cluster, caller = shared.cluster, self.caller
         try:
