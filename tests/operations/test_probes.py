@@ -5,12 +5,12 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+import prometheus_client
 import psutil
 import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.manager.observability import _probes, _server
 from tests.support import eventually
 
 ANY_PORT = "127.0.0.1:0"
@@ -60,8 +60,8 @@ async def test_readyz_names_a_kind_that_cannot_be_watched_and_healthz_stays_well
         assert await visitor.get(manager, "/readyz") == (200, "ok\n")
 
 
-async def test_healthz_fails_once_every_worker_is_past_saving(visitor, monkeypatch):
-    monkeypatch.setattr(_probes, "WEDGED_SECONDS", 0)
+async def test_healthz_fails_once_every_worker_is_past_saving(visitor, timings):
+    timings(wedged=0)
     release = threading.Event()
 
     def block(key):
@@ -157,7 +157,7 @@ async def test_one_connection_serves_several_requests_of_any_method():
         (b"\x16\x03\x01 hello\r\n\r\n", b"400"),
         (b"GET http://[/healthz HTTP/1.0\r\n\r\n", b"400"),
         (b"GET /healthz HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"400"),
-        (b"GET /healthz HTTP/1.1\r\nLong: ".ljust(_server._LONGEST_HEAD + 1, b"a"), b"431"),
+        (b"GET /healthz HTTP/1.1\r\nLong: ".ljust(2**17 + 1, b"a"), b"431"),
         (b"GET /healthz HTTP/1.0\r\n" + b"Cookie: %b\r\n" % (b"a" * 8000) * 9 + b"\r\n", b"200"),
     ],
     ids=["not HTTP", "target", "body", "endless head", "long head"],
@@ -168,8 +168,8 @@ async def test_a_malformed_request_is_refused_and_the_next_is_served(visitor, se
         assert await visitor.get(manager, "/healthz") == (200, "ok\n")
 
 
-async def test_a_client_that_never_finishes_its_request_is_dropped(monkeypatch):
-    monkeypatch.setattr(_server, "IDLE_SECONDS", 0.05)
+async def test_a_client_that_never_finishes_its_request_is_dropped(timings):
+    timings(idle_probe=0.05)
     async with ck.Manager(http=ANY_PORT) as manager:
         assert await exchange(manager, b"GET /healthz HTTP/1.1\r\n") == b""
 
@@ -215,10 +215,14 @@ async def test_run_says_what_to_use_in_a_running_loop_or_a_thread():
         await asyncio.to_thread(ck.run, ck.Manager())
 
 
-async def test_a_handler_that_fails_gives_a_500_without_its_error(visitor, monkeypatch):
-    monkeypatch.setattr(_probes.Snapshot, "health", lambda _: 1 / 0)
-    async with ck.Manager(http=ANY_PORT) as manager:
-        assert await visitor.get(manager, "/readyz") == (500, "500: Internal Server Error")
+async def test_a_handler_that_fails_gives_a_500_without_its_error(visitor):
+    broken = prometheus_client.Gauge("broken", "Cannot be read.")
+    broken.set_function(lambda: 1 / 0)
+    try:
+        async with ck.Manager(http=ANY_PORT) as manager:
+            assert await visitor.get(manager, "/metrics") == (500, "500: Internal Server Error")
+    finally:
+        prometheus_client.REGISTRY.unregister(broken)
 
 
 def test_a_running_manager_with_probes_has_not_imported_what_it_does_not_use():

@@ -20,6 +20,8 @@ _CONSTANTS = {
     # client
     "max_page_bytes": "client._limits.MAX_PAGE_BYTES",
     # manager
+    "idle_probe": "manager.observability._server.IDLE_SECONDS",
+    "wedged": "manager.observability._probes.WEDGED_SECONDS",
     "stuck_in_metrics": "manager.observability._metrics.STUCK_SECONDS",
 }
 
