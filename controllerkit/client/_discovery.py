@@ -19,7 +19,7 @@ from controllerkit._text import printable, suggestion
 from controllerkit.client._resource import ApiResource, group_path
 from controllerkit.client._singleflight import SingleFlight
 from controllerkit.client._status import refusal
-from controllerkit.client.transport import Connection, Request, send
+from controllerkit.client.transport import Connection, Request
 from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed, NotFound
 from controllerkit.objects import GVK
 
@@ -211,7 +211,7 @@ class Discovery:
 
     async def _get(self, path: str, shape: type[_T], accept: str = "application/json") -> _T:
         request = Request("GET", path, (("Accept", accept),), repeatable=True, queued=False)
-        reply = await send(self._connection, request)
+        reply = await self._connection.send(request)
         if reply.status != 200:
             raise refusal(f"discover the kinds at {path}", reply)
         try:

@@ -27,7 +27,7 @@ from controllerkit.client._resource import (
 )
 from controllerkit.client._status import parse_status, refusal
 from controllerkit.client._strict import is_all_ours, mistaken, unknown_fields, without
-from controllerkit.client.transport import Connection, Reply, Request, TooLarge, send
+from controllerkit.client.transport import Connection, Reply, Request, TooLarge
 from controllerkit.errors import DecodeError, Error, Forbidden, Invalid, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions
 
@@ -80,7 +80,7 @@ class RawClient:
         self.link.bind()
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
-        sender = _send_secret if _SECRETS.match(request.target) else send
+        sender = _send_secret if _SECRETS.match(request.target) else Connection.send
         if self.guard is None:
             return sender(self.link.connection, request)
         self.guard.check()
@@ -228,16 +228,12 @@ class RawClient:
             reply.close()
 
     async def write(self, write: Write) -> bytes:
-        """Send a write and return the reply. A delete that finds nothing raises `NotFound`."""
+        """Send a write and return the reply. A delete that finds nothing raises `NotFound`.
+
+        This is the one seam at which hooks see a write before it leaves, and then its reply.
+        """
         verb, resource, hooks = write.verb, write.resource, self.hooks
-        request = Request(
-            _METHODS[verb],
-            self._write_target(write),
-            (*_ACCEPT, ("Content-Type", _content_type(write))),
-            None if write.body is None else encode_body(write.body, for_yaml=verb == "apply"),
-            repeatable=_is_repeatable(write),
-            before=partial(hooks.before_write, write) if hooks is not None else None,
-        )
+        request = self._request_for(write)
         if self.guard is not None:
             self.guard.check()
         may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
@@ -258,6 +254,17 @@ class RawClient:
         if found_nothing and hooks is not None and not write.dry_run:
             await hooks.after_write(write, None)
         raise error
+
+    def _request_for(self, write: Write) -> Request:
+        is_yaml = write.verb == "apply"
+        return Request(
+            _METHODS[write.verb],
+            self._write_target(write),
+            (*_ACCEPT, ("Content-Type", _content_type(write))),
+            None if write.body is None else encode_body(write.body, for_yaml=is_yaml),
+            repeatable=_is_repeatable(write),
+            before=partial(self.hooks.before_write, write) if self.hooks is not None else None,
+        )
 
     async def _without_excused(self, write: Write, refused: Reply) -> Write | None:
         """The write to send next, if it was refused only for fields that the code did not write."""
@@ -313,7 +320,7 @@ class RawClient:
 async def _send_secret(connection: Connection, request: Request) -> Reply:
     """Tell the run which values to mask. The generated APIs and raw requests pass here too."""
     note_secret(request.body)
-    reply = await send(connection, request)
+    reply = await connection.send(request)
     note_secret(reply.body)
     return reply
 

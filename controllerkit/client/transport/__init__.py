@@ -4,6 +4,5 @@ from controllerkit.client.transport._body import Reply, Stream, TooLarge
 from controllerkit.client.transport._connection import Connection
 from controllerkit.client.transport._interface import WebSocket
 from controllerkit.client.transport._request import Metrics, Request
-from controllerkit.client.transport._retry import send
 
-__all__ = ["Connection", "Metrics", "Reply", "Request", "Stream", "TooLarge", "WebSocket", "send"]
+__all__ = ["Connection", "Metrics", "Reply", "Request", "Stream", "TooLarge", "WebSocket"]

@@ -1,15 +1,15 @@
-"""The connection to one server: single attempts, each bounded in time and in memory.
+"""The connection to one server: a request is a few exchanges, each bounded in time and in memory.
 
 A watch takes no slot, so no number of watches can starve a write. A transport's traceback holds
 the request's headers, so none of its exceptions leaves this module, not even as a cause.
 """
 
 import asyncio
-import contextlib
 import os
 import re
 import ssl
 import time
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 from yarl import URL
@@ -31,6 +31,7 @@ from controllerkit.client.transport._interface import (
 )
 from controllerkit.client.transport._pool import Http2
 from controllerkit.client.transport._request import Metrics, Request
+from controllerkit.client.transport._retry import NotSent, Outcome, Retries
 from controllerkit.client.transport._sockets import explain
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
@@ -43,10 +44,6 @@ SLOTS = 64
 _SUSPICIOUS_SECONDS = 0.2
 _REMEMBERED_WARNINGS = 1024
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
-
-
-class NotSent(Unreachable):
-    """No byte of the request left this process."""
 
 
 class Connection:
@@ -90,24 +87,38 @@ class Connection:
         await asyncio.sleep(0)
 
     async def send(self, request: Request) -> Reply:
-        """Send once, and once more if a 401 leads to other credentials."""
+        """Return the last reply, whatever its status, or raise if there was none.
+
+        Each attempt waits for its turn, and is repeated at once if a 401 leads to new credentials.
+        """
         _check(request)
+        retries = Retries(request, request.timeout or self.timeout)
+        while True:
+            holds_slot = await self._wait_for_turn(request)
+            try:
+                identity = await self._identity()
+                reply = await self._exchange(request, identity)
+                if reply.status == 401 and await self.config.credentials.renew(identity):
+                    reply = await self._exchange(request, await self._identity())
+                if holds_slot and request.stream and reply.status < 300:
+                    reply.stream.on_close, holds_slot = self._slots.release, False
+                if reply.status < 429:
+                    return reply
+                outcome: Outcome = reply
+            except Unreachable as error:
+                outcome = error
+            finally:
+                if holds_slot:
+                    self._slots.release()
+            if (pause := retries.pause_after(outcome)) is None or self.closed:
+                return retries.give_up()
+            await asyncio.sleep(pause)
+
+    async def _wait_for_turn(self, request: Request) -> bool:
+        """Wait for the rate limit and for a slot, and return whether the request took one."""
         if request.queued and self._rate is not None:
             await self._rate.wait()
-        holds_slot = request.queued and not request.long_running
-        if holds_slot:
-            await self._slots.acquire()
-        try:
-            identity = await self._identity()
-            reply = await self._attempt(request, identity)
-            if reply.status == 401 and await self.config.credentials.renew(identity):
-                reply = await self._attempt(request, await self._identity())
-            if holds_slot and request.stream and reply.status < 300:
-                reply.stream.on_close, holds_slot = self._slots.release, False
-            return reply
-        finally:
-            if holds_slot:
-                self._slots.release()
+        return request.queued and not request.long_running and await self._slots.acquire()
 
     async def _identity(self) -> Identity:
         if not self.closed:
@@ -124,14 +135,18 @@ class Connection:
             return (*headers, ("Authorization", identity.authorization))
         return headers
 
-    async def _attempt(self, request: Request, identity: Identity) -> Reply:
+    async def _exchange(self, request: Request, identity: Identity) -> Reply:
+        """Put the request on the wire once, and read its reply."""
         attempt, response = Attempt(request.before), None
         started, timeout = time.monotonic(), request.timeout or self.timeout
         scope = asyncio.Timeout(None)
         try:
             async with scope:
                 self._timeouts.start(scope, timeout)
-                response = await self._open(request, identity, attempt)
+                try:
+                    response = await self._route(request, identity, attempt)
+                except NotOffered:
+                    response = await self._route(request, identity, attempt, http2=False)
                 status, body = response.status, b""
                 if status < 300 and request.stream:
                     silence = request.silence or (None if request.long_running else timeout)
@@ -166,18 +181,20 @@ class Connection:
             self._timeouts.stop(scope)
         raise failure
 
-    async def _open(self, request: Request, identity: Identity, attempt: Attempt) -> Response:
+    def _route(
+        self, request: Request, identity: Identity, attempt: Attempt, *, http2: bool = True
+    ) -> Awaitable[Response]:
+        """Hand the request to the protocol that suits it."""
         arguments = (request, self._headers_for(request, identity), identity, attempt)
         if request.upgrade:
-            return await self._fallback().upgrade(*arguments)
-        if (http2 := self._http2) is not None and http2.offered and not request.bridged:
-            with contextlib.suppress(NotOffered):
-                if not request.long_running:
-                    return await http2.open(*arguments)
-                return await self._gateway.open(
-                    lambda: http2.open(*arguments), lambda: self._fallback().open(*arguments)
-                )
-        return await self._fallback().open(*arguments)
+            return self._fallback().upgrade(*arguments)
+        if (pools := self._http2) is None or not (http2 and pools.offered) or request.bridged:
+            return self._fallback().open(*arguments)
+        if not request.long_running:
+            return pools.open(*arguments)
+        return self._gateway.open(
+            lambda: pools.open(*arguments), lambda: self._fallback().open(*arguments)
+        )
 
     def _fallback(self) -> "Http1":
         """Most processes never need HTTP/1.1, and aiohttp takes 10 MB."""

@@ -217,7 +217,9 @@ class Http2Connection(asyncio.Protocol):
         """How many more streams it takes now."""
         return max(0, self._most_streams - len(self._streams)) if self._state is _State.READY else 0
 
-    def request(self, fields: Fields, body: bytes | None, *, batch: bool = False) -> Http2Stream:
+    def start_stream(
+        self, fields: Fields, body: bytes | None, *, batch: bool = False
+    ) -> Http2Stream:
         """Write a request, or as much of its body as the server's window allows.
 
         It goes out at once, or with `batch` together with the others of this turn of the loop.

@@ -75,7 +75,7 @@ class Http2:
                 raise
             try:
                 attempt.begin()
-                stream = connection.request(
+                stream = connection.start_stream(
                     self._fields(request, headers), request.body, batch=batch
                 )
             finally:

@@ -2,40 +2,60 @@
 
 import random
 import time
-from typing import TYPE_CHECKING
 
+from controllerkit._backoff import Backoff
 from controllerkit.client.transport._body import Reply
-from controllerkit.client.transport._connection import Connection, NotSent
 from controllerkit.client.transport._request import Request
 from controllerkit.errors import Unreachable
 
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
-
 _ATTEMPTS = 4
 _ATTEMPTS_WHEN_ASKED = 10
+_BACKOFF = Backoff(0.1, 2.0)
 # A server that cannot be connected to is reported within seconds, whatever the timeout.
 _CONNECT_PATIENCE = 3.0
 
 Outcome = Reply | Unreachable
 
 
-async def send(connection: Connection, request: Request) -> Reply:
-    """Return the last reply, whatever its status, or raise if there was none."""
-    started = time.monotonic()
-    try:
-        if (reply := await connection.send(request)).status < 429:
-            return reply
-        outcome: Outcome = reply
-    except Unreachable as error:
-        outcome = error
-    if request.retry and not connection.closed and _may_retry(request, outcome):
-        outcome = await _retry(connection, request, outcome, started)
-    if isinstance(outcome, Reply):
-        return outcome
-    if (request.method == "GET" and not request.upgrade) or isinstance(outcome, NotSent):
-        raise Unreachable(str(outcome))
-    raise Unreachable(f"{outcome}; the write may or may not have happened")
+class NotSent(Unreachable):
+    """No byte of the request left this process."""
+
+
+class Retries:
+    """The failed attempts at one request, which may go on for `patience` seconds."""
+
+    def __init__(self, request: Request, patience: float) -> None:
+        self._request, self._patience = request, patience
+        self._started = time.monotonic()
+        self._outcomes: list[Outcome] = []
+
+    def pause_after(self, outcome: Outcome) -> float | None:
+        """Note a failed attempt. Return the seconds until the next, or `None` to give up."""
+        self._outcomes.append(outcome)
+        if not (self._request.retry and _may_retry(self._request, outcome)):
+            return None
+        asked = outcome.retry_after if isinstance(outcome, Reply) else None
+        attempts = len(self._outcomes)
+        if attempts >= (_ATTEMPTS if asked is None else _ATTEMPTS_WHEN_ASKED):
+            return None
+        # The jitter only lengthens a pause, which must be no shorter than the server asked.
+        pause = max(asked or 0.0, _BACKOFF.delay(attempts - 1)) * random.uniform(1, 1.25)
+        patience = self._patience
+        if isinstance(outcome, NotSent):
+            patience = min(patience, _CONNECT_PATIENCE)
+        return pause if time.monotonic() - self._started + pause < patience else None
+
+    def give_up(self) -> Reply:
+        """Return the last reply, whatever its status, or raise if the last attempt got none."""
+        request, last = self._request, self._outcomes[-1]
+        if isinstance(last, Reply):
+            return last
+        if isinstance(last, NotSent):
+            # If an earlier attempt went out, the caller must not hear that none did.
+            last = next((each for each in self._outcomes if type(each) is Unreachable), last)
+        if (request.method == "GET" and not request.upgrade) or isinstance(last, NotSent):
+            raise Unreachable(str(last))
+        raise Unreachable(f"{last}; the write may or may not have happened")
 
 
 def _may_retry(request: Request, outcome: Outcome) -> bool:
@@ -53,47 +73,3 @@ def _may_retry(request: Request, outcome: Outcome) -> bool:
     return outcome.status in (502, 503) or (
         outcome.status == 500 and outcome.retry_after is not None
     )
-
-
-async def _retry(
-    connection: Connection, request: Request, first: Outcome, started: float
-) -> Outcome:
-    import tenacity
-
-    outcomes: list[Outcome] = []
-
-    async def attempt() -> Outcome:
-        try:
-            outcomes.append(await connection.send(request) if outcomes else first)
-        except Unreachable as error:
-            outcomes.append(error)
-        return outcomes[-1]
-
-    def asked() -> float | None:
-        return outcomes[-1].retry_after if isinstance(outcomes[-1], Reply) else None
-
-    def wait(state: "RetryCallState") -> float:
-        backoff: float = min(0.05 * 2**state.attempt_number, 2.0)
-        return max(asked() or 0.0, backoff) * random.uniform(1, 1.25)
-
-    def stop(state: "RetryCallState") -> bool:
-        patience = request.timeout or connection.timeout
-        if isinstance(outcomes[-1], NotSent):
-            patience = min(patience, _CONNECT_PATIENCE)
-        return (
-            connection.closed
-            or state.attempt_number >= (_ATTEMPTS if asked() is None else _ATTEMPTS_WHEN_ASKED)
-            or time.monotonic() - started + state.upcoming_sleep >= patience
-        )
-
-    await tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_result(lambda outcome: _may_retry(request, outcome)),
-        wait=wait,
-        stop=stop,
-        retry_error_callback=lambda _: None,
-    )(attempt)
-    if isinstance(outcomes[-1], NotSent):
-        # If an earlier attempt went out, the caller must not hear that none did.
-        sent = (one for one in outcomes if type(one) is Unreachable)
-        return next(sent, outcomes[-1])
-    return outcomes[-1]
