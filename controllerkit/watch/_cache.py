@@ -362,17 +362,6 @@ class Cache:
                 informer.contents = Contents.STALE
                 self.state_changed(informer)
 
-    def reads_from(self, client: Client) -> bool:
-        """Whether this is known to be a copy of what the cluster of `client` holds."""
-        source, link = self.source, client.raw.link
-        return isinstance(source, Client) and (
-            source.raw.link is link or source.raw.link.route == link.route
-        )
-
-    def may_read_from(self, client: Client) -> bool:
-        """Whether it has the URL of `client`. The credential may still choose another cluster."""
-        return isinstance(self.source, Client) and self.source.server == client.server
-
     def informer_for(self, key: Key) -> NamespaceInformer | None:
         """The informer that covers the namespace of `key`."""
         return self.informers.get(None) or self.informers.get(key.namespace)

@@ -26,8 +26,8 @@ class Informer(Generic[T]):
     keywords are those of `CacheOptions`. Every read returns the reader's own copy. Of the methods,
     only `get` may be called from another thread.
 
-    A controller can run on an informer, entered or not. If its client has the manager's server URL,
-    it shows the manager's writes at once.
+    A controller can run on an informer of the manager's cluster, entered or not, and it shows the
+    manager's writes at once.
     """
 
     @overload

@@ -149,7 +149,7 @@ class Pool:
         return self._share((gvk, options), CacheOptions(gvk, options=options), in_scope=False)
 
     def adopt(self, cache: Cache) -> Cache:
-        """Count a user of `cache`, which need not be the pool's own, and show it our writes."""
+        """Count a user of `cache`, which must follow the pool's cluster, and show it our writes."""
         if cache not in self._writers:
             self._writers[cache] = WriteThrough(cache)
         with with_origin(self._origin):
@@ -184,10 +184,9 @@ class Pool:
             if (resource := cache.resource) is not None
             and resource.plural == written.plural
             and resource.gvk.group == written.gvk.group
-            and cache.may_read_from(self._client)  # An adopted one may follow another cluster.
         ]
         for writer in writers:
-            writer.take(reply, same_cluster=writer.cache.reads_from(self._client))
+            writer.take(reply)
         for writer in writers:
             if writer.unsure:
                 await writer.try_confirm(reply.key)

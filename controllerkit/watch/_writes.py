@@ -41,8 +41,8 @@ class WriteThrough:
         self.unsure: dict[Key, int] = {}
         self._marks = itertools.count()
 
-    def take(self, reply: Reply, *, same_cluster: bool = True) -> None:
-        """Store the reply, or mark its key as `unsure`, as when it may be another cluster's."""
+    def take(self, reply: Reply) -> None:
+        """Store the reply, or mark its key as `unsure`."""
         cache, key, header = self.cache, reply.key, reply.header
         informer = cache.informer_for(key)
         if informer is None or not informer.needs_writes or cache.resource is None:
@@ -52,7 +52,7 @@ class WriteThrough:
         version = version_number(header.resource_version) if header else 0
         if (
             header is None
-            or not (version and same_cluster)
+            or not version
             or cache.resource.gvk != reply.write.resource.gvk
             or (cache.narrowed and (cache.options.field_selector or cache.options.raw))
         ):

@@ -7,11 +7,9 @@ import pytest
 from aiohttp import web
 
 import controllerkit as ck
-from controllerkit.client import Write
-from controllerkit.watch import Pool, Reply
 from tests.client.conftest import authority, server  # noqa: F401
 from tests.client.servers import kubeconfig
-from tests.watch.support import MAPS, config_map, names
+from tests.watch.support import MAPS, config_map
 
 VERBS = ["create", "get", "list", "watch"]
 RESOURCE = {"name": "configmaps", "kind": "ConfigMap", "namespaced": True, "verbs": VERBS}
@@ -61,16 +59,3 @@ async def test_a_create_in_the_younger_one_is_not_taken_for_a_restore(clusters, 
         await young.create(config_map("a", namespace="default"))
         assert [line["event"] for line in logs if "went back" in line["event"]] == []
     assert gateway.full_lists == ["old", "young"]
-
-
-async def test_a_write_to_one_shows_only_in_its_own_caches(clusters):
-    _, old, young = clusters
-    pool = Pool(old, [], None, "test")
-    async with ck.Informer(old, MAPS) as here, ck.Informer(young, MAPS) as there:
-        for informer in (here, there):
-            pool.adopt(informer.shared_cache())
-        body = config_map("a", namespace="default")
-        write = Write("create", await old.resolve(MAPS), ck.Key.of(body), body)
-        await pool.show(Reply(write, await old.raw.write(write)))
-        assert (names(here.list()), names(there.list())) == (["a"], [])
-        await pool.close()
