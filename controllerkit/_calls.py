@@ -35,6 +35,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _TURNS_TO_START = 8
 _DROPPED = re.compile("coroutine '(.*)' was never awaited")
 _BLOCK = " block"
+_CONTEXTS = ("controllerkit.controller", "controllerkit.admission", "controllerkit.manager")
 
 
 class NeverAwaited(Error):
@@ -170,8 +171,7 @@ def _has_context(filename: str) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
     frame = next((each for each in frames if each.f_code.co_filename == filename), None)
     return frame is not None and any(
-        type(value).__module__.startswith("controllerkit.controller")
-        for value in frame.f_locals.values()
+        type(value).__module__.startswith(_CONTEXTS) for value in frame.f_locals.values()
     )
 
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
+from controllerkit.manager._awaited import call_to_its_end
 from controllerkit.manager._dynamic_kinds import per_kind
 from controllerkit.manager._installed_names import (
     NAME_VARIABLE,
@@ -70,6 +71,7 @@ __all__ = [
     "Snapshot",
     "WebhookServer",
     "built_for",
+    "call_to_its_end",
     "connect",
     "declared_kinds",
     "given_client",

@@ -55,8 +55,9 @@ class ListOptions:
     """Narrows a list or a watch. Frozen and hashable; equal when they mean the same.
 
     `namespace` is a name, or `ALL_NAMESPACES`. A client takes none for all, but the reconcile of a
-    namespaced object must say which. Selectors are text in Kubernetes' syntax, a mapping, or for
-    labels a `LabelSelector`. `raw` holds any other query parameters.
+    namespaced object must say which, and a list refuses `None` and `""`. Selectors are text in
+    Kubernetes' syntax, a mapping, or for labels a `LabelSelector`. `raw` holds any other query
+    parameters.
 
     A selector that is `None`, `""` or `{}` raises `ValueError`, so that a field which is not set
     never selects everything. `LabelSelector()` does, as in Kubernetes.
@@ -129,6 +130,14 @@ class ListOptions:
         """Whether the namespace was given, and as `None` or `""`."""
         return self._where in (None, "")
 
+    def refuse_blank_namespace(self, what: str) -> None:
+        """Raise `ValueError` if the namespace was given as `None` or `""`."""
+        if self.namespace_is_blank:
+            raise ValueError(
+                f"{what} was given the namespace {self._where!r}, as from a field that is not set; "
+                "if you mean all, write ck.ListOptions(name or ck.ALL_NAMESPACES)"
+            )
+
     @property
     def labels(self) -> str | None:
         """The label selector as text."""
@@ -167,7 +176,9 @@ class ListOptions:
         return {key: str(value) for key, value in values if value} | self.raw
 
     def replace(self, **changes: Any) -> "ListOptions":
-        """A copy with some of the constructor's arguments changed."""
+        """A copy with some of the constructor's arguments changed. `namespace=None` drops it."""
+        if changes.get("namespace", _OMITTED) is None:
+            changes["namespace"] = _OMITTED
         arguments: dict[str, Any] = {"namespace": self._where, **self._arguments(), **changes}
         return ListOptions(**arguments)
 

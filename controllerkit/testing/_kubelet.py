@@ -75,7 +75,7 @@ class Kubelet:
         self._node = node
         self._failures: list[_Failure] = []
         self._addresses = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
-        options = ListOptions(namespace=namespace)
+        options = ListOptions(namespace) if namespace else ListOptions()
         self._pods = Controller(_POD, self._reconcile, name="pods", options=options)
         self._manager = Manager(self._pods, client=client, name="kubelet")
 

@@ -287,3 +287,21 @@ async def test_initial_value_inside_an_atomic_list_survives_another_writers_edit
         Pool(name="new", count=2),
         Pool(name="hot", zone="b", count=5),
     ]
+
+
+async def test_a_secret_that_holds_the_words_of_a_refusal_is_recreated_like_any(kube_client):
+    words = {word: word for word in ("exceeded", "secrets", "requested")}
+    frozen = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "x"}, "immutable": True}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "one"}}
+    await put(kube_client, frozen | {"stringData": words})
+    await kube_client.create(quota | {"spec": {"hard": {"count/secrets": "1"}}})
+    await ck.until(kube_client, "quota", "one", lambda q: q["status"].get("used"), timeout=30)
+
+    async def recreated():
+        try:
+            changed = frozen | {"stringData": words | {"more": "1"}}
+            return await put(kube_client, changed, recreate="Background")
+        except ck.Forbidden:
+            assert await stored(kube_client, frozen) is None
+
+    assert await eventually(recreated)
