@@ -2,10 +2,17 @@
 
 from controllerkit.apply._desired import BadArgument, Desired, Recreate
 from controllerkit.apply._edits import apply_edits
-from controllerkit.apply._engine import Applied, Check, Claim, Postponed, apply, fetch
+from controllerkit.apply._engine import Applied, Check, Postponed, apply
 from controllerkit.apply._fields import step_of
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import CLAIM, other_controller, why_it_stays, wrote_child
+from controllerkit.apply._ownership import (
+    CLAIM,
+    Claim,
+    other_controller,
+    why_it_stays,
+    written_once,
+    wrote_child,
+)
 from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets import (
     RECORD_LABEL,
@@ -38,10 +45,10 @@ __all__ = [
     "apply_set",
     "delete_set",
     "entry_of",
-    "fetch",
     "is_in_a_set",
     "other_controller",
     "step_of",
     "why_it_stays",
+    "written_once",
     "wrote_child",
 ]

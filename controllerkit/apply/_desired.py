@@ -11,11 +11,19 @@ from controllerkit._text import printable
 from controllerkit.apply._digests import digests_of
 from controllerkit.apply._fields import FieldSet, Json, annotation_steps, subset_at
 from controllerkit.apply._initial import Path, check_path, parse_path, with_live_values
-from controllerkit.apply._ownership import DIGESTS, HOLDS_DATA, MADE_BY, check_annotations, is_mark
-from controllerkit.client import ApiResource
+from controllerkit.apply._ownership import (
+    DIGESTS,
+    HOLDS_DATA,
+    MADE_BY,
+    check_annotations,
+    mentions_mark,
+    without_marks,
+)
+from controllerkit.client import ApiResource, is_metadata_only, is_reduced, was_read
 from controllerkit.errors import PermanentError
 from controllerkit.kinds import built_in_class
-from controllerkit.objects import Key, Resource, apply_body, to_json
+from controllerkit.objects import Key, Resource, apply_body, metadata_of, to_json
+from controllerkit.watch import Entry
 
 Recreate = Literal["Orphan", "Background", "Foreground"]
 
@@ -95,6 +103,25 @@ class Desired:
         _ = self.initial  # A wrong path must fail before the object exists.
         return self._marked(self._given, made_here=True)
 
+    def uid_as_read(self, live: Entry | None) -> str | None:
+        """The UID of the object that `obj` was read as, or `None` if it stands for itself.
+
+        Clearing the UID makes a whole object do that, but not a cache's partial form of `live`.
+        """
+        if not was_read(self.obj):
+            return None
+        read = metadata_of(self.obj)
+        return read.uid or (live.uid if live and is_reduced(read.self_link, live.uid) else None)
+
+    def check_is_whole(self, live: Entry | None) -> None:
+        """Raise if applying `obj` as it is would lose what a cache left out of it."""
+        link = metadata_of(self.obj).self_link if was_read(self.obj) else None
+        if is_metadata_only(link) or (live is not None and is_reduced(link, live.uid)):
+            raise BadArgument(
+                f"cannot apply {self} as a whole, since it comes from a cache that leaves parts "
+                "out; read it with live=True"
+            )
+
     def body_for(self, stored: Json, owned: FieldSet | None) -> Json:
         """The body of an apply to `stored`, of which our earlier applies own `owned`."""
         body = self._given
@@ -155,14 +182,11 @@ class Desired:
                 check_annotations(annotations)
             except ValueError as error:
                 raise BadArgument(f"cannot write {self}: {error}") from None
-            metadata["annotations"] = {k: v for k, v in annotations.items() if not is_mark(k)}
-            if not metadata["annotations"]:
-                del metadata["annotations"]
         if (owner := self.owner) is not None:
             given = metadata.get("ownerReferences") or ()
             others = [each for each in given if each.get("uid") != owner["uid"]]
             metadata["ownerReferences"] = [*others, owner]
-        return body
+        return without_marks(body) if mentions_mark(_encode(body)) else body
 
     def _declaring_class(self) -> type[Any] | None:
         if isinstance(self.obj, Resource):

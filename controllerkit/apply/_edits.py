@@ -21,7 +21,8 @@ from controllerkit.apply._fields import (
     step_of,
     value_at,
 )
-from controllerkit.apply._ownership import check_annotations
+from controllerkit.apply._memory import Memory
+from controllerkit.apply._ownership import PRUNE, check_annotations
 from controllerkit.apply._takeover import own_fields
 from controllerkit.apply._target import ATTEMPTS, Target, guard_of
 from controllerkit.client import Client, whole_object
@@ -33,21 +34,28 @@ _decode = msgspec.json.decode
 
 
 async def apply_edits(
-    client: Client, desired: Desired, as_read: Entry | None, live: Entry | None, check: Check | None
+    client: Client,
+    desired: Desired,
+    as_read: Entry | None,
+    live: Entry | None,
+    check: Check | None,
+    memory: Memory,
 ) -> Entry:
     """`as_read` is the object as the code got it, if that is known. `live` may be stale.
 
     Raises `Conflict` if someone else has changed an edited field, or may have.
     """
+    if live is not None and memory.is_settled(desired, live):
+        return live
     with suppress(Conflict, NotFound):
-        if live is not None and _edited(desired, as_read, _decode(live.data)) is None:
+        if live is not None and _edited(desired, as_read, live, _decode(live.data)) is None:
             return live
     target, manager, attempts = Target(client, desired), client.raw.field_manager, 0
     while True:
         live, whole = await target.read()
-        edited = _edited(desired, as_read, whole)
-        assert live is not None and whole is not None
-        if edited is None:
+        if live is None or whole is None:
+            raise _gone(desired)
+        if (edited := _edited(desired, as_read, live, whole)) is None:
             return live
         if check is not None:
             await check(live)
@@ -58,23 +66,31 @@ async def apply_edits(
         body |= {name: whole[name] for name in ("apiVersion", "kind")}
         body["metadata"] = body.get("metadata", {}) | {"name": live.key.name}
         try:
-            return await target.send(body, guard_of(live))
+            result = await target.apply(body, guard_of(live))
         except Conflict:
             if (attempts := attempts + 1) == ATTEMPTS:
                 raise
+            continue
+        if result.version == live.version:
+            # An apply cannot remove another writer's field, so that edit never looks done.
+            memory.note_applied(desired, result)
+        return result
 
 
-def _edited(desired: Desired, as_read: Entry | None, stored: Json | None) -> Json | None:
-    """`stored` with the code's edits, as the body of an apply. `None` if it has them already."""
-    read = metadata_of(desired.obj)
-    if stored is None or stored["metadata"].get("uid") != read.uid:
-        raise NotFound(
-            f"cannot apply {desired}: the object that was read no longer exists under that name; "
-            "to apply a copy of it, clear metadata.uid",
-            404,
-            "NotFound",
-        )
-    is_current = stored["metadata"].get("resourceVersion") == read.resource_version
+def _gone(desired: Desired) -> NotFound:
+    return NotFound(
+        f"cannot apply {desired}: the object that was read no longer exists under that name; "
+        "to apply a copy of it, clear metadata.uid",
+        404,
+        "NotFound",
+    )
+
+
+def _edited(desired: Desired, as_read: Entry | None, live: Entry, stored: Json) -> Json | None:
+    """`stored`, the JSON of `live`, with the code's edits. `None` if it has them already."""
+    if live.uid != desired.uid_as_read(live):
+        raise _gone(desired)
+    is_current = live.version == metadata_of(desired.obj).resource_version
     base = stored if is_current or as_read is None else _decode(as_read.data)
     before, after, now = (
         _content(desired, each) for each in (base, whole_object(base, desired.obj), stored)
@@ -91,6 +107,10 @@ def _edited(desired: Desired, as_read: Entry | None, stored: Json | None) -> Jso
     if (owner := desired.owner) is not None and owner not in references:
         others = [each for each in references if each.get("uid") != owner["uid"]]
         now["metadata"]["ownerReferences"] = [*others, owner]
+        if live.owner is None:
+            # The code has no body from which it could make this child again.
+            annotations = now["metadata"].get("annotations") or {}
+            now["metadata"]["annotations"] = {PRUNE: "disabled"} | annotations
     elif not paths:
         return None
     return now

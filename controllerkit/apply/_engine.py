@@ -8,10 +8,10 @@
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
@@ -22,19 +22,13 @@ from controllerkit.apply._fields import Json, path_text
 from controllerkit.apply._fights import describe_fight
 from controllerkit.apply._leftovers import Merge
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import (
-    conflicts_with_others,
-    is_wholly_ours,
-    other_controller,
-    unowned_secret_keys,
-)
+from controllerkit.apply._ownership import Claim, conflicts_with_others, unseen_conflicts
 from controllerkit.apply._recreate import check_recreation, revision
 from controllerkit.apply._takeover import claimed, own_fields, taken_over
-from controllerkit.apply._target import ATTEMPTS, Target, guard_of, state_of
+from controllerkit.apply._target import ATTEMPTS, Target, guard_of, pauses, read_once_gone, state_of
 from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.client import Client
 from controllerkit.errors import (
-    AlreadyExists,
     ApiError,
     Conflict,
     FieldConflict,
@@ -50,6 +44,7 @@ Action = Literal["unchanged", "created", "changed", "recreated"]
 Check = Callable[[Entry | None], Awaitable[None]]
 
 _DROPPED_VERSION = "request to convert CR to an invalid group/version"
+_NO_CLAIM = Claim()
 _decode = msgspec.json.decode
 
 
@@ -60,22 +55,6 @@ class Applied(Opaque):
     entry: Entry
     # Paths of the left-over fields that had to go for the apply to be valid.
     removed: tuple[str, ...] = ()
-
-
-class Claim(NamedTuple):
-    """What the caller says of an object, beyond what the object shows.
-
-    `adopt` allows taking it from other writers. `controller` is the UID of the caller's own object,
-    which with its children is no other controller's. With `absent`, the object is not created, and
-    that function's error is raised instead.
-    """
-
-    adopt: bool = False
-    controller: str | None = None
-    absent: Callable[[], Exception] | None = None
-
-
-_NO_CLAIM = Claim()
 
 
 class Postponed(WaitTimeout):
@@ -93,7 +72,7 @@ class Postponed(WaitTimeout):
         self.reason, self.after, self.live, self.is_news = reason, after, live, is_news
 
 
-async def apply(
+def apply(
     client: Client,
     desired: Desired,
     live: Entry | None,
@@ -104,7 +83,7 @@ async def apply(
     writer: Hashable = None,
     dry_run: bool = False,
     patience: float = 60,
-) -> Applied:
+) -> Coroutine[Any, Any, Applied]:
     """Apply under the client's field manager. `live` is the object as last seen, and may be stale.
 
     `check(live)` is awaited before each write, with the state by which that write is guarded. It
@@ -113,13 +92,7 @@ async def apply(
     With a `memory`, idle applies are cheap and fights are slowed; `writer` tells apart those who
     share it. `patience` is how long to wait for an object to go, in order to create it again.
     """
-    run = _Apply(client, desired, check, claim, memory, writer, dry_run, patience)
-    return await run.converge(live)
-
-
-async def fetch(client: Client, desired: Desired) -> Entry | None:
-    """Read the object from the server, in the form that `apply` takes."""
-    return (await Target(client, desired).read())[0]
+    return _Apply(client, desired, check, claim, memory, writer, dry_run, patience).converge(live)
 
 
 class _Apply:
@@ -145,7 +118,7 @@ class _Apply:
         self._writer = writer
         self._dry_run = dry_run
         self._patience = patience
-        self._claim = claim
+        self._claim = claim if check is None else claim._replace(checked=True)
         # The object that was deleted to make room for this one.
         self._replaced = None if memory is None else memory.replaced_by(desired)
 
@@ -158,9 +131,11 @@ class _Apply:
                 raise self._claim.absent()
             if self._check is not None:
                 await self._check(live)
+            self._desired.check_is_whole(live)
             await self._avoid_fight(live)
             try:
-                return self._note(live, await self._attempt(live))
+                write = self._create() if live is None else self._change(live)
+                return self._note(live, await write)
             except ApiError as error:
                 gone_version = error.status == 500 and error.search(_DROPPED_VERSION)
                 if not (gone_version or isinstance(error, Conflict | Invalid | NotFound)):
@@ -179,7 +154,7 @@ class _Apply:
                     raise
                 refusal = error
             try:
-                if (result := await self._resolve(live, whole, refusal)) is not None:
+                if (result := await self._repair_or_delete(live, whole, refusal)) is not None:
                     return self._note(live, result)
             except Conflict:
                 if attempts >= ATTEMPTS:
@@ -219,9 +194,7 @@ class _Apply:
             is_repeat = fights.has_sent(desired, self._writer)
             raise Postponed("Contested", message, pause, live if is_repeat else None, is_news)
 
-    async def _attempt(self, live: Entry | None) -> Applied:
-        if live is None:
-            return await self._create()
+    async def _change(self, live: Entry) -> Applied:
         desired, fields = self._desired, live.managed.get((self._manager, "Apply"))
         # A cache knows the managers only of objects that we have written.
         to_take = any(fields is None or name in live.managers for name in desired.take_over)
@@ -229,10 +202,11 @@ class _Apply:
         if to_take and (result := await self._take_over(live)) is not None:
             return result
         body = desired.body_for(_decode(live.data), _decode(fields) if fields else None)
-        if fields is None and not self._is_vouched_for(live):
-            entry = await self._send_to_stranger(live, body)
+        self._claim.check_keeps_owner(desired, live, body, self._manager)
+        if fields is None and not self._claim.may_overwrite(live):
+            entry = await self._add_to_stranger(live, body)
         else:
-            entry = await self._target.send(body, guard_of(live))
+            entry = await self._target.apply(body, guard_of(live))
         # An object without managers gets one, "before-first-apply", from its first apply.
         unseen = set(entry.managers).difference(live.managers).intersection(desired.take_over)
         if unseen and not self._dry_run and (result := await self._take_over(entry)) is not None:
@@ -250,68 +224,56 @@ class _Apply:
         # No object has the version 1, so with this guard the apply can only create.
         desired, guard = self._desired, {"resourceVersion": "1"}
         if self._replaced is None:
-            return Applied("created", await self._target.send(desired.body, guard))
+            return Applied("created", await self._target.apply(desired.body, guard))
         body = desired.body_after(self._replaced)
-        for pause in _pauses(self._patience):
+        for pause in pauses(self._patience):
             try:
-                return Applied("recreated", await self._target.send(body, guard))
+                return Applied("recreated", await self._target.apply(body, guard))
             except Forbidden as error:
                 if not error.search("exceeded quota"):
                     raise
             await asyncio.sleep(pause)  # A quota learns a moment later that the old one has gone.
-        return Applied("recreated", await self._target.send(body, guard))
+        return Applied("recreated", await self._target.apply(body, guard))
 
-    def _other_controller(self, live: Entry) -> str | None:
-        uid = self._claim.controller
-        return None if self._check or live.uid == uid else other_controller(live, uid)
-
-    def _is_vouched_for(self, live: Entry) -> bool:
-        return bool(self._check or (self._claim.adopt and not self._other_controller(live)))
-
-    async def _send_to_stranger(self, live: Entry, body: Json) -> Entry:
+    async def _add_to_stranger(self, live: Entry, body: Json) -> Entry:
         """The first apply to an object that exists may add fields, and replaces nobody's."""
         if self._memory is not None and self._memory.has_applied(live):
-            return await self._target.send(body, guard_of(live))
-        theirs = unowned_secret_keys(self._desired.resource.gvk, body, live, self._manager)
+            return await self._target.apply(body, guard_of(live))
+        theirs = unseen_conflicts(self._desired.resource.gvk, body, live, self._manager)
         if not theirs:
             try:
-                return await self._target.send(body, guard_of(live), force=False)
+                return await self._target.apply(body, guard_of(live), force=False)
             except FieldConflict as error:
                 if not (theirs := conflicts_with_others(error, self._manager)):
-                    return await self._target.send(body, guard_of(live))
+                    return await self._target.apply(body, guard_of(live))
         await self._target.read_again(live)
-        refusal = self._not_ours(live, f"applying it would overwrite {', '.join(theirs[:5])}")
+        cause = f"applying it would overwrite {', '.join(theirs[:5])}"
+        refusal = self._claim.refusal(self._desired, live, cause)
         if self._desired.recreate is not None:
             raise PermanentError(f"{refusal}; it is not recreated, as we never applied it")
         raise refusal
-
-    def _not_ours(self, live: Entry, cause: str) -> AlreadyExists:
-        step = "pass adopt=True, or name the writer in take_over, to take it over"
-        if controller := self._other_controller(live):
-            step = f"it belongs to {controller}, so only an edit of the object as read can do that"
-        message = f"{self._desired} already exists, and {cause}; {step}"
-        return AlreadyExists(message, 409, "AlreadyExists")
 
     async def _take_over(self, live: Entry) -> Applied | None:
         desired, whole = self._desired, await self._target.read_again(live)
         taken = taken_over(whole, desired, self._manager)
         if taken is whole:
             return None
-        if self._other_controller(live):
-            raise self._not_ours(live, "take_over would remove or overwrite its fields")
+        if self._claim.other_controller(live):
+            cause = "take_over would remove or overwrite its fields"
+            raise self._claim.refusal(desired, live, cause)
         body = desired.body_for(whole, own_fields(taken, self._manager))
         merged = Merge(body, taken, self._manager, desired.initial).without([])
         trial = await self._target.try_out(whole, merged)  # It raises if that is invalid.
         if self._dry_run:
             return Applied("changed", trial)
-        return Applied("changed", await self._target.send_as_owner(whole, taken, body))
+        return Applied("changed", await self._target.apply_as_owner(whole, taken, body))
 
-    async def _resolve(self, live: Entry, whole: Json, refusal: ApiError) -> Applied | None:
+    async def _repair_or_delete(
+        self, live: Entry, whole: Json, refusal: ApiError
+    ) -> Applied | None:
         """Deal with an object that refuses the apply. `None` means that it is being deleted."""
         desired = self._desired
-        named = not set(desired.take_over).isdisjoint(live.managers)
-        is_ours = self._is_vouched_for(live) or is_wholly_ours(whole, self._manager)
-        is_ours = is_ours or (named and not self._other_controller(live))
+        is_ours = self._claim.may_remove(live, whole, self._manager, desired.take_over)
         taken = taken_over(whole, desired, self._manager)
         body = desired.body_for(whole, own_fields(taken, self._manager))
         merge = Merge(body, taken, self._manager, desired.initial)
@@ -319,12 +281,12 @@ class _Apply:
             removed = tuple(map(path_text, leftovers))
             if not is_ours:
                 cause = f"we did not make it, so {', '.join(removed)} cannot be removed ({refusal})"
-                raise self._not_ours(live, printable(cause))
+                raise self._claim.refusal(desired, live, printable(cause))
             if self._dry_run:
                 return Applied(
                     "changed", await self._target.try_out(whole, merge.without(leftovers)), removed
                 )
-            entry = await self._target.send_as_owner(
+            entry = await self._target.apply_as_owner(
                 whole, claimed(taken, self._manager, leftovers), body
             )
             return Applied("changed", entry, removed)
@@ -339,9 +301,10 @@ class _Apply:
             changed, as_stored = await revision(self._client, desired, body, taken)
             if as_stored != body:
                 with suppress(Invalid):
-                    return self._outcome(live, await self._target.send(as_stored, guard_of(live)))
+                    return self._outcome(live, await self._target.apply(as_stored, guard_of(live)))
             if not changed:
-                refusal.args = (f"{refusal}; it is not recreated, as our body has not changed",)
+                cause = "as our body has not changed; delete it to have it made again"
+                refusal.args = (f"{refusal}; it is not recreated, {cause}",)
                 raise refusal
             await self._delete(live, whole)
         self._replaced = _decode(live.data)
@@ -362,24 +325,10 @@ class _Apply:
         )
 
     async def _until_gone(self, old: Entry) -> Entry | None:
-        """Wait until `old` is gone, and return the object that then has its name, if any.
-
-        This polls, which needs only the `get` permission. The wait is usually short.
-        """
-        pauses = _pauses(self._patience)
-        while (live := (await self._target.read())[0]) is not None and live.uid == old.uid:
-            if (pause := next(pauses, None)) is None:
-                held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
-                message = f"{self._desired} is being deleted, to be created again{held}"
-                raise Postponed("Recreating", message, 30, None)
-            await asyncio.sleep(pause)
+        """Wait until `old` is gone, and return the object that then has its name, if any."""
+        live = await read_once_gone(self._client, self._desired.resource, old, self._patience)
+        if live is not None and live.uid == old.uid:
+            held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
+            message = f"{self._desired} is being deleted, to be created again{held}"
+            raise Postponed("Recreating", message, 30, None)
         return live
-
-
-def _pauses(patience: float) -> Iterator[float]:
-    """Growing pauses, for as long as `patience` lasts."""
-    now = asyncio.get_running_loop().time
-    end, pause = now() + patience, 0.02
-    while now() < end:
-        yield min(pause, end - now())
-        pause = min(pause * 2, 1)

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import (
@@ -23,8 +24,7 @@ from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
 _FREE_CORRECTIONS = 20
-_FIRST_PAUSE = 1.0
-_LONGEST_PAUSE = 30.0
+_SLOWING = Backoff(1.0, 30.0)
 _CALM = 60.0
 _MOST_WRITERS = 8
 _MOST_NAMED = 5
@@ -55,7 +55,7 @@ class Fights:
             return 0
         # A new desired state waits only briefly, however long the fight over the old one was.
         is_new = not self.has_sent(desired, writer)
-        pause = min(_FIRST_PAUSE * 2.0 ** min(0 if is_new else beyond, 16), _LONGEST_PAUSE)
+        pause = _SLOWING.delay(0 if is_new else beyond)
         return max(0.0, record.at + pause - asyncio.get_running_loop().time())
 
     def has_sent(self, desired: Desired, writer: Hashable) -> bool:

@@ -4,8 +4,9 @@ Children, sets, `recreate` and variants all ask here. Nothing here does I/O, so 
 its write by the version of the object about which it asked.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,7 +18,7 @@ from controllerkit.apply._fields import (
     paths_of,
     records_of,
 )
-from controllerkit.errors import FieldConflict
+from controllerkit.errors import AlreadyExists, FieldConflict
 from controllerkit.objects import GVK
 from controllerkit.watch import Entry
 
@@ -42,6 +43,10 @@ HOLDS_DATA = frozenset(
     }
 )
 
+_MARKS = re.compile("|".join(map(re.escape, (MADE_BY, DIGESTS, CLAIM))).encode())
+# Where a Secret or a ConfigMap has its values.
+DATA_PARTS = ("data", "binaryData")
+
 _PREFIX = "controllerkit.dev/"
 _WRITTEN_BY_USERS = (PRUNE, INITIAL, RECREATE)
 # Code that copies the annotations of one object to another takes these along.
@@ -54,9 +59,81 @@ _WRITTEN_BY_US = frozenset(
 )
 
 
+class Claim(NamedTuple):
+    """What the caller of an apply says of an object, beyond what the object shows.
+
+    `adopt` allows taking it from other writers. `controller` is the UID of the caller's own object,
+    which with its children is no other controller's. With `absent`, the object is not created, and
+    that function's error is raised instead. `checked` says that the caller has a proof of its own
+    that the object is ours, as it has for a child or a set's member.
+    """
+
+    adopt: bool = False
+    controller: str | None = None
+    absent: Callable[[], Exception] | None = None
+    checked: bool = False
+
+    def other_controller(self, live: Entry) -> str | None:
+        if self.checked or live.uid == self.controller:
+            return None
+        return other_controller(live, self.controller)
+
+    def may_overwrite(self, live: Entry) -> bool:
+        """Whether the fields of other writers may be replaced."""
+        return self.checked or (self.adopt and not self.other_controller(live))
+
+    def may_remove(
+        self, live: Entry, whole: Json, manager: str, take_over: tuple[str, ...]
+    ) -> bool:
+        """Whether the fields of other writers may be removed, by a repair or with the object."""
+        if self.may_overwrite(live) or _is_wholly_ours(whole, manager):
+            return True
+        return not set(take_over).isdisjoint(live.managers) and not self.other_controller(live)
+
+    def check_keeps_owner(self, what: object, live: Entry, body: Json, manager: str) -> None:
+        """Raise if `body` would take a child from the owner for which we applied it.
+
+        All runs of a controller share a field manager, so the server sees no conflict in that.
+        """
+        if self.adopt or live.owner is None or not (owner := self.other_controller(live)):
+            return
+        uid = live.owner.uid
+        if wrote_child(live, manager, uid, "Apply") and uid not in _owners_in(body):
+            cause = f"belongs to {owner}; pass that as owner, or adopt=True to take it away"
+            raise AlreadyExists(f"{what} already exists, and {cause}", 409, "AlreadyExists")
+
+    def refusal(self, what: object, live: Entry, cause: str) -> AlreadyExists:
+        step = "pass adopt=True, or name the writer in take_over, to take it over"
+        if controller := self.other_controller(live):
+            step = f"it belongs to {controller}, so only an edit of the object as read can do that"
+        return AlreadyExists(f"{what} already exists, and {cause}; {step}", 409, "AlreadyExists")
+
+
 def is_mark(annotation: str) -> bool:
     """Whether it says something of ours about one object, and so must not be copied to another."""
     return annotation in (MADE_BY, DIGESTS) or annotation.startswith(CLAIM)
+
+
+def mentions_mark(data: bytes) -> bool:
+    return _MARKS.search(data) is not None
+
+
+def without_marks(value: Any) -> Any:
+    """A copy of JSON without our marks, at any depth.
+
+    Code that hands an owner's annotations down takes them along. In a Pod template, a new mark
+    would restart the Pods, or run a Job again.
+    """
+    if isinstance(value, list):
+        return list(map(without_marks, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {name: without_marks(v) for name, v in value.items() if not is_mark(str(name))}
+    return {name: v for name, v in kept.items() if v or not _has_only_marks(value[name])}
+
+
+def _has_only_marks(value: Any) -> bool:
+    return bool(value) and isinstance(value, dict) and all(is_mark(str(name)) for name in value)
 
 
 def check_annotations(annotations: Mapping[str, Any]) -> None:
@@ -96,7 +173,19 @@ def wrote_child(live: Entry, manager: str, owner_uid: str, operation: str) -> bo
     return owner_uid.encode() in live.managed.get((manager, operation), b"")
 
 
-def is_wholly_ours(whole: Json, manager: str) -> bool:
+def written_once(live: Entry, manager: str) -> set[str]:
+    """The keys of a Secret or a ConfigMap that we created or patched, and do not keep applying."""
+    updated, applied = (_data_keys(live, manager, each) for each in ("Update", "Apply"))
+    return updated - applied
+
+
+def _data_keys(live: Entry, manager: str, operation: str) -> set[str]:
+    fields = msgspec.json.decode(live.managed.get((manager, operation), b"{}"))
+    steps = (step for part in DATA_PARTS for step in fields.get(f"f:{part}", ()))
+    return {step[2:] for step in steps if step != "."}
+
+
+def _is_wholly_ours(whole: Json, manager: str) -> bool:
     """Whether an object without an owner is ours, and not a stranger's to which we added fields.
 
     It is if we made it, or if nobody else has written more than its metadata and status.
@@ -122,18 +211,24 @@ def conflicts_with_others(error: FieldConflict, manager: str) -> list[str]:
     return found
 
 
-def unowned_secret_keys(gvk: GVK, body: Json, live: Entry, manager: str) -> list[str]:
-    """Name the values of a Secret that `body` would replace, and that we did not write.
+def unseen_conflicts(gvk: GVK, body: Json, live: Entry, manager: str) -> list[str]:
+    """Name what `body` would take from a stranger's object, and the server would not object to."""
+    stored = msgspec.json.decode(live.data)
+    taken = []
+    # The server stores an applied `stringData` as `data` that nobody owns.
+    if gvk[::2] == ("", "Secret") and isinstance(sent := body.get("data"), dict):
+        values, ours = stored.get("data") or {}, _data_keys(live, manager, "Update")
+        names = (name for name, value in sent.items() if values.get(name, value) != value)
+        taken += [f"data.{name} of another writer" for name in names if name not in ours]
+    # With its first owner, an object goes when that does. A controller may also prune it.
+    had, is_ours = _owners_in(stored), set(live.managers) == {manager}
+    for uid, each in () if is_ours else _owners_in(body).items():
+        if uid not in had and (each.get("controller") or not had):
+            owner = f'{each.get("kind")} "{each.get("name")}"'
+            taken.append(f"another writer's ownerReferences, and have it deleted with {owner}")
+    return list(map(printable, taken))
 
-    The server would miss these conflicts: it stores an applied `stringData` as `data` that nobody
-    owns.
-    """
-    if gvk[::2] != ("", "Secret") or not isinstance(sent := body.get("data"), dict):
-        return []
-    stored = msgspec.json.decode(live.data).get("data") or {}
-    ours = msgspec.json.decode(live.managed.get((manager, "Update"), b"{}")).get("f:data", ())
-    return [
-        printable(f"data.{name} of another writer")
-        for name, value in sent.items()
-        if stored.get(name, value) != value and f"f:{name}" not in ours
-    ]
+
+def _owners_in(obj: Json) -> dict[str, Json]:
+    references = obj["metadata"].get("ownerReferences") or ()
+    return {str(each.get("uid")): each for each in references if isinstance(each, dict)}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._digests import changed_parts, part_of
 from controllerkit.apply._fields import (
@@ -22,8 +23,9 @@ from controllerkit.apply._fields import (
     set_value,
     value_at,
 )
-from controllerkit.apply._ownership import DIGESTS, PRUNE, why_it_stays
+from controllerkit.apply._ownership import DATA_PARTS, DIGESTS, PRUNE, why_it_stays, written_once
 from controllerkit.apply._takeover import own_fields
+from controllerkit.apply._target import entry_of
 from controllerkit.client import Client, Write
 from controllerkit.errors import AlreadyExists, ApiError, Forbidden, KindNotServed, PermanentError
 from controllerkit.objects import GVK, ListOptions, Quantity, Selector
@@ -95,7 +97,9 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
     if value_at(body, annotation_steps(PRUNE)) is ABSENT and (
         reason := why_it_stays(gvk, live["metadata"].get("annotations"), applied=True)
     ):
-        raise PermanentError(f"{desired} is not recreated: {reason}")
+        step = f'delete it, or annotate it {PRUNE}: "enabled"'
+        raise PermanentError(f"{desired} is not recreated: {reason}; {step}")
+    _check_keeps_values(desired, body, live, client.raw.field_manager)
     is_service = gvk[::2] == ("", "Service")
     trial = _without_own_ports(body, live)
     try:
@@ -112,6 +116,18 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
         raise PermanentError(
             f"{desired} is not recreated: its claims would be deleted with it; "
             'use recreate="Orphan"'
+        )
+
+
+def _check_keeps_values(desired: Desired, body: Json, live: Json, manager: str) -> None:
+    sent = {key for part in DATA_PARTS for key in body.get(part) or ()}
+    lost = written_once(entry_of(msgspec.json.encode(live), manager), manager) - sent
+    if lost and value_at(live, annotation_steps(PRUNE)) != "enabled":
+        raise PermanentError(
+            printable(
+                f"{desired} is not recreated: {', '.join(sorted(lost)[:5])} in its data was "
+                f'written once, and would be lost; send that too, or annotate it {PRUNE}: "enabled"'
+            )
         )
 
 

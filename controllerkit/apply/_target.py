@@ -1,27 +1,65 @@
 """The requests that an apply makes for one object: reads, applies, trials and edits of owners."""
 
+import asyncio
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._fields import Json, records_of
-from controllerkit.client import Client, Write, split_members
+from controllerkit.client import ApiResource, Client, Write, split_members
 from controllerkit.errors import ApiError, Conflict
 from controllerkit.migration import moved_entries
-from controllerkit.objects import json_pointer
+from controllerkit.objects import Key, json_pointer
 from controllerkit.watch import Entry, EntryMaker
 
 ATTEMPTS = 8
 # When an object is refused only for its size, the fields of others are their data, not left-overs.
 _ABOUT_SIZE = ("FieldValueTooLong", "FieldValueTooMany")
+_POLLING = Backoff(0.02, 0.5)
 _decode = msgspec.json.decode
 
 
 def entry_of(data: bytes, manager: str) -> Entry:
     """An object that the server sent, as an entry that knows this field manager's fields."""
     return EntryMaker(field_manager=manager, compress=False).make(split_members(data))
+
+
+async def read(client: Client, resource: ApiResource, key: Key) -> Entry | None:
+    """The object as the server has it now."""
+    data = await client.raw.get(resource, key)
+    return None if data is None else entry_of(data, client.raw.field_manager)
+
+
+def pauses(patience: float) -> Iterator[float]:
+    """Growing pauses, for as long as `patience` lasts."""
+    now = asyncio.get_running_loop().time
+    end = now() + patience
+    for pause in _POLLING:
+        if now() >= end:
+            return
+        yield min(pause, end - now())
+
+
+async def read_once_gone(
+    client: Client, resource: ApiResource, old: Entry, patience: float
+) -> Entry | None:
+    """The object with the name of `old` once that has gone, or else when `patience` ends.
+
+    This polls, which needs only the `get` permission. The wait is usually short.
+    """
+    for pause in pauses(patience):
+        if not is_same(old, live := await read(client, resource, old.key)):
+            return live
+        await asyncio.sleep(pause)
+    return await read(client, resource, old.key)
+
+
+def is_same(entry: Entry, other: Entry | None) -> bool:
+    return other is not None and other.uid == entry.uid
 
 
 class Target:
@@ -45,7 +83,7 @@ class Target:
         data = await self._client.raw.get(self._desired.resource, self._desired.key)
         return (None, None) if data is None else (entry_of(data, self._manager), _decode(data))
 
-    async def send(self, body: Json, guard: dict[str, str], *, force: bool = True) -> Entry:
+    async def apply(self, body: Json, guard: dict[str, str], *, force: bool = True) -> Entry:
         desired, guarded = self._desired, body | {"metadata": body["metadata"] | guard}
         write = Write(
             "apply",
@@ -92,11 +130,11 @@ class Target:
             await self._set_owners(whole, records)
         return (await self.read())[0]
 
-    async def send_as_owner(self, whole: Json, taken: Json, body: Json) -> Entry:
+    async def apply_as_owner(self, whole: Json, taken: Json, body: Json) -> Entry:
         """Store the `managedFields` of `taken`, and apply. If that is refused, restore the old."""
         edited = await self._set_owners(whole, records_of(taken))
         try:
-            return await self.send(body, guard_of(entry_of(edited, self._manager)))
+            return await self.apply(body, guard_of(entry_of(edited, self._manager)))
         except ApiError:
             await self._restore_owners(whole, _decode(edited))
             raise

@@ -17,7 +17,13 @@ from controllerkit.client._link import confine_to
 from controllerkit.client._lists import ListReply
 from controllerkit.client._other_loop import for_another_loop
 from controllerkit.client._pages import all_pages
-from controllerkit.client._partial import Reduction, was_read, whole_object
+from controllerkit.client._partial import (
+    Reduction,
+    is_metadata_only,
+    is_reduced,
+    was_read,
+    whole_object,
+)
 from controllerkit.client._pods import ExecResult
 from controllerkit.client._raw import RawClient
 from controllerkit.client._resource import ApiResource, PatchType, Write, WriteHooks
@@ -50,6 +56,8 @@ __all__ = [
     "confine_to",
     "decode_object",
     "for_another_loop",
+    "is_metadata_only",
+    "is_reduced",
     "split_members",
     "version_number",
     "was_read",

@@ -113,6 +113,16 @@ def may_be_partial(body: Json) -> bool:
     return _is_mark((body.get("metadata") or {}).get("selfLink")) or bool(classes_of(body))
 
 
+def is_reduced(link: object, uid: str) -> bool:
+    """Whether this `selfLink` marks a cache's partial form of the object with this UID."""
+    return _is_mark(link) and str(link).endswith(f":{_tag(uid)}")
+
+
+def is_metadata_only(link: object) -> bool:
+    """Whether this `selfLink` marks an object of which a cache kept only the metadata."""
+    return isinstance(link, str) and link.startswith(f"{_MARK}{_METADATA}:")
+
+
 def take_mark(body: Json) -> str | None:
     """Remove a cache's mark from `body`, and return it."""
     metadata = body.get("metadata") or {}

@@ -1,7 +1,7 @@
 """Workloads as dicts, and the engine as a plain client calls it."""
 
 import controllerkit as ck
-from controllerkit.apply import Desired, apply, fetch
+from controllerkit.apply import Desired, apply, entry_of
 
 
 def workload(kind="Deployment", name="web", container=None, labels=None, **spec):
@@ -26,7 +26,8 @@ async def put(client, obj, *, dry_run=False, patience=60, **terms):
     resource = await client.resolve(ck.objects.kind_of(obj))
     key = ck.Key(client.namespace if resource.namespaced else "", ck.Key.of(obj).name)
     desired = Desired(obj, resource, key, made_by=client.raw.field_manager, **terms)
-    live = await fetch(client, desired)
+    data = await client.raw.get(resource, key)
+    live = data and entry_of(data, client.raw.field_manager)
     return await apply(client, desired, live, dry_run=dry_run, patience=patience)
 
 

@@ -5,11 +5,10 @@ from typing import Protocol
 
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check
-from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets._marks import SetName
 from controllerkit.apply.sets._members import Member
 from controllerkit.apply.sets._search import Found
-from controllerkit.client import ApiResource, Client
+from controllerkit.client import ApiResource
 from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
@@ -49,9 +48,3 @@ class Access(Protocol):
         self, desired: Desired, live: Entry | None, check: Check, dry_run: bool
     ) -> Applied:
         """Apply a member."""
-
-
-async def read(client: Client, resource: ApiResource, key: Key) -> Entry | None:
-    """The object as the server has it now."""
-    data = await client.raw.get(resource, key)
-    return None if data is None else entry_of(data, client.raw.field_manager)

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from controllerkit._backoff import Backoff
 from controllerkit._calls import must_await
 from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline, for_each
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check, apply
-from controllerkit.apply.sets._access import read
+from controllerkit.apply._target import read
 from controllerkit.apply.sets._marks import SET_LABEL, SetName
 from controllerkit.apply.sets._members import Member
 from controllerkit.apply.sets._recovery import Caller
@@ -22,7 +23,7 @@ from controllerkit.errors import ApiError, KindNotServed, WaitTimeout
 from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
-_LONGEST_PAUSE = 2.0
+_POLLING = Backoff(0.05, 2.0)
 
 
 class _Direct:
@@ -112,10 +113,9 @@ async def delete_set(
     this raises `WaitTimeout`, and a later call goes on from there.
     """
     check_positive("timeout", timeout, optional=True)
-    object_set, pause = _open(client, name, record_namespace), 0.05
+    object_set, pauses = _open(client, name, record_namespace), iter(_POLLING)
     waiting: str | None = "the server has not answered"
     async with deadline(timeout, lambda: WaitTimeout(f"timed out after {timeout:g} s: {waiting}")):
         while (waiting := await object_set.delete()) is not None:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(next(pauses))
     return object_set.result

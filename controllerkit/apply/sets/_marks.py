@@ -85,8 +85,13 @@ class SetName:
         return await fetch_marker(client, resource, entry) == name.field_manager
 
 
-def is_in_a_set(entry: Entry, field_manager: str) -> bool:
-    """Whether the object is a member of any set of this field manager's."""
+def is_in_a_set(entry: Entry, field_manager: str, inherited: str | None = None) -> bool:
+    """Whether the object is a member of any set of this field manager's.
+
+    `inherited` is the set label of its owner, which a child gets with the owner's other labels.
+    """
+    if inherited is not None and entry.labels.get(SET_LABEL) == inherited:
+        return False
     fields = entry.managed.get((field_manager, "Apply"))
     return fields is not None and _has_mark(msgspec.json.decode(fields))
 

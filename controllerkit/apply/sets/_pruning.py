@@ -13,7 +13,8 @@ import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._ownership import other_controller, why_it_stays, wrote_child
-from controllerkit.apply.sets._access import Access, read
+from controllerkit.apply._target import is_same, read
+from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._borrowing import CRD, NAMESPACE, labels_of_borrower, set_labels
 from controllerkit.apply.sets._marks import SET_LABEL, SetName, borrower_labels, record_namespace_of
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases, is_built_in
@@ -153,7 +154,7 @@ class Pruner:
                 return True
         # In a controller this read subscribes the key, so that it runs when the object is gone.
         seen = await self._access.get(resource, live.key, expected=False)
-        if not _same_object(live, seen) and not _same_object(
+        if not is_same(live, seen) and not is_same(
             live, await read(self._client, resource, live.key)
         ):
             return True
@@ -175,7 +176,7 @@ class Pruner:
         # when it is gone, so that case needs a read.
         if self._dry_run or msgspec.json.decode(reply).get("status") == "Success":
             return True
-        return not _same_object(live, await read(self._client, resource, live.key))
+        return not is_same(live, await read(self._client, resource, live.key))
 
     def _must_stay(self, reference: Reference, live: Entry, stored: dict[str, Any]) -> bool:
         """Whether a member cannot be made again, or is now also another set's or a controller's."""
@@ -237,7 +238,3 @@ class Pruner:
             if definition.get("status", {}).get("acceptedNames", {}).get("kind") == gvk.kind:
                 cause = f"{what}, but its CRD still holds its objects; serve it, or delete the CRD"
                 raise KindNotServed(printable(cause))
-
-
-def _same_object(live: Entry, other: Entry | None) -> bool:
-    return other is not None and other.uid == live.uid

@@ -18,8 +18,8 @@ import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument
-from controllerkit.apply._target import entry_of
-from controllerkit.apply.sets._access import Access, read
+from controllerkit.apply._target import entry_of, read
+from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._marks import RECORD_LABEL, SetName
 from controllerkit.apply.sets._result import Identity, Reference
 from controllerkit.client import ApiResource, Client, Write

@@ -10,8 +10,8 @@ from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Postponed
 from controllerkit.apply._ownership import other_controller, wrote_child
-from controllerkit.apply._target import entry_of
-from controllerkit.apply.sets._access import Access, read
+from controllerkit.apply._target import entry_of, is_same, pauses, read, read_once_gone
+from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._borrowing import (
     BORROWABLE,
     NAMESPACE,
@@ -221,12 +221,11 @@ class Sender:
 
     async def _until_gone(self, member: Member, resource: ApiResource, live: Entry) -> None:
         """An object that is being deleted accepts an apply, and then vanishes all the same."""
-        end, pause = _now() + (0 if self._dry_run else self._access.patience), 0.02
-        while _now() < end:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.5)
-            if (now := await read(self._client, resource, live.key)) is None or now.uid != live.uid:
-                return
+        patience = 0 if self._dry_run else self._access.patience
+        if patience and not is_same(
+            live, await read_once_gone(self._client, resource, live, patience)
+        ):
+            return
         held = f" (finalizers: {', '.join(live.finalizers)})" if live.finalizers else ""
         message = f"{member} is being deleted{held}, and can be created again once it has gone"
         raise Postponed("Terminating", printable(message), 30, None)
@@ -246,8 +245,7 @@ class Sender:
             self._retry_until[gvk] = _now() + _SCHEMA_WITHIN
 
     async def _wait_until_served(self, gvk: GVK, definition: Member) -> ApiResource:
-        end, pause = _now() + _SERVED_WITHIN, 0.02
-        while _now() < end:
+        for pause in pauses(_SERVED_WITHIN):
             entry = await read(self._client, definition.resource, definition.reference.key)
             state = readiness(entry and msgspec.json.decode(entry.data))
             if state.failed:
@@ -258,7 +256,6 @@ class Sender:
                 with suppress(KindNotServed):
                     return await self._client.resolve(gvk, refresh=True)
             await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.5)
         raise KindNotServed(f'"{gvk}" is not served {_SERVED_WITHIN:g} s after its CRD was applied')
 
     def _depends_on_dry_run_object(self, member: Member) -> bool:

@@ -17,7 +17,7 @@ from controllerkit.apply import (
     apply_edits,
     other_controller,
 )
-from controllerkit.client import Write, was_read
+from controllerkit.client import Write
 from controllerkit.cluster import scoped_key
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._run import LEAVING
@@ -54,7 +54,7 @@ class Children:
         cache, desired, cached = await self._prepare(
             kind, obj, owner, made_by=made_by, former=self._former if owner else None, **terms
         )
-        if was_read(obj) and (uid := metadata_of(obj).uid) and not self._is_copy(desired, uid):
+        if (uid := desired.uid_as_read(cached)) and not self._is_copy(desired, uid):
             entry = await self._edit(cache, desired, cached, owner, adopt)
         elif cached is not None and shared.applied[cache].is_settled(desired, cached):
             entry = cached
@@ -127,15 +127,15 @@ class Children:
                 f"{desired} was read, so only its edits are applied; for `initial`, `recreate` or "
                 "`take_over`, build it afresh or clear metadata.uid"
             )
-        read = metadata_of(desired.obj)
-        found = self._view.as_read(read.uid or "", read.resource_version)
+        version, memory = metadata_of(desired.obj).resource_version, self._shared.applied[cache]
+        found = self._view.as_read(desired.uid_as_read(cached) or "", version)
         check = partial(self._check_child, cache, desired, cached, owner, adopt) if owner else None
         client, as_read = self._shared.client, found and found[1]
         try:
-            return await apply_edits(client, desired, as_read, cached, check)
+            return await apply_edits(client, desired, as_read, cached, check, memory)
         except _StaysOrphan:
             orphan = Desired(desired.obj, desired.resource, desired.key)
-            return await apply_edits(client, orphan, as_read, None, None)
+            return await apply_edits(client, orphan, as_read, None, None, memory)
 
     async def put(
         self,

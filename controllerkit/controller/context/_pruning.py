@@ -5,7 +5,14 @@ from collections.abc import Collection
 
 import msgspec
 
-from controllerkit.apply import entry_of, is_in_a_set, why_it_stays, wrote_child
+from controllerkit.apply import (
+    SET_LABEL,
+    entry_of,
+    is_in_a_set,
+    why_it_stays,
+    written_once,
+    wrote_child,
+)
 from controllerkit.controller.context._owners import Owner, Owners
 from controllerkit.controller.context._view import RunView
 from controllerkit.errors import AlreadyExists, Conflict, NotReady, PermanentError
@@ -90,7 +97,7 @@ class Pruning:
         # A transform may have removed the annotations.
         entry = seen if cache.whole else await shared.cluster.fetch(cache, seen.key)
         while entry is not None and entry.uid == seen.uid and not entry.terminating:
-            if (reason := await self._why_kept(cache, entry, parent)) is not None:
+            if (reason := await self._why_kept(cache, entry, parent, owner)) is not None:
                 return reason
             await self._owners.check(owner)
             try:
@@ -109,12 +116,13 @@ class Pruning:
                 break
         return None
 
-    async def _why_kept(self, cache: Cache, entry: Entry, parent: str) -> str | None:
+    async def _why_kept(self, cache: Cache, entry: Entry, parent: str, owner: Owner) -> str | None:
         manager = self._shared.field_manager
         applied, created = (wrote_child(entry, manager, parent, op) for op in ("Apply", "Update"))
         is_child = entry.owner is not None and entry.owner.uid == parent
         # A member of a set may name the owner in its manifest, but it is its set that prunes it.
-        if not (is_child and (applied or created)) or is_in_a_set(entry, manager):
+        is_member = is_in_a_set(entry, manager, (owner.metadata.labels or {}).get(SET_LABEL))
+        if not (is_child and (applied or created)) or is_member:
             return _NOT_OURS
         if self._former in entry.managers and not created:
             assert self._former is not None and cache.resource is not None
@@ -122,6 +130,7 @@ class Pruning:
             former = entry if data is None else entry_of(data, self._former)
             created = wrote_child(former, self._former, parent, "Update")
         annotations = msgspec.json.decode(entry.data)["metadata"].get("annotations")
+        created = created or bool(written_once(entry, manager))
         return why_it_stays(_gvk(cache), annotations, applied=not created)
 
 
