@@ -173,6 +173,11 @@ def wrote_child(live: Entry, manager: str, owner_uid: str, operation: str) -> bo
     return owner_uid.encode() in live.managed.get((manager, operation), b"")
 
 
+def taken_by_controller(live: Entry, manager: str) -> bool:
+    """Whether the object has a controller that our own applies did not name."""
+    return live.owner is not None and not wrote_child(live, manager, live.owner.uid, "Apply")
+
+
 def written_once(live: Entry, manager: str) -> set[str]:
     """The keys of a Secret or a ConfigMap that we created or patched, and do not keep applying."""
     updated, applied = (_data_keys(live, manager, each) for each in ("Update", "Apply"))

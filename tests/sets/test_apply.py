@@ -4,7 +4,6 @@ import json
 import pytest
 
 import controllerkit as ck
-from controllerkit.apply.sets import _record
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.testing import install
 from tests.sets.support import (
@@ -283,8 +282,8 @@ async def test_the_record_and_the_marks_never_change(control_plane):
     }
 
 
-async def test_a_long_record_is_split_and_shrinks_again(client, monkeypatch):
-    monkeypatch.setattr(_record, "_PART_BYTES", 300)
+async def test_a_long_record_is_split_and_shrinks_again(client, timings):
+    timings(record_part_bytes=300)
     objects = [settings(f"n{n}") for n in range(10)]
     await ck.apply_set(client, "app", objects)
     first, *others = await records(client)

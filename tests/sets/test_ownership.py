@@ -6,7 +6,6 @@ import copy
 import pytest
 
 import controllerkit as ck
-from controllerkit.apply.sets import _direct
 from controllerkit.testing import install, settle
 from tests.sets.support import (
     HOLD,
@@ -100,17 +99,16 @@ async def test_a_child_of_the_reconciled_object_may_move_into_its_set(running, k
     assert names(results[0].changed) == ["moves"]
 
 
-async def test_a_member_that_is_being_deleted_is_made_again_or_is_an_error(client, monkeypatch):
+async def test_a_member_that_is_being_deleted_is_made_again_or_is_an_error(client, timings):
     held = settings("held", finalizers=[HOLD])
     old, _ = (await ck.apply_set(client, "app", [held, settings("a")])).objects
     await ck.apply_set(client, "app", [settings("a")])
-    with monkeypatch.context() as patched:
-        patched.setattr(_direct._Direct, "patience", 0.1)
-        with pytest.raises(ck.WaitTimeout, match=f"held.* is being deleted .finalizers: {HOLD}"):
-            await ck.apply_set(client, "app", [held])
+    timings(set_patience=0.1)
+    with pytest.raises(ck.WaitTimeout, match=f"held.* is being deleted .finalizers: {HOLD}"):
+        await ck.apply_set(client, "app", [held])
     assert await recorded(client) == ["a", "held"]
 
-    monkeypatch.setattr(_direct._Direct, "patience", 60)
+    timings(set_patience=60)
     again = asyncio.create_task(ck.apply_set(client, "app", [held]))
     await edit(client, held, metadata={"finalizers": None})
     [new] = (await again).objects

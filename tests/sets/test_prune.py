@@ -4,7 +4,6 @@ import itertools
 import pytest
 
 import controllerkit as ck
-from controllerkit.apply.sets import _record
 from controllerkit.testing import install
 from tests.sets.support import (
     HOLD,
@@ -45,8 +44,8 @@ class KillAfter:
 
 
 @pytest.mark.parametrize("step", ["first apply", "change", "delete"])
-async def test_killed_at_any_write_the_next_process_leaks_nothing(client, monkeypatch, step):
-    monkeypatch.setattr(_record, "_PART_BYTES", 150)
+async def test_killed_at_any_write_the_next_process_leaks_nothing(client, timings, step):
+    timings(record_part_bytes=150)
     old = [settings("old"), manifest("Secret", "old"), settings("both")]
     new = [settings("both", "2"), manifest("ServiceAccount", "new"), settings("new")]
     bystander = await client.create(settings("bystander"))

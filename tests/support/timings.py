@@ -12,6 +12,9 @@ _CONSTANTS = {
     "remembered_absent": "controller._outcomes.REMEMBERED_ABSENT",
     "stuck": "controller._workers.STUCK_SECONDS",
     "unwatched": "controller._outcomes.UNWATCHED_SECONDS",
+    # apply
+    "record_part_bytes": "apply.sets._record._PART_BYTES",
+    "set_patience": "apply.sets._direct._Direct.patience",
     # cluster
     "cluster_silent": "cluster._reachability.SILENT_SECONDS",
     "cluster_slow": "cluster._reachability.SLOW_SECONDS",

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from controllerkit._text import printable
-from controllerkit.apply._ownership import other_controller, why_it_stays, wrote_child
-from controllerkit.apply._target import is_same, read
+from controllerkit.apply._ownership import taken_by_controller, why_it_stays
+from controllerkit.apply._target import guard_of, is_same, read
 from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._borrowing import CRD, NAMESPACE, labels_of_borrower, set_labels
 from controllerkit.apply.sets._marks import SET_LABEL, SetName, borrower_labels, record_namespace_of
@@ -163,8 +163,10 @@ class Pruner:
 
     async def _delete(self, resource: ApiResource, live: Entry) -> bool:
         """Start the deletion, and return whether it is already over."""
-        guard = {"uid": live.uid, "resourceVersion": live.version}
-        options: dict[str, Any] = {"preconditions": guard, "propagationPolicy": "Background"}
+        options: dict[str, Any] = {
+            "preconditions": guard_of(live),
+            "propagationPolicy": "Background",
+        }
         if self._dry_run:
             options["dryRun"] = ["All"]  # With a body, the server ignores the query's options.
         write = Write("delete", resource, live.key, options, dry_run=self._dry_run)
@@ -180,14 +182,10 @@ class Pruner:
 
     def _must_stay(self, reference: Reference, live: Entry, stored: dict[str, Any]) -> bool:
         """Whether a member cannot be made again, or is now also another set's or a controller's."""
-        owner, manager = live.owner, self._name.field_manager
-        in_manifest = (
-            owner.uid if owner and wrote_child(live, manager, owner.uid, "Apply") else None
-        )
         return bool(
             why_it_stays(reference.gvk, stored["metadata"].get("annotations"), applied=True)
             or borrower_labels(live.labels)
-            or other_controller(live, in_manifest)
+            or taken_by_controller(live, self._name.field_manager)
         )
 
     def _holds_members(self, reference: Reference, stored: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ created.
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ import msgspec
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument
 from controllerkit.apply._target import entry_of, read
-from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._marks import RECORD_LABEL, SetName
 from controllerkit.apply.sets._result import Identity, Reference
 from controllerkit.client import ApiResource, Client, Write
@@ -50,6 +49,7 @@ class Recorded(NamedTuple):
 
 
 Entries = dict[Identity, Recorded]
+Get = Callable[[ApiResource, Key], Awaitable[Entry | None]]
 
 
 class Notes(NamedTuple):
@@ -83,17 +83,27 @@ class _Stored(msgspec.Struct):
 
 
 class Record:
-    """The record of one set. Call `load` before anything else."""
+    """The record of one set, as `load` found it and as our writes have left it."""
 
-    def __init__(self, client: Client, access: Access, name: SetName, namespace: str) -> None:
+    def __init__(
+        self, client: Client, resource: ApiResource, name: SetName, namespace: str
+    ) -> None:
         self.entries: Entries = {}
-        self._client = client
-        self._access = access
-        self._name = name
         self.namespace = namespace
+        self._client = client
+        self._resource = resource
+        self._name = name
         self._noted: dict[str, Any] = {}
         self._parts: list[_Part] = []
-        self._resource: ApiResource
+
+    @classmethod
+    async def load(
+        cls, client: Client, name: SetName, namespace: str, get: Get | None = None
+    ) -> "Record":
+        """Read it through `get`, or else from the server."""
+        record = cls(client, await client.resolve(CONFIG_MAP), name, namespace)
+        await record.reload(get)
+        return record
 
     @property
     def notes(self) -> Notes:
@@ -104,9 +114,8 @@ class Record:
         """Change these `Notes` with the next write."""
         self._noted |= notes
 
-    async def load(self, *, live: bool = False) -> None:
-        self._resource = await self._client.resolve(CONFIG_MAP)
-        get = partial(read, self._client) if live else self._access.get_record
+    async def reload(self, get: Get | None = None) -> None:
+        get = get or partial(read, self._client)
         parts: list[_Part] = []
         while not parts or parts[-1].continued:
             if (entry := await get(self._resource, self._key(len(parts)))) is None:
@@ -134,7 +143,7 @@ class Record:
             except Conflict:
                 if attempt == _ATTEMPTS:
                     raise
-                await self.load(live=True)
+                await self.reload()
             else:
                 self.entries = entries
                 return

@@ -55,24 +55,22 @@ class Caller:
 
 
 class Recovery:
-    """Call `open` first. `found` has the set's objects that `record` does not list yet.
+    """All that a set holds. `found` has the objects that `record` does not list yet.
 
     `unknown` has the errors that kept a search from being complete. `name` has only those former
     identities that no other set has now.
     """
 
     def __init__(
-        self, client: Client, access: Access, name: SetName, record_namespace: str, caller: Caller
+        self, client: Client, access: Access, name: SetName, record: Record, caller: Caller
     ) -> None:
-        self.record = Record(
-            client, access, name, caller.memory.record_namespace or record_namespace
-        )
+        self.record = record
+        self.name = name
         self.found: Entries = {}
         self.unknown: list[Error] = []
         self.searched = False
         self._client = client
         self._access = access
-        self.name = name
         self._caller = caller
         self._namespaces: set[str] = set()
         # The identities that are known to be this set's. One with another field manager may be
@@ -84,6 +82,20 @@ class Recovery:
         self._superseded: dict[tuple[str, str], Record] = {}
         self._earlier_homes: set[str] = set()
 
+    @classmethod
+    async def open(
+        cls, client: Client, access: Access, name: SetName, record_namespace: str, caller: Caller
+    ) -> "Recovery":
+        """Read the record, and those that the set had under its former identities."""
+        home = caller.memory.record_namespace or record_namespace
+        record = await Record.load(client, name, home, access.get_record)
+        recovery = cls(client, access, name, record, caller)
+        for former in name.former:
+            if former in recovery._names or former.lacks_member:
+                await recovery._supersede(former)
+        await recovery._recall()
+        return recovery
+
     @property
     def entries(self) -> Entries:
         return self.found | self.record.entries
@@ -93,13 +105,6 @@ class Recovery:
         """The set's `namespace=`, if a record remembers one."""
         records = (self.record, *self._superseded.values())
         return next((each.notes.namespace for each in records if each.notes.namespace), "")
-
-    async def open(self) -> None:
-        await self.record.load()
-        for name in self.name.former:
-            if name in self._names or name.lacks_member:
-                await self._supersede(name)
-        await self._recall()
 
     async def meet(self, members: Members, namespace: str) -> None:
         """Before an apply writes, look among its kinds for objects that the record has lost."""
@@ -147,8 +152,19 @@ class Recovery:
             log.warning(event, set=self.name.id, record_namespaces=sorted(elsewhere))
         self.searched = caller.memory.searched = True
 
-    async def finish(self) -> None:
-        """Delete the superseded records. Call this when `record` has their objects."""
+    def note(self, namespace: str, unknown: list[Error]) -> None:
+        """Have the record's next write say where the set is, and whether it may lack objects."""
+        record, caller = self.record, self._caller
+        record.note(namespace=namespace or self.namespace)
+        record.note(installation=caller.installation, hub=caller.is_hub)
+        if self.searched:
+            record.note(partial=bool(unknown))
+            if unknown:
+                event = "cannot search every kind for the objects of a set whose record was lost"
+                log.warning(event, set=self.name.id, error=str(unknown[0]))
+
+    async def delete_superseded(self) -> None:
+        """Call this when `record` has the objects of the records that it replaces."""
         for record in self._superseded.values():
             await record.update((), record.entries.values())
         self._superseded.clear()
@@ -181,7 +197,7 @@ class Recovery:
         if await self._follow(home, name):
             return True
         with suppress(Forbidden):
-            if not (await self._load(name, home)).entries:
+            if not (await Record.load(self._client, name, home)).entries:
                 self._earlier_homes.add(home)
                 return True
         return False
@@ -191,7 +207,7 @@ class Recovery:
         if not (installation := self._caller.installation):
             return False
         try:
-            other = await self._load(name := name or self.name, home)
+            other = await Record.load(self._client, name := name or self.name, home)
         except Forbidden:
             return False
         if other.notes.installation != installation:
@@ -204,8 +220,8 @@ class Recovery:
         return True
 
     async def _supersede(self, name: SetName) -> None:
-        record = Record(self._client, self._access, name, self.record.namespace)
-        await record.load()
+        home, get = self.record.namespace, self._access.get_record
+        record = await Record.load(self._client, name, home, get)
         if name.lacks_member and record.notes.hub:
             self.name = replace(self.name, former=tuple(n for n in self.name.former if n != name))
             self._names.discard(name)
@@ -217,11 +233,6 @@ class Recovery:
             self._superseded[name.id, record.namespace] = record
             self.found |= record.entries
 
-    async def _load(self, name: SetName, namespace: str) -> Record:
-        record = Record(self._client, self._access, name, namespace)
-        await record.load(live=True)
-        return record
-
     async def _recorded_elsewhere(self, found: list[Found]) -> dict[str, str]:
         """For each UID that a twin lists, the namespace of its record.
 
@@ -232,7 +243,7 @@ class Recovery:
             options = ListOptions(labels={RECORD_LABEL: set_id})
             parts = await self._client.list(CONFIG_MAP, options)
             for home in {Key.of(part).namespace for part in parts} - {self.record.namespace}:
-                listed = (await self._load(self.name.by_id[set_id], home)).entries
+                listed = (await Record.load(self._client, self.name.by_id[set_id], home)).entries
                 homes |= {each.uid: home for each in found if each.reference.identity in listed}
         return homes
 

@@ -23,14 +23,13 @@ from controllerkit.apply.sets._marks import (
     BORROWED_BY,
     RECORD_NAMESPACE,
     SET_LABEL,
-    SetName,
     fetch_marker,
     record_namespace_of,
 )
 from controllerkit.apply.sets._members import Member, Members
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases
-from controllerkit.apply.sets._record import Entries
-from controllerkit.apply.sets._recovery import kept_elsewhere
+from controllerkit.apply.sets._record import Recorded
+from controllerkit.apply.sets._recovery import Recovery, kept_elsewhere
 from controllerkit.apply.sets._result import Identity, group_kind
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import (
@@ -62,17 +61,15 @@ class _OfAnotherSet(Exception):
 class Sender:
     """The applies of one call. `applied` has the results, and `postponed` those that must wait.
 
-    `known` are the set's objects before this call, and `owner_uid` is the reconciled object's.
+    `owner_uid` is the reconciled object's.
     """
 
     def __init__(
         self,
         client: Client,
         access: Access,
-        name: SetName,
+        recovery: Recovery,
         members: Members,
-        known: Entries,
-        record_namespace: str,
         owner_uid: str | None,
         *,
         adopt: bool,
@@ -80,22 +77,32 @@ class Sender:
     ) -> None:
         self.applied: dict[Identity, Applied] = {}
         self.postponed: list[Postponed] = []
-        self.borrowed: set[Identity] = set()
         # Whether an object had the set's label already, which the record did not know of.
         self.met_unrecorded = False
         self._client = client
         self._access = access
-        self._name = name
+        self._name = recovery.name
         self._members = members
-        self._known = known
-        self._record_namespace = record_namespace
+        self._known = recovery.entries  # The set's objects before this call.
+        self._record_namespace = recovery.record.namespace
         self._owner_uid = owner_uid
         self._adopt = adopt
         self._dry_run = dry_run
+        self._borrowed: set[Identity] = set()
         self._served: dict[GVK, ApiResource | Error] = {}
         self._retry_until: dict[GVK, float] = {}
 
+    def held(self) -> list[Recorded]:
+        """The objects that were applied, as the record lists them. A borrowed one has no UID."""
+        return [
+            Recorded(member.reference, "" if at in self._borrowed else self.applied[at].entry.uid)
+            for member in self._members.known
+            if (at := member.reference.identity) in self.applied
+        ]
+
     async def send_all(self, failures: Failures) -> None:
+        for reference, error in self._members.unserved:
+            failures.add(reference, error)
         pending = (m for m in self._members.known if m.reference.identity not in self.applied)
         for phase, members in in_phases(pending).items():
             if phase is Phase.CUSTOM and not self._dry_run:
@@ -125,14 +132,14 @@ class Sender:
             await self._until_gone(member, resource, applied.entry)
             applied = await self._apply_or_borrow(member, resource)
         identity = member.reference.identity
-        if applied.action == "unchanged" and identity not in self.borrowed:
+        if applied.action == "unchanged" and identity not in self._borrowed:
             self.met_unrecorded |= self._recorded_uid(member) != applied.entry.uid
         return applied
 
     async def _apply_or_borrow(self, member: Member, resource: ApiResource) -> Applied:
         identity, key = member.reference.identity, member.reference.key
         check, conflicts = partial(self._check, member, resource), 0
-        self.borrowed.discard(identity)
+        self._borrowed.discard(identity)
         while True:
             live = await self._access.get(resource, key, expected=identity in self._known)
             desired = self._desired(member, resource, live)
@@ -216,7 +223,7 @@ class Sender:
             labels = dict.fromkeys(labels_of_borrower(self._name, home, live)) | {label: home}
             reply = await set_labels(self._client, desired.resource, live, labels, self._dry_run)
             live = entry_of(reply, self._name.field_manager)
-        self.borrowed.add(member.reference.identity)
+        self._borrowed.add(member.reference.identity)
         return Applied("unchanged", live)
 
     async def _until_gone(self, member: Member, resource: ApiResource, live: Entry) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from controllerkit._log import log
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument, checked_names
 from controllerkit.apply.sets._access import Access
@@ -20,7 +19,7 @@ from controllerkit.apply.sets._recovery import Caller, Recovery
 from controllerkit.apply.sets._result import SetResult
 from controllerkit.apply.sets._sending import Sender
 from controllerkit.client import Client
-from controllerkit.errors import Error, Forbidden, NotFound
+from controllerkit.errors import Forbidden, NotFound
 from controllerkit.objects import Key, as_key
 
 _MOST_NAMED = 5
@@ -57,46 +56,33 @@ class ObjectSet:
         )
         recovery = await self._open()
         await recovery.meet(members, home)
-        name, record, known = recovery.name, recovery.record, recovery.entries
+        name, record = recovery.name, recovery.record
         # A default that no object takes says nothing about the set.
         placed_in = home if namespace or members.take_default else ""
         check_namespace = partial(_check_namespace, name, placed_in, bool(namespace), members)
         if not record.notes.unplaced:
-            check_namespace(recovery.namespace, known)
-        sender = Sender(
-            client,
-            access,
-            name,
-            members,
-            known,
-            record.namespace,
-            self._caller.uid,
-            adopt=adopt,
-            dry_run=dry_run,
-        )
+            check_namespace(recovery.namespace, recovery.entries)
+        uid = self._caller.uid
+        sender = Sender(client, access, recovery, members, uid, adopt=adopt, dry_run=dry_run)
         if not dry_run:
             memory.deleting = memory.deleted = False
             self._caller.search.note_change(name)
-            self._note(recovery, placed_in, recovery.unknown)
+            recovery.note(placed_in, recovery.unknown)
             await self._record_ahead(members, recovery, sender)
-            await recovery.finish()
+            await recovery.delete_superseded()
 
         failures = Failures(f"apply {name}")
-        for reference, error in members.unserved:
-            failures.add(reference, error)
         await sender.send_all(failures)
         if sender.met_unrecorded and not recovery.searched:
             await recovery.search(exact=True)
             check_namespace("", recovery.found)
             if not dry_run:
-                self._note(recovery, placed_in, recovery.unknown)
+                recovery.note(placed_in, recovery.unknown)
                 await record.add(recovery.found.values())
-        staying = []
         for member in members.known:
-            if (applied := sender.applied.get(at := member.reference.identity)) is not None:
+            if (applied := sender.applied.get(member.reference.identity)) is not None:
                 self.result._add(member.reference, applied.action, member.kind, applied.entry)
-                uid = "" if at in sender.borrowed else applied.entry.uid
-                staying.append(Recorded(member.reference, uid))
+        staying = sender.held()
         if not dry_run:
             memory.uids.update(each.uid for each in staying)
             record.note(unplaced=failures.are_refusals and _is_unplaced(placed_in, record, staying))
@@ -130,10 +116,10 @@ class ObjectSet:
         if recovery.found or record.notes.partial != bool(unknown):
             # Recording them lets another process finish. If the record went with its namespace,
             # it cannot be written again, and that must not stop the deletion.
-            self._note(recovery, "", unknown)
+            recovery.note("", unknown)
             with suppress(Forbidden, NotFound):
                 await record.add(recovery.found.values())
-            await record.load(live=True)
+            await record.reload()
         if leaving := list(recovery.entries.values()):
             self._caller.search.note_change(self._name)
             memory.uids.update(each.uid for each in leaving)
@@ -141,7 +127,7 @@ class ObjectSet:
         await pruner.prune(leaving, failures, wait_for_phases=True)
         await record.update((), pruner.gone)
         if all(at in record.entries or it in pruner.gone for at, it in recovery.entries.items()):
-            await recovery.finish()
+            await recovery.delete_superseded()
         for error in unknown:
             failures.add("it has no record, or an incomplete one, and a search failed", error)
         failures.check()
@@ -157,21 +143,8 @@ class ObjectSet:
         return printable(f"{self._name} waits for the deletion of {named}{more}")
 
     async def _open(self) -> Recovery:
-        recovery = Recovery(
-            self._client, self._access, self._name, self._record_namespace, self._caller
-        )
-        await recovery.open()
-        return recovery
-
-    def _note(self, recovery: Recovery, namespace: str, unknown: list[Error]) -> None:
-        record, caller = recovery.record, self._caller
-        record.note(namespace=namespace or recovery.namespace)
-        record.note(installation=caller.installation, hub=caller.is_hub)
-        if recovery.searched:
-            record.note(partial=bool(unknown))
-            if unknown:
-                event = "cannot search every kind for the objects of a set whose record was lost"
-                log.warning(event, set=self._name.id, error=str(unknown[0]))
+        name, home = self._name, self._record_namespace
+        return await Recovery.open(self._client, self._access, name, home, self._caller)
 
     async def _record_ahead(self, members: Members, recovery: Recovery, sender: Sender) -> None:
         record = recovery.record
