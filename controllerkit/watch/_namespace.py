@@ -11,7 +11,7 @@ import math
 from collections.abc import Collection
 from contextlib import suppress
 from enum import Enum, auto
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -19,12 +19,13 @@ from controllerkit.client import ApiResource, Members, RawEvent, version_number
 from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
 from controllerkit.watch._comparison import Comparison
-from controllerkit.watch._entry import Entry, EntryMaker, Header, header_of
-from controllerkit.watch._handlers import Handlers
+from controllerkit.watch._entry import Entry, Header, header_of
 from controllerkit.watch._listing import Receiver
 from controllerkit.watch._reflector import Reflector, State
 from controllerkit.watch._source import ServerSource, Source
-from controllerkit.watch._store import Store
+
+if TYPE_CHECKING:
+    from controllerkit.watch._cache import Cache
 
 UNREADABLE = (State.FORBIDDEN, State.WAITING_FOR_KIND, State.UNWATCHABLE)
 _ITEMS_BETWEEN_YIELDS = 128
@@ -54,23 +55,6 @@ class Departure(NamedTuple):
         return namespace in self.gone or namespace in self.readable or None in self.readable
 
 
-class Target(Protocol):
-    """What an informer needs of its cache."""
-
-    name: str
-    store: Store
-    maker: EntryMaker
-    vanishing: Handlers
-
-    def set_resource(self, resource: ApiResource) -> None: ...
-
-    def put(self, key: Key, entry: Entry | None) -> None: ...
-
-    async def put_all(self, changes: list[tuple[Key, Entry | None]]) -> None: ...
-
-    def state_changed(self, informer: "NamespaceInformer") -> None: ...
-
-
 def _is_same(old: Entry, new: Entry) -> bool:
     if (old.uid, old.version, old.managers) != (new.uid, new.version, new.managers):
         return False
@@ -86,7 +70,7 @@ def _is_same(old: Entry, new: Entry) -> bool:
 class NamespaceInformer:
     """Fills the part of `cache` in `namespace`, or all of it."""
 
-    def __init__(self, cache: Target, source: Source, namespace: str | None) -> None:
+    def __init__(self, cache: "Cache", source: Source, namespace: str | None) -> None:
         self.reflector = Reflector(source, self, cache.name)
         self.source = source
         self.namespace = namespace
