@@ -19,6 +19,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
 from controllerkit.client import _limits
@@ -37,7 +38,7 @@ _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d
 # Standard output and standard error are stamped apart, so their lines are not quite in order.
 _OVERLAP_SECONDS = 1
 _HEALTHY_SECONDS = 1
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_BACKOFF = Backoff(0.05, 2.0)
 
 
 async def read_log(
@@ -133,7 +134,7 @@ class _Log:
         await self._state()  # This learns which run of the container is followed.
         if self._tail == 0:
             await self._skip_to_the_end()
-        healthy_at, pause = time.monotonic(), _SHORTEST_PAUSE
+        healthy_at, pauses = time.monotonic(), iter(_BACKOFF)
         while True:
             opened, count, failure = time.monotonic(), self._position.count, None
             try:
@@ -147,7 +148,7 @@ class _Log:
             has_news = self._position.count > count
             has_lasted = opened <= self._answered_at < time.monotonic() - _HEALTHY_SECONDS
             if has_news or has_lasted:
-                healthy_at, pause = time.monotonic(), _SHORTEST_PAUSE
+                healthy_at, pauses = time.monotonic(), iter(_BACKOFF)
             can_resume = bool(self._position.count) or not self._has_unstamped
             if failure is not None and not can_resume:
                 raise failure
@@ -163,8 +164,7 @@ class _Log:
                 if not self._may_get_pod:
                     break
                 raise self._failed("its stream ended early, and has no timestamps to go on from")
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(next(pauses))
 
         # The stream may have ended before the container did.
         if can_resume and state != "gone":

@@ -1,9 +1,9 @@
 """Rate limiters, which decide how long a failed key waits."""
 
-import random
 from collections.abc import Hashable
 from typing import Protocol
 
+from controllerkit._backoff import Backoff
 from controllerkit._rate import RateLimit
 
 
@@ -26,14 +26,11 @@ class ExponentialBackoff:
             raise ValueError(f"need 0 < base <= cap, got base={base} and cap={cap}")
         if not 0 <= jitter <= 1:
             raise ValueError(f"jitter must be between 0 and 1, got {jitter}")
-        self._base = base
-        self._cap = cap
-        self._jitter = jitter
+        self._backoff = Backoff(base, cap, jitter)
 
     def delay(self, key: Hashable, retries: int) -> float:
         """Return the seconds that `key` waits."""
-        full = min(self._base * 2.0 ** min(retries, 200), self._cap)
-        return full * (1 - self._jitter * random.random())
+        return self._backoff.delay(retries)
 
 
 class TokenBucket:

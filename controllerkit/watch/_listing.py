@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit._tasks import finish
 from controllerkit.client import ApiResource, Client, ListReply, Members, version_number
 from controllerkit.errors import ApiError, DecodeError, Unreachable
@@ -29,6 +30,7 @@ PAGE_SIZE = 500
 _PAGES_WANTED, _LARGEST_PAGE, _LARGEST_PAGE_BYTES = 32, 5000, 2**25
 _PAGES_TO_WAIT = 4  # How long a watch cache has to reach the first page's version.
 _ATTEMPTS = 4
+_BACKOFF = Backoff(0.1, 1)
 _STREAM_SECONDS = 3600
 _STREAM_SILENCE = 10  # A server that ignores `sendInitialEvents` never says where the list ends.
 _STREAMING = {"sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
@@ -187,7 +189,7 @@ class Listing:
                 given = 0
                 await self._receiver.restart()
             await self._drop_next()
-            await asyncio.sleep(0.05 * 2**attempts)
+            await asyncio.sleep(_BACKOFF.delay(attempts - 1))
             reply = await self._open(options)
 
     def _resize_pages(self, items: int, size: int, remaining: int | None) -> None:

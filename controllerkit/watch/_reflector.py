@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from enum import StrEnum
 from typing import Protocol, TypeAlias
 
+from controllerkit._backoff import Backoff
 from controllerkit._log import Logger
 from controllerkit.client import ApiResource, History, Members, RawEvent, version_number
 from controllerkit.errors import (
@@ -374,10 +375,10 @@ class Reflector:
             self._log.warning("cannot watch; still trying", state=str(state), reason=str(error))
         if isinstance(error, ApiError) and error.retry_after:
             await asyncio.sleep(min(error.retry_after, 60))
-        pause = min(0.05 * 2 ** min(self._failures, 10), longest)
+        pause = Backoff(0.1, longest, jitter=0.5).delay(self._failures - 1)
         with suppress(_Superseded):
             async with self._unless_relisting():
-                await asyncio.sleep(pause * random.uniform(0.5, 1))
+                await asyncio.sleep(pause)
 
     def _suspect(self, not_before: float) -> None:
         """The sink may differ from the server in a way that no watch will show."""

@@ -1,12 +1,12 @@
 """Waiting for one object, by a watch on that object alone. Waits outlast disconnects."""
 
-import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar, overload
 
 from controllerkit._calls import must_await
+from controllerkit._signal import Signal
 from controllerkit._tasks import call, deadline
 from controllerkit._text import printable
 from controllerkit.client import Client
@@ -47,7 +47,7 @@ class _Following:
         self._key = key
         self._goal = goal
         self._states: deque[Entry | None] = deque(maxlen=_MOST_STATES)
-        self._arrived = asyncio.Event()
+        self._arrived = Signal()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -58,13 +58,12 @@ class _Following:
 
     def _add(self, old: Entry | None, new: Entry | None) -> None:
         self._states.append(new)
-        self._arrived.set()
+        self._arrived.notify()
 
     async def next(self) -> Any:
         """The next state, which is `None` if the object is gone or has not the UID followed."""
-        while not self._states:
-            self._arrived.clear()
-            await self._cache.unless_removed(self._arrived.wait())
+        if not self._states:
+            await self._cache.unless_removed(self._arrived.until(lambda: self._states))
         entry = self._states.popleft()
         if entry is None or (self.uid and entry.uid != self.uid):
             return None

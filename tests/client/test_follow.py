@@ -14,7 +14,7 @@ START = datetime(2026, 1, 1, tzinfo=UTC)
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(_logs, "_SHORTEST_PAUSE", 0.001)
+    monkeypatch.setattr(_logs, "_BACKOFF", _logs.Backoff(0.001, 2))
 
 
 class Container:
