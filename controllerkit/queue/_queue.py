@@ -25,7 +25,8 @@ K = TypeVar("K", bound=Hashable)
 NO_KEY: Any = object()
 
 _LOW_PRIORITY_TURN = 8
-_TIMED_IN_A_BACKLOG = 64  # One add in so many.
+# Past a backlog of so many keys, only one add in so many is timed, and it stands for the others.
+_LONG_BACKLOG, _TIMED_IN_A_BACKLOG = 256, 32
 # The states of a key. The last two are those of a held key that was added again.
 _FRESH, _LOW, _HELD, _HELD_FRESH, _HELD_LOW = range(5)
 
@@ -56,11 +57,7 @@ class WorkQueue(Generic[K]):
         self._turn = 0
         self._closed = False
         self._waits: Histogram | None = None
-        self._timed: dict[K, tuple[float, int]] = {}
-        self._time_at = _TIMED_IN_A_BACKLOG  # The value of `adds` at which a key is timed next.
-        # The timed keys of `_fresh`, in its order. Only the first can be the next key to be taken.
-        self._timed_fresh: deque[K] = deque()
-        self._next_timed: K = NO_KEY
+        self._timed: dict[K, tuple[float, int]] = {}  # When each was added, and its weight.
 
     def __len__(self) -> int:
         """The number of keys that a worker could get now."""
@@ -75,11 +72,12 @@ class WorkQueue(Generic[K]):
         self.adds += 1
         if self._due:
             self._due.pop(key, None)
-        if self._waits is not None and (self.adds >= self._time_at or not states):
-            self._timed[key] = (monotonic(), self.adds - self._time_at + _TIMED_IN_A_BACKLOG)
-            self._time_at = self.adds + _TIMED_IN_A_BACKLOG
-            self._line_up(key, low_priority)
-        elif low_priority or self._getters:
+        if self._waits is not None:
+            if len(self._fresh) + self._low_count < _LONG_BACKLOG:
+                self._timed[key] = (monotonic(), 1)
+            elif not self.adds % _TIMED_IN_A_BACKLOG:
+                self._timed[key] = (monotonic(), _TIMED_IN_A_BACKLOG)
+        if low_priority or self._getters:
             self._line_up(key, low_priority)
         else:
             states[key] = _FRESH
@@ -112,12 +110,10 @@ class WorkQueue(Generic[K]):
 
     async def get(self) -> K:
         """Wait for a key and hold it until `done`. Cancelling this loses no key."""
-        if self._fresh and not (self._low or self._closed):
+        if self._fresh and not (self._low or self._closed or self._timed):
             # The usual case of `_take`, without the cost of the call.
             key = self._fresh.popleft()
             self._states[key] = _HELD
-            if key is self._next_timed:
-                self._record_fresh_wait()
             return key
         while (key := self._take()) is NO_KEY:
             await self._wait()
@@ -155,6 +151,8 @@ class WorkQueue(Generic[K]):
         if state == _HELD and not self._closed:
             self.adds += 1
             self._due.pop(key, None)
+            if self._waits is not None:
+                self._timed[key] = (monotonic(), 1)
             self._states[key] = _HELD_LOW if low_priority else _HELD_FRESH
         elif state == _HELD_LOW and not low_priority:
             self._states[key] = _HELD_FRESH
@@ -170,9 +168,6 @@ class WorkQueue(Generic[K]):
         else:
             self._states[key] = _FRESH
             self._fresh.append(key)
-            if self._timed and key in self._timed:
-                self._timed_fresh.append(key)
-                self._next_timed = self._timed_fresh[0]
         if self._getters:
             self._wake()
 
@@ -187,8 +182,9 @@ class WorkQueue(Generic[K]):
         else:
             return NO_KEY  # type: ignore[no-any-return]
         self._states[key] = _HELD
-        if key is self._next_timed:
-            self._record_fresh_wait()
+        if key in self._timed and self._waits is not None:
+            since, weight = self._timed.pop(key)
+            self._waits.observe(monotonic() - since, weight)
         return key
 
     def _choose(self) -> K:
@@ -200,19 +196,8 @@ class WorkQueue(Generic[K]):
             if self._states.get(key) == _LOW:
                 self._turn = 0
                 self._low_count -= 1
-                if key in self._timed:
-                    self._record_wait(key)
                 return key
         return self._fresh.popleft() if self._fresh else NO_KEY
-
-    def _record_fresh_wait(self) -> None:
-        self._record_wait(self._timed_fresh.popleft())
-        self._next_timed = self._timed_fresh[0] if self._timed_fresh else NO_KEY
-
-    def _record_wait(self, key: K) -> None:
-        assert self._waits is not None
-        since, count = self._timed.pop(key)
-        self._waits.observe(monotonic() - since, count)
 
     async def _wait(self) -> None:
         future = asyncio.get_running_loop().create_future()

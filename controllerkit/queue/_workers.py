@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 
 from controllerkit._metrics import Histogram
 from controllerkit.queue._limiters import RateLimiter
-from controllerkit.queue._queue import _HELD, _HELD_LOW, _LOW, NO_KEY, K, WorkQueue
+from controllerkit.queue._queue import _HELD, _HELD_LOW, _LOW, K, WorkQueue
 
 
 class Pending(NamedTuple, Generic[K]):
@@ -47,8 +47,7 @@ class WorkersQueue(WorkQueue[K]):
         for key in self._retries.keys() - self._states.keys():
             del self._retries[key]
         self._low_count = 0
-        self._next_timed = NO_KEY
-        for emptied in (self._fresh, self._low, self._delays, self._timed, self._timed_fresh):
+        for emptied in (self._fresh, self._low, self._delays, self._timed):
             emptied.clear()
         self._check_drained()
         return taken
@@ -63,10 +62,6 @@ class WorkersQueue(WorkQueue[K]):
             self.add(pending.key, pending.low_priority)
 
     def time_waits(self) -> Histogram:
-        """From now on, record how long keys wait.
-
-        While there is a backlog, one key in 64 is timed and stands for the others, which keeps the
-        clock off the path of a busy queue.
-        """
+        """From now on, record how long keys wait. A long backlog is only sampled."""
         self._waits = Histogram()
         return self._waits

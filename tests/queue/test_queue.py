@@ -163,6 +163,22 @@ async def test_sampled_waits_count_nearly_every_key():
     assert 1000 - 64 < sum(waits.counts) <= 1000
 
 
+@virtual_time
+async def test_the_waits_of_bursts_are_recorded_as_they_were(monkeypatch):
+    monkeypatch.setattr("controllerkit.queue._queue.monotonic", asyncio.get_running_loop().time)
+    queue = WorkersQueue()
+    waits = queue.time_waits()
+    for _ in range(2):
+        for number in range(20):
+            queue.add(number)
+        while len(queue):
+            key = await queue.get()
+            await asyncio.sleep(0.25)
+            queue.done(key)
+    assert sum(waits.counts) == 40
+    assert waits.total / 40 == pytest.approx(0.25 * 19 / 2)
+
+
 @pytest.mark.parametrize("seed", range(20))
 @virtual_time
 async def test_waits_count_every_add_whatever_its_priority(seed):
@@ -178,8 +194,6 @@ async def test_waits_count_every_add_whatever_its_priority(seed):
         if chance.random() < 0.3:
             queue.add(key)
         queue.done(key)
-    await take_all(queue)
-    queue.add("last")  # An idle queue times every key, for itself and those not counted yet.
     await take_all(queue)
     assert sum(waits.counts) == queue.adds - 1
 
