@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
 from controllerkit.apply._fields import ABSENT, FieldSet, Json, copied, identity, is_item, step_of
-from controllerkit.objects import Shape, layout_of, shape_of
+from controllerkit.objects import NAMING_KEYS, Shape, layout_of, shape_of
 
 _shape = functools.lru_cache(maxsize=256)(shape_of)
 _STEP = re.compile(
@@ -19,7 +19,6 @@ _STEP = re.compile(
     | \[(?P<key>\w+)=(?P<value>[^\]]+)\] | \[(?P<index>\*|\d+)\]""",
     re.VERBOSE,
 )
-_IDENTIFYING = ("name", "key", "type")
 _FIXED = {"apiVersion", "kind", "metadata.name", "metadata.namespace", "metadata.ownerReferences"}
 
 
@@ -163,7 +162,7 @@ def _counterpart(item: Any, at: int, chosen: Items, live: list[Any], owned: Fiel
     if not isinstance(item, dict):
         return None
     keyed = [step for step in owned or () if step[0] == "k"]
-    names = list(identity(keyed[0])) if keyed else [chosen.key, *_IDENTIFYING]
+    names = list(identity(keyed[0])) if keyed else [chosen.key, *NAMING_KEYS]
     if (name := next((name for name in names if name in item), None)) is None:
         return live[at] if at < len(live) else None
     return next(

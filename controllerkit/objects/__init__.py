@@ -22,7 +22,6 @@ from controllerkit.objects._decode import decoder, from_dict, metadata_of
 from controllerkit.objects._diff import (
     FieldPath,
     changed_paths,
-    item_key,
     json_patch,
     json_pointer,
     merge_patch,
@@ -37,6 +36,7 @@ from controllerkit.objects._keys import GVK, Key, as_key
 from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
 from controllerkit.objects._labels import Selector
 from controllerkit.objects._lineage import classes_of
+from controllerkit.objects._list_keys import MERGE_KEYS, NAMING_KEYS, item_key
 from controllerkit.objects._manifests import load_yaml, origins_of, read_objects
 from controllerkit.objects._meta import (
     LabelSelector,
@@ -62,6 +62,8 @@ __all__ = [
     "CONTAINER_RESOURCES",
     "CONVERSION_PATH",
     "GVK",
+    "MERGE_KEYS",
+    "NAMING_KEYS",
     "SELECTABLE",
     "Column",
     "Condition",

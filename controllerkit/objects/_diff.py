@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
+from controllerkit.objects._list_keys import item_key
+
 FieldPath = tuple[str, ...]
 Object = dict[str, Any]
 
 _ABSENT: Any = object()
 _DEEPEST = 32
 _BOOKKEEPING = {("metadata", "resourceVersion"), ("metadata", "generation")}
-_MERGE_KEYS = ("uid", "mountPath", "containerPort", "port", "name", "type", "key", "ip")
-_NAMING_KEYS = ("name", "uid", "key", "type")
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -141,20 +141,6 @@ def within_body(old: Any, new: Any, sent: Any, merges_lists: bool) -> bool:
         added = (after.keys() - before.keys()) & ours.keys()  # With the server's defaults.
         return within_body(before | {name: after[name] for name in added}, after, ours, True)
     return True
-
-
-def item_key(item: Any, *, across_edits: bool = False) -> str:
-    """A list item's merge key and its value, or "". Without the schema this is a guess.
-
-    By default it is the field that the server usually merges by. A program may edit that field and
-    still mean the same item, as when it changes a `mountPath`. So `across_edits` uses only fields
-    that name an item, and `type` only for a condition.
-    """
-    if isinstance(item, dict):
-        for name in _NAMING_KEYS if across_edits else _MERGE_KEYS:
-            if name in item and not (across_edits and name == "type" and "status" not in item):
-                return f"{name}={item[name]!r}"
-    return ""
 
 
 def same_json(one: Any, other: Any) -> bool:

@@ -13,9 +13,10 @@ import msgspec
 from controllerkit._text import printable
 from controllerkit.errors import PermanentError
 from controllerkit.objects._decode import decoder
-from controllerkit.objects._diff import item_key, same_json
+from controllerkit.objects._diff import same_json
 from controllerkit.objects._encode import to_dict, to_json
 from controllerkit.objects._kinds import Kind
+from controllerkit.objects._list_keys import item_key
 from controllerkit.objects._struct import INLINE
 
 _TYPE = ("apiVersion", "kind")

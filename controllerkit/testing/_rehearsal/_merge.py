@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from controllerkit.apply import step_of
+from controllerkit.objects import MERGE_KEYS
 
 Json = dict[str, Any]
 
 # Without a schema, a list is merged by the first of these that tells all its items apart.
-_LIST_KEYS = ("uid", "name", "type")
 _UNOWNED_METADATA = ("name", "namespace", "uid", "resourceVersion", "managedFields")
 
 
@@ -88,7 +88,7 @@ def _steps(items: list[Any], name: str) -> list[str]:
     """The name of each item, or none if the list is replaced as a whole."""
     if name == "finalizers":
         return [f"v:{msgspec.json.encode(item).decode()}" for item in dict.fromkeys(items)]
-    for key in _LIST_KEYS:
+    for key in MERGE_KEYS:
         values = [item.get(key) if isinstance(item, dict) else None for item in items]
         if all(isinstance(each, str) for each in values) and len(set(values)) == len(values):
             return [f"k:{msgspec.json.encode({key: each}).decode()}" for each in values]
