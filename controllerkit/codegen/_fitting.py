@@ -7,13 +7,12 @@ has more fields or requires fewer, the result is a subclass that holds just the 
 
 import re
 from collections import defaultdict
+from datetime import datetime
 from typing import Any, NamedTuple
-
-import msgspec.inspect as types
 
 from controllerkit.codegen._source import Json, Node, Source, checked
 from controllerkit.kinds.core import v1 as core
-from controllerkit.objects import Condition, ObjectMeta
+from controllerkit.objects import Condition, ObjectMeta, Quantity, Shape, layout_of, shape_of
 
 # The key under which a fitted schema holds its built-in class. The schema's `properties` are then
 # only those that differ from that class.
@@ -26,7 +25,7 @@ _MIN_SHARE_IF_NESTED = 0.4
 _MIN_MATCHES_IF_EXACT = 3
 _MIN_MATCHES = 8
 
-_SCALARS = {types.StrType: "string", types.IntType: "integer", types.BoolType: "boolean"}
+_SCALARS = {str: "string", int: "integer", bool: "boolean"}
 
 
 class _Misfit(Exception):
@@ -44,28 +43,24 @@ class BuiltIns:
 
     def __init__(self, source: Source) -> None:
         self._definitions = source.definitions
-        self._structs: dict[type, types.StructType] = {}
+        self._fields: dict[type, set[str]] = {}
         self._property_names: dict[type, set[str]] = defaultdict(set)
-        self._collect(types.type_info(core.PodTemplateSpec), "template")
-        self._collect(types.type_info(Condition), "conditions")
+        self._collect(shape_of(core.PodTemplateSpec), "template")
+        self._collect(shape_of(Condition), "conditions")
         # This class has the fields of `ResourceRequirements`. Outside a PersistentVolumeClaim,
         # `limits` and `requests` are a container's.
-        del self._structs[core.VolumeResourceRequirements]
-        self._fields = {
-            cls: {field.encode_name for field in struct.fields}
-            for cls, struct in self._structs.items()
-        }
+        del self._fields[core.VolumeResourceRequirements]
 
-    def _collect(self, expected: types.Type, wire: str) -> None:
-        for member in _members(expected):
-            if isinstance(member, types.ListType):
-                self._collect(member.item_type, wire)
-            elif isinstance(member, types.StructType) and not _is(member, ObjectMeta):
-                self._property_names[member.cls].add(wire)
-                if member.cls not in self._structs:
-                    self._structs[member.cls] = member
-                    for field in member.fields:
-                        self._collect(field.type, field.encode_name)
+    def _collect(self, expected: Shape, wire: str) -> None:
+        if expected.form == "list":
+            self._collect(expected.parts[0], wire)
+        elif expected.form == "object" and (cls := expected.cls) is not ObjectMeta:
+            self._property_names[cls].add(wire)
+            if cls not in self._fields:
+                members = layout_of(cls).members
+                self._fields[cls] = set(members)
+                for name, member in members.items():
+                    self._collect(member.shape, name)
 
     def fitted(self, schema: Json, wire: str, path: str) -> Json | None:
         """The schema of the property `wire` in terms of a built-in class, if one clearly fits."""
@@ -76,7 +71,7 @@ class BuiltIns:
             if common < _MIN_SHARE * len(fields) or len(names - fields) > common / 2 or not common:
                 continue
             try:
-                fit = self._fit(schema, self._structs[cls], path)
+                fit = self._fit(schema, shape_of(cls), path)
             except _Misfit:
                 continue
             # The property's name counts as a hint, except for a small schema with extra fields: a
@@ -100,31 +95,30 @@ class BuiltIns:
             return checked(self._definitions[node.target], Node, path)
         return node
 
-    def _fit(self, schema: Any, expected: types.Type, path: str) -> _Fit:
+    def _fit(self, schema: Any, expected: Shape, path: str) -> _Fit:
         node = self._resolved(schema, path)
-        wanted, *others = _members(expected)
-        if others:
+        if expected.form == "union":
             fits = node.is_int_or_string or node.type in ("integer", "string")
-        elif isinstance(wanted, types.StructType):
-            return self._fit_struct(schema, node, wanted, path)
-        elif isinstance(wanted, types.ListType) and node.type == "array":
-            return self._fit_elements(schema, "items", wanted.item_type, path)
-        elif isinstance(wanted, types.DictType) and node.type == "object":
-            if not isinstance(wanted.value_type, types.AnyType):
-                return self._fit_elements(schema, "additionalProperties", wanted.value_type, path)
+        elif expected.form == "object":
+            return self._fit_struct(schema, node, expected.cls, path)
+        elif expected.form == "list" and node.type == "array":
+            return self._fit_elements(schema, "items", expected.parts[0], path)
+        elif expected.form == "map" and node.type == "object":
+            if (values := expected.parts[1]).form != "any":
+                return self._fit_elements(schema, "additionalProperties", values, path)
             fits = True
-        elif isinstance(wanted, types.CustomType):
+        elif expected.cls is Quantity:
             target = checked(schema, Node, path).target or ""
             fits = node.is_quantity or target.endswith(".api.resource.Quantity")
-        elif isinstance(wanted, types.DateTimeType):
+        elif expected.cls is datetime:
             fits = (node.type, node.format) == ("string", "date-time")
         else:
-            fits = node.type == _SCALARS.get(type(wanted), "none") and not node.is_int_or_string
+            fits = node.type == _SCALARS.get(expected.cls, "none") and not node.is_int_or_string
         if not fits:
             raise _Misfit
         return _Fit(schema, differs=False, matches=0)
 
-    def _fit_elements(self, schema: Json, keyword: str, expected: types.Type, path: str) -> _Fit:
+    def _fit_elements(self, schema: Json, keyword: str, expected: Shape, path: str) -> _Fit:
         element = schema.get(keyword)
         is_open = checked(schema, Node, path).preserve_unknown_fields
         if not isinstance(element, dict) or element.get("nullable") or is_open:
@@ -132,15 +126,15 @@ class BuiltIns:
         fit = self._fit(element, expected, f"{path}[]")
         return fit._replace(schema={**schema, keyword: fit.schema})
 
-    def _fit_struct(self, schema: Json, node: Node, struct: types.StructType, path: str) -> _Fit:
+    def _fit_struct(self, schema: Json, node: Node, cls: type, path: str) -> _Fit:
         if node.type != "object" or node.preserve_unknown_fields or node.embedded_resource:
             raise _Misfit
         properties = node.properties or {}
-        fields = {field.encode_name: field for field in struct.fields}
+        fields = layout_of(cls).members
         added = {wire: each for wire, each in properties.items() if wire not in fields}
         common = len(properties) - len(added)
         # CRDs list few of a template's metadata fields, or none.
-        too_few = common < _MIN_SHARE_IF_NESTED * len(fields) and not _is(struct, ObjectMeta)
+        too_few = common < _MIN_SHARE_IF_NESTED * len(fields) and cls is not ObjectMeta
         if (
             too_few
             or len(added) > common
@@ -151,12 +145,12 @@ class BuiltIns:
 
         changed, matches = {}, common
         for wire, field in fields.items():
-            always_written = field.required or (field.default == "" and _is(struct, Condition))
+            always_written = field.required or (field.default == "" and cls is Condition)
             if wire not in properties:
                 if always_written:
                     raise _Misfit
                 continue
-            fit = self._fit(properties[wire], field.type, f"{path}.{wire}")
+            fit = self._fit(properties[wire], field.shape, f"{path}.{wire}")
             matches += fit.matches
             member = self._resolved(properties[wire], path)
             may_lack = member.nullable or wire not in (node.required or ())
@@ -165,16 +159,12 @@ class BuiltIns:
                 changed[wire] = fit.schema
         fitted = {
             **{key: each for key, each in schema.items() if key not in ("$ref", "allOf")},
-            BASE: struct.cls,
+            BASE: cls,
             "type": "object",
             "properties": changed | added,
             "required": [wire for wire in node.required or () if wire in added],
         }
         return _Fit(fitted, bool(changed or added), matches)
-
-
-def _is(struct: types.StructType, cls: type) -> bool:
-    return struct.cls is cls
 
 
 def _mentions(cls: type, wire: str, schema: Json) -> tuple[bool, bool]:
@@ -184,9 +174,3 @@ def _mentions(cls: type, wire: str, schema: Json) -> tuple[bool, bool]:
     """
     subject = re.findall(r"ConfigMap|[A-Z][a-z]*", cls.__name__)[0].lower()
     return subject in wire.lower(), subject in str(schema.get("properties")).lower()
-
-
-def _members(expected: types.Type) -> list[types.Type]:
-    """What a value of this type can be, other than `None`."""
-    members = expected.types if isinstance(expected, types.UnionType) else (expected,)
-    return [each for each in members if not isinstance(each, types.NoneType)]

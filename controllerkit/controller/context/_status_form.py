@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-import msgspec.inspect as types
 
 from controllerkit.controller.context._guarded import Stored
 from controllerkit.errors import Conflict, DecodeError, PermanentError
@@ -12,10 +11,13 @@ from controllerkit.objects import (
     FieldPath,
     Key,
     Resource,
+    Shape,
     decoder,
     keep_unknown,
     kind_of,
+    layout_of,
     merge_patch,
+    shape_of,
     status_class,
     to_dict,
 )
@@ -58,7 +60,7 @@ class StatusForm:
         except DecodeError:
             if fields:
                 raise
-        return _empty(types.type_info(self._cls))
+        return _empty(shape_of(self._cls))
 
     def patch(self, stored: Stored, before: Stored, after: Stored) -> Stored:
         """The merge patch that makes in the object `stored` the edits from `before` to `after`.
@@ -167,22 +169,15 @@ def _unstamped(value: Any, generation: int) -> Any:
     return copy
 
 
-_EMPTY: dict[type, Any] = {
-    types.ListType: list,
-    types.SetType: set,
-    types.VarTupleType: tuple,
-    types.DictType: dict,
-    types.StrType: str,
-    types.IntType: int,
-    types.FloatType: float,
-    types.BoolType: bool,
-}
-
-
-def _empty(shape: types.Type) -> Any:
+def _empty(shape: Shape) -> Any:
     """A first value for a required field, as Go has. It is `None` where there is no such value."""
-    if isinstance(shape, types.Metadata):
-        return _empty(shape.type)
-    if isinstance(shape, types.StructType):
-        return shape.cls(**{each.name: _empty(each.type) for each in shape.fields if each.required})
-    return _EMPTY.get(type(shape), lambda: None)()
+    if shape.nullable:
+        return None
+    if shape.form == "object" and isinstance(shape.cls, msgspec.StructMeta):
+        members = layout_of(shape.type).members.values()
+        return shape.cls(**{each.name: _empty(each.shape) for each in members if each.required})
+    if shape.form == "map":
+        return {}
+    if shape.form == "list":
+        return shape.cls() if shape.cls in (set, frozenset, tuple) else []
+    return shape.cls() if shape.cls in (str, int, float, bool) else None
