@@ -89,7 +89,7 @@ async def both_ways(client, factory, obj, *kinds, ahead=0, namespaces=()):
         reported = reporting(reports.append)(call)
 
         async def first_run_only(other):
-            ours = current_run.get().schedule.name == controller.name
+            ours = current_run.get().keys.name == controller.name
             return await reported(key) if ours and other == key and len(reports) == 1 else None
 
         return first_run_only

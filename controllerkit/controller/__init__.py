@@ -33,7 +33,6 @@ from controllerkit.controller._runtime import Clock, Runtime
 from controllerkit.controller._workers import STUCK_SECONDS
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._sync import SyncContext, SyncManagerView
-from controllerkit.controller.dependencies._tracker import record_write
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
 
@@ -82,7 +81,6 @@ __all__ = [
     "is_paced",
     "labels_changed",
     "policy_rule",
-    "record_write",
     "release_finalizers",
     "reporting",
     "takes_context",

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from controllerkit.controller._finalizer import Finalizer, holds, is_in_place
 from controllerkit.controller._installation import Installation
-from controllerkit.controller._run import ObjectChange
 from controllerkit.controller._unselected import UnselectedObjects
 from controllerkit.controller._vanished import VanishedObjects
 from controllerkit.controller.context._view import ClusterView
@@ -31,14 +30,11 @@ class FinalizedObjects:
             view.cluster.caches,
         )
         self.unselected = UnselectedObjects(view, kind, own, finalizer, self.installation)
-        self.vanished = VanishedObjects(self._is_ours, self._wake)
-        self._schedule = view.schedule
+        self.vanished = VanishedObjects(view.keys, own.name, self._is_ours)
+        self._keys = view.keys
         self._own = own
         self._finalizer = finalizer
         self._is_working = is_working
-        # Objects that we have claimed since they were last selected, where the cache may not show
-        # it. Two installations that both select one thus do not take it from each other for ever.
-        self._claimed: dict[Key, str] = {}
 
     def follow(self) -> Iterator[Callable[[], None]]:
         """Start to follow the caches. Yields the functions that end the subscriptions."""
@@ -54,30 +50,32 @@ class FinalizedObjects:
         if not is_in_place(self._finalizer, entry):
             return False
         return self.installation.has_claimed(entry) or (
-            self._claimed.get(entry.key) == entry.uid and self._may_hide_claim(entry)
+            self._keys.peek(entry.key).claimed == entry.uid and self._may_hide_claim(entry)
         )
 
     def note_claim(self, before: Entry) -> None:
+        """Two installations that select one object must not take it from each other for ever."""
         if self._may_hide_claim(before) and self._own.get(before.key) is not None:
-            self._claimed[before.key] = before.uid
+            self._keys.state(before.key).claimed = before.uid
 
     def _may_hide_claim(self, entry: Entry) -> bool:
         return self._own.spec.transform is not None or not self.installation.may_own(entry)
 
     def _changed(self, old: Entry | None, new: Entry | None) -> None:
         if new is None and old is not None:
-            self._claimed.pop(old.key, None)
+            self._drop_claim(old.key)
 
     def _left(self, departure: Departure) -> None:
         for entry in departure.entries:
-            self._claimed.pop(entry.key, None)
+            self._drop_claim(entry.key)
         self.unselected.left(departure)
 
     def _is_ours(self, last: Entry) -> bool:
         """A standby must not save it for later: by then the leader has cleaned up."""
-        accepts = self._schedule.accepts
+        accepts = self._keys.accepts
         is_here = self._is_working() and (accepts is None or accepts(last.key))
         return is_here and holds(self._finalizer, last, False)
 
-    def _wake(self, key: Key) -> None:
-        self._schedule.add(key, ObjectChange("delete", self._own.name, key))
+    def _drop_claim(self, key: Key) -> None:
+        self._keys.state(key).claimed = None
+        self._keys.tidy(key)

@@ -60,7 +60,7 @@ class Finalizing:
                 finalized.note_claim(entry)
                 return await self._reconcile(key)
             return None  # The object is being deleted. The watch will report that and wake the key.
-        run = view.tracker.begin(key)
+        run = view.keys.running[key]
         run.cleaning = True
         if holds(finalizer, entry, selected) and not (selected and own.whole):
             data = await client.raw.get(resource, key)
@@ -72,28 +72,28 @@ class Finalizing:
             latest = own.get(key)
             entry = latest if latest and latest.uid == entry.uid else entry
             await set_finalizer(client, resource, finalizer, entry, None)
-            view.tracker.tasks.forget(key)
+            view.keys.drop_tasks(key)
         return result
 
     async def _clean_up(self, run: Run, entry: Entry) -> tuple[Any, bool]:
         """Call `cleanup`. Return its result, and whether it has nothing left to do."""
-        tasks, view = self._view.tracker.tasks.begin_cleanup(run), RunView(self._view, run)
+        tasks, view = self._view.tasks.begin_cleanup(run), RunView(self._view, run)
         view.note_read((entry,))
         result = await self._cleanup(self._sources.decode(entry), Context(view))
         return result, result is None and not tasks.unfinished
 
     async def _clean_up_after(self, last: Entry, vanished: VanishedObjects) -> Any:
         """A new object of the same name waits for this, as it would have for the finalizer."""
-        run = self._view.tracker.begin(last.key)
+        run = self._view.keys.running[last.key]
         run.cleaning = True
         try:
             result, is_done = await self._clean_up(run, last)
         except OwnerGone as error:
             event = "the cleanup of an object that vanished cannot make children for it"
-            self._view.schedule.log.error(event, key=str(last.key), error=str(error))
+            self._view.keys.log.error(event, key=str(last.key), error=str(error))
             result, is_done = None, True
         if is_done:
-            self._view.tracker.tasks.forget(last.key)
+            self._view.keys.drop_tasks(last.key)
             vanished.done(last.key)
         return result
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
-from controllerkit.objects import GVK, Kind
+from controllerkit.objects import GVK, Key, Kind
 from controllerkit.watch import State
 
 
@@ -17,6 +17,17 @@ class Phase(Enum):
     NEW = auto()
     WORKING = auto()
     HALTED = auto()
+
+
+class Work(NamedTuple):
+    """What decides which replica does a piece of work, and may write for it.
+
+    All work in one cluster of the fleet has one `shard_key`. On the hub, each key is its own.
+    """
+
+    needs_lease: bool = True
+    shardable: bool = False
+    shard_key: Key | None = None
 
 
 @dataclass(frozen=True)

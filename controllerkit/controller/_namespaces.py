@@ -7,16 +7,13 @@ for the controller's finalizer.
 
 from collections.abc import Callable, Collection, Iterable
 
-from controllerkit._bounded import BoundedDict
 from controllerkit.controller._host import Status
-from controllerkit.controller._outcomes import Outcomes
+from controllerkit.controller._keys import LastRun
 from controllerkit.controller._run import ObjectChange
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key
 from controllerkit.queue import Pending
 from controllerkit.watch import Cache, Departure
-
-_REMEMBERED_DELETES = 10_000
 
 
 class NamespaceGate:
@@ -25,34 +22,28 @@ class NamespaceGate:
     def __init__(
         self,
         view: ClusterView,
-        outcomes: Outcomes,
         own: Cache,
         declared: Collection[Cache],
         awaits_cleanup: Callable[[Key], object],
     ) -> None:
         self._view = view
-        self._schedule = view.schedule
-        self._outcomes = outcomes
+        self._keys = view.keys
         self._own = own
         self._pool = view.cluster.caches
         self._declared = declared
         self._awaits_cleanup = awaits_cleanup
         self._troubled: list[Cache] = []
         self._parked: dict[str, dict[Key, None]] = {}
-        # Keys outside the scope whose objects were really deleted. Each is owed one last run, and
-        # the value says whether that run has begun.
-        self._deleted: BoundedDict[Key, bool] = BoundedDict(_REMEMBERED_DELETES)
-        view.deleted = self._deleted
 
     def update(self) -> None:
         """Call this whenever the state of a cache may have changed."""
         self._troubled = [cache for cache in self._declared if cache.troubled]
         # While all caches work and the scope is fixed, the workers skip this check of each key.
         may_withhold = self._troubled or self._pool.is_dynamic(self._own)
-        self._schedule.withholds = self.withholds if may_withhold else None
+        self._keys.withholds = self.withholds if may_withhold else None
         for namespace in [each for each in self._parked if not self.pause_in(each)]:
             for key in self._parked.pop(namespace):
-                self._schedule.queue.add(key)
+                self._keys.queue.add(key)
 
     def pause_in(self, namespace: str) -> Status | None:
         """Why this namespace is paused, if it is."""
@@ -68,12 +59,13 @@ class NamespaceGate:
         """Whether the key must not run now. A worker asks this right before it would run it."""
         if not self._pool.has_left(self._own, key.namespace):
             return any(cache.paused_in(key.namespace) for cache in self._troubled)
+        state = self._keys.peek(key)
         if self._awaits_cleanup(key):
-            self._deleted.pop(key, None)
-            return False
-        if key not in self._deleted or (self._deleted[key] and key not in self._outcomes.failures):
+            self._note_last_run(key, None)
+        elif state.last_run is LastRun.OWED or (state.last_run and state.failure is not None):
+            self._note_last_run(key, LastRun.BEGUN)
+        else:
             return True
-        self._deleted[key] = True
         return False
 
     def has_left(self, key: Key) -> bool:
@@ -83,8 +75,7 @@ class NamespaceGate:
     def set_aside(self, key: Key) -> None:
         """Park a key that `withholds` has refused, or forget it if it is outside the scope."""
         if self._pool.has_left(self._own, key.namespace):
-            self._deleted.pop(key, None)
-            self._outcomes.forget(key)
+            self._keys.forget(key)
         else:
             self._parked.setdefault(key.namespace, {})[key] = None
 
@@ -97,31 +88,36 @@ class NamespaceGate:
 
     def left(self, departure: Departure) -> None:
         """Drop the keys that have left the scope, but not the last run of a deleted one."""
-        schedule, own = self._schedule, self._own
+        keys, own = self._keys, self._own
         existed = {entry.key for entry in departure.entries}
         for key in existed:
-            self._deleted.pop(key, None)
+            self._note_last_run(key, None)
 
         def is_absent(key: Key) -> bool:
             return key not in existed and own.excludes(key.namespace)
 
-        for run in schedule.runs():
+        for run in keys.runs():
             if is_absent(run.key) and departure.is_complete(run.key.namespace):
                 changes = run.activity.changes if run.activity else ()
-                self._deleted[run.key] = not any(each.cache is own for each in changes)
+                is_news = any(each.cache is own for each in changes)
+                self._note_last_run(run.key, LastRun.OWED if is_news else LastRun.BEGUN)
         parked = [key for keys in self._parked.values() for key in keys]
-        for key in filter(is_absent, [*parked, *(p.key for p in schedule.queue.all_pending())]):
-            cause = schedule.causes.get(key)
-            is_owed = isinstance(cause, ObjectChange) or key in self._outcomes.failures
+        for key in filter(is_absent, [*parked, *(p.key for p in keys.queue.all_pending())]):
+            cause = keys.cause(key)
+            is_owed = isinstance(cause, ObjectChange) or key in keys.failing
             if cause == ObjectChange("delete", own.name, key) or (
                 is_owed and departure.is_complete(key.namespace)
             ):
-                self._deleted[key] = False
+                self._note_last_run(key, LastRun.OWED)
         for key in existed:
             if key.namespace in departure.gone:
-                self._deleted[key] = False
-                schedule.add(key, ObjectChange("delete", own.name, key))
-            elif key in schedule.running or schedule.queue.pending(key):
-                schedule.queue.add(key, True)  # It is dropped when its turn comes.
+                self._note_last_run(key, LastRun.OWED)
+                keys.add(key, ObjectChange("delete", own.name, key))
+            elif key in keys.running or keys.queue.pending(key):
+                keys.queue.add(key, True)  # It is dropped when its turn comes.
             else:
-                self._outcomes.forget(key)
+                self._keys.forget(key)
+
+    def _note_last_run(self, key: Key, last_run: LastRun | None) -> None:
+        self._keys.state(key).last_run = last_run
+        self._keys.tidy(key)

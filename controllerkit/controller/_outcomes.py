@@ -1,225 +1,181 @@
 """What follows a run: nothing, a wait, a requeue, a retry, giving up, or a run for new changes.
 
-This is the only place that decides it.
+`Outcomes.conclude` is the only place that decides it.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import filterfalse
 from typing import Any
 
-from controllerkit._bounded import BoundedDict
+from controllerkit._backoff import Backoff
 from controllerkit._log import Logger
 from controllerkit._tasks import call
 from controllerkit._text import describe
+from controllerkit.controller._keys import KeyTable
 from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import (
+    ObjectChange,
     Requeue,
     Run,
-    Schedule,
     Trigger,
     log_failed_attempt,
     not_ready,
 )
 from controllerkit.controller._showing import Showing
+from controllerkit.controller.dependencies._activity import Activity
 from controllerkit.controller.dependencies._own_writes import paths_of
-from controllerkit.controller.dependencies._tracker import Tracker
 from controllerkit.errors import Conflict, NotReady, PermanentError
 from controllerkit.queue import ExponentialBackoff
 
 SELF_WAKES = 32
 UNWATCHED_SECONDS = 60.0
-REMEMBERED_ABSENT = 1000
-_SLOWEST_SELF_WAKE = 60.0
-_REMEMBERED_FAILURES = 20_000
+_SELF_WAKE_PAUSES = Backoff(1, 60)
 _FAILURES_WITH_TRACEBACKS = 32
 
 
 class Outcomes:
-    """`results` counts the runs that were no plain success. `failures` has each key's last error.
-
-    `waiting` has the keys whose last run raised `NotReady`. A controller sets `exists` and
-    `on_failure`, which need its cache.
-    """
+    """`results` counts the runs that were no plain success. A plain reconciler has no `showing`."""
 
     def __init__(
-        self,
-        reconciler: Reconciler[Any],
-        schedule: Schedule,
-        tracker: Tracker,
-        showing: Showing | None,
+        self, reconciler: Reconciler[Any], keys: KeyTable, showing: Showing | None
     ) -> None:
         self.results: Counter[str] = Counter()
-        self.failures: BoundedDict[Hashable, BaseException] = BoundedDict(_REMEMBERED_FAILURES)
-        self.waiting: BoundedDict[Hashable, NotReady] = BoundedDict(_REMEMBERED_FAILURES)
-        self.exists: Callable[[Any], object] | None = None
-        self.on_failure: Callable[[Run, BaseException], None] = lambda run, error: None
         self._reconciler = reconciler
-        self._schedule = schedule
-        self._queue = schedule.queue
-        self._tracker = tracker
+        self._keys = keys
+        self._queue = keys.queue
         self._showing = showing
-        # A key whose object does not exist keeps its subscriptions. So that they cannot pile up,
-        # only the most recent such keys are kept.
-        self._absent: BoundedDict[Hashable, None] = BoundedDict(REMEMBERED_ABSENT, self._expire)
 
-    async def returned(self, run: Run, result: object) -> None:
+    async def conclude(self, run: Run, result: object, error: BaseException | None) -> None:
+        """Record how the run has ended, and queue its key for whatever calls for another."""
+        keys, key = self._keys, run.key
         if result is not None and not isinstance(result, Requeue):
             wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
-            await self.raised(run, PermanentError(wrong))
-            return
-        self._clear(run.key)
-        after = None if result is None else self._schedule.delay_of(result)
-        if self._schedule.tracked:
-            self._tracker.commit(run)
-            self._follow_success(run, after)
-        if after is not None:
-            self.results["requeue_after" if after else "requeue"] += 1
-            self._queue.add_after(run.key, after)
-
-    async def raised(self, run: Run, error: BaseException) -> None:
-        key, limit = run.key, self._reconciler.max_retries
-        run.failed = True
-        if run.cancelled:
+            result, error = None, PermanentError(wrong)
+        run.failed = error is not None
+        after, retry = None, False
+        if error is None:
+            after = None if result is None else run.delay_of(result)
+            self._note_success(run, after)
+        elif run.cancelled:
             self.results["cancelled"] += 1
             self._queue.add(key)
             return
-        if isinstance(error, asyncio.CancelledError) and run.task.cancelling():
+        elif isinstance(error, asyncio.CancelledError) and run.task.cancelling():
             self._queue.add(key)
             raise error  # The worker itself was cancelled, as when the event loop closes.
-        if (wait := not_ready(error, cleaning=run.cleaning)) is not None:
-            self._wait(run, wait)
-            return
-        self.waiting.pop(key, None)
-        retries = self._queue.retries(key)
-        give_up = isinstance(error, PermanentError) or (limit is not None and retries >= limit)
-        self.results["error"] += 1
-        self._report(run, error, give_up)
-        await self.show_failure(run, error)
-        if give_up:
-            self.results["terminal"] += 1
-            self._queue.forget(key)
-            await self._tell_given_up(key, error)
-        if self._schedule.tracked:
-            self._follow_failure(run)
-        self.on_failure(run, error)
-        if not give_up:
-            self._retry(key, retries)
+        elif (wait := not_ready(error, cleaning=run.cleaning)) is not None:
+            after, error = wait.after, None
+            self._note_wait(run, wait)
+        else:
+            retry = await self._note_failure(run, error)
+
+        # Of all the reasons to run the key again, the earliest wins.
+        self._follow_changes(run, failed=error is not None, requeued=after == 0)
+        if retry:
+            self._retry(key)
+        if after is not None:
+            keys.add_after(key, after, Trigger.REQUEUE)
+        if run.activity is not None and run.activity.read_unwatched:
+            keys.add_after(key, UNWATCHED_SECONDS, Trigger.UNWATCHED)
+        keys.rest(key)
 
     async def show_failure(self, run: Run, error: BaseException) -> None:
         if self._showing is not None:
             await self._showing.failure(run, error)
 
-    def forget(self, key: Hashable) -> None:
-        """Drop all that is known of a key that will not run here."""
-        self._clear(key)
-        self._tracker.forget(key)
+    def _note_success(self, run: Run, after: float | None) -> None:
+        self._queue.forget(run.key)
+        self._keys.note_ending(run.key)
+        self._keys.commit(run)
+        if after is not None:
+            self.results["requeue_after" if after else "requeue"] += 1
 
-    def _clear(self, key: Hashable) -> None:
-        self._queue.forget(key)
-        self.failures.pop(key, None)
-        self.waiting.pop(key, None)
-
-    def _wait(self, run: Run, wait: NotReady) -> None:
+    def _note_wait(self, run: Run, wait: NotReady) -> None:
         """The run did not get to its end, so the key keeps what its earlier runs read as well."""
-        before = self.waiting.get(run.key)
+        before = self._keys.peek(run.key).wait
         if before is None or before.reason != wait.reason:
             Logger(**run.log_fields()).info("not ready; waiting", reason=str(wait))
             if self._showing is not None:
                 self._showing.new_wait(run, wait)
-        self._clear(run.key)
-        self.waiting[run.key] = NotReady(wait.reason, wait.message, wait.after)  # No traceback.
+        self._queue.forget(run.key)
+        without_traceback = NotReady(wait.reason, wait.message, wait.after)
+        self._keys.note_ending(run.key, wait=without_traceback)
         self.results["waiting"] += 1
-        if self._schedule.tracked:
-            self._follow_success(run, wait.after)
-        if wait.after is not None:
-            self._queue.add_after(run.key, wait.after)
 
-    def _note_if_absent(self, key: Hashable) -> bool:
-        if self.exists is None or self.exists(key):
-            return self.exists is None
-        if self._tracker.knows(key) or key in self.failures or key in self.waiting:
-            self._absent[key] = None
-        return True
-
-    def _expire(self, key: Hashable) -> None:
-        """Forget the oldest absent key, unless it has work left. Its next run notes it again."""
-        idle = key not in self._schedule.running and self._queue.pending(key) is None
-        idle = idle and not self._tracker.tasks.is_alive(key)
-        if idle and self.exists is not None and not self.exists(key):
-            self.forget(key)
-
-    def _follow_success(self, run: Run, after: float | None) -> None:
-        """Queue the key again for changes during its run. Slow it if they are all its own."""
-        key, activity, causes = run.key, run.record(), self._schedule.causes
-        wakes = self._tracker.self_wakes.pop(key, 0) + 1
-        absent = self._note_if_absent(key)
-        if after is not None or activity.read_unwatched:
-            if self._queue.pending(key) is None:
-                causes[key] = Trigger.UNWATCHED if after is None else Trigger.REQUEUE
-        elif absent and self._queue.pending(key) is None:
-            causes.pop(key, None)
-        if activity.read_unwatched:
-            self._queue.add_after(key, UNWATCHED_SECONDS)
-        if not (changes := activity.changes):
-            return
-        # To prove that a change was the run's own write, objects must be decoded. So a cheap guess
-        # is used until the key has woken itself so often that it is about to be slowed.
-        is_own = activity.writes.caused if wakes > SELF_WAKES else activity.writes.candidates
-        foreign = next(filterfalse(is_own, changes), None)
-        if foreign is not None or after == 0:
-            self._tracker.wake_now(key, *(foreign or changes[-1]))
-            return
-        self._tracker.self_wakes[key] = wakes
-        if wakes <= SELF_WAKES:
-            self._tracker.wake_now(key, *changes[-1])
-            return
-        if wakes == SELF_WAKES + 1:
-            fields = sorted({".".join(path) for change in changes for path in paths_of(change)})
-            log = self._schedule.log
-            log.warning("key keeps waking itself; slowing it", key=str(key), fields=fields)
-        causes[key] = Trigger.OWN_WRITE
-        self._queue.add_after(key, min(2.0 ** min(wakes - SELF_WAKES - 1, 10), _SLOWEST_SELF_WAKE))
-
-    def _follow_failure(self, run: Run) -> None:
-        """Somebody else's change cuts the backoff short. The run's own writes do not."""
-        key, activity = run.key, run.record()
-        self._tracker.self_wakes.pop(key, None)
-        self._note_if_absent(key)
-        if activity.read_unwatched:
-            self._queue.add_after(key, UNWATCHED_SECONDS)
-        foreign = next(filterfalse(activity.writes.caused, activity.changes), None)
-        if foreign is not None:
-            self._tracker.wake_now(key, *foreign)
-        elif self._queue.pending(key) is None or activity.read_unwatched:
-            self._schedule.causes[key] = Trigger.RETRY
-
-    def _retry(self, key: Hashable, retries: int) -> None:
-        try:
-            self._queue.add_rate_limited(key)
-        except (Exception, SystemExit) as error:
-            log = self._schedule.log
-            log.failure("the rate limiter failed; using the default", error, key=str(key))
-            self._queue.add_after(key, ExponentialBackoff().delay(key, retries))
-
-    def _report(self, run: Run, error: BaseException, give_up: bool) -> None:
-        before = self.failures.get(run.key)
-        self.failures[run.key] = error
+    async def _note_failure(self, run: Run, error: BaseException) -> bool:
+        """Tell all who must know of it, and return whether the key gets a retry."""
+        key, limit = run.key, self._reconciler.max_retries
+        is_spent = limit is not None and self._queue.retries(key) >= limit
+        give_up = is_spent or isinstance(error, PermanentError)
+        before = self._keys.peek(key).failure
+        self._keys.note_ending(key, failure=error)
+        self.results["error"] += 1
         event = "reconcile failed; giving up" if give_up else "reconcile failed; will retry"
         if isinstance(error, Conflict) and not give_up:
             Logger(**run.log_fields(), error=describe(error)).info(event)
         else:
             log_failed_attempt(run, event, error, before)
-        if len(self.failures) > _FAILURES_WITH_TRACEBACKS:
+        if len(self._keys.failing) > _FAILURES_WITH_TRACEBACKS:
             _drop_tracebacks(error)
+        await self.show_failure(run, error)
+        if give_up:
+            self.results["terminal"] += 1
+            self._queue.forget(key)
+            await self._tell_given_up(key, error)
+        return not give_up
+
+    def _follow_changes(self, run: Run, *, failed: bool, requeued: bool) -> None:
+        """Queue the key for the changes that reached it while it ran.
+
+        Its own writes do not cut a backoff short, and a key that keeps waking itself is slowed.
+        """
+        keys, key, activity = self._keys, run.key, run.activity
+        if wakes := keys.peek(key).self_wakes:
+            keys.state(key).self_wakes = 0
+        if activity is None or not (changes := activity.changes):
+            return
+        # To prove that a change was the run's own write, objects must be decoded. So a cheap guess
+        # is used unless the key would be held back.
+        writes = activity.writes
+        is_own = writes.caused if failed or wakes >= SELF_WAKES else writes.candidates
+        foreign = next(filterfalse(is_own, changes), None)
+        if foreign is not None or requeued:
+            keys.add(key, ObjectChange.of(foreign or changes[-1]))
+        elif not failed:
+            keys.state(key).self_wakes = wakes + 1
+            if wakes < SELF_WAKES:
+                keys.add(key, ObjectChange.of(changes[-1]))
+            else:
+                self._slow_down(key, activity, wakes - SELF_WAKES)
+
+    def _slow_down(self, key: Hashable, activity: Activity, times: int) -> None:
+        if not times:
+            fields = sorted({".".join(path) for c in activity.changes for path in paths_of(c)})
+            self._keys.log.warning(
+                "key keeps waking itself; slowing it", key=str(key), fields=fields
+            )
+        self._keys.add_after(key, _SELF_WAKE_PAUSES.delay(times), Trigger.OWN_WRITE)
+
+    def _retry(self, key: Hashable) -> None:
+        retries = self._queue.retries(key)
+        if self._queue.pending(key) is None:
+            self._keys.note_cause(key, Trigger.RETRY)
+        try:
+            self._queue.add_rate_limited(key)
+        except (Exception, SystemExit) as error:
+            self._keys.log.failure(
+                "the rate limiter failed; using the default", error, key=str(key)
+            )
+            self._queue.add_after(key, ExponentialBackoff().delay(key, retries))
 
     async def _tell_given_up(self, key: Hashable, error: BaseException) -> None:
         if self._reconciler.on_give_up is not None:
             try:
                 await call(self._reconciler.on_give_up, key, error)
             except (Exception, asyncio.CancelledError, SystemExit) as failure:
-                self._schedule.log.failure("on_give_up failed", failure, key=str(key))
+                self._keys.log.failure("on_give_up failed", failure, key=str(key))
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

@@ -67,13 +67,13 @@ def reporting(listener: Callable[[RunReport], None]) -> Wrapper:
         async def reported(key: Any) -> Any:
             run = current_run.get()
             assert run is not None
-            schedule, run.written = run.schedule, []
+            keys, run.written = run.keys, []
             report = RunReport(
-                controller=schedule.name,
-                cluster=schedule.cluster,
+                controller=keys.name,
+                cluster=keys.cluster,
                 key=key,
-                cause=schedule.cause(key),
-                attempt=schedule.queue.retries(key) + 1,
+                cause=keys.cause(key),
+                attempt=keys.queue.retries(key) + 1,
                 writes=run.written,
             )
             try:

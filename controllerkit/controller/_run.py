@@ -1,27 +1,29 @@
-"""The schedule of one reconciler, which all of its parts share, and one run of one key."""
+"""One run of one key: what caused it, what it records, and how it may end."""
 
 import asyncio
 import sys
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from controllerkit._log import Logger
 from controllerkit._text import describe
 from controllerkit.controller._pacing import paced_work
-from controllerkit.controller._runtime import Runtime, check_moment
-from controllerkit.controller.dependencies._activity import Activity
+from controllerkit.controller._runtime import check_moment
+from controllerkit.controller.dependencies._activity import Activity, NamedTasks
+from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.errors import ApiError, Error, NotReady
 from controllerkit.objects import Key
-from controllerkit.queue import Pending, RateLimiter, WorkersQueue
 from controllerkit.watch import Reply
+
+if TYPE_CHECKING:
+    from controllerkit.controller._keys import KeyTable
 
 KeyFilter = Callable[[Any], bool]
 
@@ -29,7 +31,6 @@ KeyFilter = Callable[[Any], bool]
 LEAVING = "Terminating"
 
 CANCEL_GRACE_SECONDS = 2.0
-_SECONDS_BETWEEN_YIELDS = 0.0003
 # How soon to run a key again whose write was refused because something is being deleted. It needs
 # a timer, since the key may watch nothing that shows when the namespace or the CRD is back.
 _DELETION_SECONDS = 30
@@ -143,105 +144,24 @@ class ObjectChange(msgspec.Struct, gc=False):
     kind: str
     key: Key
 
+    @classmethod
+    def of(cls, change: CacheChange) -> "ObjectChange":
+        cache, old, new = change
+        entry = new or old
+        assert entry is not None
+        return cls("update" if old and new else "add" if new else "delete", cache.name, entry.key)
+
     def __str__(self) -> str:
         return f"{self.verb} of {self.kind} {self.key}"
 
 
-class Schedule:
-    """Which keys wait, which run, and what woke each.
-
-    A schedule is `tracked` if its runs have a context or a cache. Only then are causes recorded.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        rate_limiter: RateLimiter | None,
-        runtime: Runtime,
-        *,
-        needs_lease: bool,
-        shardable: bool,
-        tracked: bool,
-        cluster: str | None = None,
-    ) -> None:
-        self.cluster = cluster  # The member of the fleet in which it runs, if not on the hub.
-        self.name = name
-        self.runtime = runtime
-        self.needs_lease = needs_lease
-        self.shardable = shardable
-        self.tracked = tracked
-        self.log = Logger(controller=name)
-        self.queue: WorkersQueue[Any] = WorkersQueue(rate_limiter)
-        self.running: dict[Hashable, Run] = {}  # Shared with a predecessor that is still draining.
-        self.causes: dict[Hashable, Trigger | ObjectChange] = {}
-        self.accepts: KeyFilter | None = None  # Keys that this refuses are another replica's.
-        self.withholds: KeyFilter | None = None  # Keys that may not run in their namespace now.
-        self.waiters: list[asyncio.Event] = []
-        self.yield_at = 0.0  # When a busy worker must next yield to the event loop.
-        self.conditions: set[str] = set()  # Those that blocks have kept on the keys' own objects.
-        self.long_lists = asyncio.Lock()  # Long lists are decoded one at a time.
-
-    def add(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
-        self.causes[key] = cause
-        self.queue.add(key)
-
-    def add_low_priority(self, key: Hashable, cause: Trigger | ObjectChange) -> None:
-        if self.queue.pending(key) is None:
-            self.causes[key] = cause
-        self.queue.add(key, True)
-
-    def restore(self, pending: Pending[Any]) -> None:
-        if self.tracked and not pending.low_priority:
-            self.causes[pending.key] = Trigger.RETRY if pending.retries else Trigger.ENQUEUE
-        self.queue.restore(pending)
-
-    def cause(self, key: Hashable) -> Trigger | ObjectChange:
-        """What woke `key` last."""
-        if self.tracked:
-            return self.causes.get(key, Trigger.START)
-        return Trigger.RETRY if self.queue.retries(key) else Trigger.ENQUEUE
-
-    def delay_of(self, requeue: Requeue) -> float:
-        if requeue.at is None:
-            return requeue.after
-        return max(0.0, (requeue.at - self.runtime.clock.now()).total_seconds())
-
-    def runs(self, among: KeyFilter | None = None) -> "list[Run]":
-        mine = (run for run in self.running.values() if run.schedule is self)
-        return [run for run in mine if among is None or among(run.key)]
-
-    def note_turn(self) -> None:
-        """The event loop has just had a turn, so the workers need not give it another yet."""
-        self.yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
-
-    def notify(self) -> None:
-        """Tell `wait_until_none` to look at the runs again."""
-        for event in self.waiters:
-            event.set()
-
-    async def wait_for_present_runs(self) -> None:
-        present = self.runs()
-        await self.wait_until_none(lambda: [run for run in present if run.active], None)
-
-    async def wait_until_none(self, runs: "Callable[[], list[Run]]", timeout: float | None) -> bool:
-        event = asyncio.Event()
-        self.waiters.append(event)
-        try:
-            async with asyncio.timeout(timeout):
-                while runs():
-                    await event.wait()
-                    event.clear()
-        except TimeoutError:
-            return not runs()
-        finally:
-            self.waiters.remove(event)
-        return True
+Cause = Trigger | ObjectChange
 
 
 class Run(msgspec.Struct, eq=False):
     """A key while a worker holds it. It is a struct because one is made for every run."""
 
-    schedule: Schedule
+    keys: "KeyTable"
     key: Any
     task: asyncio.Task[None]
     started: float
@@ -274,25 +194,45 @@ class Run(msgspec.Struct, eq=False):
     @property
     def active(self) -> bool:
         """Whether the run is still going. A task that it left behind may ask after its end."""
-        return self.schedule.running.get(self.key) is self
+        return self.keys.running.get(self.key) is self
 
     @property
     def shard_key(self) -> Any:
         """The key that decides its shard. All keys of one cluster of the fleet share a shard."""
-        return self.key if self.schedule.cluster is None else Key("", self.schedule.cluster)
+        return self.keys.work.shard_key or self.key
 
     def record(self) -> Activity:
         if self.activity is None:
             self.activity = Activity()
         return self.activity
 
+    def record_write(self, reply: Reply) -> None:
+        if self.written is not None:
+            self.written.append(reply)
+        if self.active:
+            self.record().writes.add(reply)
+
+    def named_tasks(self) -> NamedTasks:
+        activity = self.record()
+        if activity.tasks is None:
+            activity.tasks = NamedTasks()
+        return activity.tasks
+
+    def now(self) -> datetime:
+        return self.keys.runtime.clock.now()
+
+    def delay_of(self, requeue: Requeue) -> float:
+        if requeue.at is None:
+            return requeue.after
+        return max(0.0, (requeue.at - self.now()).total_seconds())
+
     def log_fields(self) -> dict[str, Any]:
-        schedule = self.schedule
+        keys = self.keys
         return {
-            "controller": schedule.name,
+            "controller": keys.name,
             "key": str(self.key),
-            "attempt": schedule.queue.retries(self.key) + 1,
-            "woken_by": str(schedule.cause(self.key)),
+            "attempt": keys.queue.retries(self.key) + 1,
+            "woken_by": str(keys.cause(self.key)),
         }
 
     @property

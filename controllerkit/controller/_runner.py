@@ -1,12 +1,12 @@
 """The runner, which puts together the parts of a reconciler while it runs in one cluster.
 
-Sources and the inbox add keys to the schedule. Workers take them and call the callback, inside
-its wrappers. The tracker notes what each run read and wrote, and the outcomes decide what follows.
+Sources and the inbox add keys to the table. Workers take them and call the callback, inside its
+wrappers. The outcomes decide what follows each run.
 """
 
 import asyncio
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,13 @@ from controllerkit.controller._callbacks import is_async
 from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._finalizing import Finalizing
-from controllerkit.controller._host import ManagerView, Phase, Status
+from controllerkit.controller._host import ManagerView, Phase, Status, Work
 from controllerkit.controller._inbox import Receiver
+from controllerkit.controller._keys import KeyTable
 from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._reconciler import Reconciler
-from controllerkit.controller._run import KeyFilter, Run, Schedule, Trigger
+from controllerkit.controller._run import KeyFilter, Run, Trigger
 from controllerkit.controller._runtime import Runtime
 from controllerkit.controller._showing import Showing
 from controllerkit.controller._sources import Sources
@@ -32,8 +33,9 @@ from controllerkit.controller._workers import Callback, Workers
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._fleet import FleetViews
 from controllerkit.controller.context._view import ClusterView, RunView
-from controllerkit.controller.dependencies._tracker import Tracker
+from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.controller.threads._portal import in_thread
+from controllerkit.objects import Key
 from controllerkit.queue import Pending
 from controllerkit.watch import State
 
@@ -57,27 +59,26 @@ class Runner:
         self.needs_lease = reconciler.needs_lease
         self.shardable = controller is not None
         self.inbox = controller._inbox_for(cluster.name) if controller else reconciler._inbox
-        self.schedule = schedule = Schedule(
-            self.name,
-            reconciler.rate_limiter,
-            runtime,
-            needs_lease=self.needs_lease,
-            shardable=self.shardable,
-            tracked=controller is not None or reconciler._takes_context,
-            cluster=cluster.name,
+        work = Work(
+            self.needs_lease, self.shardable, Key("", cluster.name) if cluster.name else None
         )
-        self.queue = schedule.queue
+        object_of = (
+            (lambda key: self.view.own.get(key) if self.view.own else None) if controller else None
+        )
+        self.keys = keys = KeyTable(
+            self.name, cluster.name, work, reconciler.rate_limiter, runtime, object_of
+        )
+        self.queue = keys.queue
         self.waits = self.queue.time_waits()
-        self.tracker = Tracker(schedule)
-        self.tasks = self.tracker.tasks
-        self.view = ClusterView(cluster, manager, schedule, self.tracker)
+        self.tasks = Tasks(keys)
+        self.view: ClusterView = ClusterView(cluster, manager, keys, self.tasks)
         showing = Showing(self.view, controller.kind) if controller else None
-        self.outcomes = Outcomes(reconciler, schedule, self.tracker, showing)
-        self.workers = Workers(schedule, self.outcomes, self._refused, self._hand_over)
+        self.outcomes = Outcomes(reconciler, keys, showing)
+        self.workers = Workers(keys, self.outcomes, self._refused, self._hand_over)
         self._others = FleetViews(clusters, self.view)
         self.sources: Sources | None = None
         if controller is not None:
-            self.sources = Sources(controller, self.inbox, self.view, self.workers, self.outcomes)
+            self.sources = Sources(controller, self.inbox, self.view, self.workers)
         self._call = self._callback()
         # Keys from `enqueue` whose shard was another replica's. They are queued again if the shard
         # moves here, since no cache would produce them.
@@ -85,7 +86,7 @@ class Runner:
         self._receiver = Receiver(
             threading.get_ident(),
             asyncio.get_running_loop(),
-            self._enqueue if schedule.tracked else self.queue.add,
+            self._enqueue,
             self._restore,
             self._enqueue_all,
         )
@@ -105,7 +106,7 @@ class Runner:
 
         The kind is part of it: a controller of another kind would take them for deleted objects.
         """
-        return self.name, self.schedule.cluster, self.sources and self.sources.group_kind
+        return self.name, self.keys.cluster, self.sources and self.sources.group_kind
 
     @property
     def gate(self) -> NamespaceGate | None:
@@ -115,7 +116,7 @@ class Runner:
         return [self]
 
     def runs(self, among: KeyFilter | None = None) -> list[Run]:
-        return self.schedule.runs(among)
+        return self.keys.runs(among)
 
     def work(self, among: KeyFilter | None = None) -> list[Run]:
         """Its runs and its tasks: all of the user's code that may still act for these keys."""
@@ -126,28 +127,19 @@ class Runner:
         return problem or Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
     async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
-        self.schedule.accepts = accepts
+        self.keys.accepts = accepts
         if self.sources is not None:
             await self.sources.start(tolerant=tolerant)
 
     async def open(self) -> None:
         pass
 
-    def begin(self, leaving: Iterable["Runner"]) -> None:
+    def begin(self) -> None:
         if self.phase is Phase.NEW:
-            for other in leaving:
-                same = (other.name, other.schedule.cluster) == (self.name, self.schedule.cluster)
-                if same and (other.schedule.running or other.tasks.any_alive):
-                    self.follow(other)
-            self.tasks.inherit(self.schedule.runtime.finished_tasks.pop(self.handover_id, []))
-            call = self.schedule.runtime.wrap(traced(self.name, self._call))
+            self.tasks.inherit(self.keys.runtime.finished_tasks.pop(self.handover_id, []))
+            call = self.keys.runtime.wrap(traced(self.name, self._call))
             with with_origin(self.view.cluster.origin):
                 self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
-
-    def follow(self, predecessor: "Runner") -> None:
-        """Share the running keys and tasks of the runner that this replaces, so none runs twice."""
-        self.schedule.running = predecessor.schedule.running
-        self.tasks.follow(predecessor.tasks)
 
     async def gain(self, among: KeyFilter) -> None:
         """Queue these keys, which have become this replica's."""
@@ -179,11 +171,11 @@ class Runner:
 
     async def stop(self, timeout: float) -> None:
         if finished := self.tasks.finished():
-            self.schedule.runtime.finished_tasks[self.handover_id] = finished
+            self.keys.runtime.finished_tasks[self.handover_id] = finished
         self._hand_over()
 
     async def wait_idle(self) -> None:
-        await self.schedule.wait_until_none(self.runs, None)
+        await self.keys.runs_changed.until(lambda: not self.runs())
         await self.tasks.wait_until_ended()
 
     async def close(self) -> None:
@@ -195,7 +187,7 @@ class Runner:
         self._hand_over()
 
     def _callback(self) -> Callback:
-        reconciler, view, begin = self.reconciler, self.view, self.tracker.begin
+        reconciler, view, running = self.reconciler, self.view, self.keys.running
         reconcile = reconciler.reconcile
         if reconciler._takes_context:
             reconcile = adapt(reconcile)
@@ -203,38 +195,32 @@ class Runner:
             reconcile = partial(in_thread, reconcile)
 
         def with_context(key: Hashable) -> Any:
-            return reconcile(key, Context(RunView(view, begin(key))))
+            return reconcile(key, Context(RunView(view, running[key])))
 
-        def with_key(key: Hashable) -> Any:
-            begin(key)
-            return reconcile(key)
-
-        if not self.schedule.tracked:
-            return reconcile
-        call = with_context if reconciler._takes_context else with_key
+        call = with_context if reconciler._takes_context else reconcile
         if self.sources is None or (finalizer := self.sources.controller.finalizer) is None:
             return call
         return Finalizing(call, finalizer, self.sources, view).call
 
     def _enqueue(self, key: Any) -> None:
-        self.schedule.add(self.sources.scoped(key) if self.sources else key, Trigger.ENQUEUE)
+        self.keys.add(self.sources.scoped(key) if self.sources else key, Trigger.ENQUEUE)
 
     def _restore(self, pending: Pending[Any]) -> None:
         key = self.sources.scoped(pending.key) if self.sources else pending.key
-        self.schedule.restore(pending._replace(key=key))
+        self.keys.restore(pending._replace(key=key))
 
     def _enqueue_all(self) -> None:
         if self.sources is not None:
             self.sources.enqueue_all(Trigger.ENQUEUE_ALL)
 
     def _refused(self, key: Any) -> None:
-        accepts, gate = self.schedule.accepts, self.gate
+        accepts, gate = self.keys.accepts, self.gate
         if gate is not None and (accepts is None or accepts(key)):
             gate.set_aside(key)
             return
-        if self.schedule.causes.get(key) is Trigger.ENQUEUE:
+        if self.keys.cause(key) is Trigger.ENQUEUE:
             self._unclaimed[key] = None
-        self.outcomes.forget(key)
+        self.keys.forget(key)
 
     def _hand_over(self) -> None:
         parked = self.gate.take_parked() if self.gate else ()

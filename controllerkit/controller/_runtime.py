@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from controllerkit._bounded import BoundedDict
 from controllerkit.controller._pacing import Pacer
 from controllerkit.controller.threads._pool import ThreadPool
+
+if TYPE_CHECKING:
+    from controllerkit.controller._run import Run
+    from controllerkit.controller.tasks._attempts import TaskRun
 
 _REMEMBERED_CONTROLLERS = 256
 
@@ -29,6 +34,14 @@ class Clock:
         self._held_at, self._ahead = check_moment("now", moment).astimezone(UTC), timedelta()
 
 
+class UnderWay:
+    """The code that runs for each key. A reconciler shares this with the one that it replaces."""
+
+    def __init__(self) -> None:
+        self.runs: dict[Hashable, Run] = {}
+        self.tasks: dict[Hashable, dict[str, TaskRun]] = {}
+
+
 class Runtime:
     """`finished_tasks` has the done tasks of stopped runners, so a successor does not repeat them.
 
@@ -41,6 +54,10 @@ class Runtime:
         self.pacer = Pacer()
         self.threads = ThreadPool()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
+        self._under_way: WeakValueDictionary[Hashable, UnderWay] = WeakValueDictionary()
+
+    def under_way(self, name: str, cluster: str | None) -> UnderWay:
+        return self._under_way.setdefault((name, cluster), UnderWay())
 
 
 def check_moment(name: str, moment: datetime) -> datetime:

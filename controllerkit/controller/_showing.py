@@ -17,7 +17,7 @@ from controllerkit.controller.context._guarded import Stored
 from controllerkit.controller.context._status import LAST_WRITE_SECONDS, StatusEdit
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.controller.context._waiting import reason_and_message
-from controllerkit.errors import Conflict, LeadershipLost, NotReady
+from controllerkit.errors import Conflict, DecodeError, LeadershipLost, NotReady
 from controllerkit.objects import Kind, decoder
 
 _CLEANUP_FAILED = "CleanupFailed"
@@ -48,6 +48,8 @@ class Showing:
 
     async def failure(self, run: Run, error: BaseException) -> None:
         """This raises nothing and takes a bounded time, as the key's retry waits for it."""
+        if isinstance(error, DecodeError):
+            self._show_misfit(run)
         is_unseen = run.cleaning or run.timed_out or isinstance(error, NeverAwaited)
         if not is_unseen or isinstance(error, Conflict | LeadershipLost):
             return
@@ -58,8 +60,17 @@ class Showing:
             async with asyncio.timeout(LAST_WRITE_SECONDS):
                 await self._show(run, reason, message)
         except (Exception, asyncio.CancelledError) as failure:
-            log = self._view.schedule.log
+            log = self._view.keys.log
             log.warning("cannot write status", key=str(run.key), error=describe(failure))
+
+    def _show_misfit(self, run: Run) -> None:
+        """Record an Event if it is the run's own object that does not fit its class."""
+        own = self._view.own
+        if own is not None and (entry := own.get(run.key)) is not None:
+            try:
+                own.decode(self._kind, entry)
+            except DecodeError as error:
+                self._event(run, entry.uid, "DecodeFailed", str(error), warning=True)
 
     async def _show(self, run: Run, reason: str, message: str) -> None:
         view, own = self._view, self._view.own
@@ -77,7 +88,7 @@ class Showing:
             return
         if entry is None and not is_told:
             self._event(run, stored["metadata"]["uid"], reason, message, warning=True)
-        kept = view.schedule.conditions or self._kept_before_a_restart(stored, run.cleaning)
+        kept = view.conditions or self._kept_before_a_restart(stored, run.cleaning)
         if types := ({"Ready"} if "Ready" in kept else kept) - run.shown:
             run.shown |= types
             edit = StatusEdit(RunView(view, run), decoder(self._kind)(data))

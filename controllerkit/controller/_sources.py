@@ -18,11 +18,11 @@ from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._host import Phase, Status
 from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._namespaces import NamespaceGate
-from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._predicates import Watch, on_entries
-from controllerkit.controller._run import KeyFilter, Run, Trigger
+from controllerkit.controller._run import KeyFilter, Trigger
 from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
+from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.errors import ConfigError, DecodeError
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.watch import UNREADABLE, Cache, Entry, State
@@ -50,17 +50,14 @@ class Sources:
         inbox: Inbox,
         view: ClusterView,
         workers: Workers,
-        outcomes: Outcomes,
     ) -> None:
         self.controller = controller
         self.finalized: FinalizedObjects | None = None
         self.gate: NamespaceGate | None = None
         self._inbox = inbox
         self._view = view
-        self._schedule = view.schedule
-        self._wake = view.tracker.wake
+        self._keys = view.keys
         self._workers = workers
-        self._outcomes = outcomes
         self._declared: dict[Cache, None] = {}
         self._others: list[Source] = []
         self._deleted: dict[Key, None] = {}  # Keys deleted before the workers began, oldest first.
@@ -90,7 +87,7 @@ class Sources:
         if not tolerant or await self._settles_soon(timeout):
             await self._feed()
         else:
-            self._tasks.spawn(f"{self._schedule.name} waiting", self._feed_when_synced())
+            self._tasks.spawn(f"{self._keys.name} waiting", self._feed_when_synced())
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -131,7 +128,7 @@ class Sources:
             self._inbox.wants_all = True
             return
         for entry in self.own.entries():
-            self._schedule.add_low_priority(entry.key, cause)
+            self._keys.add_low_priority(entry.key, cause)
 
     async def replay(self, among: KeyFilter | None = None) -> None:
         """Queue what the caches hold, as if each object had just been added."""
@@ -142,7 +139,7 @@ class Sources:
         def own_key(entry: Entry) -> Iterable[Key]:
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
-        add = self._schedule.queue.add
+        add = self._keys.queue.add
         if self.finalized is not None:
             self.finalized.unselected.replay(among)
         for cache, keys_of in [Source(self.own, own_key), *self._others]:
@@ -170,8 +167,6 @@ class Sources:
         else:
             own = await self._acquire(controller.kind, controller.options)
         self.own = view.own = own
-        self._outcomes.exists, self._outcomes.on_failure = own.get, self._report_decode_error
-        view.tracker.tasks.object_of = own.get
         # If `owns`, `reads` or `watches` name the controller's own kind too, reads of that kind use
         # the wider cache, which the controller's `options` do not narrow.
         by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
@@ -247,18 +242,16 @@ class Sources:
             self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
         finalized = self.finalized
         awaits_cleanup = finalized.unselected.find if finalized is not None else lambda key: None
-        self.gate = NamespaceGate(
-            self._view, self._outcomes, self.own, self._declared, awaits_cleanup
-        )
+        self.gate = NamespaceGate(self._view, self.own, self._declared, awaits_cleanup)
         self._subscriptions.append(self.own.observe_leaving(self.gate.left))
         if finalized is not None:
             self._subscriptions += finalized.follow()
         self._feeding = True
-        for pending in self._schedule.queue.take_pending():  # The kind's scope is now known.
-            self._schedule.restore(pending._replace(key=self.scoped(pending.key)))
+        for pending in self._keys.queue.take_pending():  # The kind's scope is now known.
+            self._keys.restore(pending._replace(key=self.scoped(pending.key)))
         await self.replay()
         if self.controller.resync is not None:
-            self._tasks.spawn(f"{self._schedule.name} resync", self._resync(self.controller.resync))
+            self._tasks.spawn(f"{self._keys.name} resync", self._resync(self.controller.resync))
         self.update()
 
     async def _resync(self, seconds: float) -> None:
@@ -275,40 +268,40 @@ class Sources:
             # An extra run is harmless. If the object does not fit its class, that run reports it.
             if not isinstance(error, DecodeError):
                 with masking_objects(old.data if old else None, new.data):
-                    self._schedule.log.failure("`when` failed", error, key=str(new.key))
+                    self._keys.log.failure("`when` failed", error, key=str(new.key))
             return True
 
     def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
         if new is None:
             assert old is not None
-            self._view.tracker.tasks.object_gone(old.key)
-            self._wake(old.key, self.own, old, None)
+            self._view.tasks.object_gone(old.key)
+            self._keys.wake((old.key,), CacheChange(self.own, old, None))
             if self._workers.phase is Phase.NEW:
                 self._note_deleted_on_standby(old.key)
         elif old is new:
-            self._schedule.add_low_priority(new.key, Trigger.RESYNC)
+            self._keys.add_low_priority(new.key, Trigger.RESYNC)
         else:
             if old is None:
                 self._deleted.pop(new.key, None)
             if self._is_wanted(old, new):
-                self._wake(new.key, self.own, old, new)
+                self._keys.wake((new.key,), CacheChange(self.own, old, new))
 
     def _note_deleted_on_standby(self, key: Key) -> None:
         """A standby's queue is never drained, so under churn it drops the oldest deleted keys."""
         self._deleted[key] = None
         if len(self._deleted) >= 2 * _QUEUED_DELETES:
-            queue, oldest = self._schedule.queue, set(list(self._deleted)[:_QUEUED_DELETES])
+            queue, oldest = self._keys.queue, set(list(self._deleted)[:_QUEUED_DELETES])
             for pending in queue.take_pending():
                 if pending.key not in oldest:
                     queue.restore(pending)
             for each in oldest:
                 del self._deleted[each]
-                self._outcomes.forget(each)
+                self._keys.forget(each)
 
     def _other_changed(self, source: Source, old: Entry | None, new: Entry | None) -> None:
         if old is not new:
             keys = {key for entry in (old, new) if entry for key in source.keys_of(entry)}
-            self._view.tracker.wake_all(keys, source.cache, old, new)
+            self._keys.wake(keys, CacheChange(source.cache, old, new))
 
     def _owner_of(self, child: Entry) -> Iterable[Key]:
         owner, own = child.owner, self.own
@@ -333,17 +326,5 @@ class Sources:
         except (Exception, SystemExit) as error:
             where = {"kind": cache.name, "object": str(entry.key)}
             with masking_objects(entry.data):
-                self._schedule.log.error("`to_keys` failed", **where, error=describe(error))
+                self._keys.log.error("`to_keys` failed", **where, error=describe(error))
             return ()
-
-    def _report_decode_error(self, run: Run, error: BaseException) -> None:
-        """Record an Event if the run failed because its own object does not fit its class."""
-        entry, resource = self.own.get(run.key), self.own.resource
-        if not isinstance(error, DecodeError) or entry is None or resource is None:
-            return
-        try:
-            self.decode(entry)
-        except DecodeError as decode_error:
-            gvk, metadata = resource.gvk, {**entry.key._asdict(), "uid": entry.uid}
-            obj = {"apiVersion": gvk.api_version, "kind": gvk.kind, "metadata": metadata}
-            self._view.event(obj, "DecodeFailed", str(decode_error), True)

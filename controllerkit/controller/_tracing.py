@@ -50,7 +50,7 @@ def traced(name: str, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
                 raise
             else:
                 if isinstance(result, Requeue):
-                    after = run.schedule.delay_of(result)
+                    after = run.delay_of(result)
                     span.set_attribute("controllerkit.requeue_after", float(after))
                 return result
 

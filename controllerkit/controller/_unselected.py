@@ -118,7 +118,7 @@ class UnselectedObjects:
                     changed.clear()
             if cache.state is State.FORBIDDEN:
                 self._may_watch_all = self._may_watch_all and namespace is not None
-                log, where = self._view.schedule.log, namespace or "the whole cluster"
+                log, where = self._view.keys.log, namespace or "the whole cluster"
                 log.info("cannot look for finalizers outside the scope", where=where)
         finally:
             del self._outside[namespace]
@@ -134,4 +134,4 @@ class UnselectedObjects:
 
     def _changed(self, cache: Cache, old: Entry | None, new: Entry | None) -> None:
         if new is not None and self._is_outside(new.key) and self.find(new.key):
-            self._view.schedule.add(new.key, ObjectChange("update", cache.name, new.key))
+            self._view.keys.add(new.key, ObjectChange("update", cache.name, new.key))

@@ -8,6 +8,8 @@ only missing from a list is not: a person may have removed its finalizer in orde
 from collections.abc import Callable
 
 from controllerkit._bounded import BoundedDict
+from controllerkit.controller._keys import KeyTable
+from controllerkit.controller._run import ObjectChange
 from controllerkit.objects import Key
 from controllerkit.watch import Entry
 
@@ -15,14 +17,14 @@ _REMEMBERED = 1024
 
 
 class VanishedObjects:
-    """`is_ours` says whether this replica must clean up after an object. `wake` queues a key."""
+    """`is_ours` says whether this replica must clean up after an object."""
 
-    def __init__(self, is_ours: Callable[[Entry], bool], wake: Callable[[Key], None]) -> None:
+    def __init__(self, keys: KeyTable, kind: str, is_ours: Callable[[Entry], bool]) -> None:
         self._is_ours = is_ours
-        self._wake = wake
+        self._keys = keys
+        self._kind = kind
         self._left: BoundedDict[str, Entry] = BoundedDict(_REMEMBERED)
         self._deleted: BoundedDict[str, None] = BoundedDict(_REMEMBERED)
-        self._owed: dict[Key, list[Entry]] = {}
 
     def left(self, last: Entry) -> None:
         """The controller's own watch has lost the object, which may only have left its selector."""
@@ -38,17 +40,19 @@ class VanishedObjects:
 
     def first(self, key: Key) -> Entry | None:
         """The last state of the oldest object of this name that is owed its cleanup."""
-        return owed[0] if (owed := self._owed.get(key)) else None
+        return owed[0] if (owed := self._keys.peek(key).vanished) else None
 
     def done(self, key: Key) -> None:
-        del self._owed[key][0]
-        if not self._owed[key]:
-            del self._owed[key]
+        state = self._keys.state(key)
+        state.vanished = state.vanished[1:]
         self._wake(key)
 
     def _match(self, uid: str) -> None:
         if uid in self._left and uid in self._deleted:
             del self._deleted[uid]
             last = self._left.pop(uid)
-            self._owed.setdefault(last.key, []).append(last)
+            self._keys.state(last.key).vanished += (last,)
             self._wake(last.key)
+
+    def _wake(self, key: Key) -> None:
+        self._keys.add(key, ObjectChange("delete", self._kind, key))

@@ -1,4 +1,4 @@
-"""The pool of workers that takes keys from a schedule and calls one callback with each.
+"""The pool of workers that takes keys from the queue and calls one callback with each.
 
 No key is held twice, not even by a reconciler and its successor, and no key is lost: one whose run
 is cancelled goes back into the queue.
@@ -15,20 +15,20 @@ from controllerkit._masking import begin_masking, mask_error
 from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor
 from controllerkit.controller._host import Phase
+from controllerkit.controller._keys import KeyTable
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._run import (
     CANCEL_GRACE_SECONDS,
     KeyFilter,
     Run,
-    Schedule,
     TimedOut,
     as_failure,
     current_run,
     recording_timeout,
 )
-from controllerkit.queue import NO_KEY
 
 STUCK_SECONDS = 60.0
+_SECONDS_BETWEEN_YIELDS = 0.0003
 _SHORTEST_SWEEP = 0.01
 # Each run that outlasts its timeout may hold a thread, so only this many give up their worker.
 _MOST_REPLACED = 100
@@ -47,19 +47,20 @@ class Workers:
 
     def __init__(
         self,
-        schedule: Schedule,
+        keys: KeyTable,
         outcomes: Outcomes,
         on_refused: Callable[[Any], None],
         hand_over: Callable[[], None],
     ) -> None:
         self.phase = Phase.NEW
         self.durations = Histogram()
-        self._schedule = schedule
+        self._keys = keys
         self._outcomes = outcomes
         self._on_refused = on_refused
         self._hand_over = hand_over
         self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
         self._timeout: float | None = None
+        self._yield_at = 0.0  # When a busy worker must next yield to the event loop.
         self._numbers = itertools.count()
         self._tasks: Supervisor[str] = Supervisor(self._replace_task)
 
@@ -92,19 +93,19 @@ class Workers:
         With `spare`, a run that is inside a call such as `manager.restart` is neither awaited nor
         cancelled, since that call may be the one that drains it.
         """
-        schedule, log = self._schedule, self._schedule.log
+        keys, log = self._keys, self._keys.log
 
         def left() -> list[Run]:
-            return [run for run in schedule.runs(among) if not (spare and run.manager_calls)]
+            return [run for run in keys.runs(among) if not (spare and run.manager_calls)]
 
         def uncancelled() -> list[Run]:
             return [run for run in left() if not run.cancelled]
 
-        await schedule.wait_until_none(uncancelled, timeout)
+        await keys.runs_changed.until(lambda: not uncancelled(), timeout)
         for run in uncancelled():
             log.warning("cancelling a reconcile", key=str(run.key), at=run.waits_at()[0])
             run.cancel()
-        if not await schedule.wait_until_none(left, CANCEL_GRACE_SECONDS):
+        if not await keys.runs_changed.until(lambda: not left(), CANCEL_GRACE_SECONDS):
             for run in left():
                 log.error("reconcile ignores cancellation", key=str(run.key), at=run.waits_at()[0])
 
@@ -114,68 +115,52 @@ class Workers:
         await self._tasks.stop(*self._idle_tasks())
 
     def _paced_worker(self) -> Coroutine[Any, Any, None]:
-        return self._schedule.runtime.pacer.run(self._work, self._schedule, _is_in_a_run)
+        return self._keys.runtime.pacer.run(self._work, self._keys, _is_in_a_run)
 
     async def _work(self) -> None:
-        schedule, outcomes, call = self._schedule, self._outcomes, self._call
-        queue, running, waiters = schedule.queue, schedule.running, schedule.waiters
-        take, done, set_run = queue.take, queue.done, current_run.set
-        failures, waiting = outcomes.failures, outcomes.waiting
-        observe, halted = self.durations.observe, Phase.HALTED
-        task = asyncio.current_task()
+        keys, task = self._keys, asyncio.current_task()
         assert task is not None
         # A sweep can tell from `started` when a run is due, unless the loop has its own time.
         loop_time, limit = task.get_loop().time, self._timeout
         has_own_time = limit and abs(loop_time() - monotonic()) > 1
-        now, secrets = monotonic(), begin_masking()
-        while self.phase is not halted:
-            if (key := take()) is NO_KEY:
-                set_run(None)
-                key = await queue.get()
-                now = monotonic()
+        secrets = begin_masking()
+        while self.phase is not Phase.HALTED:
+            key = await keys.queue.get()
             if (
                 self._resumed
-                or key in running
-                or (schedule.accepts and not schedule.accepts(key))
-                or (schedule.withholds and schedule.withholds(key))
+                or key in keys.running
+                or (keys.accepts and not keys.accepts(key))
+                or (keys.withholds and keys.withholds(key))
             ):
                 await self._set_aside(key)
-                now = monotonic()
                 continue
-            run = running[key] = Run(schedule, key, task, now)
+            run = keys.running[key] = Run(keys, key, task, monotonic())
             if has_own_time:
                 run.due = loop_time() + (limit or 0)
-            set_run(run)
+            current_run.set(run)
             try:
-                result = await call(key)
+                result = await self._call(key)
             except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
-                await outcomes.raised(run, _failure_of(run, error))
+                await self._outcomes.conclude(run, None, _failure_of(run, error))
             else:
-                if result is not None or run.activity or failures or waiting or queue.retried:
-                    await outcomes.returned(run, result)
+                await self._outcomes.conclude(run, result, None)
             finally:
-                del running[key]
-                done(key)
-                # A cancelled timer's context keeps the run alive for a while, so free what it read.
-                run.activity = None
-                if secrets.any:
-                    secrets = begin_masking()
-                if run.pass_on or waiters or self.phase is halted or task.cancelling():
-                    self._released(run)
+                self._release(run)
+            if secrets.any:
+                secrets = begin_masking()
             now = monotonic()
-            observe(now - run.started)
+            self.durations.observe(now - run.started)
             if run.replaced:
                 return
             # Callbacks that never wait must not starve timers and sockets.
-            if now > schedule.yield_at:
+            if now > self._yield_at:
                 await asyncio.sleep(0)
-                schedule.note_turn()
-                now = monotonic()
+                self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
 
     async def _set_aside(self, key: Hashable) -> None:
-        queue = self._schedule.queue
+        queue = self._keys.queue
         queue.done(key)
-        if (run := self._schedule.running.get(key)) is not None:
+        if (run := self._keys.running.get(key)) is not None:
             run.pass_on = partial(self._take_from_predecessor, key)
         elif self._resumed is not None:
             queue.add(key)
@@ -184,11 +169,16 @@ class Workers:
             self._on_refused(key)
 
     def _take_from_predecessor(self, key: Hashable) -> None:
-        self._schedule.queue.add(key)
+        self._keys.queue.add(key)
         if self.phase is Phase.HALTED:
             self._hand_over()
 
-    def _released(self, run: Run) -> None:
+    def _release(self, run: Run) -> None:
+        current_run.set(None)
+        del self._keys.running[run.key]
+        self._keys.queue.done(run.key)
+        # A cancelled timer's context keeps the run alive for a while, so free what it read.
+        run.activity = None
         # Only the run was cancelled, by us or by a task group of its own. Its worker goes on.
         while run.task.cancelling():
             run.task.uncancel()
@@ -196,23 +186,23 @@ class Workers:
             run.pass_on()
         if self.phase is Phase.HALTED:
             self._hand_over()
-        self._schedule.notify()
+        self._keys.runs_changed.notify()
 
     def _replace_task(self, name: str, error: BaseException) -> None:
         """Start a task again that has died. A callback can kill its worker by cancelling it."""
         if self.phase is Phase.WORKING:
-            self._schedule.log.failure("a worker ended; starting another", error)
+            self._keys.log.failure("a worker ended; starting another", error)
             is_worker = name != self._watchdog_name()
             self._tasks.spawn(name, self._paced_worker() if is_worker else self._watch_runs())
 
     def _worker_name(self) -> str:
-        return f"{self._schedule.name} worker {next(self._numbers)}"
+        return f"{self._keys.name} worker {next(self._numbers)}"
 
     def _watchdog_name(self) -> str:
-        return f"{self._schedule.name} watchdog"
+        return f"{self._keys.name} watchdog"
 
     def _idle_tasks(self) -> list[str]:
-        busy = {run.task for run in self._schedule.runs()}
+        busy = {run.task for run in self._keys.runs()}
         return [name for name in self._tasks if self._tasks[name] not in busy]
 
     async def _watch_runs(self) -> None:
@@ -228,12 +218,12 @@ class Workers:
     def _sweep(self, now: float) -> list[float]:
         """Act on the runs that are due, and return the moments at which the others are."""
         later, limit = [], self._timeout
-        for run in self._schedule.runs():
+        for run in self._keys.runs():
             age = monotonic() - run.started
             if age > STUCK_SECONDS and not run.reported_stuck:
                 run.reported_stuck = True
                 where = {"key": str(run.key), "seconds": round(age), "at": run.waits_at()}
-                self._schedule.log.warning("reconcile is still running", **where)
+                self._keys.log.warning("reconcile is still running", **where)
             if limit is None or run.cancelled or run.failed or run.replaced:
                 continue
             if run.due is None:
@@ -246,7 +236,7 @@ class Workers:
                 run.task.cancel()
                 run.due = now + CANCEL_GRACE_SECONDS
                 later.append(run.due)
-            elif sum(each.replaced for each in self._schedule.runs()) < _MOST_REPLACED:
+            elif sum(each.replaced for each in self._keys.runs()) < _MOST_REPLACED:
                 run.replaced = True
                 self._tasks.spawn(self._worker_name(), self._take_place_of(run))
         return later
@@ -254,7 +244,7 @@ class Workers:
     async def _take_place_of(self, run: Run) -> None:
         """A thread cannot be cancelled. It keeps its key, but must not hold up the other keys."""
         assert run.timed_out is not None
-        log = self._schedule.log
+        log = self._keys.log
         log.error("reconcile goes on past its timeout", key=str(run.key), at=run.waits_at()[0])
         current_run.set(run)
         recording_timeout.set(True)

@@ -1,6 +1,6 @@
 """The fence. It checks that each write is allowed, and records the reply in the writer's run."""
 
-from controllerkit.controller import Revoked, current_run, record_write
+from controllerkit.controller import Revoked, current_run
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._service import current_work
 from controllerkit.watch import Reply
@@ -16,7 +16,7 @@ class Fence:
         run = current_run.get()
         if self._group.coordinators:
             work = current_work.get()
-            coordinator = self._group.coordinator_of(run.schedule if run else work)
+            coordinator = self._group.coordinator_of(run.keys.work if run else work)
             if coordinator is not None:
                 coordinator.check_write(run.shard_key if run else work.shard_key)
         if run is not None and not run.may_write:
@@ -24,4 +24,4 @@ class Fence:
 
     def record_write(self, reply: Reply) -> None:
         if (run := current_run.get()) is not None:
-            record_write(run, reply)
+            run.record_write(reply)

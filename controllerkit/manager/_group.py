@@ -215,10 +215,9 @@ class RunnableGroup:
         if initial_sync is not None:
             with masking():
                 await call(initial_sync, self._manager)
-        leaving = _runners(member for member in self._members if member.stage is Stage.LEAVING)
         for member in self._present(batch):
             if self.may_begin(member.runnable):
-                member.runnable.begin(leaving)
+                member.runnable.begin()
 
     async def _remove(self, members: list[GroupMember]) -> None:
         if self._closing:

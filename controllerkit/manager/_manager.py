@@ -391,7 +391,7 @@ class Manager:
             task = self._operations.spawn(number, work)
         if (run := current_run.get()) is not None:
             run.manager_calls += 1
-            run.schedule.notify()
+            run.keys.runs_changed.notify()
         try:
             await asyncio.wait([task])
         except asyncio.CancelledError:

@@ -49,8 +49,8 @@ class Runnable(Work, Protocol):
     async def open(self) -> None:
         """Set up what needs the lease, before `initial_sync`."""
 
-    def begin(self, leaving: Iterable[Runner]) -> None:
-        """Start work, but on no key that a predecessor among `leaving` still holds."""
+    def begin(self) -> None:
+        """Start work."""
 
     async def gain(self, among: KeyFilter) -> None:
         """Start work on keys that have become this replica's."""

@@ -1,7 +1,7 @@
 """The user's own runnables, each in a task of its own from its start to its end."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from contextvars import ContextVar
 from typing import Any
@@ -62,7 +62,7 @@ class Service:
             raise Error(f'"{self.name}" was stopped while it started')
         opened.result()
 
-    def begin(self, leaving: Iterable[Runner]) -> None:
+    def begin(self) -> None:
         self.phase = Phase.WORKING
         self._begun.set()
 

@@ -125,10 +125,12 @@ class _Watcher:
             pause = _POLL_SECONDS
 
     def failure(self) -> BaseException | None:
-        failures = [(r, *item) for r in self.runners() for item in r.outcomes.failures.items()]
+        failures = [(runner, key) for runner in self.runners() for key in runner.keys.failing]
         if not failures:
             return None
-        runner, key, error = failures[0]
+        runner, key = failures[0]
+        error = runner.keys.peek(key).failure
+        assert error is not None
         others = f" (failing keys in all: {len(failures)})" if failures[1:] else ""
         note = f'controller "{runner.name}" still fails for {key}{others}'
         if note not in getattr(error, "__notes__", ()):

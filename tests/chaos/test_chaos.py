@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from controllerkit.controller import Runner
+from controllerkit.controller._runtime import Runtime, UnderWay
 from controllerkit.queue import WorkQueue
 from controllerkit.testing import FaultProxy
 from controllerkit.watch._namespace import NamespaceInformer
@@ -95,7 +95,7 @@ async def test_a_queue_that_forgets_the_second_run_is_reported(own_control_plane
 
 
 async def test_a_successor_that_takes_a_held_key_is_reported(own_control_plane, monkeypatch):
-    monkeypatch.setattr(Runner, "follow", lambda runner, predecessor: None)
+    monkeypatch.setattr(Runtime, "under_way", lambda *_: UnderWay())
     report = await run(own_control_plane, replace(DRILLS_ONLY, patience=SHORT.patience))
     assert failed_checks(report, "restarted-while-held") == {"held twice"}
 

@@ -245,7 +245,8 @@ async def test_a_new_owner_of_an_old_name_waits_quietly_for_the_old_children(kub
             await kube_client.delete(SECRET, "owner")
             new = await kube_client.create(secret())
             await settle(manager)
-            [wait] = runner_of(manager).outcomes.waiting.values()
+            keys = runner_of(manager).keys
+            [wait] = [keys.peek(key).wait for key in keys.waiting]
             assert "belongs to Secret" in wait.message
             await kube_client.patch(MAP, "child-0", {"metadata": {"finalizers": None}})
 

@@ -107,12 +107,10 @@ async def test_deleted_key_leaves_nothing_behind(kube_client, running):
     async with running(controller) as manager:
         await quiet(manager)
         runner = runner_of(manager, controller)
-        assert len(runner.tracker.reads) == 1
+        assert sum(bool(state.reads) for _, state in runner.keys.states()) == 1
         await kube_client.delete(Gadget, "a")
         await quiet(manager)
-        assert not (
-            runner.tracker.reads or runner.schedule.causes or any(runner.view.readers.values())
-        )
+        assert not (list(runner.keys.states()) or any(runner.view.readers.values()))
 
 
 async def test_events_2_s_late_make_no_duplicate_children(
@@ -299,7 +297,7 @@ async def test_deleted_keys_do_not_pile_up(kube_client, running, timings, workin
         if working:
             await churn(manager)
         await quiet(manager)
-        assert 3 <= len(runner_of(manager, controller).tracker.reads) < 6
+        assert 3 <= len(list(runner_of(manager, controller).keys.states())) < 6
     assert sizes[0] < 6
 
 

@@ -87,7 +87,7 @@ async def test_status_never_reaches_a_successor(kube_client, running, proxy):
     controller = editing(edit)
     async with running(controller) as manager:
         await eventually(lambda: sum(runner_of(manager, controller).workers.durations.counts))
-        assert not runner_of(manager, controller).outcomes.failures
+        assert not runner_of(manager, controller).keys.failing
     assert await stored(kube_client) is None
 
 

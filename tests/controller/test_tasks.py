@@ -20,6 +20,10 @@ from tests.support.operators import Gadget, config_map, gadget, runner_of
 MAP = "v1/ConfigMap"
 
 
+def wanted_tasks(runner):
+    return {key: state.tasks for key, state in runner.keys.states() if state.tasks}
+
+
 class Daemon:
     """An async task that notes its start and its end, and takes `linger` seconds to stop."""
 
@@ -102,7 +106,7 @@ async def test_only_a_successful_run_that_does_not_name_it_stops_it():
         outcome = None
         await run_once(jobs)
         assert daemon.notes == [("start",), ("end",)]
-        assert not runner_of(manager).tasks.wanted
+        assert not wanted_tasks(runner_of(manager))
 
 
 @virtual_time
@@ -178,8 +182,8 @@ async def test_it_keeps_nothing_of_the_run_that_started_it():
             jobs.enqueue(key)
         await asyncio.sleep(1)
         gc.collect()
-        schedule = runner_of(manager).schedule
-        kept = [x.key for x in gc.get_objects() if type(x) is Run and x.schedule is schedule]
+        keys = runner_of(manager).keys
+        kept = [x.key for x in gc.get_objects() if type(x) is Run and x.keys is keys]
         assert kept in ([], [19])  # An idle worker still has its last run.
 
 
@@ -276,7 +280,7 @@ async def test_cleanup_waits_for_the_objects_tasks_and_the_finalizer_for_its_own
         may_finish.set()
         await ck.until_deleted(kube_client, obj)
         await settle(manager)
-        assert not runner_of(manager).tasks.wanted
+        assert not wanted_tasks(runner_of(manager))
     assert notes.count("archive") == 1 and notes[-1] == "archived"
 
 

@@ -102,7 +102,7 @@ async def test_a_list_that_a_forbidden_namespace_failed_runs_again_when_that_lea
         async with running(controller, namespaces=[good]) as manager:
             await manager.set_namespaces([good, bad])
             await tenants.put(good, "x")
-            await eventually(lambda: runner_of(manager, controller).outcomes.failures)
+            await eventually(lambda: runner_of(manager, controller).keys.failing)
             await manager.set_namespaces([good])
             await eventually(lambda: lists == [[(good, "x")]])
 

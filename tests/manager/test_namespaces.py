@@ -254,7 +254,7 @@ async def test_namespaces_come_and_go_without_a_trace(tenants, proxy, running):
         runner = runner_of(manager)
 
         def level():
-            kept = (runner.tracker.reads, runner.schedule.causes, *runner.view.readers.values())
+            kept = (list(runner.keys.states()), *runner.view.readers.values())
             cached = [len(cache.entries()) for cache in caches_of(manager)]
             return len(asyncio.all_tasks()), len(proxy.open_watches()), any(kept), cached
 

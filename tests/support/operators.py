@@ -86,7 +86,7 @@ async def quiet(manager):
 
     def idle():
         runners = (each.runner for each in snapshot_of(manager).controllers)
-        return not any(runner.schedule.running or len(runner.queue) for runner in runners)
+        return not any(runner.keys.running or len(runner.queue) for runner in runners)
 
     await eventually(idle)
     for cluster in snapshot_of(manager).clusters.all():

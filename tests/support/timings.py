@@ -9,7 +9,7 @@ _CONSTANTS = {
     "collector_patience": "controller.context._pruning._COLLECTOR_PATIENCE",
     "queued_deletes": "controller._sources._QUEUED_DELETES",
     "recreate_patience": "controller.context._children._RECREATE_PATIENCE",
-    "remembered_absent": "controller._outcomes.REMEMBERED_ABSENT",
+    "remembered_absent": "controller._keys._REMEMBERED_ABSENT",
     "stuck": "controller._workers.STUCK_SECONDS",
     "unwatched": "controller._outcomes.UNWATCHED_SECONDS",
     # apply

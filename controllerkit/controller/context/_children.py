@@ -157,7 +157,7 @@ class Children:
             if wait.live is None:
                 raise NotReady(wait.reason, str(wait), after=wait.after) from None
             if (run := self._view.run).active:
-                self._shared.schedule.queue.add_after(run.key, wait.after)
+                self._shared.keys.queue.add_after(run.key, wait.after)
             return Applied("unchanged", wait.live)
 
     async def send(
@@ -327,7 +327,7 @@ class Children:
 
 def _former_field_manager(shared: ClusterView) -> str | None:
     """The controller's field manager from before its manager had a name, if it has one now."""
-    former = field_manager_of("controllerkit", shared.schedule.name)
+    former = field_manager_of("controllerkit", shared.keys.name)
     return None if former == shared.field_manager else former
 
 

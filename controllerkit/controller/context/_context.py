@@ -67,7 +67,7 @@ class Context(RunScoped):
     def cluster_name(self) -> str | None:
         """The name of this context's cluster in the fleet, or `None` for the hub."""
         if self._contexts is None:
-            return self._view.run.schedule.cluster
+            return self._view.run.keys.cluster
         return next(name for name, context in self._contexts.items() if context is self)
 
     @property
@@ -97,7 +97,7 @@ class Context(RunScoped):
 
     def now(self) -> datetime:
         """The time in UTC. Unlike `datetime.now`, tests can move it."""
-        return self._view.run.schedule.runtime.clock.now()
+        return self._view.run.now()
 
     @overload
     async def get(self, kind: type[T], key: Key | str, *, live: bool = False) -> T | None: ...
@@ -156,7 +156,7 @@ class Context(RunScoped):
         if live:
             return await self._view.list_live(kind, options, index)
         cache, entries = await self._view.list(kind, options, index)
-        return await decode_all(cache, kind, entries, self._view.run.schedule.long_lists)
+        return await decode_all(cache, kind, entries, self._view.shared.long_lists)
 
     async def keys(
         self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
@@ -381,7 +381,7 @@ class Context(RunScoped):
         view = self._view
         if self._home is not self and isinstance(name, str):
             name = f"{name} in {self.cluster_name or 'the hub'}"  # Each cluster has its own.
-        return view.shared.tracker.tasks.ensure(view.run, view.shared, name, fn, args)
+        return view.shared.tasks.ensure(view.run, view.shared, name, fn, args)
 
     @property
     def _home(self) -> "Context":

@@ -45,7 +45,7 @@ class FleetViews:
     def view(self, run: Run, name: str | None) -> ClusterView:
         """The view of a member, or of the hub for `None`."""
         if self._closed:
-            raise RuntimeError(f'"{self.home.schedule.name}" has stopped, so its `ctx` is unusable')
+            raise RuntimeError(f'"{self.home.keys.name}" has stopped, so its `ctx` is unusable')
         cluster = self._clusters.hub
         if name is not None:
             self._subscribe(run, f'"{name}"')
@@ -67,9 +67,7 @@ class FleetViews:
 
     def _open(self, cluster: Cluster) -> ClusterView:
         home = self.home
-        view = self._views[cluster.name] = ClusterView(
-            cluster, home.manager, home.schedule, home.tracker
-        )
+        view = self._views[cluster.name] = ClusterView(cluster, home.manager, home.keys, home.tasks)
         view.owns, view.others, view.has_name = home.owns, self, home.has_name
         view.has_finalizer, view.named_namespaces = home.has_finalizer, home.named_namespaces
         return view
@@ -77,7 +75,7 @@ class FleetViews:
     def _subscribe(self, run: Run, what: str) -> None:
         if not self._closed:
             self._clusters.observers[self._changed] = None
-            self.home.tracker.subscribe(run, self._readers, what)
+            self.home.keys.subscribe(run, self._readers, what)
 
     def _changed(self, name: str) -> None:
         view = self._views.get(name)
@@ -85,11 +83,11 @@ class FleetViews:
             self._left.add(self._views.pop(name))
             self._closing.spawn(view, self._close_after_runs(view))
         for key in {*self._readers.readers_of(_ALL), *self._readers.readers_of(f'"{name}"')}:
-            self.home.schedule.add(key, Trigger.CLUSTER)
+            self.home.keys.add(key, Trigger.CLUSTER)
 
     async def _close_after_runs(self, view: ClusterView) -> None:
-        await view.schedule.wait_for_present_runs()
+        await view.keys.wait_for_present_runs()
         for readers in view.readers.values():
-            view.tracker.drop(readers)
+            view.keys.unsubscribe_all(readers)
         await view.close()
         self._left.discard(view)

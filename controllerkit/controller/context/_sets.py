@@ -38,16 +38,16 @@ _CacheId = tuple[GVK, str, str | None]
 
 
 def _identity(view: RunView, name: str) -> SetName:
-    shared, schedule = view.shared, view.run.schedule
+    shared, keys = view.shared, view.run.keys
     owner = f"ctx:{view.run.key}"
-    if schedule.cluster not in (None, shared.cluster.name):
+    if keys.cluster not in (None, shared.cluster.name):
         # The same key runs in other clusters, and may write here too.
-        owner += f" in {schedule.cluster}"
+        owner += f" in {keys.cluster}"
     # Two members of the fleet may lead to one cluster. Earlier releases left the member out.
     owners = (
         [owner] if shared.cluster.name is None else [f"{owner} on {shared.cluster.name}", owner]
     )
-    unnamed = field_manager_of("controllerkit", schedule.name)
+    unnamed = field_manager_of("controllerkit", keys.name)
     managers = dict.fromkeys((shared.field_manager, unnamed))
     _, *former = (
         SetName(manager, each, name, lacks_member=each != owners[0])
@@ -72,7 +72,7 @@ class TrackedSet:
         self._name = _identity(view, name)
         namespace = shared.client.namespace if record_namespace is None else record_namespace
         record = f"the set {self._name.id}, recorded in {namespace}"
-        shared.tracker.subscribe(view.run, shared.set_members, record)
+        shared.keys.subscribe(view.run, shared.set_members, record)
         self._applied = shared.set_members.applied.setdefault(children, set())
         # A manager that is limited to namespaces may not be allowed to watch all of them.
         scope = shared.cluster.caches.namespaces
@@ -138,7 +138,7 @@ class TrackedSet:
         entry = cache.get(key)
         if entry is not None and entry.labels.get(SET_LABEL) != self._name.id:
             # The object is another set's. Run this key again when that set has pruned it.
-            self._shared.tracker.subscribe(self._view.run, self._shared.readers[cache], key)
+            self._shared.keys.subscribe(self._view.run, self._shared.readers[cache], key)
         return entry
 
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
@@ -201,7 +201,7 @@ class TrackedSet:
     async def _subscribe(self, gvk: GVK, label: str, namespace: str | None) -> Cache:
         shared, options = self._shared, ListOptions(namespace, labels=label)
         cache = await shared.hold(shared.cluster.caches.acquire_exactly(gvk, options), keep=False)
-        shared.tracker.subscribe(self._view.run, shared.readers[cache], self._query(cache, label))
+        shared.keys.subscribe(self._view.run, shared.readers[cache], self._query(cache, label))
         return cache
 
     def _query(self, cache: Cache, label: str) -> Query:
@@ -210,7 +210,7 @@ class TrackedSet:
     def _subscribed_caches(self) -> list[Cache]:
         """The caches in which this run or an earlier one subscribed to the set's objects."""
         mine = f"{SET_LABEL}={self._name.id}"
-        reads = self._shared.tracker.reads.get(self._view.run.key, ())
+        reads = self._shared.keys.peek(self._view.run.key).reads
         found = {r for r, what in reads if isinstance(what, Query) and str(what.labels) == mine}
         # The key may have a set of this name in other clusters too.
         return [cache for cache, readers in self._shared.readers.items() if readers in found]
@@ -231,4 +231,4 @@ class TrackedSet:
             for cache in self._subscribed_caches():
                 if cache not in used and (finished or cache.state in UNREADABLE):
                     query = self._query(cache, SET_LABEL)
-                    shared.tracker.unsubscribe(self._view.run, shared.readers[cache], query)
+                    shared.keys.unsubscribe(self._view.run, shared.readers[cache], query)

@@ -110,7 +110,7 @@ class StatusEdit:
             except TypeError as error:
                 raise PermanentError(f'cannot keep the condition "{condition}": {error}') from None
             if self._is_of_own_object(key):
-                self._view.run.schedule.conditions.add(condition)
+                self._view.shared.conditions.add(condition)
         self._edits = ConditionEdits(self._status)
         return self._status
 
@@ -203,7 +203,7 @@ class StatusEdit:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        key, log = str(Key.of(self._form.read)), self._view.shared.schedule.log
+        key, log = str(Key.of(self._form.read)), self._view.shared.keys.log
         log.warning("cannot write status", key=key, error=describe(error))
 
     def _is_of_own_object(self, key: Key) -> bool:

@@ -1,7 +1,8 @@
 """A cluster as one controller sees it, and as one of its runs does. Each read subscribes."""
 
+import asyncio
 import builtins
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -14,11 +15,13 @@ from controllerkit.client import ApiResource
 from controllerkit.cluster import Caller, Cluster, OutsideScope, scoped_key
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._host import ManagerView
-from controllerkit.controller._run import Run, Schedule, Trigger
+from controllerkit.controller._keys import KeyTable
+from controllerkit.controller._run import Run, Trigger
+from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.controller.dependencies._readers import Readers
 from controllerkit.controller.dependencies._set_members import SetMembers
 from controllerkit.controller.dependencies._topics import Topics
-from controllerkit.controller.dependencies._tracker import Tracker
+from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.errors import Error, PermanentError
 from controllerkit.objects import Key, Kind, ListOptions, as_key
 from controllerkit.watch import Cache, Departure, Entry, IndexValue, State, check_field_selector
@@ -62,13 +65,15 @@ class ClusterView:
     others: OtherClusters
 
     def __init__(
-        self, cluster: Cluster, manager: ManagerView, schedule: Schedule, tracker: Tracker
+        self, cluster: Cluster, manager: ManagerView, keys: KeyTable, tasks: Tasks
     ) -> None:
         self.cluster = cluster
         self.manager = manager
-        self.schedule = schedule
-        self.tracker = tracker
-        self.field_manager = field_manager_of(manager.name, schedule.name)
+        self.keys = keys
+        self.tasks = tasks
+        self.conditions: set[str] = set()  # Those that blocks have kept on the keys' own objects.
+        self.long_lists = asyncio.Lock()  # Long lists are decoded one at a time.
+        self.field_manager = field_manager_of(manager.name, keys.name)
         self.client = cluster.client.view(field_manager=self.field_manager)
         self.caches: dict[Kind, Cache] = {}
         self.own: Cache | None = None
@@ -76,7 +81,6 @@ class ClusterView:
         self.has_finalizer = False
         self.has_name = True  # Whether the manager or the controller was given one.
         self.named_namespaces: frozenset[str] = frozenset()  # By the controller's `options`.
-        self.deleted: Container[Key] = ()  # Own keys outside the scope that are known to be gone.
         self.held: list[Cache] = []
         self.readers: dict[Cache, Readers] = {}
         self.paused_reads = Topics("the end of a pause of")  # By the name of the cache.
@@ -116,7 +120,8 @@ class ClusterView:
                 keys = readers.affected(old, new)
                 if self.own is not None and self.own.same_kind(cache) and (entry := new or old):
                     keys.discard(entry.key)  # `when` decides for a key's own object.
-                self.tracker.wake_all(keys, cache, old, new)
+                if keys:
+                    self.keys.wake(keys, CacheChange(cache, old, new))
             # What is remembered of a version does not hold for other contents under that version.
             if old is not None and (new is None or (new is not old and new.version == old.version)):
                 applied.forget(old.key)
@@ -127,7 +132,7 @@ class ClusterView:
             for key in readers.outside_scope(lists_too=bool(departure.entries)):
                 own, pool = self.own, self.cluster.caches
                 if not (isinstance(key, Key) and own and pool.has_left(own, key.namespace)):
-                    self.schedule.add_low_priority(key, Trigger.SCOPE)
+                    self.keys.add_low_priority(key, Trigger.SCOPE)
 
         recoveries = cache.recoveries
 
@@ -137,7 +142,7 @@ class ClusterView:
             if recoveries != cache.recoveries or not cache.troubled:
                 recoveries = cache.recoveries
                 for key in self.paused_reads.readers_of(cache.name):
-                    self.schedule.add(key, Trigger.SCOPE)
+                    self.keys.add(key, Trigger.SCOPE)
 
         self._subscriptions[cache] = [
             cache.subscribe(on_change),
@@ -149,11 +154,11 @@ class ClusterView:
         """Call this when the scope has refused a run, which a wider one might not."""
         if not self._closed:
             self.cluster.caches.scope_observers[self._scope_changed] = None
-            self.tracker.subscribe(run, self.refused, _SCOPE)
+            self.keys.subscribe(run, self.refused, _SCOPE)
 
     def _scope_changed(self) -> None:
         for key in self.refused.readers_of(_SCOPE):
-            self.schedule.add_low_priority(key, Trigger.SCOPE)
+            self.keys.add_low_priority(key, Trigger.SCOPE)
 
     def has_cached(self, key: Key, uid: str) -> bool:
         """Whether the controller has this object in a cache of this cluster."""
@@ -161,7 +166,7 @@ class ClusterView:
 
     def event(self, obj: Any, reason: str, message: str, warning: bool) -> None:
         with with_origin(self.cluster.origin):
-            self.cluster.events.record(self.schedule.name, obj, reason, message, warning)
+            self.cluster.events.record(self.keys.name, obj, reason, message, warning)
 
     async def close(self) -> None:
         self._closed = True
@@ -178,7 +183,7 @@ class ClusterView:
                 pool.wait_synced(cache, self.cluster.sync_timeout, partly=True)
             )
             if self._closed:
-                raise RuntimeError(f'"{self.schedule.name}" has stopped, so its `ctx` is unusable')
+                raise RuntimeError(f'"{self.keys.name}" has stopped, so its `ctx` is unusable')
         except BaseException:
             await pool.release(cache)
             raise
@@ -191,8 +196,8 @@ class ClusterView:
         self.readers[cache].on_empty = partial(self._release_if_unread, cache)
         self._subscriptions[cache].append(cache.observe(partial(self._state_changed, cache)))
         self._release_if_unread(cache)
-        if keep and self.cluster.name == self.schedule.cluster:
-            log = self.schedule.log
+        if keep and self.cluster.name == self.keys.cluster:
+            log = self.keys.log
             log.info("caching a kind that `owns` and `reads` do not name", kind=cache.name)
         return cache
 
@@ -203,7 +208,7 @@ class ClusterView:
         elif cache not in self._gone:
             self._gone.add(cache)
             for key in self.readers[cache].everyone():
-                self.schedule.add(key, Trigger.KIND_GONE)
+                self.keys.add(key, Trigger.KIND_GONE)
             self._release_if_unread(cache)
 
     def _is_unread(self, cache: Cache) -> bool:
@@ -216,10 +221,10 @@ class ClusterView:
 
     async def _release_after_runs(self, cache: Cache) -> None:
         """A run may hold the cache and have yet to read it, so those under way end first."""
-        await self.schedule.wait_for_present_runs()
+        await self.keys.wait_for_present_runs()
         while self._is_unread(cache):
             self.caches = {kind: each for kind, each in self.caches.items() if each is not cache}
-            await self.schedule.wait_for_present_runs()
+            await self.keys.wait_for_present_runs()
             if self._is_unread(cache) and cache not in self.caches.values():
                 await self._release(cache)
                 return
@@ -398,11 +403,12 @@ class RunView(Opaque, eq=False):
                 self.wake_on_resume(own)
                 raise
             if (
-                shared.cluster.caches.has_left(own, key.namespace) and key not in shared.deleted
+                shared.cluster.caches.has_left(own, key.namespace)
+                and not shared.keys.peek(key).last_run
             ) or (run.cleaning and own.resource is not None and own.informer_for(key) is None):
                 return own, await shared.cluster.fetch(own, key)  # Its namespace has left.
             return own, own.get(key)
-        shared.tracker.subscribe(run, shared.readers[cache], key)
+        shared.keys.subscribe(run, shared.readers[cache], key)
         if cache.get(key) is None and not cache.covers(key):
             run.record().read_unwatched = True
         try:
@@ -423,7 +429,7 @@ class RunView(Opaque, eq=False):
         except OutsideScope:
             shared.wake_on_new_scope(self.run)
             raise
-        shared.tracker.subscribe(self.run, shared.readers[cache], query)
+        shared.keys.subscribe(self.run, shared.readers[cache], query)
         if cluster.unwatched(cache, query, caller):
             self.run.record().read_unwatched = True
         try:
@@ -445,4 +451,4 @@ class RunView(Opaque, eq=False):
     def wake_on_resume(self, cache: Cache) -> None:
         """Call this when a read has failed. The run may catch the error, and then gets no retry."""
         if cache.troubled:
-            self.shared.tracker.subscribe(self.run, self.shared.paused_reads, cache.name)
+            self.shared.keys.subscribe(self.run, self.shared.paused_reads, cache.name)

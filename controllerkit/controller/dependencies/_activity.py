@@ -38,3 +38,9 @@ class Activity(msgspec.Struct, eq=False):
     changes: list[CacheChange] = []
     read_unwatched: bool = False
     tasks: NamedTasks | None = None
+
+    def keep(self, change: CacheChange) -> bool:
+        """Keep a change, unless there are so many that they cannot all be the run's own writes."""
+        if is_kept := len(self.changes) < 8 * self.writes.count + 256:
+            self.changes.append(change)
+        return is_kept

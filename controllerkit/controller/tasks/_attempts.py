@@ -49,6 +49,7 @@ class TaskEntry(msgspec.Struct, eq=False):
     of_cleanup: bool
     state: TaskState = TaskState.PENDING
     retries: int = 0
+    run: "TaskRun | None" = None  # While its code runs.
     # Its arguments may come from its run's Secrets, and its result from its own.
     secrets: Secrets = msgspec.field(default_factory=Secrets)
 
@@ -67,7 +68,7 @@ class TaskRun(Run, eq=False, kw_only=True):
     on_stop: Callable[[], None] | None = None
 
     def log_fields(self) -> dict[str, Any]:
-        entry, fields = self.entry, {"controller": self.schedule.name, "key": str(self.key)}
+        entry, fields = self.entry, {"controller": self.keys.name, "key": str(self.key)}
         return {**fields, "task": entry.task.name, "attempt": entry.retries + 1}
 
     def when_stopping(self, tell: Callable[[], None]) -> None:
@@ -122,7 +123,7 @@ async def attempts(run: TaskRun, on_error: Callable[[], None]) -> None:
             return
         if entry.over:
             return
-        run.schedule.add(entry.key, Trigger.TASK)
+        run.keys.add(entry.key, Trigger.TASK)
         await asyncio.sleep(_backoff(run))
         entry.state, entry.retries = TaskState.RUNNING, entry.retries + 1
 

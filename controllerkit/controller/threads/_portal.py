@@ -203,7 +203,7 @@ async def in_thread(function: Callable[..., Any], *args: Any, portal: Portal | N
 
     run.thread = 0
     try:
-        await run.schedule.runtime.threads.run(enter)
+        await run.keys.runtime.threads.run(enter)
     except asyncio.CancelledError:
         run.revoked = True
         if portal is not None:

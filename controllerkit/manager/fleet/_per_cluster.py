@@ -7,7 +7,6 @@ cluster counts as one key, and only the replica that holds it has a runner for i
 
 import asyncio
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from controllerkit._log import with_origin
@@ -105,11 +104,11 @@ class PerCluster:
     async def open(self) -> None:
         pass
 
-    def begin(self, leaving: Iterable[Runner]) -> None:
+    def begin(self) -> None:
         if self.phase is Phase.NEW:
-            self.phase, leaving = Phase.WORKING, list(leaving)
+            self.phase = Phase.WORKING
             for runner in self.runners():
-                runner.begin(leaving)
+                runner.begin()
 
     async def gain(self, among: KeyFilter) -> None:
         for name in self._clusters.names():
@@ -210,7 +209,7 @@ class PerCluster:
         placed = self._placed[name] = _ClusterRunner(name, cluster, runner)
         self._starting.spawn(placed, self._start(placed))
         if self.phase is Phase.WORKING:
-            runner.begin(())  # Its workers are paused until its caches are synced.
+            runner.begin()  # Its workers are paused until its caches are synced.
 
     async def _start(self, placed: _ClusterRunner) -> None:
         accepts = self._accepts and (lambda key: self._is_ours(placed.name))
@@ -218,7 +217,7 @@ class PerCluster:
             try:
                 await placed.runner.prepare(accepts, tolerant=True)
             except Error as error:
-                placed.runner.schedule.log.warning("cannot start; still trying", error=str(error))
+                placed.runner.keys.log.warning("cannot start; still trying", error=str(error))
                 await asyncio.sleep(_RETRY_SECONDS)
                 self._retire(placed)
 

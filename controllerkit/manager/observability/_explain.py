@@ -37,23 +37,22 @@ def explain_busy(
 
 def _busy_keys(runner: Runner) -> dict[Hashable, None]:
     """The keys that run, longest first, then those that fail, wait or have tasks."""
-    outcomes, queued = runner.outcomes, (pending.key for pending in runner.queue.all_pending())
+    keys, queued = runner.keys, (pending.key for pending in runner.queue.all_pending())
     with_tasks = (run.key for run in runner.tasks.runs())
-    return dict.fromkeys(
-        chain(runner.schedule.running, outcomes.failures, outcomes.waiting, queued, with_tasks)
-    )
+    return dict.fromkeys(chain(keys.running, keys.failing, keys.waiting, queued, with_tasks))
 
 
 def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
-    runner, schedule = controller.runner, controller.runner.schedule
-    run, pending = schedule.running.get(key), runner.queue.pending(key)
+    runner, keys = controller.runner, controller.runner.keys
+    run, pending = keys.running.get(key), runner.queue.pending(key)
     if pending is None and runner.gate is not None and runner.gate.is_parked(key):
         pending = Pending(key, 0, 0, False)
-    error, wait = runner.outcomes.failures.get(key), runner.outcomes.waiting.get(key)
+    known = keys.peek(key)
+    error, wait = known.failure, known.wait
     state: KeyState = "idle"
     if run is not None:
         state = "running"
-    elif schedule.accepts is not None and not schedule.accepts(key):
+    elif keys.accepts is not None and not keys.accepts(key):
         state, pending = "other-replica", None
     elif wait is not None and (pending is None or pending.delay):
         state = "waiting"
@@ -68,17 +67,17 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
         key=str(key),
         state=state,
         blocked_by=_blocked_by(controller, key),
-        cluster=schedule.cluster,
+        cluster=keys.cluster,
         cached=cached,
         running_for=monotonic() - run.started if run else None,
         waits_at=tuple(run.waits_at()) if run else (),
         next_run=None if pending is None else _in(pending.delay),
         retries=runner.queue.retries(key),
         last_error=None if error is None else describe(error),
-        woken_by=str(schedule.cause(key)) if run or pending or error or wait or cached else None,
+        woken_by=str(keys.cause(key)) if run or pending or error or wait or cached else None,
         waiting_for=None if wait is None else str(wait),
         tasks=tuple(runner.tasks.describe(key)),
-        subscriptions=tuple(runner.tracker.subscriptions(key)),
+        subscriptions=tuple(sorted(f"{readers.name} {what}" for readers, what in known.reads)),
     )
 
 
@@ -96,7 +95,7 @@ def _find(
         raise TypeError(f"expected a controller or its name, not {type(controller).__name__}")
     name = controller if isinstance(controller, str) else controller.name
     found = {
-        each.runner.schedule.cluster: each
+        each.runner.keys.cluster: each
         for each in snapshot.controllers[::-1]
         if controller in (each.runner.name, each.runner.reconciler)
     }

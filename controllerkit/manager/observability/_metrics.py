@@ -108,9 +108,9 @@ class Exposition:
     def collect(self, snapshot: Snapshot) -> Samples:
         samples, clusters = Samples(), snapshot.clusters
         # While a controller is being replaced, two have its name; the first is the one at work.
-        runners = {(r.name, r.schedule.cluster): r for r, *_ in snapshot.controllers[::-1]}
+        runners = {(r.name, r.keys.cluster): r for r, *_ in snapshot.controllers[::-1]}
         for runner in runners.values():
-            samples.cluster = runner.schedule.cluster
+            samples.cluster = runner.keys.cluster
             self._add_results(samples, runner)
             _add_work(samples, runner)
         for cluster in clusters.all():
@@ -152,8 +152,8 @@ class Exposition:
         ):
             samples.add(f"controller_runtime_{name}", labels, value)
         samples.add("controller_runtime_reconcile_time_seconds", labels, runner.workers.durations)
-        samples.add("controllerkit_failing_keys", labels, len(runner.outcomes.failures))
-        samples.add("controllerkit_waiting_keys", labels, len(runner.outcomes.waiting))
+        samples.add("controllerkit_failing_keys", labels, len(runner.keys.failing))
+        samples.add("controllerkit_waiting_keys", labels, len(runner.keys.waiting))
         states, errors = runner.tasks.counts()
         if errors or any(states.values()) or runner in self._with_tasks:
             self._with_tasks.add(runner)

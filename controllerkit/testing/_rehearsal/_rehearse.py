@@ -234,7 +234,7 @@ class _OneRun:
             if run is None or key != self.key:
                 return None
             for runner, *_ in snapshot_of(self._manager).controllers:
-                if runner.reconciler is self.own and runner.schedule is run.schedule:
+                if runner.reconciler is self.own and runner.keys is run.keys:
                     self.runner, runner.tasks.intercept = runner, self._note_task
                     runner.view.others = cast(Any, _NoFleet(self._manager.backend))
                     return await reported(key)
@@ -282,7 +282,7 @@ def _home(obj: Any, settings: Manager | None) -> str:
 
 
 def _result(run: _OneRun, backend: Backend) -> Rehearsal:
-    store, kinds, outcomes = backend.store, backend.kinds, run.runner.outcomes
+    store, kinds, state = backend.store, backend.kinds, run.runner.keys.peek(run.key)
 
     def typed(obj: Json) -> Any:
         gvk = GVK.parse(f"{obj['apiVersion']}/{obj['kind']}")
@@ -314,8 +314,8 @@ def _result(run: _OneRun, backend: Backend) -> Rehearsal:
         events=_events([obj for place, obj in store.objects.items() if place[:2] == _EVENTS]),
         tasks=run.tasks,
         result=result if isinstance(result, Requeue) else None,
-        waiting=outcomes.waiting.get(run.key),
-        error=outcomes.failures.get(run.key),
+        waiting=state.wait,
+        error=state.failure,
         objects=list(objects.values()),
     )
 
