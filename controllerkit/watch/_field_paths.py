@@ -4,9 +4,10 @@ The server refuses a field selector that it does not know. A local copy takes an
 misspelt one would match nothing, and pass for an empty answer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
+from typing import Any, cast
 
 from controllerkit.kinds import built_in_class
 from controllerkit.objects import SELECTABLE, Kind, ListOptions, Shape, gvk_of, layout_of, shape_of
@@ -19,11 +20,11 @@ def check_field_selector(kind: Kind, options: ListOptions | None) -> None:
     """Raise `ValueError` for a path that leads to no single value, if the kind has a class."""
     if isinstance(options, ListOptions):
         for term in options.field_selector.requirements:
-            _check_selected(kind, term.path)
+            _check_selected(cast(Hashable, kind), term.path)
 
 
 @lru_cache(1024)
-def _check_selected(kind: Kind, path: str) -> None:
+def _check_selected(kind: Any, path: str) -> None:
     cls = kind if isinstance(kind, type) else built_in_class(kind)
     if cls is None or (gvk := gvk_of(cls)) is None:
         return
