@@ -9,8 +9,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from controllerkit.errors import ConfigError
 from controllerkit.testing._processes import ProcessGroup
@@ -18,13 +19,24 @@ from controllerkit.testing._processes import ProcessGroup
 DEFAULT_VERSION = "1.34"
 ETCD, API_SERVER, CONTROLLER_MANAGER = "etcd", "kube-apiserver", "kube-controller-manager"
 
-# The packages bring a kubelet, kubeadm and more, which would double the size on disk.
-_KEPT = {ETCD, API_SERVER, CONTROLLER_MANAGER, "kube-scheduler", "kubectl", "etcdctl"}
 _VERSION_VARIABLE = "CONTROLLERKIT_KUBERNETES_VERSION"
 _VERSION = re.compile(r"v?(1\.[0-9]{1,3}(\.[0-9]{1,3})?)")
 
 Pause = Callable[[], None]
 """Sleeps for a moment, and raises if the caller has given up."""
+
+
+class Software(NamedTuple):
+    """Packages of conda-forge. Of their programs, only `programs` and `optional` are kept."""
+
+    title: str
+    specs: Sequence[str]
+    programs: Sequence[str]
+    optional: Sequence[str] = ()
+    other_way: str = ""  # Ends the advice that follows a failed installation.
+
+    def is_in(self, prefix: Path) -> bool:
+        return all(os.path.isfile(prefix / "bin" / name) for name in self.programs)
 
 
 def require_extra(*modules: str) -> None:
@@ -53,16 +65,26 @@ def find_assets(version: str, controllers: bool, pause: Pause) -> Path:
     """Return the folder of the programs."""
     if given := os.environ.get("KUBEBUILDER_ASSETS"):
         return _checked(Path(given).absolute(), controllers)
+    specs = [f"kubernetes-server {version}.*", f"kubernetes-client {version}.*", "etcd"]
+    programs = (ETCD, API_SERVER, CONTROLLER_MANAGER, "kubectl")
+    other_way = f", or set KUBEBUILDER_ASSETS to a folder that has {ETCD} and {API_SERVER}"
+    optional = ("kube-scheduler", "etcdctl")
+    return installed(Software(f"Kubernetes {version}", specs, programs, optional, other_way), pause)
+
+
+def installed(software: Software, pause: Pause) -> Path:
+    """Return the folder of its programs, after installing them if this is their first use."""
     require_extra("filelock", "platformdirs")
     import platformdirs
 
-    prefix = platformdirs.user_cache_path("controllerkit").absolute() / f"kubernetes-{version}"
-    if not _complete(prefix):
+    cache = platformdirs.user_cache_path("controllerkit").absolute()
+    prefix = cache / software.title.lower().replace(" ", "-")
+    if not software.is_in(prefix):
         require_extra("rattler")
         try:
-            _install_once(prefix, version, pause)
+            _install_once(prefix, software, pause)
         except OSError as error:
-            raise ConfigError(f"cannot install Kubernetes {version} in {prefix}: {error}") from None
+            raise ConfigError(f"cannot install {software.title} in {prefix}: {error}") from None
     return prefix / "bin"
 
 
@@ -77,12 +99,7 @@ def _checked(folder: Path, controllers: bool) -> Path:
     return folder
 
 
-def _complete(prefix: Path) -> bool:
-    needed = (ETCD, API_SERVER, CONTROLLER_MANAGER, "kubectl")
-    return all(os.path.isfile(prefix / "bin" / name) for name in needed)
-
-
-def _install_once(prefix: Path, version: str, pause: Pause) -> None:
+def _install_once(prefix: Path, software: Software, pause: Pause) -> None:
     import filelock
 
     prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -91,36 +108,35 @@ def _install_once(prefix: Path, version: str, pause: Pause) -> None:
     while True:
         try:
             with lock.acquire(blocking=False):
-                if not _complete(prefix):
-                    _install(prefix, version, pause)
+                if not software.is_in(prefix):
+                    _install(prefix, software, pause)
                 return
         except filelock.Timeout:
             if not told:
-                print(f"Waiting for another installation of Kubernetes {version}", file=sys.stderr)
+                print(f"Waiting for another installation of {software.title}", file=sys.stderr)
                 told = True
             pause()
 
 
-def _install(prefix: Path, version: str, pause: Pause) -> None:
-    print(f"Installing Kubernetes {version} from conda-forge in {prefix}", file=sys.stderr)
-    specs = [f"kubernetes-server {version}.*", f"kubernetes-client {version}.*", "etcd"]
+def _install(prefix: Path, software: Software, pause: Pause) -> None:
+    print(f"Installing {software.title} from conda-forge in {prefix}", file=sys.stderr)
     script = Path(__file__).with_name("_download.py")
     group = ProcessGroup(prefix.parent)
     try:
-        argv: list[str | Path] = [sys.executable, "-P", script, group.folder, *specs]
+        argv: list[str | Path] = [sys.executable, "-P", script, group.folder, *software.specs]
         download = group.spawn("download", argv, os.environ, show_stderr=True)
         while download.poll() is None:
             pause()
         staged = group.folder / "prefix"
-        if download.returncode or not _complete(staged):
+        if download.returncode or not software.is_in(staged):
             cause = group.last_lines("download") or f"exit code {download.returncode}"
             raise ConfigError(
-                f"cannot install Kubernetes {version} from conda-forge: {cause}\n"
-                "Check the version and the network, or set KUBEBUILDER_ASSETS to a folder that "
-                f"has {ETCD} and {API_SERVER}."
+                f"cannot install {software.title} from conda-forge: {cause}\n"
+                f"Check the version and the network{software.other_way}."
             )
+        # Kubernetes brings a kubelet, kubeadm and more, which would double the size on disk.
         for program in (staged / "bin").iterdir():
-            if program.name not in _KEPT:
+            if program.name not in (*software.programs, *software.optional):
                 program.unlink()
         shutil.rmtree(prefix, ignore_errors=True)
         staged.rename(prefix)
