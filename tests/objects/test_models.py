@@ -1,5 +1,7 @@
+import importlib
 import inspect
 import json
+import pkgutil
 import re
 import subprocess
 import sys
@@ -9,9 +11,9 @@ import pytest
 from kubernetes_asyncio import client as models
 
 import controllerkit.objects as ck
+from controllerkit import kinds
 from controllerkit.errors import DecodeError
 from controllerkit.kinds import lookup
-from controllerkit.kinds._index import KINDS
 
 POD = {
     "apiVersion": "v1",
@@ -55,12 +57,18 @@ def test_model_misfit_names_the_path():
 
 def test_every_built_in_kind_has_a_model_of_the_same_gvk():
     classes = [cls for cls in vars(models).values() if "kind" in getattr(cls, "attribute_map", ())]
+    built_in = {
+        ck.gvk_of(cls)
+        for module in pkgutil.walk_packages(kinds.__path__, "controllerkit.kinds.")
+        for cls in vars(importlib.import_module(module.name)).values()
+        if isinstance(cls, type) and ck.Resource in cls.__bases__ and lookup(cls)
+    }
     found = set()
-    for group, version, kind, *_ in KINDS:
+    for group, version, kind in built_in:
         for cls in classes:
             if cls.__name__.endswith(version.upper() + kind) and ck.gvk_of(cls).group == group:
                 found.add(lookup(cls).gvk)
-    assert found == {row[:3] for row in KINDS}
+    assert found == built_in and len(found) > 50
 
 
 def test_every_model_that_is_a_whole_object_resolves_to_the_group_of_its_path():

@@ -28,6 +28,7 @@ from controllerkit.objects.schema._constraints import compares_with_old, constra
 from controllerkit.objects.schema._docstrings import field_docstrings
 from controllerkit.objects.schema._nodes import (
     BYTES_OR_EMPTY,
+    DECIMAL,
     EMBEDDED,
     INT_OR_STRING,
     LIST_TYPE,
@@ -35,6 +36,7 @@ from controllerkit.objects.schema._nodes import (
     MAP_TYPE,
     NO_STRING,
     PRESERVE,
+    QUANTITY,
     Json,
     closed_to_lists,
 )
@@ -43,8 +45,6 @@ from controllerkit.objects.schema._variants import tagged_union
 
 _STRING: Json = {"type": "string"}
 _INT_OR_STRING: Json = {"anyOf": [{"type": "integer"}, {"type": "string"}], INT_OR_STRING: True}
-_DECIMAL = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)"
-_QUANTITY = f"^{_DECIMAL}([KMGTPE]i|[eE][+-]?[0-9]{{1,9}}|[numkMGTPE])?$"
 # ISO 8601, with no more digits than a `timedelta` holds. `\B` demands a part after P and after T.
 _DURATION = (
     r"^-?P\B([0-9]{1,5}Y)?([0-9]{1,5}M)?([0-9]{1,5}W)?([0-9]{1,8}D)?"
@@ -59,7 +59,7 @@ _LEAVES: dict[Any, Json] = {
     datetime: {"type": "string", "format": "date-time"},
     date: {"type": "string", "format": "date"},
     uuid.UUID: {"type": "string", "format": "uuid"},
-    Quantity: {**_INT_OR_STRING, "pattern": _QUANTITY},
+    Quantity: {**_INT_OR_STRING, "pattern": QUANTITY},
 }
 # The metadata of a template: the server prunes whatever a schema does not list.
 _METADATA: Json = {
@@ -346,7 +346,7 @@ def _pydantic_leaf(shape: Shape, path: str) -> Json:
     if found.get("format") in _SHARED_FORMATS:
         schema["format"] = found["format"]
     if shape.type is Decimal:
-        schema["pattern"] = f"^{_DECIMAL}([eE][+-]?[0-9]{{1,6}})?$"
+        schema["pattern"] = f"^{DECIMAL}([eE][+-]?[0-9]{{1,6}})?$"
     if shape.type is timedelta and schema["type"] == "string":
         schema["pattern"] = _DURATION
     return schema

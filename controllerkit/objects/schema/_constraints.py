@@ -15,6 +15,7 @@ from controllerkit._text import suggestion
 from controllerkit.objects._encode import to_json
 from controllerkit.objects._schema import Schema, Unfit
 from controllerkit.objects.schema._nodes import (
+    ANY_QUANTITY,
     BYTES_OR_EMPTY,
     EMBEDDED,
     INT_OR_STRING,
@@ -22,6 +23,7 @@ from controllerkit.objects.schema._nodes import (
     MAP_KEYS,
     MAP_TYPE,
     PRESERVE,
+    QUANTITY,
     RULES,
     Json,
     children,
@@ -181,14 +183,9 @@ def _keywords(stated: Json, schema: Json, path: str) -> Json:
         keywords[keyword] = to_json(value)
     if stated.get("list_type") in ("atomic", "set") and "list_map_keys" not in stated:
         schema.pop(MAP_KEYS, None)
-    if "pattern" in stated and INT_OR_STRING in schema and "[KMGTPE]i" in schema.get("pattern", ""):
-        schema["pattern"] = _ANY_QUANTITY
+    if "pattern" in stated and schema.get("pattern") == QUANTITY:
+        schema["pattern"] = ANY_QUANTITY
     return keywords
-
-
-# All that `stored_quantity` reads, within which the user's own pattern for a quantity may choose.
-_DECIMAL = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)"
-_ANY_QUANTITY = f"^{_DECIMAL}([KMGTPE]i|[eE]{_DECIMAL}|[numkMGTPE])?$"
 
 
 def _check_limits(node: Json, is_integer: bool, path: str) -> None:

@@ -17,6 +17,10 @@ RULES = "x-kubernetes-validations"
 BYTES_OR_EMPTY = [{"format": "byte"}, {"maxLength": 0}]
 # Any value but a string meets this. Below `not` or `anyOf`, a schema may not name a type.
 NO_STRING = {"minLength": 1, "maxLength": 0}
+DECIMAL = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)"
+QUANTITY = f"^{DECIMAL}([KMGTPE]i|[eE][+-]?[0-9]{{1,9}}|[numkMGTPE])?$"
+# All that `stored_quantity` reads, within which the user's own pattern for a quantity may choose.
+ANY_QUANTITY = f"^{DECIMAL}([KMGTPE]i|[eE]{DECIMAL}|[numkMGTPE])?$"
 
 
 def children(schema: Json) -> Iterator[tuple[str | None, Json]]:
