@@ -101,6 +101,7 @@ class Subjects:
             widgets,
             self._observer(CONFIG_MAP),
             client=client,
+            name="chaos",
             namespaces=world.namespaces,
             builder=ck.per_kind(self._observer),
             drain_timeout=0.5,

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from controllerkit.controller._runtime import Runtime, UnderWay
 from controllerkit.queue import WorkQueue
 from controllerkit.testing import FaultProxy
-from controllerkit.watch._namespace import NamespaceInformer
+from controllerkit.watch._store import Store
 from tests.chaos.__main__ import main
 from tests.chaos.faults import FAULTS
 from tests.chaos.gauges import SLACK, Gauges
@@ -74,7 +74,7 @@ def test_replicas_that_overlap_or_read_the_past_are_reported(lines, checks):
 
 
 async def test_a_relist_that_keeps_deleted_objects_is_reported(own_control_plane, monkeypatch):
-    monkeypatch.setattr(NamespaceInformer, "_covers", lambda feed, key: False)
+    monkeypatch.setattr(Store, "keys_in", lambda store, namespace: ())
     report = await run(own_control_plane, DRILLS_ONLY)
     assert failed_checks(report, "deleted-in-a-gap") >= {"cache", "stream", "last state"}
     assert str(report).endswith("checks with seed 8")

@@ -72,8 +72,8 @@ class World:
 
 
 def comparable(obj: dict[str, Any]) -> dict[str, Any]:
-    """The object without the parts that a copy may leave out."""
-    metadata = {k: v for k, v in obj["metadata"].items() if k != "managedFields"}
+    """The object without the parts that a copy may leave out, or the mark of a partial copy."""
+    metadata = {k: v for k, v in obj["metadata"].items() if k not in ("managedFields", "selfLink")}
     return {k: v for k, v in obj.items() if k not in ("apiVersion", "kind")} | {
         "metadata": metadata
     }
