@@ -71,6 +71,8 @@ class Controller(Reconciler[Key]):
             check_filter(when, "when", "old", "new")
         check_positive("resync", resync, optional=True)
         self.options = _of_type("options", options, ListOptions)
+        if options is not None:
+            options.refuse_blank_namespace("a controller's `options`")
         self.when = when
         self.owns = checked_kinds("owns", owns)
         self.reads = checked_kinds("reads", reads)

@@ -21,6 +21,8 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
     notice_dropped_coroutines()
     try:
         result = await callback(*args)
+        if run.timed_out:
+            raise TimeoutError(str(run.timed_out))  # The code swallowed its cancellation.
         if run.cleaning:
             await asyncio.sleep(0)  # A task that it has just made gets to its first call.
         if calls.forgotten or calls.open():

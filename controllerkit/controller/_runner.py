@@ -72,7 +72,9 @@ class Runner:
         self.waits = self.queue.time_waits()
         self.tasks = Tasks(keys)
         self.view: ClusterView = ClusterView(cluster, manager, keys, self.tasks)
-        showing = Showing(self.view, controller.kind) if controller else None
+        # A controller without a context only reads, and its generated roles allow no Event.
+        writes = controller and (controller._takes_context or controller.finalizer)
+        showing = Showing(self.view, controller.kind) if controller and writes else None
         self.outcomes = Outcomes(reconciler, keys, showing)
         self.workers = Workers(keys, self.outcomes, self._refused, self._hand_over)
         self._others = FleetViews(clusters, self.view)

@@ -13,9 +13,10 @@ from enum import Enum, auto
 from typing import Any
 
 from controllerkit._masking import masking
-from controllerkit._tasks import Supervisor, call, finish, together
+from controllerkit._tasks import Supervisor, finish, together
 from controllerkit.controller import Run, Runner
 from controllerkit.errors import Error
+from controllerkit.manager._awaited import call_to_its_end
 from controllerkit.manager._runnable import (
     Coordinator,
     OtherWork,
@@ -214,7 +215,7 @@ class RunnableGroup:
                     raise
         if initial_sync is not None:
             with masking():
-                await call(initial_sync, self._manager)
+                await call_to_its_end(initial_sync, self._manager)
         for member in self._present(batch):
             if self.may_begin(member.runnable):
                 member.runnable.begin()

@@ -326,9 +326,14 @@ class Manager:
     async def list(
         self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
     ) -> builtins.list[Any]:
-        """Read the matching objects from the cache, which starts on first use."""
+        """Read the matching objects from the cache, which starts on first use.
+
+        In the reconcile of a namespaced object, and in its tasks, `options` must say where.
+        """
         self._check_running(ManagerPhase.STOPPING)
-        return await self._hub.list(kind, options, index)
+        key = getattr(current_run.get(), "key", None)
+        home = key.namespace if isinstance(key, Key) else ""
+        return await self._hub.list(kind, options, index, home)
 
     def health(self) -> Health:
         """The state of each controller and kind, and whether all of them are ready."""

@@ -1,6 +1,7 @@
 """A timeout, a failing cleanup and a wait show on the object, and lose nothing."""
 
 import asyncio
+import contextlib
 import functools
 import sys
 import threading
@@ -8,6 +9,7 @@ import threading
 import pytest
 
 import controllerkit as ck
+from controllerkit.kinds.core.v1 import Secret
 from controllerkit.testing import install, rehearse, settle
 from tests.support import eventually, virtual_time
 from tests.support.operators import Gadget, gadget, quiet
@@ -295,3 +297,45 @@ async def test_a_name_is_measured_in_bytes():
     assert run.status.conditions[0].status == "True"
     with pytest.raises(ValueError, match="253 bytes"):
         ck.Controller(Gadget, is_ready, name="ü" * 127)
+
+
+async def test_a_run_that_swallows_its_timeout_has_still_failed(gadgets, kube_client, running):
+    async def reconcile(key, ctx):
+        async with ctx.status(await ctx.get(Gadget, key), condition="Ready") as status:
+            status.note = "kept"
+            with contextlib.suppress(BaseException):
+                await asyncio.Future()
+
+    await kube_client.create(gadget("a"))
+    async with running(ck.Controller(Gadget, reconcile, timeout=0.3, max_retries=0)) as manager:
+        assert (await until_ready_is(kube_client, "False", "TimedOut")).status.note == "kept"
+        with pytest.raises(TimeoutError, match="ran longer"):
+            await settle(manager)
+
+
+async def test_an_error_that_the_code_copies_into_its_status_is_masked():
+    async def reconcile(key, ctx):
+        password = (await ctx.require(Secret, "db")).data["password"].decode()
+        async with ctx.status(await ctx.get(Gadget, key)) as status:
+            status.note = f"cannot log in with {password}"
+
+    secret = Secret(metadata=ck.ObjectMeta(name="db"), data={"password": b"correct-horse"})
+    run = await rehearse(ck.Controller(Gadget, reconcile), gadget("a"), given=[secret])
+    assert run.status.note == "cannot log in with (hidden)"
+
+
+async def test_an_initial_sync_that_forgets_an_await_fails_the_start(kube_client):
+    async def forgets(manager):
+        manager.client.create(Secret(metadata=ck.ObjectMeta(name="a")))
+
+    with pytest.raises(ck.Error, match=r"client.create.* was never awaited"):
+        async with ck.Manager(client=kube_client, initial_sync=forgets):
+            pass
+
+
+async def test_a_reconcile_without_a_context_writes_nothing_when_it_waits():
+    async def reconcile(key):
+        raise ck.NotReady("Busy", after=5)
+
+    run = await rehearse(ck.Controller(Gadget, reconcile), gadget("a"))
+    assert (run.waiting.reason, run.events) == ("Busy", [])

@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 
 import controllerkit as ck
 from controllerkit.queue import ExponentialBackoff
+from controllerkit.testing import install, settle
 from tests.support import eventually
 from tests.support.operators import Gadget, gadget, quiet, runner_of
 
@@ -219,3 +220,27 @@ async def test_fix_to_another_item_of_a_list_that_a_failed_run_wrote_is_not_lost
     await kube_client.create(head | port(80, "bad"))
     async with running(ck.Controller(kind, reconcile)):
         await eventually(lambda: "good" in targets, timeout=3)
+
+
+class Queued(ck.Struct, tag="queued"):
+    position: int
+
+
+class Served(ck.Struct, tag="served"):
+    url: str
+
+
+class Ticket(ck.Resource, api_version="status.example.com/v1"):
+    status: Queued | Served | None = None
+
+
+async def test_status_that_is_a_union_starts_as_its_first_variant(kube_client, running):
+    async def reconcile(key, ctx):
+        async with ctx.status(await ctx.require(Ticket, key)) as status:
+            status.position = 3
+
+    await install(kube_client, Ticket)
+    await kube_client.create(Ticket(metadata=ck.ObjectMeta(name="a")))
+    async with running(ck.Controller(Ticket, reconcile)) as manager:
+        await settle(manager)
+    assert (await kube_client.get(Ticket, "a")).status == Queued(position=3)

@@ -243,3 +243,23 @@ async def test_a_key_that_was_merely_named_opens_no_namespace(tenants, running):
         controller.enqueue(ck.Key(other, "x"))
         await settle(manager)
     assert [isinstance(each, ck.PermanentError) for each in outcomes] == [True]
+
+
+async def test_the_managers_list_says_where_in_a_tenants_reconcile(kube_client, running):
+    async def reconcile(key, ctx):
+        assert await ctx.manager.list(Secret, ck.ListOptions(key.namespace)) == []
+        await ctx.manager.list(Secret, ck.ListOptions(labels="app=shop"))
+
+    await kube_client.create(config_map("a", labels={"test": ""}))
+    controller = ck.Controller(ConfigMap, reconcile, options=ck.ListOptions(labels="test"))
+    async with running(controller, namespaces=[kube_client.namespace, "kube-public"]) as manager:
+        with pytest.raises(ck.PermanentError, match="must say where"):
+            await settle(manager)
+
+
+@pytest.mark.parametrize("unset", [None, ""])
+def test_a_controller_and_a_fleet_take_no_blank_namespace_for_all(unset):
+    with pytest.raises(ValueError, match=r"name or ck\.ALL_NAMESPACES"):
+        ck.Controller(Secret, name_of, options=ck.ListOptions(unset))
+    with pytest.raises(ValueError, match=r"name or ck\.ALL_NAMESPACES"):
+        ck.Fleet(secrets=ck.ListOptions(unset, labels="cluster"))

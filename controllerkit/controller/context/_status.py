@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from controllerkit._calls import Calls, current_calls
-from controllerkit._masking import mask_value
+from controllerkit._masking import mask_status
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller._run import as_failure, not_ready, recording_timeout
@@ -181,7 +181,7 @@ class StatusEdit:
             self._edits.close()
 
     async def _end(self, raised: BaseException | None) -> None:
-        if isinstance(raised, asyncio.CancelledError):
+        if isinstance(raised, asyncio.CancelledError) or (not raised and self._view.run.timed_out):
             await self.interrupt()
             return
         if raised is not None and not isinstance(raised := as_failure(raised), Exception):
@@ -257,13 +257,7 @@ class StatusEdit:
         return None if after == self._before else after
 
     def _as_json(self) -> Stored:
-        after = to_dict(self._status)
-        # `set_condition` masks too, but a block may also edit the list by hand.
-        if after != self._before and isinstance(conditions := after.get("conditions"), list):
-            stored = self._before.get("conditions") or ()
-            for each in conditions:
-                if isinstance(each, dict) and "message" in each and each not in stored:
-                    each["message"] = mask_value(each["message"])
+        after: Stored = mask_status(to_dict(self._status), self._before)
         return after
 
     async def _write(self, after: Stored) -> None:

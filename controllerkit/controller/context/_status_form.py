@@ -53,6 +53,10 @@ class StatusForm:
     def make(self, fields: Stored) -> Any:
         """A status of its own for a block to edit."""
         if self._cls is None:
+            if not fields and isinstance(self.kind, type):
+                status = layout_of(self.kind).members["status"].shape
+                if status.form == "union" and status.parts[0].form == "object":
+                    return _empty(status.parts[0])
             copy = decoder(self.kind)(msgspec.json.encode({**self.read, "status": fields}))
             return copy["status"] if isinstance(copy, dict) else copy.status
         try:

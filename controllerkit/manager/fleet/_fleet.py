@@ -36,6 +36,7 @@ class Fleet:
     ) -> None:
         if secrets is not None:
             check_type("secrets", secrets, ListOptions, "(namespace, labels=...)")
+            secrets.refuse_blank_namespace("a fleet's `secrets`")
         self.secrets, self.allow_proxy = secrets, allow_proxy
         self.rbac = tuple(map(policy_rule, rbac))
         self.hub_rbac = tuple(map(policy_rule, hub_rbac))
