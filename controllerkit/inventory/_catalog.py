@@ -5,9 +5,17 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
-from controllerkit.errors import DecodeError, KindNotServed
-from controllerkit.inventory._file import KUBERNETES, PARITY_AT, PARITY_LOST, UNLISTED, Connection
-from controllerkit.objects import GVK, Key, Kind, decoder, gvk_of
+from controllerkit.errors import DecodeError, KindNotServed, PermanentError
+from controllerkit.inventory._file import (
+    KUBERNETES,
+    PARITY_AT,
+    PARITY_LOST,
+    UNLISTED,
+    Connection,
+    NotMirrored,
+)
+from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
+from controllerkit.watch import CacheOptions, Query, answerable
 
 
 class Stored(NamedTuple):
@@ -15,7 +23,8 @@ class Stored(NamedTuple):
 
     `unlisted` is true if a cluster's kind has never been listed. `no_records` is true if another
     source has never stored a record, which may also be because it has none. `never_had_parity`
-    tells the two apart, in a file that records parity.
+    tells the two apart, in a file that records parity. `selection` has a cluster's namespace and
+    selectors, as JSON.
     """
 
     kind: str
@@ -24,6 +33,24 @@ class Stored(NamedTuple):
     unlisted: bool = False
     no_records: bool = False
     never_had_parity: bool = False
+    selection: str | None = None
+
+    def check_covers(self, options: ListOptions) -> None:
+        """As with an `Informer`, the collector's options hold wherever these are silent."""
+        given = json.loads(self.selection or "{}")
+        selectors = {k: given[k] for k in ("labelSelector", "fieldSelector") if k in given}
+        if not (selectors or "namespace" in given):
+            return
+        held = ListOptions.from_query(selectors).replace(namespace=given.get("namespace"))
+        query = Query(options.namespace, options.label_selector, options.field_selector, None)
+        scope = None if options.all_namespaces else ()
+        try:
+            answerable(self.kind, CacheOptions(self.kind, options=held), query, scope, True)
+        except PermanentError:
+            raise NotMirrored(
+                f'the inventory holds only the "{self.kind}" of {held!r}, so its answer for '
+                f"{options!r} could be incomplete; widen the collector's options"
+            ) from None
 
 
 def spelling(kind: Kind) -> str:
@@ -53,7 +80,7 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
         await db.value(
             """
             SELECT json_array(
-                json((SELECT json_group_array(json_array(kind, json(names), namespaced,
+                json((SELECT json_group_array(json_array(kind, json(names), namespaced, selection,
                         version IS NOT NULL OR :unlisted || kind NOT IN (SELECT name FROM meta)))
                     FROM kinds)),
                 (SELECT value FROM meta WHERE name = 'source'),
@@ -73,8 +100,9 @@ async def find(db: Connection, kind: Kind, expected: Collection[str]) -> Stored:
     if len(found) > 1:
         raise ValueError(f'"{wanted}" could be {" or ".join(each[0] for each in found)}; say which')
     if found:
-        [(name, _, namespaced, listed)] = found
-        return Stored(name, bool(namespaced), (namespace or "") if namespaced else "", not listed)
+        [(name, _, namespaced, selection, listed)] = found
+        default = (namespace or "") if namespaced else ""
+        return Stored(name, bool(namespaced), default, not listed, selection=selection)
     held = [each[0] for each in kinds]
     known = {*held, *(name for each in kinds for name in each[1])}
     # The kind may still appear: other sources declare no kinds, and a collector's short name such

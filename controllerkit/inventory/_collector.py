@@ -2,14 +2,17 @@
 
 import asyncio
 import os
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
+from controllerkit._backoff import Backoff
+from controllerkit._calls import Calls, current_calls
 from controllerkit._log import Logger
+from controllerkit._masking import Secrets, begin_masking, current_secrets, mask, mask_error
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor, deadline, finish
 from controllerkit._text import describe
 from controllerkit.errors import Error, WaitTimeout
@@ -62,7 +65,7 @@ class Collector(ABC):
     It has the attributes `owner`, `name` (by default the owner's key) and `db`, its `Database`.
     """
 
-    _longest_pause = 15.0
+    _backoff = Backoff(0.25, 15.0, jitter=0.5)
 
     def __init__(
         self,
@@ -89,6 +92,11 @@ class Collector(ABC):
         self._halting = False
         self._failures = 0
         self._handlers: dict[object, Callable[[Any], object]] = {}
+        self._changed = Signal()
+        self._calls = Calls()
+        # Its credentials often come from a Secret that the reconcile which makes it has read.
+        self._secrets = Secrets()
+        self._secrets.include(current_secrets() or self._secrets)
         self._log = Logger(collector=self.name)
         self._tasks: Supervisor[str] = Supervisor(lambda _, error: self._failed(error))
         self._start_stop_lock = asyncio.Lock()
@@ -114,8 +122,10 @@ class Collector(ABC):
 
     def set_parity(self, value: bool, reason: str = "") -> None:
         """For `collect`: say whether the file is equal to the source, and if not, why."""
+        if value:
+            self._calls.sweep()  # This raises if a write was never awaited.
         if not self._halting:
-            self._report("" if value else reason or "collecting")
+            self._report("" if value else mask(reason) or "collecting")
 
     def subscribe(self, handler: Callable[[Self], object]) -> Callable[[], None]:
         """Call `handler(collector)` when parity or its reason changes. Returns how to stop that."""
@@ -166,17 +176,12 @@ class Collector(ABC):
             message = f"{self.name} has no parity after {timeout:g} s: {self.reason}"
             return WaitTimeout(message, self.reason)
 
-        changed = asyncio.Event()
-        unsubscribe = self.subscribe(lambda _: changed.set())
-        try:
-            async with deadline(timeout, overdue):
-                while not self.has_parity:
-                    if isinstance(self.error, InventoryError):
-                        raise InventoryError(self.reason)
-                    changed.clear()
-                    await changed.wait()
-        finally:
-            unsubscribe()
+        async with deadline(timeout, overdue):
+            await self._changed.until(
+                lambda: self.has_parity or isinstance(self.error, InventoryError)
+            )
+        if not self.has_parity:
+            raise InventoryError(self.reason)
         if self.db._record is not None:
             await self.db._record.flush()  # So that readers of the file see it too.
 
@@ -245,7 +250,10 @@ class Collector(ABC):
         task = asyncio.current_task()
         assert task is not None
         _collecting.set(task)
+        begin_masking(self._secrets)
         while True:
+            self._calls = Calls(1)
+            current_calls.set(self._calls)
             try:
                 if self._reset_until_parity:
                     await store.forget_versions()
@@ -258,11 +266,11 @@ class Collector(ABC):
                 if isinstance(error, asyncio.CancelledError) and task.cancelling():
                     raise
                 self._failed(error)
-            pause = min(0.25 * 2 ** min(self._failures, 10), self._longest_pause)
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            await asyncio.sleep(self._backoff.delay(self._failures))
 
     def _failed(self, error: BaseException) -> None:
         self._failures += 1
+        mask_error(error)
         reason = (isinstance(error, Error) and str(error)) or describe(error)
         if self._failures in (2, 16) or self._failures % 128 == 0:
             self._log.warning("cannot collect; still trying", reason=reason)
@@ -275,6 +283,7 @@ class Collector(ABC):
         if reason == self.reason:
             return
         self.reason = reason
+        self._changed.notify()
         if self.db._record is not None:
             self.db._record.changed()
         token = _collecting.set(None)  # A task that a handler starts is not one of collect's.

@@ -129,8 +129,9 @@ class Container:
         """The matching objects of every collector, as rows with `owner`, `object` and `has_parity`.
 
         Rows are ordered by collector and key, and `options.limit` counts all of them. If a
-        collector has yet to read this kind, this raises `InventoryError`, unless `partial` allows
-        leaving it out. One that mirrors only other kinds adds no rows.
+        collector has yet to read this kind, or its options leave out what is asked for, this raises
+        `InventoryError`, unless `partial` allows leaving it out. One that mirrors only other kinds
+        adds no rows.
         """
         self._check_open()
         patience = asyncio.get_running_loop().time() + _ARRIVAL_SECONDS

@@ -43,7 +43,8 @@ class Database:
 
     A kind that a cluster's file does not hold raises `KindNotServed`. One that has never been
     listed raises `InventoryError`, as does a kind of another source that has given no record and
-    has not yet had parity. An object that does not fit its class raises `DecodeError` with its key.
+    has not yet had parity, and a query for what the collector's `options` leave out. An object that
+    does not fit its class raises `DecodeError` with its key.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -246,6 +247,8 @@ class Database:
             stored = await self._find(db, kind)
             namespace, name = (stored.namespace, key) if isinstance(key, str) else key
             key = Key(namespace if stored.namespaced else "", name)
+            if key.namespace and stored.selection is not None:
+                stored.check_covers(ListOptions(key.namespace))
             body: bytes | None = await db.value(
                 "SELECT CAST(body AS BLOB) FROM objects"
                 " WHERE kind = :kind AND namespace = :namespace AND name = :name",
@@ -271,6 +274,9 @@ class Database:
         options = options or ListOptions()
         if not stored.namespaced:
             options = options.replace(namespace=None)
+        elif stored.selection is not None:  # Another source's records may have no namespace.
+            options.refuse_blank_namespace(f'a query of "{stored.kind}"')
+        stored.check_covers(options)
         query = Query(stored.kind, options, where, order_by)
         if isinstance(kind, type):  # Text reads the objects whole, so it takes any path.
             check_field_selector(kind, options)

@@ -83,6 +83,10 @@ class NotCollected(InventoryError):
     """The source has never been listed, so an empty result would be misleading."""
 
 
+class NotMirrored(NotCollected):
+    """The query asks for objects that the collector's options leave out."""
+
+
 def unusable(path: Path, cause: str) -> InventoryError:
     return InventoryError(f"cannot use the inventory {path}: {cause}")
 

@@ -55,7 +55,9 @@ async def query_all(
     for error in errors:
         if not isinstance(error, KindNotServed | NotCollected):
             raise error
-    unread = [c for c, got in zip(collectors, answers, strict=True) if type(got) is NotCollected]
+    unread = [
+        c for c, got in zip(collectors, answers, strict=True) if isinstance(got, NotCollected)
+    ]
     if errors and len(errors) == len(answers) and not unread:
         raise errors[0]
     rows = [row for each in answers if isinstance(each, list) for row in each]

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from controllerkit._checks import check_positive
@@ -42,7 +43,7 @@ class PollingCollector(Collector):
         self._fetch = fetch
         self._interval = interval
         self._timeout = timeout
-        self._longest_pause = min(interval, self._longest_pause)
+        self._backoff = replace(self._backoff, longest=min(interval, self._backoff.longest))
 
     async def collect(self, writer: Writer) -> None:
         while True:

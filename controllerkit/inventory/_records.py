@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from controllerkit._calls import must_await_methods
 from controllerkit._tasks import finish
 from controllerkit.errors import DecodeError
 from controllerkit.inventory._catalog import spelling
@@ -35,6 +36,7 @@ class Record:
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
+@must_await_methods
 class Writer:
     """How `Collector.collect` changes its file. Each call is all or nothing.
 

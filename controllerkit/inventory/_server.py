@@ -21,7 +21,7 @@ from controllerkit.errors import ConfigError, KindNotServed
 from controllerkit.inventory._collector import Collector, identify
 from controllerkit.inventory._container import Container
 from controllerkit.inventory._feed import send_changes
-from controllerkit.inventory._file import InventoryError
+from controllerkit.inventory._file import InventoryError, NotMirrored
 from controllerkit.inventory._where import Predicate, from_json
 from controllerkit.objects import FieldSelector, Key, ListOptions, Selector
 
@@ -141,7 +141,7 @@ class Server:
             status, message = error.status, str(error)
         except web.HTTPException as error:
             status, message = error.status, f"{error.reason}; start at GET /collectors"
-        except KindNotServed as error:
+        except (KindNotServed, NotMirrored) as error:
             status, message = 404, str(error)
         except InventoryError as error:
             status, message = 503, str(error)
@@ -275,11 +275,10 @@ def _summary(collector: Collector) -> dict[str, Any]:
 def _options(request: web.Request, **paging: Any) -> ListOptions:
     get = request.query.get
     return ListOptions(
-        namespace=get("namespace") or None,
         labels=Selector.parse(get("labelSelector")),
         fields=FieldSelector.parse(get("fieldSelector")),
         **paging,
-    )
+    ).replace(namespace=get("namespace") or None)
 
 
 def _where(request: web.Request) -> Predicate | None:

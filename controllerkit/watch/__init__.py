@@ -3,6 +3,7 @@
 from controllerkit.client import version_number
 from controllerkit.watch._cache import Cache, kind_name
 from controllerkit.watch._change import Change, ChangeType
+from controllerkit.watch._coverage import answerable
 from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
 from controllerkit.watch._field_paths import check_field_selector, shapes_at
 from controllerkit.watch._informer import Informer
@@ -38,6 +39,7 @@ __all__ = [
     "ServerSource",
     "Sink",
     "State",
+    "answerable",
     "changes",
     "check_field_selector",
     "cut_managed_fields",
