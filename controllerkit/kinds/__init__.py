@@ -3,6 +3,8 @@
 Each group is a generated module, and is imported only when it is used.
 """
 
-from controllerkit.kinds._lookup import built_in_class, lookup
+# The layers above use `built_in_class`. It is not public.
+from controllerkit.kinds._lookup import built_in_class as built_in_class
+from controllerkit.kinds._lookup import lookup
 
-__all__ = ["built_in_class", "lookup"]
+__all__ = ["lookup"]
