@@ -8,6 +8,7 @@ from controllerkit.apply._memory import Memory
 from controllerkit.apply._ownership import (
     CLAIM,
     Claim,
+    is_in_a_set,
     other_controller,
     why_it_stays,
     written_once,
@@ -22,7 +23,6 @@ from controllerkit.apply.sets import (
     SetResult,
     apply_set,
     delete_set,
-    is_in_a_set,
 )
 
 __all__ = [

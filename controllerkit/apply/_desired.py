@@ -15,6 +15,8 @@ from controllerkit.apply._ownership import (
     DIGESTS,
     HOLDS_DATA,
     MADE_BY,
+    PRUNE,
+    SET_LABEL,
     check_annotations,
     mentions_mark,
     without_marks,
@@ -55,6 +57,7 @@ class Desired:
         initial: Iterable[str] = (),
         recreate: Recreate | None = None,
         take_over: Iterable[str] = (),
+        in_set: bool = False,
     ) -> None:
         self.obj = obj
         self.resource = resource
@@ -63,6 +66,7 @@ class Desired:
         self.recreate = recreate
         self.former = former
         self._made_by = made_by
+        self._in_set = in_set
         self._fingerprint: bytes | None = None
         self.take_over = () if take_over == () else checked_names("take_over", take_over)
         self._initial = () if initial == () else checked_names("initial", initial)
@@ -84,6 +88,10 @@ class Desired:
     @property
     def has_initial(self) -> bool:
         return bool(self._initial)
+
+    @property
+    def _is_secret(self) -> bool:
+        return self.resource.gvk[::2] == ("", "Secret")
 
     @property
     def fingerprint(self) -> bytes:
@@ -144,9 +152,11 @@ class Desired:
         marks = {MADE_BY: self._made_by} if made_here and self._made_by else {}
         if self.recreate is not None:
             marks[DIGESTS] = self.digests
+        if self.owner and self._is_secret and any(path[0] == "data" for path in self.initial):
+            marks[PRUNE] = "disabled"  # A value that is set only once cannot be made again.
         if not marks:
             return body
-        annotations = (body["metadata"].get("annotations") or {}) | marks
+        annotations = marks | (body["metadata"].get("annotations") or {})
         return body | {"metadata": body["metadata"] | {"annotations": annotations}}
 
     @cached_property
@@ -155,7 +165,10 @@ class Desired:
         paths: list[Path] = []
         for text in self._initial:
             try:
-                paths.append(path := parse_path(text))
+                path = parse_path(text)
+                if self._is_secret and path[0] == "stringData":
+                    path = ("data", *path[1:])  # That is how it is sent and stored.
+                paths.append(path)
                 try:
                     check_path(path, self._given, None)
                 except ValueError:
@@ -182,6 +195,11 @@ class Desired:
                 check_annotations(annotations)
             except ValueError as error:
                 raise BadArgument(f"cannot write {self}: {error}") from None
+        labels = metadata.get("labels")
+        if isinstance(labels, dict) and SET_LABEL in labels and not self._in_set:
+            read = metadata_of(self.obj)
+            if read.uid or read.creation_timestamp:
+                del labels[SET_LABEL]  # A copy of a member is no member.
         if (owner := self.owner) is not None:
             given = metadata.get("ownerReferences") or ()
             others = [each for each in given if each.get("uid") != owner["uid"]]

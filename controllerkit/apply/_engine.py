@@ -25,7 +25,15 @@ from controllerkit.apply._memory import Memory
 from controllerkit.apply._ownership import Claim, conflicts_with_others, unseen_conflicts
 from controllerkit.apply._recreate import check_recreation, revision
 from controllerkit.apply._takeover import claimed, own_fields, taken_over
-from controllerkit.apply._target import ATTEMPTS, Target, guard_of, pauses, read_once_gone, state_of
+from controllerkit.apply._target import (
+    ATTEMPTS,
+    Target,
+    emptied_maps,
+    guard_of,
+    pauses,
+    read_once_gone,
+    state_of,
+)
 from controllerkit.apply._unchanged import looks_applied, state_digest
 from controllerkit.client import Client
 from controllerkit.errors import (
@@ -153,6 +161,11 @@ class _Apply:
                 if live is None or whole is None or error.status != 422:
                     raise
                 refusal = error
+            if attempts < ATTEMPTS and (emptied := emptied_maps(whole, refusal)):
+                if self._dry_run:
+                    return Applied("changed", live)
+                live = await self._target.empty(whole, emptied)
+                continue
             try:
                 if (result := await self._repair_or_delete(live, whole, refusal)) is not None:
                     return self._note(live, result)
@@ -202,7 +215,7 @@ class _Apply:
         if to_take and (result := await self._take_over(live)) is not None:
             return result
         body = desired.body_for(_decode(live.data), _decode(fields) if fields else None)
-        self._claim.check_keeps_owner(desired, live, body, self._manager)
+        self._claim.check_stays_put(desired, live, body, self._manager)
         if fields is None and not self._claim.may_overwrite(live):
             entry = await self._add_to_stranger(live, body)
         else:
@@ -301,16 +314,23 @@ class _Apply:
             changed, as_stored = await revision(self._client, desired, body, taken)
             if as_stored != body:
                 with suppress(Invalid):
-                    return self._outcome(live, await self._target.apply(as_stored, guard_of(live)))
+                    return self._outcome(live, await self._apply_as(live, whole, taken, as_stored))
             if not changed:
                 cause = "as our body has not changed; delete it to have it made again"
                 refusal.args = (f"{refusal}; it is not recreated, {cause}",)
                 raise refusal
-            await self._delete(live, whole)
+            await self._delete(live, taken)
         self._replaced = _decode(live.data)
         if self._memory is not None and not self._dry_run:
             self._memory.replaced[desired.key] = self._replaced
         return None
+
+    async def _apply_as(self, live: Entry, whole: Json, taken: Json, body: Json) -> Entry:
+        if taken is whole or self._dry_run:
+            return await self._target.apply(body, guard_of(live))
+        # The plain apply shows that the body is accepted, before any field changes hands.
+        await Target(self._client, self._desired, dry_run=True).apply(body, guard_of(live))
+        return await self._target.apply_as_owner(whole, taken, body)
 
     async def _delete(self, live: Entry, whole: Json) -> None:
         desired = self._desired

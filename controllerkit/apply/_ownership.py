@@ -15,6 +15,7 @@ from controllerkit.apply._fields import (
     Json,
     annotation_steps,
     is_own_apply,
+    path_text,
     paths_of,
     records_of,
 )
@@ -25,6 +26,8 @@ from controllerkit.watch import Entry
 PRUNE = "controllerkit.dev/prune"
 INITIAL = "controllerkit.dev/initial"
 RECREATE = "controllerkit.dev/recreate"
+# On each member of a set. It proves nothing unless we applied it, since anybody can copy a label.
+SET_LABEL = "controllerkit.dev/set"
 # On an object that we made without an owner. The server forgets a field manager that has lost its
 # last field, so without this one edit could make our own object look like a stranger's.
 MADE_BY = "controllerkit.dev/made-by"
@@ -45,7 +48,7 @@ HOLDS_DATA = frozenset(
 
 _MARKS = re.compile("|".join(map(re.escape, (MADE_BY, DIGESTS, CLAIM))).encode())
 # Where a Secret or a ConfigMap has its values.
-DATA_PARTS = ("data", "binaryData")
+_DATA = ("data", "binaryData")
 
 _PREFIX = "controllerkit.dev/"
 _WRITTEN_BY_USERS = (PRUNE, INITIAL, RECREATE)
@@ -90,17 +93,24 @@ class Claim(NamedTuple):
             return True
         return not set(take_over).isdisjoint(live.managers) and not self.other_controller(live)
 
-    def check_keeps_owner(self, what: object, live: Entry, body: Json, manager: str) -> None:
-        """Raise if `body` would take a child from the owner for which we applied it.
+    def check_stays_put(self, what: object, live: Entry, body: Json, manager: str) -> None:
+        """Raise if `body` would take an object from the owner or the set for which we applied it.
 
-        All runs of a controller share a field manager, so the server sees no conflict in that.
+        All runs of a controller share a field manager, so the server sees no conflict in that, and
+        would remove every field that `body` lacks.
         """
-        if self.adopt or live.owner is None or not (owner := self.other_controller(live)):
+        if self.adopt or self.checked:
             return
-        uid = live.owner.uid
-        if wrote_child(live, manager, uid, "Apply") and uid not in _owners_in(body):
-            cause = f"belongs to {owner}; pass that as owner, or adopt=True to take it away"
-            raise AlreadyExists(f"{what} already exists, and {cause}", 409, "AlreadyExists")
+        uid, owner = live.owner.uid if live.owner else "", self.other_controller(live)
+        labels = body["metadata"].get("labels") or {}
+        if owner and wrote_child(live, manager, uid, "Apply") and uid not in _owners_in(body):
+            cause = f"belongs to {owner}; pass that as owner"
+        elif SET_LABEL in live.labels and SET_LABEL not in labels and is_in_a_set(live, manager):
+            cause = printable(f"is in our set {live.labels[SET_LABEL]}; change it there")
+        else:
+            return
+        message = f"{what} already exists, and {cause}, or pass adopt=True to take it away"
+        raise AlreadyExists(message, 409, "AlreadyExists")
 
     def refusal(self, what: object, live: Entry, cause: str) -> AlreadyExists:
         step = "pass adopt=True, or name the writer in take_over, to take it over"
@@ -173,6 +183,29 @@ def wrote_child(live: Entry, manager: str, owner_uid: str, operation: str) -> bo
     return owner_uid.encode() in live.managed.get((manager, operation), b"")
 
 
+def is_in_a_set(entry: Entry, field_manager: str, inherited: str | None = None) -> bool:
+    """Whether the object is a member of any set of this field manager's.
+
+    `inherited` is the set label of its owner, which a child gets with the owner's other labels.
+    """
+    if inherited is not None and entry.labels.get(SET_LABEL) == inherited:
+        return False
+    fields = entry.managed.get((field_manager, "Apply"))
+    return fields is not None and _has_set_label(msgspec.json.decode(fields))
+
+
+def marked_by(metadata: dict[str, Any]) -> str | None:
+    """The field manager that applied the set label, or `None` if the label was only copied."""
+    for record in metadata.get("managedFields") or ():
+        if record.get("operation") == "Apply" and _has_set_label(record.get("fieldsV1") or {}):
+            return str(record.get("manager"))
+    return None
+
+
+def _has_set_label(fields: dict[str, Any]) -> bool:
+    return f"f:{SET_LABEL}" in fields.get("f:metadata", {}).get("f:labels", ())
+
+
 def taken_by_controller(live: Entry, manager: str) -> bool:
     """Whether the object has a controller that our own applies did not name."""
     return live.owner is not None and not wrote_child(live, manager, live.owner.uid, "Apply")
@@ -184,9 +217,27 @@ def written_once(live: Entry, manager: str) -> set[str]:
     return updated - applied
 
 
+def lost_values(whole: Json, body: Json, manager: str) -> list[str]:
+    """Name the values of a Secret or a ConfigMap that making it again from `body` would lose.
+
+    Those of other writers do not count if we never applied it, since the caller then adopts it.
+    """
+    records = records_of(whole)
+    applied = [each for each in records if is_own_apply(each, manager)]
+    known = {at for each in applied for at in paths_of(each)}
+    known.update((f"f:{part}", f"f:{key}") for part in _DATA for key in body.get(part) or ())
+    return [
+        printable(f'{path_text(at)} of "{each.get("manager")}"')
+        for each in records
+        if applied or each.get("manager") == manager
+        for at in sorted(paths_of(each) - known)
+        if len(at) == 2 and at[0][2:] in _DATA
+    ]
+
+
 def _data_keys(live: Entry, manager: str, operation: str) -> set[str]:
     fields = msgspec.json.decode(live.managed.get((manager, operation), b"{}"))
-    steps = (step for part in DATA_PARTS for step in fields.get(f"f:{part}", ()))
+    steps = (step for part in _DATA for step in fields.get(f"f:{part}", ()))
     return {step[2:] for step in steps if step != "."}
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._digests import changed_parts, part_of
 from controllerkit.apply._fields import (
@@ -23,9 +22,8 @@ from controllerkit.apply._fields import (
     set_value,
     value_at,
 )
-from controllerkit.apply._ownership import DATA_PARTS, DIGESTS, PRUNE, why_it_stays, written_once
+from controllerkit.apply._ownership import DIGESTS, PRUNE, lost_values, why_it_stays
 from controllerkit.apply._takeover import own_fields
-from controllerkit.apply._target import entry_of
 from controllerkit.client import Client, Write
 from controllerkit.errors import AlreadyExists, ApiError, Forbidden, KindNotServed, PermanentError
 from controllerkit.objects import GVK, ListOptions, Quantity, Selector
@@ -53,8 +51,8 @@ async def revision(client: Client, desired: Desired, body: Json, live: Json) -> 
     different = {at: who for at, who in differences(body, live).items() if part_of(at)}
     changed = changed_parts(desired.digests, before) if isinstance(before, str) else None
     if changed is not None:
-        # What another writer holds is drift, which the apply is there to correct.
-        rewritten = [at for at, holders in different.items() if holders <= {manager}]
+        # What only another writer holds is drift, which the apply is there to correct.
+        rewritten = [at for at, holders in different.items() if manager in holders or not holders]
     else:
         # It was made without `recreate`. What the body gives today stands in for the digests.
         trial, rewritten = await _created_aside(client, desired, live), list(different)
@@ -99,7 +97,11 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
     ):
         step = f'delete it, or annotate it {PRUNE}: "enabled"'
         raise PermanentError(f"{desired} is not recreated: {reason}; {step}")
-    _check_keeps_values(desired, body, live, client.raw.field_manager)
+    if value_at(live, annotation_steps(PRUNE)) != "enabled" and (
+        lost := lost_values(live, body, client.raw.field_manager)
+    ):
+        step = f'send that too, or annotate it {PRUNE}: "enabled"'
+        raise PermanentError(f"{desired} is not recreated: {lost[0]} would be lost; {step}")
     is_service = gvk[::2] == ("", "Service")
     trial = _without_own_ports(body, live)
     try:
@@ -116,18 +118,6 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
         raise PermanentError(
             f"{desired} is not recreated: its claims would be deleted with it; "
             'use recreate="Orphan"'
-        )
-
-
-def _check_keeps_values(desired: Desired, body: Json, live: Json, manager: str) -> None:
-    sent = {key for part in DATA_PARTS for key in body.get(part) or ()}
-    lost = written_once(entry_of(msgspec.json.encode(live), manager), manager) - sent
-    if lost and value_at(live, annotation_steps(PRUNE)) != "enabled":
-        raise PermanentError(
-            printable(
-                f"{desired} is not recreated: {', '.join(sorted(lost)[:5])} in its data was "
-                f'written once, and would be lost; send that too, or annotate it {PRUNE}: "enabled"'
-            )
         )
 
 

@@ -130,6 +130,19 @@ class Target:
             await self._set_owners(whole, records)
         return (await self.read())[0]
 
+    async def empty(self, whole: Json, paths: list[tuple[str, ...]]) -> Entry | None:
+        """Make these maps empty by a patch, since an apply cannot."""
+        values = {("metadata", "resourceVersion"): whole["metadata"]["resourceVersion"]}
+        steps = [
+            {"op": "replace", "path": json_pointer(path), "value": value}
+            for path, value in (values | {path: {} for path in paths}).items()
+        ]
+        desired = self._desired
+        with suppress(Conflict):
+            write = Write("patch", desired.resource, desired.key, steps, patch_type="json")
+            await self._client.raw.write(write)
+        return (await self.read())[0]
+
     async def apply_as_owner(self, whole: Json, taken: Json, body: Json) -> Entry:
         """Store the `managedFields` of `taken`, and apply. If that is refused, restore the old."""
         edited = await self._set_owners(whole, records_of(taken))
@@ -160,6 +173,28 @@ class Target:
         desired = self._desired
         write = Write("patch", desired.resource, desired.key, patch, patch_type="merge")
         return await self._client.raw.write(write)
+
+
+def emptied_maps(whole: Json, refusal: ApiError) -> list[tuple[str, ...]]:
+    """The maps of a custom resource that the refused apply would have left without a member.
+
+    The server turns such a map into null, and then finds that invalid (kubernetes#117447).
+    Lists are not searched, since the refusal may count their items differently.
+    """
+    causes = refusal.details.get("causes") or ()
+    causes = [each for each in causes if each.get("field") not in (None, "", "<nil>")]
+    if not all(str(each.get("message")).startswith('Invalid value: "null"') for each in causes):
+        return []
+    fields = {each["field"] for each in causes}
+
+    def find(value: Any, path: tuple[str, ...], text: str) -> Iterator[tuple[str, ...]]:
+        if value and isinstance(value, dict) and text[1:] in fields:
+            yield path
+        elif isinstance(value, dict):
+            for name, inner in value.items():
+                yield from find(inner, (*path, name), f"{text}.{name}")
+
+    return list(find(whole, (), "")) if fields else []
 
 
 def state_of(entry: Entry | None) -> tuple[str, str] | None:

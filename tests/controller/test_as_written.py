@@ -4,11 +4,12 @@ import pytest
 from kubernetes_asyncio import client as models
 
 import controllerkit as ck
+from controllerkit.admission import Mutator
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
-from controllerkit.testing import settle
+from controllerkit.testing import install, settle
 from tests.apply.support import workload
 from tests.controller.test_ownership import CACHES, MAP, alive, reference_to, secret
-from tests.controller.test_recreation import JOB, job
+from tests.controller.test_recreation import JOB, job, mirror_images
 from tests.support.operators import Gadget, config_map, gadget, quiet
 
 pytestmark = pytest.mark.usefixtures("gadgets")
@@ -166,7 +167,83 @@ async def test_recreate_loses_no_value_that_was_written_once(kube_client, in_run
         return in_run(lambda ctx: ctx.apply(wanted, owner, recreate="Background"))
 
     await in_run(lambda c: c.create_if_missing(secret(password="1") | {"immutable": True}, owner))
-    with pytest.raises(ck.PermanentError, match=r"password in its data.*controllerkit\.dev/prune"):
+    with pytest.raises(ck.PermanentError, match=r"data.password of .*controllerkit\.dev/prune"):
         await apply(user="a")
     assert (await kube_client.get(Secret, "x")).data == {"password": b"1"}
     assert (await apply(user="a", password="1"))["data"].keys() == {"user", "password"}
+
+
+async def test_recreate_loses_no_value_of_another_writer(kube_client, in_run, owner):
+    def apply(kind, **texts):
+        wanted = secret(**texts) | {"type": kind}
+        return in_run(lambda ctx: ctx.apply(wanted, owner, recreate="Background"))
+
+    await apply("first", dropped="1")
+    await kube_client.patch(Secret, "x", {"stringData": {"theirs": "1"}}, field_manager="someone")
+    with pytest.raises(ck.PermanentError, match=r'data\.theirs of "someone" would be lost'):
+        await apply("second", ours="1")
+    await kube_client.patch(Secret, "x", {"data": {"theirs": None}})
+    assert (await apply("second", ours="1"))["data"].keys() == {"ours"}
+
+
+@pytest.mark.parametrize("path", ["data.password", "stringData.password"])
+async def test_an_initial_password_is_neither_replaced_nor_pruned(kube_client, in_run, owner, path):
+    for value in "12":
+        wanted = Secret(metadata=ck.ObjectMeta(name="x"), string_data={"password": value})
+        await in_run(lambda ctx, wanted=wanted: ctx.apply(wanted, owner, initial=[path]))
+    await in_run(lambda ctx: ctx.prune(owner))
+    assert (await kube_client.get(Secret, "x")).data == {"password": b"1"}
+
+
+async def test_a_copy_of_a_member_outlives_the_set(kube_client, in_run, owner):
+    async def back_up(ctx):
+        await ctx.apply_set("app", [secret(password="1")], orphan=True)
+        read = await ctx.get(Secret, "x")
+        read.metadata.name = "backup"
+        await ctx.apply(read)
+
+    await in_run(back_up, "owner")
+    await in_run(lambda ctx: ctx.delete_set("app"), "owner")
+    assert await alive(kube_client, "v1/Secret") == {"backup"}
+
+
+async def test_a_partial_apply_does_not_empty_a_member_of_our_set(kube_client, in_run):
+    label = Secret(metadata=ck.ObjectMeta(name="x", labels={"a": "b"}))
+    await in_run(lambda ctx: ctx.apply_set("app", [secret(password="1")], orphan=True))
+    with pytest.raises(ck.AlreadyExists, match=r"our set app-.*adopt=True"):
+        await in_run(lambda ctx: ctx.apply(label))
+    assert (await kube_client.get(Secret, "x")).data == {"password": b"1"}
+
+
+async def test_a_first_name_takes_over_a_job_that_a_webhook_rewrote(operator, owner, serving):
+    results = []
+    async with serving(Mutator(JOB, mirror_images)):
+        for name, labels in ((None, {"a": "1"}), ("op", {"a": "1"}), ("op", {"b": "2"})):
+            async with operator(owns=[JOB], name=name) as in_run:
+                wanted = job(labels=labels)
+                made = await in_run(lambda c, it=wanted: c.apply(it, owner, recreate="Background"))
+                results.append(made["metadata"])
+    assert len({each["uid"] for each in results}) == 1
+    assert results[-1]["labels"] == {"b": "2"}
+
+
+class TagsSpec(ck.Struct):
+    size: int = 1
+    tags: dict[str, str] = {}
+
+
+class Tags(ck.Resource, api_version="written.tests.example.com/v1", plural="tags"):
+    spec: TagsSpec
+
+
+async def test_an_apply_can_empty_a_map_of_a_custom_resource(kube_client, in_run, proxy):
+    def apply(**spec):
+        wanted = Tags(metadata=ck.ObjectMeta(name="x"), spec=TagsSpec(**spec))
+        return in_run(lambda ctx: ctx.apply(wanted))
+
+    await install(kube_client, Tags)
+    await apply(tags={"a": "b"})
+    assert (await apply(size=2)).spec == TagsSpec(size=2)
+    with proxy.no_writes():
+        await apply(size=2)
+    assert (await apply(tags={"c": "d"})).spec.tags == {"c": "d"}

@@ -11,8 +11,9 @@ from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline, for_each
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Check, apply
+from controllerkit.apply._ownership import SET_LABEL
 from controllerkit.apply._target import read
-from controllerkit.apply.sets._marks import SET_LABEL, SetName
+from controllerkit.apply.sets._marks import SetName
 from controllerkit.apply.sets._members import Member
 from controllerkit.apply.sets._recovery import Caller
 from controllerkit.apply.sets._result import SetResult

@@ -9,16 +9,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import BadArgument
+from controllerkit.apply._ownership import SET_LABEL, is_in_a_set, marked_by
 from controllerkit.client import ApiResource, Client
 from controllerkit.watch import Entry
 
-SET_LABEL = "controllerkit.dev/set"
 RECORD_LABEL = "controllerkit.dev/set-record"
 # Two installations of one operator give their sets the same ID. This annotation tells their
 # objects apart even when a record is lost, or cannot be read.
@@ -85,25 +84,6 @@ class SetName:
         return await fetch_marker(client, resource, entry) == name.field_manager
 
 
-def is_in_a_set(entry: Entry, field_manager: str, inherited: str | None = None) -> bool:
-    """Whether the object is a member of any set of this field manager's.
-
-    `inherited` is the set label of its owner, which a child gets with the owner's other labels.
-    """
-    if inherited is not None and entry.labels.get(SET_LABEL) == inherited:
-        return False
-    fields = entry.managed.get((field_manager, "Apply"))
-    return fields is not None and _has_mark(msgspec.json.decode(fields))
-
-
-def marked_by(metadata: dict[str, Any]) -> str | None:
-    """The field manager that applied the set label, or `None` if the label was only copied."""
-    for record in metadata.get("managedFields") or ():
-        if record.get("operation") == "Apply" and _has_mark(record.get("fieldsV1") or {}):
-            return str(record.get("manager"))
-    return None
-
-
 async def fetch_marker(client: Client, resource: ApiResource, entry: Entry) -> str | None:
     """As `marked_by`, for the object as the server has it now."""
     data = await client.raw.get(resource, entry.key)
@@ -118,7 +98,3 @@ def record_namespace_of(entry: Entry) -> str | None:
 
 def borrower_labels(labels: Iterable[str]) -> list[str]:
     return [label for label in labels if label.startswith(BORROWED_BY)]
-
-
-def _has_mark(fields: dict[str, Any]) -> bool:
-    return f"f:{SET_LABEL}" in fields.get("f:metadata", {}).get("f:labels", ())

@@ -10,9 +10,9 @@ from typing import Any
 
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
-from controllerkit.apply._ownership import INITIAL, RECREATE, check_annotations
+from controllerkit.apply._ownership import INITIAL, RECREATE, SET_LABEL, check_annotations
 from controllerkit.apply.sets._borrowing import CRD
-from controllerkit.apply.sets._marks import RECORD_NAMESPACE, SET_LABEL, SetName, borrower_labels
+from controllerkit.apply.sets._marks import RECORD_NAMESPACE, SetName, borrower_labels
 from controllerkit.apply.sets._result import Identity, Reference, group_kind
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import ApiError, DecodeError, Error, KindNotServed
@@ -78,6 +78,7 @@ class Member:
             initial=tuple(filter(None, paths)),
             recreate=annotations.get(RECREATE),
             take_over=self.take_over + former,
+            in_set=True,
         )
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from controllerkit._text import printable
-from controllerkit.apply._ownership import taken_by_controller, why_it_stays
+from controllerkit.apply._ownership import SET_LABEL, taken_by_controller, why_it_stays
 from controllerkit.apply._target import guard_of, is_same, read
 from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._borrowing import CRD, NAMESPACE, labels_of_borrower, set_labels
-from controllerkit.apply.sets._marks import SET_LABEL, SetName, borrower_labels, record_namespace_of
+from controllerkit.apply.sets._marks import SetName, borrower_labels, record_namespace_of
 from controllerkit.apply.sets._phases import Failures, Phase, in_phases, is_built_in
 from controllerkit.apply.sets._record import Recorded
 from controllerkit.apply.sets._result import Reference, SetResult, group_kind

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from controllerkit._tasks import deadline, for_each
-from controllerkit.apply.sets._marks import RECORD_NAMESPACE, SET_LABEL, SetName, marked_by
+from controllerkit.apply._ownership import SET_LABEL, marked_by
+from controllerkit.apply.sets._marks import RECORD_NAMESPACE, SetName
 from controllerkit.apply.sets._result import Reference
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import Error, Forbidden, KindNotServed, NotFound, Unreachable

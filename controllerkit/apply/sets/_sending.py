@@ -9,7 +9,7 @@ import msgspec
 from controllerkit._text import printable
 from controllerkit.apply._desired import Desired
 from controllerkit.apply._engine import Applied, Postponed
-from controllerkit.apply._ownership import other_controller, wrote_child
+from controllerkit.apply._ownership import SET_LABEL, other_controller, wrote_child
 from controllerkit.apply._target import entry_of, is_same, pauses, read, read_once_gone
 from controllerkit.apply.sets._access import Access
 from controllerkit.apply.sets._borrowing import (
@@ -22,7 +22,6 @@ from controllerkit.apply.sets._borrowing import (
 from controllerkit.apply.sets._marks import (
     BORROWED_BY,
     RECORD_NAMESPACE,
-    SET_LABEL,
     fetch_marker,
     record_namespace_of,
 )
