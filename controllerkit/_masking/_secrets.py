@@ -10,11 +10,14 @@ from functools import lru_cache
 from typing import Any
 
 from controllerkit._masking._copies import values_in, without_values
-from controllerkit._masking._search import HIDDEN, Finder
+from controllerkit._masking._search import HIDDEN, SHORTEST, Finder
 
 # A task may read Secrets for months. Past these, notes are reduced to their distinct values.
 _NOTED_BYTES, _DICT_BYTES = 2**25, 2**12
 _DEEPEST = 32
+_MOST_CLEAN, _LONGEST_CLEAN = 256, 4096
+# We write these reasons and know a condition by them. An idle run emits no other text.
+_OUR_REASONS = frozenset({"Reconciled", "TimedOut", "Cancelled", "NeverAwaited", "CleanupFailed"})
 _MASKED_TEXT = "_controllerkit_text"
 _FIELD_FOR_PROSE = re.compile(r"(?:message|msg|error|reason|failure|warning|detail)s?$", re.I)
 _lock = threading.RLock()  # A plain function masks in its thread while the event loop notes.
@@ -23,7 +26,7 @@ _lock = threading.RLock()  # A plain function masks in its thread while the even
 class Secrets:
     """The Secrets that one run has read or written. `any` is false until there is one."""
 
-    __slots__ = ("__weakref__", "_bytes", "_finder", "_notes", "_values", "any")
+    __slots__ = ("__weakref__", "_bytes", "_clean", "_finder", "_notes", "_values", "any")
 
     def __init__(self) -> None:
         self.any = False
@@ -31,6 +34,7 @@ class Secrets:
         self._bytes = 0
         self._values: set[bytes] = set()
         self._finder: Finder | None = None
+        self._clean: set[bytes] = set()  # One text is emitted in many ways, and searched once.
 
     def __repr__(self) -> str:
         return "<Secrets>"
@@ -58,12 +62,18 @@ class Secrets:
 
     def hide(self, data: bytes) -> bytes:
         with _lock:
-            self._parse()
+            if self._notes:
+                self._parse()
+            if data in self._clean:
+                return data
             if self._finder is None:
                 self._finder = Finder()
                 for value in self._values:
                     self._finder.add(value)
-            return self._finder.hide(data)
+            masked = self._finder.hide(data)
+            if masked is data and len(data) < _LONGEST_CLEAN and len(self._clean) < _MOST_CLEAN:
+                self._clean.add(data)
+            return masked
 
     def _begin(self) -> None:
         self.any = True
@@ -79,6 +89,7 @@ class Secrets:
         if self._finder is not None:
             for value in values - self._values:
                 self._finder.add(value)
+                self._clean.clear()
         self._values |= values
 
 
@@ -160,6 +171,8 @@ def mask(text: str) -> str:
     if (secrets := _current.get()) is None or not secrets.any:
         return text
     data = text.encode(errors="surrogatepass")
+    if len(data) < SHORTEST or text in _OUR_REASONS:
+        return text
     masked = secrets.hide(data)
     return text if masked is data else masked.decode(errors="replace")
 
@@ -205,13 +218,13 @@ def mask_status(status: Any, stored: Any = None, name: str = "") -> Any:
     if isinstance(status, list):
         kept = stored if isinstance(stored, list) else ()
         return [each if each in kept else mask_status(each, None, name) for each in status]
-    if not isinstance(status, str) or (masked := mask(status)) is status:
+    if not isinstance(status, str):
         return status
     if len(status.split(maxsplit=1)) > 1:
-        return masked
-    if name == "reason":
-        return "Hidden"  # That of a condition can have no brackets.
-    return masked if _FIELD_FOR_PROSE.search(name) else status
+        return mask(status)
+    if name == "reason":  # That of a condition can have no brackets.
+        return status if mask(status) is status else "Hidden"
+    return mask(status) if _FIELD_FOR_PROSE.search(name) else status
 
 
 def mask_error(error: BaseException) -> None:

@@ -5,7 +5,6 @@ misspelt one would match nothing, and pass for an empty answer.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, cast
 
@@ -75,6 +74,8 @@ _UNKNOWN = Shape("any", object)
 
 
 def _advice(shapes: list[Shape], step: Step) -> str:
+    from difflib import get_close_matches
+
     if any(each.form == "list" for each in shapes):
         return "the path leads through a list"
     objects = (each for each in shapes if each.form == "object")

@@ -320,3 +320,12 @@ def test_the_servers_words_can_be_searched_though_they_are_never_shown():
     assert error.search("exceeded quota") and error.has_cause("NamespaceTerminating")
     assert not error.search("hidden") and not error.has_cause("Other")
     assert "exceeded" not in f"{error} {error!r} {vars(error)} {pickle.dumps(error)}"
+
+
+def test_our_own_reasons_cost_no_parsing_and_a_clean_text_is_searched_again_for_a_new_value():
+    with masking() as secrets:
+        read("Reconciled")
+        assert (mask("Reconciled"), mask("")) == ("Reconciled", "") and secrets._notes
+        assert mask(f"saw {PASSWORD}") == f"saw {PASSWORD}"
+        read(PASSWORD)
+        assert mask(f"saw {PASSWORD}") == "saw (hidden)"
