@@ -23,7 +23,7 @@ PUBLIC = {
         apply_set delete_set
         Fleet NotReady Readiness readiness ALL_NAMESPACES
     """,
-    "controllerkit.kinds": "built_in_class lookup",
+    "controllerkit.kinds": "lookup",
     "controllerkit.manifests": "Manifests generate",
     "controllerkit.queue": """
         ExponentialBackoff MaxOf QueueShutDown RateLimiter TokenBucket WorkQueue
