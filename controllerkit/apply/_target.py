@@ -132,10 +132,11 @@ class Target:
 
     async def empty(self, whole: Json, paths: list[tuple[str, ...]]) -> Entry | None:
         """Make these maps empty by a patch, since an apply cannot."""
-        values = {("metadata", "resourceVersion"): whole["metadata"]["resourceVersion"]}
+        values: dict[tuple[str, ...], Any] = {path: {} for path in paths}
+        values["metadata", "resourceVersion"] = whole["metadata"]["resourceVersion"]
         steps = [
             {"op": "replace", "path": json_pointer(path), "value": value}
-            for path, value in (values | {path: {} for path in paths}).items()
+            for path, value in values.items()
         ]
         desired = self._desired
         with suppress(Conflict):
