@@ -20,6 +20,8 @@ from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import Conflict, DecodeError, LeadershipLost, NotReady
 from controllerkit.objects import Kind, decoder
 
+# Every rollout passes through these waits, so a kept condition that tells of one is enough.
+_MERE_PROGRESS = ("RollingOut", "NotObserved")
 _CLEANUP_FAILED = "CleanupFailed"
 # Only a condition that `condition=` keeps has one of these reasons.
 _OUR_REASONS = ("Reconciled", "TimedOut", "NeverAwaited", _CLEANUP_FAILED)
@@ -39,11 +41,12 @@ class Showing:
         if wait.reason == LEAVING and wait.after is None and not run.cleaning:
             return  # Its owner is being deleted, so it waits for nothing.
         reason, message = reason_and_message(wait)
-        if not run.record().writes.count:
-            # If the object told this reason before the run, it is new only to this process.
-            stored = _conditions(msgspec.json.decode(entry.data))
-            if any(each.get("reason") == reason for each in stored):
-                return
+        stored = _conditions(msgspec.json.decode(entry.data))
+        told_by = {each["type"] for each in stored if each.get("reason") == reason}
+        if told_by and not run.record().writes.count:
+            return  # The object told this reason before the run, so it is new only to this process.
+        if reason in _MERE_PROGRESS and told_by & self._view.conditions:
+            return
         self._event(run, entry.uid, reason, message, warning=False)
 
     async def failure(self, run: Run, error: BaseException) -> None:

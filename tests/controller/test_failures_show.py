@@ -339,3 +339,23 @@ async def test_a_reconcile_without_a_context_writes_nothing_when_it_waits():
 
     run = await rehearse(ck.Controller(Gadget, reconcile), gadget("a"))
     assert (run.waiting.reason, run.events) == ("Busy", [])
+
+
+@pytest.mark.parametrize(
+    ("reason", "condition", "recorded"),
+    [
+        ("RollingOut", "Ready", []),
+        ("RollingOut", None, ["RollingOut"]),
+        ("Busy", "Ready", ["Busy"]),
+    ],
+)
+async def test_mere_progress_is_no_event_if_a_kept_condition_tells_of_it(
+    reason, condition, recorded
+):
+    async def reconcile(key, ctx):
+        async with ctx.status(await ctx.get(Gadget, key), condition=condition) as status:
+            status.note = "begun"
+            raise ck.NotReady(reason)
+
+    run = await rehearse(ck.Controller(Gadget, reconcile), gadget("a"))
+    assert [each.reason for each in run.events] == recorded

@@ -33,7 +33,7 @@ async def test_the_generated_rbac_is_enough_for_all_that_a_context_does(
 
     finalizer = ck.Finalizer("example.com/cleanup", cleanup)
     sites = ck.Controller(Site, reconcile, owns=[ConfigMap], reads=[Secret], finalizer=finalizer)
-    manager = ck.Manager(sites, namespaces=[kube_namespace])
+    manager = ck.Manager(sites, name="sites", namespaces=[kube_namespace])
     here = ck.ListOptions(namespace=kube_namespace)
     await install(kube_client, Site)
     async with control_plane.client_for(manager) as client, manager:
