@@ -10,14 +10,21 @@ import builtins
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from controllerkit._log import Origin, with_origin
 from controllerkit._opaque import Opaque
 from controllerkit._tasks import finish, for_each, together
-from controllerkit.client import Client, Page, Write, all_pages, decode_object, split_members
+from controllerkit.client import (
+    Client,
+    Page,
+    WriteHooks,
+    all_pages,
+    decode_object,
+    split_members,
+)
 from controllerkit.cluster._decoding import decode_all
 from controllerkit.cluster._events import EventRecorder
 from controllerkit.cluster._identity import ClusterId
@@ -32,7 +39,6 @@ from controllerkit.watch import (
     IndexValue,
     Pool,
     Query,
-    Reply,
     State,
     check_field_selector,
 )
@@ -40,15 +46,6 @@ from controllerkit.watch import (
 T = TypeVar("T")
 
 RELIST_PATIENCE = 3.0
-
-
-class WriteObserver(Protocol):
-    """What a manager does around each write to any of its clusters."""
-
-    def check_write(self) -> None:
-        """Raise if the calling code may not write now."""
-
-    def record_write(self, reply: Reply) -> None: ...
 
 
 class LiveObject(Opaque):
@@ -81,7 +78,7 @@ class Cluster:
     def __init__(
         self,
         client: Client,
-        observer: WriteObserver,
+        make_hooks: Callable[[Pool], WriteHooks],
         *,
         manager: str,
         caches: Sequence[CacheOptions],
@@ -94,13 +91,12 @@ class Cluster:
         self.manager = manager
         self.sync_timeout = sync_timeout
         self.origin: Origin = partial(_log_fields, manager, name, client)
-        self.client = client.view(hooks=self, field_manager=manager)
         self.unfenced = client.view(field_manager=manager)
         with with_origin(self.origin):
             self.caches = Pool(self.unfenced, caches, namespaces, manager, sync_timeout)
+        self.client = client.view(hooks=make_hooks(self.caches), field_manager=manager)
         self.scope = Scope(self.caches, client, namespaces)
         self.events = EventRecorder(self.unfenced, manager)
-        self._observer = observer
         self._kept: set[Cache] = set()  # Started by `get` or `list`.
         self._long_lists = asyncio.Lock()
         self._closed = False
@@ -145,15 +141,6 @@ class Cluster:
     def guard(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await `waiting`, but raise `Unreachable` as soon as the cluster goes down."""
         return waiting if self._reachability is None else self._reachability.guard(waiting)
-
-    def before_write(self, write: Write) -> None:
-        self._observer.check_write()
-
-    async def after_write(self, write: Write, reply: bytes | None) -> None:
-        if "watch" in write.resource.verbs:  # Others, such as reviews, store nothing.
-            answer = Reply(write, reply)
-            self._observer.record_write(answer)
-            await self.caches.show(answer)
 
     async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
         """Prepare the cache for a read of `namespace`, or of all namespaces.

@@ -8,8 +8,8 @@ from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
 from controllerkit.controller._finalizing import release_finalizers
 from controllerkit.controller._held import HeldObjects
-from controllerkit.controller._host import Health, ManagerView, Phase, Status
-from controllerkit.controller._inbox import Inbox, Receiver
+from controllerkit.controller._host import Health, ManagerView, Phase, Status, Work
+from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._pacing import is_paced
 from controllerkit.controller._predicates import (
     Watch,
@@ -18,7 +18,7 @@ from controllerkit.controller._predicates import (
     generation_changed,
     labels_changed,
 )
-from controllerkit.controller._reconciler import Reconciler, idle_copy, inbox_of
+from controllerkit.controller._reconciler import Reconciler, idle_copy
 from controllerkit.controller._reports import RunReport, current_wrapper, reporting, wrapping_runs
 from controllerkit.controller._run import (
     KeyFilter,
@@ -49,7 +49,6 @@ __all__ = [
     "ManagerView",
     "ObjectChange",
     "Phase",
-    "Receiver",
     "Reconciler",
     "Requeue",
     "Revoked",
@@ -65,6 +64,7 @@ __all__ = [
     "Task",
     "TaskContext",
     "Watch",
+    "Work",
     "annotations_changed",
     "any_of",
     "check_arguments",
@@ -77,7 +77,6 @@ __all__ = [
     "generation_changed",
     "has_default_name",
     "idle_copy",
-    "inbox_of",
     "is_paced",
     "labels_changed",
     "policy_rule",

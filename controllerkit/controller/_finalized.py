@@ -72,8 +72,7 @@ class FinalizedObjects:
 
     def _is_ours(self, last: Entry) -> bool:
         """A standby must not save it for later: by then the leader has cleaned up."""
-        accepts = self._keys.accepts
-        is_here = self._is_working() and (accepts is None or accepts(last.key))
+        is_here = self._is_working() and self._keys.is_ours(last.key)
         return is_here and holds(self._finalizer, last, False)
 
     def _drop_claim(self, key: Key) -> None:

@@ -27,13 +27,23 @@ class Inbox:
         self.receiver: Receiver | None = None
         self.successor: Inbox | None = None
         self.wants_all = False  # `enqueue_all` was called before there was a cache to go through.
+        self._is_reserved = False
         self._lock = Lock()
         self._backlog: dict[Any, Pending[Any]] = {}
 
-    def attach(self, receiver: Receiver, name: str) -> None:
+    def reserve(self, name: str) -> None:
+        """Mark the reconciler as running, until `release`. It can run only once at a time."""
         with self._lock:
-            if self.receiver is not None:
+            if self._is_reserved:
                 raise ValueError(f'"{name}" is already running; stop it before starting it again')
+            self._is_reserved = True
+
+    def release(self) -> None:
+        self._is_reserved = False
+
+    def attach(self, receiver: Receiver, name: str) -> None:
+        self.reserve(name)
+        with self._lock:
             self.receiver, self.successor = receiver, None
             backlog, self._backlog = self._backlog, {}
         for pending in backlog.values():
@@ -42,7 +52,7 @@ class Inbox:
     def detach(self, receiver: Receiver, left: Iterable[Pending[Any]]) -> None:
         with self._lock:
             if self.receiver is receiver:
-                self.receiver = None
+                self.receiver, self._is_reserved = None, False
         for pending in left:
             self.put(pending)
 

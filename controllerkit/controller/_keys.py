@@ -69,6 +69,7 @@ _NO_STATE, _BLANK = _NoState(), KeyState()
 class KeyTable:
     """The keys of the reconciler `name`, in the member `cluster` of the fleet or on the hub.
 
+    A key that `accepts` refuses is another replica's.
     `object_of` looks up a key's object. A plain reconciler has none, and only `enqueue` feeds it.
     """
 
@@ -77,6 +78,7 @@ class KeyTable:
         name: str,
         cluster: str | None,
         work: Work,
+        accepts: KeyFilter | None,
         rate_limiter: RateLimiter | None,
         runtime: Runtime,
         object_of: Callable[[Any], Entry | None] | None,
@@ -90,13 +92,13 @@ class KeyTable:
         self.under_way = runtime.under_way(name, cluster)
         self.running = self.under_way.runs
         self.runs_changed = Signal()
-        self.accepts: KeyFilter | None = None
         self.withholds: KeyFilter | None = None
         # These order the keys that have a failure, a wait or no object, so that none can pile up.
         self.failing = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
         self.waiting = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
         self._absent = BoundedDict[Hashable, None](_REMEMBERED_ABSENT, self._expire)
         self._states: dict[Hashable, KeyState] = {}
+        self._accepts = accepts
         self._object_of = object_of
         self._usual_cause = Trigger.ENQUEUE if object_of is None else Trigger.START
 
@@ -124,6 +126,9 @@ class KeyTable:
         self.drop_tasks(key)
         for readers, what in self._states.pop(key, _NO_STATE).reads:
             readers.remove(what, key)
+
+    def is_ours(self, key: Hashable) -> bool:
+        return self._accepts is None or self._accepts(self.work.shard_key or key)
 
     def uid_of(self, key: Hashable) -> str | None:
         entry = self._object_of and self._object_of(key)

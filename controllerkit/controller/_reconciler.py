@@ -81,9 +81,8 @@ class Reconciler(Generic[K]):
         """Queue `key` in `seconds`, counted from the start if it is not running yet."""
         self._inbox.put(Pending(key, Requeue(max(seconds, 0)).after, 0, False))
 
-
-def inbox_of(reconciler: Reconciler[Any]) -> Inbox:
-    return reconciler._inbox
+    def _inbox_for(self, cluster: str | None) -> Inbox:
+        return self._inbox
 
 
 def idle_copy(reconciler: Reconciler[K]) -> Reconciler[K]:

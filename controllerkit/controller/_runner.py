@@ -35,7 +35,6 @@ from controllerkit.controller.context._fleet import FleetViews
 from controllerkit.controller.context._view import ClusterView, RunView
 from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.controller.threads._portal import in_thread
-from controllerkit.objects import Key
 from controllerkit.queue import Pending
 from controllerkit.watch import State
 
@@ -52,21 +51,18 @@ class Runner:
         clusters: Clusters,
         cluster: Cluster,
         runtime: Runtime,
+        work: Work,
+        accepts: KeyFilter | None,
     ) -> None:
         controller = reconciler if isinstance(reconciler, Controller) else None
         self.reconciler = reconciler
         self.name = reconciler.name
-        self.needs_lease = reconciler.needs_lease
-        self.shardable = controller is not None
-        self.inbox = controller._inbox_for(cluster.name) if controller else reconciler._inbox
-        work = Work(
-            self.needs_lease, self.shardable, Key("", cluster.name) if cluster.name else None
-        )
+        self.inbox = reconciler._inbox_for(cluster.name)
         object_of = (
             (lambda key: self.view.own.get(key) if self.view.own else None) if controller else None
         )
         self.keys = keys = KeyTable(
-            self.name, cluster.name, work, reconciler.rate_limiter, runtime, object_of
+            self.name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, object_of
         )
         self.queue = keys.queue
         self.waits = self.queue.time_waits()
@@ -114,9 +110,6 @@ class Runner:
     def gate(self) -> NamespaceGate | None:
         return self.sources.gate if self.sources else None
 
-    def runners(self) -> list["Runner"]:
-        return [self]
-
     def runs(self, among: KeyFilter | None = None) -> list[Run]:
         return self.keys.runs(among)
 
@@ -128,13 +121,9 @@ class Runner:
         problem = self.sources and self.sources.problem()
         return problem or Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
-    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
-        self.keys.accepts = accepts
+    async def sync(self, *, tolerant: bool) -> None:
         if self.sources is not None:
             await self.sources.start(tolerant=tolerant)
-
-    async def open(self) -> None:
-        pass
 
     def begin(self) -> None:
         if self.phase is Phase.NEW:
@@ -154,6 +143,10 @@ class Runner:
     def cluster_changed(self) -> None:
         if self.sources is not None:
             self.sources.update()
+
+    def pass_keys_to(self, successor: Reconciler[Any]) -> None:
+        """The keys that wait at the stop, and those that come after it, go to this reconciler."""
+        self.inbox.successor = successor._inbox_for(self.keys.cluster)
 
     def halt(self) -> None:
         self.workers.halt()
@@ -176,9 +169,9 @@ class Runner:
             self.keys.runtime.finished_tasks[self.handover_id] = finished
         self._hand_over()
 
-    async def wait_idle(self) -> None:
-        await self.keys.runs_changed.until(lambda: not self.runs())
-        await self.tasks.wait_until_ended()
+    async def wait_idle(self, among: KeyFilter | None = None) -> None:
+        await self.keys.runs_changed.until(lambda: not self.runs(among))
+        await self.tasks.wait_until_ended(among)
 
     async def close(self) -> None:
         if self.sources is not None:
@@ -216,8 +209,8 @@ class Runner:
             self.sources.enqueue_all(Trigger.ENQUEUE_ALL)
 
     def _refused(self, key: Any) -> None:
-        accepts, gate = self.keys.accepts, self.gate
-        if gate is not None and (accepts is None or accepts(key)):
+        gate = self.gate
+        if gate is not None and self.keys.is_ours(key):
             gate.set_aside(key)
             return
         if self.keys.cause(key) is Trigger.ENQUEUE:

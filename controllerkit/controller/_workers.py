@@ -129,7 +129,7 @@ class Workers:
             if (
                 self._resumed
                 or key in keys.running
-                or (keys.accepts and not keys.accepts(key))
+                or not keys.is_ours(key)
                 or (keys.withholds and keys.withholds(key))
             ):
                 await self._set_aside(key)

@@ -105,7 +105,7 @@ class DynamicKinds:
             gvks = frozenset([gvk_of(kind) or (await client.resolve(kind)).gvk for kind in kinds])
             if gvks == self.current and not force:
                 return False
-            taken = {m.runnable.name for m in group.members() if m.stage is not Stage.LEAVING}
+            taken = {m.name for m in group.members() if m.stage is not Stage.LEAVING}
             taken -= {each.name for each in self._built}
             build = _Build({} if force else self._per_kind, taken)
             built = await self._build(build, gvks)

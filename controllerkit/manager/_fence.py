@@ -1,27 +1,32 @@
-"""The fence. It checks that each write is allowed, and records the reply in the writer's run."""
+"""The fence, which each write of a manager and each reply to one passes."""
 
+from controllerkit.client import Write
 from controllerkit.controller import Revoked, current_run
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._service import current_work
-from controllerkit.watch import Reply
+from controllerkit.watch import Pool, Reply
 
 
 class Fence:
-    """Refuses a write unless the Lease or shard that it needs is held, and was renewed in time."""
+    """The write hooks of the client of one cluster, whose caches are in `pool`."""
 
-    def __init__(self, group: RunnableGroup) -> None:
+    def __init__(self, group: RunnableGroup, pool: Pool) -> None:
         self._group = group
+        self._pool = pool
 
-    def check_write(self) -> None:
+    def before_write(self, write: Write) -> None:
+        """Raise unless the Lease or shard that the caller needs is held, and renewed in time."""
         run = current_run.get()
-        if self._group.coordinators:
-            work = current_work.get()
-            coordinator = self._group.coordinator_of(run.keys.work if run else work)
-            if coordinator is not None:
-                coordinator.check_write(run.shard_key if run else work.shard_key)
+        work = run.keys.work if run else current_work.get()
+        if (coordinator := self._group.coordinator_of(work)) is not None:
+            coordinator.check_write(run.shard_key if run else work.shard_key)
         if run is not None and not run.may_write:
             raise Revoked
 
-    def record_write(self, reply: Reply) -> None:
-        if (run := current_run.get()) is not None:
-            run.record_write(reply)
+    async def after_write(self, write: Write, reply: bytes | None) -> None:
+        """Note the reply in the writer's run, and put it into the caches."""
+        if "watch" in write.resource.verbs:  # Others, such as reviews, store nothing.
+            answer = Reply(write, reply)
+            if (run := current_run.get()) is not None:
+                run.record_write(answer)
+            await self._pool.show(answer)

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from controllerkit._calls import must_await_methods
@@ -22,6 +23,7 @@ from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
     Controller,
     Health,
+    KeyFilter,
     Reconciler,
     Runner,
     Runtime,
@@ -40,7 +42,7 @@ from controllerkit.manager._arguments import (
 )
 from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
 from controllerkit.manager._fence import Fence
-from controllerkit.manager._group import InitialSync, RunnableGroup
+from controllerkit.manager._group import GroupMember, InitialSync, RunnableGroup
 from controllerkit.manager._namespaces import set_namespaces
 from controllerkit.manager._runnable import Runnable, check_names, name_of
 from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
@@ -164,7 +166,7 @@ class Manager:
             from controllerkit.manager.fleet import _members
 
             self._members = _members.Members(
-                self.fleet, self._clusters, self._make_cluster, self._operate
+                self.fleet, self._clusters, self._group, self._make_cluster, self._operate
             )
         self._kinds = self.builder and DynamicKinds(self.builder, self, hub, self._group)
         self._replicas: Replicas | None = None
@@ -180,7 +182,7 @@ class Manager:
     ) -> Cluster:
         cluster = Cluster(
             client,
-            Fence(self._group),
+            partial(Fence, self._group),
             manager=self.name,
             caches=self.caches,
             namespaces=self._scope,
@@ -192,16 +194,20 @@ class Manager:
             cluster.caches.set_namespaces(self.namespaces)
         return cluster
 
-    def _launch(self, given: Any, name: str) -> Runnable:
-        if isinstance(given, Controller) and given.per_cluster:
+    async def _launch(self, member: GroupMember, accepts: KeyFilter | None) -> Runnable:
+        given, name, runtime = member.given, member.name, self._runtime
+        if isinstance(given, Controller) and given.per_cluster and member.cluster is None:
+            from controllerkit.manager.fleet._per_cluster import PerCluster
+
             if self._members is None:
                 raise ValueError(
                     f'"{name}" is per_cluster, and the manager has no `fleet`; '
                     "give it one with fleet=controllerkit.Fleet()"
                 )
-            return self._members.launch(given, self, self._runtime, self.drain_timeout)
+            return PerCluster(member, self._group, self._clusters, runtime, accepts)
         if isinstance(given, Reconciler):
-            return Runner(given, self, self._clusters, self._hub, self._runtime)
+            cluster = member.cluster or self._hub
+            return Runner(given, self, self._clusters, cluster, runtime, member.work, accepts)
         if isinstance(given, WebhookServer):
             return WebhookService(given, name, self, self._fail, self._hub)
         return Service(given, name, self, self._fail)

@@ -3,34 +3,20 @@
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import MethodType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from controllerkit.controller import KeyFilter, Reconciler, Runner, Status, check_arguments
-from controllerkit.objects import Key
-
-
-class Work(Protocol):
-    """What decides which replica does a piece of work."""
-
-    @property
-    def needs_lease(self) -> bool: ...
-
-    @property
-    def shardable(self) -> bool: ...
+from controllerkit.controller import (
+    Controller,
+    KeyFilter,
+    Reconciler,
+    Status,
+    Work,
+    check_arguments,
+)
 
 
-class OtherWork(NamedTuple):
-    """Code that is no reconcile, such as a service or an `initial_sync`."""
-
-    needs_lease: bool = True
-    shardable: bool = False
-    shard_key: Key | None = None  # The key that decides its shard, if it is shardable.
-
-
-class Runnable(Work, Protocol):
-    """A controller or a service while a manager has it. The calls come in the order given here."""
-
-    name: str
+class Runnable(Protocol):
+    """A controller or a service while a manager has it. It is synced, begun, then stopped."""
 
     @property
     def busy(self) -> bool:
@@ -38,39 +24,16 @@ class Runnable(Work, Protocol):
 
     def status(self) -> Status: ...
 
-    def runners(self) -> list[Runner]: ...
+    async def sync(self, *, tolerant: bool) -> None:
+        """Fill its caches. If `tolerant`, a kind that cannot be read yet is no error."""
 
-    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
-        """Sync its caches. If `tolerant`, a kind that cannot be read yet is no error.
-
-        Keys that `accepts` refuses are another replica's.
-        """
-
-    async def open(self) -> None:
-        """Set up what needs the lease, before `initial_sync`."""
-
-    def begin(self) -> None:
-        """Start work."""
-
-    async def gain(self, among: KeyFilter) -> None:
-        """Start work on keys that have become this replica's."""
-
-    def halt(self) -> None:
-        """Start no more runs."""
+    def begin(self) -> None: ...
 
     def abort(self) -> None:
         """Cancel all of its work at once."""
 
-    async def drain(
-        self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
-    ) -> None:
-        """Let its runs finish. With `spare`, those inside a call to the manager are left alone."""
-
     async def stop(self, timeout: float) -> None:
-        """End a service, or hand on a controller's waiting keys. All runnables drain first."""
-
-    async def close(self) -> None:
-        """Release its caches and its tasks."""
+        """End a service, or hand on a controller's waiting keys. All controllers drain first."""
 
 
 class Coordinator(Protocol):
@@ -110,6 +73,10 @@ def identity(runnable: object) -> Hashable:
     if isinstance(runnable, MethodType):
         return id(runnable.__self__), id(runnable.__func__)
     return id(runnable)
+
+
+def work_of(runnable: object) -> Work:
+    return Work(getattr(runnable, "needs_lease", True), isinstance(runnable, Controller))
 
 
 def name_of(runnable: Any) -> str:

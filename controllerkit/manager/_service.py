@@ -10,31 +10,25 @@ from controllerkit._log import log
 from controllerkit._masking import mask_error, masking
 from controllerkit._tasks import Supervisor, call
 from controllerkit.cluster import Cluster
-from controllerkit.controller import KeyFilter, Phase, Runner, Status
+from controllerkit.controller import Phase, Status, Work
 from controllerkit.errors import Error
-from controllerkit.manager._runnable import OtherWork
+from controllerkit.manager._runnable import work_of
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.watch import Cache, State
 
 GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
 # Tells the fence what a write from outside any run needs: by default, the lease.
-current_work: ContextVar[OtherWork] = ContextVar("controllerkit_work", default=OtherWork())  # noqa: B039
+current_work: ContextVar[Work] = ContextVar("controllerkit_work", default=Work())  # noqa: B039
 
 
 class Service:
-    """A context manager is entered by `open`. A function, or a `run` method, waits for `begin`.
-
-    It has no caches and no runs, so several steps of a `Runnable` do nothing here.
-    """
-
-    shardable = False
+    """A context manager is entered by `open`. A function, or a `run` method, waits for `begin`."""
 
     def __init__(
         self, runnable: Any, name: str, manager: object, fail: Callable[[BaseException], None]
     ) -> None:
         self.name = name
-        self.needs_lease: bool = getattr(runnable, "needs_lease", True)
         self.phase = Phase.NEW
         self._runnable = runnable
         self._manager = manager
@@ -48,11 +42,8 @@ class Service:
     def status(self) -> Status:
         return Status(State.RUNNING if self.phase is Phase.WORKING else State.STARTING)
 
-    def runners(self) -> list[Runner]:
-        return []
-
-    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
-        pass
+    async def sync(self, *, tolerant: bool) -> None:
+        """Only a webhook server has caches."""
 
     async def open(self) -> None:
         opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -66,35 +57,21 @@ class Service:
         self.phase = Phase.WORKING
         self._begun.set()
 
-    async def gain(self, among: KeyFilter) -> None:
-        pass
-
-    def halt(self) -> None:
-        pass
-
     def abort(self) -> None:
         self.phase = Phase.HALTED
         self._tasks.cancel(self.name)
-
-    async def drain(
-        self, timeout: float, among: KeyFilter | None = None, *, spare: bool = False
-    ) -> None:
-        pass
 
     async def stop(self, timeout: float) -> None:
         self.abort()
         if await self._tasks.wait(self.name, timeout=timeout + GRACE_SECONDS):
             log.error("service ignores cancellation", service=self.name)
 
-    async def close(self) -> None:
-        pass
-
     async def _live(self, opened: asyncio.Future[None]) -> None:
         with masking():
             await self._serve(opened)
 
     async def _serve(self, opened: asyncio.Future[None]) -> None:
-        current_work.set(OtherWork(self.needs_lease))
+        current_work.set(work_of(self._runnable))
         runnable = self._runnable
         is_context = isinstance(runnable, AbstractAsyncContextManager)
         async with AsyncExitStack() as stack:
@@ -138,7 +115,7 @@ class WebhookService(Service):
     def status(self) -> Status:
         return Status(super().status().state, self._endpoints.failure_summary())
 
-    async def prepare(self, accepts: KeyFilter | None, *, tolerant: bool) -> None:
+    async def sync(self, *, tolerant: bool) -> None:
         self._endpoints.manager, self._endpoints.client = self._manager, self._cluster.unfenced
         if self._endpoints.converts:
             await super().open()
@@ -151,6 +128,7 @@ class WebhookService(Service):
         if not self._endpoints.converts:
             await super().open()
 
-    async def close(self) -> None:
+    async def stop(self, timeout: float) -> None:
+        await super().stop(timeout)
         while self._caches:
             await self._cluster.caches.release(self._caches.pop())

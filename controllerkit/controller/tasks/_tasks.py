@@ -149,8 +149,8 @@ class Tasks:
             run = self._run_of(entry)
             Logger(**run.log_fields()).error("task does not stop", at=run.waits_at()[0])
 
-    async def wait_until_ended(self) -> None:
-        await self._supervisor.wait(*self._supervisor)
+    async def wait_until_ended(self, among: KeyFilter | None) -> None:
+        await self._supervisor.wait(*(run.entry for run in self.runs(among)))
 
     def _wanted(self, key: Hashable) -> dict[str, TaskEntry]:
         return self._keys.peek(key).tasks or {}
@@ -180,7 +180,7 @@ class Tasks:
         keys, entry = self._keys, self._wanted(key).get(name)
         if entry is None or entry.state is not TaskState.PENDING:
             return
-        if self._halted or (keys.accepts is not None and not keys.accepts(key)):
+        if self._halted or not keys.is_ours(key):
             self._drop(key, name)
             if self._halted:
                 keys.add_low_priority(key, Trigger.TASK)

@@ -6,9 +6,10 @@ from typing import Any
 
 from controllerkit._log import log
 from controllerkit.cluster import Clusters
+from controllerkit.controller import Work
 from controllerkit.errors import Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
-from controllerkit.manager._runnable import Runnable, Work
+from controllerkit.manager._runnable import Runnable
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._holder import LeaseHolder
 from controllerkit.manager.election._leases import Leases

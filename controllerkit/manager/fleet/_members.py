@@ -13,7 +13,7 @@ from typing import Any
 from controllerkit._tasks import Supervisor, together
 from controllerkit.client import Client
 from controllerkit.cluster import Cluster, Clusters
-from controllerkit.controller import Controller, ManagerView, Runtime
+from controllerkit.manager._group import RunnableGroup, Stage
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.fleet._per_cluster import PerCluster
 from controllerkit.manager.fleet._secrets import ClusterSecrets
@@ -31,10 +31,11 @@ class Members:
         self,
         fleet: Fleet,
         clusters: Clusters,
+        group: RunnableGroup,
         connect: Callable[[Client, str, Callable[[], None]], Cluster],
         operate: Operate,
     ) -> None:
-        self.controllers: dict[PerCluster, None] = {}
+        self._group = group
         self._fleet = fleet
         self._clusters = clusters
         self._connect = connect
@@ -45,12 +46,12 @@ class Members:
 
     @property
     def changing(self) -> bool:
-        return bool(self._leaving) or any(each.changing for each in self.controllers)
-
-    def launch(
-        self, controller: Controller, manager: ManagerView, runtime: Runtime, timeout: float
-    ) -> PerCluster:
-        return PerCluster(controller, manager, runtime, self._clusters, self.controllers, timeout)
+        """Whether a cluster is leaving, or a controller is being added to one or taken from it."""
+        return bool(self._leaving) or any(
+            each.stage is Stage.LEAVING or (not each.runner and each.cluster.state is State.RUNNING)
+            for each in self._group.members()
+            if each.cluster is not None
+        )
 
     async def open(self) -> None:
         fleet, hub = self._fleet, self._clusters.hub
@@ -129,15 +130,18 @@ class Members:
         self._clusters.announce(name)
 
     async def _drain_and_close(self, cluster: Cluster) -> None:
-        await together(each.wait_until_drained(cluster) for each in list(self.controllers))
+        await self._group.wait_until_left(cluster)
         await cluster.close()
         del self._leaving[cluster]
 
     async def _remove(self, name: str, cluster: Cluster, release: bool) -> None:
         if release:
-            controllers = list(self.controllers)
+            runnables = (member.runnable for member in self._group.members())
+            controllers = [each for each in runnables if isinstance(each, PerCluster)]
             try:
-                await together(each.suspend(cluster) for each in controllers)
+                for each in controllers:
+                    each.suspend(cluster)
+                await self._group.wait_until_left(cluster)
                 await together(each.release_finalizers(cluster) for each in controllers)
                 self._take_out(name, cluster)
             finally:

@@ -52,7 +52,7 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
     state: KeyState = "idle"
     if run is not None:
         state = "running"
-    elif keys.accepts is not None and not keys.accepts(key):
+    elif not keys.is_ours(key):
         state, pending = "other-replica", None
     elif wait is not None and (pending is None or pending.delay):
         state = "waiting"

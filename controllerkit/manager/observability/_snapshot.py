@@ -113,7 +113,7 @@ def survey(group: RunnableGroup) -> tuple[dict[str, Status], list[ControllerSnap
     """The `runnables` and the `controllers` of a snapshot."""
 
     def shown(member: GroupMember, status: Status) -> Status:
-        waits = member.stage is not Stage.JOINING and not group.may_begin(member.runnable)
+        waits = member.stage is not Stage.JOINING and not group.may_begin(member.work)
         if waits and status == Status(State.STARTING):
             return Status(State.STANDBY, "another replica may hold the lease")
         return status
@@ -121,9 +121,11 @@ def survey(group: RunnableGroup) -> tuple[dict[str, Status], list[ControllerSnap
     runnables: dict[str, Status] = {}
     controllers = []
     for member in group.members():
-        if member.stage is not Stage.LEAVING:
-            runnables.setdefault(member.runnable.name, shown(member, member.runnable.status()))
-        for runner in member.runnable.runners():
-            status = shown(member, runner.status())
+        status = shown(
+            member, member.runnable.status() if member.runnable else Status(State.STARTING)
+        )
+        if member.stage is not Stage.LEAVING and member.cluster is None:
+            runnables.setdefault(member.name, status)
+        if (runner := member.runner) is not None:
             controllers.append(ControllerSnapshot(runner, status, runner.runs()))
     return runnables, controllers

@@ -14,10 +14,10 @@ from typing import Any
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, together
 from controllerkit.cluster import Clusters
-from controllerkit.controller import Run
+from controllerkit.controller import Run, Runner, Work
 from controllerkit.errors import AlreadyExists, ConfigError, Conflict, Error, LeadershipLost
 from controllerkit.manager._group import RunnableGroup
-from controllerkit.manager._runnable import Runnable, Work
+from controllerkit.manager._runnable import Runnable
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._leases import Leases, Record, clock
 from controllerkit.manager.election._settings import (
@@ -33,7 +33,6 @@ from controllerkit.objects import Key, ListOptions
 _CATCH_UP = "catching up"
 _WRITES_AT_ONCE = 4
 _GATHER_SECONDS = 0.05
-_STUCK_POLL_SECONDS = 0.1
 
 
 class _Stage(Enum):
@@ -215,22 +214,14 @@ class Sharding:
         if ready:
             self._stages.update(dict.fromkeys(ready, _Stage.WORKING))
             log.info("took shards", shards=self._shards.name, numbers=sorted(ready))
-            for runnable in self._group.governed_by(self):
-                await runnable.gain(lambda key: self._shards.shard_of(key) in ready)
+            await self._group.gain(self, lambda key: self._shards.shard_of(key) in ready)
 
     async def _drain(self, shard: int) -> None:
-        """End the shard's runs and tasks, and the runners of the clusters that belong to it."""
-
-        def among(key: Key) -> bool:
-            return self._shards.shard_of(key) == shard
-
-        timeout = self._group.drain_timeout
-        await together(each.drain(timeout, among) for each in self._group.governed_by(self))
+        """End the shard's runs and tasks, and the work in the clusters that belong to it."""
+        await self._group.give_up(self, lambda key: self._shards.shard_of(key) == shard)
 
     async def _give(self, shard: int) -> None:
         await self._drain(shard)
-        while self._runs(shard):
-            await asyncio.sleep(_STUCK_POLL_SECONDS)
         if shard in self._stages:
             self._stages[shard] = _Stage.RELEASING
         # A release that seems to fail may still land, so keep trying and never resume the shard.
@@ -278,4 +269,4 @@ class Sharding:
 
 
 def _runs_of(runnables: Sequence[Runnable]) -> list[Run]:
-    return [run for each in runnables for runner in each.runners() for run in runner.work()]
+    return [run for each in runnables if isinstance(each, Runner) for run in each.work()]
