@@ -6,7 +6,7 @@ from rich.pretty import pretty_repr
 
 from controllerkit.client import ApiResource, Write, split_members
 from controllerkit.client.transport import Reply, Request
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._run_view import RunView
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import EntryMaker
 

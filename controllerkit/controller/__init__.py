@@ -2,7 +2,7 @@
 
 from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
 from controllerkit.controller._callbacks import check_arguments, takes_context
-from controllerkit.controller._controller import Controller, has_default_name
+from controllerkit.controller._controller import Controller
 from controllerkit.controller._exits import contain_exits
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller._finalizer import Finalizer
@@ -75,7 +75,6 @@ __all__ = [
     "current_wrapper",
     "field_manager_of",
     "generation_changed",
-    "has_default_name",
     "idle_copy",
     "is_paced",
     "labels_changed",

@@ -120,10 +120,6 @@ class Controller(Reconciler[Key]):
         return self._cluster_inboxes.setdefault(cluster, Inbox())
 
 
-def has_default_name(controller: Controller) -> bool:
-    return controller._has_default_name
-
-
 def _key(key: Key | str) -> Key:
     return Key.parse(key) if isinstance(key, str) else as_key(key, "")
 

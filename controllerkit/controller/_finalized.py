@@ -2,26 +2,28 @@
 
 from collections.abc import Callable, Iterator
 
+from controllerkit.controller._declared import DeclaredCaches
 from controllerkit.controller._finalizer import Finalizer, holds, is_in_place
 from controllerkit.controller._installation import Installation
 from controllerkit.controller._unselected import UnselectedObjects
 from controllerkit.controller._vanished import VanishedObjects
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.objects import Key, Kind
-from controllerkit.watch import Cache, Departure, Entry
+from controllerkit.watch import Departure, Entry
 
 
 class FinalizedObjects:
-    """`own` is the controller's cache, and `is_working` whether this replica takes keys."""
+    """`is_working` says whether this replica takes keys."""
 
     def __init__(
         self,
         view: ClusterView,
         kind: Kind,
-        own: Cache,
+        caches: DeclaredCaches,
         finalizer: Finalizer,
         is_working: Callable[[], bool],
     ) -> None:
+        own = caches.own
         self.installation = Installation(
             finalizer.name,
             view.field_manager,
@@ -29,7 +31,9 @@ class FinalizedObjects:
             own.options,
             view.cluster.caches,
         )
-        self.unselected = UnselectedObjects(view, kind, own, finalizer, self.installation)
+        self.unselected = UnselectedObjects(
+            view, kind, own, caches.without_selector, finalizer, self.installation
+        )
         self.vanished = VanishedObjects(view.keys, own.name, self._is_ours)
         self._keys = view.keys
         self._own = own

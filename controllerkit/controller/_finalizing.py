@@ -11,36 +11,43 @@ from controllerkit.cluster import Cluster
 from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
 from controllerkit.controller._field_manager import field_manager_of
+from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._finalizer import Finalizer, holds, set_finalizer
 from controllerkit.controller._installation import Installation
 from controllerkit.controller._run import Run
-from controllerkit.controller._sources import Sources
 from controllerkit.controller._vanished import VanishedObjects
 from controllerkit.controller._workers import Callback
 from controllerkit.controller.context._context import Context
 from controllerkit.controller.context._owners import OwnerGone
-from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.context._run_view import RunView
+from controllerkit.controller.context._view import ClusterView
 from controllerkit.errors import Forbidden, KindNotServed
-from controllerkit.objects import Key
-from controllerkit.watch import Entry
+from controllerkit.objects import Key, Kind
+from controllerkit.watch import Cache, Entry
 
 
 class Finalizing:
     def __init__(
-        self, reconcile: Callback, finalizer: Finalizer, sources: Sources, view: ClusterView
+        self,
+        reconcile: Callback,
+        finalizer: Finalizer,
+        finalized: FinalizedObjects,
+        view: ClusterView,
+        kind: Kind,
+        own: Cache,
     ) -> None:
         self._reconcile = reconcile
         self._finalizer = finalizer
         self._cleanup = adapt(finalizer.cleanup)
-        self._sources = sources
+        self._finalized = finalized
+        self._kind = kind
+        self._own = own
         self._view = view
 
     async def call(self, key: Key) -> Any:
-        sources, finalizer, view = self._sources, self._finalizer, self._view
-        own, cluster = sources.own, view.cluster
+        finalized, finalizer, view = self._finalized, self._finalizer, self._view
+        own, cluster = self._own, view.cluster
         await cluster.make_current(own, key.namespace)
-        finalized = sources.finalized
-        assert finalized is not None
         if (vanished := finalized.vanished.first(key)) is not None:
             return await self._clean_up_after(vanished, finalized.vanished)
         entry = own.get(key)
@@ -54,7 +61,7 @@ class Finalizing:
         if entry is None or (not entry.terminating and finalized.is_claimed(entry)):
             return await self._reconcile(key)
         client = view.client
-        resource = own.resource or await view.client.resolve(sources.controller.kind)
+        resource = own.resource or await view.client.resolve(self._kind)
         if not entry.terminating:
             if await set_finalizer(client, resource, finalizer, entry, finalized.installation):
                 finalized.note_claim(entry)
@@ -79,7 +86,7 @@ class Finalizing:
         """Call `cleanup`. Return its result, and whether it has nothing left to do."""
         tasks, view = self._view.tasks.begin_cleanup(run), RunView(self._view, run)
         view.note_read((entry,))
-        result = await self._cleanup(self._sources.decode(entry), Context(view))
+        result = await self._cleanup(self._own.decode(self._kind, entry), Context(view))
         return result, result is None and not tasks.unfinished
 
     async def _clean_up_after(self, last: Entry, vanished: VanishedObjects) -> Any:

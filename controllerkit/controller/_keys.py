@@ -92,7 +92,6 @@ class KeyTable:
         self.under_way = runtime.under_way(name, cluster)
         self.running = self.under_way.runs
         self.runs_changed = Signal()
-        self.withholds: KeyFilter | None = None
         # These order the keys that have a failure, a wait or no object, so that none can pile up.
         self.failing = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
         self.waiting = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)

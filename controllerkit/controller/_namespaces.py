@@ -38,9 +38,6 @@ class NamespaceGate:
     def update(self) -> None:
         """Call this whenever the state of a cache may have changed."""
         self._troubled = [cache for cache in self._declared if cache.troubled]
-        # While all caches work and the scope is fixed, the workers skip this check of each key.
-        may_withhold = self._troubled or self._pool.is_dynamic(self._own)
-        self._keys.withholds = self.withholds if may_withhold else None
         for namespace in [each for each in self._parked if not self.pause_in(each)]:
             for key in self._parked.pop(namespace):
                 self._keys.queue.add(key)
@@ -58,7 +55,7 @@ class NamespaceGate:
     def withholds(self, key: Key) -> bool:
         """Whether the key must not run now. A worker asks this right before it would run it."""
         if not self._pool.has_left(self._own, key.namespace):
-            return any(cache.paused_in(key.namespace) for cache in self._troubled)
+            return bool(self._troubled) and self.pause_in(key.namespace) is not None
         state = self._keys.peek(key)
         if self._awaits_cleanup(key):
             self._note_last_run(key, None)

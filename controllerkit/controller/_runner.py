@@ -1,27 +1,29 @@
 """The runner, which puts together the parts of a reconciler while it runs in one cluster.
 
-Sources and the inbox add keys to the table. Workers take them and call the callback, inside its
-wrappers. The outcomes decide what follows each run.
+Sources and the inbox add keys to the table. The gate passes on those that may run, and workers call
+the callback with each. The outcomes decide what follows each run.
 """
 
 import asyncio
 import threading
 from collections.abc import Hashable
+from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from controllerkit._bounded import BoundedDict
 from controllerkit._log import with_origin
 from controllerkit._tasks import together
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller._callbacks import is_async
 from controllerkit.controller._calling import adapt
 from controllerkit.controller._controller import Controller
+from controllerkit.controller._declared import DeclaredCaches, acquire_caches
+from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._finalizing import Finalizing
+from controllerkit.controller._gate import Gate
 from controllerkit.controller._host import ManagerView, Phase, Status, Work
 from controllerkit.controller._inbox import Receiver
 from controllerkit.controller._keys import KeyTable
-from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._outcomes import Outcomes
 from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import KeyFilter, Run, Trigger
@@ -31,14 +33,13 @@ from controllerkit.controller._sources import Sources
 from controllerkit.controller._tracing import traced
 from controllerkit.controller._workers import Callback, Workers
 from controllerkit.controller.context._context import Context
-from controllerkit.controller.context._fleet import FleetViews
-from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.context._fleet import ControllerView
+from controllerkit.controller.context._run_view import RunView
+from controllerkit.controller.context._view import ClusterView
 from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.controller.threads._portal import in_thread
 from controllerkit.queue import Pending
 from controllerkit.watch import State
-
-_REMEMBERED_UNCLAIMED = 10_000
 
 
 class Runner:
@@ -53,34 +54,44 @@ class Runner:
         runtime: Runtime,
         work: Work,
         accepts: KeyFilter | None,
+        caches: DeclaredCaches | None,
     ) -> None:
-        controller = reconciler if isinstance(reconciler, Controller) else None
         self.reconciler = reconciler
-        self.name = reconciler.name
+        self.name = name = reconciler.name
         self.inbox = reconciler._inbox_for(cluster.name)
-        object_of = (
-            (lambda key: self.view.own.get(key) if self.view.own else None) if controller else None
-        )
+        object_of = caches.own.get if caches else None
         self.keys = keys = KeyTable(
-            self.name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, object_of
+            name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, object_of
         )
         self.queue = keys.queue
         self.waits = self.queue.time_waits()
         self.tasks = Tasks(keys)
-        self.view: ClusterView = ClusterView(cluster, manager, keys, self.tasks)
-        # A controller without a context only reads, and its generated roles allow no Event.
-        writes = controller and (controller._takes_context or controller.finalizer)
-        showing = Showing(self.view, controller.kind) if controller and writes else None
+        self._views = ControllerView(
+            reconciler, manager, keys, self.tasks, clusters, cluster, caches
+        )
+        self.view = view = self._views.home
+        call, sources, showing = _callback(reconciler, view), None, None
+        if isinstance(reconciler, Controller) and caches is not None:
+            kind, finalized = reconciler.kind, None
+            if (finalizer := reconciler.finalizer) is not None:
+                finalized = FinalizedObjects(view, kind, caches, finalizer, self._is_working)
+                call = Finalizing(call, finalizer, finalized, view, kind, caches.own).call
+            sources = Sources(reconciler, caches, finalized, self.inbox, view, lambda: self.phase)
+            # A controller without a context only reads, and its generated roles allow no Event.
+            if reconciler._takes_context or finalizer is not None:
+                showing = Showing(view, kind)
+        self.sources = sources
+        self.gate = Gate(keys, sources, self._take_back)
         self.outcomes = Outcomes(reconciler, keys, showing)
-        self.workers = Workers(keys, self.outcomes, self._refused, self._hand_over)
-        self._others = FleetViews(clusters, self.view)
-        self.sources: Sources | None = None
-        if controller is not None:
-            self.sources = Sources(controller, self.inbox, self.view, self.workers)
-        self._call = self._callback()
-        # Keys from `enqueue` whose shard was another replica's. They are queued again if the shard
-        # moves here, since no cache would produce them.
-        self._unclaimed: BoundedDict[Hashable, None] = BoundedDict(_REMEMBERED_UNCLAIMED)
+        self.workers: Workers = Workers(
+            keys,
+            self.gate,
+            runtime.wrap(traced(name, call)),
+            self.outcomes,
+            self._hand_over,
+            reconciler.workers,
+            reconciler.timeout,
+        )
         self._receiver = Receiver(
             threading.get_ident(),
             asyncio.get_running_loop(),
@@ -89,6 +100,26 @@ class Runner:
             self._enqueue_all,
         )
         self.inbox.attach(self._receiver, self.name)
+
+    @classmethod
+    async def create(
+        cls,
+        reconciler: Reconciler[Any],
+        manager: ManagerView,
+        clusters: Clusters,
+        cluster: Cluster,
+        runtime: Runtime,
+        work: Work,
+        accepts: KeyFilter | None,
+    ) -> Self:
+        """Acquire a controller's caches, which the runner then holds until `close`."""
+        async with AsyncExitStack() as undo:
+            caches = None
+            if isinstance(reconciler, Controller):
+                caches = await acquire_caches(reconciler, cluster, undo)
+            runner = cls(reconciler, manager, clusters, cluster, runtime, work, accepts, caches)
+            undo.pop_all()
+        return runner
 
     @property
     def phase(self) -> Phase:
@@ -105,10 +136,6 @@ class Runner:
         The kind is part of it: a controller of another kind would take them for deleted objects.
         """
         return self.name, self.keys.cluster, self.sources and self.sources.group_kind
-
-    @property
-    def gate(self) -> NamespaceGate | None:
-        return self.sources.gate if self.sources else None
 
     def runs(self, among: KeyFilter | None = None) -> list[Run]:
         return self.keys.runs(among)
@@ -128,15 +155,12 @@ class Runner:
     def begin(self) -> None:
         if self.phase is Phase.NEW:
             self.tasks.inherit(self.keys.runtime.finished_tasks.pop(self.handover_id, []))
-            call = self.keys.runtime.wrap(traced(self.name, self._call))
             with with_origin(self.view.cluster.origin):
-                self.workers.begin(call, self.reconciler.workers, self.reconciler.timeout)
+                self.workers.begin()
 
     async def gain(self, among: KeyFilter) -> None:
         """Queue these keys, which have become this replica's."""
-        for key in [key for key in self._unclaimed if among(key)]:
-            del self._unclaimed[key]
-            self._enqueue(key)
+        self.gate.claim(among)
         if self.sources is not None:
             await self.sources.replay(among)
 
@@ -177,25 +201,11 @@ class Runner:
         if self.sources is not None:
             await self.sources.close()
         await self.workers.close()
-        await self._others.close()
-        await self.view.close()
+        await self._views.close()
         self._hand_over()
 
-    def _callback(self) -> Callback:
-        reconciler, view, running = self.reconciler, self.view, self.keys.running
-        reconcile = reconciler.reconcile
-        if reconciler._takes_context:
-            reconcile = adapt(reconcile)
-        elif not is_async(reconcile):
-            reconcile = partial(in_thread, reconcile)
-
-        def with_context(key: Hashable) -> Any:
-            return reconcile(key, Context(RunView(view, running[key])))
-
-        call = with_context if reconciler._takes_context else reconcile
-        if self.sources is None or (finalizer := self.sources.controller.finalizer) is None:
-            return call
-        return Finalizing(call, finalizer, self.sources, view).call
+    def _is_working(self) -> bool:
+        return self.phase is Phase.WORKING
 
     def _enqueue(self, key: Any) -> None:
         self.keys.add(self.sources.scoped(key) if self.sources else key, Trigger.ENQUEUE)
@@ -208,15 +218,20 @@ class Runner:
         if self.sources is not None:
             self.sources.enqueue_all(Trigger.ENQUEUE_ALL)
 
-    def _refused(self, key: Any) -> None:
-        gate = self.gate
-        if gate is not None and self.keys.is_ours(key):
-            gate.set_aside(key)
-            return
-        if self.keys.cause(key) is Trigger.ENQUEUE:
-            self._unclaimed[key] = None
-        self.keys.forget(key)
+    def _take_back(self, key: Any) -> None:
+        self.queue.add(key)
+        if self.phase is Phase.HALTED:
+            self._hand_over()
 
     def _hand_over(self) -> None:
-        parked = self.gate.take_parked() if self.gate else ()
+        parked = self.sources.namespaces.take_parked() if self.sources else ()
         self.inbox.detach(self._receiver, [*self.queue.take_pending(), *parked])
+
+
+def _callback(reconciler: Reconciler[Any], view: ClusterView) -> Callback:
+    """The reconcile as a function of the key alone, whose result is awaited."""
+    reconcile, running = reconciler.reconcile, view.keys.running
+    if not reconciler._takes_context:
+        return reconcile if is_async(reconcile) else partial(in_thread, reconcile)
+    adapted = adapt(reconcile)
+    return lambda key: adapted(key, Context(RunView(view, running[key])))

@@ -46,11 +46,18 @@ class Runtime:
     """`finished_tasks` has the done tasks of stopped runners, so a successor does not repeat them.
 
     `wrap` is put around each controller's callback, by a tool that shows or tests its runs.
+    In a rehearsal no task runs, and `instead_of_task` is given each new one with its arguments.
     """
 
-    def __init__(self) -> None:
-        self.clock = Clock()
-        self.wrap: Callable[[Any], Any] = lambda call: call
+    def __init__(
+        self,
+        clock: Clock,
+        wrap: Callable[[Any], Any],
+        instead_of_task: Callable[[Any, tuple[Any, ...]], None] | None = None,
+    ) -> None:
+        self.clock = clock
+        self.wrap = wrap
+        self.instead_of_task = instead_of_task
         self.pacer = Pacer()
         self.threads = ThreadPool()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)

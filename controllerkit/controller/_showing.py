@@ -14,8 +14,9 @@ from controllerkit._calls import NeverAwaited
 from controllerkit._text import describe
 from controllerkit.controller._run import LEAVING, Run
 from controllerkit.controller.context._guarded import Stored
+from controllerkit.controller.context._run_view import RunView
 from controllerkit.controller.context._status import LAST_WRITE_SECONDS, StatusEdit
-from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.context._view import ClusterView
 from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import Conflict, DecodeError, LeadershipLost, NotReady
 from controllerkit.objects import Kind, decoder
@@ -45,7 +46,7 @@ class Showing:
         told_by = {each["type"] for each in stored if each.get("reason") == reason}
         if told_by and not run.record().writes.count:
             return  # The object told this reason before the run, so it is new only to this process.
-        if reason in _MERE_PROGRESS and told_by & self._view.conditions:
+        if reason in _MERE_PROGRESS and told_by & self._view.controller.conditions:
             return
         self._event(run, entry.uid, reason, message, warning=False)
 
@@ -91,7 +92,7 @@ class Showing:
             return
         if entry is None and not is_told:
             self._event(run, stored["metadata"]["uid"], reason, message, warning=True)
-        kept = view.conditions or self._kept_before_a_restart(stored, run.cleaning)
+        kept = view.controller.conditions or self._kept_before_a_restart(stored, run.cleaning)
         if types := ({"Ready"} if "Ready" in kept else kept) - run.shown:
             run.shown |= types
             edit = StatusEdit(RunView(view, run), decoder(self._kind)(data))

@@ -10,21 +10,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from controllerkit._masking import masking_objects
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.client import Client
-from controllerkit.controller._controller import Controller, has_default_name
+from controllerkit.controller._controller import Controller
+from controllerkit.controller._declared import DeclaredCaches
 from controllerkit.controller._finalized import FinalizedObjects
 from controllerkit.controller._host import Phase, Status
 from controllerkit.controller._inbox import Inbox
 from controllerkit.controller._namespaces import NamespaceGate
 from controllerkit.controller._predicates import Watch, on_entries
 from controllerkit.controller._run import KeyFilter, Trigger
-from controllerkit.controller._workers import Workers
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.controller.dependencies._own_writes import CacheChange
-from controllerkit.errors import ConfigError, DecodeError
-from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.errors import DecodeError
+from controllerkit.objects import Key, as_key, gvk_of
 from controllerkit.watch import UNREADABLE, Cache, Entry, State
 
 _ENTRIES_BETWEEN_YIELDS = 256
@@ -40,38 +40,42 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """`own` is the cache of the controller's kind. It exists once `start` has acquired it."""
-
-    own: Cache
+    """While `paused`, no key may run. `changed` is notified when that may have changed."""
 
     def __init__(
         self,
         controller: Controller,
+        caches: DeclaredCaches,
+        finalized: FinalizedObjects | None,
         inbox: Inbox,
         view: ClusterView,
-        workers: Workers,
+        phase: Callable[[], Phase],
     ) -> None:
         self.controller = controller
-        self.finalized: FinalizedObjects | None = None
-        self.gate: NamespaceGate | None = None
+        self.own = caches.own
+        self.paused = True
+        self.changed = Signal()
+        self._declared = list(dict.fromkeys(caches.held))
+        awaits_cleanup = finalized.unselected.find if finalized is not None else lambda key: None
+        self.namespaces = NamespaceGate(view, self.own, self._declared, awaits_cleanup)
+        self._finalized = finalized
         self._inbox = inbox
         self._view = view
         self._keys = view.keys
-        self._workers = workers
-        self._declared: dict[Cache, None] = {}
-        self._others: list[Source] = []
+        self._phase = phase
+        self._others = [Source(cache, self._owner_of) for cache in caches.owned]
+        self._others += [Source(c, partial(self._mapped, c, watch)) for c, watch in caches.watched]
+        if finalized is not None and caches.without_selector is not None:
+            self._others.append(Source(caches.without_selector, finalized.unselected.key_of))
         self._deleted: dict[Key, None] = {}  # Keys deleted before the workers began, oldest first.
         self._feeding = False
-        self._changed = asyncio.Event()
         self._subscriptions: list[Callable[[], None]] = []
         self._tasks: Supervisor[str] = Supervisor()
-        self._when = controller.when and on_entries(controller.when, self.decode)
-        workers.pause(True)
+        self._when = controller.when and on_entries(controller.when, self._decode)
 
     @property
     def group_kind(self) -> tuple[str, str] | None:
-        own = self._view.own
-        gvk = (own and own.gvk) or gvk_of(self.controller.kind)
+        gvk = self.own.gvk or gvk_of(self.controller.kind)
         return (gvk.group, gvk.kind) if gvk else None
 
     async def start(self, *, tolerant: bool) -> None:
@@ -79,7 +83,6 @@ class Sources:
 
         If `tolerant`, a kind that cannot be read is no error, and the sync goes on afterwards.
         """
-        await self._acquire_all()
         self._subscriptions += [cache.observe(self.update) for cache in self._declared]
         timeout = self._view.cluster.sync_timeout
         for cache in () if tolerant else self._declared:
@@ -93,16 +96,15 @@ class Sources:
         await self._tasks.close()
         while self._subscriptions:
             self._subscriptions.pop()()
-        if self.finalized is not None:
-            await self.finalized.unselected.close()
+        if self._finalized is not None:
+            await self._finalized.unselected.close()
 
     def update(self) -> None:
         """Pause or resume the workers, as the state of the cluster and the caches calls for."""
-        self._changed.set()
         down = self._view.cluster.state is not State.RUNNING
-        self._workers.pause(down or not self._feeding or any(c.paused for c in self._declared))
-        if self.gate is not None:
-            self.gate.update()
+        self.paused = down or not self._feeding or any(cache.paused for cache in self._declared)
+        self.namespaces.update()
+        self.changed.notify()
 
     def problem(self) -> Status | None:
         """Why the controller takes no keys, or works from a cache that may be behind."""
@@ -140,8 +142,8 @@ class Sources:
             return (entry.key,) if everything or self._is_wanted(None, entry) else ()
 
         add = self._keys.queue.add
-        if self.finalized is not None:
-            self.finalized.unselected.replay(among)
+        if self._finalized is not None:
+            self._finalized.unselected.replay(among)
         for cache, keys_of in [Source(self.own, own_key), *self._others]:
             for count, entry in enumerate(list(cache.entries()), 1):
                 for key in keys_of(entry):
@@ -150,66 +152,8 @@ class Sources:
                 if count % _ENTRIES_BETWEEN_YIELDS == 0:
                     await asyncio.sleep(0)
 
-    def decode(self, entry: Entry) -> Any:
+    def _decode(self, entry: Entry) -> Any:
         return self.own.decode(self.controller.kind, entry)
-
-    async def _acquire_all(self) -> None:
-        controller, view, pool = self.controller, self._view, self._view.cluster.caches
-        if controller.informer is not None:
-            source = controller.informer.source
-            if isinstance(source, Client) and not await view.cluster.is_reached_by(source):
-                raise ConfigError(
-                    f'the informer of "{controller.name}" is not known to follow the manager\'s '
-                    "cluster; give it the manager's client, or put its client into a Fleet and "
-                    "give the controller a kind and per_cluster=True"
-                )
-            own = self._declare(pool.adopt(controller.informer.shared_cache(view.manager.name)))
-        else:
-            own = await self._acquire(controller.kind, controller.options)
-        self.own = view.own = own
-        # If `owns`, `reads` or `watches` name the controller's own kind too, reads of that kind use
-        # the wider cache, which the controller's `options` do not narrow.
-        by_identity: dict[Kind, Cache] = {await pool.identify(controller.kind): own}
-        for kind in controller.reads:
-            by_identity[await pool.identify(kind)] = await self._acquire(kind)
-        # The namespace in `options` also narrows the children's kinds, unless `reads` names them.
-        read = {await pool.identify(kind) for kind in controller.reads}
-        children = await pool.for_children(controller.kind, controller.options)
-        for kind in controller.owns:
-            if (identity := await pool.identify(kind)) not in read:
-                by_identity[identity] = await self._acquire(kind, children)
-        for watch in controller.watches:
-            cache = await self._acquire(watch.kind, watch.options)
-            self._others.append(Source(cache, partial(self._mapped, cache, watch)))
-            if watch.options is None:
-                by_identity[await pool.identify(watch.kind)] = cache
-        for kind in (controller.kind, *controller.owns, *controller.reads):
-            view.caches[kind] = by_identity.get(await pool.identify(kind)) or own
-        view.caches.update(by_identity)
-        view.owns, view.has_finalizer = controller.owns, controller.finalizer is not None
-        view.has_name = view.manager.has_name or not has_default_name(controller)
-        given = (controller.options, *(watch.options for watch in controller.watches))
-        view.named_namespaces = frozenset(o.namespace for o in given if o and o.namespace)
-        owned = dict.fromkeys(view.caches[kind] for kind in controller.owns)
-        self._others[:0] = [Source(cache, self._owner_of) for cache in owned]
-        if controller.finalizer is not None:
-            self.finalized = FinalizedObjects(
-                view, controller.kind, own, controller.finalizer, self._is_working
-            )
-            unselected = self.finalized.unselected
-            if (headers := await unselected.acquire()) is not None:
-                self._others.append(Source(self._declare(headers), unselected.key_of))
-
-    def _is_working(self) -> bool:
-        return self._workers.phase is Phase.WORKING
-
-    async def _acquire(self, kind: Kind, options: ListOptions | None = None) -> Cache:
-        return self._declare(await self._view.cluster.caches.acquire(kind, options))
-
-    def _declare(self, cache: Cache) -> Cache:
-        self._view.held.append(cache)
-        self._declared[cache] = None
-        return cache
 
     async def _settles_soon(self, timeout: float) -> bool:
         """Wait for the caches, but not for long once one of them is failing."""
@@ -220,18 +164,12 @@ class Sources:
                 return False
             if any(cache.error for cache in waiting):
                 deadline = min(deadline, now() + _PATIENCE_AFTER_AN_ERROR)
-            self._changed.clear()
-            try:
-                async with asyncio.timeout_at(deadline):
-                    await self._changed.wait()
-            except TimeoutError:
+            if not await self.changed.next(deadline - now()):
                 return False
         return True
 
     async def _feed_when_synced(self) -> None:
-        while not all(cache.settled for cache in self._declared):
-            self._changed.clear()
-            await self._changed.wait()
+        await self.changed.until(lambda: all(cache.settled for cache in self._declared))
         await self._feed()
 
     async def _feed(self) -> None:
@@ -240,12 +178,9 @@ class Sources:
         self._subscriptions.append(self.own.subscribe(self._own_changed))
         for source in self._others:
             self._subscriptions.append(source.cache.subscribe(partial(self._other_changed, source)))
-        finalized = self.finalized
-        awaits_cleanup = finalized.unselected.find if finalized is not None else lambda key: None
-        self.gate = NamespaceGate(self._view, self.own, self._declared, awaits_cleanup)
-        self._subscriptions.append(self.own.observe_leaving(self.gate.left))
-        if finalized is not None:
-            self._subscriptions += finalized.follow()
+        self._subscriptions.append(self.own.observe_leaving(self.namespaces.left))
+        if self._finalized is not None:
+            self._subscriptions += self._finalized.follow()
         self._feeding = True
         for pending in self._keys.queue.take_pending():  # The kind's scope is now known.
             self._keys.restore(pending._replace(key=self.scoped(pending.key)))
@@ -276,7 +211,7 @@ class Sources:
             assert old is not None
             self._view.tasks.object_gone(old.key)
             self._keys.wake((old.key,), CacheChange(self.own, old, None))
-            if self._workers.phase is Phase.NEW:
+            if self._phase() is Phase.NEW:
                 self._note_deleted_on_standby(old.key)
         elif old is new:
             self._keys.add_low_priority(new.key, Trigger.RESYNC)

@@ -16,7 +16,7 @@ from controllerkit.controller._finalizer import Finalizer, holds
 from controllerkit.controller._installation import Installation
 from controllerkit.controller._run import KeyFilter, ObjectChange
 from controllerkit.controller.context._view import ClusterView
-from controllerkit.objects import Key, Kind, ListOptions
+from controllerkit.objects import Key, Kind
 from controllerkit.watch import Cache, Departure, Entry, State
 
 
@@ -26,6 +26,7 @@ class UnselectedObjects:
         view: ClusterView,
         kind: Kind,
         own: Cache,
+        without_selector: Cache | None,
         finalizer: Finalizer,
         installation: Installation,
     ) -> None:
@@ -34,18 +35,10 @@ class UnselectedObjects:
         self._own = own
         self._finalizer = finalizer
         self._installation = installation
-        self.without_selector: Cache | None = None
+        self.without_selector = without_selector
         self._outside: dict[str | None, Cache] = {}
         self._may_watch_all = True
         self._tasks: Supervisor[str | None] = Supervisor()
-
-    async def acquire(self) -> Cache | None:
-        """The cache of objects that the selector may not match, if there is a selector."""
-        own, pool = self._own, self._view.cluster.caches
-        if own.narrowed:
-            options = ListOptions(namespace=own.options.namespace)
-            self.without_selector = await pool.acquire(self._kind, options, headers=True)
-        return self.without_selector
 
     def start(self) -> None:
         own, pool = self._own, self._view.cluster.caches

@@ -6,14 +6,14 @@ is cancelled goes back into the queue.
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine, Hashable
-from functools import partial
+from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
 from controllerkit._masking import begin_masking, mask_error
 from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor
+from controllerkit.controller._gate import Gate
 from controllerkit.controller._host import Phase
 from controllerkit.controller._keys import KeyTable
 from controllerkit.controller._outcomes import Outcomes
@@ -41,46 +41,36 @@ def _is_in_a_run() -> bool:
 
 
 class Workers:
-    """`on_refused` hears of keys that may not run; `hand_over` empties the queue after `halt`."""
-
-    _call: Callback
+    """`count` workers call `call`. `hand_over` empties the queue after `halt`."""
 
     def __init__(
         self,
         keys: KeyTable,
+        gate: Gate,
+        call: Callback,
         outcomes: Outcomes,
-        on_refused: Callable[[Any], None],
         hand_over: Callable[[], None],
+        count: int,
+        timeout: float | None,
     ) -> None:
         self.phase = Phase.NEW
         self.durations = Histogram()
         self._keys = keys
+        self._gate = gate
+        self._call = call
         self._outcomes = outcomes
-        self._on_refused = on_refused
         self._hand_over = hand_over
-        self._resumed: asyncio.Event | None = None  # Present while the workers are paused.
-        self._timeout: float | None = None
+        self._count = count
+        self._timeout = timeout
         self._yield_at = 0.0  # When a busy worker must next yield to the event loop.
         self._numbers = itertools.count()
         self._tasks: Supervisor[str] = Supervisor(self._replace_task)
 
-    def begin(self, call: Callback, count: int, timeout: float | None) -> None:
+    def begin(self) -> None:
         self.phase = Phase.WORKING
-        self._call, self._timeout = call, timeout
-        for _ in range(count):
+        for _ in range(self._count):
             self._tasks.spawn(self._worker_name(), self._paced_worker())
         self._tasks.spawn(self._watchdog_name(), self._watch_runs())
-
-    @property
-    def paused(self) -> bool:
-        return self._resumed is not None
-
-    def pause(self, paused: bool) -> None:
-        if paused:
-            self._resumed = self._resumed or asyncio.Event()
-        elif self._resumed is not None:
-            self._resumed.set()
-            self._resumed = None
 
     def halt(self) -> None:
         """Start no more runs."""
@@ -125,15 +115,7 @@ class Workers:
         has_own_time = limit and abs(loop_time() - monotonic()) > 1
         secrets = begin_masking()
         while self.phase is not Phase.HALTED:
-            key = await keys.queue.get()
-            if (
-                self._resumed
-                or key in keys.running
-                or not keys.is_ours(key)
-                or (keys.withholds and keys.withholds(key))
-            ):
-                await self._set_aside(key)
-                continue
+            key = await self._gate.next_key()
             run = keys.running[key] = Run(keys, key, task, monotonic())
             if has_own_time:
                 run.due = loop_time() + (limit or 0)
@@ -156,22 +138,6 @@ class Workers:
             if now > self._yield_at:
                 await asyncio.sleep(0)
                 self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
-
-    async def _set_aside(self, key: Hashable) -> None:
-        queue = self._keys.queue
-        queue.done(key)
-        if (run := self._keys.running.get(key)) is not None:
-            run.pass_on = partial(self._take_from_predecessor, key)
-        elif self._resumed is not None:
-            queue.add(key)
-            await self._resumed.wait()
-        else:
-            self._on_refused(key)
-
-    def _take_from_predecessor(self, key: Hashable) -> None:
-        self._keys.queue.add(key)
-        if self.phase is Phase.HALTED:
-            self._hand_over()
 
     def _release(self, run: Run) -> None:
         current_run.set(None)

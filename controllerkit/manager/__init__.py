@@ -17,7 +17,6 @@ from controllerkit.manager._manager import (
     connect,
     given_client,
     hub_of,
-    run_without_server,
     scope_of,
     snapshot_of,
 )
@@ -80,7 +79,6 @@ __all__ = [
     "parse_address",
     "per_kind",
     "run",
-    "run_without_server",
     "scope_of",
     "snapshot_of",
     "user_of",

@@ -16,7 +16,6 @@ from controllerkit.controller import (
     ManagerView,
     Reconciler,
     check_arguments,
-    has_default_name,
 )
 from controllerkit.manager._group import RunnableGroup, Stage
 from controllerkit.objects import GVK, Kind, gvk_of
@@ -64,7 +63,7 @@ def per_kind(factory: Factory) -> Callable[[ManagerView, frozenset[GVK]], list[C
             controller = found[gvk] = factory(gvk)
             if not isinstance(controller, Controller):
                 raise TypeError(f"factory returned {type(controller).__name__}, not a Controller")
-            if controller.name in names and has_default_name(controller):
+            if controller.name in names and controller._has_default_name:
                 controller.name = f"{gvk.kind.lower()}.{gvk.version}.{gvk.group}".rstrip(".")
             names.add(controller.name)
         this.made.update(((factory, gvk), controller) for gvk, controller in found.items())

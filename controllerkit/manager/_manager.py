@@ -21,6 +21,7 @@ from controllerkit._text import describe
 from controllerkit.client import Client
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
+    Clock,
     Controller,
     Health,
     KeyFilter,
@@ -148,7 +149,7 @@ class Manager:
         self._stop_requested = asyncio.Event()
         self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
-        self._runtime = Runtime()
+        self._clock = Clock()
         self._watchdog = Watchdog(block_timeout)
         self._numbers = itertools.count()
         self._resources = AsyncExitStack()
@@ -176,6 +177,9 @@ class Manager:
             self._replicas = _replicas.Replicas(
                 self._clusters, self._group, self.lease, self.shards, self._fail, self._watchdog
             )
+
+    def _make_runtime(self) -> Runtime:
+        return Runtime(self._clock, current_wrapper())
 
     def _make_cluster(
         self, client: Client, name: str | None = None, on_change: Callable[[], None] = lambda: None
@@ -207,7 +211,9 @@ class Manager:
             return PerCluster(member, self._group, self._clusters, runtime, accepts)
         if isinstance(given, Reconciler):
             cluster = member.cluster or self._hub
-            return Runner(given, self, self._clusters, cluster, runtime, member.work, accepts)
+            return await Runner.create(
+                given, self, self._clusters, cluster, runtime, member.work, accepts
+            )
         if isinstance(given, WebhookServer):
             return WebhookService(given, name, self, self._fail, self._hub)
         return Service(given, name, self, self._fail)
@@ -233,7 +239,7 @@ class Manager:
         if self._phase is not ManagerPhase.NEW:
             raise RuntimeError("a manager runs once; make a new one, with the same controllers")
         self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
-        self._runtime.wrap = current_wrapper()
+        self._runtime = self._make_runtime()
         try:
             await self._operate(self._boot(), cancellable=True)
         except BaseException:
@@ -480,7 +486,7 @@ def snapshot_of(manager: Manager) -> Snapshot:
         leases={manager.lease.name: manager.is_leader} if manager.lease else {},
         shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
         abandoned=group.abandoned,
-        clock=manager._runtime.clock,
+        clock=manager._clock,
         webhooks=[endpoints_of(each) for each in given if isinstance(each, WebhookServer)],
     )
 
@@ -493,11 +499,6 @@ def given_client(manager: Manager) -> Client | None:
 def connect(manager: Manager, client: Client) -> None:
     """Give another client to a manager that has not started, as the test kit does."""
     manager._connect_with(client)
-
-
-def run_without_server(manager: Manager) -> None:
-    """For `rehearse`: skip the check of permissions, and the watchdog that guards Leases."""
-    manager._has_server = False
 
 
 def hub_of(manager: Manager) -> Cluster:

@@ -21,8 +21,8 @@ async def set_namespaces(
         cluster.caches.set_namespaces(names)
 
     async def drain(runner: Runner) -> None:
-        if runner.gate is not None:
-            await runner.drain(group.drain_timeout, runner.gate.has_left, spare=True)
+        if runner.sources is not None:
+            await runner.drain(group.drain_timeout, runner.sources.namespaces.has_left, spare=True)
 
     async def sync(cache: Cache) -> None:
         for informer in list(cache.troubled):

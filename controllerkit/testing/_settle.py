@@ -160,7 +160,7 @@ class _Watcher:
             if status.state is State.STARTING and runner.phase is not Phase.HALTED:
                 yield f"{runner.name} is starting"
             if runner.phase is not Phase.WORKING or (
-                status.state in UNREADABLE and runner.workers.paused
+                status.state in UNREADABLE and runner.gate.paused
             ):
                 continue
             for key, delay, retries, _ in runner.queue.all_pending():

@@ -54,7 +54,9 @@ async def test_a_key_whose_namespace_was_never_listed_is_not_taken_for_deleted(
         async with running(controller, namespaces=[good]) as manager:
             await manager.set_namespaces([good, bad])
             await eventually(
-                lambda: runner_of(manager, controller).gate.is_parked(ck.Key(bad, "x"))
+                lambda: runner_of(manager, controller).sources.namespaces.is_parked(
+                    ck.Key(bad, "x")
+                )
             )
             await manager.set_namespaces([good])
             await settle(manager)

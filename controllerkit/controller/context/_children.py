@@ -24,7 +24,8 @@ from controllerkit.controller._run import LEAVING
 from controllerkit.controller.context._guarded import Stored, lacking, patch_guarded
 from controllerkit.controller.context._owners import Owner, Owners
 from controllerkit.controller.context._pruning import Identity, Pruning
-from controllerkit.controller.context._view import ClusterView, RunView
+from controllerkit.controller.context._run_view import RunView
+from controllerkit.controller.context._view import ClusterView
 from controllerkit.errors import AlreadyExists, Forbidden, NotReady, PermanentError
 from controllerkit.objects import Key, Kind, kind_of, metadata_of
 from controllerkit.watch import Cache, Entry

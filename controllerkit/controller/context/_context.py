@@ -14,9 +14,9 @@ from controllerkit.cluster import decode_all, scoped_key
 from controllerkit.controller._host import ManagerView
 from controllerkit.controller._run import RunScoped
 from controllerkit.controller.context._children import Children
+from controllerkit.controller.context._run_view import RunView, in_another_cluster
 from controllerkit.controller.context._sets import TrackedSet
 from controllerkit.controller.context._status import StatusEdit
-from controllerkit.controller.context._view import RunView, in_another_cluster
 from controllerkit.controller.context._waiting import missing, require_ready
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of, metadata_of
@@ -87,7 +87,7 @@ class Context(RunScoped):
 
     def clusters(self) -> builtins.list[str]:
         """The sorted names of all clusters of the fleet, up or down. Any change wakes the key."""
-        return self._home._view.shared.others.names(self._view.run)
+        return self._home._view.shared.controller.names(self._view.run)
 
     @property
     def log(self) -> "FilteringBoundLogger":
@@ -156,7 +156,7 @@ class Context(RunScoped):
         if live:
             return await self._view.list_live(kind, options, index)
         cache, entries = await self._view.list(kind, options, index)
-        return await decode_all(cache, kind, entries, self._view.shared.long_lists)
+        return await decode_all(cache, kind, entries, self._view.shared.controller.long_lists)
 
     async def keys(
         self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
@@ -391,7 +391,7 @@ class Context(RunScoped):
         contexts = self._contexts = self._contexts or {self.cluster_name: self}
         if name not in contexts:
             run = self._view.run
-            cluster = self._home._view.shared.others.view(run, name)
+            cluster = self._home._view.shared.controller.view(run, name)
             contexts[name] = Context(self._view.on(cluster))
             contexts[name]._contexts = contexts
         return contexts[name]

@@ -1,16 +1,24 @@
-"""The clusters other than its own, as one controller's runs see them.
+"""What the runs of one controller share, and the clusters as they see them.
 
 A run that names a cluster is woken when that cluster joins, leaves, goes down or comes back. A run
 that asks for all names is woken when any does.
 """
 
+import asyncio
 from typing import Any, cast
 
 from controllerkit._tasks import Supervisor
 from controllerkit.cluster import Cluster, Clusters
+from controllerkit.controller._controller import Controller
+from controllerkit.controller._declared import DeclaredCaches
+from controllerkit.controller._field_manager import field_manager_of
+from controllerkit.controller._host import ManagerView
+from controllerkit.controller._keys import KeyTable
+from controllerkit.controller._reconciler import Reconciler
 from controllerkit.controller._run import Run, Trigger
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.controller.dependencies._topics import Topics
+from controllerkit.controller.tasks._tasks import Tasks
 from controllerkit.errors import Unreachable
 
 _ALL = "all"  # The topic of one cluster is its name in quotes, so no name can be taken for this.
@@ -26,11 +34,33 @@ class _Down:
         raise Unreachable(str(self._error))
 
 
-class FleetViews:
-    """`home` is the view of the cluster in which the controller runs."""
+class ControllerView:
+    """`home` is the view of the cluster in which the controller runs, and has its `caches`."""
 
-    def __init__(self, clusters: Clusters, home: ClusterView) -> None:
-        self.home, home.others = home, self
+    def __init__(
+        self,
+        reconciler: Reconciler[Any],
+        manager: ManagerView,
+        keys: KeyTable,
+        tasks: Tasks,
+        clusters: Clusters,
+        cluster: Cluster,
+        caches: DeclaredCaches | None,
+    ) -> None:
+        declared = reconciler if isinstance(reconciler, Controller) else None
+        options = (declared.options, *(w.options for w in declared.watches)) if declared else ()
+        self.manager = manager
+        self.keys = keys
+        self.tasks = tasks
+        self.field_manager = field_manager_of(manager.name, reconciler.name)
+        self.owns = declared.owns if declared else ()
+        self.has_finalizer = bool(declared and declared.finalizer)
+        # Whether the manager or the controller was given one.
+        self.has_name = manager.has_name or not (declared and declared._has_default_name)
+        self.named_namespaces = frozenset(o.namespace for o in options if o and o.namespace)
+        self.conditions: set[str] = set()  # Those that blocks have kept on the keys' own objects.
+        self.long_lists = asyncio.Lock()  # Long lists are decoded one at a time.
+        self.home = ClusterView(self, cluster, caches)
         self._clusters = clusters
         self._views: dict[str | None, ClusterView] = {}
         self._readers = Topics("clusters")
@@ -45,7 +75,7 @@ class FleetViews:
     def view(self, run: Run, name: str | None) -> ClusterView:
         """The view of a member, or of the hub for `None`."""
         if self._closed:
-            raise RuntimeError(f'"{self.home.keys.name}" has stopped, so its `ctx` is unusable')
+            raise RuntimeError(f'"{self.keys.name}" has stopped, so its `ctx` is unusable')
         cluster = self._clusters.hub
         if name is not None:
             self._subscribe(run, f'"{name}"')
@@ -53,7 +83,9 @@ class FleetViews:
                 cluster = self._clusters.reach(name)
             except Unreachable as error:
                 return cast(ClusterView, _Down(error))
-        return self._views.get(name) or self._open(cluster)
+        if name not in self._views:
+            self._views[name] = ClusterView(self, cluster, None)
+        return self._views[name]
 
     def views(self) -> list[ClusterView]:
         return [self.home, *self._views.values()]
@@ -62,20 +94,13 @@ class FleetViews:
         self._closed = True
         self._clusters.observers.pop(self._changed, None)
         await self._closing.close()
-        for view in (*self._views.values(), *self._left):
+        for view in (*self._views.values(), *self._left, self.home):
             await view.close()
-
-    def _open(self, cluster: Cluster) -> ClusterView:
-        home = self.home
-        view = self._views[cluster.name] = ClusterView(cluster, home.manager, home.keys, home.tasks)
-        view.owns, view.others, view.has_name = home.owns, self, home.has_name
-        view.has_finalizer, view.named_namespaces = home.has_finalizer, home.named_namespaces
-        return view
 
     def _subscribe(self, run: Run, what: str) -> None:
         if not self._closed:
             self._clusters.observers[self._changed] = None
-            self.home.keys.subscribe(run, self._readers, what)
+            self.keys.subscribe(run, self._readers, what)
 
     def _changed(self, name: str) -> None:
         view = self._views.get(name)
@@ -83,7 +108,7 @@ class FleetViews:
             self._left.add(self._views.pop(name))
             self._closing.spawn(view, self._close_after_runs(view))
         for key in {*self._readers.readers_of(_ALL), *self._readers.readers_of(f'"{name}"')}:
-            self.home.keys.add(key, Trigger.CLUSTER)
+            self.keys.add(key, Trigger.CLUSTER)
 
     async def _close_after_runs(self, view: ClusterView) -> None:
         await view.keys.wait_for_present_runs()

@@ -10,7 +10,7 @@ from typing import Any
 from controllerkit.apply import entry_of
 from controllerkit.client import ApiResource
 from controllerkit.controller.context._guarded import lacking
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._run_view import RunView
 from controllerkit.errors import Forbidden, KindNotServed, NotReady, PermanentError
 from controllerkit.objects import Key, kind_of, metadata_of
 from controllerkit.watch import Entry

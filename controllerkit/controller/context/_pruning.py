@@ -14,7 +14,7 @@ from controllerkit.apply import (
     wrote_child,
 )
 from controllerkit.controller.context._owners import Owner, Owners
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._run_view import RunView
 from controllerkit.errors import AlreadyExists, Conflict, NotReady, PermanentError
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import Cache, Entry
@@ -44,12 +44,12 @@ class Pruning:
 
     async def prune(self, owner: Owner, named: Collection[Identity]) -> None:
         shared = self._shared
-        if not shared.has_name:
+        if not shared.controller.has_name:
             raise PermanentError(_NO_NAME)
-        if not shared.owns:
+        if not shared.controller.owns:
             raise PermanentError("prune looks among the controller's `owns`, which is empty")
         spared = []
-        for kind in shared.owns:
+        for kind in shared.controller.owns:
             cache = shared.caches.get(kind) or await shared.cache_for(kind)
             await self._view.make_current(cache, owner.key.namespace)
             gvk, seen = _gvk(cache), shared.applied[cache].spared
@@ -79,7 +79,7 @@ class Pruning:
             waiting[live.key] = (live.uid, now)
         if (left := waiting[live.key][1] + _COLLECTOR_PATIENCE - now) > 0:
             return NotReady("Terminating", what, after=left)
-        if not self._shared.has_name:
+        if not self._shared.controller.has_name:
             reason: str | None = "neither the manager nor the controller has a name"
         else:
             reason = await self._delete(cache, live, live.owner.uid, owner)

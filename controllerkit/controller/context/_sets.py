@@ -26,7 +26,7 @@ from controllerkit.apply.sets import (
 from controllerkit.client import ApiResource
 from controllerkit.controller._field_manager import field_manager_of
 from controllerkit.controller.context._children import Children
-from controllerkit.controller.context._view import RunView
+from controllerkit.controller.context._run_view import RunView
 from controllerkit.errors import Error, NotReady, PermanentError
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import UNREADABLE, Cache, Entry, Query, State
@@ -104,7 +104,7 @@ class TrackedSet:
         orphan: bool,
         **keywords: Any,
     ) -> SetResult:
-        if not (orphan or self._shared.has_finalizer):
+        if not (orphan or self._shared.controller.has_finalizer):
             raise PermanentError(
                 f"nothing would delete {self._name} when its owner goes; give the controller a "
                 "finalizer whose cleanup calls delete_set, or pass orphan=True to leave the objects"

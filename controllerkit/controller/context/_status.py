@@ -19,12 +19,12 @@ from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller._run import as_failure, not_ready, recording_timeout
 from controllerkit.controller.context._guarded import Stored, lacking, patch_guarded
+from controllerkit.controller.context._run_view import RunView, in_another_cluster
 from controllerkit.controller.context._status_form import (
     StatusForm,
     count_generations,
     for_next_generation,
 )
-from controllerkit.controller.context._view import RunView, in_another_cluster
 from controllerkit.controller.context._waiting import reason_and_message
 from controllerkit.errors import (
     Conflict,
@@ -110,7 +110,7 @@ class StatusEdit:
             except TypeError as error:
                 raise PermanentError(f'cannot keep the condition "{condition}": {error}') from None
             if self._is_of_own_object(key):
-                self._view.shared.conditions.add(condition)
+                self._view.shared.controller.conditions.add(condition)
         self._edits = ConditionEdits(self._status)
         return self._status
 

@@ -12,10 +12,12 @@ _EVERYTHING: Facet = ("all", "")
 class Readers:
     """Each query is filed under one value that a matching object must have."""
 
-    def __init__(self, cache: Cache, cluster: str | None = None) -> None:
+    def __init__(
+        self, cache: Cache, cluster: str | None = None, on_empty: Callable[[], None] = lambda: None
+    ) -> None:
         self.cache = cache
         self._cluster = cluster
-        self.on_empty: Callable[[], None] = lambda: None
+        self._on_empty = on_empty
         self._readers: dict[Key | Query, set[Hashable] | tuple[Hashable]] = {}
         self._filed: dict[Facet, dict[_Slot, set[Query]]] = {}
         self._not_labels: set[Facet] = set()  # The facets in `_filed` that are no label.
@@ -48,7 +50,7 @@ class Readers:
             if isinstance(what, Query):
                 self._unfile(what)
             if not self._readers:
-                self.on_empty()
+                self._on_empty()
 
     def everyone(self) -> set[Hashable]:
         return {reader for readers in self._readers.values() for reader in readers}

@@ -2,8 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from controllerkit._log import Logger
 from controllerkit.client import Client
@@ -12,6 +11,8 @@ from controllerkit.controller.threads._client import SyncClient
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
+
+    from controllerkit.controller.tasks._attempts import TaskRun
 
 T = TypeVar("T")
 
@@ -35,14 +36,6 @@ class Task(Generic[T]):
         return f"<Task {self.name}{', done' if self.done else ''}>"
 
 
-class Attempt(Protocol):
-    """What a context needs of the task's run."""
-
-    def log_fields(self) -> dict[str, Any]: ...
-
-    def when_stopping(self, tell: Callable[[], None]) -> None: ...
-
-
 class AsyncStopping(asyncio.Event):
     def __bool__(self) -> bool:
         return self.is_set()
@@ -58,7 +51,7 @@ class TaskContext(RunScoped):
 
     __slots__ = ("_client", "_run", "_stopping")
 
-    def __init__(self, client: Client, run: Attempt) -> None:
+    def __init__(self, client: Client, run: "TaskRun") -> None:
         self._client = client
         self._run = run
         self._stopping: asyncio.Event | None = None  # Made at first use, to save memory.
@@ -85,7 +78,7 @@ class TaskContext(RunScoped):
 class SyncTaskContext(RunScoped):
     """The first argument of a plain `def` task, which has a thread and must watch `stopping`."""
 
-    def __init__(self, client: SyncClient, run: Attempt) -> None:
+    def __init__(self, client: SyncClient, run: "TaskRun") -> None:
         self._client = client
         self._run = run
         self._stopping = ThreadStopping()
@@ -107,6 +100,6 @@ class SyncTaskContext(RunScoped):
         return self._stopping
 
 
-def _logger(run: Attempt) -> "FilteringBoundLogger":
+def _logger(run: "TaskRun") -> "FilteringBoundLogger":
     logger: FilteringBoundLogger = Logger(**run.log_fields()).bind()
     return logger

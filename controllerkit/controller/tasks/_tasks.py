@@ -28,10 +28,7 @@ if TYPE_CHECKING:
 
 
 class Tasks:
-    """`rehearse` sets `intercept`. That is then given each new task, and none runs."""
-
     def __init__(self, keys: KeyTable) -> None:
-        self.intercept: Callable[[Task[Any], tuple[Any, ...]], None] | None = None
         self._keys = keys
         self._alive = keys.under_way.tasks
         self._supervisor: Supervisor[TaskEntry] = Supervisor(self._crashed)
@@ -77,10 +74,10 @@ class Tasks:
             )
             if not (named.object_gone or run.cancelled):
                 self._want(entry)
-                if self.intercept is None:
+                if (instead := self._keys.runtime.instead_of_task) is None:
                     self._start(key, name)
                 else:
-                    self.intercept(entry.task, args)
+                    instead(entry.task, args)
         share_secrets(entry.secrets)
         named.names.add(name)
         named.unfinished |= not entry.task.done

@@ -13,11 +13,14 @@ from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from queue import SimpleQueue
 from threading import get_ident
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from controllerkit._tasks import call, finish
 from controllerkit.controller._run import Revoked, Run, as_failure, current_run
 from controllerkit.errors import PermanentError
+
+if TYPE_CHECKING:
+    from controllerkit.controller.context._status import StatusEdit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,16 +28,6 @@ T = TypeVar("T")
 _Answers = SimpleQueue[tuple[Any, BaseException | None]]  # A call's result, or its error.
 
 _END: Any = object()
-
-
-class Block(Protocol):
-    """An async context manager that can record a cancellation while its block goes on."""
-
-    async def __aenter__(self) -> Any: ...
-
-    async def __aexit__(self, _: Any, raised: BaseException | None, __: Any, /) -> None: ...
-
-    async def interrupt(self) -> None: ...
 
 
 class Portal:
@@ -49,7 +42,7 @@ class Portal:
         self._context = contextvars.copy_context()
         self._calls: dict[asyncio.Task[Any], _Answers] = {}
         self._generators: set[AsyncGenerator[Any, None]] = set()
-        self._blocks: list[Block] = []  # Those that a thread is inside, outermost first.
+        self._blocks: list[StatusEdit] = []  # Those that a thread is inside, outermost first.
         self._closed = False
 
     def wait(self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -63,8 +56,10 @@ class Portal:
         return result
 
     @contextmanager
-    def enter(self, make: Callable[[], Block], on_entry: Callable[[], None]) -> Iterator[Any]:
-        async def begin() -> tuple[Block, Any]:
+    def enter(
+        self, make: Callable[[], "StatusEdit"], on_entry: Callable[[], None]
+    ) -> Iterator[Any]:
+        async def begin() -> tuple["StatusEdit", Any]:
             value = await (block := make()).__aenter__()
             self._blocks.append(block)
             return block, value

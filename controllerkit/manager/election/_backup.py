@@ -7,43 +7,26 @@ hung process does not keep its Lease.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from controllerkit.manager._loop_thread import LoopThread
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager.election._leases import Leases, clock
 
+if TYPE_CHECKING:
+    from controllerkit.manager.election._holder import LeaseHolder
+
 _LONGEST_TICK_SECONDS = 0.5
 _ANSWER_SECONDS = 0.05
 
 
-class Held(Protocol):
-    """The part of a `LeaseHolder` that is safe to use from another thread."""
-
-    name: str
-    labels: Mapping[str, str]
-    # The names of the shards' Leases, which are not renewed: each is valid for as long as this is.
-    dependent_leases: Callable[[], Collection[str]]
-
-    @property
-    def valid(self) -> bool: ...
-
-    @property
-    def renewed_at(self) -> float: ...
-
-    def extend(self, sent: float) -> None: ...
-
-    def abandon(self, cause: str) -> None: ...
-
-
-async def back_up(held: Held, leases: Leases, watchdog: Watchdog) -> None:
+async def back_up(held: "LeaseHolder", leases: Leases, watchdog: Watchdog) -> None:
     """Run the backup thread until this is cancelled, or the Lease has been lost."""
     async with LoopThread(f"lease {held.name}") as thread:
         await thread.run(_renew_when_needed(held, leases, watchdog))
 
 
-async def _renew_when_needed(held: Held, leases: Leases, watchdog: Watchdog) -> None:
+async def _renew_when_needed(held: "LeaseHolder", leases: Leases, watchdog: Watchdog) -> None:
     period, deadline = leases.settings.retry_period, leases.settings.renew_deadline
     slack = min(period / 2, (deadline - period) / 4)
     # Halfway through the second ordinary attempt. Any sooner, and a server that is only slow would
@@ -60,7 +43,7 @@ async def _renew_when_needed(held: Held, leases: Leases, watchdog: Watchdog) -> 
         await asyncio.sleep(min(slack / 2, _LONGEST_TICK_SECONDS))
 
 
-async def _renew(held: Held, leases: Leases, warning: str) -> None:
+async def _renew(held: "LeaseHolder", leases: Leases, warning: str) -> None:
     """Renew once. The watch may be stalled too, so list first to see that no Lease was taken."""
     sent, needed = clock(), (held.name, *held.dependent_leases())
     renewed_at = held.renewed_at

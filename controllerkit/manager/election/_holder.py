@@ -21,8 +21,9 @@ _ATTEMPTS_AFTER_CONFLICTS = 3
 class LeaseHolder:
     """`on_lost` is called at most once, straight from the event loop.
 
-    If that loop is blocked or its renewals hang, a backup thread renews. It uses only what `Held`
-    names.
+    If that loop is blocked or its renewals hang, a backup thread renews. It may use `valid`,
+    `renewed_at`, `extend` and `abandon`. `dependent_leases` names the shards' Leases, which are not
+    renewed: each is valid for as long as this one is.
     """
 
     _loop: asyncio.AbstractEventLoop
@@ -34,10 +35,11 @@ class LeaseHolder:
         labels: Mapping[str, str],
         on_lost: Callable[[BaseException], None],
         watchdog: Watchdog,
+        dependent_leases: Callable[[], Collection[str]] = tuple,
     ) -> None:
         self.name = name
         self.labels = labels
-        self.dependent_leases: Callable[[], Collection[str]] = tuple
+        self.dependent_leases = dependent_leases
         self._watchdog = watchdog
         self._leases = leases
         self._settings = leases.settings

@@ -1,20 +1,15 @@
 """`Fleet`, the user's handle on the clusters. `_members.py` carries out its changes."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from controllerkit.client import Client
 from controllerkit.controller import check_printable_name, policy_rule
 from controllerkit.manager._arguments import check_type
 from controllerkit.objects import ListOptions
 
-
-class Membership(Protocol):
-    """What a running manager does about a change to its fleet."""
-
-    def put(self, name: str, client: Client) -> None: ...
-
-    async def remove(self, name: str, release: bool) -> None: ...
+if TYPE_CHECKING:
+    from controllerkit.manager.fleet._members import Members
 
 
 class Fleet:
@@ -41,7 +36,7 @@ class Fleet:
         self.rbac = tuple(map(policy_rule, rbac))
         self.hub_rbac = tuple(map(policy_rule, hub_rbac))
         self._clients: dict[str, Client] = {}  # Those that were put by hand.
-        self._membership: Membership | None = None
+        self._membership: Members | None = None
 
     async def put(self, name: str, client: Client) -> None:
         """Add a cluster, or give a known one another client. This does not wait for the cluster.

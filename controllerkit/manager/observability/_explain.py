@@ -45,7 +45,7 @@ def _busy_keys(runner: Runner) -> dict[Hashable, None]:
 def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
     runner, keys = controller.runner, controller.runner.keys
     run, pending = keys.running.get(key), runner.queue.pending(key)
-    if pending is None and runner.gate is not None and runner.gate.is_parked(key):
+    if pending is None and runner.sources is not None and runner.sources.namespaces.is_parked(key):
         pending = Pending(key, 0, 0, False)
     known = keys.peek(key)
     error, wait = known.failure, known.wait
@@ -138,10 +138,12 @@ def _blocked_by(controller: ControllerSnapshot, key: Any) -> str:
         return "stopping"
     if (cluster := runner.view.cluster).state is not State.RUNNING:
         return f"the cluster is down: {cluster.reason}"
-    if runner.gate is not None and not runner.workers.paused and status.state is not State.STANDBY:
+    if runner.sources is not None and not runner.gate.paused and status.state is not State.STANDBY:
         # One namespace's trouble does not block the keys of another.
         paused_elsewhere = status.state in UNREADABLE
-        status = runner.gate.pause_in(key.namespace) or (_RUNNING if paused_elsewhere else status)
+        status = runner.sources.namespaces.pause_in(key.namespace) or (
+            _RUNNING if paused_elsewhere else status
+        )
     if status.state is State.RUNNING:
         return ""
     return f"{status.state}: {status.reason}" if status.reason else str(status.state)

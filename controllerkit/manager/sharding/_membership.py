@@ -27,6 +27,7 @@ class Membership:
         shards: Shards,
         on_lost: Callable[[BaseException], None],
         watchdog: Watchdog,
+        shards_in_use: Callable[[], list[str]],
     ) -> None:
         self._leases = leases
         self._shards = shards
@@ -34,7 +35,12 @@ class Membership:
         self._last_gone = ""
         labels = {GROUP_LABEL: shards.name, COUNT_LABEL: str(shards.count)}
         self.holder = LeaseHolder(
-            leases, member_lease_name(shards, leases.identity), labels, on_lost, watchdog
+            leases,
+            member_lease_name(shards, leases.identity),
+            labels,
+            on_lost,
+            watchdog,
+            shards_in_use,
         )
 
     def records(self) -> list[Record]:

@@ -67,9 +67,10 @@ class Sharding:
         self._leases = Leases(
             clusters.hub.unfenced, shards, identity, ListOptions(labels={GROUP_LABEL: shards.name})
         )
-        self._membership = Membership(self._leases, shards, self._lost, watchdog)
+        self._membership = Membership(
+            self._leases, shards, self._lost, watchdog, self._names_in_use
+        )
         self._holder = self._membership.holder
-        self._holder.dependent_leases = self._names_in_use
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.

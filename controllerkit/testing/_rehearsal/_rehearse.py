@@ -4,25 +4,28 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from controllerkit._checks import check_positive
 from controllerkit.apply import CLAIM, RECORD_LABEL
+from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
     Controller,
     Reconciler,
     Requeue,
     Runner,
     RunReport,
+    Runtime,
     Task,
     current_run,
+    current_wrapper,
     field_manager_of,
     idle_copy,
     reporting,
     wrapping_runs,
 )
 from controllerkit.errors import NotReady, WaitTimeout
-from controllerkit.manager import Manager, declared_kinds, run_without_server, scope_of, snapshot_of
+from controllerkit.manager import Manager, declared_kinds, scope_of, snapshot_of
 from controllerkit.objects import GVK, Key, decoder, encode, gvk_of, kind_of, metadata_of
 from controllerkit.testing._rehearsal._client import Backend, RehearsalClient
 from controllerkit.testing._rehearsal._inputs import Inputs
@@ -121,7 +124,9 @@ async def rehearse(
     if isinstance(own, Controller) and own.per_cluster:
         backend.refuse("a per_cluster controller")
     home = _home(obj, settings) if isinstance(own, Controller) else "default"
-    manager = _Manager(backend, own, settings, home, caches=caches, sync_timeout=timeout)
+    manager = _Manager(
+        backend, own, settings, home, tasks or {}, caches=caches, sync_timeout=timeout
+    )
     if now is not None:
         snapshot_of(manager).clock.hold_at(now)
     inputs = Inputs(kinds, store, home)
@@ -130,7 +135,7 @@ async def rehearse(
     inputs.add_given(given)
     key = inputs.add_subject(own, obj, field_manager_of(manager.name, own.name))
 
-    run = _OneRun(manager, own, key, tasks or {})
+    run = _OneRun(manager, own, key)
     try:
         await run.perform(timeout)
     finally:
@@ -155,6 +160,7 @@ class _Manager(Manager):
         own: Reconciler[Any],
         settings: Manager | None,
         home: str,
+        ended: Mapping[str, object],
         **keywords: Any,
     ) -> None:
         if settings is not None:
@@ -163,7 +169,20 @@ class _Manager(Manager):
         super().__init__(own, client=RehearsalClient(backend, home), drain_timeout=0, **keywords)
         self.backend = backend
         self.has_name = True  # No other operator shares these objects, so `prune` needs no name.
-        run_without_server(self)
+        self.tasks: dict[str, tuple[Any, ...]] = {}
+        self._ended = ended
+        self._has_server = False  # So no permission is checked, and no watchdog runs.
+        self._clusters = _NoFleet(self._hub, backend)
+
+    def _make_runtime(self) -> Runtime:
+        return Runtime(self._clock, current_wrapper(), self._note_task)
+
+    def _note_task(self, task: Task[Any], arguments: tuple[Any, ...]) -> None:
+        self.tasks[task.name] = arguments
+        if isinstance(outcome := self._ended.get(task.name), BaseException):
+            task.error = outcome
+        elif task.name in self._ended:
+            task.done, task.result = True, outcome
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> NoReturn:
         self.backend.refuse("manager.start")
@@ -177,19 +196,17 @@ class _Manager(Manager):
         return await super().restart(kinds, force)
 
 
-class _NoFleet:
+class _NoFleet(Clusters):
     """Takes the place of the other clusters, which would otherwise look like an empty fleet."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, hub: Cluster, backend: Backend) -> None:
+        super().__init__(hub)
         self._backend = backend
 
-    def views(self) -> list[Any]:
-        return [None]
-
-    def names(self, run: object) -> NoReturn:
+    def names(self) -> NoReturn:
         self._backend.refuse("a fleet, as in ctx.clusters")
 
-    def view(self, run: object, name: str | None) -> NoReturn:
+    def reach(self, name: str) -> NoReturn:
         self._backend.refuse("a fleet, as in ctx.on")
 
 
@@ -199,14 +216,11 @@ class _OneRun:
     report: RunReport
     runner: Runner
 
-    def __init__(
-        self, manager: _Manager, own: Reconciler[Any], key: Any, ended: Mapping[str, object]
-    ) -> None:
+    def __init__(self, manager: _Manager, own: Reconciler[Any], key: Any) -> None:
         self.key = key
         self.own = own
-        self.tasks: dict[str, tuple[Any, ...]] = {}
+        self.tasks = manager.tasks
         self._manager = manager
-        self._ended = ended
         self._done = asyncio.Event()
 
     async def perform(self, timeout: float) -> None:
@@ -235,8 +249,7 @@ class _OneRun:
                 return None
             for runner, *_ in snapshot_of(self._manager).controllers:
                 if runner.reconciler is self.own and runner.keys is run.keys:
-                    self.runner, runner.tasks.intercept = runner, self._note_task
-                    runner.view.others = cast(Any, _NoFleet(self._manager.backend))
+                    self.runner = runner
                     return await reported(key)
             return None
 
@@ -246,13 +259,6 @@ class _OneRun:
         self.report = report
         self.runner.halt()
         self._done.set()
-
-    def _note_task(self, task: Task[Any], arguments: tuple[Any, ...]) -> None:
-        self.tasks[task.name] = arguments
-        if isinstance(outcome := self._ended.get(task.name), BaseException):
-            task.error = outcome
-        elif task.name in self._ended:
-            task.done, task.result = True, outcome
 
 
 def _choose(target: object, obj: Any) -> Reconciler[Any]:
