@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
 from controllerkit._masking import mask
@@ -35,6 +36,7 @@ _SIMILAR_SECONDS = 600
 _COMBINED = "(combined from similar events): "
 _BURST = 25
 _REFILL_SECONDS = 300
+_BETWEEN_REPEATS = Backoff(1, 300)
 
 
 class _EventKey(NamedTuple):
@@ -158,7 +160,7 @@ class EventRecorder:
 
     def _schedule(self, subject: _EventKey, series: _Series) -> None:
         if subject not in self._due:
-            delay = min(2 ** min(series.writes, 9) - 1, 300)
+            delay = _BETWEEN_REPEATS.delay(series.writes - 1) if series.writes else 0
             self._due[subject] = asyncio.get_running_loop().time() + delay
             self._queue.add_after(None, delay)
 

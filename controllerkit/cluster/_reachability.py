@@ -5,10 +5,10 @@ call is slow, and from then on until it answers.
 """
 
 import asyncio
-import random
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from controllerkit._backoff import Backoff
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, deadline
 from controllerkit.errors import Error, Unreachable
@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 SLOW_SECONDS = 1.0
 SILENT_SECONDS = 3.0
-_LONGEST_PAUSE = 8.0
+_BETWEEN_PROBES = Backoff(0.25, 8, jitter=0.5)
+_AFTER_A_FAILED_CALL = Backoff(0.05, 8)
 _CALM_SECONDS = 60.0
 
 
@@ -123,10 +124,10 @@ class Reachability:
             self._probing = False
 
     async def _probe_until_answered(self) -> None:
-        pause = 0.25
-        while not await self._probe():
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, _LONGEST_PAUSE)
+        for pause in _BETWEEN_PROBES:
+            if await self._probe():
+                break
+            await asyncio.sleep(pause)
         if self.state is State.DISCONNECTED:
             log.info("the cluster answers again")
         elif self._call_failed:
@@ -142,7 +143,7 @@ class Reachability:
         now = asyncio.get_running_loop().time()
         recent = now - self._failed_at < _CALM_SECONDS
         self._failed_calls, self._failed_at = self._failed_calls * recent + 1, now
-        return min(0.05 * 2.0 ** min(self._failed_calls, 10), _LONGEST_PAUSE)
+        return _AFTER_A_FAILED_CALL.delay(self._failed_calls)
 
     async def _probe(self) -> bool:
         loop = asyncio.get_running_loop()

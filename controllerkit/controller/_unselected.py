@@ -6,11 +6,11 @@ Only metadata is watched to find them. Outside the scope, one watch covers the w
 is permitted. Otherwise each namespace that left is watched while an object there has the finalizer.
 """
 
-import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor
 from controllerkit.controller._finalizer import Finalizer, holds
 from controllerkit.controller._installation import Installation
@@ -96,19 +96,17 @@ class UnselectedObjects:
             self._tasks.spawn(namespace, self._follow(namespace))
 
     async def _follow(self, namespace: str | None) -> None:
-        pool, changed = self._view.cluster.caches, asyncio.Event()
+        pool, changed = self._view.cluster.caches, Signal()
         cache = self._outside[namespace] = await pool.acquire_outside(self._kind, namespace)
         try:
             with ExitStack() as stack:
                 stack.callback(cache.subscribe(partial(self._changed, cache)))
-                stack.callback(cache.observe(changed.set))
+                stack.callback(cache.observe(changed.notify))
                 if namespace is not None:
-                    stack.callback(cache.subscribe(lambda old, new: changed.set()))
-                    stack.callback(self._own.observe(changed.set))
+                    stack.callback(cache.subscribe(changed.notify))
+                    stack.callback(self._own.observe(changed.notify))
                 self.replay()
-                while cache.state is not State.FORBIDDEN and self._is_needed(namespace, cache):
-                    await changed.wait()
-                    changed.clear()
+                await changed.until(lambda: not self._is_needed(namespace, cache))
             if cache.state is State.FORBIDDEN:
                 self._may_watch_all = self._may_watch_all and namespace is not None
                 log, where = self._view.keys.log, namespace or "the whole cluster"
@@ -120,6 +118,8 @@ class UnselectedObjects:
             await pool.release(cache)
 
     def _is_needed(self, namespace: str | None, cache: Cache) -> bool:
+        if cache.state is State.FORBIDDEN:
+            return False
         if namespace is None:
             return True
         held = not cache.synced or any(map(self._is_held, cache.entries()))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from controllerkit._backoff import Backoff
 from controllerkit._log import Logger
 from controllerkit._masking import Secrets, begin_masking, mask_error
 from controllerkit.client import Client
@@ -20,9 +21,8 @@ from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskCont
 from controllerkit.controller.threads._client import SyncClient
 from controllerkit.controller.threads._portal import Portal, in_thread
 from controllerkit.errors import Error, PermanentError
-from controllerkit.queue import ExponentialBackoff
 
-_BACKOFF = ExponentialBackoff(base=0.1)
+_BACKOFF = Backoff(0.1, 300, jitter=0.2)
 # An attempt that lasted this long was working, so its failure starts the backoff afresh.
 _HEALTHY_SECONDS = 600.0
 
@@ -149,4 +149,4 @@ def _note_failure(run: TaskRun, error: BaseException) -> None:
 def _backoff(run: TaskRun) -> float:
     if monotonic() - run.started > _HEALTHY_SECONDS:
         run.entry.retries = 0
-    return _BACKOFF.delay(run.key, run.entry.retries)
+    return _BACKOFF.delay(run.entry.retries)

@@ -4,12 +4,11 @@ Each client gets a `Cluster` of its own, so nothing that was cached through one 
 next. Joining never waits, and a cluster's controllers are drained before its client is closed.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor, together
 from controllerkit.client import Client
 from controllerkit.cluster import Cluster, Clusters
@@ -41,6 +40,7 @@ class Members:
         self._connect = connect
         self._operate = operate
         self._secrets: ClusterSecrets | None = None
+        self._changed = Signal()
         self._leaving: dict[Cluster, None] = {}
         self._tasks: Supervisor[Cluster] = Supervisor()
 
@@ -67,10 +67,10 @@ class Members:
             await self._secrets.start()
         # Wait briefly for the members' first answers. Otherwise the first runs after a restart
         # would report every cluster as down.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
-                while any(each.state is State.STARTING for each in self._clusters.members.values()):
-                    await asyncio.sleep(0.01)
+        members = self._clusters.members.values()
+        await self._changed.until(
+            lambda: all(each.state is not State.STARTING for each in members), _FIRST_ANSWER_SECONDS
+        )
 
     async def close(self) -> None:
         if self._fleet._membership is self:
@@ -128,6 +128,7 @@ class Members:
             if pool.selector is not None and pool.selector.cache not in pool:
                 pool.adopt(pool.selector.cache)
         self._clusters.announce(name)
+        self._changed.notify()
 
     async def _drain_and_close(self, cluster: Cluster) -> None:
         await self._group.wait_until_left(cluster)
