@@ -40,7 +40,17 @@ from controllerkit.errors import (
     Unreachable,
     WaitTimeout,
 )
-from controllerkit.manager import Explanation, Fleet, Health, Lease, Manager, Shards, per_kind, run
+from controllerkit.manager import (
+    Explanation,
+    Fleet,
+    Health,
+    Lease,
+    Manager,
+    Shards,
+    changes,
+    per_kind,
+    run,
+)
 from controllerkit.migration import migrate_storage
 from controllerkit.objects import (
     ALL_NAMESPACES,
@@ -74,7 +84,6 @@ from controllerkit.watch import (
     ChangeType,
     Informer,
     ListWatch,
-    changes,
     delete_and_wait,
     until,
     until_deleted,

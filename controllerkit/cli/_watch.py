@@ -83,7 +83,7 @@ def command(kind: str, output: str, **given: Any) -> None:
 async def _watch(
     client: "Client", kind: str, options: "ListOptions", render: Callable[["Change[Any]"], str]
 ) -> None:
-    from controllerkit.watch import changes
+    from controllerkit.manager import changes
 
     async with client:
         resource = await client.resolve(kind)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
 from controllerkit.manager._awaited import call_to_its_end
+from controllerkit.manager._changes import changes
 from controllerkit.manager._dynamic_kinds import per_kind
 from controllerkit.manager._installed_names import (
     NAME_VARIABLE,
@@ -71,6 +72,7 @@ __all__ = [
     "WebhookServer",
     "built_for",
     "call_to_its_end",
+    "changes",
     "connect",
     "declared_kinds",
     "given_client",

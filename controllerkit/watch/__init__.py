@@ -13,7 +13,7 @@ from controllerkit.watch._pool import Pool
 from controllerkit.watch._reflector import Reflector, Sink, State
 from controllerkit.watch._source import ListWatch, ServerSource
 from controllerkit.watch._store import Facet, IndexValue, Query
-from controllerkit.watch._stream import ChangeStream, changes
+from controllerkit.watch._stream import ChangeStream, running, streaming
 from controllerkit.watch._waits import delete_and_wait, until, until_deleted
 from controllerkit.watch._writes import Reply
 
@@ -40,13 +40,14 @@ __all__ = [
     "Sink",
     "State",
     "answerable",
-    "changes",
     "check_field_selector",
     "cut_managed_fields",
     "delete_and_wait",
     "header_of",
     "kind_name",
+    "running",
     "shapes_at",
+    "streaming",
     "until",
     "until_deleted",
     "version_number",

@@ -1,27 +1,25 @@
-"""Change streams.
-
-Changes to one object that the consumers have not taken yet are merged, so memory is bounded by
-the number of objects, and the consumers still end at the true state.
-"""
+"""Change streams: the changes of a cache, for consumers that take them at their own pace."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from typing import Any, Generic, Self, TypeVar, overload
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Generic, Self, TypeVar
 
-from controllerkit._checks import check_positive
-from controllerkit.client import Client
-from controllerkit.objects import GVK, Key, Kind, ListOptions
+from controllerkit._calls import must_await
+from controllerkit._log import log
+from controllerkit._masking import masking_objects
+from controllerkit._signal import Signal
+from controllerkit._tasks import call, together
+from controllerkit.errors import PermanentError
+from controllerkit.objects import Key, Kind
+from controllerkit.queue import ExponentialBackoff, QueueShutDown, WorkQueue
+from controllerkit.watch._backlog import Backlog, Waiting
 from controllerkit.watch._cache import Cache
 from controllerkit.watch._change import Change
 from controllerkit.watch._entry import Entry
-from controllerkit.watch._options import CacheOptions
+from controllerkit.watch._store import Query
 
 T = TypeVar("T")
-
-# The state that consumers know, the last state, whether the object still exists, and `initial`.
-_Waiting = tuple[Entry | None, Entry, bool, bool]
 
 
 class ChangeStream(Generic[T]):
@@ -30,24 +28,21 @@ class ChangeStream(Generic[T]):
     `len(stream)` changes are waiting, of which `initial_left` belong to the first list.
     """
 
-    def __init__(self, cache: Cache, kind: Kind, rate: float | None) -> None:
+    def __init__(self, cache: Cache, kind: Kind, query: Query | None, rate: float | None) -> None:
         # `cache` and `close` are for `controllerkit watch`, and are not public.
         self.cache = cache
         self._kind = kind
+        self._query = query
         self._interval = 1 / rate if rate else 0.0
         self._next_at = 0.0
-        self._waiting: OrderedDict[tuple[Key, str], _Waiting] = OrderedDict(
-            ((e.key, e.uid), (None, e, True, True)) for e in cache.entries()
-        )
-        self.initial_left = len(self._waiting)
-        self._arrived = asyncio.Event()
-        self._initial_done = asyncio.Event()
-        self._closed = asyncio.Event()
-        self._count_initial(0)
-        cache.subscribe(self._merge)
+        self._backlog = Backlog(cache.entries() if query is None else cache.select(query))
+        self._queue: WorkQueue[Key] | None = None  # Of the workers of `run`.
+        self._closed = False
+        self._arrived = Signal()
+        self._progressed = Signal()  # The first list was taken, or the stream has ended.
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._backlog)
 
     def __bool__(self) -> bool:
         return True
@@ -56,89 +51,148 @@ class ChangeStream(Generic[T]):
         return self
 
     async def __anext__(self) -> Change[T]:
-        now = asyncio.get_running_loop().time
         await asyncio.sleep(0)  # A consumer with a backlog must not starve the watch.
-        while not self._closed.is_set():
-            if not self._waiting:
-                self._arrived.clear()
-                await self.cache.unless_removed(self._arrived.wait())
-            elif now() < self._next_at:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._next_at):
-                        await self._closed.wait()
+        while not self._closed:
+            if not self._backlog:
+                arrival = self._arrived.until(lambda: self._backlog or self._closed)
+                await self.cache.unless_removed(arrival)
+            elif (seconds := self._seconds_to_wait()) > 0:
+                await self._progressed.next(seconds)
             else:
-                if self._interval:
-                    self._next_at = max(self._next_at, now() - self._interval / 2) + self._interval
-                known, last, exists, initial = self._waiting.popitem(last=False)[1]
-                self._count_initial(initial)
-                old, new = (known, last) if exists else (last, None)
-                return Change(self.cache, self._kind, old, new, initial)
+                return self._as_change(self._take(next(iter(self._backlog))))
         raise StopAsyncIteration
+
+    @property
+    def initial_left(self) -> int:
+        """How many changes of the first list have yet to be taken."""
+        return self._backlog.initial_left
 
     async def initial_done(self) -> None:
         """Wait until consumers have taken all of the first list, or the stream has ended.
 
         Await this beside a consumer, not before one, or it waits for ever.
         """
-        await self._initial_done.wait()
+        await self._progressed.until(lambda: not self.initial_left)
 
-    def _merge(self, old: Entry | None, new: Entry | None) -> None:
-        entry = new or old
-        assert entry is not None
-        identity = (entry.key, entry.uid)
-        known, _, _, initial = self._waiting.get(identity, (old, entry, True, False))
-        if new is not None or known is not None:
-            self._waiting[identity] = (known, entry, new is not None, initial)
-        else:
-            del self._waiting[identity]
-            self._count_initial(initial)
-        self._arrived.set()
+    @must_await
+    async def run(self, handler: Callable[[Change[T]], object], workers: int = 4) -> None:
+        """Await `handler(change)` for each change, `workers` at a time, until the stream ends.
 
-    def _count_initial(self, taken: int) -> None:
-        self.initial_left -= taken
-        if not self.initial_left:
-            self._initial_done.set()
+        The changes of one object come one at a time and in order. If the handler raises, that is
+        logged and the change is retried with backoff, together with what has changed since. After a
+        `PermanentError` it is dropped instead. A plain function must not block.
+        """
+        if not callable(handler):
+            raise TypeError(f"the handler must be a function, got {type(handler).__name__}")
+        if type(workers) is not int or workers < 1:
+            raise ValueError(f"workers must be a whole number, 1 or more, got {workers!r}")
+        if self._queue is not None:
+            raise RuntimeError("this stream is already being run; give that call more workers")
+        if self._closed:
+            return
+        self._queue = queue = WorkQueue(ExponentialBackoff(0.05))
+        for key in self._backlog:
+            queue.add(key)
+        try:
+            await self.cache.unless_removed(
+                together(self._work(queue, handler) for _ in range(workers))
+            )
+        finally:
+            self._queue = None
+            queue.shutdown()
 
     def close(self) -> None:
-        self._waiting.clear()
-        for event in (self._closed, self._arrived, self._initial_done):
-            event.set()
+        self._closed = True
+        self._backlog.clear()
+        self._arrived.notify()
+        self._progressed.notify()
+        if self._queue is not None:
+            self._queue.shutdown()
+
+    async def _work(self, queue: WorkQueue[Key], handler: Callable[[Change[T]], object]) -> None:
+        with suppress(QueueShutDown):
+            while True:
+                key = await queue.get()
+                await asyncio.sleep(0)
+                while key in self._backlog and (seconds := self._seconds_to_wait()) > 0:
+                    await self._progressed.next(seconds)
+                if key in self._backlog and not await self._handle(self._take(key), handler):
+                    queue.add_rate_limited(key)
+                else:
+                    queue.forget(key)
+                    if key in self._backlog:
+                        queue.add(key)
+                queue.done(key)
+
+    async def _handle(self, waiting: Waiting, handler: Callable[[Change[T]], object]) -> bool:
+        """Return whether the change is dealt with. Otherwise it waits again."""
+        task, is_done = asyncio.current_task(), False
+        assert task is not None
+        with masking_objects(waiting.known and waiting.known.data, waiting.last.data):
+            try:
+                await call(handler, self._as_change(waiting))
+                is_done = True
+            except (Exception, asyncio.CancelledError) as error:
+                if task.cancelling():
+                    raise
+                is_done = isinstance(error, PermanentError)
+                event = f"change handler failed; {'giving up' if is_done else 'retrying'}"
+                log.failure(event, error, kind=self.cache.name, key=str(waiting.last.key))
+            finally:
+                if not (is_done or self._closed):
+                    self._backlog.put_back(waiting)
+                    self._arrived.notify()
+        if task.cancelling():  # The handler has swallowed it, and the worker would never end.
+            raise asyncio.CancelledError
+        return is_done
+
+    def _seconds_to_wait(self) -> float:
+        """Until the rate allows another change. A timer may fire a hair early, which counts."""
+        seconds = self._next_at - asyncio.get_running_loop().time()
+        return seconds if seconds > 1e-6 else 0.0
+
+    def _take(self, key: Key) -> Waiting:
+        if self._interval:
+            now = asyncio.get_running_loop().time()
+            self._next_at = max(self._next_at, now - self._interval / 2) + self._interval
+        waiting = self._backlog.take(key)
+        self._note_progress()
+        return waiting
+
+    def _as_change(self, waiting: Waiting) -> Change[T]:
+        old, new = (waiting.known, waiting.last) if waiting.exists else (waiting.last, None)
+        return Change(self.cache, self._kind, old, new, waiting.initial)
+
+    def _note_progress(self) -> None:
+        if not self._backlog.initial_left:
+            self._progressed.notify()
+
+    def _on_change(self, old: Entry | None, new: Entry | None) -> None:
+        if (query := self._query) is not None:
+            matches = self.cache.store.matches
+            old, new = (each if each and matches(query, each) else None for each in (old, new))
+        if (entry := new or old) is not None and not self._closed:
+            self._backlog.add(Waiting(old, entry, exists=new is not None))
+            self._note_progress()
+            self._arrived.notify()
+            if self._queue is not None:
+                self._queue.add(entry.key)
 
 
-@overload
-def changes(
-    client: Client, kind: type[T], options: ListOptions | None = None, rate: float | None = None
-) -> AbstractAsyncContextManager[ChangeStream[T]]: ...
-
-
-@overload
-def changes(
-    client: Client, kind: GVK | str, options: ListOptions | None = None, rate: float | None = None
-) -> AbstractAsyncContextManager[ChangeStream[dict[str, Any]]]: ...
-
-
-def changes(
-    client: Client, kind: Kind, options: ListOptions | None = None, rate: float | None = None
-) -> AbstractAsyncContextManager[ChangeStream[Any]]:
-    """Stream an add for each existing object, then every change, at most `rate` a second.
-
-    Entering returns once the watch is open, and raises if the kind cannot be read. After that
-    the stream outlasts any fault. Leaving the block ends it for all consumers.
-    """
-    check_positive("rate", rate, optional=True)
-    return _stream(client, CacheOptions(kind, options=options), rate)
-
-
-@asynccontextmanager
-async def _stream(
-    client: Client, spec: CacheOptions, rate: float | None
-) -> AsyncIterator[ChangeStream[Any]]:
-    async with running(Cache(client, spec)) as cache:
-        stream: ChangeStream[Any] = ChangeStream(cache, spec.kind, rate)
-        try:
-            yield stream
-        finally:
-            stream.close()
+@contextmanager
+def streaming(
+    cache: Cache, kind: Kind, query: Query | None, rate: float | None
+) -> Iterator[ChangeStream[Any]]:
+    """A stream of what `query` selects in a synced cache. It ends with the block or the cache."""
+    stream: ChangeStream[Any] = ChangeStream(cache, kind, query, rate)
+    unsubscribe = cache.subscribe(stream._on_change)
+    stop_observing = cache.observe(lambda: stream.close() if cache.closed else None)
+    try:
+        yield stream
+    finally:
+        unsubscribe()
+        stop_observing()
+        stream.close()
 
 
 @asynccontextmanager

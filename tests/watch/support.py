@@ -6,8 +6,7 @@ import uuid
 
 import controllerkit as ck
 from controllerkit.client import Page, WatchEvent
-from controllerkit.watch import Cache, CacheOptions
-from controllerkit.watch._stream import running
+from controllerkit.watch import Cache, CacheOptions, running
 
 MAPS = "v1/ConfigMap"
 HOLD = "example.com/hold"

@@ -8,7 +8,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.watch import Cache
-from controllerkit.watch._stream import running as running_cache
+from controllerkit.watch import running as running_cache
 from controllerkit.watch._writes import WriteThrough
 from tests.support import eventually
 from tests.support.operators import caches_of

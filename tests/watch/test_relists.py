@@ -10,10 +10,9 @@ import pytest
 import controllerkit as ck
 from controllerkit.client import History
 from controllerkit.testing import FaultProxy, install
-from controllerkit.watch import Cache, _reflector
+from controllerkit.watch import Cache, _reflector, running
 from controllerkit.watch._source import CustomSource
 from controllerkit.watch._store import Store
-from controllerkit.watch._stream import running
 from tests.support import eventually, virtual_time
 from tests.support.operators import caches_of
 from tests.watch.support import (
