@@ -215,7 +215,7 @@ class Client:
     async def list_page(self, kind: Kind, options: ListOptions | None = None) -> Page[Any]:
         """Return one page, with the version to watch from and the token of the next."""
         options = _check_options(options)
-        resource = await self.resolve(kind)
+        resource = await self._resolve_listed(kind, options)
         items, version, token = await self.raw.list(resource, options)
         read = item_decoder(kind, resource)
         return Page([read(item) for item in items], version, token)
@@ -243,7 +243,7 @@ class Client:
                 yield WatchEvent("ADDED", item)
             items.clear()
             options = options.replace(resource_version=version)
-        resource = await self.resolve(kind)
+        resource = await self._resolve_listed(kind, options)
         read = item_decoder(kind, resource)
         # The server promises no bookmarks, and sends none for Events.
         watch = self.raw.watch(
@@ -320,6 +320,10 @@ class Client:
         """Patch the object and return it. A JSON patch is a list, and the others are mappings."""
         sent, manager = _patch_body(body, type), self._manager(field_manager)
         resource, key = await self._locate(kind, key, subresource)
+        if subresource is None and "status" in resource.subresources and _is_of_status(sent):
+            raise ValueError(
+                f'the server would ignore this patch of {resource}; pass subresource="status"'
+            )
         write = Write(
             "patch", resource, key, sent, subresource, type, False, dry_run, manager, body
         )
@@ -398,6 +402,11 @@ class Client:
     def _manager(self, field_manager: str | None) -> str:
         return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
 
+    async def _resolve_listed(self, kind: Kind, options: ListOptions) -> ApiResource:
+        if (resource := await self.resolve(kind)).namespaced:
+            options.refuse_blank_namespace(f"a list of {resource.gvk}")
+        return resource
+
     async def _all_pages(self, kind: Kind, options: ListOptions) -> Page[Any]:
         return await all_pages(lambda page: self.list_page(kind, page), options)
 
@@ -473,3 +482,11 @@ def _patch_body(body: Any, patch_type: str) -> Any:
         shape = "a list of operations" if patch_type == "json" else "a mapping"
         raise TypeError(f"a {patch_type} patch is {shape}, not {type(body).__name__}")
     return [to_dict(step) for step in body] if patch_type == "json" else to_dict(body)
+
+
+def _is_of_status(patch: Any) -> bool:
+    """Whether a patch changes the status, and nothing else."""
+    if isinstance(patch, dict):
+        return patch.keys() == {"status"}
+    paths = [str(step.get("path")) for step in patch if step.get("op") != "test"]
+    return bool(paths) and all(f"{path}/".startswith("/status/") for path in paths)

@@ -65,6 +65,7 @@ async def _from_watch(
     client: Client, spec: CacheOptions, rate: float | None
 ) -> AsyncIterator[ChangeStream[Any]]:
     async with running(Cache(client, spec)) as cache:
+        cache.refuse_blank_namespace()
         with streaming(cache, spec.kind, None, rate) as stream:
             yield stream
 

@@ -248,6 +248,11 @@ class Cache:
                 # Many callers share this error, and each raise would lengthen its traceback.
                 raise error.with_traceback(None)
 
+    def refuse_blank_namespace(self) -> None:
+        """Raise if the kind is namespaced, and the options were given an unset namespace."""
+        if self.resource is not None and self.resource.namespaced:
+            self.options.refuse_blank_namespace(f"a watch of {self.name}")
+
     def unless_removed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await `waiting` through any outage, but raise if the cluster leaves its fleet."""
         source = self.source

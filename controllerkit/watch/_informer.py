@@ -91,6 +91,7 @@ class Informer(Generic[T]):
         cache = self.shared_cache().retain(self)
         try:
             await cache.wait_synced()
+            cache.refuse_blank_namespace()
         except BaseException:
             await cache.release(self)
             raise

@@ -1,5 +1,6 @@
 """What the user says about the cache of one kind."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -41,6 +42,8 @@ class CacheOptions:
         indexes = {} if self.indexes is None else self.indexes
         if not isinstance(indexes, Mapping) or not all(map(callable, indexes.values())):
             raise TypeError("indexes maps names to functions of one object")
+        if any(map(inspect.iscoroutinefunction, (self.transform, *indexes.values()))):
+            raise TypeError("a transform or an index must be a plain function, not async")
 
 
 def merged(given: Sequence[CacheOptions]) -> CacheOptions:
