@@ -16,6 +16,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 
+from controllerkit._signal import Signal
 from controllerkit.testing._http import BROKEN, LAST_CHUNK, Head, chunk, read_body, read_head
 from controllerkit.testing._relay import ProxyState, Relay, Upstream
 
@@ -134,7 +135,7 @@ class _Http2:
     def __init__(self, state: ProxyState, upstream: Upstream, writer: asyncio.StreamWriter) -> None:
         self.h2 = H2Connection(H2Configuration(client_side=False, header_encoding="latin-1"))
         self.writer = writer
-        self.window_changed = asyncio.Event()
+        self.window_changed = Signal()
         self.relays: dict[int, Relay] = {}
         self._state, self._upstream = state, upstream
         self._arriving: dict[int, tuple[Head, bytearray]] = {}
@@ -174,7 +175,7 @@ class _Http2:
                 if relay := self.relays.pop(event.stream_id, None):
                     relay.client_left()
             case events.WindowUpdated() | events.RemoteSettingsChanged():
-                self.window_changed.set()
+                self.window_changed.notify()
 
 
 class _Stream:
@@ -198,8 +199,7 @@ class _Stream:
                 rest = rest[size:]
             else:
                 self._connection.flush()
-                changed.clear()
-                await changed.wait()
+                await changed.next()
         self._connection.flush()
         await self._connection.writer.drain()
 

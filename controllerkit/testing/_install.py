@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from controllerkit._backoff import Backoff
 from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.errors import Conflict, Forbidden, Invalid, KindNotServed, NotFound, WaitTimeout
@@ -41,13 +42,12 @@ async def install(
             raise ValueError(f"two different definitions of {name}; pass one CRD with all versions")
     deadline = asyncio.get_running_loop().time() + timeout
     for name, definition in definitions.items():
-        pause = 0.01
+        pauses = iter(Backoff(0.01, 0.25))
         while not await _served(client, stored := await client.apply(definition, force=True)):
             if asyncio.get_running_loop().time() > deadline:
                 why = "still being deleted" if _deleting(stored) else "not served"
                 raise WaitTimeout(f"the CRD {name} is {why} after {timeout:g} s", stored)
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.25)
+            await asyncio.sleep(next(pauses))
 
 
 def _all_definitions(kinds: Iterable[object]) -> Iterator[dict[str, Any]]:

@@ -288,7 +288,7 @@ class FaultProxy:
             return
         rules.remove(rule)
         for relay in self._relays():
-            relay.wake.set()
+            relay.wake.notify()
         if self._listener is None and not any(other.action is Action.REFUSE for other in rules):
             self._listen()
 

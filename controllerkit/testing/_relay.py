@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol
 
 from h2.exceptions import ProtocolError
 
+from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor
 from controllerkit.testing._faults import ENDINGS, Action, Rule
 from controllerkit.testing._http import BROKEN, Head, read_body, read_head
@@ -126,7 +127,7 @@ class Relay:
         state.record(self.request)
         self.ending = state.hit(self.request, *ENDINGS)
         self.upstream = upstream
-        self.wake = asyncio.Event()
+        self.wake = Signal()
         self.ended = False
         self._state, self._client = state, client
         self._server: _Streams | None = None
@@ -143,7 +144,7 @@ class Relay:
         """Make this rule end the open watch. Its `after_bytes` are counted from now."""
         self.ending, self._sent = rule, 0
         rule.hits += 1
-        self.wake.set()
+        self.wake.notify()
 
     def cut(self) -> None:
         """Break the request off now."""
@@ -251,7 +252,7 @@ class Relay:
         events: deque[_Held] = deque()
         key = (self, "events")
         source = self._state.tasks.spawn(key, self._collect(request, pieces, lines, events))
-        source.add_done_callback(lambda _: self.wake.set())
+        source.add_done_callback(self.wake.notify)
         try:
             while True:
                 if self._ends_with(Action.SILENCE):
@@ -296,7 +297,7 @@ class Relay:
         if not self._state.hit(request, Action.DROP_EVENT, count=count):
             rule = self._state.hit(request, Action.DELAY_EVENT, count=count)
             events.append(_Held(self._loop.time() + (rule.amount if rule else 0), rule, event))
-            self.wake.set()
+            self.wake.notify()
 
     async def _delay(self, request: Request, action: Action) -> None:
         if rule := self._state.hit(request, action):
@@ -308,10 +309,7 @@ class Relay:
         return held.rule is None or held.rule.cleared or held.due <= self._loop.time()
 
     async def _sleep(self, until: float) -> None:
-        self.wake.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(None if until == math.inf else until):
-                await self.wake.wait()
+        await self.wake.next(None if until == math.inf else until - self._loop.time())
 
     async def _fall_silent(self) -> NoReturn:
         self._hang_up()
