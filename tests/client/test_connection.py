@@ -20,7 +20,7 @@ from yarl import URL
 from controllerkit._rate import RateLimit
 from controllerkit.client import Client
 from controllerkit.client.config._proxy import choose_proxy
-from controllerkit.client.transport import _connection, _sockets
+from controllerkit.client.transport import _connection
 from controllerkit.client.transport._timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
 from controllerkit.manager import Manager
@@ -53,8 +53,8 @@ async def test_closed_port_is_reported_within_seconds(server):
     assert TOKEN not in with_locals(caught.value)
 
 
-async def test_server_that_never_shakes_hands_times_out(server, monkeypatch):
-    monkeypatch.setattr(_sockets, "HANDSHAKE_SECONDS", 0.05)
+async def test_server_that_never_shakes_hands_times_out(server, timings):
+    timings(handshake=0.05)
     async with (
         tcp_server(lambda reader, _: reader.read()) as port,
         server.client(cluster={"server": f"https://127.0.0.1:{port}"}) as client,

@@ -7,14 +7,14 @@ import pytest
 from aiohttp import web
 
 import controllerkit as ck
-from controllerkit.client import _logs
+from controllerkit._backoff import Backoff
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(_logs, "_BACKOFF", _logs.Backoff(0.001, 2))
+def short_pauses(timings):
+    timings(log_backoff=Backoff(0.001, 2))
 
 
 class Container:

@@ -14,7 +14,7 @@ import uvloop
 from aiohttp import web
 from zlib_ng import zlib_ng as zlib
 
-from controllerkit.client import MAX_EVENT_BYTES, Client, _limits, split_members
+from controllerkit.client import MAX_EVENT_BYTES, Client, split_members
 from controllerkit.client._json import Framer, _scan_members, split_page
 from controllerkit.client.transport import _sockets
 from controllerkit.errors import DecodeError, Unreachable
@@ -130,8 +130,8 @@ async def test_endless_event_stops_at_the_limit(server):
 
 
 @pytest.mark.parametrize("compressed", [False, True])
-async def test_page_past_the_limit_fails_in_bounded_memory(server, monkeypatch, compressed):
-    monkeypatch.setattr(_limits, "MAX_PAGE_BYTES", 2**21)
+async def test_page_past_the_limit_fails_in_bounded_memory(server, timings, compressed):
+    timings(max_page_bytes=2**21)
     if compressed:
         bomb = gzip.compress(bytes(2**26), 1)
         server.stream(lambda: [bomb], **{"Content-Encoding": "gzip"})
@@ -147,12 +147,12 @@ async def test_page_past_the_limit_fails_in_bounded_memory(server, monkeypatch, 
             tracemalloc.stop()
 
 
-async def test_page_past_the_limit_is_asked_for_in_smaller_pages(server, monkeypatch):
+async def test_page_past_the_limit_is_asked_for_in_smaller_pages(server, timings):
     async def answer(request):
         items = [{"a": "x" * 1000}] * int(request.query["limit"])
         return web.json_response({"items": items, "metadata": {"continue": "more"}})
 
-    monkeypatch.setattr(_limits, "MAX_PAGE_BYTES", 10_000)
+    timings(max_page_bytes=10_000)
     server.handler = answer
     async with server.client() as client:
         page = await client.raw.list(CONFIG_MAPS, ListOptions(limit=500))

@@ -7,7 +7,6 @@ import pytest
 from aiohttp import web
 
 import controllerkit as ck
-from controllerkit.client.transport import _gateway
 from tests.client.http2_server import Http2Server
 from tests.client.servers import CONFIG_MAPS, config_map, tcp_server
 from tests.support import eventually
@@ -17,9 +16,9 @@ FROM_ONE = ck.ListOptions(resource_version="1")
 
 
 @pytest.fixture
-async def gateway(server, monkeypatch):
+async def gateway(server, timings):
     """It answers over HTTP/2 only when told to, and over HTTP/1.1 at once unless it `buffers`."""
-    monkeypatch.setattr(_gateway, "LATE_SECONDS", 0.05)
+    timings(late_head=0.05)
     http2 = Http2Server()
     http2.buffers, http2.over_http1 = False, []
 

@@ -13,7 +13,7 @@ from h2.errors import ErrorCodes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controllerkit.client import MAX_EVENT_BYTES, Write, _limits
+from controllerkit.client import MAX_EVENT_BYTES, Write
 from controllerkit.client.transport import _http2
 from controllerkit.errors import ApiError, DecodeError, LeadershipLost, Unreachable
 from controllerkit.objects import Key, ListOptions
@@ -208,8 +208,8 @@ async def test_stalled_watch_holds_one_window_and_no_other_back(client, mock, st
     assert await counting == 200_000
 
 
-async def test_connection_window_is_given_back(mock, server, monkeypatch):
-    monkeypatch.setattr(_http2, "_CONNECTION_WINDOW", 2**16)
+async def test_connection_window_is_given_back(mock, server, timings):
+    timings(connection_window=2**16)
     async with mock.client(server) as client:
         for _ in range(30):
             sending = call(client)
@@ -258,8 +258,8 @@ async def test_cancelled_requests_free_their_streams_and_their_places_in_line(se
         assert calls[-1].result() == b"{}"
 
 
-async def test_connection_is_replaced_before_its_history_grows_long(client, mock, monkeypatch):
-    monkeypatch.setattr(_http2, "STREAMS_IN_A_LIFETIME", 4)
+async def test_connection_is_replaced_before_its_history_grows_long(client, mock, timings):
+    timings(streams_in_a_lifetime=4)
     for _ in range(12):
         sending = call(client)
         (await mock.next()).answer()
@@ -284,8 +284,8 @@ async def test_endless_event_stops_at_the_limit(client, mock, stack):
 
 
 @pytest.mark.parametrize("compressed", [False, True])
-async def test_endless_reply_fails_in_bounded_memory(client, mock, monkeypatch, compressed):
-    monkeypatch.setattr(_limits, "MAX_PAGE_BYTES", 2**21)
+async def test_endless_reply_fails_in_bounded_memory(client, mock, timings, compressed):
+    timings(max_page_bytes=2**21)
     piece = gzip.compress(bytes(2**25), 1) if compressed else bytes(2**16)
     sending = call(client)
     exchange = await mock.next()

@@ -6,7 +6,6 @@ import random
 import pytest
 
 import controllerkit as ck
-from controllerkit.client import _limits, _lists
 from controllerkit.client._lists import ListSplitter
 
 DECOYS = [
@@ -43,8 +42,8 @@ def decoded(pieces):
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(_lists, "PIECE_BYTES", 300)
+def small_pieces(timings):
+    timings(piece_bytes=300)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -93,8 +92,8 @@ def test_what_is_not_a_whole_list_is_refused(data):
         split(data, lambda: 100)
 
 
-def test_the_limit_is_on_one_object_and_not_on_the_list(monkeypatch):
-    monkeypatch.setattr(_limits, "MAX_PAGE_BYTES", 5000)
+def test_the_limit_is_on_one_object_and_not_on_the_list(timings):
+    timings(max_page_bytes=5000)
     items = [{"metadata": {}, "data": "x" * 4000}] * 50
     assert decoded(split(json.dumps({"items": items}).encode(), lambda: 500)[1]) == items
     items[25] = {"metadata": {}, "data": "x" * 6000}

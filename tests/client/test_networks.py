@@ -92,9 +92,9 @@ async def open_watches(stack, client, count):
 
 @pytest.mark.parametrize("watches", [5, 250])
 async def test_watches_share_connections_and_the_others_close_when_idle(
-    balancer, kube_client, monkeypatch, watches
+    balancer, kube_client, timings, watches
 ):
-    monkeypatch.setattr(_http2, "IDLE_SECONDS", 0.5)
+    timings(idle_connection=0.5)
     async with balancer.client() as client:
         async with contextlib.AsyncExitStack() as stack:
             opened = await open_watches(stack, client, watches)
@@ -105,9 +105,9 @@ async def test_watches_share_connections_and_the_others_close_when_idle(
     assert balancer.dials <= 3 + watches // 100
 
 
-async def test_pings_keep_a_balancer_from_cutting_a_quiet_watch(balancer, kube_client, monkeypatch):
+async def test_pings_keep_a_balancer_from_cutting_a_quiet_watch(balancer, kube_client, timings):
     assert _pool.PINGS.after < 35
-    monkeypatch.setattr(_pool, "PINGS", _http2.Pings(after=0.2, timeout=15))
+    timings(pings=_http2.Pings(after=0.2, timeout=15))
     balancer.idle_limit = 6  # A loaded server may take seconds to answer one ping.
     async with balancer.client() as client, contextlib.AsyncExitStack() as stack:
         [batches] = await open_watches(stack, client, 1)
@@ -141,7 +141,9 @@ async def test_unanswered_ping_ends_a_quiet_watch(balancer, kube_client):
             await anext(events)
 
 
-async def test_blocked_loop_is_not_taken_for_a_dead_server(kube_client, control_plane, monkeypatch):
+async def test_blocked_loop_is_not_taken_for_a_dead_server(
+    kube_client, control_plane, monkeypatch, timings
+):
     def ping_and_block(connection, timeout):
         ping(connection, timeout)
         if not blocked.is_set():
@@ -150,7 +152,7 @@ async def test_blocked_loop_is_not_taken_for_a_dead_server(kube_client, control_
 
     ping, blocked = _http2.Http2Connection._ping, asyncio.Event()
     monkeypatch.setattr(_http2.Http2Connection, "_ping", ping_and_block)
-    monkeypatch.setattr(_pool, "PINGS", _http2.Pings(after=0.1, timeout=1))
+    timings(pings=_http2.Pings(after=0.1, timeout=1))
     async with control_plane.client(namespace=kube_client.namespace) as client:
         events = client.watch(MAPS, await from_now(client))
         async with contextlib.aclosing(events):
@@ -177,8 +179,8 @@ async def test_one_unanswered_request_takes_every_pooled_connection_out_of_use(
             assert await view.raw.request("GET", "/version", retry=False, timeout=10)
 
 
-async def test_unanswered_request_also_finds_the_dead_watches(balancer, monkeypatch):
-    monkeypatch.setattr(_pool, "_SUSPECT_SECONDS", 0.3)
+async def test_unanswered_request_also_finds_the_dead_watches(balancer, timings):
+    timings(suspect_connection=0.3)
     async with balancer.client() as client, contextlib.AsyncExitStack() as stack:
         [batches] = await open_watches(stack, client, 1)
         balancer.go_silent()
@@ -236,9 +238,9 @@ async def test_silent_server_does_not_delay_closing(balancer, either):
     await eventually(lambda: not balancer.open)
 
 
-async def test_handshake_may_take_longer_than_connecting(balancer, either, monkeypatch):
+async def test_handshake_may_take_longer_than_connecting(balancer, either, timings):
     assert _sockets.HANDSHAKE_SECONDS > 6
-    monkeypatch.setattr(_sockets, "CONNECT_SECONDS", 0.5)
+    timings(connect=0.5)
     balancer.delay = 0.7
     async with balancer.client() as client:
         assert await client.raw.request("GET", "/version", retry=False)

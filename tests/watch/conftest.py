@@ -2,7 +2,6 @@ import pytest
 import structlog.testing
 
 from controllerkit.testing import install
-from controllerkit.watch import _listing
 from tests.watch.support import Widgets
 
 
@@ -21,11 +20,9 @@ async def widgets(kube_client):
 
 
 @pytest.fixture
-def small_pages(monkeypatch):
+def small_pages(timings):
     """Lists come in pages of three, and in no other way."""
-    monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
-    monkeypatch.setattr(_listing, "PAGE_SIZE", 3)
-    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 3)
+    timings(pages_to_wait=0, page_size=3, largest_page=3)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import math
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import _cache, _listing, _namespace
 from tests.support import eventually
 from tests.watch.support import MAPS, cache_of, config_map, create_all, ours, set_data, versions
 
@@ -22,10 +21,9 @@ def fetched(proxy):
     return sorted(request.query.get("fieldSelector", "all") for request in whole)
 
 
-def seem_busy(cache, monkeypatch, seconds):
+def seem_busy(cache, timings, seconds):
     """As a large cache whose last changes came within `seconds`."""
-    monkeypatch.setattr(_cache, "_WORTH_A_PROBE", 10)
-    monkeypatch.setattr(_namespace, "_BUSY_SECONDS", 60)
+    timings(worth_a_probe=10, busy_kind=60)
     (informer,) = cache.informers.values()
     informer._changed_at = (asyncio.get_running_loop().time() - seconds,) * 3
 
@@ -40,9 +38,9 @@ async def cache(client, kube_client, proxy):
 
 @pytest.mark.parametrize("page_size", [500, 3])
 async def test_only_what_the_watch_has_not_brought_is_fetched(
-    cache, kube_client, proxy, monkeypatch, page_size
+    cache, kube_client, proxy, timings, page_size
 ):
-    monkeypatch.setattr(_listing, "PAGE_SIZE", page_size)
+    timings(page_size=page_size)
     heard = []
     cache.subscribe(lambda old, new: heard.append(((new or old).key.name, bool(old), bool(new))))
     with proxy.delay_events(math.inf, where=lambda r: "sendInitialEvents" not in r.query):
@@ -92,10 +90,8 @@ async def test_a_full_list_follows_where_single_objects_do_not_serve(
     assert (fetched(proxy).count("all"), expired.hits) == (1, why != "much has changed")
 
 
-async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(
-    cache, kube_client, proxy, monkeypatch
-):
-    seem_busy(cache, monkeypatch, 30)
+async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(cache, kube_client, proxy, timings):
+    seem_busy(cache, timings, 30)
     with proxy.delay_events(math.inf):
         await kube_client.delete(MAPS, "o1")
         catching_up = asyncio.create_task(cache.catch_up())
@@ -107,8 +103,8 @@ async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(
     assert [(r.verb, r.query["limit"]) for r in proxy.requests] == [("list", "1")]
 
 
-async def test_a_busy_kind_whose_watch_lags_is_compared(cache, kube_client, proxy, monkeypatch):
-    seem_busy(cache, monkeypatch, 0.1)
+async def test_a_busy_kind_whose_watch_lags_is_compared(cache, kube_client, proxy, timings):
+    seem_busy(cache, timings, 0.1)
     with proxy.delay_events(math.inf):
         await kube_client.delete(MAPS, "o1")
         await cache.catch_up()

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import State, _listing, _reflector
+from controllerkit.watch import State, _reflector
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -221,9 +221,9 @@ async def test_a_watch_that_is_cut_in_mid_event_loses_and_repeats_nothing(
 
 
 async def test_an_event_past_the_size_limit_is_stepped_over_by_a_list(
-    client, kube_client, proxy, monkeypatch
+    client, kube_client, proxy, timings
 ):
-    monkeypatch.setattr("controllerkit.client._limits.MAX_EVENT_BYTES", 10_000)
+    timings(max_event_bytes=10_000)
     async with watched(client, kube_client) as seen:
         await set_data(kube_client, "a", n="2", bulk="x" * 20_000)
         await seen.works()
@@ -288,10 +288,8 @@ async def test_readers_see_a_relist_whole_or_not_at_all(client, kube_client, pro
     assert views == {before, tuple(names(made))}
 
 
-async def test_a_relist_peaks_below_one_and_a_half_times_the_steady_memory(
-    kube_client, monkeypatch
-):
-    monkeypatch.setattr(_listing, "PAGE_SIZE", 4)
+async def test_a_relist_peaks_below_one_and_a_half_times_the_steady_memory(kube_client, timings):
+    timings(page_size=4)
     objects = [config_map(f"o{n}", n=os.urandom(25_000).hex()) for n in range(120)]
     await create_all(kube_client, objects)
     tracemalloc.start()

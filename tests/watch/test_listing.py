@@ -9,7 +9,6 @@ import tracemalloc
 import pytest
 
 import controllerkit as ck
-from controllerkit.client import _limits, _lists
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.testing import ControlPlane, FaultProxy
 from controllerkit.watch import _listing
@@ -47,10 +46,8 @@ def empty_list(version, **first):
 
 
 @pytest.fixture(autouse=True)
-def twenty_is_large(monkeypatch):
-    monkeypatch.setattr(_listing, "PAGE_SIZE", 3)
-    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 3)
-    monkeypatch.setattr(_lists, "PIECE_BYTES", 500)
+def twenty_is_large(timings):
+    timings(page_size=3, largest_page=3, piece_bytes=500)
 
 
 async def twenty(client):
@@ -172,7 +169,9 @@ async def test_a_kind_without_a_watch_cache_comes_as_a_streaming_list(streaming,
 
 
 @pytest.mark.parametrize("fault", ["cut", "ended", "never marked as ended", "an event too large"])
-async def test_a_streaming_list_that_fails_gives_way_to_pages(streaming, monkeypatch, fault):
+async def test_a_streaming_list_that_fails_gives_way_to_pages(
+    streaming, monkeypatch, timings, fault
+):
     proxy, admin = streaming
     made = await twenty(admin)
     if fault == "cut":
@@ -181,11 +180,11 @@ async def test_a_streaming_list_that_fails_gives_way_to_pages(streaming, monkeyp
         proxy.end_watches(where=is_streaming)
     elif fault == "an event too large":
         made[10] = await set_data(admin, "o10", bulk="x" * 20_000)
-        monkeypatch.setattr(_limits, "MAX_EVENT_BYTES", 10_000)
+        timings(max_event_bytes=10_000)
     else:
         # An aggregated API may ignore the parameter, and answer as to any other watch.
         monkeypatch.setitem(_listing._STREAMING, "sendInitialEvents", "false")
-        monkeypatch.setattr(_listing, "_STREAM_SILENCE", 0.3)
+        timings(stream_silence=0.3)
     async with proxy.client() as client:
         assert await listed(client) == versions(made)
     assert len(proxy.sent(verb="watch")) == 2
@@ -253,10 +252,10 @@ async def test_a_long_list_comes_in_larger_pages(
 
 
 async def test_a_page_that_is_cut_is_asked_for_again_at_the_same_size(
-    client, kube_client, proxy, small_pages, monkeypatch
+    client, kube_client, proxy, small_pages, timings
 ):
     """It was asked for before the page in front of it had changed the size."""
-    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 100)
+    timings(largest_page=100)
     made = await create_all(kube_client, [config_map(f"o{n}", n="x" * 999) for n in range(20)])
 
     def is_fourth_page(request):

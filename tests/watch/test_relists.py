@@ -29,9 +29,8 @@ from tests.watch.support import (
 
 
 @pytest.fixture
-def prompt_rechecks(monkeypatch):
-    monkeypatch.setattr(_reflector, "_SOONEST_RECHECK", 0)
-    monkeypatch.setattr(_reflector, "_SPREAD", 0)
+def prompt_rechecks(timings):
+    timings(soonest_recheck=0, recheck_spread=0)
 
 
 @pytest.mark.parametrize("busy", [False, True])

@@ -186,9 +186,9 @@ async def test_the_timeout_of_delete_and_wait_starts_after_the_delete(client, pr
 
 
 async def test_a_slow_callback_keeps_a_bounded_backlog_and_sees_the_end(
-    client, kube_client, monkeypatch
+    client, kube_client, monkeypatch, timings
 ):
-    monkeypatch.setattr(_waits, "_MOST_STATES", 4)
+    timings(most_states=4)
     obj, states, heard = await kube_client.create(config_map("a")), [], []
     add = _waits._Following._add
     monkeypatch.setattr(_waits._Following, "_add", lambda *args: heard.append(add(*args)))
