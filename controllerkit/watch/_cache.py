@@ -306,19 +306,16 @@ class Cache:
     def distrust(self) -> None:
         """List again, and serve no read until that is done. It does not wait."""
         for informer in self.informers.values():
-            informer.relist(compare=self._worth_comparing())
+            informer.relist()
         self._mark_stale(list(self.informers.values()))
 
     async def catch_up(self, patience: float | None = None) -> None:
-        """As `relist`, but fetch only what the cache cannot prove that it has."""
+        """As `relist`, but skip the parts whose watch proves them current."""
         informers = list(self.informers.values())
         if len(self.store.entries) >= _WORTH_A_PROBE * len(informers):
             proofs = await asyncio.gather(*(each.proves_current() for each in informers))
             informers = [each for each, proof in zip(informers, proofs, strict=True) if not proof]
-        compare = self._worth_comparing()
-        await self._await_lists(
-            {each: each.relist(compare=compare) for each in informers}, patience
-        )
+        await self._await_lists({each: each.relist() for each in informers}, patience)
 
     async def relist(self, patience: float | None = None) -> None:
         """Return once the cache holds everything that the server did at the time of the call.
@@ -328,10 +325,6 @@ class Cache:
         and serves no reads until its list arrives.
         """
         await self._await_lists({each: each.relist() for each in self.informers.values()}, patience)
-
-    def _worth_comparing(self) -> bool:
-        """Whether a list of metadata, and then of what differs, costs less than a full list."""
-        return bool(self.store.entries) and not self.spec.metadata_only
 
     async def _await_lists(
         self, wanted: dict[NamespaceInformer, int], patience: float | None

@@ -18,11 +18,9 @@ import msgspec
 from controllerkit.client import ApiResource, Members, RawEvent, version_number
 from controllerkit.errors import ApiError, Error, Unreachable
 from controllerkit.objects import Key
-from controllerkit.watch._comparison import Comparison
-from controllerkit.watch._entry import Entry, Header, header_of
-from controllerkit.watch._listing import Receiver
+from controllerkit.watch._entry import Entry, header_of
 from controllerkit.watch._reflector import Reflector, State
-from controllerkit.watch._source import ServerSource, Source
+from controllerkit.watch._source import Source
 
 if TYPE_CHECKING:
     from controllerkit.watch._cache import Cache
@@ -108,13 +106,10 @@ class NamespaceInformer:
         lost = isinstance(error, Unreachable) and self.last_list > 0
         return None if busy or lost or self.contents is Contents.SYNCED else error
 
-    def relist(self, *, compare: bool = False) -> int:
-        """Ask for a new list. Return the value of `last_list` at which it is complete.
-
-        With `compare` only metadata is listed, and then the objects that differ are fetched.
-        """
+    def relist(self) -> int:
+        """Ask for a new list. Return the value of `last_list` at which it is complete."""
         self._wanted_list = self.lists_begun + 1
-        self.reflector.relist(self._compare if compare else None)
+        self.reflector.relist()
         return self._wanted_list
 
     async def proves_current(self) -> bool:
@@ -233,20 +228,6 @@ class NamespaceInformer:
         self._position = 0
         self._ahead.clear()
         self._ahead_order.clear()
-
-    async def _compare(self, receiver: Receiver) -> str | None:
-        if not isinstance(self.source, ServerSource):
-            return None
-        return await Comparison(self.source, receiver, self._keep).run()
-
-    def _keep(self, header: Header) -> bool:
-        """Put the stored entry into the listing, if it has this UID and version."""
-        old = self._cache.store.entries.get(Key(header.namespace, header.name))
-        if old is None or not old.version:
-            return False
-        if unchanged := (old.uid, old.version) == (header.uid, header.resource_version):
-            self._listing[old.key] = old
-        return unchanged
 
     def _relisted(self, members: Members) -> Entry:
         """The entry for a listed object: the stored one if it has not changed, else a new one.

@@ -29,7 +29,6 @@ from controllerkit.errors import (
     Unreachable,
 )
 from controllerkit.watch._entry import version_of
-from controllerkit.watch._listing import Receiver
 from controllerkit.watch._source import Source
 
 _STABLE_SECONDS = 5  # A watch that lasts this long resets the backoff.
@@ -40,8 +39,6 @@ _SOONEST_RECHECK, _SPREAD, _SPREAD_FOR_EACH, _LONGEST_SPREAD = 5, 10, 0.1, 300
 _SECONDS_BETWEEN_DOUBTS = 600
 _NEEDED_VERBS = ("list", "watch")
 _Step: TypeAlias = "Callable[[], Awaitable[_Step]]"
-# Fills a listing more cheaply than a full list does, and returns its version, or None if it cannot.
-Shortcut = Callable[[Receiver], Awaitable[str | None]]
 
 
 class State(StrEnum):
@@ -147,7 +144,6 @@ class Reflector:
         self._failures = 0
         self._trusted_at = 0.0  # When the server last showed that it knows our version.
         self._relist = False
-        self._shortcut: Shortcut | None = None
         self._grace = 0.0  # For how long the next list is safe from being cut short by `relist`.
         self._interrupt: tuple[asyncio.Timeout, float] | None = None
         self._suspect_from = math.inf  # From when a list is due, to see what no watch has shown.
@@ -178,13 +174,8 @@ class Reflector:
             self._history.forget(self._rewind)
             self._cancel_recheck()
 
-    def relist(self, shortcut: Shortcut | None = None) -> None:
-        """Begin a new list. This interrupts a watch, a request or a backoff, but no `Retry-After`.
-
-        `shortcut` is tried first, unless a full list is due anyway.
-        """
-        if shortcut is None or not (self._relist or self.version is None):
-            self._shortcut = shortcut
+    def relist(self) -> None:
+        """List again. This interrupts a watch, a request or a backoff, but no `Retry-After`."""
         self._relist = True
         if self._interrupt is not None:
             scope, not_before = self._interrupt
@@ -240,14 +231,9 @@ class Reflector:
         await self._sink.begin_list(self._resource, rewound=self._rewound)
         try:
             async with self._unless_relisting(safe_until):
-                version = None
-                if self._shortcut and (version := await self._shortcut(receiver)) is None:
-                    self._shortcut = None
-                    await receiver.restart()
-                if version is None:
-                    version = await self._source.list(receiver)
-                    self._suspect_from = math.inf
-                    self._cancel_recheck()
+                version = await self._source.list(receiver)
+                self._suspect_from = math.inf
+                self._cancel_recheck()
         except _Superseded:
             self._grace = max(1.0, self._grace * 2)
             raise
@@ -255,7 +241,6 @@ class Reflector:
         self._rewound, self._grace, self._resumable = False, 0.0, version not in ("", "0")
         version = version if self._resumable else ""
         self.version, self._trusted_at = version, _now()
-        self._shortcut = self._shortcut if self._relist else None
         self.witness(version_number(version))
         await self._sink.end_list(version)
         return self._watch

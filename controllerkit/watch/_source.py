@@ -112,13 +112,13 @@ class ServerSource:
         self._options = self._options.replace(namespace=namespace)
         return self._resource
 
-    async def list(self, receiver: Receiver, *, metadata_only: bool = False) -> str:
+    async def list(self, receiver: Receiver) -> str:
         return await Listing(
             self._client,
             self._resource,
             self._options,
             receiver,
-            metadata_only=metadata_only or self._metadata_only,
+            metadata_only=self._metadata_only,
             failed=self._failed_shortcuts,
         ).run()
 
@@ -127,12 +127,9 @@ class ServerSource:
         page = await self._client.raw.list(self._resource, options, metadata_only=True)
         return page.resource_version
 
-    async def page_of(self, key: Key, at: str | None = None) -> RawPage:
-        """List one object, now or `at` a version. Unlike a get, a miss has a version too."""
+    async def page_of(self, key: Key) -> RawPage:
+        """List one object. Unlike a get, a miss has a version too."""
         options = self._options.merge(ListOptions.single(key))
-        if at is not None:
-            exact = options.raw | {"resourceVersionMatch": "Exact"}
-            options = options.replace(resource_version=at, raw=exact)
         return await self._client.raw.list(
             self._resource, options, metadata_only=self._metadata_only
         )

@@ -1,4 +1,4 @@
-"""A warm cache proves that it has caught up, as before a takeover, without fetching everything."""
+"""A warm cache proves that it has caught up, as before a takeover, or lists again."""
 
 import asyncio
 import math
@@ -12,13 +12,6 @@ from tests.watch.support import MAPS, cache_of, config_map, create_all, ours, se
 
 def held(cache):
     return {entry.key.name: entry.version for entry in cache.entries()}
-
-
-def fetched(proxy):
-    """What was asked for with its content: the selector of one object, or "all"."""
-    lists = proxy.sent(verb="list") + proxy.sent(where=lambda r: "sendInitialEvents" in r.query)
-    whole = [r for r in lists if "PartialObjectMetadata" not in r.headers["accept"]]
-    return sorted(request.query.get("fieldSelector", "all") for request in whole)
 
 
 def seem_busy(cache, timings, seconds):
@@ -36,11 +29,7 @@ async def cache(client, kube_client, proxy):
         yield entered
 
 
-@pytest.mark.parametrize("page_size", [500, 3])
-async def test_only_what_the_watch_has_not_brought_is_fetched(
-    cache, kube_client, proxy, timings, page_size
-):
-    timings(page_size=page_size)
+async def test_what_the_watch_has_not_brought_is_listed(cache, kube_client, proxy):
     heard = []
     cache.subscribe(lambda old, new: heard.append(((new or old).key.name, bool(old), bool(new))))
     with proxy.delay_events(math.inf, where=lambda r: "sendInitialEvents" not in r.query):
@@ -52,42 +41,12 @@ async def test_only_what_the_watch_has_not_brought_is_fetched(
         await kube_client.delete(MAPS, "brief")
         await cache.catch_up()
         assert held(cache) == versions(await kube_client.list(MAPS, ours(kube_client)))
-    assert fetched(proxy) == [f"metadata.name={name}" for name in ("new", "o1", "o4")]
     assert b'"n":"2"' in cache.get(ck.Key(kube_client.namespace, "o1")).data
 
     # The events that were held back are older than the cache now, and must never arrive.
     await kube_client.create(config_map("marker"))
     await eventually(lambda: "marker" in held(cache))
     assert sorted(name for name, *_ in heard) == ["marker", "new", "o1", "o2", "o3", "o4", "o4"]
-
-
-async def test_an_object_that_changes_after_the_list_is_fetched_as_it_was_then(
-    cache, kube_client, proxy
-):
-    seen = []
-    cache.subscribe(lambda old, new: seen.append(new and new.version))
-    with proxy.delay_events(math.inf):
-        second = await set_data(kube_client, "o1", n="2")
-        with proxy.delay_requests(math.inf, where=lambda r: "fieldSelector" in r.query) as fetch:
-            catching_up = asyncio.create_task(cache.catch_up())
-            await eventually(lambda: fetch.hits)
-            later = [await set_data(kube_client, "o1", n=n) for n in "34"]
-        await catching_up
-    await eventually(lambda: len(seen) >= 3)
-    assert seen == [obj["metadata"]["resourceVersion"] for obj in (second, *later)]
-
-
-@pytest.mark.parametrize("why", ["much has changed", "the version has expired"])
-async def test_a_full_list_follows_where_single_objects_do_not_serve(
-    cache, kube_client, proxy, why
-):
-    with proxy.delay_events(math.inf):
-        for n in range(20 if why == "much has changed" else 1):
-            await set_data(kube_client, f"o{n}", n="2")
-        expired = proxy.answer(410, where=lambda r: "fieldSelector" in r.query)
-        await cache.catch_up()
-        assert held(cache) == versions(await kube_client.list(MAPS, ours(kube_client)))
-    assert (fetched(proxy).count("all"), expired.hits) == (1, why != "much has changed")
 
 
 async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(cache, kube_client, proxy, timings):
@@ -103,11 +62,10 @@ async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(cache, kube_clien
     assert [(r.verb, r.query["limit"]) for r in proxy.requests] == [("list", "1")]
 
 
-async def test_a_busy_kind_whose_watch_lags_is_compared(cache, kube_client, proxy, timings):
+async def test_a_busy_kind_whose_watch_lags_is_listed(cache, kube_client, proxy, timings):
     seem_busy(cache, timings, 0.1)
     with proxy.delay_events(math.inf):
         await kube_client.delete(MAPS, "o1")
         await cache.catch_up()
         assert "o1" not in held(cache)
-    assert fetched(proxy) == []
     assert [request.query["limit"] for request in proxy.sent(verb="list")] == ["1", "500"]
