@@ -40,6 +40,7 @@ from controllerkit.watch import (
     Pool,
     Query,
     State,
+    catch_up,
     check_field_selector,
 )
 
@@ -261,7 +262,7 @@ class Cluster:
 
         After `patience` seconds, a kind that is failing holds back only its own controllers.
         """
-        await together(cache.catch_up(patience) for cache in self.caches)
+        await together(catch_up(cache, patience) for cache in self.caches)
 
     async def close(self) -> None:
         """Stop every cache. A fleet's member also sends its last Events and closes its client."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from controllerkit.cluster._cluster import Cluster
 from controllerkit.errors import Unreachable
+from controllerkit.watch import distrust
 
 
 class Clusters:
@@ -45,5 +46,5 @@ class Clusters:
         """
         for member in self.members.values():
             for cache in member.caches:
-                cache.distrust()
+                distrust(cache)
         await self.hub.catch_up()

@@ -23,7 +23,7 @@ from controllerkit.controller.context._run_view import RunView
 from controllerkit.controller.context._view import ClusterView
 from controllerkit.errors import Forbidden, KindNotServed
 from controllerkit.objects import Key, Kind
-from controllerkit.watch import Cache, Entry
+from controllerkit.watch import Cache, Entry, relist
 
 
 class Finalizing:
@@ -130,7 +130,7 @@ async def release_finalizers(controller: Controller, cluster: Cluster, home: str
         cache = await pool.acquire_outside(resource.gvk, namespace)
         try:
             await cluster.guard(cluster.caches.wait_synced(cache, cluster.sync_timeout))
-            await cluster.guard(cache.relist())  # A cache that others hold already may be behind.
+            await cluster.guard(relist(cache))  # A cache that others hold already may be behind.
             await for_each([e for e in cache.entries() if holds(finalizer, e, False)], release)
         finally:
             await pool.release(cache)

@@ -111,16 +111,16 @@ class DynamicKinds:
             ours, wanted = set(self._built), set(built)
             synced_before = {cache for cache in self._hub.caches if cache.settled}
 
-            async def relist() -> None:
+            async def relist_held() -> None:
                 runners = (each for each in group.runners() if each.reconciler in wanted)
                 caches = {cache for runner in runners for cache in runner.view.held}
-                await together(cache.relist(RELIST_PATIENCE) for cache in caches & synced_before)
+                await together(relist(cache, RELIST_PATIENCE) for cache in caches & synced_before)
 
             await group.start(
                 [each for each in built if not (each in ours and each in group)],
                 replacing=[each for each in self._built if each not in wanted],
                 tolerant=True,
-                when_synced=relist if force else None,
+                when_synced=relist_held if force else None,
             )
             self.current, self._built, self._per_kind = gvks, built, build.made
             return True

@@ -12,7 +12,7 @@ from controllerkit.cluster import Cluster
 from controllerkit.controller import Phase, Runner
 from controllerkit.errors import KindNotServed, Unreachable, WaitTimeout
 from controllerkit.manager import Manager, ManagerPhase, snapshot_of
-from controllerkit.watch import UNREADABLE, State
+from controllerkit.watch import UNREADABLE, State, relist
 
 _POLL_SECONDS = 0.002
 # A failure may be transient, so `settle` waits through short backoffs, this many times for a key.
@@ -104,7 +104,7 @@ class _Watcher:
                 await self._in_each(lambda cluster: cluster.events.flush())
                 self._doing = "the caches are being listed again"
                 await self._in_each(_await_new_kinds)
-                await self._in_each(lambda each: together(cache.relist() for cache in each.caches))
+                await self._in_each(lambda each: together(relist(cache) for cache in each.caches))
                 self._doing = "objects keep changing"
                 await self.until_idle()
             if not changes or runs == self._count_runs():

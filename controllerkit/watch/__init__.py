@@ -11,6 +11,7 @@ from controllerkit.watch._namespace import UNREADABLE, Departure
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._pool import Pool
 from controllerkit.watch._reflector import Reflector, Sink, State
+from controllerkit.watch._relisting import catch_up, distrust, relist
 from controllerkit.watch._source import ListWatch, ServerSource
 from controllerkit.watch._store import Facet, IndexValue, Query
 from controllerkit.watch._stream import ChangeStream, running, streaming
@@ -40,11 +41,14 @@ __all__ = [
     "Sink",
     "State",
     "answerable",
+    "catch_up",
     "check_field_selector",
     "cut_managed_fields",
     "delete_and_wait",
+    "distrust",
     "header_of",
     "kind_name",
+    "relist",
     "running",
     "shapes_at",
     "streaming",

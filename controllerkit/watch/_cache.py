@@ -9,7 +9,7 @@ Each namespace has its own state. A read waits for, or fails with, only the info
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -23,7 +23,7 @@ from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
 from controllerkit.watch._coverage import answerable
 from controllerkit.watch._entry import Entry, EntryMaker
 from controllerkit.watch._handlers import Handlers
-from controllerkit.watch._namespace import UNREADABLE, Contents, Departure, NamespaceInformer
+from controllerkit.watch._namespace import Departure, NamespaceInformer
 from controllerkit.watch._options import CacheOptions
 from controllerkit.watch._reflector import State, state_after
 from controllerkit.watch._source import CustomSource, ListsAndWatches, ServerSource, Source
@@ -34,8 +34,6 @@ T = TypeVar("T")
 LeaveHandler = Callable[[Departure], None]
 
 _SECONDS_BETWEEN_RESOLVES = 1
-# With fewer objects, listing their metadata is as quick as proving that the watch is current.
-_WORTH_A_PROBE = 500
 _OF_THE_KIND = (State.WAITING_FOR_KIND, State.UNWATCHABLE)  # These are no one namespace's trouble.
 
 
@@ -302,63 +300,6 @@ class Cache:
 
         if not is_readable():
             await self._wait_at_most(timeout, is_readable)
-
-    def distrust(self) -> None:
-        """List again, and serve no read until that is done. It does not wait."""
-        for informer in self.informers.values():
-            informer.relist()
-        self._mark_stale(list(self.informers.values()))
-
-    async def catch_up(self, patience: float | None = None) -> None:
-        """As `relist`, but skip the parts whose watch proves them current."""
-        informers = list(self.informers.values())
-        if len(self.store.entries) >= _WORTH_A_PROBE * len(informers):
-            proofs = await asyncio.gather(*(each.proves_current() for each in informers))
-            informers = [each for each, proof in zip(informers, proofs, strict=True) if not proof]
-        await self._await_lists({each: each.relist() for each in informers}, patience)
-
-    async def relist(self, patience: float | None = None) -> None:
-        """Return once the cache holds everything that the server did at the time of the call.
-
-        It does not wait for a part that is forbidden, not served or stopped, which serves no reads
-        anyway. A part that is still failing after `patience` seconds is marked `stale` instead,
-        and serves no reads until its list arrives.
-        """
-        await self._await_lists({each: each.relist() for each in self.informers.values()}, patience)
-
-    async def _await_lists(
-        self, wanted: dict[NamespaceInformer, int], patience: float | None
-    ) -> None:
-        waiting = deque(wanted)
-
-        def is_behind(each: NamespaceInformer) -> bool:
-            is_ours = not self.closed and self.informers.get(each.namespace) is each
-            readable = each.reflector.state not in UNREADABLE
-            return is_ours and readable and each.last_list < wanted[each]
-
-        def all_listed() -> bool:
-            """This is asked at each change of any namespace, so it must not go over all."""
-            while waiting and not is_behind(waiting[0]):
-                waiting.popleft()
-            return not waiting and not any(map(is_behind, wanted))
-
-        def is_over() -> bool:
-            if all_listed():
-                return True
-            behind = filter(is_behind, waiting or wanted)
-            return patience is not None and all(each.reflector.error for each in behind)
-
-        if patience is not None and all(each.contents is Contents.INCOMPLETE for each in wanted):
-            return  # Reads wait for the first sync anyway, and `relist` has restarted its list.
-        await self.changed.until(all_listed, 0 if self.stale else patience)
-        await self.changed.until(is_over)
-        self._mark_stale(list(filter(is_behind, wanted)))
-
-    def _mark_stale(self, informers: list[NamespaceInformer]) -> None:
-        for informer in informers:
-            if informer.contents is Contents.SYNCED:
-                informer.contents = Contents.STALE
-                self.state_changed(informer)
 
     def informer_for(self, key: Key) -> NamespaceInformer | None:
         """The informer that covers the namespace of `key`."""

@@ -112,6 +112,12 @@ class NamespaceInformer:
         self.reflector.relist()
         return self._wanted_list
 
+    def mark_stale(self) -> None:
+        """Serve no read until the list that was last asked for has arrived."""
+        if self.contents is Contents.SYNCED:
+            self.contents = Contents.STALE
+            self._cache.state_changed(self)
+
     async def proves_current(self) -> bool:
         """Whether the watch passes the server's present version soon, as a busy kind's does."""
         # Wait for the next change only as long as the last few changes took together.

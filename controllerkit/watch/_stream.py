@@ -90,7 +90,7 @@ class ChangeStream(Generic[T]):
             raise RuntimeError("this stream is already being run; give that call more workers")
         if self._closed:
             return
-        self._queue = queue = WorkQueue(ExponentialBackoff(0.05))
+        self._queue = queue = WorkQueue[Key](ExponentialBackoff(0.05))
         for key in self._backlog:
             queue.add(key)
         try:
@@ -128,7 +128,7 @@ class ChangeStream(Generic[T]):
         """Return whether the change is dealt with. Otherwise it waits again."""
         task, is_done = asyncio.current_task(), False
         assert task is not None
-        with masking_objects(waiting.known and waiting.known.data, waiting.last.data):
+        with masking_objects(waiting.known.data if waiting.known else None, waiting.last.data):
             try:
                 await call(handler, self._as_change(waiting))
                 is_done = True

@@ -26,7 +26,7 @@ _CONSTANTS = {
     "recheck_spread": "watch._reflector._SPREAD",
     "soonest_recheck": "watch._reflector._SOONEST_RECHECK",
     "stream_silence": "watch._listing._STREAM_SILENCE",
-    "worth_a_probe": "watch._cache._WORTH_A_PROBE",
+    "worth_a_probe": "watch._relisting._WORTH_A_PROBE",
     "page_size": "watch._listing.PAGE_SIZE",
     # client
     "connect": "client.transport._sockets.CONNECT_SECONDS",

@@ -6,6 +6,7 @@ import math
 import pytest
 
 import controllerkit as ck
+from controllerkit.watch import catch_up
 from tests.support import eventually
 from tests.watch.support import MAPS, cache_of, config_map, create_all, ours, set_data, versions
 
@@ -39,7 +40,7 @@ async def test_what_the_watch_has_not_brought_is_listed(cache, kube_client, prox
             await kube_client.delete(MAPS, name)
         await create_all(kube_client, [config_map(name, n="2") for name in ("o4", "new", "brief")])
         await kube_client.delete(MAPS, "brief")
-        await cache.catch_up()
+        await catch_up(cache)
         assert held(cache) == versions(await kube_client.list(MAPS, ours(kube_client)))
     assert b'"n":"2"' in cache.get(ck.Key(kube_client.namespace, "o1")).data
 
@@ -53,7 +54,7 @@ async def test_a_busy_kind_is_proved_by_its_watch_with_no_list(cache, kube_clien
     seem_busy(cache, timings, 30)
     with proxy.delay_events(math.inf):
         await kube_client.delete(MAPS, "o1")
-        catching_up = asyncio.create_task(cache.catch_up())
+        catching_up = asyncio.create_task(catch_up(cache))
         await eventually(lambda: [probe for probe in proxy.sent(verb="list") if probe.status])
         await kube_client.delete(MAPS, "o2")
         assert not catching_up.done()
@@ -66,6 +67,6 @@ async def test_a_busy_kind_whose_watch_lags_is_listed(cache, kube_client, proxy,
     seem_busy(cache, timings, 0.1)
     with proxy.delay_events(math.inf):
         await kube_client.delete(MAPS, "o1")
-        await cache.catch_up()
+        await catch_up(cache)
         assert "o1" not in held(cache)
     assert [request.query["limit"] for request in proxy.sent(verb="list")] == ["1", "500"]

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import State, _reflector
+from controllerkit.watch import State, _reflector, relist
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -297,7 +297,7 @@ async def test_a_relist_peaks_below_one_and_a_half_times_the_steady_memory(kube_
         async with cache_of(kube_client, options=ours(kube_client)) as cache:
             steady = tracemalloc.get_traced_memory()[0]
             tracemalloc.reset_peak()
-            await cache.relist()
+            await relist(cache)
             peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -310,7 +310,7 @@ async def test_a_relist_does_not_wait_for_a_silent_list(client, kube_client, pro
         proxy.fail_watches(410, times=1)
         await eventually(lambda: silence.hits)
         await kube_client.create(config_map("a"))
-        await asyncio.wait_for(cache.relist(), 15)
+        await asyncio.wait_for(relist(cache), 15)
         assert list(cache.store.entries) == [(client.namespace, "a")]
 
 

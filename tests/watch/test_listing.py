@@ -11,7 +11,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.testing import ControlPlane, FaultProxy
-from controllerkit.watch import _listing
+from controllerkit.watch import _listing, relist
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -212,7 +212,7 @@ async def test_a_list_of_large_objects_is_never_held_whole(kube_client, tmp_path
         for transform in (None, without_data):
             async with cache_of(kube_client, options=options, transform=transform) as cache:
                 peaks.append(above_steady())
-                await cache.relist()
+                await relist(cache)
                 peaks.append(above_steady())
                 assert len(cache.entries()) == 80
         above_steady()

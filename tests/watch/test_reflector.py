@@ -10,7 +10,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.client import ApiResource, History, split_members
 from controllerkit.objects import encode
-from controllerkit.watch import Cache, State
+from controllerkit.watch import Cache, State, relist
 from tests.support import eventually, virtual_time
 from tests.watch.support import MAPS, Script, cache_of, listen, names
 
@@ -59,7 +59,7 @@ async def test_relist_cuts_a_backoff_pause_short():
         await eventually(lambda: len(script.times_of("probe")) == 10, timeout=100)
         script.error, started = None, now()
         script.put("a")
-        await cache.relist()
+        await relist(cache)
         assert now() - started < 0.01
         assert held(cache) == truth(script)
 
@@ -72,7 +72,7 @@ async def test_relist_does_not_cut_retry_after_short():
         script.cut()
         (refused,) = await eventually(lambda: script.times_of("probe"))
         script.error = None
-        await cache.relist()
+        await relist(cache)
         assert 20 <= script.times_of("list")[-1] - refused < 21
 
 
@@ -87,7 +87,7 @@ async def test_relist_cuts_a_silent_request_short(silent):
         await eventually(lambda: script.times_of(silent))
         script.list_seconds, started = 0, now()
         script.put("a")
-        await cache.relist()
+        await relist(cache)
         assert now() - started < 0.01
         assert held(cache) == truth(script)
 
@@ -97,10 +97,10 @@ async def test_relists_that_come_faster_than_a_list_takes_still_return():
     script = Script()
     async with cache_of(script) as cache, asyncio.TaskGroup() as tasks:
         script.list_seconds = 5
-        first = tasks.create_task(cache.relist())
+        first = tasks.create_task(relist(cache))
         while not first.done():
             assert now() < 30
-            tasks.create_task(cache.relist())
+            tasks.create_task(relist(cache))
             await asyncio.sleep(0.5)
 
 
@@ -110,10 +110,10 @@ async def test_relist_is_not_answered_by_a_list_that_began_before_it():
     async with cache_of(script) as cache, asyncio.TaskGroup() as tasks:
         script.list_seconds, script.lagging = 0.5, True
         for n in range(4):
-            tasks.create_task(cache.relist())
+            tasks.create_task(relist(cache))
             await asyncio.sleep(0.1)
             script.put("a", n=str(n))
-        await cache.relist()
+        await relist(cache)
         assert held(cache) == truth(script)
 
 
@@ -139,7 +139,7 @@ async def test_closing_a_cache_releases_those_who_wait_for_a_relist():
     script = Script()
     async with cache_of(script) as cache:
         script.list_seconds = 3600
-        waiting = asyncio.create_task(cache.relist())
+        waiting = asyncio.create_task(relist(cache))
         await eventually(lambda: len(script.times_of("list")) == 2)
     await asyncio.wait_for(waiting, 1)
 
@@ -166,7 +166,7 @@ async def test_a_write_that_a_restore_undid_does_not_stay_in_the_cache(then):
         acknowledge(cache, "undone", script.version, undone)
         del script.objects["undone"], script.log[-1]
         script.version -= 1
-        await cache.relist() if then == "relist" else script.cut()
+        await relist(cache) if then == "relist" else script.cut()
         await eventually(lambda: held(cache) == truth(script))
 
 
@@ -207,7 +207,7 @@ async def test_relists_between_writes_and_late_events_never_take_a_key_back_in_t
                     tasks.create_task(reply(name, script.version, obj))
             elif roll < 0.75:
                 script.list_seconds = rng.choice([0, 0.2, 2])
-                tasks.create_task(cache.relist())
+                tasks.create_task(relist(cache))
             elif roll < 0.8:
                 script.cut()
             elif roll < 0.93:

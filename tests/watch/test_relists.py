@@ -10,7 +10,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.client import History
 from controllerkit.testing import FaultProxy, install
-from controllerkit.watch import Cache, _reflector, running
+from controllerkit.watch import Cache, _reflector, relist, running
 from controllerkit.watch._source import CustomSource
 from controllerkit.watch._store import Store
 from tests.support import eventually, virtual_time
@@ -64,7 +64,7 @@ async def test_a_relist_tells_nothing_of_what_has_not_changed(kube_client, widge
         (cache,) = caches_of(manager)
         heard = []
         cache.subscribe(lambda old, new: heard.append(new))
-        await cache.relist()
+        await relist(cache)
         assert (len(cache.entries()), heard) == (1, [])
 
 
@@ -146,5 +146,5 @@ async def test_catching_up_costs_no_more_for_each_of_many_namespaces(monkeypatch
     async with running(cache):
         scripts["n7"].objects.clear()
         looks.clear()
-        await cache.relist()
+        await relist(cache)
         assert (len(cache.entries()), looks["keys"]) == (49, 50)

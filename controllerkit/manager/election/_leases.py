@@ -23,7 +23,7 @@ from controllerkit.client import ApiResource, Client, Write, for_another_loop
 from controllerkit.errors import AlreadyExists, ApiError, Conflict, NotFound, Unreachable
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.objects import GVK, Key, ListOptions
-from controllerkit.watch import Cache, CacheOptions, Entry
+from controllerkit.watch import Cache, CacheOptions, Entry, relist
 
 T = TypeVar("T")
 
@@ -131,7 +131,7 @@ class Leases:
     async def relist(self) -> None:
         """List again. Afterwards the records are at least as new as the time of the call."""
         assert self._cache is not None
-        await self._cache.relist()
+        await relist(self._cache)
 
     async def wait_past(self, name: str, seen: Record | None, extra: float = 0) -> None:
         """Wait until the watch shows a newer version than `seen`. If it is late, list again."""
