@@ -1,6 +1,5 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
-import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -190,7 +189,6 @@ class RawClient:
         metadata_only: bool = False,
         timeout_seconds: int,
         may_be_quiet: bool = False,
-        silence: float = math.inf,
         retry: bool = False,
     ) -> AsyncIterator[Batches]:
         """Open one watch, and give its events as they are read. `retry` is for the opening only.
@@ -216,8 +214,7 @@ class RawClient:
                 repeatable=True,
                 stream=True,
                 long_running=True,
-                silence=min(silence, self.link.watch_silence)
-                + (timeout_seconds if may_be_quiet else 0),
+                silence=self.link.watch_silence + (timeout_seconds if may_be_quiet else 0),
             )
         )
         if reply.status >= 300:

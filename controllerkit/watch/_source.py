@@ -95,7 +95,6 @@ class ServerSource:
         self._options = _scope_of(options or ListOptions())
         self._namespace = self._options.namespace
         self._metadata_only = metadata_only
-        self._failed_shortcuts: set[str] = set()
 
     @property
     def history(self) -> History:
@@ -119,7 +118,6 @@ class ServerSource:
             self._options,
             receiver,
             metadata_only=self._metadata_only,
-            failed=self._failed_shortcuts,
         ).run()
 
     async def probe(self) -> str:

@@ -97,7 +97,6 @@ async def test_an_open_watch_is_not_parity_until_it_has_caught_up(kube_client, p
 @pytest.mark.usefixtures("each_protocol")
 async def test_a_listing_that_breaks_off_changes_nothing(kube_client, proxy, path, monkeypatch):
     monkeypatch.setattr(_listing, "PAGE_SIZE", 2)
-    monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
     for name in "bcd":
         await kube_client.create(config_map(name))
     collector = KubernetesCollector("test", proxy.client(), ["cm"], path, ours(kube_client))

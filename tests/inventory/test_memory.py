@@ -15,7 +15,6 @@ async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_pat
     monkeypatch.setattr(_listing, "PAGE_SIZE", 10)
     monkeypatch.setattr(_listing, "_LARGEST_PAGE", 10)
     # What is in flight is scaled down with the pages, or it would hide the rows.
-    monkeypatch.setattr(_listing, "_PAGES_TO_WAIT", 0)
     monkeypatch.setattr(_kubernetes, "_BYTES_TO_A_STATEMENT", 10 * SIZE)
 
     async def create(numbers, label):

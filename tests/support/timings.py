@@ -22,7 +22,6 @@ _CONSTANTS = {
     "busy_kind": "watch._namespace._BUSY_SECONDS",
     "largest_page": "watch._listing._LARGEST_PAGE",
     "most_states": "watch._waits._MOST_STATES",
-    "pages_to_wait": "watch._listing._PAGES_TO_WAIT",
     "recheck_spread": "watch._reflector._SPREAD",
     "soonest_recheck": "watch._reflector._SOONEST_RECHECK",
     "stream_silence": "watch._listing._STREAM_SILENCE",

@@ -21,8 +21,8 @@ async def widgets(kube_client):
 
 @pytest.fixture
 def small_pages(timings):
-    """Lists come in pages of three, and in no other way."""
-    timings(pages_to_wait=0, page_size=3, largest_page=3)
+    """Lists come in pages of three."""
+    timings(page_size=3, largest_page=3)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ async def cache(client, kube_client, proxy):
 async def test_what_the_watch_has_not_brought_is_listed(cache, kube_client, proxy):
     heard = []
     cache.subscribe(lambda old, new: heard.append(((new or old).key.name, bool(old), bool(new))))
-    with proxy.delay_events(math.inf, where=lambda r: "sendInitialEvents" not in r.query):
+    with proxy.delay_events(math.inf):
         await set_data(kube_client, "o1", n="2")
         await kube_client.patch(MAPS, "o2", {"metadata": {"labels": None}})
         for name in ("o3", "o4"):

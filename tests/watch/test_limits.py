@@ -61,21 +61,13 @@ def endless_object(query):
     return endless(HEAD % b"" + ITEM)
 
 
-def endless_streamed_event(query):
-    if "watch" in query:
-        return endless(b'{"type":"ADDED","object":' + ITEM)
-    more = b"" if "continue" in query or "resourceVersion" in query else b',"continue":"on"'
-    return [HEAD % more + ITEM + b'"}}]}']
-
-
 @pytest.mark.parametrize(
     ("reply", "megabytes", "result"),
     [
         (lambda query: long_list(), 48, "150 items"),
         (endless_object, 400, "an object is larger than the limit of 268,435,456 bytes"),
-        (endless_streamed_event, 100, "1 items"),
     ],
-    ids=["a list of 150 MB", "an endless object", "an endless event in a streaming list"],
+    ids=["a list of 150 MB", "an endless object"],
 )
 async def test_memory_stays_under_a_cap(tmp_path, reply, megabytes, result):
     async def answer(request):
