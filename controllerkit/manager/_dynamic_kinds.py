@@ -19,6 +19,7 @@ from controllerkit.controller import (
 )
 from controllerkit.manager._group import RunnableGroup, Stage
 from controllerkit.objects import GVK, Kind, gvk_of
+from controllerkit.watch import relist
 
 Built = Iterable[Reconciler[Any]]
 Builder = Callable[[Any, frozenset[GVK]], Built | Awaitable[Built]]

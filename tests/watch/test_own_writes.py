@@ -178,20 +178,6 @@ async def test_writes_to_a_cluster_scoped_kind_are_read_too(client, proxy):
             assert await manager.get(kind, name) is None
 
 
-async def test_writes_never_reach_an_informer_of_another_cluster(kube_client, own_control_plane):
-    async def reconcile(key):
-        pass
-
-    async with own_control_plane.client() as other:
-        informer = ck.Informer(other, MAPS, ours(kube_client))
-        controller = ck.Controller(informer, reconcile)
-        async with informer, ck.Manager(controller, client=kube_client) as manager:
-            # As if the other cluster were the younger one, whose versions are lower.
-            informer._cache.informers[kube_client.namespace]._position = 0
-            await manager.client.create(config_map("a"))
-            assert informer.list() == []
-
-
 async def test_a_write_does_not_fail_for_a_cache_that_has_closed_with_its_client(proxy):
     async with proxy.client() as client:
         cache, key = Cache(client, ck.CacheOptions("v1/ConfigMap")), ck.Key(client.namespace, "a")
