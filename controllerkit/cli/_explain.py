@@ -62,7 +62,7 @@ def command(
     # Only the manager can judge a key: a plain reconciler's may be any text.
     if reply.status == 422:
         raise click.BadParameter(printable(text[:1000]), param_hint="KEY")
-    if reply.status in (400, 403):
+    if reply.status in (400, 403) or text.startswith("the event loop has been blocked"):
         raise Error(text[:1000])
     if reply.status != 200 or reply.headers.get_content_type() != accept:
         raise Error(f"{address} is not a controllerkit manager: it answered {reply.status}")

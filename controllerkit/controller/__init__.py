@@ -21,6 +21,7 @@ from controllerkit.controller._predicates import (
 from controllerkit.controller._reconciler import Reconciler, idle_copy
 from controllerkit.controller._reports import RunReport, current_wrapper, reporting, wrapping_runs
 from controllerkit.controller._run import (
+    Interrupted,
     KeyFilter,
     ObjectChange,
     Requeue,
@@ -45,6 +46,7 @@ __all__ = [
     "Health",
     "HeldObjects",
     "Inbox",
+    "Interrupted",
     "KeyFilter",
     "ManagerView",
     "ObjectChange",

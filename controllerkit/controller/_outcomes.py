@@ -22,6 +22,7 @@ from controllerkit.controller._run import (
     Trigger,
     log_failed_attempt,
     not_ready,
+    retry_after,
 )
 from controllerkit.controller._showing import Showing
 from controllerkit.controller.dependencies._activity import Activity
@@ -73,7 +74,9 @@ class Outcomes:
 
         # Of all the reasons to run the key again, the earliest wins.
         self._follow_changes(run, failed=error is not None, requeued=after == 0)
-        if retry:
+        if retry and (rest := retry_after(error)):
+            keys.add_after(key, rest, Trigger.RETRY)
+        elif retry:
             self._retry(key)
         if after is not None:
             keys.add_after(key, after, Trigger.REQUEUE)

@@ -70,6 +70,20 @@ class ExitCalled(RuntimeError):
     """Takes the place of a `SystemExit` from the user's code."""
 
 
+class Interrupted(SystemExit):
+    """Raised in code that holds the event loop. As a `SystemExit`, it passes `except Exception`."""
+
+    def __init__(self, problem: str, retry_after: float) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after
+
+
+class BlockedLoop(RuntimeError):
+    """Takes the place of an `Interrupted`, which is its cause and shows the line."""
+
+    retry_after = 0.0
+
+
 class RunScoped:
     """Marks a context, or a part of one, that is valid only during the run that was given it."""
 
@@ -93,7 +107,11 @@ def not_ready(error: BaseException, *, cleaning: bool = False) -> NotReady | Non
 
 def as_failure(error: BaseException) -> BaseException:
     """The error itself, unless it is a `SystemExit`, which must not end the process."""
-    if isinstance(error, SystemExit):
+    failure: BaseException
+    if isinstance(error, Interrupted):
+        failure = BlockedLoop(str(error))
+        failure.retry_after = error.retry_after
+    elif isinstance(error, SystemExit):
         failure = ExitCalled(f"the code called sys.exit({error.code!r})")
     elif isinstance(error, BaseExceptionGroup) and error.subgroup(SystemExit):
         failure = ExitCalled("the code called sys.exit")
@@ -101,6 +119,13 @@ def as_failure(error: BaseException) -> BaseException:
         return error
     failure.__cause__ = error
     return failure
+
+
+def retry_after(error: BaseException | None) -> float:
+    """How long the other keys get before a run that blocked them is retried. Otherwise 0."""
+    if isinstance(error, BaseExceptionGroup):
+        return max(map(retry_after, error.exceptions))
+    return error.retry_after if isinstance(error, BlockedLoop) else 0
 
 
 def _is_about_deletion(error: ApiError) -> bool:

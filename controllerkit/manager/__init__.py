@@ -9,6 +9,7 @@ from controllerkit.manager._changes import changes
 from controllerkit.manager._dynamic_kinds import per_kind
 from controllerkit.manager._installed_names import (
     NAME_VARIABLE,
+    NAMESPACES_VARIABLE,
     InstalledNames,
     installation_name,
     webhook_servers,
@@ -55,6 +56,7 @@ else:
 
 __all__ = [
     "GROUP_LABEL",
+    "NAMESPACES_VARIABLE",
     "NAME_VARIABLE",
     "Catalogue",
     "CustomKinds",

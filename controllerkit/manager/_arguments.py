@@ -1,8 +1,11 @@
 """Checks of a manager's settings, so that a mistake shows where it is made."""
 
+import os
 import re
 from collections.abc import Iterable
 
+from controllerkit.errors import ConfigError
+from controllerkit.manager._installed_names import NAMESPACES_VARIABLE
 from controllerkit.objects import ALL_NAMESPACES, ListOptions, Resource, as_key, kind_info
 from controllerkit.watch import CacheOptions
 
@@ -13,6 +16,14 @@ _NO_NAMESPACE = "namespaces must name at least one; for all of them, leave it ou
 def check_name(name: str) -> None:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
+
+
+def check_addresses(*addresses: str | None) -> None:
+    for address in addresses:
+        if address is not None:
+            from controllerkit.manager.observability._address import parse_address
+
+            parse_address(address)
 
 
 def check_type(what: str, given: object, wanted: type, example: str = "") -> None:
@@ -71,3 +82,18 @@ def checked_scope(
     ):
         raise ValueError("a selector of namespaces takes only labels and fields")
     return namespaces
+
+
+def installed_scope(
+    scope: tuple[str, ...] | ListOptions | None,
+) -> tuple[str, ...] | ListOptions | None:
+    """The namespaces that the installer chose, or else those of the code."""
+    if (text := os.environ.get(NAMESPACES_VARIABLE)) is None:
+        return scope
+    try:
+        return None if text == "*" else checked_namespaces(map(str.strip, text.split(",")))
+    except ValueError:
+        raise ConfigError(
+            f'{NAMESPACES_VARIABLE} is {text!r}; give names of namespaces, as in "shop,blog", '
+            'or "*" for all'
+        ) from None

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 # Set in the generated Pod if the manager must find these objects, since `--name` may rename them.
 NAME_VARIABLE = "CONTROLLERKIT_INSTALLATION"
+# Set there if the installer chose the namespaces to watch.
+NAMESPACES_VARIABLE = "CONTROLLERKIT_NAMESPACES"
 
 
 def installation_name(manager: str) -> str:
@@ -46,6 +48,11 @@ class InstalledNames(NamedTuple):
     def authority(self) -> str:
         """The Secret that replicas with `certificates="self"` share."""
         return f"{self.name}-authority"
+
+    @property
+    def metrics(self) -> str:
+        """The Service for metrics, and the account with which Prometheus reads them."""
+        return f"{self.name}-metrics"
 
     def host(self, service: str) -> str:
         return f"{service}.{self.namespace}.svc"

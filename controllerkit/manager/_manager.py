@@ -34,12 +34,14 @@ from controllerkit.controller import (
 )
 from controllerkit.errors import Error
 from controllerkit.manager._arguments import (
+    check_addresses,
     check_name,
     check_type,
     checked_caches,
     checked_crds,
     checked_namespaces,
     checked_scope,
+    installed_scope,
 )
 from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
 from controllerkit.manager._fence import Fence
@@ -74,9 +76,11 @@ class Manager:
     Namespaces that a selector matches, and `caches` sets up some kinds' own. `fleet` holds further
     clusters. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
     once, between the first sync and the first reconcile. `lease` and `shards` coordinate replicas,
-    and `http` is the address of the probes and metrics. Without `client`, the manager finds its
-    cluster when it first needs one. An event loop that is blocked for `block_timeout` seconds
-    gives up its Leases and fails `/healthz`.
+    and `http` is the address of the probes and metrics. `metrics` moves the metrics to an address
+    with TLS, for callers that the cluster authorizes. Without `client`, the manager finds its
+    cluster when it first needs one. Under `ck.run`, a reconcile that holds the event loop for
+    `block_timeout` seconds is interrupted. A loop that stays blocked gives up its Leases and fails
+    `/healthz`. The variable `CONTROLLERKIT_NAMESPACES`, if set, replaces `namespaces`.
 
     `crds` are the classes of the kinds that this operator defines. `controllerkit manifests` prints
     their CRDs, and the manager warns at its start if an installed one would drop their fields.
@@ -103,6 +107,7 @@ class Manager:
         drain_timeout: float = 25,
         block_timeout: float = 70,
         fleet: Fleet | None = None,
+        metrics: str | None = None,
     ) -> None:
         if name is not None:
             check_name(name)
@@ -123,21 +128,19 @@ class Manager:
             check_arguments(builder, "builder", "manager", "gvks")
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
-        if http is not None:
-            from controllerkit.manager.observability._address import parse_address
-
-            parse_address(http)
+        check_addresses(http, metrics)
         self.name = "controllerkit" if name is None else name
         self.has_name = name is not None
         self.crds = checked_crds(crds)
         self.runnables = runnables
-        self._scope = checked_scope(namespaces)
+        self._scope = installed_scope(checked_scope(namespaces))
         self.fleet = fleet
         self.caches = checked_caches(caches)
         self.builder = builder
         self.lease = lease
         self.shards = shards
         self.http = http
+        self.metrics = metrics
         self.started_at: datetime | None = None
         self._initial_sync = initial_sync
         self.sync_timeout = sync_timeout
@@ -370,11 +373,17 @@ class Manager:
             self._resources.push_async_callback(self._base_client.close)
         else:
             await self._resources.enter_async_context(self._base_client)
-        if self.http is not None:
+        if self.http is not None or self.metrics is not None:
             from controllerkit.manager.observability._probes import serving
 
-            server = serving(lambda: snapshot_of(self), self._watchdog, self.http)
-            self.http = await self._resources.enter_async_context(server)
+            server = serving(
+                lambda: snapshot_of(self),
+                self._watchdog,
+                self._base_client,
+                self.http,
+                self.metrics,
+            )
+            self.http, self.metrics = await self._resources.enter_async_context(server)
         if self._has_server:
             await check_permissions(self)
         await self._hub.caches.follow_selector()

@@ -18,6 +18,7 @@ from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor
 from controllerkit.controller import contain_exits
 from controllerkit.errors import Error
+from controllerkit.manager._interrupter import owns_signals
 from controllerkit.manager._manager import Manager, snapshot_of
 
 _YOUNG_OBJECTS = 20_000
@@ -74,6 +75,7 @@ def _check_caller() -> None:
 
 async def _main(target: AbstractAsyncContextManager[Manager]) -> bool:
     contain_exits(asyncio.get_running_loop())
+    owns_signals.set()
     managers: list[Manager] = []
     tasks: Supervisor[str] = Supervisor(lambda name, error: None)
 

@@ -6,13 +6,15 @@ import random
 import sys
 import threading
 import traceback
+from contextlib import ExitStack
 from time import monotonic
 from types import FrameType
 from typing import NamedTuple
 
 from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
-from controllerkit.controller import is_paced
+from controllerkit.controller import Run, is_paced
+from controllerkit.manager._interrupter import Interrupter
 
 _PING_SECONDS = 0.5
 _ANSWER_SECONDS = 0.02
@@ -22,6 +24,8 @@ _SAMPLE_SECONDS = 0.1
 _IN_A_RUN, _IN_ASYNC_CODE, _ELSEWHERE = 0.1, 1.0, 5.0
 _OURS = ("controllerkit", "asyncio")
 _REMEMBERED_PLACES = 256
+# How long an interruption has to take effect, before the loop counts as stuck.
+_GRACE_SECONDS = 1.5
 
 
 class _Suspect(NamedTuple):
@@ -36,13 +40,19 @@ class _Ping(NamedTuple):
 
 
 class Watchdog:
-    """Safe from any thread. A loop that is blocked for more than `limit` seconds is `stuck`."""
+    """Safe from any thread. A loop that is blocked for more than `limit` seconds is `stuck`.
+
+    Under `ck.run`, the run that blocks it is first interrupted, if that is safe.
+    """
 
     _loop: asyncio.AbstractEventLoop
     _loop_thread: int
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
+        self._grace = 0.0
+        self._interrupted_at = float("-inf")
+        self._entered = ExitStack()
         self._ping: _Ping | None = None
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -54,8 +64,15 @@ class Watchdog:
             target=self._watch, name="controllerkit watchdog", daemon=True
         )
         self._thread.start()
+        if Interrupter.is_possible():
+            self._grace = _GRACE_SECONDS
+            self._entered.enter_context(Interrupter(self.limit, self._note_interruption).armed())
+
+    def _note_interruption(self) -> None:
+        self._interrupted_at = monotonic()
 
     def __exit__(self, *_: object) -> None:
+        self._entered.close()
         with self._lock:
             self._closed.set()
             if self._ping is not None:
@@ -80,12 +97,23 @@ class Watchdog:
 
     @property
     def stuck(self) -> bool:
-        return self.blocked_for > self.limit
+        # Another run may block before the loop turns, and gets its own time to be interrupted.
+        seconds = min(self.blocked_for, monotonic() - self._interrupted_at)
+        return seconds > self.limit + self._grace
 
     def describe(self) -> str:
         suspect = self._suspect()
         where = f", at {suspect.place}" if suspect else ""
-        return f"the event loop has been blocked for {self.blocked_for:.0f} s{where}"
+        who = f" by {run.keys.name} {run.key}" if (run := self._blocking_run()) else ""
+        return f"the event loop has been blocked for {self.blocked_for:.0f} s{who}{where}"
+
+    def _blocking_run(self) -> Run | None:
+        """One thread cannot read another's context variables, so this looks in our frames."""
+        innermost = sys._current_frames().get(self._loop_thread)
+        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+            if _is_ours(frame) and isinstance(run := frame.f_locals.get("run"), Run):
+                return run
+        return None
 
     def _watch(self) -> None:
         # At a fixed interval, each ping could fall on the end of a block that keeps recurring. The
@@ -107,10 +135,15 @@ class Watchdog:
                 log.warning(
                     "this line blocks the event loop; use a plain `def`, which runs in a thread",
                     at=suspect.place,
+                    **self._blame(),
                 )
             if self.stuck and not reported_stuck:
                 reported_stuck = True
                 log.error("blocked for longer than block_timeout", error=self.describe())
+
+    def _blame(self) -> dict[str, str]:
+        run = self._blocking_run()
+        return {"controller": run.keys.name, "key": str(run.key)} if run else {}
 
     def _suspect(self) -> _Suspect | None:
         """The user's line that blocks: the first at or below the innermost coroutine's frame.

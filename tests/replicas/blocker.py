@@ -112,4 +112,7 @@ async def operator():
         yield await stack.enter_async_context(manager)
 
 
+if "block_timeout" in settings:
+    # With the alarm taken, the block cannot be interrupted.
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
 ck.run(operator())

@@ -103,13 +103,16 @@ async def _installed(
     roles = await Roles.of(manager, HOME, kinds)
     async with admin, AsyncExitStack() as claims:
         manager.http = manager.http and _on_loopback(manager.http, claims)
+        manager.metrics = manager.metrics and _on_loopback(manager.metrics, claims)
         await together(
             [_define(admin, manager, roles), _grant(admin, roles), _free_leases(admin, manager)]
         )
         if manager.builder is not None and not kinds:
             say(console(), ("note: give the kinds of the builder's controllers with --kind", "dim"))
         async with register_webhooks(admin, manager), manager:
-            where = f"; probes and metrics at http://{manager.http}" if manager.http else ""
+            served = "probes" if manager.metrics else "probes and metrics"
+            where = f"; {served} at http://{manager.http}" if manager.http else ""
+            where += f"; metrics at https://{manager.metrics}" if manager.metrics else ""
             say_with_time(console(), (f"{manager.name} is running", "green"), (where, "dim"))
             session.report(started=True)
             yield manager

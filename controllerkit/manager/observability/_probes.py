@@ -1,17 +1,19 @@
-"""The manager's HTTP server: probes, metrics, and explanations for callers on the same host.
+"""The manager's HTTP servers: probes, metrics, and explanations for callers on the same host.
 
-It is up before the caches sync and until the drain has ended, so neither fails a liveness probe.
-It has a thread of its own, so a reconcile that blocks does not either.
+They are up before the caches sync and until the drain has ended, so neither fails a liveness probe.
+They have a thread of their own, so a reconcile that blocks does not either.
 """
 
 import asyncio
 import concurrent.futures
 import gzip
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from datetime import datetime
+from http import HTTPStatus
+from ssl import SSLContext
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
@@ -19,13 +21,16 @@ from controllerkit._log import log
 from controllerkit._metrics import Histogram
 from controllerkit._tasks import Supervisor, deadline, finish
 from controllerkit._text import describe, printable
+from controllerkit.client import Client
 from controllerkit.manager._loop_thread import LoopThread
 from controllerkit.manager._watchdog import Watchdog
+from controllerkit.manager.observability._access import Access
 from controllerkit.manager.observability._address import parse_address
 from controllerkit.manager.observability._explain import BadKey, explain, explain_busy
 from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._server import Handler, Request, Response, Server
 from controllerkit.manager.observability._snapshot import Snapshot
+from controllerkit.manager.observability._tls import self_signed_context
 
 if TYPE_CHECKING:
     from controllerkit.manager.observability._metrics import Exposition
@@ -41,28 +46,57 @@ _KEYS_SHOWN = 100
 _LOCAL_PEERS = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-proto")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_REFUSALS = {
+    each.status: each
+    for each in (
+        Response("send a token of this cluster\n", 401, headers=(("WWW-Authenticate", "Bearer"),)),
+        Response("this needs `get` on the nonResourceURL /metrics\n", 403),
+        Response("too many new tokens\n", 429, headers=(("Retry-After", "1"),)),
+        Response("the cluster did not say who may read the metrics\n", 503),
+    )
+}
 
 
 @asynccontextmanager
 async def serving(
-    snapshot: Callable[[], Snapshot], watchdog: Watchdog, address: str
-) -> AsyncIterator[str]:
-    """Serve inside the block, and yield the address with the port that was chosen for port 0."""
-    wanted, handlers = parse_address(address), _Handlers(snapshot, watchdog)
-    served = (handlers.healthz, handlers.readyz, handlers.metrics, handlers.explain)
-    routes = {f"/{handler.__name__}": _unless_blocked(handler) for handler in served}
-    server = Server(routes, "probes and metrics")
+    snapshot: Callable[[], Snapshot],
+    watchdog: Watchdog,
+    client: Client,
+    http: str | None,
+    metrics: str | None,
+) -> AsyncIterator[tuple[str | None, str | None]]:
+    """Serve inside the block, and yield both addresses with the ports chosen for port 0."""
+    handlers = _Handlers(snapshot, watchdog, access := Access(client))
+    routes = {
+        "/healthz": _route(handlers.healthz),
+        "/readyz": _route(handlers.readyz),
+        "/explain": _route(handlers.explain),
+    }
     tasks: Supervisor[str] = Supervisor()
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(access.close)
         thread = await stack.enter_async_context(LoopThread("probes"))
-        stack.push_async_callback(lambda: finish(thread.run(server.close())))
-        port = await thread.run(server.open(*wanted))
+
+        async def serve(
+            address: str, routes: Mapping[str, Handler], what: str, tls: SSLContext | None = None
+        ) -> str:
+            wanted, server = parse_address(address), Server(routes, what, tls)
+            stack.push_async_callback(lambda: finish(thread.run(server.close())))
+            address = str(wanted._replace(port=await thread.run(server.open(*wanted))))
+            if not wanted.port:
+                log.info(f"serving {what}", address=address)
+            return address
+
+        if metrics is None:
+            routes["/metrics"] = _route(handlers.metrics)
+        else:
+            protected = {"/metrics": _route(handlers.protected_metrics)}
+            metrics = await serve(metrics, protected, "metrics", self_signed_context())
+        if http is not None:
+            http = await serve(http, routes, "probes" if metrics else "probes and metrics")
         stack.push_async_callback(tasks.close)
         tasks.spawn("event loop lag", _measure_lag(handlers.lag))
-        address = str(wanted._replace(port=port))
-        if not wanted.port:
-            log.info("serving probes and metrics", address=address)
-        yield address
+        yield http, metrics
 
 
 async def _measure_lag(lag: Histogram) -> None:
@@ -77,12 +111,18 @@ class _Blocked(Exception):
     """The manager's event loop did not answer in time."""
 
 
-def _unless_blocked(handler: Handler) -> Handler:
+def _route(handler: Handler) -> Handler:
+    """Answers 503 if the loop is blocked. The reasons for a 503 may name objects and source files,
+    so only localhost is told them."""
+
     async def answer(request: Request) -> Response:
         try:
-            return await handler(request)
+            response = await handler(request)
         except _Blocked as error:
-            return _verdict([str(error)])
+            response = _verdict([str(error)])
+        if response.status == 503 and not _is_local(request):
+            return _verdict(["failing; only localhost is told why, so use kubectl port-forward"])
+        return response
 
     return answer
 
@@ -90,8 +130,11 @@ def _unless_blocked(handler: Handler) -> Handler:
 class _Handlers:
     """The handlers run in the server's thread, and read the manager only through `_ask`."""
 
-    def __init__(self, snapshot: Callable[[], Snapshot], watchdog: Watchdog) -> None:
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], watchdog: Watchdog, access: Access
+    ) -> None:
         self.lag = Histogram()
+        self._access = access
         self._snapshot = snapshot
         self._watchdog = watchdog
         self._manager_loop = asyncio.get_running_loop()
@@ -134,6 +177,16 @@ class _Handlers:
         body = await asyncio.to_thread(gzip.compress, body, 6)
         return Response(body, content_type=_TEXT_FORMAT, headers=(("Content-Encoding", "gzip"),))
 
+    async def protected_metrics(self, request: Request) -> Response:
+        header = request.headers.get("authorization", "")
+        check = self._access.check(header, request.peer)
+        async with deadline(_TIMEOUT, self._overdue):
+            future = asyncio.run_coroutine_threadsafe(check, self._manager_loop)
+            status = await asyncio.wrap_future(future)
+        if status is HTTPStatus.OK:
+            return await self.metrics(request)
+        return _REFUSALS[status]
+
     async def explain(self, request: Request) -> Response:
         if not _is_local(request):
             text = "/explain answers only localhost; use kubectl port-forward or kubectl exec\n"
@@ -148,7 +201,8 @@ class _Handlers:
         try:
             if "controller" not in query:
                 raise ValueError("ask for /explain?controller=NAME&key=NAMESPACE/NAME")
-            found = await self._ask(look)
+            # If the loop has long been blocked, that is the explanation.
+            found = await self._ask(look, max(_TIMEOUT / 4, _TIMEOUT - self._watchdog.blocked_for))
         except ValueError as error:
             status = 422 if isinstance(error, BadKey) else 400
             return Response(f"{printable(str(error))}\n", status)
@@ -169,12 +223,12 @@ class _Handlers:
                 except Exception as error:
                     answer.set_exception(error)
 
-        def overdue() -> Exception:
-            return _Blocked(self._watchdog.describe())
-
         self._manager_loop.call_soon_threadsafe(give_answer)
-        async with deadline(timeout, overdue):
+        async with deadline(timeout, self._overdue):
             return await asyncio.wrap_future(answer)
+
+    def _overdue(self) -> Exception:
+        return _Blocked(self._watchdog.describe())
 
 
 def _verdict(problems: Sequence[str]) -> Response:

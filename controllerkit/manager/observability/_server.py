@@ -7,11 +7,12 @@ cost at the start. Once `close` returns, no socket or task is left.
 import asyncio
 import os
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import h11
 from yarl import URL
@@ -55,8 +56,10 @@ class Server:
     that hold connections can neither keep a probe out nor use up the operator's descriptors.
     """
 
-    def __init__(self, routes: Mapping[str, Handler], what: str) -> None:
-        self._routes, self._what = routes, what
+    def __init__(
+        self, routes: Mapping[str, Handler], what: str, tls: ssl.SSLContext | None = None
+    ) -> None:
+        self._routes, self._what, self._tls = routes, what, tls
         self._listener: asyncio.Server | None = None
         self._connections: Supervisor[asyncio.StreamWriter] = Supervisor()
         self._answering: set[asyncio.StreamWriter] = set()
@@ -97,6 +100,9 @@ class Server:
         self._by_last_use[writer] = None
         # With no buffer, `drain` waits until the kernel has the whole reply, so `abort` loses none.
         writer.transport.set_write_buffer_limits(0)
+        if self._tls is not None:
+            # `_serve` starts TLS, so that unfinished handshakes count towards the limit.
+            cast(asyncio.Transport, writer.transport).pause_reading()
         task = self._connections.spawn(writer, self._serve(reader, writer))
         task.add_done_callback(lambda _: self._drop(writer))
 
@@ -109,6 +115,8 @@ class Server:
         http = h11.Connection(h11.SERVER, max_incomplete_event_size=_LONGEST_HEAD)
         peer = (writer.get_extra_info("peername") or ("",))[0]
         with suppress(OSError):  # The client has gone, or has timed out.
+            if self._tls is not None:
+                await writer.start_tls(self._tls)
             try:
                 while not self._closed and (request := await _receive(http, reader)):
                     self._answering.add(writer)

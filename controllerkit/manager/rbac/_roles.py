@@ -89,13 +89,20 @@ class Roles:
         namespace: str,
         members: bool = False,
         name: str | None = None,
+        watched: tuple[str, ...] | None = None,
     ) -> None:
         self.runnables = runnables_of(runnables, members=members)
         kinds = [*declared_kinds(self.runnables), *(cache.kind for cache in manager.caches)]
         self.catalogue = Catalogue([*kinds, *(manager.crds or ())])
         places = {kind: self.catalogue.place(kind) for kind in kinds}
         self.permissions = Rules(
-            manager, self.runnables, places, lambda: namespace, members=members, name=name
+            manager,
+            self.runnables,
+            places,
+            lambda: namespace,
+            members=members,
+            name=name,
+            watched=watched,
         ).permissions
         self.built = False  # Whether they cover controllers that the builder made.
         self.members = members
@@ -110,10 +117,11 @@ class Roles:
         *,
         members: bool = False,
         name: str | None = None,
+        watched: tuple[str, ...] | None = None,
     ) -> "Roles":
         kinds = checked_kinds("kinds", kinds)
         built = await built_for(manager, kinds) if kinds else []
-        roles = cls(manager, [*manager.runnables, *built], namespace, members, name)
+        roles = cls(manager, [*manager.runnables, *built], namespace, members, name, watched)
         roles.built = bool(built)
         return roles
 

@@ -19,6 +19,12 @@ from controllerkit.watch import CacheOptions
 
 Scope = Sequence[str | None]  # Namespaces, where `None` is the whole cluster.
 
+# With these, the manager asks the cluster who may read its metrics.
+_REVIEWS = (
+    ("authentication.k8s.io", "tokenreviews"),
+    ("authorization.k8s.io", "subjectaccessreviews"),
+)
+
 
 class Settings(Protocol):
     """What a manager was given, as far as its permissions depend on it."""
@@ -32,6 +38,7 @@ class Settings(Protocol):
     crds: tuple[type[Resource], ...] | None
     lease: Lease | None
     shards: Shards | None
+    metrics: str | None
     sync_timeout: float
 
     @property
@@ -93,7 +100,8 @@ class Rules:
     `places` has every declared kind, and those of the manager's `caches` that are known. `home()`
     is the default namespace, and is asked for only if it matters. With `members`, the permissions
     are those needed in each cluster of the fleet, and not on the hub. `name` is the installation's,
-    by default that of this process.
+    by default that of this process. `watched` replaces the manager's `namespaces`, and is empty for
+    all of them.
 
     `instead` has, for each permission, narrower ones that would do if all were granted: a Role
     may be limited to the one object that is needed.
@@ -108,13 +116,15 @@ class Rules:
         *,
         members: bool = False,
         name: str | None = None,
+        watched: tuple[str, ...] | None = None,
     ) -> None:
         self.permissions: dict[Permission, Necessity] = {}
         self.instead: dict[Permission, set[Permission]] = {}
         self._places = places
         self._link = manager.client.raw.link
-        self._fixed = manager._scope if isinstance(manager._scope, tuple) else ()
-        self._selects = isinstance(manager._scope, ListOptions)
+        scope = manager._scope if watched is None else watched
+        self._fixed = scope if isinstance(scope, tuple) else ()
+        self._selects = isinstance(scope, ListOptions)
         self._everywhere: Scope = self._fixed or [None]
         self._narrowed: dict[tuple[str, str], ListOptions] = {}
         configured = [(places[c.kind], c.options) for c in manager.caches if c.kind in places]
@@ -142,6 +152,9 @@ class Rules:
             self._fleet(manager.fleet, members)
         if not members:
             self._leases(manager, home)
+        if not members and manager.metrics is not None:
+            for group, plural in _REVIEWS:
+                self._grant(Served(group, plural, False, False), [None], "create")
 
     def _certificates(self, server: WebhookServer, own: InstalledNames, manager: Settings) -> None:
         """Only the named objects: whoever may patch any webhook configuration owns the cluster."""
