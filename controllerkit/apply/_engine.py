@@ -22,7 +22,12 @@ from controllerkit.apply._fields import Json, path_text
 from controllerkit.apply._fights import describe_fight
 from controllerkit.apply._leftovers import Merge
 from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import Claim, conflicts_with_others, unseen_conflicts
+from controllerkit.apply._ownership import (
+    Claim,
+    conflicts_with_others,
+    has_only_marked,
+    unseen_conflicts,
+)
 from controllerkit.apply._recreate import check_recreation, revision
 from controllerkit.apply._takeover import claimed, own_fields, taken_over
 from controllerkit.apply._target import (
@@ -214,9 +219,13 @@ class _Apply:
         to_take = to_take or (fields is None and desired.former is not None)
         if to_take and (result := await self._take_over(live)) is not None:
             return result
-        body = desired.body_for(_decode(live.data), _decode(fields) if fields else None)
+        owned = _decode(fields) if fields else None
+        body = desired.body_for(_decode(live.data), owned)
         self._claim.check_stays_put(desired, live, body, self._manager)
-        if fields is None and not self._claim.may_overwrite(live):
+        # A label that we once added is no leave to replace the object's content.
+        has_content = not body.keys() <= {"apiVersion", "kind", "metadata"}
+        is_first = owned is None or (has_content and has_only_marked(owned))
+        if is_first and not self._claim.may_overwrite(live):
             entry = await self._add_to_stranger(live, body)
         else:
             entry = await self._target.apply(body, guard_of(live))
@@ -250,7 +259,7 @@ class _Apply:
 
     async def _add_to_stranger(self, live: Entry, body: Json) -> Entry:
         """The first apply to an object that exists may add fields, and replaces nobody's."""
-        if self._memory is not None and self._memory.has_applied(live):
+        if self._memory is not None and self._memory.has_applied(self._desired, live):
             return await self._target.apply(body, guard_of(live))
         theirs = unseen_conflicts(self._desired.resource.gvk, body, live, self._manager)
         if not theirs:

@@ -61,10 +61,13 @@ class Memory:
         self._settled[desired.key] = _Settled(fingerprint, live.uid, live.version, digest)
         return True
 
-    def has_applied(self, live: Entry) -> bool:
-        """Whether we applied this very object, which an edit may since have taken from us."""
+    def has_applied(self, desired: Desired, live: Entry) -> bool:
+        """Whether this very object has had this very apply, so that any difference is drift."""
         known = self._settled.get(live.key)
-        return known is not None and known.uid == live.uid
+        return known is not None and (known.uid, known.fingerprint) == (
+            live.uid,
+            desired.fingerprint,
+        )
 
     def note_applied(self, desired: Desired, result: Entry) -> None:
         """Remember the result of an apply as the right state.

@@ -12,12 +12,15 @@ import msgspec
 
 from controllerkit._text import printable, suggestion
 from controllerkit.apply._fields import (
+    FieldSet,
     Json,
     annotation_steps,
     is_own_apply,
     path_text,
     paths_of,
     records_of,
+    subset_at,
+    value_at,
 )
 from controllerkit.errors import AlreadyExists, FieldConflict
 from controllerkit.objects import GVK
@@ -157,18 +160,32 @@ def check_annotations(annotations: Mapping[str, Any]) -> None:
         raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
 
 
-def why_it_stays(gvk: GVK, annotations: Mapping[str, str] | None, *, applied: bool) -> str | None:
+def why_it_stays(gvk: GVK, stored: Json, *, applied: bool) -> str | None:
     """Why an object of ours may not be deleted, or `None` if it can be made again.
 
     `applied` says that we keep sending its whole content. What was created once may hold values,
     such as a generated password, that the code could not produce a second time.
     """
-    if (choice := (annotations or {}).get(PRUNE)) is not None:
+    if (choice := (stored["metadata"].get("annotations") or {}).get(PRUNE)) is not None:
         # A value that someone mistyped on the live object was meant to protect it.
         return None if choice == "enabled" else printable(f'it is annotated {PRUNE}: "{choice}"')
     if (gvk.group, gvk.kind) in HOLDS_DATA:
         return "it holds data"
+    if takes_its_claims(stored):
+        return "its claims would be deleted with it"
     return None if applied else "it was created once, not applied"
+
+
+def takes_its_claims(stored: Json) -> bool:
+    """Whether it is a StatefulSet that owns its volume claims."""
+    policy = ("f:spec", "f:persistentVolumeClaimRetentionPolicy", "f:whenDeleted")
+    return bool(value_at(stored, policy) == "Delete")
+
+
+def has_only_marked(fields: FieldSet) -> bool:
+    """Whether these fields of ours are no more than labels and the like on a stranger's object."""
+    is_made_here = subset_at(fields, annotation_steps(MADE_BY)) is not None
+    return not (is_made_here or any(v for name, v in fields.items() if name != "f:metadata"))
 
 
 def other_controller(live: Entry, owner_uid: str | None) -> str | None:

@@ -22,7 +22,13 @@ from controllerkit.apply._fields import (
     set_value,
     value_at,
 )
-from controllerkit.apply._ownership import DIGESTS, PRUNE, lost_values, why_it_stays
+from controllerkit.apply._ownership import (
+    DIGESTS,
+    PRUNE,
+    lost_values,
+    takes_its_claims,
+    why_it_stays,
+)
 from controllerkit.apply._takeover import own_fields
 from controllerkit.client import Client, Write
 from controllerkit.errors import AlreadyExists, ApiError, Forbidden, KindNotServed, PermanentError
@@ -35,7 +41,6 @@ _RUN_ONCE = (("batch", "Job"), ("", "Pod"))
 _CHARGED = ("NodePort", "LoadBalancer")
 _POD_LIMITS = ("cpu", "memory", "ephemeral-storage", "hugepages-", "requests.")
 _POD_LABELS = ("f:spec", "f:template", "f:metadata", "f:labels")
-_RETENTION = ("f:spec", "f:persistentVolumeClaimRetentionPolicy", "f:whenDeleted")
 
 
 class Revision(NamedTuple):
@@ -93,7 +98,7 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
     body, gvk = desired.body_after(live), desired.resource.gvk
     # A body that protects itself from pruning and asks to be recreated means both.
     if value_at(body, annotation_steps(PRUNE)) is ABSENT and (
-        reason := why_it_stays(gvk, live["metadata"].get("annotations"), applied=True)
+        reason := why_it_stays(gvk, {"metadata": live["metadata"]}, applied=True)
     ):
         step = f'delete it, or annotate it {PRUNE}: "enabled"'
         raise PermanentError(f"{desired} is not recreated: {reason}; {step}")
@@ -114,7 +119,7 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
         await _check_address(client, desired, body, live)
     if desired.recreate == "Orphan":
         _check_adoption(desired, body, live)
-    elif value_at(live, _RETENTION) == "Delete":
+    elif takes_its_claims(live):
         raise PermanentError(
             f"{desired} is not recreated: its claims would be deleted with it; "
             'use recreate="Orphan"'

@@ -8,7 +8,7 @@ from controllerkit.client import Client
 from controllerkit.errors import Conflict
 from controllerkit.objects import GVK, Key, ListOptions, encode, kind_of
 from controllerkit.variants._errors import VariantError
-from controllerkit.variants._marks import FIELD_MANAGER, Identity, annotations_of, labels_of
+from controllerkit.variants._marks import FIELD_MANAGER, Identity, labels_of
 from controllerkit.variants._readiness import Object
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
 from controllerkit.watch import until_deleted
@@ -19,7 +19,7 @@ def check_still_ours(deployment: Object, *, deleting: bool = False) -> None:
     what = f"Deployment {Key.of(deployment)} is left alone"
     if controller := other_controller(entry_of(encode(deployment), FIELD_MANAGER), None):
         raise VariantError(f"{what}: it now belongs to {controller}; remove that owner reference")
-    if deleting and (cause := why_it_stays(DEPLOYMENTS, annotations_of(deployment), applied=True)):
+    if deleting and (cause := why_it_stays(DEPLOYMENTS, dict(deployment), applied=True)):
         raise VariantError(f"{what}: {cause}; remove that annotation")
 
 

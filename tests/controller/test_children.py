@@ -53,6 +53,7 @@ async def test_defaulted_and_normalised_fields_cause_no_write_even_in_a_new_proc
 
 async def test_value_that_the_server_drops_is_applied_once(in_run, proxy, owner):
     child = deployment(env=[{"name": "EMPTY", "value": ""}], stdin=False)
+    child["spec"]["paused"] = True  # Or its controller's annotation would be an outside change.
     for _ in range(4):
         await in_run(lambda ctx: ctx.apply(child, owner=owner))
     assert len(proxy.sent(verb="patch")) == 1

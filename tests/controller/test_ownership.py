@@ -144,6 +144,35 @@ async def test_a_strangers_values_are_not_overwritten(
     assert (await kube_client.get(Secret, "x")).data == {"password": b"ours"}
 
 
+async def test_a_label_is_no_leave_to_overwrite_a_strangers_values_later(kube_client, in_run):
+    await kube_client.create(config_map("x", {"a": "theirs"}))
+    await in_run(lambda ctx: ctx.apply(config_map("x", labels={"a": "b"})))
+    with pytest.raises(ck.AlreadyExists, match="adopt=True"):
+        await in_run(lambda ctx: ctx.apply(config_map("x", {"a": "ours"}, labels={"a": "b"})))
+    assert (await kube_client.get(MAP, "x"))["data"] == {"a": "theirs"}
+
+
+@pytest.mark.parametrize("policy", ["Retain", "Delete"])
+async def test_prune_leaves_a_stateful_set_that_would_take_its_claims(
+    kube_client, operator, owner, policy
+):
+    kind, retention = "apps/v1/StatefulSet", {"whenDeleted": policy}
+    child = workload("StatefulSet", replicas=0, persistentVolumeClaimRetentionPolicy=retention)
+    async with operator(owns=[kind]) as in_run:
+        await in_run(lambda ctx: ctx.apply(child, owner))
+        await in_run(lambda ctx: ctx.prune(owner))
+    assert await alive(kube_client, kind) == ({"web"} if policy == "Delete" else set())
+
+
+async def test_a_scripts_set_refuses_manifests_that_were_rendered_for_another_namespace(
+    kube_client,
+):
+    await ck.apply_set(kube_client, "shop", [config_map("x", namespace=kube_client.namespace)])
+    with pytest.raises(ck.PermanentError, match="delete_set"):
+        await ck.apply_set(kube_client, "shop", [config_map("x", namespace="default")])
+    assert await alive(kube_client, MAP) >= {"x"}
+
+
 async def test_fields_are_added_to_a_strangers_object_and_nothing_else(kube_client, in_run):
     await kube_client.create(config_map("x", {"a": "theirs"}), field_manager="someone")
     with pytest.raises(ck.AlreadyExists, match=r'data\.a of "someone"'):

@@ -183,7 +183,7 @@ class Pruner:
     def _must_stay(self, reference: Reference, live: Entry, stored: dict[str, Any]) -> bool:
         """Whether a member cannot be made again, or is now also another set's or a controller's."""
         return bool(
-            why_it_stays(reference.gvk, stored["metadata"].get("annotations"), applied=True)
+            why_it_stays(reference.gvk, stored, applied=True)
             or borrower_labels(live.labels)
             or taken_by_controller(live, self._name.field_manager)
         )

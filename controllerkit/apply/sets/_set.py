@@ -62,6 +62,8 @@ class ObjectSet:
         check_namespace = partial(_check_namespace, name, placed_in, bool(namespace), members)
         if not record.notes.unplaced:
             check_namespace(recovery.namespace, recovery.entries)
+        if not name.owner.startswith("ctx:"):
+            _check_not_moved(name, members, recovery.entries)
         uid = self._caller.uid
         sender = Sender(client, access, recovery, members, uid, adopt=adopt, dry_run=dry_run)
         if not dry_run:
@@ -179,6 +181,20 @@ def _check_namespace(
                 [(old, _)] = Counter(key.namespace for *_, key in suspects).most_common(1)
     if new and old not in ("", new):
         raise another_namespace(name, old, new)
+
+
+def _check_not_moved(name: SetName, members: Members, known: Entries) -> None:
+    """Refuse a script's manifests that were rendered for other namespaces than all of the set's.
+
+    A controller has one set for each key, so there such a move is what its object asks for.
+    """
+    old = {at for at, each in known.items() if at[2].namespace and each.uid}
+    new = {at for member in members.known if (at := member.reference.identity)[2].namespace}
+    if {key.namespace for *_, key in old}.isdisjoint(key.namespace for *_, key in new):
+        homes = {(*at[:2], at[2].name): at[2].namespace for at in sorted(old)}
+        for group, kind, key in sorted(new):
+            if (home := homes.get((group, kind, key.name))) is not None:
+                raise another_namespace(name, home, key.namespace)
 
 
 def _is_unplaced(namespace: str, record: Record, staying: list[Recorded]) -> bool:

@@ -129,9 +129,8 @@ class Pruning:
             data = await self._shared.client.raw.get(cache.resource, entry.key)
             former = entry if data is None else entry_of(data, self._former)
             created = wrote_child(former, self._former, parent, "Update")
-        annotations = msgspec.json.decode(entry.data)["metadata"].get("annotations")
         created = created or bool(written_once(entry, manager))
-        return why_it_stays(_gvk(cache), annotations, applied=not created)
+        return why_it_stays(_gvk(cache), msgspec.json.decode(entry.data), applied=not created)
 
 
 def _gvk(cache: Cache) -> GVK:
