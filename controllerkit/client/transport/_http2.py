@@ -202,7 +202,7 @@ class Http2Connection(asyncio.Protocol):
     async def start(self, transport: asyncio.Transport, tcp: asyncio.Transport) -> None:
         """Greet the server, and wait until it has said how many streams it allows."""
         self._transport, self._tcp = transport, tcp
-        self._flush()
+        self.flush()
         await self._opened.wait()
         if not self.room:
             raise self._lost or OSError("the server takes no request on a new connection")
@@ -217,23 +217,14 @@ class Http2Connection(asyncio.Protocol):
         """How many more streams it takes now."""
         return max(0, self._most_streams - len(self._streams)) if self._state is _State.READY else 0
 
-    def start_stream(
-        self, fields: Fields, body: bytes | None, *, batch: bool = False
-    ) -> Http2Stream:
-        """Write a request, or as much of its body as the server's window allows.
-
-        It goes out at once, or with `batch` together with the others of this turn of the loop.
-        """
+    def start_stream(self, fields: Fields, body: bytes | None) -> Http2Stream:
+        """Frame a request, or as much of its body as the server's window allows, for `flush`."""
         number = self._h2.get_next_available_stream_id()
         self._h2.send_headers(number, fields, end_stream=not body)
         stream = self._streams[number] = Http2Stream(self, number)
         if body:
             self._uploads[number] = memoryview(body)
             self._upload(number)
-        if batch:
-            self._loop.call_soon(self._flush)
-        else:
-            self._flush()
         if number >= 2 * STREAMS_IN_A_LIFETIME:
             self.drain()
         return stream
@@ -242,7 +233,7 @@ class Http2Connection(asyncio.Protocol):
         """Let the server send that many more bytes of a stream."""
         if number in self._streams:
             self._h2.increment_flow_control_window(size, number)
-            self._flush()
+            self.flush()
 
     def gather(self, number: int) -> None:
         """Batch the socket's reads, unless that would delay another stream."""
@@ -362,19 +353,19 @@ class Http2Connection(asyncio.Protocol):
     def _settle(self) -> None:
         if self._state is _State.DRAINING and not self._streams:
             self._h2.close_connection()
-            self._flush()
+            self.flush()
             self.abort()
         else:
-            self._flush()
+            self.flush()
             self._on_change(self)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._transport is not None and not self.closed and (data := self._h2.data_to_send()):
             self._transport.write(data)
 
     def _ping(self, timeout: float) -> None:
         self._h2.ping(bytes(8))
-        self._flush()
+        self.flush()
         # Two waits in a row: if the loop is blocked during the first, the answer is still read.
         self._waits_for_life = [timeout / 2, timeout / 2]
         self._check()

@@ -75,9 +75,11 @@ class Http2:
                 raise
             try:
                 attempt.begin()
-                stream = connection.start_stream(
-                    self._fields(request, headers), request.body, batch=batch
-                )
+                stream = connection.start_stream(self._fields(request, headers), request.body)
+                if batch:
+                    asyncio.get_running_loop().call_soon(connection.flush)
+                else:
+                    connection.flush()
             finally:
                 pool.serve()
             try:
