@@ -13,6 +13,9 @@ HIDDEN = "(hidden)"
 SHORTEST = 6
 
 _NESTING = 4
+# With more values than give this many traces, looking for those first saves nothing.
+_MOST_TRACES = 128
+_NEEDS_DECODING = re.compile(rb"[\\%\n]")
 _LONGEST_SPELT = 4096
 _Span = tuple[int, int]
 
@@ -40,14 +43,21 @@ class Finder:
 
     def __init__(self) -> None:
         self._by_start: dict[bytes, set[bytes]] = {}
+        self._traces: set[bytes] = set()
 
     def add(self, value: bytes) -> None:
         for form in _forms(value):
             if len(form) >= SHORTEST:
-                self._by_start.setdefault(form[:SHORTEST], set()).add(form)
+                self._by_start.setdefault(start := form[:SHORTEST], set()).add(form)
+                if len(self._traces) < _MOST_TRACES:
+                    self._traces.update(_traces_of(start))
 
     def hide(self, data: bytes) -> bytes:
         """Replace each value. Values that overlap become one mark. Without any, return `data`."""
+        if len(self._traces) < _MOST_TRACES and not _NEEDS_DECODING.search(data):
+            text = data.translate(_STANDARD_ALPHABET)
+            if not any(trace in text for trace in self._traces):
+                return data
         parts, done = [], 0
         for start, end in sorted(self._spans(data, _NESTING)) if self._by_start else ():
             if start >= done:
@@ -78,6 +88,20 @@ class Finder:
                     while at >= 0:
                         yield at, at + len(form)
                         at = data.find(form, at + len(form))
+
+
+def _traces_of(start: bytes) -> list[bytes]:
+    """Text without escapes or line breaks has one of these if it has a value with this start.
+
+    They are the start itself, and the digits that it alone decides at each offset in base64.
+    """
+    in_base64 = [
+        binascii.b2a_base64(bytes(shift) + start)[
+            (shift * 4 + 2) // 3 : (shift + SHORTEST) * 4 // 3
+        ]
+        for shift in range(3)
+    ]
+    return [start.translate(_STANDARD_ALPHABET), *in_base64]
 
 
 def _forms(value: bytes) -> set[bytes]:

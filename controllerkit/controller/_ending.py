@@ -36,9 +36,12 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
         while calls.postponed:
             with suppress(Exception):  # The run's own error says more.
                 await calls.postponed.pop(0)(error)
-        if error is raised:
-            raise
-        raise error from raised
+        try:
+            if error is raised:
+                raise
+            raise error from raised
+        finally:
+            del error  # Its traceback has this frame, and that cycle would keep all that was read.
     finally:
         calls.ended = True
         calls.made.clear()

@@ -98,10 +98,9 @@ class Outcomes:
     def _note_wait(self, run: Run, wait: NotReady) -> None:
         """The run did not get to its end, so the key keeps what its earlier runs read as well."""
         before = self._keys.peek(run.key).wait
-        if before is None or before.reason != wait.reason:
+        is_new = before is None or before.reason != wait.reason
+        if is_new and (self._showing is None or self._showing.new_wait(run, wait)):
             Logger(**run.log_fields()).info("not ready; waiting", reason=str(wait))
-            if self._showing is not None:
-                self._showing.new_wait(run, wait)
         self._queue.forget(run.key)
         without_traceback = NotReady(wait.reason, wait.message, wait.after)
         self._keys.note_ending(run.key, wait=without_traceback)

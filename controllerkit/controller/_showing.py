@@ -35,20 +35,22 @@ class Showing:
         self._view = view
         self._kind = kind
 
-    def new_wait(self, run: Run, wait: NotReady) -> None:
+    def new_wait(self, run: Run, wait: NotReady) -> bool:
+        """Record an Event unless the object tells of it. Return whether it is worth a log line."""
         own = self._view.own
         if own is None or (entry := own.get(run.key)) is None:
-            return
+            return True
         if wait.reason == LEAVING and wait.after is None and not run.cleaning:
-            return  # Its owner is being deleted, so it waits for nothing.
+            return True  # Its owner is being deleted, so it waits for nothing.
         reason, message = reason_and_message(wait)
         stored = _conditions(msgspec.json.decode(entry.data))
         told_by = {each["type"] for each in stored if each.get("reason") == reason}
-        if told_by and not run.record().writes.count:
-            return  # The object told this reason before the run, so it is new only to this process.
         if reason in _MERE_PROGRESS and told_by & self._view.controller.conditions:
-            return
-        self._event(run, entry.uid, reason, message, warning=False)
+            return False
+        # If the object told this reason before the run, it is new only to this process.
+        if not told_by or run.record().writes.count:
+            self._event(run, entry.uid, reason, message, warning=False)
+        return True
 
     async def failure(self, run: Run, error: BaseException) -> None:
         """This raises nothing and takes a bounded time, as the key's retry waits for it."""

@@ -26,6 +26,7 @@ from controllerkit.controller._run import (
     current_run,
     recording_timeout,
 )
+from controllerkit.errors import NotReady
 
 STUCK_SECONDS = 60.0
 _SECONDS_BETWEEN_YIELDS = 0.0003
@@ -227,5 +228,7 @@ def _failure_of(run: Run, error: BaseException) -> BaseException:
         failure.__cause__ = error
     else:
         failure = as_failure(error)
-    mask_error(failure)
+    # A plain wait has masked its own text, and nothing else of it is shown.
+    if type(failure) is not NotReady or failure.__context__ or failure.__cause__:
+        mask_error(failure)
     return failure

@@ -236,6 +236,10 @@ async def test_killed_at_random_moments_the_file_opens_and_converges(
                 assert_sound(path)
                 async with Database(path) as db:
                     for kind in await db.kinds():
+                        if sql(path, "SELECT 1 FROM meta WHERE name LIKE 'unlisted %'") and not any(
+                            version for (version,) in sql(path, "SELECT version FROM kinds")
+                        ):
+                            continue  # It was killed before its first list.
                         items, version, _ = await db.list_page(kind)
                         stored = [int(item["metadata"]["resourceVersion"]) for item in items]
                         assert not version or max(stored, default=0) <= int(version)
