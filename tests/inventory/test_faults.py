@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 
-from controllerkit.inventory import Database, KubernetesCollector
+from controllerkit.inventory import Database, InventoryError, KubernetesCollector
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.objects import Resource
 from controllerkit.testing import install
@@ -236,11 +236,11 @@ async def test_killed_at_random_moments_the_file_opens_and_converges(
                 assert_sound(path)
                 async with Database(path) as db:
                     for kind in await db.kinds():
-                        if sql(path, "SELECT 1 FROM meta WHERE name LIKE 'unlisted %'") and not any(
-                            version for (version,) in sql(path, "SELECT version FROM kinds")
-                        ):
+                        try:
+                            items, version, _ = await db.list_page(kind)
+                        except InventoryError as error:
+                            assert "has not collected" in str(error)
                             continue  # It was killed before its first list.
-                        items, version, _ = await db.list_page(kind)
                         stored = [int(item["metadata"]["resourceVersion"]) for item in items]
                         assert not version or max(stored, default=0) <= int(version)
             if kill % 5 == 0:
