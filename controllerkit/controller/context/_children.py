@@ -1,5 +1,7 @@
 """Applying and creating objects, without ever taking one that has another owner."""
 
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -48,7 +50,7 @@ class Children:
         self._named: set[Identity] = set()
         self._former = _former_field_manager(view.shared)
 
-    async def apply(self, obj: Any, owned_by: Any, adopt: bool, **terms: Any) -> Any:
+    async def apply_if_changed(self, obj: Any, owned_by: Any, adopt: bool, **terms: Any) -> Any:
         kind, shared = kind_of(obj), self._shared
         owner = None if owned_by is None else await self._owners.of(owned_by)
         made_by = None if owner else shared.field_manager
@@ -59,30 +61,35 @@ class Children:
             entry = await self._edit(cache, desired, cached, owner, adopt)
         elif cached is not None and shared.applied[cache].is_settled(desired, cached):
             entry = cached
-        elif owner is None:
-            entry = (await self.put(cache, desired, cached, adopt=adopt)).entry
         else:
-            entry = await self._apply_child(cache, desired, cached, owner, adopt, terms)
+            about = owner and owner.obj
+            check = (
+                partial(self._check_child, cache, desired, cached, owner, adopt) if owner else None
+            )
+            try:
+                with self._reporting_fights(desired, about):
+                    try:
+                        result = await self._converge(
+                            cache, desired, cached, check, adopt and not owner
+                        )
+                    except _StaysOrphan:
+                        desired = Desired(obj, desired.resource, desired.key, **terms)
+                        live = await shared.cluster.fetch(cache, desired.key)
+                        result = await self._converge(cache, desired, live, None, adopt)
+            except Postponed as wait:
+                entry = self._try_again_later(wait)
+            else:
+                entry = self._report(cache, desired, result, about).entry
         self._view.note_read((entry,))
         return cache.decode(kind, entry)
 
-    async def _apply_child(
-        self,
-        cache: Cache,
-        desired: Desired,
-        cached: Entry | None,
-        owner: Owner,
-        adopt: bool,
-        terms: dict[str, Any],
-    ) -> Entry:
-        check = partial(self._check_child, cache, desired, cached, owner, adopt)
-        try:
-            result = await self.put(cache, desired, cached, check=check, about=owner.obj)
-        except _StaysOrphan:
-            orphan = Desired(desired.obj, desired.resource, desired.key, **terms)
-            live = await self._shared.cluster.fetch(cache, desired.key)
-            result = await self.put(cache, orphan, live, adopt=adopt, about=owner.obj)
-        return result.entry
+    async def apply_member(
+        self, cache: Cache, desired: Desired, live: Entry | None, check: Check, dry_run: bool
+    ) -> Applied:
+        """Apply an object of a set, which has its own rules for what may be taken over."""
+        with self._reporting_fights(desired, None):
+            result = await self._converge(cache, desired, live, check, False, dry_run)
+        return self._report(cache, desired, result, None, dry_run)
 
     async def _check_child(
         self,
@@ -138,66 +145,53 @@ class Children:
             orphan = Desired(desired.obj, desired.resource, desired.key)
             return await apply_edits(client, orphan, as_read, None, None, memory)
 
-    async def put(
+    def _converge(
         self,
         cache: Cache,
         desired: Desired,
         live: Entry | None,
-        *,
-        check: Check | None = None,
-        adopt: bool = False,
-        about: Any = None,
-    ) -> Applied:
-        """As `send`, but an object that has to wait is returned as it is, and tried again later.
-
-        If there is none to return, this raises `NotReady`.
-        """
-        try:
-            return await self.send(cache, desired, live, check=check, adopt=adopt, about=about)
-        except Postponed as wait:
-            if wait.live is None:
-                raise NotReady(wait.reason, str(wait), after=wait.after) from None
-            if (run := self._view.run).active:
-                self._shared.keys.queue.add_after(run.key, wait.after)
-            return Applied("unchanged", wait.live)
-
-    async def send(
-        self,
-        cache: Cache,
-        desired: Desired,
-        live: Entry | None,
-        *,
-        check: Check | None = None,
-        adopt: bool = False,
-        about: Any = None,
+        check: Check | None,
+        adopt: bool,
         dry_run: bool = False,
-    ) -> Applied:
-        """Apply with this controller's memory of `cache`, and report what was out of the ordinary.
+    ) -> Awaitable[Applied]:
+        """Apply for this run's key, with this controller's memory of `cache`."""
+        return apply(
+            self._shared.client,
+            desired,
+            live,
+            check=check,
+            claim=self._claim(cache, desired, live, adopt),
+            memory=self._shared.applied[cache],
+            writer=self._view.run.key,
+            dry_run=dry_run,
+            patience=_RECREATE_PATIENCE,
+        )
 
-        Events go on `about`, or else on the reconciled object.
-        """
-        shared, run = self._shared, self._view.run
-        memory = shared.applied[cache]
+    def _try_again_later(self, wait: Postponed) -> Entry:
+        """An object that has to wait is returned as it is. Without one, the run waits too."""
+        if wait.live is None:
+            raise NotReady(wait.reason, str(wait), after=wait.after) from None
+        if (run := self._view.run).active:
+            self._shared.keys.queue.add_after(run.key, wait.after)
+        return wait.live
+
+    @contextmanager
+    def _reporting_fights(self, desired: Desired, about: Any) -> Iterator[None]:
         try:
-            result = await apply(
-                shared.client,
-                desired,
-                live,
-                check=check,
-                claim=self._claim(cache, desired, live, adopt),
-                memory=memory,
-                writer=run.key,
-                dry_run=dry_run,
-                patience=_RECREATE_PATIENCE,
-            )
+            yield
         except Postponed as wait:
             if wait.is_news:
                 self._log().warning("another writer undoes an apply", cause=str(wait))
                 self._event(about, desired, wait.reason, str(wait), warning=True)
             raise
+
+    def _report(
+        self, cache: Cache, desired: Desired, result: Applied, about: Any, dry_run: bool = False
+    ) -> Applied:
+        """Tell of what was out of the ordinary, on `about` or else on the reconciled object."""
         if cache.get(desired.key) is None:
             # No watch will say when the object is gone.
-            memory.forget_unless_needed(desired, result.entry)
+            self._shared.applied[cache].forget_unless_needed(desired, result.entry)
         if result.removed and not dry_run:
             removed = list(result.removed)
             self._log().warning("removed left-over fields", object=str(desired), removed=removed)

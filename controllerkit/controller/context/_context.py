@@ -244,7 +244,7 @@ class Context(RunScoped):
         sidecar that mounts a volume which you dropped, an edited port with an explicit `nodePort`,
         or an object that others have filled to the size limit. Those raise `Invalid`.
         """
-        stored: T = await self._children.apply(
+        stored: T = await self._children.apply_if_changed(
             obj, owner, adopt, initial=initial, recreate=recreate, take_over=take_over
         )
         return stored

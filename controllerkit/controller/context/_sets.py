@@ -179,7 +179,7 @@ class TrackedSet:
     ) -> Applied:
         cache = self._caches[self._cache_id(desired.resource, desired.key)]
         assert isinstance(cache, Cache)
-        return await self._children.send(cache, desired, live, check=check, dry_run=dry_run)
+        return await self._children.apply_member(cache, desired, live, check, dry_run)
 
     def _cache_id(self, resource: ApiResource, key: Key) -> _CacheId:
         return resource.gvk, SET_LABEL, (key.namespace or None) if self._limited else None
