@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from controllerkit.client import Client
-from controllerkit.objects import GVK, Key, Kind
+from controllerkit.objects import GVK, AllNamespaces, Key, Kind
 from controllerkit.watch import State
 
 
@@ -77,7 +77,7 @@ class ManagerView(Protocol):
 
     async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool: ...
 
-    async def set_namespaces(self, names: Iterable[str] | None) -> bool: ...
+    async def set_namespaces(self, names: Iterable[str] | AllNamespaces | None) -> bool: ...
 
     async def start(self, *runnables: Any, initial_sync: Any = None) -> None: ...
 

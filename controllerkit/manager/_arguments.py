@@ -6,7 +6,13 @@ from collections.abc import Iterable
 
 from controllerkit.errors import ConfigError
 from controllerkit.manager._installed_names import NAMESPACES_VARIABLE
-from controllerkit.objects import ALL_NAMESPACES, ListOptions, Resource, as_key, kind_info
+from controllerkit.objects import (
+    AllNamespaces,
+    ListOptions,
+    Resource,
+    as_key,
+    kind_info,
+)
 from controllerkit.watch import CacheOptions
 
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
@@ -59,8 +65,8 @@ def checked_crds(crds: Iterable[type[Resource]] | None) -> tuple[type[Resource],
     return tuple(dict.fromkeys(found))
 
 
-def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | None:
-    if namespaces is None or isinstance(namespaces, type(ALL_NAMESPACES)):
+def checked_namespaces(namespaces: Iterable[str] | AllNamespaces | None) -> tuple[str, ...] | None:
+    if namespaces is None or isinstance(namespaces, AllNamespaces):
         return None
     names = tuple(dict.fromkeys([namespaces] if isinstance(namespaces, str) else namespaces))
     for name in names:
@@ -71,7 +77,7 @@ def checked_namespaces(namespaces: Iterable[str] | None) -> tuple[str, ...] | No
 
 
 def checked_scope(
-    namespaces: Iterable[str] | ListOptions | None,
+    namespaces: Iterable[str] | ListOptions | AllNamespaces | None,
 ) -> tuple[str, ...] | ListOptions | None:
     if not isinstance(namespaces, ListOptions):
         if (names := checked_namespaces(namespaces)) == ():

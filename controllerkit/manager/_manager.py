@@ -6,7 +6,6 @@ the errors of the block's own code pass through it unchanged.
 
 import asyncio
 import builtins
-import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
@@ -47,15 +46,16 @@ from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_ins
 from controllerkit.manager._fence import Fence
 from controllerkit.manager._group import GroupMember, InitialSync, RunnableGroup
 from controllerkit.manager._namespaces import set_namespaces
+from controllerkit.manager._operations import Operations
 from controllerkit.manager._runnable import Runnable, check_names, name_of
-from controllerkit.manager._service import GRACE_SECONDS, Service, WebhookService
+from controllerkit.manager._service import Service, WebhookService
 from controllerkit.manager._watchdog import Watchdog
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.observability._explanation import Explanation
 from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
-from controllerkit.objects import GVK, Key, Kind, ListOptions, Resource, gvk_of
+from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Manager:
         client: Client | None = None,
         name: str | None = None,
         crds: Iterable[type[Resource]] | None = None,
-        namespaces: Iterable[str] | ListOptions | None = None,
+        namespaces: Iterable[str] | ListOptions | AllNamespaces | None = None,
         caches: Iterable[CacheOptions] = (),
         builder: Builder | None = None,
         initial_sync: InitialSync | None = None,
@@ -150,11 +150,10 @@ class Manager:
         self._error_seen = False
         self._has_server = True
         self._stop_requested = asyncio.Event()
-        self._operations: Supervisor[int] = Supervisor(lambda number, error: None)
+        self._operations = Operations(drain_timeout)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
         self._clock = Clock()
         self._watchdog = Watchdog(block_timeout)
-        self._numbers = itertools.count()
         self._resources = AsyncExitStack()
         self._connect_with(client)
 
@@ -305,7 +304,7 @@ class Manager:
             gvk_of(kind)
         return await self._operate(self._kinds.restart(wanted, force))
 
-    async def set_namespaces(self, names: Iterable[str] | None) -> bool:
+    async def set_namespaces(self, names: Iterable[str] | AllNamespaces | None) -> bool:
         """Watch these namespaces, or all for `None`. Return `False` if that is the scope already.
 
         It returns once each new one is synced or has failed, and no run is left in one that went.
@@ -398,8 +397,7 @@ class Manager:
             from controllerkit.manager.crds._check import check_crds
 
             # Nothing waits for this but the test kit's `settle`.
-            check = self._operations.spawn(next(self._numbers), check_crds(self.client, self.crds))
-            check.add_done_callback(_log_unawaited_failure)
+            self._operations.start(check_crds(self.client, self.crds))
 
     def _check_running(self, *also: ManagerPhase) -> None:
         if self._phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING, *also):
@@ -412,30 +410,11 @@ class Manager:
         except RuntimeError:
             work.close()
             raise
-        number = next(self._numbers)
         with with_origin(self._hub.origin):
-            task = self._operations.spawn(number, work)
-        if (run := current_run.get()) is not None:
-            run.manager_calls += 1
-            run.keys.runs_changed.notify()
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError:
-            task.add_done_callback(_log_unawaited_failure)
-            if cancellable:
-                await finish(self._cancel_operations([number], self.drain_timeout))
-            raise
-        finally:
-            if run is not None:
-                run.manager_calls -= 1
+            task = await self._operations.run(work, cancellable=cancellable)
         if task.cancelled():
             raise self._error or Error("the manager stopped before this was done")
         return task.result()
-
-    async def _cancel_operations(self, numbers: Iterable[int], patience: float) -> None:
-        self._operations.cancel(*numbers)
-        if await self._operations.wait(*numbers, timeout=patience + GRACE_SECONDS):
-            log.error("a builder or an initial_sync ignores cancellation")
 
     def _fail(self, error: BaseException) -> None:
         """Stop working at once, even if nobody is in `wait`."""
@@ -455,7 +434,7 @@ class Manager:
                 self._background.spawn("shutdown", self._stop_runnables())
 
     async def _stop_runnables(self) -> None:
-        await self._cancel_operations(self._operations, 0)
+        await self._operations.cancel_all()
         if self._replicas is not None:
             await self._replicas.halt()
         await self._group.close()
@@ -487,7 +466,8 @@ def snapshot_of(manager: Manager) -> Snapshot:
     return Snapshot(
         phase=manager._phase,
         error=manager._error,
-        changing=bool(manager._operations) or bool(manager._members and manager._members.changing),
+        changing=manager._operations.under_way
+        or bool(manager._members and manager._members.changing),
         in_transition=any(each.in_transition for each in group.coordinators),
         runnables=runnables,
         controllers=controllers,
@@ -519,8 +499,3 @@ def hub_of(manager: Manager) -> Cluster:
 def scope_of(manager: Manager) -> tuple[str, ...] | ListOptions | None:
     """The `namespaces` that the manager was given."""
     return manager._scope
-
-
-def _log_unawaited_failure(task: asyncio.Task[Any]) -> None:
-    if not task.cancelled() and (error := task.exception()) is not None:
-        log.failure("a start, stop or restart failed after its caller had left", error)

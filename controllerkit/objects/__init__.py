@@ -44,7 +44,7 @@ from controllerkit.objects._meta import (
     ObjectMeta,
     OwnerReference,
 )
-from controllerkit.objects._options import ALL_NAMESPACES, ListOptions
+from controllerkit.objects._options import ALL_NAMESPACES, AllNamespaces, ListOptions
 from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_container_resource
 from controllerkit.objects._readiness import Readiness, readiness
 from controllerkit.objects._resource import Resource, guess_plural, status_class
@@ -65,6 +65,7 @@ __all__ = [
     "MERGE_KEYS",
     "NAMING_KEYS",
     "SELECTABLE",
+    "AllNamespaces",
     "Column",
     "Condition",
     "ConditionEdits",
