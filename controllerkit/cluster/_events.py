@@ -137,7 +137,8 @@ class EventRecorder:
     async def close(self, *, flush: bool = True) -> None:
         self._closed = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.flush(), _FLUSH_SECONDS if flush else 0)
+            async with asyncio.timeout(_FLUSH_SECONDS if flush else 0):
+                await self.flush()
         await self._tasks.close()
         self._queue.shutdown()
 

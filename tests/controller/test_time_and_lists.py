@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 import controllerkit as ck
-from controllerkit._tasks import for_each
 from controllerkit.manager import snapshot_of
 from controllerkit.testing import settle
 from tests.support import eventually, virtual_time
@@ -82,7 +81,9 @@ async def test_a_long_list_lets_others_run_and_is_one_view(gadgets, kube_client,
         )
 
     names = [f"m{n:03}" for n in range(100)]
-    await for_each(names, lambda name: kube_client.create(config_map(name, labels={"on": ""})))
+    await asyncio.gather(
+        *(kube_client.create(config_map(name, labels={"on": ""})) for name in names)
+    )
     async with running(ck.Controller(Gadget, reconcile, reads=[MAP])) as manager:
         await kube_client.create(gadget("a"))
         await eventually(lambda: decoded)
@@ -108,7 +109,7 @@ async def test_a_new_object_overtakes_the_keys_that_one_change_woke(
 
     watches = [ck.Watch(MAP, lambda obj: names)] if how == "watch" else []
     controller = ck.Controller(Gadget, reconcile, reads=[MAP], watches=watches, workers=1)
-    await for_each(names, lambda name: kube_client.create(gadget(name)))
+    await asyncio.gather(*(kube_client.create(gadget(name)) for name in names))
     go.set()
     async with running(controller) as manager:
         await settle(manager)

@@ -7,7 +7,6 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from controllerkit._tasks import for_each
 from controllerkit.kinds.coordination.v1 import Lease
 from controllerkit.kinds.core.v1 import ConfigMap
 from tests.replicas.support import BRIEF, STEADY, holder, leases, put, renewals
@@ -39,7 +38,7 @@ async def test_runs_that_block_leave_turns_for_webhooks_and_renewals(
     settings = {"workers": workers, "live": live, "webhook": True, "lease": BRIEF}
     leader = await start(processes, kubeconfig, **settings)
     identity = await eventually(lambda: holder(kube_client, "op"))
-    await for_each(range(100), lambda number: put(kube_client, f"m{number}", str(seconds)))
+    await asyncio.gather(*(put(kube_client, f"m{number}", str(seconds)) for number in range(100)))
     await eventually(lambda: PLACE in processes.output(leader))
     await renewals(kube_client, "op", 3)
     for _ in range(3):
@@ -139,7 +138,7 @@ async def test_a_task_never_runs_in_two_places_and_none_outlives_its_manager(
             shards={"count": 4, **STEADY, "duration": 4, "renew_deadline": 3.5},
         )
 
-    await for_each(range(12), lambda number: put(kube_client, f"m{number}"))
+    await asyncio.gather(*(put(kube_client, f"m{number}") for number in range(12)))
     first = await join()
     await all_run_in(first)
     first.send_signal(signal.SIGUSR1)  # It restarts its kinds.

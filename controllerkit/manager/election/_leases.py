@@ -5,7 +5,6 @@ delay a takeover but never cause a wrong one. The times in a Lease are written f
 read: a Lease's age is how long this process has seen it unchanged.
 """
 
-import asyncio
 import contextlib
 import math
 import sys
@@ -18,6 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from controllerkit._log import log
+from controllerkit._signal import Signal
 from controllerkit._tasks import deadline
 from controllerkit.client import ApiResource, Client, Write, for_another_loop
 from controllerkit.errors import AlreadyExists, ApiError, Conflict, NotFound, Unreachable
@@ -71,7 +71,7 @@ class Leases:
         self._client = client.view(priority=True)
         self._selection = selection
         self._records: dict[str, Record] = {}
-        self._waiters: set[asyncio.Future[None]] = set()
+        self._woken = Signal()
         self._last_warning = ""
         # Half of the time left for a renewal, so that one that hangs can be followed by another.
         self._timeout = (settings.renew_deadline - settings.retry_period) / 2
@@ -115,18 +115,11 @@ class Leases:
 
     def wake(self) -> None:
         """End every `wait`."""
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        self._woken.notify()
 
     async def wait(self, until: float | None = None) -> None:
         """Wait for the next change, but no longer than until that time of `clock`."""
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.add(waiter)
-        try:
-            await asyncio.wait([waiter], timeout=until and max(until - clock(), 0))
-        finally:
-            self._waiters.remove(waiter)
+        await self._woken.next(until and max(until - clock(), 0))
 
     async def relist(self) -> None:
         """List again. Afterwards the records are at least as new as the time of the call."""
