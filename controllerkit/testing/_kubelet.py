@@ -14,6 +14,8 @@ from controllerkit.errors import Conflict, NotFound
 from controllerkit.manager import Manager
 from controllerkit.objects import Key, ListOptions, Selector
 from controllerkit.testing._node_api import ExecHandler, LogHandler, serving
+from controllerkit.testing._succeeding import ended, is_of_a_job
+from controllerkit.testing._volumes import volume_controllers
 
 _POD = "v1/Pod"
 # Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
@@ -36,11 +38,26 @@ class _Failure:
         return {"reason": self.reason, "message": usual if self.message is None else self.message}
 
 
+@dataclass(frozen=True)
+class _Exit:
+    image: str | None
+    labels: Selector
+    code: int
+
+    def applies_to(self, pod: Mapping[str, Any]) -> bool:
+        images = (None, *(each["image"] for each in pod["spec"]["containers"]))
+        return self.image in images and self.labels.matches(pod["metadata"].get("labels", {}))
+
+
 class Kubelet:
     """Marks Pods running and ready while it is entered, or failing on request.
 
     No container runs, no probe is made, and nothing answers at a Pod's address. `client` is an
     entered client, and `namespace` confines the stand-in to one namespace.
+
+    A Job's Pods succeed at once, or with `finish_jobs=False` run until `finish`. A claim is bound
+    to the volume that it names, or to a new one without storage. When the claim goes, its volume is
+    released, and deleted if its reclaim policy says so.
 
     With `node`, it creates that Node and binds Pods to it. A DaemonSet needs a Node, and only
     a bound Pod appears among a Service's endpoints. Its deletion ends only while a stand-in runs.
@@ -63,6 +80,7 @@ class Kubelet:
         node: str | None = None,
         on_exec: ExecHandler | None = None,
         on_logs: LogHandler | None = None,
+        finish_jobs: bool = True,
     ) -> None:
         for handler in filter(None, (on_exec, on_logs)):
             if not callable(handler):
@@ -74,10 +92,14 @@ class Kubelet:
         self._client = client
         self._node = node
         self._failures: list[_Failure] = []
+        self._exits: list[_Exit] = []
+        self._finish_jobs = finish_jobs
         self._addresses = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
         options = ListOptions(namespace) if namespace else ListOptions()
         self._pods = Controller(_POD, self._reconcile, name="pods", options=options)
-        self._manager = Manager(self._pods, client=client, name="kubelet")
+        self._manager = Manager(
+            self._pods, *volume_controllers(namespace), client=client, name="kubelet"
+        )
 
     async def __aenter__(self) -> Self:
         if self._node is not None:
@@ -112,9 +134,26 @@ class Kubelet:
         self._failures.insert(0, _Failure(image, Selector.parse(labels), reason, message))
         self._pods.enqueue_all()
 
+    def finish(
+        self,
+        *,
+        image: str | None = None,
+        labels: str | Mapping[str, str] | None = None,
+        exit_code: int = 0,
+    ) -> None:
+        """End present and future Pods that are meant to end, such as a Job's, with this code.
+
+        It applies to Pods with this image and these labels; to all, given neither.
+        """
+        if type(exit_code) is not int or not 0 <= exit_code <= 255:
+            raise ValueError(f"an exit code is a number from 0 to 255, got {exit_code!r}")
+        self._exits.insert(0, _Exit(image, Selector.parse(labels), exit_code))
+        self._pods.enqueue_all()
+
     def recover(self) -> None:
-        """Forget every `fail`, so that all Pods become ready."""
+        """Forget every `fail` and `finish`, so that all Pods become ready."""
         self._failures.clear()
+        self._exits.clear()
         self._pods.enqueue_all()
 
     async def _reconcile(self, key: Key, ctx: Context) -> None:
@@ -172,7 +211,7 @@ class Kubelet:
                 conditions[name] = {"type": name, "status": str(holds), "lastTransitionTime": now}
         address = old.get("podIP") or str(_ADDRESSES[next(self._addresses)])
         running = old.get("phase") == "Running" or reasons <= {"CrashLoopBackOff"}
-        return old | {
+        status = old | {
             "phase": "Running" if running else "Pending",
             "startTime": start,
             "podIP": address,
@@ -181,6 +220,14 @@ class Kubelet:
             "containerStatuses": main,
             **({"initContainerStatuses": init} if init else {}),
         }
+        code = None if reasons else self._exit_code(pod)
+        return status if code is None else ended(status, code, now)
+
+    def _exit_code(self, pod: dict[str, Any]) -> int | None:
+        if pod["spec"]["restartPolicy"] == "Always":
+            return None
+        usual = 0 if self._finish_jobs and is_of_a_job(pod) else None
+        return next((each.code for each in self._exits if each.applies_to(pod)), usual)
 
     def _container(
         self,
@@ -228,5 +275,5 @@ def _pinned_node(pod: dict[str, Any]) -> str | None:
 
 
 def _runnable(pod: dict[str, Any]) -> bool:
-    ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-    return not ended and not pod["spec"].get("schedulingGates")
+    has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    return not has_ended and not pod["spec"].get("schedulingGates")

@@ -23,7 +23,8 @@ from controllerkit.testing._processes import Port, ProcessGroup
 
 _CONTROLLERS = (
     "garbagecollector,namespace,deployment,replicaset,job,endpoint,endpointslice,serviceaccount,"
-    "resourcequota,clusterrole-aggregation,statefulset,daemonset,cronjob,replicationcontroller"
+    "resourcequota,clusterrole-aggregation,statefulset,daemonset,cronjob,replicationcontroller,"
+    "pvc-protection,pv-protection"
 )
 
 
@@ -98,6 +99,9 @@ class Servers:
 
     def start_api_server(self, pause: Pause, name: str = API_SERVER) -> None:
         files = self.credentials
+        # The first would refuse Pods until a controller has made the namespace's account. The
+        # second gives claims a finalizer that only a controller removes.
+        disabled = "ServiceAccount" + ("" if self._controllers else ",StorageObjectInUseProtection")
         if name not in self.group:
             self._spawn(
                 name,
@@ -117,8 +121,7 @@ class Servers:
                 "--service-account-issuer=https://kubernetes.default.svc",
                 f"--service-account-key-file={files.signing_file}",
                 f"--service-account-signing-key-file={files.signing_file}",
-                # It would refuse Pods until a controller has made the namespace's account.
-                "--disable-admission-plugins=ServiceAccount",
+                f"--disable-admission-plugins={disabled}",
                 "--allow-privileged",
                 *self._flags,
             )
