@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
 
+from controllerkit._calls import must_await_methods
 from controllerkit._text import suggestion
 from controllerkit.cluster import Cluster
 from controllerkit.controller import checked_kinds
@@ -44,6 +45,7 @@ class User:
     extra: Mapping[str, list[str]] = field(default_factory=dict, repr=False)
 
 
+@must_await_methods
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """The request that a hook judges.

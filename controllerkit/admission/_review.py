@@ -14,7 +14,7 @@ from controllerkit.admission._finalizers import OwnRemovals
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
 from controllerkit.admission._scope import Scope
 from controllerkit.errors import DecodeError
-from controllerkit.manager import Manager
+from controllerkit.manager import Manager, call_to_its_end
 from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict
 
 THREADS = 40
@@ -104,7 +104,7 @@ class Admission:
         )
         verdict: dict[str, Any]
         try:
-            patch = await self._run(asked, request)
+            patch = await call_to_its_end(self._run, asked, request)
             verdict = {"allowed": True}
             if patch:
                 # msgspec writes bytes as base64, which is how the server wants the patch.
