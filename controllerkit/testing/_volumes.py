@@ -5,7 +5,7 @@ from typing import Any
 
 from controllerkit.controller import Context, Controller
 from controllerkit.errors import AlreadyExists, Conflict, NotFound
-from controllerkit.objects import Key, ListOptions, Quantity
+from controllerkit.objects import ALL_NAMESPACES, Key, ListOptions, Quantity
 from controllerkit.testing import _succeeding
 
 _CLAIM, _VOLUME = "v1/PersistentVolumeClaim", "v1/PersistentVolume"
@@ -27,7 +27,7 @@ def volume_controllers(namespace: str | None) -> list[Controller]:
                 await _bind(claim, ctx)
 
     return [
-        Controller(_CLAIM, bind, name="claims", options=ListOptions(namespace=namespace)),
+        Controller(_CLAIM, bind, name="claims", options=ListOptions(namespace or ALL_NAMESPACES)),
         Controller(_VOLUME, release, name="volumes"),
     ]
 
