@@ -54,6 +54,7 @@ nav:
       - fleet.md
       - testing.md
       - production.md
+      - runbook.md
       - replicas.md
       - upgrading.md
       - streams.md

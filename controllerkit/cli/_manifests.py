@@ -1,9 +1,11 @@
 """`controllerkit manifests`."""
 
 import functools
+import os
 import shlex
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 import click
 
@@ -27,9 +29,16 @@ _pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 
 @click.command("manifests")
 @click.argument("target", metavar="FILE_OR_MODULE[:NAME]")
-@click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
+@click.argument("command", metavar="[-- COMMAND...]", nargs=-1)
 @click.option("--image", required=True, metavar="IMAGE", help="The operator's image.")
-@click.option("-n", "--namespace", required=True, metavar="NAME", help="Where the operator runs.")
+@click.option("-n", "--namespace", metavar="NAME", help="Where it runs. Required without --helm.")
+@click.option(
+    "--watch-namespace",
+    "watched",
+    multiple=True,
+    metavar="NAMES",
+    help="Replaces the manager's namespaces, and the roles follow. * means all.",
+)
 @click.option("--replicas", type=int, default=1, help="More than 1 needs a lease or shards.")
 @click.option("--name", metavar="NAME", help="Names the objects. By default the manager's name.")
 @click.option("--kind", "kinds", multiple=True, metavar="KIND", help="A kind for the builder.")
@@ -39,24 +48,19 @@ _pairs_option = functools.partial(click.option, multiple=True, callback=_pairs)
 @click.option("--env-from", multiple=True, metavar="SOURCE", help="secret/NAME or configmap/NAME.")
 @_pairs_option("--requests", metavar="AMOUNTS", help="By default cpu=100m,memory=128Mi.")
 @_pairs_option("--limits", metavar="AMOUNTS", help="Such as memory=1Gi. By default none.")
+@click.option("--monitoring", is_flag=True, help="Add a ServiceMonitor, alerts and a dashboard.")
 @click.option("--fleet", is_flag=True, help="Print what each cluster of the fleet needs instead.")
 @click.option("-o", "--output", metavar="FOLDER", help="Write kustomizations, with CRDs apart.")
+@click.option("--helm", is_flag=True, help="Write a Helm chart to the folder instead.")
 def command(
     target: str,
-    words: tuple[str, ...],
-    image: str,
-    namespace: str,
-    replicas: int,
-    name: str | None,
-    kinds: tuple[str, ...],
+    namespace: str | None,
     crds: tuple[str, ...],
     no_crds: bool,
-    env: dict[str, str],
-    env_from: tuple[str, ...],
-    requests: dict[str, str],
-    limits: dict[str, str],
-    fleet: bool,
+    watched: tuple[str, ...],
     output: str | None,
+    helm: bool,
+    **options: Any,
 ) -> None:
     """Print an operator's CRDs, RBAC, Deployment and webhook configurations.
 
@@ -68,43 +72,45 @@ def command(
     Example:
       controllerkit manifests main.py --image example.com/operator:1 -n operators > all.yaml
       controllerkit manifests main.py --image example.com/operator:1 -n operators -o deploy
+      controllerkit manifests main.py --image example.com/operator:1 --helm -o chart
     """
     import asyncio
 
     from controllerkit.cli._target import load_manager
-    from controllerkit.manifests import generate
+    from controllerkit.manifests import Chart, Manifests, generate, generate_chart
+    from controllerkit.objects import ALL_NAMESPACES
 
     if crds and no_crds:
         raise click.UsageError("give either --crd or --no-crds")
     if output in ("", "-", "yaml", "json"):
         raise click.UsageError("-o takes a folder, such as ./deploy; without it YAML is printed")
+    if helm and output is None:
+        raise click.UsageError("--helm needs a folder to write to, as in -o chart")
+    if namespace is None and not helm:
+        raise click.MissingParameter(param_hint="'-n' / '--namespace'", param_type="option")
+    options["crds"] = crds if crds or no_crds else None
+    names = [name.strip() for each in watched for name in each.split(",")]
+    options["watch_namespaces"] = ALL_NAMESPACES if names == ["*"] else names or None
+    made: Chart | Manifests
     # What the operator's code prints must not end up in the YAML.
     with redirect_stdout(sys.stderr):
         manager = load_manager(target)
-        work = generate(
-            manager,
-            image=image,
-            namespace=namespace,
-            replicas=replicas,
-            name=name,
-            command=words,
-            kinds=kinds,
-            crds=crds if crds or no_crds else None,
-            env=env,
-            env_from=env_from,
-            requests=requests,
-            limits=limits,
-            fleet=fleet,
-        )
         try:
-            manifests = asyncio.run(work)
+            if helm:
+                made = asyncio.run(generate_chart(manager, **options))
+            else:
+                made = asyncio.run(generate(manager, namespace=namespace or "", **options))
         except ValueError as error:
             raise click.UsageError(printable(str(error))) from None
-    for note in manifests.notes:
+    for note in made.notes:
         click.echo(f"note: {printable(note)}", err=True)
-    if output is None:
-        click.echo(manifests.to_yaml(), nl=False)
+    if isinstance(made, Chart):
+        made.write(folder := os.path.join(".", output or ""))
+        words = ["helm", "upgrade", "--install", made.name, folder, "-n", namespace or made.name]
+        click.echo(printable(f"install it with: {shlex.join(words)} --create-namespace"), err=True)
+    elif output is None:
+        click.echo(made.to_yaml(), nl=False)
     else:
-        folders = (shlex.quote(str(folder)) for folder in manifests.write(output))
+        folders = (shlex.quote(str(folder)) for folder in made.write(output))
         steps = " && ".join(f"kubectl apply -k {folder}" for folder in folders)
         click.echo(printable(f"apply it with: {steps}"), err=True)

@@ -8,15 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from controllerkit.errors import ConfigError
-from controllerkit.manager import NAME_VARIABLE, Manager, Roles, installation_name, scope_of
+from controllerkit.manager import (
+    NAME_VARIABLE,
+    NAMESPACES_VARIABLE,
+    Manager,
+    Roles,
+    installation_name,
+    scope_of,
+)
 from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._exemptions import exempt
 from controllerkit.manifests._folder import CRD_FOLDER, write_folder
+from controllerkit.manifests._monitoring import monitoring_objects
 from controllerkit.manifests._settings import container_settings
 from controllerkit.manifests._webhooks import Servers
 from controllerkit.manifests._workload import Install, workload
 from controllerkit.manifests._yaml import to_yaml
-from controllerkit.objects import Kind, as_key
+from controllerkit.objects import AllNamespaces, Kind, as_key
 
 # A Service's name, with room for the suffixes of the objects that are named after it.
 _NAME = re.compile(r"[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
@@ -58,6 +66,8 @@ async def generate(
     requests: Mapping[str, str] | None = None,
     limits: Mapping[str, str] | None = None,
     fleet: bool = False,
+    watch_namespaces: Iterable[str] | AllNamespaces | None = None,
+    monitoring: bool = False,
 ) -> Manifests:
     """Make the CRDs, RBAC, Deployment and webhook configurations of a manager that is not running.
 
@@ -69,13 +79,16 @@ async def generate(
     each `"secret/NAME"` or `"configmap/NAME"`. With `fleet`, the objects are those for each
     cluster of the manager's fleet: a service account, its roles, and the CRDs reconciled there.
 
+    `watch_namespaces` replaces the manager's `namespaces`, in the Pod, the roles and the hooks.
+    `monitoring` adds a Service for the metrics, a ServiceMonitor, alert rules and a dashboard.
+
     By default the container requests 100m of CPU and 128Mi, or its limit if that is lower. A `$` in
     `env` or `command` has no special meaning.
     """
     if not isinstance(manager, Manager):
         raise TypeError(f"expected a Manager, not {type(manager).__name__}")
-    if isinstance(command, str) or isinstance(crds, str) or isinstance(env_from, str):
-        raise TypeError("command, crds and env_from are lists of strings")
+    if any(isinstance(each, str) for each in (command, crds, env_from, watch_namespaces)):
+        raise TypeError("command, crds, env_from and watch_namespaces are lists of strings")
     if not manager.has_name:
         raise ConfigError(
             "the manager has no name, so it could not be told from another operator; write "
@@ -99,8 +112,12 @@ async def generate(
     install = Install(name, namespace, image, replicas, tuple(command), settings)
     if fleet and manager.fleet is None:
         raise ValueError("the manager has no fleet; give it fleet=, or leave this option out")
-    roles = await Roles.of(manager, namespace, kinds, members=fleet, name=name)
-    servers = Servers(install, roles, scope_of(manager))
+    if fleet and monitoring:
+        raise ValueError("the operator runs on the hub, so that is where monitoring belongs")
+    watched = _watched(watch_namespaces)
+    scope = scope_of(manager) if watched is None else watched or None
+    roles = await Roles.of(manager, namespace, kinds, members=fleet, name=name, watched=watched)
+    servers = Servers(install, roles, scope)
     notes: list[str] = []
     objects = [
         *definitions(manager, roles, servers, crds, notes),
@@ -111,14 +128,20 @@ async def generate(
         objects += servers.services_and_certificate()
         if any(each.cert_dir is None for each in servers.listeners):
             settings.setdefault("env", []).append({"name": NAME_VARIABLE, "value": name})
+        if watched is not None:
+            chosen = {"name": NAMESPACES_VARIABLE, "value": ",".join(watched) or "*"}
+            settings.setdefault("env", []).append(chosen)
         objects += workload(install, manager, servers.listeners, notes)
-        exempt(servers.configurations, objects, install, manager, notes)
+        if monitoring:
+            objects += monitoring_objects(install, manager)
+        has_list = isinstance(scope, tuple)
+        exempt(servers.configurations, objects, install, manager, notes, has_list=has_list)
         objects += servers.configurations
         if manager.fleet is not None:
             notes.append("these are for the hub; --fleet prints what each other cluster needs")
     for each in objects:
         if each["kind"] != "CustomResourceDefinition":
-            each["metadata"]["labels"] = install.labels()
+            each["metadata"]["labels"] = install.labels() | each["metadata"].get("labels", {})
     for kind, place in roles.catalogue.guessed.items():
         notes.append(
             f'the roles take {kind} to be namespaced and its plural to be "{place.plural}"; '
@@ -129,3 +152,15 @@ async def generate(
             "the roles lack what the builder's controllers need; add its kinds with --kind"
         )
     return Manifests(objects, notes)
+
+
+def _watched(given: Iterable[str] | AllNamespaces | None) -> tuple[str, ...] | None:
+    """The installer's choice, which is empty for all namespaces."""
+    if given is None or isinstance(given, AllNamespaces):
+        return None if given is None else ()
+    names = tuple(dict.fromkeys(given))
+    if not names or not all(names):
+        raise ValueError("name at least one namespace to watch, and no empty one")
+    for name in names:
+        as_key("any", name)
+    return names

@@ -39,6 +39,8 @@ def exempt(
     install: Install,
     manager: Manager,
     notes: list[str],
+    *,
+    has_list: bool,
 ) -> None:
     """Add the condition to each hook that could be called about `objects`, or what they need."""
     needed: dict[tuple[str, str], list[str]] = {}
@@ -53,7 +55,7 @@ def exempt(
         )
         tests = [test for resource in reviewed for test in needed.get(resource, ())]
         # A list of namespaces leaves these out already, or names them on purpose.
-        if hook.get("failurePolicy") != "Ignore" and not manager.namespaces:
+        if hook.get("failurePolicy") != "Ignore" and not has_list:
             for resource in reviewed.keys() & _SYSTEM.keys():
                 names = _SYSTEM[resource]
                 tests.append(f"{_NAMESPACE} in {json.dumps(names)}")
@@ -95,11 +97,12 @@ def _needed(
     yield secrets, _within(home, f"has({generated}) && {generated} == {prefix}")
     pulls = f'has({_OBJECT}.type) && {_OBJECT}.type.startsWith("kubernetes.io/docker")'
     yield secrets, _within(home, pulls)
+    # Helm records a release before it applies one, so it could not install a repair otherwise.
+    yield secrets, _within(home, f'has({_OBJECT}.type) && {_OBJECT}.type == "helm.sh/release.v1"')
     yield ("", "configmaps"), _named(home, "kube-root-ca.crt")
-    for source in install.settings.get("envFrom", ()):
-        for field, plural in (("secretRef", "secrets"), ("configMapRef", "configmaps")):
-            if field in source:
-                yield ("", plural), _named(home, source[field]["name"])
+    for field, plural in (("secretRef", "secrets"), ("configMapRef", "configmaps")):
+        if names := [x[field]["name"] for x in install.settings.get("envFrom", ()) if field in x]:
+            yield ("", plural), _within(home, f"{_NAME} in {json.dumps(names)}")
 
     if (lease := manager.lease) is not None:
         yield _LEASES, _named(lease.namespace or home, lease.name)

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controllerkit._text import suggestion
+from controllerkit.manager import NAME_VARIABLE, NAMESPACES_VARIABLE
 from controllerkit.objects import CONTAINER_RESOURCES, Quantity, is_container_resource
 
 Json = dict[str, Any]
 
-_VARIABLE = re.compile(r"[-._a-zA-Z][-._a-zA-Z0-9]*")
+VARIABLE = re.compile(r"[-._a-zA-Z][-._a-zA-Z0-9]*")
+# The generator sets these, and the roles depend on them.
+RESERVED_VARIABLES = (NAME_VARIABLE, NAMESPACES_VARIABLE)
 _SOURCE = re.compile(r"(secret|configmap)/([a-z0-9](?:[-a-z0-9.]{0,251}[a-z0-9])?)")
 _REFERENCES = {"secret": "secretRef", "configmap": "configMapRef"}
 # No limits by default: the memory that caches need depends on the cluster.
@@ -36,11 +39,13 @@ def container_settings(
 
 
 def _variable(name: str, value: str) -> Json:
-    if not _VARIABLE.fullmatch(name):
+    if not VARIABLE.fullmatch(name):
         raise ValueError(
             f'{name!r} cannot name an environment variable: use letters, digits, "_", "-" and ".", '
             "and no digit first"
         )
+    if name in RESERVED_VARIABLES:
+        raise ValueError(f"{name} follows from --name or --watch-namespace, and so do the roles")
     if not isinstance(value, str):
         raise TypeError(f"the value of {name} must be text, not {type(value).__name__}")
     return {"name": name, "value": literal(value)}

@@ -55,7 +55,7 @@ def workload(
     install: Install, manager: Manager, listeners: Sequence[Listener], notes: list[str]
 ) -> list[Json]:
     """The Deployment, and with several replicas a PodDisruptionBudget."""
-    alone = _must_run_alone(manager)
+    alone = must_run_alone(manager)
     if alone and install.replicas > 1:
         raise ConfigError(
             f"{install.replicas} replicas would all do the same work; "
@@ -75,7 +75,7 @@ def workload(
             "runAsGroup": _USER,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [_container(install, _probe_port(manager, notes), listeners)],
+        "containers": [_container(install, manager, listeners, notes)],
         "volumes": [{"name": "tmp", "emptyDir": {}}],
     }
     if any(each.cert_dir for each in listeners):
@@ -104,7 +104,7 @@ def workload(
     ]
 
 
-def _must_run_alone(manager: Manager) -> bool:
+def must_run_alone(manager: Manager) -> bool:
     """Whether it has work that needs a lease, and nothing to keep two replicas from doing it."""
     if manager.lease is not None or manager.shards is not None:
         return False
@@ -112,19 +112,22 @@ def _must_run_alone(manager: Manager) -> bool:
     return exclusive or manager.builder is not None
 
 
-def _probe_port(manager: Manager, notes: list[str]) -> int | None:
-    address = None if manager.http is None else parse_address(manager.http)
-    if address is None or not address.port or address.is_loopback:
+def reachable_port(text: str | None) -> int | None:
+    """The port of this address, if it is fixed and can be reached from outside the Pod."""
+    address = None if text is None else parse_address(text)
+    return None if address is None or address.is_loopback else address.port or None
+
+
+def _container(
+    install: Install, manager: Manager, listeners: Sequence[Listener], notes: list[str]
+) -> Json:
+    if (http := reachable_port(manager.http)) is None:
         notes.append('the Deployment has no probes; give the manager http=":8080"')
-        return None
-    return address.port
-
-
-def _container(install: Install, http: int | None, listeners: Sequence[Listener]) -> Json:
     container: Json = {"name": "manager", "image": install.image}
     if install.command:
         container["command"] = [literal(word) for word in install.command]
-    ports = ({} if http is None else {"http": http}) | {x.name: x.port for x in listeners}
+    own = {"http": http, "metrics": reachable_port(manager.metrics)}
+    ports = {name: n for name, n in own.items() if n} | {x.name: x.port for x in listeners}
     if len(set(ports.values())) < len(ports):
         raise ConfigError(f"each server of the manager needs a port of its own, got {ports}")
     if ports:

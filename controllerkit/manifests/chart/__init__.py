@@ -1,0 +1,1 @@
+"""A Helm chart, made from the same objects as the kustomize base."""
