@@ -24,7 +24,7 @@ PUBLIC = {
         Fleet NotReady Readiness readiness ALL_NAMESPACES
     """,
     "controllerkit.kinds": "lookup",
-    "controllerkit.manifests": "Manifests generate",
+    "controllerkit.manifests": "Chart Manifests generate generate_chart",
     "controllerkit.queue": """
         ExponentialBackoff MaxOf QueueShutDown RateLimiter TokenBucket WorkQueue
     """,

@@ -136,4 +136,4 @@ def test_the_dependency_points_at_where_controllerkit_came_from(origin, expected
     monkeypatch.setattr(_project.metadata, "distribution", lambda name: Installed())
     assert new().exit_code == 0
     project = tomllib.loads(Path("shop-operator/pyproject.toml").read_text())["project"]
-    assert project["dependencies"] == [f"controllerkit{expected}"]
+    assert project["dependencies"] == [f"controllerkit{expected}", "controllerkit[certificates]"]

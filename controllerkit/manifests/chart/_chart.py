@@ -78,7 +78,7 @@ async def generate_chart(manager: Manager, **options: Any) -> Chart:
         alone=alone,
         selects=selects,
     )
-    marked = options | {"replicas": 1 if alone else 2, "env": None}
+    marked: dict[str, Any] = options | {"replicas": 1 if alone else 2, "env": None}
     marked["env_from"] = [f"secret/{SECRETS}", f"configmap/{CONFIG_MAPS}"]
 
     async def templates(watched: Any) -> dict[str, str]:

@@ -66,7 +66,7 @@ class Values:
             "additionalProperties": {"type": ["string", "number", "boolean"]},
         }
         self.add("env", dict(env), variables, "Names and values. Keep credentials in envFrom.")
-        source = _MAP | {"properties": {"name": _TEXT | {"pattern": "^[-.a-z0-9]+$"}}}
+        source: Json = _MAP | {"properties": {"name": _TEXT | {"pattern": "^[-.a-z0-9]+$"}}}
         source["required"] = ["name"]
         sources = _LIST | {"items": _only(secretRef=source, configMapRef=source, prefix=_TEXT)}
         self.add("envFrom", container.get("envFrom", []), sources, "As in a container.")
