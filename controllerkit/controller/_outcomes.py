@@ -102,8 +102,9 @@ class Outcomes:
         if is_new and (self._showing is None or self._showing.new_wait(run, wait)):
             Logger(**run.log_fields()).info("not ready; waiting", reason=str(wait))
         self._queue.forget(run.key)
-        without_traceback = NotReady(wait.reason, wait.message, wait.after)
-        self._keys.note_ending(run.key, wait=without_traceback)
+        # Its traceback refers to all that the run has read, and so would keep that in memory.
+        wait.__traceback__ = wait.__cause__ = wait.__context__ = None
+        self._keys.note_ending(run.key, wait=wait)
         self.results["waiting"] += 1
 
     async def _note_failure(self, run: Run, error: BaseException) -> bool:

@@ -1,7 +1,9 @@
 """`NotReady` ends a run that must wait. It is neither a failure nor a success."""
 
 import asyncio
+import gc
 import pickle
+import weakref
 
 import pytest
 from structlog.testing import capture_logs
@@ -93,3 +95,24 @@ def test_bad_arguments_are_refused_and_it_survives_a_copy():
             ck.NotReady(*arguments)
     copy = pickle.loads(pickle.dumps(ck.NotReady("A", "b", after=2)))
     assert (str(copy), copy.after) == ("A: b", 2)
+
+
+async def test_a_wait_frees_the_runs_objects_without_the_garbage_collector():
+    class Read:
+        pass
+
+    kept = []
+
+    async def reconcile(key, ctx):
+        kept.append(weakref.ref(read := Read()))
+        raise ck.NotReady("Busy", type(read).__name__)
+
+    jobs = ck.Reconciler("jobs", reconcile)
+    gc.disable()
+    try:
+        async with ck.Manager(jobs) as manager:
+            jobs.enqueue("a")
+            await settle(manager)
+            assert kept[0]() is None
+    finally:
+        gc.enable()
