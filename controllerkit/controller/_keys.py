@@ -5,7 +5,7 @@ run has ended. The run's own writes reach the caches before they return, so by t
 from everybody else's.
 """
 
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,16 @@ from controllerkit._bounded import BoundedDict
 from controllerkit._log import Logger
 from controllerkit._opaque import Opaque
 from controllerkit._signal import Signal
+from controllerkit.client import Write
 from controllerkit.controller._host import Work
 from controllerkit.controller._run import Cause, KeyFilter, ObjectChange, Run, Trigger
 from controllerkit.controller._runtime import Runtime
 from controllerkit.controller.dependencies._activity import Read, Subscribable
 from controllerkit.controller.dependencies._own_writes import CacheChange
 from controllerkit.errors import NotReady
+from controllerkit.objects import metadata_of
 from controllerkit.queue import Pending, RateLimiter, WorkersQueue
-from controllerkit.watch import Entry
+from controllerkit.watch import Cache, Entry
 
 if TYPE_CHECKING:
     from controllerkit.controller.dependencies._readers import Readers
@@ -69,8 +71,8 @@ _NO_STATE, _BLANK = _NoState(), KeyState()
 class KeyTable:
     """The keys of the reconciler `name`, in the member `cluster` of the fleet or on the hub.
 
+    `own` is the cache of their objects. A plain reconciler has none, and only `enqueue` feeds it.
     A key that `accepts` refuses is another replica's.
-    `object_of` looks up a key's object. A plain reconciler has none, and only `enqueue` feeds it.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class KeyTable:
         accepts: KeyFilter | None,
         rate_limiter: RateLimiter | None,
         runtime: Runtime,
-        object_of: Callable[[Any], Entry | None] | None,
+        own: Cache | None,
     ) -> None:
         self.name = name
         self.cluster = cluster
@@ -98,8 +100,8 @@ class KeyTable:
         self._absent = BoundedDict[Hashable, None](_REMEMBERED_ABSENT, self._expire)
         self._states: dict[Hashable, KeyState] = {}
         self._accepts = accepts
-        self._object_of = object_of
-        self._usual_cause = Trigger.ENQUEUE if object_of is None else Trigger.START
+        self._own = own
+        self._usual_cause = Trigger.ENQUEUE if own is None else Trigger.START
 
     def states(self) -> Iterator[tuple[Hashable, KeyState]]:
         return iter(self._states.items())
@@ -129,9 +131,20 @@ class KeyTable:
     def is_ours(self, key: Hashable) -> bool:
         return self._accepts is None or self._accepts(self.work.shard_key or key)
 
-    def uid_of(self, key: Hashable) -> str | None:
-        entry = self._object_of and self._object_of(key)
+    def uid_of(self, key: Any) -> str | None:
+        entry = None if self._own is None else self._own.get(key)
         return entry.uid if entry else None
+
+    def would_revive(self, key: Hashable, write: Write) -> bool:
+        """Whether this is an apply that would create the key's object, as that is gone."""
+        own = self._own
+        if write.verb != "apply" or write.key != key or write.subresource or own is None:
+            return False
+        if own.resource is None or own.get(write.key) is not None or not own.covers(write.key):
+            return False
+        ours, theirs = own.resource, write.resource
+        is_own_kind = (ours.gvk.group, ours.plural) == (theirs.gvk.group, theirs.plural)
+        return is_own_kind and not metadata_of(write.body).uid
 
     # Queueing.
 
@@ -208,7 +221,7 @@ class KeyTable:
             state.cause = None
         if state == _BLANK:
             del self._states[key]
-        elif is_absent and self._object_of is not None:
+        elif is_absent and self._own is not None:
             self._absent[key] = None
 
     def _drop_ending(self, key: Hashable) -> None:

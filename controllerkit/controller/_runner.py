@@ -59,9 +59,9 @@ class Runner:
         self.reconciler = reconciler
         self.name = name = reconciler.name
         self.inbox = reconciler._inbox_for(cluster.name)
-        object_of = caches.own.get if caches else None
+        own = caches.own if caches else None
         self.keys = keys = KeyTable(
-            name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, object_of
+            name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, own
         )
         self.queue = keys.queue
         self.waits = self.queue.time_waits()

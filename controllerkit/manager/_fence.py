@@ -2,6 +2,7 @@
 
 from controllerkit.client import Write
 from controllerkit.controller import Revoked, current_run
+from controllerkit.errors import PermanentError
 from controllerkit.manager._group import RunnableGroup
 from controllerkit.manager._service import current_work
 from controllerkit.watch import Pool, Reply
@@ -22,6 +23,11 @@ class Fence:
             coordinator.check_write(run.shard_key if run else work.shard_key)
         if run is not None and not run.may_write:
             raise Revoked
+        if run is not None and run.keys.would_revive(run.key, write):
+            raise PermanentError(
+                f'{write.resource.gvk.kind} "{write.key}" does not exist, and no apply creates the '
+                "reconciled object; return when `ctx.get` gives None, or use `client.create`"
+            )
 
     async def after_write(self, write: Write, reply: bytes | None) -> None:
         """Note the reply in the writer's run, and put it into the caches."""

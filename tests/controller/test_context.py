@@ -153,3 +153,13 @@ async def test_undeclared_kind_is_watched_until_its_controller_stops(kube_client
         await eventually(lambda: len(proxy.open_watches(resource="configmaps")) == 1)
         await manager.stop(controller)
         await eventually(lambda: not proxy.open_watches(resource="configmaps"))
+
+
+async def test_the_clients_apply_does_not_create_the_reconciled_object(kube_client, in_run):
+    with pytest.raises(ck.PermanentError, match="no apply creates the reconciled object"):
+        await in_run(lambda ctx: ctx.client.apply(gadget("job")))
+    assert await kube_client.get(Gadget, "job") is None
+    await in_run(lambda ctx: ctx.client.apply(gadget("another")))
+    await in_run(lambda ctx: ctx.client.create(gadget("job")))
+    applied = await in_run(lambda ctx: ctx.client.apply(gadget("job", 2), force=True))
+    assert applied.spec.size == 2
