@@ -132,6 +132,13 @@ async def test_options_become_defaults_and_placement_reaches_the_pod(rendered):
     assert "CustomResourceDefinition" not in objects
 
 
+async def test_a_chart_for_all_namespaces_overrides_the_managers_selector(rendered):
+    made = manager(namespaces=ck.ListOptions(labels="tenant"))
+    chart = await generate_chart(made, image="x", watch_namespaces=ck.ALL_NAMESPACES)
+    text = str(await rendered(chart, {"replicas": 1}))
+    assert "'CONTROLLERKIT_NAMESPACES', 'value': '*'" in text and "tenant" not in text
+
+
 async def test_wrong_values_are_refused(rendered):
     chart = await generate_chart(manager(lease=None), image="x")
     for values in (

@@ -96,6 +96,39 @@ async def test_hooks_on_the_whole_cluster_leave_it_able_to_start_pods(kube_clien
     assert sum("skips kube-system" in note for note in made.notes) == 2
 
 
+async def test_hooks_that_are_down_let_the_cluster_and_the_roles_be_repaired(own_control_plane):
+    hooks = [Validator(kind, hook) for kind in ("leases", "namespaces", "clusterroles")]
+    manager = ck.Manager(Webhooks(*hooks), name="op", metrics=":8443")  # That takes a ClusterRole.
+    made = await generate(manager, image="x", namespace="home")
+    lease, role = "coordination.k8s.io/v1/Lease", "rbac.authorization.k8s.io/v1/ClusterRole"
+
+    async def is_blocked(kind, name, **metadata):
+        version, _, kind = kind.rpartition("/")
+        obj = {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}}
+        try:
+            await client.create(obj, dry_run=True)
+        except ck.ApiError as error:
+            assert "failed calling webhook" in str(error)
+            return True
+        return False
+
+    async with own_control_plane.client() as client:
+        await client.create(made.objects[-1])
+        try:
+            await eventually(lambda: is_blocked(lease, "a", namespace="default"))
+            assert await is_blocked("v1/Namespace", "other") and await is_blocked(role, "other")
+            assert not await is_blocked(lease, "a", namespace="kube-system")
+            assert not await is_blocked("v1/Namespace", "home")
+            assert not await is_blocked(role, "home:op")
+        finally:
+            await client.delete("validatingwebhookconfigurations", "op.home")
+
+        async def is_open():
+            return not await is_blocked("v1/Namespace", "other")
+
+        await eventually(is_open)
+
+
 async def test_a_hook_needs_room_for_the_condition_that_lets_its_operator_start():
     hooks = Webhooks(Validator("secrets", hook, match_conditions=["true"] * 64))
     with pytest.raises(ck.ConfigError, match="may have 63 match conditions"):

@@ -19,7 +19,7 @@ import asyncio, os, re, signal, sys, time
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
 
-async def spin():
+async def spin(*_):
     while True:
         try:
             sum(range(100))
@@ -42,6 +42,8 @@ async def reconcile(key, ctx):
         case "child":
             async with asyncio.TaskGroup() as group:
                 group.create_task(spin())
+        case "task":
+            ctx.ensure_task("spin", spin)
         case "swallow":
             while True:
                 try:
@@ -109,6 +111,11 @@ async def test_only_the_key_that_holds_the_loop_fails(operator, kube_client):
         await put(kube_client, "spin", "nothing")
         await eventually(lambda: is_done("fine"))
         await eventually(lambda: is_done("spin"))
+        await put(kube_client, "task", "task")
+        await eventually(lambda: logged("task failed"))
+        await put(kube_client, "last", "nothing")
+        await eventually(lambda: is_done("last"))
+        assert len(logged("task failed")) == 1
         assert "held the event loop" in await explain(logged, "sleep")
         assert process.poll() is None and not logged("longer than block_timeout")
 

@@ -15,7 +15,7 @@ from controllerkit.client import Client
 from controllerkit.cluster import Cluster
 from controllerkit.controller._callbacks import leads_to_async
 from controllerkit.controller._ending import to_its_end
-from controllerkit.controller._run import Run, Trigger, current_run, log_failed_attempt
+from controllerkit.controller._run import Run, Trigger, current_run, log_failed_attempt, retry_after
 from controllerkit.controller.tasks._arguments import Arguments
 from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
 from controllerkit.controller.threads._client import SyncClient
@@ -149,4 +149,4 @@ def _note_failure(run: TaskRun, error: BaseException) -> None:
 def _backoff(run: TaskRun) -> float:
     if monotonic() - run.started > _HEALTHY_SECONDS:
         run.entry.retries = 0
-    return _BACKOFF.delay(run.entry.retries)
+    return max(_BACKOFF.delay(run.entry.retries), retry_after(run.entry.task.error))

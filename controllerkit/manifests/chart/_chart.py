@@ -68,7 +68,9 @@ async def generate_chart(manager: Manager, **options: Any) -> Chart:
     [deployment] = [each for each in plain.objects if each["kind"] == "Deployment"]
     name, spec = deployment["metadata"]["name"], deployment["spec"]
     scope, alone = scope_of(manager), must_run_alone(manager)
-    selects = isinstance(scope, ListOptions)
+    selects = (
+        isinstance(scope, ListOptions) and options.get("watch_namespaces") is not ALL_NAMESPACES
+    )
     watched = options.get("watch_namespaces") or (scope if isinstance(scope, tuple) else ())
     values = Values(
         spec["template"]["spec"]["containers"][0],
@@ -86,7 +88,7 @@ async def generate_chart(manager: Manager, **options: Any) -> Chart:
         files = by_file(made.objects).items()
         return {file: documents([_templated(x, file) for x in found]) for file, found in files}
 
-    wide = await templates(ALL_NAMESPACES if isinstance(scope, tuple) else None)
+    wide = await templates(None if selects or scope is None else ALL_NAMESPACES)
     narrow = await templates([WATCHED])
     files = {}
     for file in wide | narrow:
