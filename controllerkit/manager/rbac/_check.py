@@ -15,13 +15,13 @@ from controllerkit._log import log
 from controllerkit._tasks import for_each
 from controllerkit.client import Client
 from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed, WaitTimeout
+from controllerkit.manager._manager import Manager
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
 from controllerkit.manager.rbac._rules import (
     Necessity,
     Permission,
     Rules,
     Served,
-    Settings,
     declared_kinds,
     runnables_of,
 )
@@ -77,7 +77,7 @@ class _Review(msgspec.Struct):
     status: _Status
 
 
-async def check_permissions(manager: Settings) -> None:
+async def check_permissions(manager: Manager) -> None:
     """Raise `Forbidden` for what the manager is certain to need, and warn of what it may need."""
     client, user = manager.client, ""
     try:
@@ -105,7 +105,7 @@ async def check_permissions(manager: Settings) -> None:
 
 
 async def _needs_of(
-    manager: Settings,
+    manager: Manager,
 ) -> tuple[dict[Permission, Necessity], dict[Permission, set[Permission]]]:
     client, runnables = manager.client, runnables_of(manager.runnables, members=False)
     declared = dict.fromkeys(declared_kinds(runnables))

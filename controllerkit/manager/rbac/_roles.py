@@ -10,11 +10,11 @@ from controllerkit.controller import Reconciler, checked_kinds
 from controllerkit.errors import ConfigError
 from controllerkit.kinds import lookup
 from controllerkit.manager._dynamic_kinds import call_builder
+from controllerkit.manager._manager import Manager
 from controllerkit.manager.rbac._rules import (
     Permission,
     Rules,
     Served,
-    Settings,
     declared_kinds,
     runnables_of,
 )
@@ -84,7 +84,7 @@ class Roles:
 
     def __init__(
         self,
-        manager: Settings,
+        manager: Manager,
         runnables: Iterable[Any],
         namespace: str,
         members: bool = False,
@@ -111,7 +111,7 @@ class Roles:
     @classmethod
     async def of(
         cls,
-        manager: Settings,
+        manager: Manager,
         namespace: str,
         kinds: Iterable[Kind] = (),
         *,
@@ -146,7 +146,7 @@ class Roles:
         return objects
 
 
-async def built_for(manager: Settings, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
+async def built_for(manager: Manager, kinds: Iterable[Kind]) -> list[Reconciler[Any]]:
     if manager.builder is None:
         raise ConfigError("kinds are given to the manager's builder, and it has none")
     catalogue = Catalogue([*declared_kinds(manager.runnables), *(manager.crds or ())])

@@ -6,16 +6,15 @@ This is the one source of the generated RBAC, of the test kit's and of the check
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import product
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from controllerkit.client import Client
 from controllerkit.controller import Controller, Reconciler, policy_rule, takes_context
 from controllerkit.manager._installed_names import InstalledNames
+from controllerkit.manager._manager import Manager
 from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
-from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
-from controllerkit.objects import Kind, ListOptions, Resource, guess_plural
-from controllerkit.watch import CacheOptions
+from controllerkit.objects import Kind, ListOptions, guess_plural
 
 Scope = Sequence[str | None]  # Namespaces, where `None` is the whole cluster.
 
@@ -24,25 +23,6 @@ _REVIEWS = (
     ("authentication.k8s.io", "tokenreviews"),
     ("authorization.k8s.io", "subjectaccessreviews"),
 )
-
-
-class Settings(Protocol):
-    """What a manager was given, as far as its permissions depend on it."""
-
-    name: str
-    client: Client
-    runnables: tuple[Any, ...]
-    _scope: tuple[str, ...] | ListOptions | None
-    fleet: Fleet | None
-    caches: tuple[CacheOptions, ...]
-    crds: tuple[type[Resource], ...] | None
-    lease: Lease | None
-    shards: Shards | None
-    metrics: str | None
-    sync_timeout: float
-
-    @property
-    def builder(self) -> Callable[..., Any] | None: ...
 
 
 class Necessity(IntEnum):
@@ -109,7 +89,7 @@ class Rules:
 
     def __init__(
         self,
-        manager: Settings,
+        manager: Manager,
         runnables: Iterable[Any],
         places: Mapping[Kind, Served],
         home: Callable[[], str],
@@ -156,7 +136,7 @@ class Rules:
             for group, plural in _REVIEWS:
                 self._grant(Served(group, plural, False, False), [None], "create")
 
-    def _certificates(self, server: WebhookServer, own: InstalledNames, manager: Settings) -> None:
+    def _certificates(self, server: WebhookServer, own: InstalledNames, manager: Manager) -> None:
         """Only the named objects: whoever may patch any webhook configuration owns the cluster."""
         trusting = endpoints_of(server).trusting(own.configuration(server, manager.runnables))
         objects = [(None, gvk.group, guess_plural(gvk.kind), name) for gvk, name in trusting]
@@ -174,7 +154,7 @@ class Rules:
             self._grant(place, scope, "list watch", name=_name(secrets))
             self._events(scope)
 
-    def _leases(self, manager: Settings, home: Callable[[], str]) -> None:
+    def _leases(self, manager: Manager, home: Callable[[], str]) -> None:
         leases = Served("coordination.k8s.io", "leases", True, False)
         if (lease := manager.lease) is not None:
             scope = [lease.namespace or home()]
