@@ -82,6 +82,29 @@ async def test_a_crd_that_drops_fields_is_named_under_the_generated_roles(
     assert await warnings_of(control_plane, operator(old, kube_client.namespace)) == []
 
 
+async def test_a_tenant_gets_an_event_when_the_crd_drops_the_condition(
+    control_plane, kube_client, shops
+):
+    (old, new), home = shops, kube_client.namespace
+
+    class Outdated(ck.Resource, api_version=old.api_version, kind="Shop"):
+        status: Port | None = None
+
+    async def reconcile(key, ctx):
+        async with ctx.status(await ctx.get(new, key), condition="Ready"):
+            raise ck.NotReady("NoSecret", "the Secret is missing")
+
+    async def is_told():
+        events = await kube_client.list("events.k8s.io/v1/Event", ck.ListOptions(home))
+        return any("the Secret is missing" in each["note"] for each in events)
+
+    await install(kube_client, Outdated)
+    await kube_client.create(new(metadata=ck.ObjectMeta(name="a")))
+    manager = operator(new, home, reconcile)
+    async with control_plane.client_for(manager), manager:
+        await eventually(is_told)
+
+
 @pytest.mark.parametrize("fault", ["forbidden", "malformed", "silent"])
 async def test_a_schema_that_cannot_be_read_is_quiet_and_delays_nothing(
     proxy, kube_client, shops, fault
