@@ -7,6 +7,13 @@ from controllerkit.controller import Health
 from controllerkit.manager._awaited import call_to_its_end
 from controllerkit.manager._changes import changes
 from controllerkit.manager._dynamic_kinds import per_kind
+from controllerkit.manager._inside import (
+    connect,
+    given_client,
+    hub_of,
+    scope_of,
+    snapshot_of,
+)
 from controllerkit.manager._installed_names import (
     NAME_VARIABLE,
     NAMESPACES_VARIABLE,
@@ -14,14 +21,7 @@ from controllerkit.manager._installed_names import (
     installation_name,
     webhook_servers,
 )
-from controllerkit.manager._manager import (
-    Manager,
-    connect,
-    given_client,
-    hub_of,
-    scope_of,
-    snapshot_of,
-)
+from controllerkit.manager._manager import Manager
 from controllerkit.manager._run import run
 from controllerkit.manager._webhook_server import Sample, WebhookServer
 from controllerkit.manager.election._settings import GROUP_LABEL, Lease, Shards

@@ -8,7 +8,8 @@ from controllerkit._checks import check_positive
 from controllerkit.client import Client
 from controllerkit.cluster import Caller
 from controllerkit.errors import PermanentError
-from controllerkit.manager._manager import Manager, hub_of
+from controllerkit.manager._inside import hub_of
+from controllerkit.manager._manager import Manager
 from controllerkit.objects import GVK, Kind, ListOptions
 from controllerkit.watch import (
     Cache,

@@ -45,16 +45,17 @@ from controllerkit.manager._arguments import (
 from controllerkit.manager._dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
 from controllerkit.manager._fence import Fence
 from controllerkit.manager._group import GroupMember, InitialSync, RunnableGroup
+from controllerkit.manager._inside import snapshot_of
 from controllerkit.manager._namespaces import set_namespaces
 from controllerkit.manager._operations import Operations
 from controllerkit.manager._runnable import Runnable, check_names, name_of
 from controllerkit.manager._service import Service, WebhookService
 from controllerkit.manager._watchdog import Watchdog
-from controllerkit.manager._webhook_server import WebhookServer, endpoints_of
+from controllerkit.manager._webhook_server import WebhookServer
 from controllerkit.manager.election._settings import Lease, Shards
 from controllerkit.manager.fleet._fleet import Fleet
 from controllerkit.manager.observability._explanation import Explanation
-from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot, survey
+from controllerkit.manager.observability._snapshot import ManagerPhase
 from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue
 
@@ -456,46 +457,3 @@ class Manager:
 
         self._begin_shutdown()
         await finish(release_everything())
-
-
-def snapshot_of(manager: Manager) -> Snapshot:
-    group, replicas = manager._group, manager._replicas
-    runnables, controllers = survey(group)
-    sharding = replicas and replicas.sharding
-    given = [member.given for member in group.members()]
-    return Snapshot(
-        phase=manager._phase,
-        error=manager._error,
-        changing=manager._operations.under_way
-        or bool(manager._members and manager._members.changing),
-        in_transition=any(each.in_transition for each in group.coordinators),
-        runnables=runnables,
-        controllers=controllers,
-        clusters=manager._clusters,
-        leases={manager.lease.name: manager.is_leader} if manager.lease else {},
-        shards={manager.shards.name: sharding.held} if manager.shards and sharding else {},
-        abandoned=group.abandoned,
-        clock=manager._clock,
-        webhooks=[endpoints_of(each) for each in given if isinstance(each, WebhookServer)],
-    )
-
-
-def given_client(manager: Manager) -> Client | None:
-    """The client that the user passed, if any."""
-    return None if manager._owns_client else manager.client
-
-
-def connect(manager: Manager, client: Client) -> None:
-    """Give another client to a manager that has not started, as the test kit does."""
-    manager._connect_with(client)
-
-
-def hub_of(manager: Manager) -> Cluster:
-    """The running manager's own cluster, for reads on behalf of an object."""
-    manager._check_running(ManagerPhase.STOPPING)
-    return manager._hub
-
-
-def scope_of(manager: Manager) -> tuple[str, ...] | ListOptions | None:
-    """The `namespaces` that the manager was given."""
-    return manager._scope

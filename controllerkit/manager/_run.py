@@ -18,8 +18,9 @@ from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor
 from controllerkit.controller import contain_exits
 from controllerkit.errors import Error
+from controllerkit.manager._inside import snapshot_of
 from controllerkit.manager._interrupter import owns_signals
-from controllerkit.manager._manager import Manager, snapshot_of
+from controllerkit.manager._manager import Manager
 
 _YOUNG_OBJECTS = 20_000
 
