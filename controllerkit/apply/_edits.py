@@ -66,7 +66,7 @@ async def apply_edits(
         body |= {name: whole[name] for name in ("apiVersion", "kind")}
         body["metadata"] = body.get("metadata", {}) | {"name": live.key.name}
         try:
-            result = await target.apply(body, guard_of(live))
+            result = await target.patch_fields(body, guard_of(live))
         except Conflict:
             if (attempts := attempts + 1) == ATTEMPTS:
                 raise

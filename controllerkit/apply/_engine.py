@@ -56,6 +56,8 @@ from controllerkit.watch import Entry
 Action = Literal["unchanged", "created", "changed", "recreated"]
 Check = Callable[[Entry | None], Awaitable[None]]
 
+# No object has the version 1, so with this guard an apply can only create.
+_ONLY_CREATE = {"resourceVersion": "1"}
 _DROPPED_VERSION = "request to convert CR to an invalid group/version"
 _NO_CLAIM = Claim()
 _decode = msgspec.json.decode
@@ -147,7 +149,10 @@ class _Apply:
             self._desired.check_is_whole(live)
             await self._avoid_fight(live)
             try:
-                write = self._create() if live is None else self._change(live)
+                if live is None and self._replaced is None:
+                    created = await self._target.patch_fields(self._desired.body, _ONLY_CREATE)
+                    return self._note(live, Applied("created", created))
+                write = self._create_again() if live is None else self._change(live)
                 return self._note(live, await write)
             except ApiError as error:
                 gone_version = error.status == 500 and error.search(_DROPPED_VERSION)
@@ -228,7 +233,7 @@ class _Apply:
         if is_first and not self._claim.may_overwrite(live):
             entry = await self._add_to_stranger(live, body)
         else:
-            entry = await self._target.apply(body, guard_of(live))
+            entry = await self._target.patch_fields(body, guard_of(live))
         # An object without managers gets one, "before-first-apply", from its first apply.
         unseen = set(entry.managers).difference(live.managers).intersection(desired.take_over)
         if unseen and not self._dry_run and (result := await self._take_over(entry)) is not None:
@@ -242,32 +247,29 @@ class _Apply:
         before, after = (state_digest(self._desired, each, self._manager) for each in (live, entry))
         return Applied("unchanged" if before == after else "changed", entry)
 
-    async def _create(self) -> Applied:
-        # No object has the version 1, so with this guard the apply can only create.
-        desired, guard = self._desired, {"resourceVersion": "1"}
-        if self._replaced is None:
-            return Applied("created", await self._target.apply(desired.body, guard))
-        body = desired.body_after(self._replaced)
+    async def _create_again(self) -> Applied:
+        assert self._replaced is not None
+        body = self._desired.body_after(self._replaced)
         for pause in pauses(self._patience):
             try:
-                return Applied("recreated", await self._target.apply(body, guard))
+                return Applied("recreated", await self._target.patch_fields(body, _ONLY_CREATE))
             except Forbidden as error:
                 if not error.search("exceeded quota"):
                     raise
             await asyncio.sleep(pause)  # A quota learns a moment later that the old one has gone.
-        return Applied("recreated", await self._target.apply(body, guard))
+        return Applied("recreated", await self._target.patch_fields(body, _ONLY_CREATE))
 
     async def _add_to_stranger(self, live: Entry, body: Json) -> Entry:
         """The first apply to an object that exists may add fields, and replaces nobody's."""
         if self._memory is not None and self._memory.has_applied(self._desired, live):
-            return await self._target.apply(body, guard_of(live))
+            return await self._target.patch_fields(body, guard_of(live))
         theirs = unseen_conflicts(self._desired.resource.gvk, body, live, self._manager)
         if not theirs:
             try:
-                return await self._target.apply(body, guard_of(live), force=False)
+                return await self._target.patch_fields(body, guard_of(live), force=False)
             except FieldConflict as error:
                 if not (theirs := conflicts_with_others(error, self._manager)):
-                    return await self._target.apply(body, guard_of(live))
+                    return await self._target.patch_fields(body, guard_of(live))
         await self._target.read_again(live)
         cause = f"applying it would overwrite {', '.join(theirs[:5])}"
         refusal = self._claim.refusal(self._desired, live, cause)
@@ -336,9 +338,9 @@ class _Apply:
 
     async def _apply_as(self, live: Entry, whole: Json, taken: Json, body: Json) -> Entry:
         if taken is whole or self._dry_run:
-            return await self._target.apply(body, guard_of(live))
+            return await self._target.patch_fields(body, guard_of(live))
         # The plain apply shows that the body is accepted, before any field changes hands.
-        await Target(self._client, self._desired, dry_run=True).apply(body, guard_of(live))
+        await Target(self._client, self._desired, dry_run=True).patch_fields(body, guard_of(live))
         return await self._target.apply_as_owner(whole, taken, body)
 
     async def _delete(self, live: Entry, whole: Json) -> None:

@@ -83,7 +83,7 @@ class Target:
         data = await self._client.raw.get(self._desired.resource, self._desired.key)
         return (None, None) if data is None else (entry_of(data, self._manager), _decode(data))
 
-    async def apply(self, body: Json, guard: dict[str, str], *, force: bool = True) -> Entry:
+    async def patch_fields(self, body: Json, guard: dict[str, str], *, force: bool = True) -> Entry:
         desired, guarded = self._desired, body | {"metadata": body["metadata"] | guard}
         write = Write(
             "apply",
@@ -148,7 +148,7 @@ class Target:
         """Store the `managedFields` of `taken`, and apply. If that is refused, restore the old."""
         edited = await self._set_owners(whole, records_of(taken))
         try:
-            return await self.apply(body, guard_of(entry_of(edited, self._manager)))
+            return await self.patch_fields(body, guard_of(entry_of(edited, self._manager)))
         except ApiError:
             await self._restore_owners(whole, _decode(edited))
             raise

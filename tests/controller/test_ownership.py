@@ -191,7 +191,7 @@ async def test_a_label_on_a_strangers_object_does_not_make_it_ours(kube_client, 
     await in_run(lambda ctx: ctx.apply(config_map("x", labels={"a": "b"})))
     with pytest.raises(ck.AlreadyExists, match="we did not make it"):
         await in_run(lambda ctx: ctx.apply(other_port))
-    with pytest.raises(ck.PermanentError, match="never applied it as a whole"):
+    with pytest.raises(ck.PermanentError, match="not recreated, as we never applied it"):
         await in_run(lambda ctx: ctx.apply(config_map("x", {"a": "2"}), recreate="Background"))
     assert (await stored(kube_client, before))["spec"] == before["spec"]
     assert (await kube_client.get(MAP, "x"))["data"] == {"a": "1"}
