@@ -1,6 +1,8 @@
 """import-linter keeps the layers in order; this keeps each one's modules to itself."""
 
 import ast
+import importlib
+import inspect
 from pathlib import Path
 
 import controllerkit
@@ -25,5 +27,20 @@ def test_no_layer_imports_what_is_private_to_another():
         and name.split(".")[1] != file.relative_to(PACKAGE).parts[0]
     ]
     assert len(crossings) > 100
-    private = [each for each in crossings if any(p[0] == "_" for p in each[1].split(".")[2:])]
-    assert not private
+    assert not [each for each in crossings if is_private(each[1])]
+
+
+def is_private(name):
+    """Whether it is, or lies in, a module inside a layer. The built-in kinds are public."""
+    _, layer, *rest = name.split(".")
+    if layer == "kinds":
+        return any(part.startswith("_") for part in rest)
+    exported = rest and getattr(importlib.import_module(f"controllerkit.{layer}"), rest[0], ast)
+    return len(rest) > 1 or inspect.ismodule(exported)
+
+
+def test_an_inner_module_is_private_however_it_is_imported():
+    assert is_private("controllerkit.apply.engine.apply") and is_private(
+        "controllerkit.apply.engine"
+    )
+    assert not is_private("controllerkit.apply.Desired")

@@ -5,8 +5,8 @@ import sys
 from rich.pretty import pretty_repr
 
 from controllerkit.client import ApiResource, Write, split_members
-from controllerkit.client.transport import Reply, Request
-from controllerkit.controller.context._run_view import RunView
+from controllerkit.client.http import Reply, Request
+from controllerkit.controller.context.run_view import RunView
 from controllerkit.objects import GVK, Key
 from controllerkit.watch import EntryMaker
 

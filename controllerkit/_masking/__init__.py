@@ -5,9 +5,8 @@ reference there, and the first text that is emitted parses it. The values are no
 runs: one tenant's Secret would otherwise change, and so be guessable from, another's status.
 """
 
-from controllerkit._masking._copies import may_hold_a_copy
-from controllerkit._masking._loggers import insert_processor, is_masking, mask_line
-from controllerkit._masking._secrets import (
+from controllerkit._masking.copies import may_hold_a_copy
+from controllerkit._masking.known_secrets import (
     Secrets,
     begin_masking,
     current_secrets,
@@ -21,6 +20,7 @@ from controllerkit._masking._secrets import (
     share_secrets,
     text_of,
 )
+from controllerkit._masking.loggers import insert_processor, is_masking, mask_line
 
 __all__ = [
     "Secrets",

@@ -2,6 +2,6 @@
 
 from controllerkit.admission._converter import Converter
 from controllerkit.admission._hooks import Deny, Mutator, Request, User, Validator
-from controllerkit.admission._server import Webhooks
+from controllerkit.admission._webhooks import Webhooks
 
 __all__ = ["Converter", "Deny", "Mutator", "Request", "User", "Validator", "Webhooks"]

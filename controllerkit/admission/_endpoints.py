@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from controllerkit.admission._conversion import Conversion
 from controllerkit.admission._converter import Converter
+from controllerkit.admission._counters import Traffic
 from controllerkit.admission._hooks import Hook, Mutator
 from controllerkit.admission._review import Admission
-from controllerkit.admission._traffic import Traffic
 from controllerkit.client import Client
 from controllerkit.manager import Manager, Sample
 from controllerkit.objects import GVK, Kind, Resource, crd_name

@@ -10,9 +10,9 @@ import msgspec
 from controllerkit._log import log
 from controllerkit._masking import mask, mask_value, masking
 from controllerkit._tasks import call
+from controllerkit.admission._confinement import Scope
 from controllerkit.admission._finalizers import OwnRemovals
 from controllerkit.admission._hooks import Deny, Hook, Mutator, Request, User
-from controllerkit.admission._scope import Scope
 from controllerkit.errors import DecodeError
 from controllerkit.manager import Manager, call_to_its_end
 from controllerkit.objects import GVK, Key, decoder, json_patch, keep_unknown, to_dict

@@ -1,11 +1,11 @@
 """Server-side applies that converge, sets, and readiness. All of it needs only a client."""
 
-from controllerkit.apply._desired import BadArgument, Desired, Recreate
-from controllerkit.apply._edits import apply_edits
-from controllerkit.apply._engine import Applied, Check, Postponed, apply
-from controllerkit.apply._fields import step_of
-from controllerkit.apply._memory import Memory
-from controllerkit.apply._ownership import (
+from controllerkit.apply.desired import BadArgument, Desired, Recreate
+from controllerkit.apply.edits import apply_edits
+from controllerkit.apply.engine import Applied, Check, Postponed, apply
+from controllerkit.apply.field_sets import step_of
+from controllerkit.apply.memory import Memory
+from controllerkit.apply.ownership import (
     CLAIM,
     Claim,
     is_in_a_set,
@@ -14,7 +14,6 @@ from controllerkit.apply._ownership import (
     written_once,
     wrote_child,
 )
-from controllerkit.apply._target import entry_of
 from controllerkit.apply.sets import (
     RECORD_LABEL,
     SET_LABEL,
@@ -24,6 +23,7 @@ from controllerkit.apply.sets import (
     apply_set,
     delete_set,
 )
+from controllerkit.apply.target import entry_of
 
 __all__ = [
     "CLAIM",

@@ -1,10 +1,10 @@
-"""The `controllerkit` command. Each subcommand is the `command` of the module of its name."""
+"""The `controllerkit` command. Each subcommand is the `command` of its own module."""
 
 import importlib
 
 import click
 
-from controllerkit.cli._common import reported_errors
+from controllerkit.cli.common import reported_errors
 
 _COMMANDS = (
     "demo",
@@ -30,7 +30,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}._{cmd_name}").command
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}_command").command
         return command
 
     def invoke(self, ctx: click.Context) -> object:

@@ -3,11 +3,11 @@
 This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
 """
 
-from controllerkit.cluster._cluster import RELIST_PATIENCE, Cluster, scoped_key
-from controllerkit.cluster._clusters import Clusters
-from controllerkit.cluster._decoding import decode_all
-from controllerkit.cluster._identity import ClusterId
-from controllerkit.cluster._scope import Caller, OutsideScope
+from controllerkit.cluster.cluster import RELIST_PATIENCE, Cluster, scoped_key
+from controllerkit.cluster.clusters import Clusters
+from controllerkit.cluster.decoding import decode_all
+from controllerkit.cluster.identity import ClusterId
+from controllerkit.cluster.scope import Caller, OutsideScope
 
 __all__ = [
     "RELIST_PATIENCE",

@@ -3,13 +3,13 @@
 This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
 """
 
-from controllerkit.codegen._built_in import built_in_package
-from controllerkit.codegen._classes import module_source
-from controllerkit.codegen._cluster import read_built_in, read_cluster
-from controllerkit.codegen._files import read_crds
-from controllerkit.codegen._output import earlier_text, lost_names, write_generated
-from controllerkit.codegen._selection import Selection
-from controllerkit.codegen._source import Source
+from controllerkit.codegen.built_in import built_in_package
+from controllerkit.codegen.class_source import module_source
+from controllerkit.codegen.from_cluster import read_built_in, read_cluster
+from controllerkit.codegen.from_files import read_crds
+from controllerkit.codegen.kind_source import Source
+from controllerkit.codegen.output import earlier_text, lost_names, write_generated
+from controllerkit.codegen.selection import Selection
 
 __all__ = [
     "Selection",

@@ -1,26 +1,31 @@
 """Reconcilers and controllers, and what a reconcile can do through its context."""
 
-from controllerkit.controller._arguments import check_printable_name, checked_kinds, policy_rule
-from controllerkit.controller._callbacks import check_arguments, takes_context
-from controllerkit.controller._controller import Controller
-from controllerkit.controller._exits import contain_exits
-from controllerkit.controller._field_manager import field_manager_of
-from controllerkit.controller._finalizer import Finalizer
-from controllerkit.controller._finalizing import release_finalizers
-from controllerkit.controller._held import HeldObjects
-from controllerkit.controller._host import Health, ManagerView, Phase, Status, Work
-from controllerkit.controller._inbox import Inbox
-from controllerkit.controller._pacing import is_paced
-from controllerkit.controller._predicates import (
-    Watch,
-    annotations_changed,
-    any_of,
-    generation_changed,
-    labels_changed,
+from controllerkit.controller.argument_checks import (
+    check_arguments,
+    check_printable_name,
+    checked_kinds,
+    policy_rule,
+    takes_context,
 )
-from controllerkit.controller._reconciler import Reconciler, idle_copy
-from controllerkit.controller._reports import RunReport, current_wrapper, reporting, wrapping_runs
-from controllerkit.controller._run import (
+from controllerkit.controller.blocking.sync_client import SyncClient
+from controllerkit.controller.blocking.sync_context import SyncContext, SyncManagerView
+from controllerkit.controller.context.context import Context
+from controllerkit.controller.controller import Controller
+from controllerkit.controller.field_manager import field_manager_of
+from controllerkit.controller.finalizers.finalizer import Finalizer
+from controllerkit.controller.finalizers.finalizing import release_finalizers
+from controllerkit.controller.finalizers.held import HeldObjects
+from controllerkit.controller.host import Health, ManagerView, Phase, Status, Work
+from controllerkit.controller.loop.exits import contain_exits
+from controllerkit.controller.loop.inbox import Inbox
+from controllerkit.controller.loop.pacing import is_paced
+from controllerkit.controller.loop.reports import (
+    RunReport,
+    current_wrapper,
+    reporting,
+    wrapping_runs,
+)
+from controllerkit.controller.loop.run import (
     Interrupted,
     KeyFilter,
     ObjectChange,
@@ -29,13 +34,18 @@ from controllerkit.controller._run import (
     Run,
     current_run,
 )
-from controllerkit.controller._runner import Runner
-from controllerkit.controller._runtime import Clock, Runtime
-from controllerkit.controller._workers import STUCK_SECONDS
-from controllerkit.controller.context._context import Context
-from controllerkit.controller.context._sync import SyncContext, SyncManagerView
-from controllerkit.controller.tasks._task import SyncTaskContext, Task, TaskContext
-from controllerkit.controller.threads._client import SyncClient
+from controllerkit.controller.loop.runner import Runner
+from controllerkit.controller.loop.runtime import Clock, Runtime
+from controllerkit.controller.loop.workers import STUCK_SECONDS
+from controllerkit.controller.predicates import (
+    Watch,
+    annotations_changed,
+    any_of,
+    generation_changed,
+    labels_changed,
+)
+from controllerkit.controller.reconciler import Reconciler, idle_copy
+from controllerkit.controller.tasks.task import SyncTaskContext, Task, TaskContext
 
 __all__ = [
     "STUCK_SECONDS",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from controllerkit._text import suggestion
 from controllerkit.errors import DecodeError, KindNotServed, PermanentError
-from controllerkit.inventory._file import (
+from controllerkit.inventory._sqlite_file import (
     KUBERNETES,
     PARITY_AT,
     PARITY_LOST,

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 from controllerkit._tasks import finish
 from controllerkit.errors import DecodeError
 from controllerkit.inventory._catalog import as_gvk, find, unreadable
-from controllerkit.inventory._file import InventoryError
-from controllerkit.inventory._store import SNAPSHOT, Store, begin_stream
+from controllerkit.inventory._sqlite_file import InventoryError
+from controllerkit.inventory._writer import SNAPSHOT, Store, begin_stream
 from controllerkit.objects import Key, Kind
 from controllerkit.watch import Change, ChangeType
 

@@ -17,10 +17,10 @@ from controllerkit._tasks import Supervisor, deadline, finish
 from controllerkit._text import describe
 from controllerkit.errors import Error, WaitTimeout
 from controllerkit.inventory._database import Database
-from controllerkit.inventory._file import InventoryError, unusable
 from controllerkit.inventory._parity import ParityRecord
 from controllerkit.inventory._records import Writer
-from controllerkit.inventory._store import Store
+from controllerkit.inventory._sqlite_file import InventoryError, unusable
+from controllerkit.inventory._writer import Store
 from controllerkit.objects import Key, gvk_of, kind_of, metadata_of
 
 # The task that runs `collect`, as seen from it and from the tasks that it starts.

@@ -11,8 +11,8 @@ from controllerkit._log import log
 from controllerkit._tasks import Supervisor, finish
 from controllerkit.inventory._catalog import spelling
 from controllerkit.inventory._collector import Collector, OwnerId, identify, key_of
-from controllerkit.inventory._file import InventoryError
-from controllerkit.inventory._fleet import Found, query_all
+from controllerkit.inventory._fan_out import Found, query_all
+from controllerkit.inventory._sqlite_file import InventoryError
 from controllerkit.inventory._where import Predicate
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 

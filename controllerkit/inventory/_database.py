@@ -13,7 +13,9 @@ from controllerkit.client import Page
 from controllerkit.errors import DecodeError
 from controllerkit.inventory._catalog import Stored, decoder_for, find, unreadable
 from controllerkit.inventory._changes import Changes
-from controllerkit.inventory._file import (
+from controllerkit.inventory._parity import Parity, ParityRecord, parity_in
+from controllerkit.inventory._query import Query
+from controllerkit.inventory._sqlite_file import (
     Connection,
     NotCollected,
     has_writer,
@@ -23,10 +25,8 @@ from controllerkit.inventory._file import (
     remove_files,
     unusable,
 )
-from controllerkit.inventory._parity import Parity, ParityRecord, parity_in
-from controllerkit.inventory._query import Query
-from controllerkit.inventory._store import BATCH, Store, as_json
 from controllerkit.inventory._where import Predicate
+from controllerkit.inventory._writer import BATCH, Store, as_json
 from controllerkit.objects import GVK, Key, Kind, ListOptions
 from controllerkit.watch import check_field_selector, shapes_at
 

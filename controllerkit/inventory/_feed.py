@@ -10,7 +10,7 @@ from aiohttp import web
 from controllerkit._tasks import finish
 from controllerkit.inventory._changes import TAKE, Changes
 from controllerkit.inventory._collector import Collector
-from controllerkit.inventory._file import InventoryError
+from controllerkit.inventory._sqlite_file import InventoryError
 
 HEARTBEAT_SECONDS = 15.0
 STALL_SECONDS = 60.0

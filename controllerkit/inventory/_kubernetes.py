@@ -18,9 +18,9 @@ from controllerkit.client import ApiResource, Client, Members, RawEvent, split_m
 from controllerkit.errors import Error, Forbidden, KindNotServed
 from controllerkit.inventory._catalog import spelling
 from controllerkit.inventory._collector import Collector
-from controllerkit.inventory._file import KUBERNETES
 from controllerkit.inventory._records import Writer
-from controllerkit.inventory._store import Listing, Row, Store, as_json
+from controllerkit.inventory._sqlite_file import KUBERNETES
+from controllerkit.inventory._writer import Listing, Row, Store, as_json
 from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of
 from controllerkit.watch import Reflector, ServerSource, State, cut_managed_fields, header_of
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from controllerkit._tasks import Supervisor
-from controllerkit.inventory._file import PARITY_AT, PARITY_LOST, InventoryError
-from controllerkit.inventory._store import Store
+from controllerkit.inventory._sqlite_file import PARITY_AT, PARITY_LOST, InventoryError
+from controllerkit.inventory._writer import Store
 
 RENEW_SECONDS = 5.0
 VALID_SECONDS = 15.0

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from controllerkit.inventory._file import Connection
-from controllerkit.inventory._store import as_json
+from controllerkit.inventory._sqlite_file import Connection
 from controllerkit.inventory._where import MAX_COMPARISONS, Predicate, Scalar, Steps, parse_path
+from controllerkit.inventory._writer import as_json
 from controllerkit.objects import SELECTABLE, ListOptions
 
 MAX_ORDER = 8

@@ -10,7 +10,7 @@ from controllerkit._calls import must_await_methods
 from controllerkit._tasks import finish
 from controllerkit.errors import DecodeError
 from controllerkit.inventory._catalog import spelling
-from controllerkit.inventory._store import BATCH, Listing, Row, Store
+from controllerkit.inventory._writer import BATCH, Listing, Row, Store
 from controllerkit.objects import Key, Kind, kind_of, metadata_of, to_dict
 
 Records: TypeAlias = Iterable[Any] | AsyncIterable[Any]

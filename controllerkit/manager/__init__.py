@@ -4,48 +4,48 @@ import importlib
 from typing import TYPE_CHECKING
 
 from controllerkit.controller import Health
-from controllerkit.manager._awaited import call_to_its_end
-from controllerkit.manager._changes import changes
-from controllerkit.manager._dynamic_kinds import per_kind
-from controllerkit.manager._inside import (
+from controllerkit.manager.awaited import call_to_its_end
+from controllerkit.manager.change_streams import changes
+from controllerkit.manager.dynamic_kinds import per_kind
+from controllerkit.manager.entry_point import run
+from controllerkit.manager.fleet.fleet import Fleet
+from controllerkit.manager.inside import (
     connect,
     given_client,
     hub_of,
     scope_of,
     snapshot_of,
 )
-from controllerkit.manager._installed_names import (
+from controllerkit.manager.installed_names import (
     NAME_VARIABLE,
     NAMESPACES_VARIABLE,
     InstalledNames,
     installation_name,
     webhook_servers,
 )
-from controllerkit.manager._manager import Manager
-from controllerkit.manager._run import run
-from controllerkit.manager._webhook_server import Sample, WebhookServer
-from controllerkit.manager.election._settings import GROUP_LABEL, Lease, Shards
-from controllerkit.manager.fleet._fleet import Fleet
-from controllerkit.manager.observability._explanation import Explanation
-from controllerkit.manager.observability._snapshot import ManagerPhase, Snapshot
+from controllerkit.manager.manager import Manager
+from controllerkit.manager.observability.explanation import Explanation
+from controllerkit.manager.observability.snapshot import ManagerPhase, Snapshot
+from controllerkit.manager.replicas.lease_settings import GROUP_LABEL, Lease, Shards
+from controllerkit.manager.webhook_server import Sample, WebhookServer
 
 if TYPE_CHECKING:
-    from controllerkit.manager.crds._classes import CustomKinds
-    from controllerkit.manager.observability._address import parse_address
-    from controllerkit.manager.rbac._check import user_of, wait_until_granted
-    from controllerkit.manager.rbac._roles import Catalogue, Roles, built_for
-    from controllerkit.manager.rbac._rules import declared_kinds
+    from controllerkit.manager.crds.classes import CustomKinds
+    from controllerkit.manager.observability.address import parse_address
+    from controllerkit.manager.rbac.permission_check import user_of, wait_until_granted
+    from controllerkit.manager.rbac.roles import Catalogue, Roles, built_for
+    from controllerkit.manager.rbac.rules import declared_kinds
 else:
     # The layers above use these. An operator's start should not pay for importing them.
     _LAZY = {
-        "Catalogue": "rbac._roles",
-        "CustomKinds": "crds._classes",
-        "Roles": "rbac._roles",
-        "built_for": "rbac._roles",
-        "declared_kinds": "rbac._rules",
-        "user_of": "rbac._check",
-        "wait_until_granted": "rbac._check",
-        "parse_address": "observability._address",
+        "Catalogue": "rbac.roles",
+        "CustomKinds": "crds.classes",
+        "Roles": "rbac.roles",
+        "built_for": "rbac.roles",
+        "declared_kinds": "rbac.rules",
+        "user_of": "rbac.permission_check",
+        "wait_until_granted": "rbac.permission_check",
+        "parse_address": "observability.address",
     }
 
     def __getattr__(name: str) -> object:

@@ -20,10 +20,10 @@ from controllerkit.manifests._definitions import definitions
 from controllerkit.manifests._exemptions import exempt
 from controllerkit.manifests._folder import CRD_FOLDER, write_folder
 from controllerkit.manifests._monitoring import monitoring_objects
+from controllerkit.manifests._printing import to_yaml
 from controllerkit.manifests._settings import container_settings
-from controllerkit.manifests._webhooks import Servers
+from controllerkit.manifests._webhook_objects import Servers
 from controllerkit.manifests._workload import Install, workload
-from controllerkit.manifests._yaml import to_yaml
 from controllerkit.objects import AllNamespaces, Kind, as_key
 
 # A Service's name, with room for the suffixes of the objects that are named after it.

@@ -5,7 +5,7 @@ from typing import Any
 
 from controllerkit.errors import ConfigError
 from controllerkit.manager import CustomKinds, Manager, Roles
-from controllerkit.manifests._webhooks import Servers
+from controllerkit.manifests._webhook_objects import Servers
 from controllerkit.objects import Resource, crd, crd_name
 
 

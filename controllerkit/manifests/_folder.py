@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from controllerkit.errors import ConfigError
-from controllerkit.manifests._yaml import to_yaml
+from controllerkit.manifests._printing import to_yaml
 
 CRD_FOLDER = "crds"
 CHART, VALUES, SCHEMA = "Chart.yaml", "values.yaml", "values.schema.json"

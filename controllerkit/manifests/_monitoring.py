@@ -4,7 +4,7 @@ import json
 
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager
-from controllerkit.manifests._queries import alerts, dashboard
+from controllerkit.manifests._promql import alerts, dashboard
 from controllerkit.manifests._workload import Install, Json, reachable_port
 
 MONITORING_API = "monitoring.coreos.com/v1"

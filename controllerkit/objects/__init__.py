@@ -4,22 +4,15 @@ This package is internal, with one exception. Modules that `controllerkit types`
 `ck`, so the names that they use, such as `MicroTime`, must stay here for good.
 """
 
-from controllerkit.objects._apply_body import apply_body
-from controllerkit.objects._conditions import (
-    Condition,
-    ConditionEdits,
-    check_conditions,
-    set_condition,
-)
-from controllerkit.objects._crd import (
+from controllerkit.objects.custom_resources import (
     CONVERSION_PATH,
     check_versions,
     crd,
     crd_name,
     webhook_address,
 )
-from controllerkit.objects._decode import decoder, from_dict, metadata_of
-from controllerkit.objects._diff import (
+from controllerkit.objects.fields.apply_body import apply_body
+from controllerkit.objects.fields.diff import (
     FieldPath,
     changed_paths,
     json_patch,
@@ -28,32 +21,43 @@ from controllerkit.objects._diff import (
     within_body,
     within_json_patch,
 )
-from controllerkit.objects._encode import encode, to_dict, to_json
-from controllerkit.objects._fields import SELECTABLE, FieldSelector, selected_value
-from controllerkit.objects._files import read_at_most
-from controllerkit.objects._for_pydantic import add_hooks
-from controllerkit.objects._keys import GVK, Key, as_key
-from controllerkit.objects._kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
-from controllerkit.objects._labels import Selector
-from controllerkit.objects._lineage import classes_of
-from controllerkit.objects._list_keys import MERGE_KEYS, NAMING_KEYS, item_key
-from controllerkit.objects._manifests import load_yaml, origins_of, read_objects
-from controllerkit.objects._meta import (
+from controllerkit.objects.fields.list_keys import MERGE_KEYS, NAMING_KEYS, item_key
+from controllerkit.objects.fields.unknown import item_origins, keep_unknown, overlay
+from controllerkit.objects.model.annotations import Column, MicroTime, Scale, Schema
+from controllerkit.objects.model.conditions import (
+    Condition,
+    ConditionEdits,
+    check_conditions,
+    set_condition,
+)
+from controllerkit.objects.model.decode import decoder, from_dict, metadata_of
+from controllerkit.objects.model.encode import encode, to_dict, to_json
+from controllerkit.objects.model.keys import GVK, Key, as_key
+from controllerkit.objects.model.kinds import Kind, KindInfo, gvk_of, kind_info, kind_of
+from controllerkit.objects.model.lineage import classes_of
+from controllerkit.objects.model.meta import (
     LabelSelector,
     LabelSelectorRequirement,
     ObjectMeta,
     OwnerReference,
 )
-from controllerkit.objects._options import ALL_NAMESPACES, AllNamespaces, ListOptions
-from controllerkit.objects._quantity import CONTAINER_RESOURCES, Quantity, is_container_resource
-from controllerkit.objects._readiness import Readiness, readiness
-from controllerkit.objects._resource import Resource, guess_plural, status_class
-from controllerkit.objects._schema import Column, MicroTime, Scale, Schema
-from controllerkit.objects._shape import Shape, layout_of, narrowed, parts_of, shape_of, tag_of
-from controllerkit.objects._struct import Struct, field
-from controllerkit.objects._unknown import item_origins, keep_unknown, overlay
-from controllerkit.objects._yaml import YamlError, YamlNode, as_text, yaml_nodes
-from controllerkit.objects._yaml_values import first_document
+from controllerkit.objects.model.pydantic_hooks import add_hooks
+from controllerkit.objects.model.quantity import (
+    CONTAINER_RESOURCES,
+    Quantity,
+    is_container_resource,
+)
+from controllerkit.objects.model.resource import Resource, guess_plural, status_class
+from controllerkit.objects.model.shape import Shape, layout_of, narrowed, parts_of, shape_of, tag_of
+from controllerkit.objects.model.struct import Struct, field
+from controllerkit.objects.readiness_rules import Readiness, readiness
+from controllerkit.objects.selectors.field_selector import SELECTABLE, FieldSelector, selected_value
+from controllerkit.objects.selectors.label_selector import Selector
+from controllerkit.objects.selectors.list_options import ALL_NAMESPACES, AllNamespaces, ListOptions
+from controllerkit.objects.yaml.files import read_at_most
+from controllerkit.objects.yaml.manifests import load_yaml, origins_of, read_objects
+from controllerkit.objects.yaml.scalars import first_document
+from controllerkit.objects.yaml.yaml_nodes import YamlError, YamlNode, as_text, yaml_nodes
 
 add_hooks()
 

@@ -3,10 +3,10 @@
 from controllerkit.queue._limiters import ExponentialBackoff, MaxOf, RateLimiter, TokenBucket
 
 # What `__all__` leaves out is for the layers above, and not public.
-from controllerkit.queue._queue import NO_KEY as NO_KEY
-from controllerkit.queue._queue import QueueShutDown, WorkQueue
-from controllerkit.queue._workers import Pending as Pending
-from controllerkit.queue._workers import WorkersQueue as WorkersQueue
+from controllerkit.queue._work_queue import NO_KEY as NO_KEY
+from controllerkit.queue._work_queue import Pending as Pending
+from controllerkit.queue._work_queue import QueueShutDown, WorkQueue
+from controllerkit.queue._work_queue import WorkersQueue as WorkersQueue
 
 __all__ = [
     "ExponentialBackoff",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http.client import responses
 from typing import Any, Self
 
-from controllerkit.testing._http import Head
+from controllerkit.testing._proxy_http1 import Head
 from controllerkit.testing._requests import Request
 
 

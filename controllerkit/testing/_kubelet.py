@@ -13,9 +13,9 @@ from controllerkit.controller import Context, Controller
 from controllerkit.errors import Conflict, NotFound
 from controllerkit.manager import Manager
 from controllerkit.objects import Key, ListOptions, Selector
+from controllerkit.testing._claims import volume_controllers
 from controllerkit.testing._node_api import ExecHandler, LogHandler, serving
 from controllerkit.testing._succeeding import ended, is_of_a_job
-from controllerkit.testing._volumes import volume_controllers
 
 _POD = "v1/Pod"
 # Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.

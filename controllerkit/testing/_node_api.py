@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from controllerkit._http import HttpServer
 from controllerkit._tasks import Supervisor, call
 from controllerkit._text import describe
+from controllerkit._web_server import HttpServer
 from controllerkit.client import Client, ExecResult
 from controllerkit.errors import Error
 from controllerkit.objects import Key
@@ -42,7 +42,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve as `node` inside the block. Leaving raises the first exception of a handler."""
     # Importing the test kit must work without its extra, which brings cryptography.
-    from controllerkit.testing._credentials import Credentials
+    from controllerkit.testing._users import Credentials
 
     handlers, app = _Handlers(client, on_exec, on_logs), web.Application()
     app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", handlers.exec)

@@ -20,7 +20,7 @@ class ProcessGroup:
     def __init__(self, parent_folder: Path | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="controllerkit-", dir=parent_folder))
         self._programs: dict[str, subprocess.Popen[bytes]] = {}
-        script = Path(__file__).with_name("_watchdog.py")
+        script = Path(__file__).with_name("_group_leader.py")
         # In a group of their own, the programs do not get the terminal's Ctrl-C before we do.
         self._watchdog = subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(os.getpid()), self.folder],

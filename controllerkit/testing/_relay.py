@@ -18,7 +18,7 @@ from h2.exceptions import ProtocolError
 from controllerkit._signal import Signal
 from controllerkit._tasks import Supervisor
 from controllerkit.testing._faults import ENDINGS, Action, Rule
-from controllerkit.testing._http import BROKEN, Head, read_body, read_head
+from controllerkit.testing._proxy_http1 import BROKEN, Head, read_body, read_head
 from controllerkit.testing._requests import WRITES, Request, read_request
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]

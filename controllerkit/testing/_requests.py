@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from urllib.parse import parse_qsl, unquote
 
 from controllerkit._text import suggestion
-from controllerkit.testing._http import Head
+from controllerkit.testing._proxy_http1 import Head
 
 WRITES = frozenset({"create", "update", "patch", "delete", "deletecollection"})
 # A create in these groups, such as a SelfSubjectAccessReview, asks a question and stores nothing.

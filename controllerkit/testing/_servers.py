@@ -18,8 +18,8 @@ from typing import Any
 
 from controllerkit.errors import ApiError, ConfigError, Unreachable
 from controllerkit.testing._assets import API_SERVER, CONTROLLER_MANAGER, ETCD, Pause
-from controllerkit.testing._credentials import Credentials
 from controllerkit.testing._processes import Port, ProcessGroup
+from controllerkit.testing._users import Credentials
 
 _CONTROLLERS = (
     "garbagecollector,namespace,deployment,replicaset,job,endpoint,endpointslice,serviceaccount,"

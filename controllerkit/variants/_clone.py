@@ -8,7 +8,8 @@ from typing import Any
 from controllerkit._text import suggestion
 from controllerkit.objects import Selector
 from controllerkit.variants._file import ContainerChanges, VariantFile
-from controllerkit.variants._marks import (
+from controllerkit.variants._traffic import Survey, relabelled, route
+from controllerkit.variants._variant_marks import (
     ID_LABEL,
     LABELS_ANNOTATION,
     SOURCE_ANNOTATION,
@@ -18,7 +19,6 @@ from controllerkit.variants._marks import (
     is_ownership_mark,
     labels_of,
 )
-from controllerkit.variants._traffic import Survey, relabelled, route
 from controllerkit.variants._volumes import settle_volumes
 
 

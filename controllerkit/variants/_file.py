@@ -13,8 +13,8 @@ from controllerkit.objects import (
     as_key,
     is_container_resource,
 )
-from controllerkit.variants._marks import PREFIX, is_ownership_mark
-from controllerkit.variants._yaml import Node, from_values, load, quoted
+from controllerkit.variants._tree import Node, from_values, load, quoted
+from controllerkit.variants._variant_marks import PREFIX, is_ownership_mark
 
 _OF_CONTAINERS = ("image", "env", "resources", "command", "args")
 _OF_PODS = ("labels", "annotations", "nodeSelector", "tolerations")

@@ -8,10 +8,10 @@ from typing import Any
 from controllerkit._tasks import call
 from controllerkit.client import Client
 from controllerkit.objects import GVK, ListOptions
-from controllerkit.variants._errors import RolloutFailed
-from controllerkit.variants._marks import Identity
-from controllerkit.variants._readiness import Object, Readiness, Rollout, RolloutTracker
+from controllerkit.variants._rollout import Object, Readiness, Rollout, RolloutTracker
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
+from controllerkit.variants._variant_errors import RolloutFailed
+from controllerkit.variants._variant_marks import Identity
 from controllerkit.watch import Informer
 
 _KINDS = (DEPLOYMENTS, REPLICA_SETS, PODS)

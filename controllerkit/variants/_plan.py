@@ -9,7 +9,7 @@ from typing import Any, Literal
 import yaml
 
 from controllerkit.objects import Key
-from controllerkit.variants._marks import LAST_APPLIED
+from controllerkit.variants._variant_marks import LAST_APPLIED
 
 Action = Literal["create", "update", "unchanged"]
 

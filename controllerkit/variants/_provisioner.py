@@ -14,9 +14,16 @@ from controllerkit.errors import WaitTimeout
 from controllerkit.kinds.apps.v1 import Deployment
 from controllerkit.objects import Key, ListOptions, Selector, decoder, encode
 from controllerkit.variants._clone import Clone, clone
-from controllerkit.variants._errors import VariantError
 from controllerkit.variants._file import VariantFile, parse, parse_values
-from controllerkit.variants._marks import (
+from controllerkit.variants._observe import Observer
+from controllerkit.variants._plan import Plan, diff
+from controllerkit.variants._removal import check_still_ours, remove
+from controllerkit.variants._rollout import Readiness
+from controllerkit.variants._survey import DEPLOYMENTS, survey
+from controllerkit.variants._traffic import relabelling_changes
+from controllerkit.variants._tree import MAX_BYTES
+from controllerkit.variants._variant_errors import VariantError
+from controllerkit.variants._variant_marks import (
     ID_LABEL,
     SOURCE_ANNOTATION,
     TARGET_ANNOTATION,
@@ -25,12 +32,6 @@ from controllerkit.variants._marks import (
     is_ownership_mark,
     labels_of,
 )
-from controllerkit.variants._observe import Observer
-from controllerkit.variants._plan import Plan, diff
-from controllerkit.variants._readiness import Readiness
-from controllerkit.variants._removal import check_still_ours, remove
-from controllerkit.variants._survey import DEPLOYMENTS, survey
-from controllerkit.variants._traffic import relabelling_changes
 from controllerkit.variants._writes import (
     Attempt,
     Changes,
@@ -40,7 +41,6 @@ from controllerkit.variants._writes import (
     patch,
     patch_if_there,
 )
-from controllerkit.variants._yaml import MAX_BYTES
 
 T = TypeVar("T")
 _PATH = (str, os.PathLike)

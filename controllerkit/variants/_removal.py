@@ -7,10 +7,10 @@ from controllerkit.apply import entry_of, other_controller, why_it_stays
 from controllerkit.client import Client
 from controllerkit.errors import Conflict
 from controllerkit.objects import GVK, Key, ListOptions, encode, kind_of
-from controllerkit.variants._errors import VariantError
-from controllerkit.variants._marks import FIELD_MANAGER, Identity, labels_of
-from controllerkit.variants._readiness import Object
+from controllerkit.variants._rollout import Object
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
+from controllerkit.variants._variant_errors import VariantError
+from controllerkit.variants._variant_marks import FIELD_MANAGER, Identity, labels_of
 from controllerkit.watch import until_deleted
 
 

@@ -9,7 +9,6 @@ import msgspec
 from controllerkit.client import Client
 from controllerkit.errors import Forbidden, KindNotServed, NotFound
 from controllerkit.objects import GVK, Key, ListOptions, Selector
-from controllerkit.variants._marks import labels_of
 from controllerkit.variants._traffic import (
     AUTOSCALER,
     BUDGET,
@@ -18,6 +17,7 @@ from controllerkit.variants._traffic import (
     PodSelector,
     Survey,
 )
+from controllerkit.variants._variant_marks import labels_of
 
 DEPLOYMENTS = GVK("apps", "v1", "Deployment")
 REPLICA_SETS = GVK("apps", "v1", "ReplicaSet")

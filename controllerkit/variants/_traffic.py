@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from controllerkit.objects import Selector
-from controllerkit.variants._errors import VariantError
-from controllerkit.variants._marks import ID_LABEL, PREFIX, is_ownership_mark, labels_of
+from controllerkit.variants._variant_errors import VariantError
+from controllerkit.variants._variant_marks import ID_LABEL, PREFIX, is_ownership_mark, labels_of
 
 SERVICE = "Service"
 AUTOSCALER = "HorizontalPodAutoscaler"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from controllerkit._text import printable
-from controllerkit.variants._errors import VariantError
+from controllerkit.variants._variant_errors import VariantError
 
 Json = dict[str, Any]
 

@@ -14,8 +14,11 @@ from controllerkit._tasks import finish
 from controllerkit.client import Client
 from controllerkit.errors import AlreadyExists, Conflict, Invalid, NotFound
 from controllerkit.objects import Key, ListOptions, json_pointer
-from controllerkit.variants._errors import VariantError
-from controllerkit.variants._marks import (
+from controllerkit.variants._plan import Action
+from controllerkit.variants._removal import check_still_ours, remove
+from controllerkit.variants._survey import DEPLOYMENTS
+from controllerkit.variants._variant_errors import VariantError
+from controllerkit.variants._variant_marks import (
     ATTEMPT_ANNOTATION,
     FIELD_MANAGER,
     ID_LABEL,
@@ -25,9 +28,6 @@ from controllerkit.variants._marks import (
     annotations_of,
     labels_of,
 )
-from controllerkit.variants._plan import Action
-from controllerkit.variants._removal import check_still_ours, remove
-from controllerkit.variants._survey import DEPLOYMENTS
 
 Object = dict[str, Any]
 Changes = dict[tuple[str, ...], Any]

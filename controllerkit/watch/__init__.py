@@ -1,22 +1,22 @@
 """Following a kind: the list-and-watch loop, caches, informers, change streams and waits."""
 
 from controllerkit.client import version_number
-from controllerkit.watch._cache import Cache, kind_name
-from controllerkit.watch._change import Change, ChangeType
-from controllerkit.watch._coverage import answerable
-from controllerkit.watch._entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
-from controllerkit.watch._field_paths import check_field_selector, shapes_at
-from controllerkit.watch._informer import Informer
-from controllerkit.watch._namespace import UNREADABLE, Departure
-from controllerkit.watch._options import CacheOptions
-from controllerkit.watch._pool import Pool
-from controllerkit.watch._reflector import Reflector, Sink, State
-from controllerkit.watch._relisting import catch_up, distrust, relist
-from controllerkit.watch._source import ListWatch, ServerSource
-from controllerkit.watch._store import Facet, IndexValue, Query
-from controllerkit.watch._stream import ChangeStream, running, streaming
-from controllerkit.watch._waits import delete_and_wait, until, until_deleted
-from controllerkit.watch._writes import Reply
+from controllerkit.watch.cache.cache import Cache, kind_name
+from controllerkit.watch.cache.cache_options import CacheOptions
+from controllerkit.watch.cache.coverage import answerable
+from controllerkit.watch.cache.entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
+from controllerkit.watch.cache.namespace_informer import UNREADABLE, Departure
+from controllerkit.watch.cache.pool import Pool
+from controllerkit.watch.cache.relisting import catch_up, distrust, relist
+from controllerkit.watch.cache.store import Facet, IndexValue, Query
+from controllerkit.watch.cache.write_through import Reply
+from controllerkit.watch.change import Change, ChangeType
+from controllerkit.watch.field_paths import check_field_selector, shapes_at
+from controllerkit.watch.informer import Informer
+from controllerkit.watch.reflector import Reflector, Sink, State
+from controllerkit.watch.source import ListWatch, ServerSource
+from controllerkit.watch.stream import ChangeStream, running, streaming
+from controllerkit.watch.waits import delete_and_wait, until, until_deleted
 
 __all__ = [
     "UNREADABLE",

@@ -8,7 +8,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from controllerkit.admission import Mutator, Validator, Webhooks
-from controllerkit.admission._server import MAX_BODY
+from controllerkit.admission._webhooks import MAX_BODY
 from controllerkit.errors import ConfigError
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Pod
 from controllerkit.objects import kind_info

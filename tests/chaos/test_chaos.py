@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from controllerkit.controller._runtime import Runtime, UnderWay
+from controllerkit.controller.loop.runtime import Runtime, UnderWay
 from controllerkit.queue import WorkQueue
 from controllerkit.testing import FaultProxy
-from controllerkit.watch._store import Store
+from controllerkit.watch.cache.store import Store
 from tests.chaos.__main__ import main
 from tests.chaos.faults import FAULTS
 from tests.chaos.gauges import SLACK, Gauges

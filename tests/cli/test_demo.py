@@ -61,7 +61,7 @@ def test_the_demo_tells_its_story_in_plain_text_when_piped(start):
 
 def test_a_wrong_outcome_fails_the_demo(start):
     demo = start(
-        "from controllerkit.cli._story import _narrator, _webapp\n"
+        "from controllerkit.cli.story import _narrator, _webapp\n"
         "async def idle(key, ctx): pass\n"
         "_webapp.reconcile, _narrator.PATIENCE_SECONDS = idle, 0"
     )

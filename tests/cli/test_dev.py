@@ -14,8 +14,8 @@ from click.testing import CliRunner
 
 import controllerkit as ck
 from controllerkit.cli import main
-from controllerkit.cli._dev._operator import _on_loopback
-from controllerkit.cli._dev._sources import Sources
+from controllerkit.cli.dev_command.operator import _on_loopback
+from controllerkit.cli.dev_command.source_files import Sources
 from controllerkit.testing import FaultProxy, eventually
 
 OPERATOR = """
@@ -237,7 +237,7 @@ def test_wrong_arguments_are_refused_before_anything_starts(arguments, message):
 
 BUSY_LOOP = """
 import asyncio, signal
-from controllerkit.cli._common import until_signalled
+from controllerkit.cli.common import until_signalled
 
 async def other_task():
     signal.raise_signal(signal.SIGTERM)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import controllerkit as ck
 from controllerkit.cli import main
-from controllerkit.cli._new import _project
+from controllerkit.cli.new_command import project as project_module
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +133,7 @@ def test_the_dependency_points_at_where_controllerkit_came_from(origin, expected
         def read_text(self, name):
             return origin and json.dumps(origin)
 
-    monkeypatch.setattr(_project.metadata, "distribution", lambda name: Installed())
+    monkeypatch.setattr(project_module.metadata, "distribution", lambda name: Installed())
     assert new().exit_code == 0
     project = tomllib.loads(Path("shop-operator/pyproject.toml").read_text())["project"]
     assert project["dependencies"] == [f"controllerkit{expected}", "controllerkit[certificates]"]

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import controllerkit as ck
 from controllerkit.cli import main
-from controllerkit.cli._new._sample import Sample
+from controllerkit.cli.new_command.sample import Sample
 from controllerkit.testing import install
 from tests.cli.test_new import in_an_empty_folder, passes  # noqa: F401
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 import controllerkit as ck
-from controllerkit.cli._trace import line_of
+from controllerkit.cli.trace import line_of
 from controllerkit.controller import reporting, wrapping_runs
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.testing import eventually, settle

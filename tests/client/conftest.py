@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from controllerkit.client import Client
-from controllerkit.client.config import _loader
+from controllerkit.client.config import loader
 from tests.client.servers import Authority, Recorder
 
 
@@ -19,7 +19,7 @@ async def server(authority, tmp_path, monkeypatch):
     """A recording HTTPS server, in an environment without proxies or a service account."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(_loader, "SERVICE_ACCOUNT", str(tmp_path / "serviceaccount"))
+    monkeypatch.setattr(loader, "SERVICE_ACCOUNT", str(tmp_path / "serviceaccount"))
     async with Recorder(authority, tmp_path) as recorder:
         yield recorder
 

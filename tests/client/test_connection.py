@@ -19,9 +19,9 @@ from yarl import URL
 
 from controllerkit._rate import RateLimit
 from controllerkit.client import Client
-from controllerkit.client.config._proxy import choose_proxy
-from controllerkit.client.transport import _connection
-from controllerkit.client.transport._timeouts import Timeouts
+from controllerkit.client.config.proxy import choose_proxy
+from controllerkit.client.http import connection as connection_module
+from controllerkit.client.http.timeouts import Timeouts
 from controllerkit.errors import ApiError, ConfigError, DecodeError, Unreachable
 from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
@@ -178,7 +178,7 @@ async def test_connections_use_tcp_keepalive(server):
 
     server.handler = hold
     async with server.client() as client:
-        reply = await client.raw.send(_connection.Request("GET", "/", stream=True))
+        reply = await client.raw.send(connection_module.Request("GET", "/", stream=True))
         opened = reply.native.connection.transport.get_extra_info("socket")
         assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         reply.close()

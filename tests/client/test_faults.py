@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from controllerkit.client.transport._connection import SLOTS
+from controllerkit.client.http.connection import SLOTS
 from controllerkit.errors import ApiError, KindNotServed, LeadershipLost, Unreachable
 from controllerkit.objects import Key, ListOptions
 from tests.client.servers import Hooks, config_map

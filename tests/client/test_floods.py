@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from controllerkit.client.transport import _sockets
+from controllerkit.client.http import sockets
 from tests.client.http2_server import Http2Server
 from tests.client.test_http2 import open_watch
 
@@ -14,7 +14,7 @@ from tests.client.test_http2 import open_watch
 def pauses(monkeypatch):
     """The seconds for which each read was put off."""
     seconds = []
-    monkeypatch.setattr(_sockets, "gather", lambda transport, pause, size: seconds.append(pause))
+    monkeypatch.setattr(sockets, "gather", lambda transport, pause, size: seconds.append(pause))
     return seconds
 
 
@@ -24,7 +24,7 @@ def feed(batcher, start, seconds, bytes_a_second):
 
 
 def test_reads_wait_only_while_the_flood_lasts(pauses):
-    batcher = _sockets.FloodBatcher()
+    batcher = sockets.FloodBatcher()
     feed(batcher, 100, 5, 900_000)
     assert pauses == []
     feed(batcher, 105, 5, 1_200_000)
@@ -36,17 +36,17 @@ def test_reads_wait_only_while_the_flood_lasts(pauses):
 
 
 def test_one_large_event_after_a_quiet_time_is_no_flood(pauses):
-    batcher = _sockets.FloodBatcher()
+    batcher = sockets.FloodBatcher()
     for now in (100, 110, 120):
         batcher.on_read(None, 2**20, now)
     assert pauses == []
 
 
 async def test_the_last_event_of_a_flood_arrives_with_nothing_behind_it(server, monkeypatch):
-    marks, real = [], _sockets._wake_at
-    monkeypatch.setattr(_sockets, "_wake_at", lambda s, size: (marks.append(size), real(s, size)))
-    monkeypatch.setattr(_sockets.FloodBatcher, "_BYTES_A_SECOND", 1)
-    monkeypatch.setattr(_sockets.FloodBatcher, "_MEASURED_SECONDS", 1e-6)
+    marks, real = [], sockets._wake_at
+    monkeypatch.setattr(sockets, "_wake_at", lambda s, size: (marks.append(size), real(s, size)))
+    monkeypatch.setattr(sockets.FloodBatcher, "_BYTES_A_SECOND", 1)
+    monkeypatch.setattr(sockets.FloodBatcher, "_MEASURED_SECONDS", 1e-6)
     mock = Http2Server()
     async with mock.client(server) as client, contextlib.AsyncExitStack() as stack:
         batches, exchange = await open_watch(stack, client, mock)

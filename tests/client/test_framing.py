@@ -15,8 +15,8 @@ from aiohttp import web
 from zlib_ng import zlib_ng as zlib
 
 from controllerkit.client import MAX_EVENT_BYTES, Client, split_members
-from controllerkit.client._json import Framer, _scan_members, split_page
-from controllerkit.client.transport import _sockets
+from controllerkit.client.http import sockets
+from controllerkit.client.raw_json import Framer, _scan_members, split_page
 from controllerkit.errors import DecodeError, Unreachable
 from controllerkit.objects import ListOptions, decoder
 from tests.client.servers import CONFIG_MAPS, kubeconfig, save, tcp_server
@@ -214,8 +214,8 @@ def test_slow_gzip_reply_is_whole_though_a_hang_up_follows_it(authority, tmp_pat
                 assert await client.raw.request("GET", "/", retry=False) == data
         await eventually(lambda: 2 * counts.count(1) == len(counts))
 
-    gathering, counts, real = asyncio.Event(), [], _sockets._wake_at
-    with mock.patch.object(_sockets, "_wake_at", wake_at), asyncio.Runner(loop_factory=loop) as run:
+    gathering, counts, real = asyncio.Event(), [], sockets._wake_at
+    with mock.patch.object(sockets, "_wake_at", wake_at), asyncio.Runner(loop_factory=loop) as run:
         run.run(main())
     assert counts[0] > 1
     assert not faults

@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 from controllerkit.client import Write
-from controllerkit.client.transport._request import Request
+from controllerkit.client.http.messages import Request
 from controllerkit.errors import ConfigError, Unreachable
 from controllerkit.objects import Key, ListOptions
 from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server

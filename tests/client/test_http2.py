@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controllerkit.client import MAX_EVENT_BYTES, Write
-from controllerkit.client.transport import _http2
+from controllerkit.client.http import http2
 from controllerkit.errors import ApiError, DecodeError, LeadershipLost, Unreachable
 from controllerkit.objects import Key, ListOptions
 from tests.client.http2_server import Http2Server
@@ -132,7 +132,7 @@ def test_goaway_is_found_wherever_the_reads_are_cut(frames, data):
         heads = (len(body).to_bytes(3) + bytes([goaway if kind else 0]) for kind, body in frames)
         return b"".join(h + bytes(5) + body for h, (_, body) in zip(heads, frames, strict=True))
 
-    whole, disguise = wire(7), _http2.GoawayDisguise()
+    whole, disguise = wire(7), http2.GoawayDisguise()
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
     reads = [whole[start:end] for start, end in zip([0, *cuts], [*cuts, len(whole)], strict=True)]
     assert b"".join(map(disguise.feed, reads)) == wire(disguise.TYPE)
@@ -195,7 +195,7 @@ async def test_stalled_watch_holds_one_window_and_no_other_back(client, mock, st
         while events < 20_000:
             events += len(await anext(lively))
         await eventually(lambda: second.h2.local_flow_control_window(second.number) > 2**19 + 2**16)
-    assert sent + first.send(backlog[sent:]) == _http2.STREAM_WINDOW
+    assert sent + first.send(backlog[sent:]) == http2.STREAM_WINDOW
 
     async def count():
         return sum([len(batch) async for batch in stalled])

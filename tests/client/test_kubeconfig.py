@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from controllerkit.client import Client
-from controllerkit.client.config._kubeconfig import merge
+from controllerkit.client.config.kubeconfig import merge
 from controllerkit.errors import ConfigError
 from tests.client.servers import TOKEN, Recorder, b64, kubeconfig, save
 

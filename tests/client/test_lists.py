@@ -6,7 +6,7 @@ import random
 import pytest
 
 import controllerkit as ck
-from controllerkit.client._lists import ListSplitter
+from controllerkit.client.list_reply import ListSplitter
 
 DECOYS = [
     '},{"metadata":',

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import controllerkit as ck
-from controllerkit.client.transport import _http2, _pool, _sockets
+from controllerkit.client.http import http2, http2_pool, sockets
 from tests.client.servers import CONFIG_MAPS, Tunnel, config_map, tcp_server
 from tests.replicas.support import Operator
 from tests.support import eventually
@@ -106,8 +106,8 @@ async def test_watches_share_connections_and_the_others_close_when_idle(
 
 
 async def test_pings_keep_a_balancer_from_cutting_a_quiet_watch(balancer, kube_client, timings):
-    assert _pool.PINGS.after < 35
-    timings(pings=_http2.Pings(after=0.2, timeout=15))
+    assert http2_pool.PINGS.after < 35
+    timings(pings=http2.Pings(after=0.2, timeout=15))
     balancer.idle_limit = 6  # A loaded server may take seconds to answer one ping.
     async with balancer.client() as client, contextlib.AsyncExitStack() as stack:
         [batches] = await open_watches(stack, client, 1)
@@ -150,9 +150,9 @@ async def test_blocked_loop_is_not_taken_for_a_dead_server(
             blocked.set()
             time.sleep(timeout * 1.1)
 
-    ping, blocked = _http2.Http2Connection._ping, asyncio.Event()
-    monkeypatch.setattr(_http2.Http2Connection, "_ping", ping_and_block)
-    timings(pings=_http2.Pings(after=0.1, timeout=1))
+    ping, blocked = http2.Http2Connection._ping, asyncio.Event()
+    monkeypatch.setattr(http2.Http2Connection, "_ping", ping_and_block)
+    timings(pings=http2.Pings(after=0.1, timeout=1))
     async with control_plane.client(namespace=kube_client.namespace) as client:
         events = client.watch(MAPS, await from_now(client))
         async with contextlib.aclosing(events):
@@ -239,7 +239,7 @@ async def test_silent_server_does_not_delay_closing(balancer, either):
 
 
 async def test_handshake_may_take_longer_than_connecting(balancer, either, timings):
-    assert _sockets.HANDSHAKE_SECONDS > 6
+    assert sockets.HANDSHAKE_SECONDS > 6
     timings(connect=0.5)
     balancer.delay = 0.7
     async with balancer.client() as client:

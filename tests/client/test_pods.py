@@ -11,7 +11,7 @@ from aiohttp import web
 from kubernetes_asyncio.client import CoreV1Api
 
 import controllerkit as ck
-from controllerkit.client import _limits
+from controllerkit.client import limits
 from controllerkit.kinds.core.v1 import ConfigMap, Pod
 from controllerkit.testing import Kubelet
 from tests.client.servers import Hooks, Tunnel, config_map, tcp_server
@@ -122,12 +122,12 @@ async def test_a_command_is_bounded_in_time_and_in_output(kube_client, running):
     async def handle(pod, container, argv, stdin):
         if argv == ["hang"]:
             await asyncio.Event().wait()
-        return ck.ExecResult(0, bytes(_limits.MAX_OUTPUT_BYTES), bytes(int(argv[0])))
+        return ck.ExecResult(0, bytes(limits.MAX_OUTPUT_BYTES), bytes(int(argv[0])))
 
     async with running(on_exec=handle):
         with pytest.raises(ck.WaitTimeout, match="may still be running"):
             await kube_client.exec("db", ["hang"], timeout=0.3)
-        assert len((await kube_client.exec("db", ["0"])).stdout) == _limits.MAX_OUTPUT_BYTES
+        assert len((await kube_client.exec("db", ["0"])).stdout) == limits.MAX_OUTPUT_BYTES
         with pytest.raises(ck.DecodeError, match="larger than the limit of 16,777,216"):
             await kube_client.exec("db", ["1"])
 

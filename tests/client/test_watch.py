@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from controllerkit.client import split_members
-from controllerkit.client._batches import Batches
-from controllerkit.client.transport import Stream
+from controllerkit.client.http import Stream
+from controllerkit.client.watch_reply import Batches
 from controllerkit.errors import ApiError, Unreachable
 from controllerkit.objects import ListOptions
 from tests.client.servers import CONFIG_MAPS, config_map

@@ -9,7 +9,7 @@ import random
 import pytest
 
 import controllerkit as ck
-from controllerkit.controller.context import _owners
+from controllerkit.controller.context import owners
 from controllerkit.testing import settle
 from tests.apply.support import service, workload
 from tests.support import eventually
@@ -195,7 +195,7 @@ async def test_that_life_fails_without_the_check_of_the_owner(
     async def unchecked(*arguments, **keywords):
         return None
 
-    monkeypatch.setattr(_owners.Owners, "check", unchecked)
+    monkeypatch.setattr(owners.Owners, "check", unchecked)
     life = Life(0, kube_client, proxy, running)
     async with life.operator:
         before = await life.live()

@@ -9,9 +9,9 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.admission import Mutator
-from controllerkit.apply import _engine, _recreate
-from controllerkit.controller import _installation
-from controllerkit.controller.context import _pruning
+from controllerkit.apply import engine, recreate
+from controllerkit.controller.context import pruning
+from controllerkit.controller.finalizers import installation
 from controllerkit.testing import install
 from tests.controller.test_ownership import claim, secret
 from tests.controller.test_recreation import frozen, job, mirror_images
@@ -267,7 +267,7 @@ async def test_nothing_is_lost_and_nothing_is_forgotten(whole_life, seed):
 
 
 async def always_changed(client, desired, body, live):
-    return _recreate.Revision(True, body)
+    return recreate.Revision(True, body)
 
 
 async def any_quota_will_do(client, desired, error):
@@ -277,11 +277,11 @@ async def any_quota_will_do(client, desired, error):
 @pytest.mark.parametrize(
     ("target", "name", "without_the_rule"),
     [
-        (_pruning, "why_it_stays", lambda *_, **__: None),
-        (_engine, "conflicts_with_others", lambda *_: []),
-        (_engine, "revision", always_changed),
-        (_recreate, "_check_quotas", any_quota_will_do),
-        (_installation.Installation, "may_own", lambda *_: True),
+        (pruning, "why_it_stays", lambda *_, **__: None),
+        (engine, "conflicts_with_others", lambda *_: []),
+        (engine, "revision", always_changed),
+        (recreate, "_check_quotas", any_quota_will_do),
+        (installation.Installation, "may_own", lambda *_: True),
     ],
     ids=["prune", "strangers", "digests", "quotas", "claims"],
 )

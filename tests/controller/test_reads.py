@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.controller.dependencies._readers import Readers
+from controllerkit.controller.loop.subscriptions import Readers
 from controllerkit.testing import install
 from controllerkit.watch import Cache, Entry
 from tests.support import eventually

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import controllerkit as ck
-from controllerkit.cluster._reachability import Reachability
+from controllerkit.cluster.reachability import Reachability
 from tests.support import eventually
 
 

@@ -11,7 +11,7 @@ from controllerkit.inventory import Container, InventoryError, KubernetesCollect
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
-from controllerkit.watch import _listing
+from controllerkit.watch import listing
 from tests.inventory.support import (
     Manual,
     config_map,
@@ -27,7 +27,7 @@ from tests.support import eventually
 
 
 async def test_any_kinds_are_mirrored_and_followed(kube_client, path, monkeypatch):
-    monkeypatch.setattr(_listing, "PAGE_SIZE", 2)
+    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
     client = kube_client
     for name in "abc":
         await client.create(config_map(name, text="<é🙂>"))

@@ -4,7 +4,7 @@ import tracemalloc
 
 from controllerkit.inventory import KubernetesCollector, _kubernetes
 from controllerkit.objects import ListOptions
-from controllerkit.watch import _listing
+from controllerkit.watch import listing
 from tests.inventory.support import config_map
 from tests.support import eventually
 
@@ -12,8 +12,8 @@ FEW, MANY, SIZE = 40, 400, 8000
 
 
 async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_path, monkeypatch):
-    monkeypatch.setattr(_listing, "PAGE_SIZE", 10)
-    monkeypatch.setattr(_listing, "_LARGEST_PAGE", 10)
+    monkeypatch.setattr(listing, "PAGE_SIZE", 10)
+    monkeypatch.setattr(listing, "_LARGEST_PAGE", 10)
     # What is in flight is scaled down with the pages, or it would hide the rows.
     monkeypatch.setattr(_kubernetes, "_BYTES_TO_A_STATEMENT", 10 * SIZE)
 

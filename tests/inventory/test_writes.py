@@ -6,7 +6,7 @@ import pytest
 
 from controllerkit.errors import DecodeError
 from controllerkit.inventory import Database, Field, InventoryError, Record
-from controllerkit.inventory._store import BATCH
+from controllerkit.inventory._writer import BATCH
 from tests.inventory.support import Manual, assert_sound, count_row_writes, ids, take, told, vm
 from tests.support import eventually
 

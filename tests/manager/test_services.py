@@ -123,16 +123,16 @@ def test_a_plain_manager_loads_nothing_for_replicas_http_or_manifests():
     unused = {
         f"controllerkit.manager.{name}"
         for name in (
-            "_replicas",
-            "election._election",
-            "election._leases",
-            "observability._address",
-            "fleet._members",
-            "observability._explain",
-            "observability._logging",
-            "observability._probes",
-            "rbac._roles",
-            "sharding._sharding",
+            "replicas.coordination",
+            "replicas.election",
+            "replicas.leases",
+            "replicas.sharding",
+            "observability.address",
+            "fleet.fleet_members",
+            "observability.explain",
+            "observability.logging",
+            "observability.probes",
+            "rbac.roles",
         )
     }
     assert all(map(importlib.util.find_spec, unused))

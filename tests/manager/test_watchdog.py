@@ -5,8 +5,8 @@ import time
 
 from structlog.testing import capture_logs
 
-from controllerkit.controller._pacing import Pacer
-from controllerkit.manager._watchdog import _PING_SECONDS, Watchdog
+from controllerkit.controller.loop.pacing import Pacer
+from controllerkit.manager.watchdog import _PING_SECONDS, Watchdog
 
 
 async def test_blocks_that_keep_step_with_the_pings_are_found():

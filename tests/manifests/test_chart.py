@@ -11,7 +11,7 @@ from controllerkit.admission import Validator, Webhooks
 from controllerkit.cli import main
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.manifests import generate, generate_chart
-from controllerkit.manifests._yaml import to_yaml
+from controllerkit.manifests._printing import to_yaml
 from controllerkit.testing import eventually
 
 CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"

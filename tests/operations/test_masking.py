@@ -18,7 +18,14 @@ from rich.pretty import pretty_repr
 
 import controllerkit as ck
 from controllerkit._log import Logger, log
-from controllerkit._masking import _secrets, mask, mask_status, mask_value, masking, note_secret
+from controllerkit._masking import (
+    known_secrets,
+    mask,
+    mask_status,
+    mask_value,
+    masking,
+    note_secret,
+)
 from controllerkit._text import describe, printable
 from controllerkit.admission import Converter
 from controllerkit.admission._converter import Versions
@@ -144,14 +151,16 @@ def test_values_are_found_in_each_form_that_is_read_or_sent(noted):
 
 
 def test_nothing_is_parsed_until_text_is_emitted_and_a_long_task_keeps_only_values(monkeypatch):
-    parsed, values_in = [], _secrets.values_in
-    monkeypatch.setattr(_secrets, "values_in", lambda data: parsed.append(1) or values_in(data))
+    parsed, values_in = [], known_secrets.values_in
+    monkeypatch.setattr(
+        known_secrets, "values_in", lambda data: parsed.append(1) or values_in(data)
+    )
     with masking():
         for number in range(1000):
             read(f"value-{number:04}")
         assert not parsed
         assert mask("value-0777, value-1777") == "(hidden), value-1777"
-    monkeypatch.setattr(_secrets, "_NOTED_BYTES", 1000)
+    monkeypatch.setattr(known_secrets, "_NOTED_BYTES", 1000)
     with masking() as secrets:
         read(PASSWORD)
         for version in range(1000):

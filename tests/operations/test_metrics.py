@@ -5,7 +5,7 @@ import prometheus_client
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.manager.observability import _metrics
+from controllerkit.manager.observability import metrics
 from controllerkit.queue import ExponentialBackoff
 from controllerkit.testing import settle
 from tests.support import eventually
@@ -47,7 +47,7 @@ async def test_runs_are_counted_under_controller_runtimes_names(visitor):
 
 
 async def test_a_reconcile_that_never_returns_shows_without_its_key_or_place(visitor, monkeypatch):
-    monkeypatch.setattr(_metrics, "STUCK_SECONDS", 0)
+    monkeypatch.setattr(metrics, "STUCK_SECONDS", 0)
     odd = 'a "key"\nwith \\ in it'
 
     async def hang(key):

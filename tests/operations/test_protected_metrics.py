@@ -9,7 +9,7 @@ import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
-from controllerkit.manager.observability import _access
+from controllerkit.manager.observability import authorization
 from controllerkit.testing import eventually
 from tests.support.accounts import metrics_reader, token_of
 
@@ -63,7 +63,7 @@ async def test_only_an_authorized_caller_reads_the_metrics(protected, proxy, kub
 async def test_a_flood_of_tokens_costs_few_reviews_and_keeps_no_reader_out(
     protected, proxy, kube_client, monkeypatch
 ):
-    monkeypatch.setattr(_access, "_ALLOWED_SECONDS", 0)
+    monkeypatch.setattr(authorization, "_ALLOWED_SECONDS", 0)
     reader, now = await metrics_reader(kube_client), asyncio.get_running_loop().time
     async with protected() as (_, scrape):
         began = now()
@@ -76,8 +76,8 @@ async def test_a_flood_of_tokens_costs_few_reviews_and_keeps_no_reader_out(
 async def test_a_reader_outlasts_an_outage_but_not_the_loss_of_its_right(
     protected, proxy, kube_client, monkeypatch
 ):
-    monkeypatch.setattr(_access, "_ALLOWED_SECONDS", 0)
-    monkeypatch.setattr(_access, "_REFUSED_SECONDS", 0)
+    monkeypatch.setattr(authorization, "_ALLOWED_SECONDS", 0)
+    monkeypatch.setattr(authorization, "_REFUSED_SECONDS", 0)
     reader = await metrics_reader(kube_client)
     async with protected() as (_, scrape):
         assert await scrape(reader) == 200

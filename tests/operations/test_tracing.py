@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import controllerkit as ck
-from controllerkit.controller._tracing import traced
+from controllerkit.controller.loop.tracing import traced
 from tests.support import eventually
 
 

@@ -165,7 +165,9 @@ async def test_sampled_waits_count_nearly_every_key():
 
 @virtual_time
 async def test_the_waits_of_bursts_are_recorded_as_they_were(monkeypatch):
-    monkeypatch.setattr("controllerkit.queue._queue.monotonic", asyncio.get_running_loop().time)
+    monkeypatch.setattr(
+        "controllerkit.queue._work_queue.monotonic", asyncio.get_running_loop().time
+    )
     queue = WorkersQueue()
     waits = queue.time_waits()
     for _ in range(2):

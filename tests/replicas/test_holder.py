@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import controllerkit as ck
-from controllerkit.manager.election import _holder
+from controllerkit.manager.replicas import holder as holder_module
 from tests.support import virtual_time
 
 
@@ -40,9 +40,9 @@ class SlowLeases:
 @virtual_time
 async def test_a_renewal_counts_from_the_write_that_succeeded(monkeypatch):
     leases, losses = SlowLeases(), []
-    monkeypatch.setattr(_holder, "clock", leases.now)
-    monkeypatch.setattr(_holder, "back_up", lambda *_: asyncio.sleep(0))
-    holder = _holder.LeaseHolder(leases, "op", {}, losses.append, None)
+    monkeypatch.setattr(holder_module, "clock", leases.now)
+    monkeypatch.setattr(holder_module, "back_up", lambda *_: asyncio.sleep(0))
+    holder = holder_module.LeaseHolder(leases, "op", {}, losses.append, None)
     await holder.win()
     await asyncio.sleep(7)
     renewed_at = holder.renewed_at

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import controllerkit as ck
-from controllerkit.manager.election._settings import member_lease_name
-from controllerkit.manager.sharding._plan import plan
+from controllerkit.manager.replicas.lease_settings import member_lease_name
+from controllerkit.manager.replicas.membership import plan
 
 
 @pytest.mark.parametrize("kind", [ck.Lease, ck.Shards])

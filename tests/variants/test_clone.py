@@ -9,8 +9,8 @@ from controllerkit.objects import Selector
 from controllerkit.variants import VariantError
 from controllerkit.variants._clone import clone
 from controllerkit.variants._file import parse
-from controllerkit.variants._marks import Identity
 from controllerkit.variants._traffic import PodSelector, Survey
+from controllerkit.variants._variant_marks import Identity
 from tests.variants.support import deployment, file
 
 CLAIMS = dict.fromkeys(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controllerkit.variants._readiness import RolloutTracker
+from controllerkit.variants._rollout import RolloutTracker
 
 QUOTA = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota: small"}
 

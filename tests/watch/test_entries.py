@@ -11,7 +11,7 @@ import controllerkit as ck
 from controllerkit.client import split_members
 from controllerkit.objects import FieldSelector, Selector, changed_paths
 from controllerkit.watch import EntryMaker, header_of
-from controllerkit.watch._store import Store
+from controllerkit.watch.cache.store import Store
 
 TRICKY = [
     "managedFields",

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 import controllerkit as ck
-from controllerkit.watch import State, _reflector, relist
+from controllerkit.watch import State, relist
+from controllerkit.watch import reflector as reflector_module
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,
@@ -180,7 +181,7 @@ async def test_deletes_while_disconnected_are_delivered_with_the_last_known_obje
 async def test_a_server_that_closes_each_watch_at_once_is_asked_ever_more_slowly(
     client, kube_client, proxy, logs, monkeypatch
 ):
-    monkeypatch.setitem(_reflector._LONGEST_PAUSE, State.DISCONNECTED, 0.8)
+    monkeypatch.setitem(reflector_module._LONGEST_PAUSE, State.DISCONNECTED, 0.8)
     async with watched(client, kube_client) as seen:
         with proxy.end_watches() as fault:
             await eventually(lambda: fault.hits >= 5)

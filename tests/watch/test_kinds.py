@@ -8,7 +8,7 @@ import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.testing import install
 from controllerkit.watch import Cache, CacheOptions, Reflector, State
-from controllerkit.watch._namespace import NamespaceInformer
+from controllerkit.watch.cache.namespace_informer import NamespaceInformer
 from tests.support import eventually
 from tests.watch.support import (
     MAPS,

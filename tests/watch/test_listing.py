@@ -8,7 +8,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.inventory import KubernetesCollector
-from controllerkit.watch import _listing, relist
+from controllerkit.watch import listing, relist
 from tests.watch.support import (
     MAPS,
     cache_of,
@@ -122,7 +122,7 @@ async def test_a_long_list_comes_in_larger_pages(
 ):
     made = await twenty(kube_client)
     for name, value in ({"_LARGEST_PAGE": 100} | limits).items():
-        monkeypatch.setattr(_listing, name, value)
+        monkeypatch.setattr(listing, name, value)
     async with ck.Informer(client, MAPS, ours(client).replace(labels=labels)) as informer:
         assert versions(informer.list(ours(client))) == versions(made)
     assert page_sizes(proxy) == sizes

@@ -9,7 +9,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.watch import Cache
 from controllerkit.watch import running as running_cache
-from controllerkit.watch._writes import WriteThrough
+from controllerkit.watch.cache.write_through import WriteThrough
 from tests.support import eventually
 from tests.support.operators import caches_of
 from tests.watch.support import (

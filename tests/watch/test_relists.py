@@ -10,9 +10,9 @@ import pytest
 import controllerkit as ck
 from controllerkit.client import History
 from controllerkit.testing import FaultProxy, install
-from controllerkit.watch import Cache, _reflector, relist, running
-from controllerkit.watch._source import CustomSource
-from controllerkit.watch._store import Store
+from controllerkit.watch import Cache, reflector, relist, running
+from controllerkit.watch.cache.store import Store
+from controllerkit.watch.source import CustomSource
 from tests.support import eventually, virtual_time
 from tests.support.operators import caches_of
 from tests.watch.support import (
@@ -72,7 +72,7 @@ async def test_a_relist_tells_nothing_of_what_has_not_changed(kube_client, widge
 async def test_a_restored_server_that_has_overtaken_the_cache_is_listed_again(
     own_control_plane, monkeypatch
 ):
-    monkeypatch.setitem(_reflector._LONGEST_PAUSE, _reflector.State.DISCONNECTED, 0.2)
+    monkeypatch.setitem(reflector._LONGEST_PAUSE, reflector.State.DISCONNECTED, 0.2)
     async with own_control_plane.client() as client:
         namespace = await new_namespace(client)
     async with (

@@ -6,7 +6,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.testing import FaultProxy
-from controllerkit.watch import _reflector
+from controllerkit.watch import reflector
 from tests.support import eventually, virtual_time
 from tests.watch.support import (
     MAPS,
@@ -57,7 +57,7 @@ async def follow_through(plane, namespace, disaster):
 
 @pytest.fixture
 async def admin(own_control_plane, monkeypatch):
-    monkeypatch.setitem(_reflector._LONGEST_PAUSE, _reflector.State.DISCONNECTED, 0.2)
+    monkeypatch.setitem(reflector._LONGEST_PAUSE, reflector.State.DISCONNECTED, 0.2)
     async with own_control_plane.client() as client:
         namespace = await new_namespace(client)
     async with own_control_plane.client(namespace=namespace) as client:
@@ -165,6 +165,6 @@ async def test_a_cache_that_notices_a_restore_tells_one_whose_version_was_overta
             with proxy.refuse_connections():
                 await own_control_plane.restore(snapshot)
                 await create_all(admin, [config_map(f"later-{n}") for n in range(20)])
-            await eventually(lambda: overtaken._cache.state is _reflector.State.RUNNING)
+            await eventually(lambda: overtaken._cache.state is reflector.State.RUNNING)
             assert overtaken.get("undone")
         await eventually(lambda: overtaken.list() == [] and len(ahead.list()) == 20)

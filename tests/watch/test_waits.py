@@ -7,7 +7,8 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
-from controllerkit.watch import State, _reflector, _waits
+from controllerkit.watch import State, reflector
+from controllerkit.watch import waits as waits_module
 from tests.apply.support import workload
 from tests.support import eventually
 from tests.watch.support import HOLD, MAPS, config_map, ours, release, set_data, summary
@@ -73,7 +74,7 @@ async def test_a_timeout_names_the_finalizers_that_hold_the_object(kube_client, 
 async def test_a_timeout_says_that_the_object_is_missing_and_cannot_be_watched(
     client, proxy, monkeypatch
 ):
-    monkeypatch.setitem(_reflector._LONGEST_PAUSE, State.DISCONNECTED, 0.05)
+    monkeypatch.setitem(reflector._LONGEST_PAUSE, State.DISCONNECTED, 0.05)
     proxy.fail_watches(500, "etcd is ill")
     wait = ck.until(client, "nodes", "missing", bool, timeout=600)
     error = await timed_out(wait, lambda: len(proxy.sent(verb="watch")) > 5, monkeypatch)
@@ -190,8 +191,8 @@ async def test_a_slow_callback_keeps_a_bounded_backlog_and_sees_the_end(
 ):
     timings(most_states=4)
     obj, states, heard = await kube_client.create(config_map("a")), [], []
-    add = _waits._Following._add
-    monkeypatch.setattr(_waits._Following, "_add", lambda *args: heard.append(add(*args)))
+    add = waits_module._Following._add
+    monkeypatch.setattr(waits_module._Following, "_add", lambda *args: heard.append(add(*args)))
 
     async def stall(_):
         for n in range(10):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from controllerkit.manifests._printing import to_yaml
 from controllerkit.manifests._settings import RESERVED_VARIABLES, VARIABLE
-from controllerkit.manifests._yaml import to_yaml
 
 Json = dict[str, Any]
 

@@ -4,6 +4,6 @@
 what a patch or an apply means. Nothing above the client is replaced, so it cannot drift.
 """
 
-from controllerkit.testing._rehearsal._rehearse import Rehearsal, rehearse
+from controllerkit.testing._rehearsal.rehearsal import Rehearsal, rehearse
 
 __all__ = ["Rehearsal", "rehearse"]

@@ -1,0 +1,117 @@
+"""Whether a server-side apply would change nothing.
+
+It would not if we own exactly the desired fields, and they have the desired values. A subset
+test is not enough, since an apply also removes what we owned and no longer want. In doubt the
+answer is no: an apply too many is harmless.
+"""
+
+import functools
+import hashlib
+from typing import Any
+
+import msgspec
+
+from controllerkit.apply.desired import Desired
+from controllerkit.apply.field_sets import FieldSet, Json, step_of
+from controllerkit.client import split_members
+from controllerkit.objects import Quantity
+from controllerkit.watch import Entry
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+_decode = msgspec.json.decode
+_QUANTITY_MAPS = {"limits", "requests", "hard", "capacity", "overhead"}
+_IDENTITY = ("name", "namespace")
+
+
+def state_digest(desired: Desired, live: Entry, manager: str) -> bytes:
+    """A digest of all in `live` that bears on this apply. No value is decoded for it.
+
+    It leaves out the version, and a status that an apply cannot write.
+    """
+    members = split_members(live.data)
+    metadata = split_members(members.pop("metadata"))
+    metadata.pop("resourceVersion", None)
+    if "status" in desired.resource.subresources:
+        members.pop("status", None)
+    to_take = [name for name in desired.take_over if name in live.managers]
+    state = _canonical(
+        (members, metadata, to_take, manager in live.other_version)
+    ) + live.managed.get((manager, "Apply"), b"")
+    return hashlib.sha256(state).digest()[:16]
+
+
+def looks_applied(desired: Desired, live: Entry, manager: str) -> bool:
+    """Whether comparing the two shows that `manager` has nothing to apply or to take over."""
+    fields = live.managed.get((manager, "Apply"))
+    if fields is None or any(name in live.managers for name in desired.take_over):
+        return False
+    if manager in live.other_version:
+        return False  # Once that version is dropped, the server would fail every apply.
+    stored, owned = _decode(live.data), _decode(fields)
+    return already_applied(owned, desired.body_for(stored, owned), stored)
+
+
+def already_applied(owned: FieldSet, body: Json, live: Json) -> bool:
+    """`owned` holds the fields of our last apply."""
+    wanted = {name: value for name, value in body.items() if name not in ("apiVersion", "kind")}
+    wanted["metadata"] = {k: v for k, v in body["metadata"].items() if k not in _IDENTITY}
+    if not wanted["metadata"]:
+        del wanted["metadata"]
+    # Only built-in kinds rewrite quantities; elsewhere "0.5" and "500m" are different text.
+    normalises = "." not in body["apiVersion"]
+    return _comparison(normalises).same(owned, wanted, live, "", "")
+
+
+class _Comparison:
+    def __init__(self, normalises: bool) -> None:
+        self._normalises = normalises
+
+    def same(self, owned: FieldSet, wanted: Any, live: Any, parent: str, name: str) -> bool:
+        """`name` is that of the value, and `parent` that of the map which holds it."""
+        count = len(owned) - ("." in owned)
+        if not count:
+            return _equal(wanted, live) or self._same_amount(wanted, live, parent, name)
+        if type(wanted) is not type(live) or type(wanted) not in (dict, list):
+            return False
+        if len(wanted) != count:
+            return False
+        if type(wanted) is list:
+            return self._same_items(owned, wanted, live, parent, name)
+        for field, value in wanted.items():
+            part = owned.get("f:" + field)
+            if part is None or field not in live:
+                return False
+            if type(value) is str and value == live[field]:
+                continue
+            if not self.same(part, value, live[field], name, field):
+                return False
+        return True
+
+    def _same_items(
+        self, owned: FieldSet, wanted: list[Any], live: list[Any], parent: str, name: str
+    ) -> bool:
+        """Others' items may lie between ours, but ours must keep their order."""
+        ours = [(owned[step], item) for item in live if (step := step_of(item, owned))]
+        return len(ours) == len(wanted) and all(
+            self.same(part, want, item, parent, name)
+            for (part, item), want in zip(ours, wanted, strict=True)
+        )
+
+    def _same_amount(self, wanted: Any, live: Any, parent: str, name: str) -> bool:
+        is_quantity = parent in _QUANTITY_MAPS or (parent, name) == ("emptyDir", "sizeLimit")
+        if not (self._normalises and is_quantity):
+            return False
+        try:
+            return Quantity(wanted) == Quantity(live)
+        except (TypeError, ValueError):
+            return False
+
+
+_comparison = functools.cache(_Comparison)
+
+
+def _equal(wanted: Any, live: Any) -> bool:
+    """Python's own comparison would take `True` for 1."""
+    if type(wanted) in (dict, list):
+        return _canonical(wanted) == _canonical(live)
+    return type(wanted) is type(live) and wanted == live

@@ -1,9 +1,0 @@
-"""The demo's story.
-
-`_webapp.py`, `_sync.py` and `_gitops.py` are symbolic links to examples, and a wheel holds their
-contents. So the demo runs the very code that users read, installed or not.
-"""
-
-from controllerkit.cli._story._acts import play
-
-__all__ = ["play"]

@@ -1,0 +1,77 @@
+"""`controllerkit uninstall`."""
+
+import sys
+from contextlib import redirect_stdout
+
+import click
+
+from controllerkit._text import printable
+from controllerkit.cli.common import connection_options
+
+
+@click.command("uninstall")
+@click.argument("target", metavar="FILE_OR_MODULE[:NAME]")
+@click.option("-n", "--namespace", required=True, metavar="NAME", help="Where the operator ran.")
+@click.option("--name", metavar="NAME", help="As given to `controllerkit manifests`.")
+@click.option("--kind", "kinds", multiple=True, metavar="KIND", help="A kind for the builder.")
+@click.option("-y", "--yes", is_flag=True, help="Release the objects without asking.")
+@connection_options
+def command(
+    target: str,
+    namespace: str,
+    name: str | None,
+    kinds: tuple[str, ...],
+    yes: bool,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """List the objects that hold a removed operator's finalizers, and offer to release them.
+
+    Without its operator, such an object could never be deleted. Releasing runs no clean-up, so
+    what an object stands for outside the cluster stays. It refuses while the operator runs, and
+    leaves the objects of other installations alone.
+
+    \b
+    Example:
+      kubectl delete -k deploy
+      controllerkit uninstall main.py -n operators
+    """
+    import asyncio
+
+    from controllerkit.cli.common import log_only_errors
+    from controllerkit.cli.held_objects import Leftovers
+    from controllerkit.cli.loading import load_manager
+    from controllerkit.client import Client
+    from controllerkit.objects import as_key
+
+    log_only_errors()
+    with redirect_stdout(sys.stderr):
+        manager = load_manager(target)
+    try:
+        if not namespace:
+            raise ValueError("the namespace is empty")
+        as_key("any", namespace)
+        leftovers = Leftovers(manager, namespace, name, kinds)
+    except ValueError as error:
+        raise click.UsageError(printable(str(error))) from None
+
+    async def look() -> int:
+        async with Client(kubeconfig, context) as client:
+            for line in await leftovers.find(client):
+                click.echo(printable(line))
+            await leftovers.refuse_if_running(client)
+        return leftovers.count
+
+    async def release() -> None:
+        async with Client(kubeconfig, context) as client:
+            await leftovers.refuse_if_running(client)  # The question may have been open for long.
+            await leftovers.release(client)
+
+    if not (count := asyncio.run(look())):
+        click.echo("No object waits for this installation.")
+        return
+    objects = "1 object" if count == 1 else f"{count} objects"
+    if not yes:
+        click.confirm(f"Release {objects} without any clean-up?", abort=True)
+    asyncio.run(release())
+    click.echo(f"Released {objects}.")

@@ -1,0 +1,15 @@
+"""A client for another thread's event loop, since a connection belongs to the loop that made it."""
+
+import msgspec
+
+from controllerkit.client.client import Client
+
+
+def for_another_loop(client: Client) -> Client:
+    """Return an unconnected client for the same server, with the same credentials."""
+    link = client.raw.link
+    credentials = link.config.credentials.for_another_loop()
+    config = msgspec.structs.replace(link.config, credentials=credentials)
+    other = Client(field_manager=client.raw.field_manager, timeout=link.timeout)
+    other.raw.link.redirect(lambda: config)
+    return other

@@ -1,1 +1,0 @@
-"""Which key read what, and which changes were its own writes."""

@@ -1,0 +1,1 @@
+"""Finalizers: adding them, knowing whose they are, and running their cleanups."""

@@ -1,1 +1,0 @@
-"""Leases, and the election of one leader among replicas."""

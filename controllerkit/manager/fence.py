@@ -1,0 +1,38 @@
+"""The fence, which each write of a manager and each reply to one passes."""
+
+from controllerkit.client import Write
+from controllerkit.controller import Revoked, current_run
+from controllerkit.errors import PermanentError
+from controllerkit.manager.group import RunnableGroup
+from controllerkit.manager.service import current_work
+from controllerkit.watch import Pool, Reply
+
+
+class Fence:
+    """The write hooks of the client of one cluster, whose caches are in `pool`."""
+
+    def __init__(self, group: RunnableGroup, pool: Pool) -> None:
+        self._group = group
+        self._pool = pool
+
+    def before_write(self, write: Write) -> None:
+        """Raise unless the Lease or shard that the caller needs is held, and renewed in time."""
+        run = current_run.get()
+        work = run.keys.work if run else current_work.get()
+        if (coordinator := self._group.coordinator_of(work)) is not None:
+            coordinator.check_write(run.shard_key if run else work.shard_key)
+        if run is not None and not run.may_write:
+            raise Revoked
+        if run is not None and run.keys.would_revive(run.key, write):
+            raise PermanentError(
+                f'{write.resource.gvk.kind} "{write.key}" does not exist, and no apply creates the '
+                "reconciled object; return when `ctx.get` gives None, or use `client.create`"
+            )
+
+    async def after_write(self, write: Write, reply: bytes | None) -> None:
+        """Note the reply in the writer's run, and put it into the caches."""
+        if "watch" in write.resource.verbs:  # Others, such as reviews, store nothing.
+            answer = Reply(write, reply)
+            if (run := current_run.get()) is not None:
+                run.record_write(answer)
+            await self._pool.show(answer)

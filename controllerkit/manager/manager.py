@@ -1,0 +1,459 @@
+"""The manager, which owns every task and socket of its runnables.
+
+It holds no task group across its block, so it may be entered and left in different tasks, and
+the errors of the block's own code pass through it unchanged.
+"""
+
+import asyncio
+import builtins
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+from controllerkit._calls import must_await_methods
+from controllerkit._checks import check_positive
+from controllerkit._log import log, with_origin
+from controllerkit._tasks import Supervisor, finish, together
+from controllerkit._text import describe
+from controllerkit.client import Client
+from controllerkit.cluster import Cluster, Clusters
+from controllerkit.controller import (
+    Clock,
+    Controller,
+    Health,
+    KeyFilter,
+    Reconciler,
+    Runner,
+    Runtime,
+    check_arguments,
+    current_run,
+    current_wrapper,
+)
+from controllerkit.errors import Error
+from controllerkit.manager.arguments import (
+    check_addresses,
+    check_name,
+    check_type,
+    checked_caches,
+    checked_crds,
+    checked_namespaces,
+    checked_scope,
+    installed_scope,
+)
+from controllerkit.manager.dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
+from controllerkit.manager.fence import Fence
+from controllerkit.manager.fleet.fleet import Fleet
+from controllerkit.manager.group import GroupMember, InitialSync, RunnableGroup
+from controllerkit.manager.inside import snapshot_of
+from controllerkit.manager.namespaces import set_namespaces
+from controllerkit.manager.observability.explanation import Explanation
+from controllerkit.manager.observability.snapshot import ManagerPhase
+from controllerkit.manager.operations import Operations
+from controllerkit.manager.replicas.lease_settings import Lease, Shards
+from controllerkit.manager.runnable import Runnable, check_names, name_of
+from controllerkit.manager.service import Service, WebhookService
+from controllerkit.manager.watchdog import Watchdog
+from controllerkit.manager.webhook_server import WebhookServer
+from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource, gvk_of
+from controllerkit.watch import CacheOptions, IndexValue
+
+if TYPE_CHECKING:
+    from controllerkit.manager.fleet.fleet_members import Members
+    from controllerkit.manager.replicas.coordination import Replicas
+
+T = TypeVar("T")
+
+
+Builder = Callable[["Manager", frozenset[GVK]], Built | Awaitable[Built]]
+
+
+@must_await_methods
+class Manager:
+    """Runs controllers and other runnables for the length of an `async with` block.
+
+    `name` prefixes the field managers. `namespaces` narrows every cache to these names, or to the
+    Namespaces that a selector matches, and `caches` sets up some kinds' own. `fleet` holds further
+    clusters. `builder(manager, gvks)` serves `restart`, and `initial_sync(manager)` runs
+    once, between the first sync and the first reconcile. `lease` and `shards` coordinate replicas,
+    and `http` is the address of the probes and metrics. `metrics` moves the metrics to an address
+    with TLS, for callers that the cluster authorizes. Without `client`, the manager finds its
+    cluster when it first needs one. Under `ck.run`, a reconcile that holds the event loop for
+    `block_timeout` seconds is interrupted. A loop that stays blocked gives up its Leases and fails
+    `/healthz`. The variable `CONTROLLERKIT_NAMESPACES`, if set, replaces `namespaces`.
+
+    `crds` are the classes of the kinds that this operator defines. `controllerkit manifests` prints
+    their CRDs, and the manager warns at its start if an installed one would drop their fields.
+
+    A cache has `sync_timeout` seconds to fill at the start, and running reconciles have
+    `drain_timeout` to finish at the end. `started_at` is when the manager was entered, in UTC, or
+    `None`. A manager runs once, but its controllers can run again in another.
+    """
+
+    def __init__(
+        self,
+        *runnables: Any,
+        client: Client | None = None,
+        name: str | None = None,
+        crds: Iterable[type[Resource]] | None = None,
+        namespaces: Iterable[str] | ListOptions | AllNamespaces | None = None,
+        caches: Iterable[CacheOptions] = (),
+        builder: Builder | None = None,
+        initial_sync: InitialSync | None = None,
+        lease: Lease | None = None,
+        shards: Shards | None = None,
+        http: str | None = None,
+        sync_timeout: float = 60,
+        drain_timeout: float = 25,
+        block_timeout: float = 70,
+        fleet: Fleet | None = None,
+        metrics: str | None = None,
+    ) -> None:
+        if name is not None:
+            check_name(name)
+        check_names(runnables)
+        check_positive("sync_timeout", sync_timeout)
+        check_positive("block_timeout", block_timeout)
+        if not (isinstance(drain_timeout, int | float) and drain_timeout >= 0):
+            raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout!r}")
+        if client is not None:
+            check_type("client", client, Client)
+        if lease is not None:
+            check_type("lease", lease, Lease, "(name)")
+        if shards is not None:
+            check_type("shards", shards, Shards, "(name)")
+        if fleet is not None:
+            check_type("fleet", fleet, Fleet, "()")
+        if builder is not None:
+            check_arguments(builder, "builder", "manager", "gvks")
+        if initial_sync is not None:
+            check_arguments(initial_sync, "initial_sync", "manager")
+        check_addresses(http, metrics)
+        self.name = "controllerkit" if name is None else name
+        self.has_name = name is not None
+        self.crds = checked_crds(crds)
+        self.runnables = runnables
+        self._scope = installed_scope(checked_scope(namespaces))
+        self.fleet = fleet
+        self.caches = checked_caches(caches)
+        self.builder = builder
+        self.lease = lease
+        self.shards = shards
+        self.http = http
+        self.metrics = metrics
+        self.started_at: datetime | None = None
+        self._initial_sync = initial_sync
+        self.sync_timeout = sync_timeout
+        self.drain_timeout = drain_timeout
+        self._phase = ManagerPhase.NEW
+        self._error: BaseException | None = None
+        self._error_seen = False
+        self._has_server = True
+        self._stop_requested = asyncio.Event()
+        self._operations = Operations(drain_timeout)
+        self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
+        self._clock = Clock()
+        self._watchdog = Watchdog(block_timeout)
+        self._resources = AsyncExitStack()
+        self._connect_with(client)
+
+    def _connect_with(self, client: Client | None) -> None:
+        self._owns_client = client is None
+        self._base_client = client or Client()
+        self._group = RunnableGroup(self, self._launch, self.drain_timeout)
+        self._hub = hub = self._make_cluster(self._base_client)
+        self._clusters = Clusters(hub)
+        self.client = hub.client
+        self._members: Members | None = None
+        if self.fleet is not None:
+            from controllerkit.manager.fleet import fleet_members
+
+            self._members = fleet_members.Members(
+                self.fleet, self._clusters, self._group, self._make_cluster, self._operate
+            )
+        self._kinds = self.builder and DynamicKinds(self.builder, self, hub, self._group)
+        self._replicas: Replicas | None = None
+        if self.lease is not None or self.shards is not None:
+            from controllerkit.manager.replicas import coordination
+
+            self._replicas = coordination.Replicas(
+                self._clusters, self._group, self.lease, self.shards, self._fail, self._watchdog
+            )
+
+    def _make_runtime(self) -> Runtime:
+        return Runtime(self._clock, current_wrapper())
+
+    def _make_cluster(
+        self, client: Client, name: str | None = None, on_change: Callable[[], None] = lambda: None
+    ) -> Cluster:
+        cluster = Cluster(
+            client,
+            partial(Fence, self._group),
+            manager=self.name,
+            caches=self.caches,
+            namespaces=self._scope,
+            sync_timeout=self.sync_timeout,
+            name=name,
+            on_change=on_change,
+        )
+        if name is not None and self._hub.caches.dynamic and self._hub.caches.selector is None:
+            cluster.caches.set_namespaces(self.namespaces)
+        return cluster
+
+    async def _launch(self, member: GroupMember, accepts: KeyFilter | None) -> Runnable:
+        given, name, runtime = member.given, member.name, self._runtime
+        if isinstance(given, Controller) and given.per_cluster and member.cluster is None:
+            from controllerkit.manager.fleet.per_cluster import PerCluster
+
+            if self._members is None:
+                raise ValueError(
+                    f'"{name}" is per_cluster, and the manager has no `fleet`; '
+                    "give it one with fleet=controllerkit.Fleet()"
+                )
+            return PerCluster(member, self._group, self._clusters, runtime, accepts)
+        if isinstance(given, Reconciler):
+            cluster = member.cluster or self._hub
+            return await Runner.create(
+                given, self, self._clusters, cluster, runtime, member.work, accepts
+            )
+        if isinstance(given, WebhookServer):
+            return WebhookService(given, name, self, self._fail, self._hub)
+        return Service(given, name, self, self._fail)
+
+    @property
+    def kinds(self) -> frozenset[GVK]:
+        """The set of the last successful `restart`."""
+        return (self._kinds and self._kinds.current) or frozenset()
+
+    @property
+    def namespaces(self) -> tuple[str, ...] | None:
+        """The namespaces that are in scope now, or `None` for all."""
+        return self._hub.caches.namespaces
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether it runs and holds its lease. Without a lease, whether it runs."""
+        alive = self._phase not in (ManagerPhase.NEW, ManagerPhase.STOPPED)
+        election = self._replicas.election if self._replicas else None
+        return alive and (election is None or election.holder.valid)
+
+    async def __aenter__(self) -> Self:
+        if self._phase is not ManagerPhase.NEW:
+            raise RuntimeError("a manager runs once; make a new one, with the same controllers")
+        self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
+        self._runtime = self._make_runtime()
+        try:
+            await self._operate(self._boot(), cancellable=True)
+        except BaseException:
+            await self._shut_down()
+            raise
+        if self._phase is ManagerPhase.STARTING:
+            self._phase = ManagerPhase.RUNNING
+        return self
+
+    async def __aexit__(self, exc_type: object, *_: object) -> None:
+        await self._shut_down()
+        if exc_type is None and self._error is not None and not self._error_seen:
+            raise self._error
+
+    async def wait(self) -> None:
+        """Return after `request_stop`, or raise what killed the manager."""
+        if self._phase is ManagerPhase.NEW:
+            raise RuntimeError("the manager is not running; use it inside `async with`")
+        await self._stop_requested.wait()
+        if self._error is not None:
+            self._error_seen = True
+            raise self._error
+
+    def request_stop(self) -> None:
+        """Make `wait` return."""
+        self._stop_requested.set()
+
+    async def start(self, *runnables: Any, initial_sync: InitialSync | None = None) -> None:
+        """Start a group as entering does. If that fails or is cancelled, none of it runs."""
+        refuse_inside_builder("start")
+        if initial_sync is not None:
+            check_arguments(initial_sync, "initial_sync", "manager")
+        await self._operate(self._group.start(runnables, initial_sync), cancellable=True)
+
+    async def stop(self, *runnables: Any) -> None:
+        """Drain and stop these runnables. Keys that wait are kept for their next start."""
+        refuse_inside_builder("stop")
+        for runnable in runnables:
+            name_of(runnable)
+        await self._operate(self._group.stop(runnables))
+
+    async def restart(self, kinds: Iterable[Kind], force: bool = False) -> bool:
+        """Run the builder's controllers for `kinds`. Return `False` if that set already runs.
+
+        If the builder raises, so does this, and the old set runs on. A kind that is not served or
+        is forbidden waits, and starts by itself. `force` builds everything afresh, and relists.
+        Cancelling the caller does not cancel the restart.
+
+        Restarts run one at a time. Called from a reconcile, this and `stop` do not wait for that
+        run, and a successor takes its key only after it ends. A shutdown ends a restart with an
+        `Error`.
+        """
+        refuse_inside_builder("restart")
+        if self._kinds is None:
+            raise RuntimeError("restart needs a manager with a `builder`")
+        if isinstance(kinds, str | GVK | type):
+            raise TypeError("restart takes a collection of kinds: write restart([kind])")
+        wanted = builtins.list(kinds)
+        for kind in wanted:
+            gvk_of(kind)
+        return await self._operate(self._kinds.restart(wanted, force))
+
+    async def set_namespaces(self, names: Iterable[str] | AllNamespaces | None) -> bool:
+        """Watch these namespaces, or all for `None`. Return `False` if that is the scope already.
+
+        It returns once each new one is synced or has failed, and no run is left in one that went.
+        Leaving the scope is not deletion: nothing is cleaned up or pruned.
+        """
+        refuse_inside_builder("set_namespaces")
+        if isinstance(self._scope, ListOptions):
+            raise RuntimeError("the manager's namespaces follow a selector; change their labels")
+        wanted = checked_namespaces(names)
+        return await self._operate(set_namespaces(self._clusters, self._group, wanted))
+
+    @overload
+    async def get(self, kind: type[T], key: Key | str) -> T | None: ...
+
+    @overload
+    async def get(self, kind: GVK | str, key: Key | str) -> dict[str, Any] | None: ...
+
+    async def get(self, kind: Kind, key: Key | str) -> Any:
+        """Read one object from the cache, which starts on first use."""
+        self._check_running(ManagerPhase.STOPPING)
+        return await self._hub.get(kind, key)
+
+    @overload
+    async def list(
+        self, kind: type[T], options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[T]: ...
+
+    @overload
+    async def list(
+        self, kind: GVK | str, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[dict[str, Any]]: ...
+
+    async def list(
+        self, kind: Kind, options: ListOptions | None = None, index: IndexValue | None = None
+    ) -> builtins.list[Any]:
+        """Read the matching objects from the cache, which starts on first use.
+
+        In the reconcile of a namespaced object, and in its tasks, `options` must say where.
+        """
+        self._check_running(ManagerPhase.STOPPING)
+        key = getattr(current_run.get(), "key", None)
+        home = key.namespace if isinstance(key, Key) else ""
+        return await self._hub.list(kind, options, index, home)
+
+    def health(self) -> Health:
+        """The state of each controller and kind, and whether all of them are ready."""
+        return snapshot_of(self).health()
+
+    def explain(
+        self, controller: Reconciler[Any] | str, key: Any, cluster: str | None = None
+    ) -> Explanation:
+        """Tell where a key is, what woke it, its last error, and what it is subscribed to."""
+        from controllerkit.manager.observability.explain import explain
+
+        return explain(snapshot_of(self), controller, key, cluster)
+
+    async def _boot(self) -> None:
+        from controllerkit.manager.rbac.permission_check import check_permissions
+
+        if self._has_server:
+            self._resources.enter_context(self._watchdog)
+        self._resources.callback(self._runtime.threads.close)
+        if self._owns_client:
+            self._base_client.raw.link.hold()
+            self._resources.push_async_callback(self._base_client.close)
+        else:
+            await self._resources.enter_async_context(self._base_client)
+        if self.http is not None or self.metrics is not None:
+            from controllerkit.manager.observability.probes import serving
+
+            server = serving(
+                lambda: snapshot_of(self),
+                self._watchdog,
+                self._base_client,
+                self.http,
+                self.metrics,
+            )
+            self.http, self.metrics = await self._resources.enter_async_context(server)
+        if self._has_server:
+            await check_permissions(self)
+        await self._hub.caches.follow_selector()
+        if self._members is not None:
+            await self._members.open()
+        if self._replicas is not None:
+            await self._replicas.prepare()
+        await self._group.start(self.runnables, self._initial_sync)
+        if self._replicas is not None:
+            self._background.spawn("replicas", self._replicas.run())
+        if self.crds and self._has_server and self._phase is ManagerPhase.STARTING:
+            from controllerkit.manager.crds.crd_check import check_crds
+
+            # Nothing waits for this but the test kit's `settle`.
+            self._operations.start(check_crds(self.client, self.crds))
+
+    def _check_running(self, *also: ManagerPhase) -> None:
+        if self._phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING, *also):
+            raise RuntimeError(f"the manager is {self._phase.value}")
+
+    async def _operate(self, work: Coroutine[Any, Any, T], *, cancellable: bool = False) -> T:
+        """Run `work` in a task of the manager's, which a shutdown cancels."""
+        try:
+            self._check_running()
+        except RuntimeError:
+            work.close()
+            raise
+        with with_origin(self._hub.origin):
+            task = await self._operations.run(work, cancellable=cancellable)
+        if task.cancelled():
+            raise self._error or Error("the manager stopped before this was done")
+        return task.result()
+
+    def _fail(self, error: BaseException) -> None:
+        """Stop working at once, even if nobody is in `wait`."""
+        if self._error is None:
+            self._error = error
+            log.error("the manager is stopping", error=describe(error))
+            self._begin_shutdown()
+        else:
+            log.failure("something else failed while the manager stopped", error)
+
+    def _begin_shutdown(self) -> None:
+        if self._phase in (ManagerPhase.STARTING, ManagerPhase.RUNNING):
+            self._phase = ManagerPhase.STOPPING
+            self._stop_requested.set()
+            self._group.halt()
+            with with_origin(self._hub.origin):
+                self._background.spawn("shutdown", self._stop_runnables())
+
+    async def _stop_runnables(self) -> None:
+        await self._operations.cancel_all()
+        if self._replicas is not None:
+            await self._replicas.halt()
+        await self._group.close()
+        await together(each.close() for each in (self._hub.events, self._members) if each)
+        # Renewals go on through the drain, and only then is the lease given up.
+        await self._background.stop("replicas")
+        if self._replicas is not None:
+            await self._replicas.release()
+
+    async def _shut_down(self) -> None:
+        async def release_everything() -> None:
+            try:
+                await self._background.wait("shutdown")
+                await self._background.close()
+                await self._hub.close()
+            finally:
+                self._phase = ManagerPhase.STOPPED
+                await self._resources.aclose()
+
+        self._begin_shutdown()
+        await finish(release_everything())

@@ -1,1 +1,0 @@
-"""Sharing the keys of controllers out among replicas."""

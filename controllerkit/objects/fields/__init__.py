@@ -1,0 +1,1 @@
+"""Comparing and merging the fields of objects, as JSON."""

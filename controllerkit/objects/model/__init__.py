@@ -1,0 +1,1 @@
+"""Typed objects and their names, and their way to and from JSON."""

@@ -1,0 +1,1 @@
+"""Label and field selectors, and the options of a list."""

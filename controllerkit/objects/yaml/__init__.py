@@ -1,0 +1,1 @@
+"""YAML files, read to the values that kubectl reads."""
