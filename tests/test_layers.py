@@ -31,16 +31,19 @@ def test_no_layer_imports_what_is_private_to_another():
 
 
 def is_private(name):
-    """Whether it is, or lies in, a module inside a layer. The built-in kinds are public."""
+    """Whether it is, or lies in, a file inside a layer, and not among a package's exports."""
     _, layer, *rest = name.split(".")
     if layer == "kinds":
         return any(part.startswith("_") for part in rest)
-    exported = rest and getattr(importlib.import_module(f"controllerkit.{layer}"), rest[0], ast)
-    return len(rest) > 1 or inspect.ismodule(exported)
+    found = importlib.import_module(f"controllerkit.{layer}")
+    for part in rest:
+        found = getattr(found, part, ast)
+        if inspect.ismodule(found) and not hasattr(found, "__path__"):
+            return True
+    return False
 
 
 def test_an_inner_module_is_private_however_it_is_imported():
-    assert is_private("controllerkit.apply.engine.apply") and is_private(
-        "controllerkit.apply.engine"
-    )
+    assert is_private("controllerkit.apply.engine.apply")
+    assert is_private("controllerkit.apply.engine")
     assert not is_private("controllerkit.apply.Desired")

@@ -48,7 +48,7 @@ def _check_cluster(target: str, manager: "Manager") -> None:
     from controllerkit.client import Client
     from controllerkit.manager import given_client
 
-    if (client := given_client(manager)) and client.raw.link.route != Client().raw.link.route:
+    if (client := given_client(manager)) and client.raw.session.route != Client().raw.session.route:
         raise ConfigError(
             f"{target} chooses another cluster or user than --context and --kubeconfig do; "
             "leave them out, or give the manager a ck.Client() that names none"

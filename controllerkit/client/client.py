@@ -18,7 +18,7 @@ from controllerkit.client.pod_logs import read_log
 from controllerkit.client.pods import ExecResult, run_command
 from controllerkit.client.raw import PATCH_TYPES, RawClient
 from controllerkit.client.results import Page, WatchEvent, all_pages, decode_object, item_decoder
-from controllerkit.client.session import Link
+from controllerkit.client.session import Session
 from controllerkit.errors import KindNotServed, NotFound
 from controllerkit.objects import (
     GVK,
@@ -71,8 +71,10 @@ class Client:
         path = None if kubeconfig is None else os.path.expanduser(kubeconfig)
         if path and "\n" in path:
             raise ValueError("kubeconfig must be the path of a file, not its content")
-        link = Link(partial(load_config, path, context, timeout), timeout, watch_silence, rate)
-        self.raw = RawClient(link, _check_manager(field_manager), None, priority=False)
+        session = Session(
+            partial(load_config, path, context, timeout), timeout, watch_silence, rate
+        )
+        self.raw = RawClient(session, _check_manager(field_manager), None, priority=False)
 
     @classmethod
     def from_api_client(cls, api_client: "ApiClient", **settings: Any) -> Self:
@@ -81,7 +83,7 @@ class Client:
         `settings` are the keywords of `Client`.
         """
         client = cls(None, None, **settings)
-        client.raw.link.redirect(config_loader(api_client))
+        client.raw.session.redirect(config_loader(api_client))
         return client
 
     @classmethod
@@ -107,40 +109,40 @@ class Client:
         finally:
             del content  # Some log formatters print the locals of a traceback.
         client = cls(None, context, **settings)
-        link = client.raw.link
-        link.redirect(partial(config_from, given, context, link.timeout), now=True)
+        session = client.raw.session
+        session.redirect(partial(config_from, given, context, session.timeout), now=True)
         return client
 
     async def __aenter__(self) -> Self:
-        self.raw.link.enter()
+        self.raw.session.enter()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self.raw.link.leave()
+        await self.raw.session.leave()
 
     async def close(self) -> None:
         """End the connection, also for all views. A client that was not entered needs this."""
-        await self.raw.link.close()
+        await self.raw.session.close()
 
     @property
     def namespace(self) -> str:
         """The namespace of keys and objects that name none."""
-        return self.raw.link.config.namespace
+        return self.raw.session.config.namespace
 
     @property
     def server(self) -> str:
         """The API server's URL."""
-        return self.raw.link.config.server
+        return self.raw.session.config.server
 
     @property
     def watch_silence(self) -> float:
         """Seconds without a byte after which a watch counts as cut."""
-        return self.raw.link.watch_silence
+        return self.raw.session.watch_silence
 
     @property
     def metrics(self) -> Metrics:
         """Counts and durations of the requests of this client and its views."""
-        return self.raw.link.metrics
+        return self.raw.session.metrics
 
     def view(
         self,
@@ -155,7 +157,7 @@ class Client:
         """
         raw, view = self.raw, object.__new__(type(self))
         view.raw = RawClient(
-            raw.link,
+            raw.session,
             self._manager(field_manager),
             raw.hooks if hooks is None else hooks,
             priority or raw.priority,
@@ -174,7 +176,7 @@ class Client:
         if (guard := self.raw.guard) is not None:
             guard.check()
         wanted = gvk_of(kind) or str(kind)
-        if (found := None if refresh else self.raw.link.discovery.cached(wanted)) is None:
+        if (found := None if refresh else self.raw.session.discovery.cached(wanted)) is None:
             return await self.raw.discover(lambda discovery: discovery.fetch(wanted))
         return found
 

@@ -130,7 +130,7 @@ class _Log:
             yield last
 
     async def follow(self) -> AsyncGenerator[bytes, None]:
-        self._stamped, connection = True, self._raw.link.connection
+        self._stamped, connection = True, self._raw.session.connection
         await self._state()  # This learns which run of the container is followed.
         if self._tail == 0:
             await self._skip_to_the_end()
@@ -158,7 +158,7 @@ class _Log:
             if state not in ("running", "unknown"):
                 break
             is_refused = isinstance(failure, ApiError) and failure.status in (401, 403)
-            if is_refused or time.monotonic() - healthy_at > self._raw.link.timeout:
+            if is_refused or time.monotonic() - healthy_at > self._raw.session.timeout:
                 raise failure or self._failed("its stream keeps ending while the container runs")
             if not can_resume:
                 if not self._may_get_pod:
@@ -203,7 +203,7 @@ class _Log:
                 # The caller decides how long the log stays open, so it must not count towards the
                 # client's limit of concurrent requests.
                 long_running=True,
-                silence=None if "follow" in query else self._raw.link.timeout,
+                silence=None if "follow" in query else self._raw.session.timeout,
             )
         )
         if reply.status >= 300:

@@ -165,7 +165,7 @@ def key_of(raw: RawClient, pod: Any) -> Key:
         if not has_no_kind and (gvk := gvk_of(kind_of(pod))) != PODS.gvk:
             raise TypeError(f"expected a Pod, its Key or its name, not a {gvk}")
         pod = key
-    default = raw.link.config.namespace
+    default = raw.session.config.namespace
     namespace, name = as_key(pod, default)
     return Key(namespace or default, name)
 

@@ -24,7 +24,7 @@ from controllerkit.client.list_reply import ListReply
 from controllerkit.client.partial_objects import was_read
 from controllerkit.client.raw_json import RawPage, encode_body, split_page
 from controllerkit.client.refusals import parse_status, refusal
-from controllerkit.client.session import Link
+from controllerkit.client.session import Session
 from controllerkit.client.strict_fields import is_all_ours, mistaken, unknown_fields, without
 from controllerkit.client.watch_reply import Batches
 from controllerkit.errors import DecodeError, Error, Forbidden, Invalid, KindNotServed, NotFound
@@ -65,9 +65,9 @@ class RawClient:
     """Sends the requests of one `Client` view, under its field manager and through its hooks."""
 
     def __init__(
-        self, link: Link, field_manager: str, hooks: WriteHooks | None, priority: bool
+        self, session: Session, field_manager: str, hooks: WriteHooks | None, priority: bool
     ) -> None:
-        self.link = link
+        self.session = session
         self.field_manager = field_manager
         self.hooks = hooks
         self.priority = priority
@@ -76,22 +76,22 @@ class RawClient:
 
     def send(self, request: Request) -> Awaitable[Reply]:
         """Send with this view's priority and guard, and return a reply of any status."""
-        self.link.bind()
+        self.session.bind()
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
         sender = _send_secret if _SECRETS.match(request.target) else Connection.send
         if self.guard is None:
-            return sender(self.link.connection, request)
+            return sender(self.session.connection, request)
         self.guard.check()
-        return self.guard.guard(sender(self.link.connection, request))
+        return self.guard.guard(sender(self.session.connection, request))
 
     def discover(self, ask: Callable[[Discovery], Coroutine[Any, Any, T]]) -> Awaitable[T]:
         """Ask discovery, under this view's guard."""
-        self.link.bind()
+        self.session.bind()
         if self.guard is None:
-            return ask(self.link.discovery)
+            return ask(self.session.discovery)
         self.guard.check()
-        return self.guard.guard(ask(self.link.discovery))
+        return self.guard.guard(ask(self.session.discovery))
 
     def unless_closed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await what outlasts any outage, but raise `Unreachable` if the guard closes for good."""
@@ -214,7 +214,7 @@ class RawClient:
                 repeatable=True,
                 stream=True,
                 long_running=True,
-                silence=self.link.watch_silence + (timeout_seconds if may_be_quiet else 0),
+                silence=self.session.watch_silence + (timeout_seconds if may_be_quiet else 0),
             )
         )
         if reply.status >= 300:
@@ -234,11 +234,11 @@ class RawClient:
         if self.guard is not None:
             self.guard.check()
         may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
-        reached = self.link.history.reached(resource) if may_create else 0
+        reached = self.session.history.reached(resource) if may_create else 0
         reply = await self.send(request)
         if reply.status < 300:
             if reached and reply.status == 201:
-                self.link.history.check_created(resource, reply.body, reached)
+                self.session.history.check_created(resource, reply.body, reached)
             if hooks is not None and not write.dry_run:
                 await hooks.after_write(write, reply.body)
             return reply.body
@@ -309,7 +309,7 @@ class RawClient:
         if isinstance(error, NotFound) and not (
             error.details.get("name") or error.details.get("kind") or _says_not_found(reply)
         ):
-            self.link.discovery.forget(resource)
+            self.session.discovery.forget(resource)
             return KindNotServed(f'cannot {doing}: the server does not serve "{resource.gvk}"')
         return error
 

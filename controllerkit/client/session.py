@@ -20,7 +20,7 @@ def confine_to(server: str) -> None:
     _only_server = server
 
 
-class Link:
+class Session:
     """Opens at the first `enter` or use, closes at the last `leave`. A new user reopens it."""
 
     def __init__(

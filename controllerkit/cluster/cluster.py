@@ -132,7 +132,7 @@ class Cluster:
         """Start using a member's client. This does not wait for the cluster."""
         assert self._reachability is not None
         with with_origin(self.origin):
-            self.client.raw.link.enter()
+            self.client.raw.session.enter()
             self._reachability.suspect()
 
     def check(self) -> None:
@@ -278,7 +278,7 @@ class Cluster:
         await self._reachability.close()
         await self.caches.close()
         await self.events.close(flush=answers)
-        await self.client.raw.link.leave()
+        await self.client.raw.session.leave()
 
     async def _probe(self) -> None:
         await together([self.unfenced.raw.ping(), self.id.learn(self.unfenced)])
@@ -306,5 +306,5 @@ class Cluster:
 
 def _log_fields(manager: str, name: str | None, client: Client) -> dict[str, str]:
     """The fields of a cluster's log lines. The hub has no name, so its address stands in."""
-    cluster = name or client.raw.link.host
+    cluster = name or client.raw.session.host
     return {"manager": manager} | ({"cluster": cluster} if cluster else {})

@@ -19,7 +19,7 @@ class ClusterId:
     """What is known of the cluster behind a client. It does not keep that client alive."""
 
     def __init__(self, client: Client) -> None:
-        self._route: Hashable = client.raw.link.route
+        self._route: Hashable = client.raw.session.route
         self._uid: str | None = None
 
     async def learn(self, client: Client) -> None:

@@ -369,7 +369,7 @@ class Manager:
             self._resources.enter_context(self._watchdog)
         self._resources.callback(self._runtime.threads.close)
         if self._owns_client:
-            self._base_client.raw.link.hold()
+            self._base_client.raw.session.hold()
             self._resources.push_async_callback(self._base_client.close)
         else:
             await self._resources.enter_async_context(self._base_client)

@@ -98,7 +98,7 @@ class ServerSource:
 
     @property
     def history(self) -> History:
-        return self._client.raw.link.history
+        return self._client.raw.session.history
 
     @property
     def watch_seconds(self) -> int:

@@ -154,7 +154,7 @@ async def test_redirect_is_not_followed_and_an_echoed_token_is_hidden(server):
     async with server.client() as client:
         with pytest.raises(ApiError, match=r"302 \\x1b\[2JBearer \(hidden\)") as caught:
             await client.raw.request("GET", "/")
-        assert TOKEN not in with_locals(caught.value) + repr(client.raw.link.config)
+        assert TOKEN not in with_locals(caught.value) + repr(client.raw.session.config)
     assert len(server.seen) == 1
 
 
@@ -345,7 +345,7 @@ async def test_client_of_a_manager_that_has_ended_is_closed_when_it_is_left(serv
             pass
         await manager.client.raw.request("GET", "/")
     async with manager.client as client:
-        connection = client.raw.link.connection
+        connection = client.raw.session.connection
     assert connection.closed
 
 

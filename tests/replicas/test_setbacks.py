@@ -25,7 +25,7 @@ async def test_credentials_that_fail_once_only_delay_taking_a_shard(proxy, monke
 
     proxy.answer(401, verb="create", name="op-shard-0", times=1)
     async with proxy.client() as client:
-        monkeypatch.setattr(client.raw.link.config.credentials, "renew", renew)
+        monkeypatch.setattr(client.raw.session.config.credentials, "renew", renew)
         async with Operator(client, shards=TWO) as only:
             await eventually(lambda: only.held == {0, 1} or not only.manager.health().ready)
             assert only.held == {0, 1}

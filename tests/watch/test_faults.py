@@ -245,7 +245,7 @@ async def test_a_relist_that_breaks_off_shows_nothing_and_starts_again(
 ):
     async with watched(client, kube_client) as seen:
         if fault == "silent":
-            client.raw.link.connection.timeout = 0.5
+            client.raw.session.connection.timeout = 0.5
         later_pages = BROKEN_PAGES[fault](proxy, where=lambda request: "continue" in request.query)
         with proxy.drop_events(), later_pages:
             await set_data(kube_client, "a", n="2")
@@ -254,7 +254,7 @@ async def test_a_relist_that_breaks_off_shows_nothing_and_starts_again(
             proxy.fail_watches(410, times=1)
             await eventually(lambda: len(full_lists(proxy)) >= 3)
             assert (seen.heard, names(seen.informer.list())) == ([], ["a", "b", "c"])
-            client.raw.link.connection.timeout = 30
+            client.raw.session.connection.timeout = 30
         await seen.works()
     assert sorted(seen.heard) == [
         ("ADD", "d", "1"),

@@ -91,7 +91,7 @@ def main(descriptor: str, kubeconfig: str, target: str, *kinds: str) -> None:
     finally:
         session.report()
     # Whichever cluster the code chose for its manager, it gets this one.
-    manager.client.raw.link.redirect(Client(os.environ["KUBECONFIG"]).raw.link.load)
+    manager.client.raw.session.redirect(Client(os.environ["KUBECONFIG"]).raw.session.load)
     run(traced(_installed(manager, admin, kinds, session), HOME))
 
 

@@ -217,7 +217,7 @@ def _is_outdated(entry: TaskEntry, view: "ClusterView") -> bool:
 
     A task that has ended need not, if the new client leads to the same cluster.
     """
-    if entry.client.raw.link is view.client.raw.link:
+    if entry.client.raw.session is view.client.raw.session:
         return False
     return not entry.over or not entry.cluster.id.matches(view.cluster.id)
 

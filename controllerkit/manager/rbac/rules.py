@@ -101,7 +101,7 @@ class Rules:
         self.permissions: dict[Permission, Necessity] = {}
         self.instead: dict[Permission, set[Permission]] = {}
         self._places = places
-        self._link = manager.client.raw.link
+        self._session = manager.client.raw.session
         scope = manager._scope if watched is None else watched
         self._fixed = scope if isinstance(scope, tuple) else ()
         self._selects = isinstance(scope, ListOptions)
@@ -206,7 +206,7 @@ class Rules:
             options, source = informer.spec.options, informer.source
             scope = [options.namespace if options and own.namespaced else None]
             if isinstance(source, Client):
-                shared = source.raw.link is self._link
+                shared = source.raw.session is self._session
                 self._read(
                     own, scope, options, Necessity.CERTAIN if shared else Necessity.UNCHECKED
                 )

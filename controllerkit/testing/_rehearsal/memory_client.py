@@ -88,7 +88,7 @@ class RehearsalClient(Client):
         super().__init__()
         # Clients of one server share what they know of its versions, so each gets its own name.
         config = Config(f"http://{secrets.token_hex(8)}.invalid", Credentials(), namespace)
-        self.raw.link.redirect(lambda: config)
+        self.raw.session.redirect(lambda: config)
         self.raw = _Raw(self.raw, backend)
 
     def view(self, **keywords: Any) -> Self:
@@ -117,7 +117,7 @@ class RehearsalClient(Client):
 
 class _Raw(RawClient):
     def __init__(self, like: RawClient, backend: Backend) -> None:
-        super().__init__(like.link, like.field_manager, like.hooks, like.priority)
+        super().__init__(like.session, like.field_manager, like.hooks, like.priority)
         self.backend = backend
 
     def discover(self, ask: Any) -> NoReturn:
