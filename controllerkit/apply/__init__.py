@@ -8,11 +8,10 @@ from controllerkit.apply.memory import Memory
 from controllerkit.apply.ownership import (
     CLAIM,
     Claim,
-    is_in_a_set,
+    is_our_child,
     other_controller,
+    why_child_stays,
     why_it_stays,
-    written_once,
-    wrote_child,
 )
 from controllerkit.apply.sets import (
     RECORD_LABEL,
@@ -45,10 +44,9 @@ __all__ = [
     "apply_set",
     "delete_set",
     "entry_of",
-    "is_in_a_set",
+    "is_our_child",
     "other_controller",
     "step_of",
+    "why_child_stays",
     "why_it_stays",
-    "written_once",
-    "wrote_child",
 ]

@@ -176,6 +176,27 @@ def why_it_stays(gvk: GVK, stored: Json, *, applied: bool) -> str | None:
     return None if applied else "it was created once, not applied"
 
 
+def is_our_child(
+    live: Entry, manager: str, owner_uid: str, owner_labels: Mapping[str, str] | None
+) -> bool:
+    """Whether we made it this owner's child. A set's member may name one too, and is the set's."""
+    if live.owner is None or live.owner.uid != owner_uid:
+        return False
+    if is_in_a_set(live, manager, (owner_labels or {}).get(SET_LABEL)):
+        return False
+    return any(wrote_child(live, manager, owner_uid, how) for how in ("Apply", "Update"))
+
+
+def why_child_stays(
+    gvk: GVK, owner_uid: str, manager: str, views: Mapping[str, Entry]
+) -> str | None:
+    """`views` has the child with the fields of `manager`, and with those of our former name."""
+    live = views[manager]
+    created = any(wrote_child(view, name, owner_uid, "Update") for name, view in views.items())
+    applied = not (created or written_once(live, manager))
+    return why_it_stays(gvk, msgspec.json.decode(live.data), applied=applied)
+
+
 def takes_its_claims(stored: Json) -> bool:
     """Whether it is a StatefulSet that owns its volume claims."""
     policy = ("f:spec", "f:persistentVolumeClaimRetentionPolicy", "f:whenDeleted")

@@ -27,9 +27,13 @@ def unknown_fields(message: str) -> dict[str, str]:
     return {_POSITION.sub("", each): each for each in found}
 
 
-def is_all_ours(body: Any, ours: Collection[str]) -> bool:
-    """Whether a body holds only our own additions, so that there is nothing to check."""
-    return bool(ours) and all(any(_within(path, o) for o in ours) for path in _written(body, ""))
+def is_all_ours(body: Any, ours: Collection[str], at: str = "") -> bool:
+    """Whether JSON holds only our own additions, so that there is nothing to check."""
+    if at in ours or not (ours and body):
+        return at in ours
+    if isinstance(body, dict):
+        return all(is_all_ours(each, ours, _join(at, name)) for name, each in body.items())
+    return isinstance(body, list) and all(is_all_ours(each, ours, at) for each in body)
 
 
 def mistaken(

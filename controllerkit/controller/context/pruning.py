@@ -3,15 +3,10 @@
 import asyncio
 from collections.abc import Collection
 
-import msgspec
-
 from controllerkit.apply import (
-    SET_LABEL,
     entry_of,
-    is_in_a_set,
-    why_it_stays,
-    written_once,
-    wrote_child,
+    is_our_child,
+    why_child_stays,
 )
 from controllerkit.controller.context.owners import Owner, Owners
 from controllerkit.controller.context.run_view import RunView
@@ -118,19 +113,14 @@ class Pruning:
 
     async def _why_kept(self, cache: Cache, entry: Entry, parent: str, owner: Owner) -> str | None:
         manager = self._shared.field_manager
-        applied, created = (wrote_child(entry, manager, parent, op) for op in ("Apply", "Update"))
-        is_child = entry.owner is not None and entry.owner.uid == parent
-        # A member of a set may name the owner in its manifest, but it is its set that prunes it.
-        is_member = is_in_a_set(entry, manager, (owner.metadata.labels or {}).get(SET_LABEL))
-        if not (is_child and (applied or created)) or is_member:
+        if not is_our_child(entry, manager, parent, owner.metadata.labels):
             return _NOT_OURS
-        if self._former in entry.managers and not created:
-            assert self._former is not None and cache.resource is not None
-            data = await self._shared.client.raw.get(cache.resource, entry.key)
-            former = entry if data is None else entry_of(data, self._former)
-            created = wrote_child(former, self._former, parent, "Update")
-        created = created or bool(written_once(entry, manager))
-        return why_it_stays(_gvk(cache), msgspec.json.decode(entry.data), applied=not created)
+        writers = {manager: entry}
+        if self._former is not None and self._former in entry.managers:
+            assert cache.resource is not None
+            if data := await self._shared.client.raw.get(cache.resource, entry.key):
+                writers[self._former] = entry_of(data, self._former)
+        return why_child_stays(_gvk(cache), parent, manager, writers)
 
 
 def _gvk(cache: Cache) -> GVK:
