@@ -21,9 +21,18 @@ class RateLimit:
     def take(self) -> bool:
         """Take a token if there is one now."""
         if self.reserve() > 1e-6:
-            self._full_at -= self._interval
+            self.give_back()
             return False
         return True
+
+    def give_back(self) -> None:
+        """Return a token that was not used."""
+        self._full_at -= self._interval
+
+    def is_spent(self) -> bool:
+        """Whether a caller would have to wait for a token."""
+        now = asyncio.get_running_loop().time()
+        return self._turn.locked() or self._full_at - (self._burst - 1) * self._interval > now
 
     async def wait(self) -> None:
         """Wait for a token, first come first served. A cancelled caller uses none."""
@@ -32,5 +41,5 @@ class RateLimit:
                 try:
                     await asyncio.sleep(delay)
                 except asyncio.CancelledError:
-                    self._full_at -= self._interval
+                    self.give_back()
                     raise

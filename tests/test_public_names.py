@@ -20,7 +20,7 @@ PUBLIC = {
         run set_condition to_dict until until_deleted
         from_dict load_yaml
         SyncClient SyncContext SyncManagerView SyncTaskContext Task TaskContext
-        apply_set delete_set
+        apply_set delete_set Rate child_name
         Fleet NotReady Readiness readiness ALL_NAMESPACES
     """,
     "controllerkit.kinds": "lookup",

@@ -44,6 +44,7 @@ from controllerkit.controller.predicates import (
     generation_changed,
     labels_changed,
 )
+from controllerkit.controller.rate import Rate
 from controllerkit.controller.reconciler import Reconciler, idle_copy
 from controllerkit.controller.tasks.task import SyncTaskContext, Task, TaskContext
 
@@ -61,6 +62,7 @@ __all__ = [
     "ManagerView",
     "ObjectChange",
     "Phase",
+    "Rate",
     "Reconciler",
     "Requeue",
     "Revoked",

@@ -1,6 +1,6 @@
 """A controller: a reconciler that an informer feeds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from controllerkit._checks import check_positive
@@ -9,6 +9,7 @@ from controllerkit.controller.finalizers.finalizer import Finalizer
 from controllerkit.controller.loop.inbox import Inbox
 from controllerkit.controller.loop.run import Requeue
 from controllerkit.controller.predicates import Watch, When
+from controllerkit.controller.rate import Rate
 from controllerkit.controller.reconciler import Reconcile, Reconciler
 from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.queue import Pending, RateLimiter
@@ -22,7 +23,8 @@ class Controller(Reconciler[Key]):
     the `owns` kinds wakes its owner. `reads` names the other kinds that the callback reads, and
     `watches` maps further kinds to keys. `resync` queues every object that often. `rbac` adds
     rules, as in a Role, to the generated ones. With `per_cluster` it runs in each cluster of the
-    manager's fleet, and not on the hub. The other keywords are those of `Reconciler`.
+    manager's fleet, and not on the hub. The other keywords are those of `Reconciler`, except
+    that `group_by` is given the object.
     """
 
     def __init__(
@@ -40,6 +42,8 @@ class Controller(Reconciler[Key]):
         finalizer: Finalizer | None = None,
         rbac: Iterable[Mapping[str, Any]] = (),
         workers: int = 4,
+        rate: Rate | None = None,
+        group_by: Callable[[Any], Hashable] | None = None,
         rate_limiter: RateLimiter | None = None,
         timeout: float | None = 600,
         max_retries: int | None = None,
@@ -60,6 +64,8 @@ class Controller(Reconciler[Key]):
             name if name is not None else (gvk.kind if gvk else str(self.kind)).lower(),
             reconcile,
             workers=workers,
+            rate=rate,
+            group_by=group_by,
             rate_limiter=rate_limiter,
             timeout=timeout,
             max_retries=max_retries,

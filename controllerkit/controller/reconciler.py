@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from controllerkit._checks import check_positive
 from controllerkit.controller.argument_checks import (
     check_arguments,
+    check_filter,
     check_printable_name,
     takes_context,
 )
@@ -15,6 +16,7 @@ from controllerkit.controller.blocking.sync_context import SyncContext
 from controllerkit.controller.context.context import Context
 from controllerkit.controller.loop.inbox import Inbox
 from controllerkit.controller.loop.run import Requeue
+from controllerkit.controller.rate import Rate
 from controllerkit.queue import Pending, RateLimiter
 
 K = TypeVar("K", bound=Hashable)
@@ -34,6 +36,9 @@ class Reconciler(Generic[K]):
     called. A run that lasts `timeout` seconds is cancelled and retried; `None` sets no limit. A
     plain function runs in a thread, and its `ctx` is a `SyncContext`. With `needs_lease=False` it
     runs on every replica.
+
+    `rate` bounds the starts of all runs. `group_by(key)` puts keys into groups, which take turns
+    and have one run under way at a time.
     """
 
     def __init__(
@@ -42,6 +47,8 @@ class Reconciler(Generic[K]):
         reconcile: Reconcile[K],
         *,
         workers: int = 4,
+        rate: Rate | None = None,
+        group_by: Callable[[K], Hashable] | None = None,
         rate_limiter: RateLimiter | None = None,
         timeout: float | None = 600,
         max_retries: int | None = None,
@@ -55,6 +62,10 @@ class Reconciler(Generic[K]):
             raise ValueError(f"max_retries must be 0 or more, got {max_retries}")
         if rate_limiter is not None and not callable(getattr(rate_limiter, "delay", None)):
             raise TypeError("a rate_limiter needs a method delay(key, retries)")
+        if not isinstance(rate, Rate | None):
+            raise TypeError(f"rate is like ck.Rate(20, burst=50), got {rate!r}")
+        if group_by is not None:
+            check_filter(group_by, "group_by", "obj")
         check_positive("timeout", timeout, optional=True)
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
@@ -62,6 +73,8 @@ class Reconciler(Generic[K]):
         self.name = name
         self.reconcile: Callable[..., Any] = reconcile
         self.workers = workers
+        self.rate = rate
+        self.group_by: Callable[[Any], Hashable] | None = group_by
         self.rate_limiter = rate_limiter
         self.timeout = timeout
         self.max_retries = max_retries

@@ -4,6 +4,7 @@ This package is internal, with one exception. Modules that `controllerkit types`
 `ck`, so the names that they use, such as `MicroTime`, must stay here for good.
 """
 
+from controllerkit.objects.child_names import child_name
 from controllerkit.objects.custom_resources import (
     CONVERSION_PATH,
     check_versions,
@@ -100,6 +101,7 @@ __all__ = [
     "changed_paths",
     "check_conditions",
     "check_versions",
+    "child_name",
     "classes_of",
     "crd",
     "crd_name",

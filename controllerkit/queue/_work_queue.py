@@ -55,6 +55,7 @@ class WorkQueue(Generic[K]):
         self._getters: deque[asyncio.Future[None]] = deque()
         self._drainers: list[asyncio.Future[None]] = []
         self._turn = 0
+        self._low_priority_turn = _LOW_PRIORITY_TURN
         self._closed = False
         self._waits: Histogram | None = None
         self._timed: dict[K, tuple[float, int]] = {}  # When each was added, and its weight.
@@ -73,6 +74,7 @@ class WorkQueue(Generic[K]):
         if self._due:
             self._due.pop(key, None)
         if self._waits is not None:
+            # This is `_time_wait`, without the cost of the call.
             if len(self._fresh) + self._low_count < _LONG_BACKLOG:
                 self._timed[key] = (monotonic(), 1)
             elif not self.adds % _TIMED_IN_A_BACKLOG:
@@ -160,6 +162,12 @@ class WorkQueue(Generic[K]):
             self._low_count -= 1
             self._line_up(key, False)
 
+    def _time_wait(self, key: K, backlog: int) -> None:
+        if backlog < _LONG_BACKLOG:
+            self._timed[key] = (monotonic(), 1)
+        elif not self.adds % _TIMED_IN_A_BACKLOG:
+            self._timed[key] = (monotonic(), _TIMED_IN_A_BACKLOG)
+
     def _line_up(self, key: K, low_priority: bool) -> None:
         if low_priority:
             self._states[key] = _LOW
@@ -191,7 +199,7 @@ class WorkQueue(Generic[K]):
         if self._closed:
             raise QueueShutDown("the queue is shut down")
         self._turn += 1
-        while self._low and (not self._fresh or self._turn >= _LOW_PRIORITY_TURN):
+        while self._low and (not self._fresh or self._turn >= self._low_priority_turn):
             key = self._low.popleft()
             if self._states.get(key) == _LOW:
                 self._turn = 0
@@ -239,10 +247,19 @@ class WorkersQueue(WorkQueue[K]):
     """A queue that can be read without awaiting, looked into, and handed over to another."""
 
     take = WorkQueue._take
+    wait = WorkQueue._wait
 
     def __init__(self, rate_limiter: RateLimiter | None = None) -> None:
         super().__init__(rate_limiter)
         self.retried: Mapping[K, int] = self._retries
+
+    def has_ready(self) -> bool:
+        """Whether `take` may find a key. If not, `wait` returns once it may."""
+        return bool(self._fresh or self._low_count)
+
+    def share_evenly(self) -> None:
+        """Give low priority every other turn, so that one busy key gets at most half of them."""
+        self._low_priority_turn = 2
 
     def pending(self, key: K) -> Pending[K] | None:
         """Say when `key` runs next, or `None` if it is neither queued nor delayed."""

@@ -20,7 +20,7 @@ from controllerkit.controller.loop.run import Cause, KeyFilter, ObjectChange, Ru
 from controllerkit.controller.loop.runtime import Runtime
 from controllerkit.errors import NotReady
 from controllerkit.objects import metadata_of
-from controllerkit.queue import Pending, RateLimiter, WorkersQueue
+from controllerkit.queue import Pending, WorkersQueue
 from controllerkit.watch import Cache, Entry
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class KeyTable:
         cluster: str | None,
         work: Work,
         accepts: KeyFilter | None,
-        rate_limiter: RateLimiter | None,
+        queue: WorkersQueue[Any],
         runtime: Runtime,
         own: Cache | None,
     ) -> None:
@@ -89,7 +89,7 @@ class KeyTable:
         self.work = work
         self.runtime = runtime
         self.log = Logger(controller=name)
-        self.queue: WorkersQueue[Any] = WorkersQueue(rate_limiter)
+        self.queue = queue
         self.under_way = runtime.under_way(name, cluster)
         self.running = self.under_way.runs
         self.runs_changed = Signal()
@@ -101,6 +101,10 @@ class KeyTable:
         self._accepts = accepts
         self._own = own
         self._usual_cause = Trigger.ENQUEUE if own is None else Trigger.START
+
+    def __contains__(self, key: Hashable) -> bool:
+        """Whether the key has a state."""
+        return key in self._states
 
     def states(self) -> Iterator[tuple[Hashable, KeyState]]:
         return iter(self._states.items())
@@ -148,7 +152,8 @@ class KeyTable:
     # Queueing.
 
     def add(self, key: Hashable, cause: Cause, low_priority: bool = False) -> None:
-        self.note_cause(key, cause)
+        if cause is not self._usual_cause or key in self._states:
+            self.state(key).cause = cause
         self.queue.add(key, low_priority)
 
     def add_low_priority(self, key: Hashable, cause: Cause) -> None:

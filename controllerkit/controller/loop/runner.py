@@ -27,19 +27,20 @@ from controllerkit.controller.host import ManagerView, Phase, Status, Work
 from controllerkit.controller.loop.calling import adapt
 from controllerkit.controller.loop.declared import DeclaredCaches, acquire_caches
 from controllerkit.controller.loop.gate import Gate
+from controllerkit.controller.loop.grouping import Grouping, ObjectGrouping
 from controllerkit.controller.loop.inbox import Receiver
 from controllerkit.controller.loop.key_table import KeyTable
 from controllerkit.controller.loop.outcomes import Outcomes
 from controllerkit.controller.loop.run import KeyFilter, Run, Trigger
-from controllerkit.controller.loop.runtime import Runtime
+from controllerkit.controller.loop.runtime import Runtime, UnderWay
 from controllerkit.controller.loop.showing import Showing
 from controllerkit.controller.loop.sources import Sources
 from controllerkit.controller.loop.tracing import traced
 from controllerkit.controller.loop.workers import Callback, Workers
 from controllerkit.controller.reconciler import Reconciler
 from controllerkit.controller.tasks.task_table import Tasks
-from controllerkit.queue import Pending
-from controllerkit.watch import State
+from controllerkit.queue import Pending, WorkersQueue
+from controllerkit.watch import Cache, State
 
 
 class Runner:
@@ -60,9 +61,11 @@ class Runner:
         self.name = name = reconciler.name
         self.inbox = reconciler._inbox_for(cluster.name)
         own = caches.own if caches else None
-        self.keys = keys = KeyTable(
-            name, cluster.name, work, accepts, reconciler.rate_limiter, runtime, own
-        )
+        under_way = runtime.under_way(name, cluster.name)
+        grouping = self._grouping(under_way, own)
+        queue = WorkersQueue[Any](reconciler.rate_limiter) if grouping is None else grouping.queue
+        self.keys: KeyTable = KeyTable(name, cluster.name, work, accepts, queue, runtime, own)
+        keys = self.keys
         self.queue = keys.queue
         self.waits = self.queue.time_waits()
         self.tasks = Tasks(keys)
@@ -76,12 +79,16 @@ class Runner:
             if (finalizer := reconciler.finalizer) is not None:
                 finalized = FinalizedObjects(view, kind, caches, finalizer, self._is_working)
                 call = Finalizing(call, finalizer, finalized, view, kind, caches.own).call
-            sources = Sources(reconciler, caches, finalized, self.inbox, view, lambda: self.phase)
+            sources = Sources(
+                reconciler, caches, finalized, grouping, self.inbox, view, lambda: self.phase
+            )
             # A controller without a context only reads, and its generated roles allow no Event.
             if reconciler._takes_context or finalizer is not None:
                 showing = Showing(view, kind)
+        if grouping is not None:
+            call = grouping.checked(call)
         self.sources = sources
-        self.gate = Gate(keys, sources, self._take_back)
+        self.gate = Gate(keys, sources, reconciler.rate, self._take_back)
         self.outcomes = Outcomes(reconciler, keys, showing)
         self.workers: Workers = Workers(
             keys,
@@ -203,6 +210,15 @@ class Runner:
         await self.workers.close()
         await self._views.close()
         self._hand_over()
+
+    def _grouping(self, under_way: UnderWay, own: Cache | None) -> Grouping | None:
+        reconciler = self.reconciler
+        if reconciler.group_by is None:
+            return None
+        shared = reconciler.group_by, under_way.groups, reconciler.rate_limiter
+        if own is None or not isinstance(reconciler, Controller):
+            return Grouping(*shared)
+        return ObjectGrouping(*shared, own, reconciler.kind, lambda k: self.keys.peek(k).vanished)
 
     def _is_working(self) -> bool:
         return self.phase is Phase.WORKING

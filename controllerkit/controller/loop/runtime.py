@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._rate import RateLimit
 from controllerkit.controller.blocking.thread_pool import ThreadPool
 from controllerkit.controller.loop.pacing import Pacer
+from controllerkit.controller.rate import Rate
+from controllerkit.queue import BusyGroup
 
 if TYPE_CHECKING:
     from controllerkit.controller.loop.run import Run
@@ -39,6 +42,7 @@ class UnderWay:
 
     def __init__(self) -> None:
         self.runs: dict[Hashable, Run] = {}
+        self.groups: dict[Hashable, BusyGroup] = {}
         self.tasks: dict[Hashable, dict[str, TaskRun]] = {}
 
 
@@ -62,6 +66,14 @@ class Runtime:
         self.threads = ThreadPool()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
         self._under_way: WeakValueDictionary[Hashable, UnderWay] = WeakValueDictionary()
+        self._limits: WeakValueDictionary[Hashable, RateLimit] = WeakValueDictionary()
+        self._last_limits: BoundedDict[str, RateLimit] = BoundedDict(_REMEMBERED_CONTROLLERS)
+
+    def rate_limit(self, name: str, rate: Rate) -> RateLimit:
+        """One for a controller in all clusters. It is kept, so a restart brings no new burst."""
+        limit = self._limits.setdefault((name, rate), RateLimit(rate.per_second, rate.burst))
+        self._last_limits[name] = limit
+        return limit
 
     def under_way(self, name: str, cluster: str | None) -> UnderWay:
         return self._under_way.setdefault((name, cluster), UnderWay())

@@ -19,6 +19,7 @@ from controllerkit.controller.finalizers.finalized import FinalizedObjects
 from controllerkit.controller.host import Phase, Status
 from controllerkit.controller.loop.activity import CacheChange
 from controllerkit.controller.loop.declared import DeclaredCaches
+from controllerkit.controller.loop.grouping import Grouping
 from controllerkit.controller.loop.inbox import Inbox
 from controllerkit.controller.loop.namespace_gate import NamespaceGate
 from controllerkit.controller.loop.run import KeyFilter, Trigger
@@ -47,6 +48,7 @@ class Sources:
         controller: Controller,
         caches: DeclaredCaches,
         finalized: FinalizedObjects | None,
+        grouping: Grouping | None,
         inbox: Inbox,
         view: ClusterView,
         phase: Callable[[], Phase],
@@ -59,6 +61,7 @@ class Sources:
         awaits_cleanup = finalized.unselected.find if finalized is not None else lambda key: None
         self.namespaces = NamespaceGate(view, self.own, self._declared, awaits_cleanup)
         self._finalized = finalized
+        self._grouping = grouping
         self._inbox = inbox
         self._view = view
         self._keys = view.keys
@@ -207,6 +210,8 @@ class Sources:
             return True
 
     def _own_changed(self, old: Entry | None, new: Entry | None) -> None:
+        if self._grouping is not None and old is not new:
+            self._grouping.changed(old, new)
         if new is None:
             assert old is not None
             self._view.tasks.object_gone(old.key)

@@ -27,6 +27,7 @@ from controllerkit.controller.loop.run import (
     recording_timeout,
 )
 from controllerkit.errors import NotReady
+from controllerkit.queue import NO_KEY
 
 STUCK_SECONDS = 60.0
 _SECONDS_BETWEEN_YIELDS = 0.0003
@@ -116,7 +117,8 @@ class Workers:
         has_own_time = limit and abs(loop_time() - monotonic()) > 1
         secrets = begin_masking()
         while self.phase is not Phase.HALTED:
-            key = await self._gate.next_key()
+            if (key := self._gate.take()) is NO_KEY:
+                key = await self._gate.next_key()
             run = keys.running[key] = Run(keys, key, task, monotonic())
             if has_own_time:
                 run.due = loop_time() + (limit or 0)
@@ -126,7 +128,8 @@ class Workers:
             except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
                 await self._outcomes.conclude(run, None, _failure_of(run, error))
             else:
-                await self._outcomes.conclude(run, result, None)
+                if result is not None or not self._outcomes.is_uneventful(run):
+                    await self._outcomes.conclude(run, result, None)
             finally:
                 self._release(run)
             if secrets.any:

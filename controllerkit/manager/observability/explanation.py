@@ -38,6 +38,8 @@ class Explanation:
     """A line for each of its tasks, such as `backup: running for 3.0 s, at ...`."""
     cluster: str | None = None
     """The cluster of the fleet in which the key is, or `None` on the hub."""
+    held_back_by: str = ""
+    """The rate, the group or the governor of hot loops, if the key waits for one of them."""
 
     def __str__(self) -> str:
         state: str = self.state
@@ -50,6 +52,7 @@ class Explanation:
         missing = "not in the cache: gone, or outside `options` or `namespaces`"
         rows = {
             "blocked by": [self.blocked_by],
+            "held by": [self.held_back_by],
             "object": [missing if self.cached is False else ""],
             "waits at": self.waits_at,
             "waits for": (self.waiting_for or "").splitlines(),
