@@ -31,6 +31,12 @@ _LONG_BACKLOG, _TIMED_IN_A_BACKLOG = 256, 32
 _FRESH, _LOW, _HELD, _HELD_FRESH, _HELD_LOW = range(5)
 
 
+def _finite(seconds: float) -> float:
+    if not math.isfinite(seconds):
+        raise ValueError(f"a delay must be a finite number of seconds, got {seconds}")
+    return seconds
+
+
 class QueueShutDown(Error):
     """The queue was shut down, and hands out no more keys."""
 
@@ -87,19 +93,21 @@ class WorkQueue(Generic[K]):
 
     def add_after(self, key: K, seconds: float) -> None:
         """Queue `key` in `seconds`, unless it is queued before then."""
-        if not math.isfinite(seconds):
-            raise ValueError(f"a delay must be a finite number of seconds, got {seconds}")
-        if seconds <= 0:
+        if _finite(seconds) <= 0:
             self.add(key)
         elif not self._closed and self._states.get(key, _HELD) == _HELD:
             self._delays.add(key, seconds)
 
     def add_rate_limited(self, key: K) -> None:
         """Count a retry of `key`, and queue it when the limiter allows."""
+        self.add_after(key, self._count_retry(key))
+
+    def _count_retry(self, key: K) -> float:
+        """Count a retry, and return the seconds that the limiter has it wait."""
         retries = self._retries.get(key, 0)
         self._retries[key] = retries + 1
         self.requeues += 1
-        self.add_after(key, self._limiter.delay(key, retries))
+        return max(0, _finite(self._limiter.delay(key, retries)))
 
     def forget(self, key: K) -> None:
         """Reset the backoff of `key`. It stays queued if it is."""
@@ -248,6 +256,7 @@ class WorkersQueue(WorkQueue[K]):
 
     take = WorkQueue._take
     wait = WorkQueue._wait
+    count_retry = WorkQueue._count_retry
 
     def __init__(self, rate_limiter: RateLimiter | None = None) -> None:
         super().__init__(rate_limiter)

@@ -158,11 +158,9 @@ async def test_reconcile_that_writes_the_time_is_slowed_with_one_warning_naming_
     controller = editing(edit, runs)
     with capture_logs() as logs:
         async with running(controller) as manager:
-            await eventually(lambda: len(runs) >= 34)
-            pending = await eventually(
-                lambda: runner_of(manager, controller).queue.pending(runs[0])
-            )
-            assert pending.delay > 0
+            await eventually(lambda: len(runs) >= 40)
+            await eventually(lambda: "governor" in manager.explain(controller, "a").held_back_by)
+            assert runner_of(manager, controller).queue.pending(runs[0]).delay > 0
             assert [line["fields"] for line in logs if "fields" in line] == [["status.note"]]
             await kube_client.patch(Gadget, "a", {"spec": {"size": 1}})
             await eventually(lambda: len(runs) >= 60, timeout=15)

@@ -5,7 +5,7 @@ changes nothing returns their version, and a reply may carry changes that the wa
 deliver.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -45,6 +45,12 @@ class OwnWrites(msgspec.Struct, eq=False):
         identity = (reply.write.resource.plural, reply.key, version)
         self._writes.setdefault(identity, []).append(reply.write)
         self.count += 1
+
+    def all(self) -> Iterator[tuple[str, Key, Write]]:
+        """Each write, after the plural and the key of its object."""
+        for (plural, key, _), writes in self._writes.items():
+            for write in writes:
+                yield plural, key, write
 
     def candidates(self, change: CacheChange) -> list[Write]:
         """The writes that may have caused this change."""
@@ -125,6 +131,7 @@ class Activity(msgspec.Struct, eq=False):
     writes: OwnWrites = msgspec.field(default_factory=OwnWrites)
     changes: list[CacheChange] = []
     read_unwatched: bool = False
+    enqueued_itself: bool = False
     tasks: NamedTasks | None = None
 
     def keep(self, change: CacheChange) -> bool:

@@ -12,6 +12,7 @@ from controllerkit.controller.rate import Rate
 from controllerkit.queue import NO_KEY, GroupedQueue
 
 _REMEMBERED_UNCLAIMED = 10_000
+_SLOWED = "the governor, as it keeps running while nothing outside changes"
 
 
 class Gate:
@@ -82,7 +83,12 @@ class Gate:
         return NO_KEY
 
     def holds_back(self, key: Hashable) -> str:
-        """What a key that is due waits for, other than a worker. Empty if for nothing."""
+        """What a key waits for, other than a worker or a delay of its own. Empty if nothing."""
+        if (pending := self._queue.pending(key)) is None or key in self._keys.running:
+            return ""
+        if pending.delay:
+            is_slowed = self._keys.governor.holds_back(key)
+            return _SLOWED if is_slowed else ""
         if isinstance(self._queue, GroupedQueue) and (found := self._queue.waits_for(key)):
             return f"the group {found[0]!r:.200}, in which {found[1]} runs"
         if self._limit is not None and self._limit.is_spent():

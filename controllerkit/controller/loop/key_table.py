@@ -15,7 +15,8 @@ from controllerkit._opaque import Opaque
 from controllerkit._signal import Signal
 from controllerkit.client import Write
 from controllerkit.controller.host import Work
-from controllerkit.controller.loop.activity import CacheChange, Read, Subscribable
+from controllerkit.controller.loop.activity import CacheChange, Read, Subscribable, paths_of
+from controllerkit.controller.loop.governor import Governor
 from controllerkit.controller.loop.run import Cause, KeyFilter, ObjectChange, Run, Trigger
 from controllerkit.controller.loop.runtime import Runtime
 from controllerkit.errors import NotReady
@@ -49,8 +50,12 @@ class KeyState(Opaque):
     # How its last run ended, if that was no success.
     failure: BaseException | None = None
     wait: NotReady | None = None
-    # How many runs in a row only its own writes have followed.
-    self_wakes: int = 0
+    # Whether it waits for a time that a change to its object's status does not cut short.
+    wait_holds: bool = False
+    # The governor's count, whether the next run adds to it, and the end of the governor's pause.
+    rounds: float = 0
+    follows_on: bool = False
+    not_before: float = 0
     # The tasks that it wants, by name.
     tasks: "dict[str, TaskEntry] | None" = None
     # The UID of its object, if we have claimed that and the cache may not show it.
@@ -58,6 +63,9 @@ class KeyState(Opaque):
     # Objects of its name that vanished with our finalizer and are owed a cleanup, oldest first.
     vanished: tuple[Entry, ...] = ()
     last_run: LastRun | None = None
+
+    def cool_down(self) -> None:
+        self.rounds, self.follows_on, self.not_before = 0, False, 0
 
 
 class _NoState(KeyState, frozen=True):  # type: ignore[misc]
@@ -93,6 +101,7 @@ class KeyTable:
         self.under_way = runtime.under_way(name, cluster)
         self.running = self.under_way.runs
         self.runs_changed = Signal()
+        self.governor = Governor(self)
         # These order the keys that have a failure, a wait or no object, so that none can pile up.
         self.failing = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
         self.waiting = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
@@ -180,10 +189,27 @@ class KeyTable:
         cause, is_many = ObjectChange.of(change), len(keys) > _WOKEN_AS_FRESH
         for key in keys:
             run = self.running.get(key)
-            if run is None or run.keys is not self or not run.record().keep(change):
-                state = self.state(key)
-                state.cause, state.self_wakes = cause, 0
-                self.queue.add(key, is_many)
+            if run is not None and run.keys is self and run.record().keep(change):
+                continue
+            state = self.state(key)
+            if run is not None:
+                state.cool_down()
+            elif state.wait_holds and self.is_own_status(key, change) and self.queue.pending(key):
+                continue
+            elif state.rounds:
+                self.governor.judge(key, change)
+                if pause := self.governor.pause(key):
+                    self.add_after(key, pause, cause)
+                    continue
+            state.cause = cause
+            self.queue.add(key, is_many)
+
+    def is_own_status(self, key: Hashable, change: CacheChange) -> bool:
+        """Whether this is a change to nothing but the status of the key's own object."""
+        cache, old, new = change
+        if not (old and new and new.key == key and self._own and self._own.same_kind(cache)):
+            return False
+        return all(path[:1] == ("status",) for path in paths_of(change))
 
     def cause(self, key: Hashable) -> Cause:
         return self.peek(key).cause or self._usual_cause
@@ -209,7 +235,7 @@ class KeyTable:
         if failure is None and wait is None and key not in self._states:
             return
         state = self.state(key)
-        state.failure, state.wait = failure, wait
+        state.failure, state.wait, state.wait_holds = failure, wait, False
         for index, ending in ((self.failing, failure), (self.waiting, wait)):
             if ending is None:
                 index.pop(key, None)
@@ -221,8 +247,10 @@ class KeyTable:
         if (state := self._states.get(key)) is None:
             return
         is_absent = self.uid_of(key) is None
-        if is_absent and state.failure is None and self.queue.pending(key) is None:
-            state.cause = None
+        if is_absent and self.queue.pending(key) is None:
+            state.cool_down()
+            if state.failure is None:
+                state.cause = None
         if state == _BLANK:
             del self._states[key]
         elif is_absent and self._own is not None:

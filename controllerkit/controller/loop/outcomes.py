@@ -9,11 +9,10 @@ from collections.abc import Hashable
 from itertools import filterfalse
 from typing import Any
 
-from controllerkit._backoff import Backoff
 from controllerkit._log import Logger
 from controllerkit._tasks import call
 from controllerkit._text import describe
-from controllerkit.controller.loop.activity import Activity, paths_of
+from controllerkit.controller.loop.governor import AT_ONCE_SECONDS
 from controllerkit.controller.loop.key_table import KeyTable
 from controllerkit.controller.loop.run import (
     ObjectChange,
@@ -29,9 +28,7 @@ from controllerkit.controller.reconciler import Reconciler
 from controllerkit.errors import Conflict, NotReady, PermanentError
 from controllerkit.queue import ExponentialBackoff
 
-SELF_WAKES = 32
 UNWATCHED_SECONDS = 60.0
-_SELF_WAKE_PAUSES = Backoff(1, 60)
 _FAILURES_WITH_TRACEBACKS = 32
 
 
@@ -54,7 +51,8 @@ class Outcomes:
 
     async def conclude(self, run: Run, result: object, error: BaseException | None) -> None:
         """Record how the run has ended, and queue its key for whatever calls for another."""
-        keys, key = self._keys, run.key
+        keys, key, governor = self._keys, run.key, self._keys.governor
+        had_failed = keys.peek(key).failure is not None
         if result is not None and not isinstance(result, Requeue):
             wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
             result, error = None, PermanentError(wrong)
@@ -77,13 +75,19 @@ class Outcomes:
             retry = await self._note_failure(run, error)
 
         # Of all the reasons to run the key again, the earliest wins.
-        self._follow_changes(run, failed=error is not None, requeued=after == 0)
-        if retry and (rest := retry_after(error)):
-            keys.add_after(key, rest, Trigger.RETRY)
-        elif retry:
-            self._retry(key)
+        cause = Trigger.RETRY if retry else Trigger.REQUEUE
+        if retry:
+            after = retry_after(error) or self._backoff(key)
+        if run.activity is not None and run.activity.enqueued_itself:
+            after = 0
+        at_once = after is not None and after < AT_ONCE_SECONDS
+        holds = bool(after) and (result is None or had_failed or run.shown is not None)
+        governor.count(run, at_once=at_once, is_requeue=result is not None)
+        self._follow_changes(run, failed=error is not None, holds=holds)
         if after is not None:
-            keys.add_after(key, after, Trigger.REQUEUE)
+            keys.add_after(key, max(after, governor.pause(key)) if at_once else after, cause)
+        if holds:
+            keys.state(key).wait_holds = True
         if run.activity is not None and run.activity.read_unwatched:
             keys.add_after(key, UNWATCHED_SECONDS, Trigger.UNWATCHED)
         keys.rest(key)
@@ -133,49 +137,39 @@ class Outcomes:
             await self._tell_given_up(key, error)
         return not give_up
 
-    def _follow_changes(self, run: Run, *, failed: bool, requeued: bool) -> None:
+    def _follow_changes(self, run: Run, *, failed: bool, holds: bool) -> None:
         """Queue the key for the changes that reached it while it ran.
 
-        Its own writes do not cut a backoff short, and a key that keeps waking itself is slowed.
+        A failed run's own writes do not count, nor does its object's status if its wait `holds`.
         """
         keys, key, activity = self._keys, run.key, run.activity
-        if wakes := keys.peek(key).self_wakes:
-            keys.state(key).self_wakes = 0
         if activity is None or not (changes := activity.changes):
             return
-        # To prove that a change was the run's own write, objects must be decoded. So a cheap guess
-        # is used unless the key would be held back.
-        writes = activity.writes
-        is_own = writes.caused if failed or wakes >= SELF_WAKES else writes.candidates
-        foreign = next(filterfalse(is_own, changes), None)
-        if foreign is not None or requeued:
-            keys.add(key, ObjectChange.of(foreign or changes[-1]))
-        elif not failed:
-            keys.state(key).self_wakes = wakes + 1
-            if wakes < SELF_WAKES:
-                keys.add(key, ObjectChange.of(changes[-1]))
-            else:
-                self._slow_down(key, activity, wakes - SELF_WAKES)
-
-    def _slow_down(self, key: Hashable, activity: Activity, times: int) -> None:
-        if not times:
-            fields = sorted({".".join(path) for c in activity.changes for path in paths_of(c)})
-            self._keys.log.warning(
-                "key keeps waking itself; slowing it", key=str(key), fields=fields
+        if holds:
+            changes = [change for change in changes if not keys.is_own_status(key, change)]
+        if failed:
+            changes = list(filterfalse(activity.writes.caused, changes))
+        for change in changes:
+            keys.governor.judge(key, change, run)
+        if changes:
+            cause = ObjectChange.of(
+                next(filterfalse(activity.writes.candidates, changes), changes[-1])
             )
-        self._keys.add_after(key, _SELF_WAKE_PAUSES.delay(times), Trigger.OWN_WRITE)
+            if pause := keys.governor.pause(key):
+                keys.add_after(key, pause, cause)
+            else:
+                keys.add(key, cause)
 
-    def _retry(self, key: Hashable) -> None:
+    def _backoff(self, key: Hashable) -> float:
+        """Count a retry, and return the seconds until it is due."""
         retries = self._queue.retries(key)
-        if self._queue.pending(key) is None:
-            self._keys.note_cause(key, Trigger.RETRY)
         try:
-            self._queue.add_rate_limited(key)
+            return self._queue.count_retry(key)
         except (Exception, SystemExit) as error:
             self._keys.log.failure(
                 "the rate limiter failed; using the default", error, key=str(key)
             )
-            self._queue.add_after(key, ExponentialBackoff().delay(key, retries))
+            return ExponentialBackoff().delay(key, retries)
 
     async def _tell_given_up(self, key: Hashable, error: BaseException) -> None:
         if self._reconciler.on_give_up is not None:

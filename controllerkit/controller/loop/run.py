@@ -157,7 +157,6 @@ class Trigger(StrEnum):
     KIND_GONE = "a kind that it read is no longer served"
     SCOPE = "a namespace that it read left or came back"
     CLUSTER = "a cluster that joined, left, went down or came back"
-    OWN_WRITE = "its own write"
     TASK = "the end of a task"
 
 

@@ -31,7 +31,7 @@ from controllerkit.controller.loop.grouping import Grouping, ObjectGrouping
 from controllerkit.controller.loop.inbox import Receiver
 from controllerkit.controller.loop.key_table import KeyTable
 from controllerkit.controller.loop.outcomes import Outcomes
-from controllerkit.controller.loop.run import KeyFilter, Run, Trigger
+from controllerkit.controller.loop.run import KeyFilter, Run, Trigger, current_run
 from controllerkit.controller.loop.runtime import Runtime, UnderWay
 from controllerkit.controller.loop.showing import Showing
 from controllerkit.controller.loop.sources import Sources
@@ -224,7 +224,15 @@ class Runner:
         return self.phase is Phase.WORKING
 
     def _enqueue(self, key: Any) -> None:
-        self.keys.add(self.sources.scoped(key) if self.sources else key, Trigger.ENQUEUE)
+        keys, key = self.keys, self.sources.scoped(key) if self.sources else key
+        if (
+            key in keys.running
+            and (run := keys.running[key]) is current_run.get()
+            and run.keys is keys
+        ):
+            run.record().enqueued_itself = True  # That is a requeue, which the governor must see.
+        else:
+            keys.add(key, Trigger.ENQUEUE)
 
     def _restore(self, pending: Pending[Any]) -> None:
         key = self.sources.scoped(pending.key) if self.sources else pending.key

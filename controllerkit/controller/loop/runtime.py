@@ -13,10 +13,12 @@ from controllerkit.controller.rate import Rate
 from controllerkit.queue import BusyGroup
 
 if TYPE_CHECKING:
+    from controllerkit.controller.loop.governor import Mark
     from controllerkit.controller.loop.run import Run
     from controllerkit.controller.tasks.attempts import TaskRun
 
 _REMEMBERED_CONTROLLERS = 256
+_MARKED_OBJECTS = 10_000
 
 
 class Clock:
@@ -65,6 +67,8 @@ class Runtime:
         self.pacer = Pacer()
         self.threads = ThreadPool()
         self.finished_tasks: BoundedDict[Hashable, list[Any]] = BoundedDict(_REMEMBERED_CONTROLLERS)
+        # For the governor: by object, what the keys that keep running have written to it.
+        self.marks: BoundedDict[Hashable, dict[Hashable, Mark]] = BoundedDict(_MARKED_OBJECTS)
         self._under_way: WeakValueDictionary[Hashable, UnderWay] = WeakValueDictionary()
         self._limits: WeakValueDictionary[Hashable, RateLimit] = WeakValueDictionary()
         self._last_limits: BoundedDict[str, RateLimit] = BoundedDict(_REMEMBERED_CONTROLLERS)

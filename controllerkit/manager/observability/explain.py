@@ -67,7 +67,7 @@ def _explain(controller: ControllerSnapshot, key: Any) -> Explanation:
         key=str(key),
         state=state,
         blocked_by=_blocked_by(controller, key),
-        held_back_by=runner.gate.holds_back(key) if state == "queued" else "",
+        held_back_by=runner.gate.holds_back(key),
         cluster=keys.cluster,
         cached=cached,
         running_for=monotonic() - run.started if run else None,
