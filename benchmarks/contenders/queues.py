@@ -15,6 +15,7 @@ from benchmarks.contenders import probe
 from benchmarks.contenders.scenario import play
 from controllerkit.queue import ExponentialBackoff, MaxOf, TokenBucket, WorkersQueue, WorkQueue
 
+GROUPS = 10_000
 LIMITERS = {
     "exponential": ExponentialBackoff,
     "bucket": lambda: TokenBucket(100_000, 1000),
@@ -85,7 +86,7 @@ async def work_queue(load, record, timed=False):
 
 
 @contextlib.asynccontextmanager
-async def reconciler(manager, load, record):
+async def reconciler(manager, load, record, group_by=None):
     failing = load.failing
 
     async def reconcile(key):
@@ -94,7 +95,9 @@ async def reconciler(manager, load, record):
             raise RuntimeError("a planned failure")
         record(key)
 
-    runnable = ck.Reconciler("keys", reconcile, workers=load.workers, rate_limiter=load.limiter)
+    runnable = ck.Reconciler(
+        "keys", reconcile, workers=load.workers, rate_limiter=load.limiter, group_by=group_by
+    )
     await manager.start(runnable)
     yield runnable.enqueue
     await manager.stop(runnable)
@@ -151,8 +154,9 @@ def main(workload, **settings):
         "plain": work_queue,
         "metrics": lambda load, record: work_queue(load, record, timed=True),
         "reconciler": lambda load, record: reconciler(manager, load, record),
+        "groups": lambda load, record: reconciler(manager, load, record, lambda key: key % GROUPS),
     }[workload]
-    # All four run under `ck.run`, so that they have the same loop and collector settings.
+    # All run under `ck.run`, so that they have the same loop and collector settings.
     play(manager, lambda: measure(queue, settings))
 
 

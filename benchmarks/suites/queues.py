@@ -29,6 +29,7 @@ QUEUE = Benchmark(
         "WorkQueue": Contender(partial(carry_keys, "plain")),
         "WorkQueue-metrics": Contender(partial(carry_keys, "metrics")),
         "Reconciler": Contender(partial(carry_keys, "reconciler")),
+        "Reconciler-groups": Contender(partial(carry_keys, "groups")),
         "asyncio.Queue": Contender(partial(carry_keys, "bare"), ours=False),
     },
     (
@@ -51,6 +52,13 @@ QUEUE = Benchmark(
             ("Reconciler", RATE),
             ("asyncio.Queue", RATE),
             1 / 3,
+            "at least",
+        ),
+        Target(
+            "throughput with 10,000 groups / with none",
+            ("Reconciler-groups", RATE),
+            ("Reconciler", RATE),
+            0.5,
             "at least",
         ),
         Target("longest wait of a timer and a read", ("Reconciler", TURN), limit=100, unit="ms"),

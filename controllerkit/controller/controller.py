@@ -1,9 +1,10 @@
 """A controller: a reconciler that an informer feeds."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 from controllerkit._checks import check_positive
+from controllerkit._typing import Obj
 from controllerkit.controller.argument_checks import check_filter, checked_kinds, policy_rule
 from controllerkit.controller.finalizers.finalizer import Finalizer
 from controllerkit.controller.loop.inbox import Inbox
@@ -11,9 +12,29 @@ from controllerkit.controller.loop.run import Requeue
 from controllerkit.controller.predicates import Watch, When
 from controllerkit.controller.rate import Rate
 from controllerkit.controller.reconciler import Reconcile, Reconciler
-from controllerkit.objects import Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
 from controllerkit.queue import Pending, RateLimiter
 from controllerkit.watch import Informer
+
+
+class _Keywords(TypedDict, total=False):
+    """The keywords of a controller whose types do not depend on its kind."""
+
+    name: str | None
+    options: ListOptions | None
+    owns: Iterable[Kind]
+    reads: Iterable[Kind]
+    watches: Iterable[Watch]
+    resync: float | None
+    rbac: Iterable[Mapping[str, Any]]
+    workers: int
+    rate: Rate | None
+    rate_limiter: RateLimiter | None
+    timeout: float | None
+    max_retries: int | None
+    on_give_up: Callable[[Key, BaseException], object] | None
+    needs_lease: bool
+    per_cluster: bool
 
 
 class Controller(Reconciler[Key]):
@@ -27,6 +48,30 @@ class Controller(Reconciler[Key]):
     that `group_by` is given the object.
     """
 
+    @overload
+    def __init__(
+        self,
+        kind_or_informer: type[Obj] | Informer[Obj],
+        reconcile: Reconcile[Key],
+        *,
+        when: When[Obj] | None = None,
+        finalizer: Finalizer[Obj] | None = None,
+        group_by: Callable[[Obj], Hashable] | None = None,
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        kind_or_informer: GVK | str,
+        reconcile: Reconcile[Key],
+        *,
+        when: When[dict[str, Any]] | None = None,
+        finalizer: Finalizer[dict[str, Any]] | None = None,
+        group_by: Callable[[dict[str, Any]], Hashable] | None = None,
+        **keywords: Unpack[_Keywords],
+    ) -> None: ...
+
     def __init__(
         self,
         kind_or_informer: Kind | Informer[Any],
@@ -34,12 +79,12 @@ class Controller(Reconciler[Key]):
         *,
         name: str | None = None,
         options: ListOptions | None = None,
-        when: When | None = None,
+        when: When[Any] | None = None,
         owns: Iterable[Kind] = (),
         reads: Iterable[Kind] = (),
         watches: Iterable[Watch] = (),
         resync: float | None = None,
-        finalizer: Finalizer | None = None,
+        finalizer: Finalizer[Any] | None = None,
         rbac: Iterable[Mapping[str, Any]] = (),
         workers: int = 4,
         rate: Rate | None = None,

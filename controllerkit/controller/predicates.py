@@ -1,13 +1,15 @@
 """Ready-made filters for a controller's `when`, and the mapping of other kinds to keys."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
+from controllerkit._typing import Obj
 from controllerkit.controller.argument_checks import check_filter
-from controllerkit.objects import Key, Kind, ListOptions, gvk_of, metadata_of
+from controllerkit.objects import GVK, Key, Kind, ListOptions, gvk_of, metadata_of
 from controllerkit.watch import Entry
 
-When = Callable[[Any, Any], object]
+When = Callable[[Obj | None, Obj], object]
+ToKeys = Callable[[Obj], Iterable[Key | str] | Key | str | None]
 OnEntries = Callable[[Entry | None, Entry], object]
 
 
@@ -37,7 +39,7 @@ class _AnyOf:
         return any(when(old, new) for when in self.filters)
 
 
-def any_of(*filters: When) -> When:
+def any_of(*filters: When[Obj]) -> When[Obj]:
     """True if any of `filters` is."""
     if not filters:
         raise ValueError("any_of needs at least one filter")
@@ -64,11 +66,18 @@ class Watch:
     A string among them is a name in the object's namespace. `options` narrow what is watched.
     """
 
+    @overload
     def __init__(
-        self,
-        kind: Kind,
-        to_keys: Callable[[Any], Iterable[Key | str] | Key | str | None],
-        options: ListOptions | None = None,
+        self, kind: type[Obj], to_keys: ToKeys[Obj], options: ListOptions | None = None
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self, kind: GVK | str, to_keys: ToKeys[dict[str, Any]], options: ListOptions | None = None
+    ) -> None: ...
+
+    def __init__(
+        self, kind: Kind, to_keys: ToKeys[Any], options: ListOptions | None = None
     ) -> None:
         gvk_of(kind)
         check_filter(to_keys, "to_keys", "obj")

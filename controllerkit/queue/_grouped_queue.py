@@ -65,7 +65,8 @@ class GroupedQueue(WorkersQueue[K]):
         state = self._states.get(key)
         if state is None:
             self.adds += 1
-            self._due.pop(key, None)
+            if self._due:
+                self._due.pop(key, None)
             if self._waits is not None:
                 self._time_wait(key, len(self._waiting))
             self._line_up(key, low_priority)
@@ -143,11 +144,10 @@ class GroupedQueue(WorkersQueue[K]):
         return key
 
     def _end_turn(self, group: Hashable) -> None:
-        if group in self._fresh_lines:
-            self._groups.add(group)
-        elif group in self._low_lines:
-            self._groups.add(group, True)
-        self._groups.done(group)
+        if (is_fresh := group in self._fresh_lines) or group in self._low_lines:
+            self._groups._line_up(group, not is_fresh)
+        else:
+            del self._groups._states[group]
 
     def _line_up(self, key: K, low_priority: bool) -> None:
         group = self._waiting[key] = self._group_of(key)

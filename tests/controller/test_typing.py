@@ -1,6 +1,9 @@
+import inspect
 import subprocess
 import sys
 from pathlib import Path
+
+from controllerkit.controller.controller import Controller, _Keywords
 
 OPERATOR = """
 from typing import Any, assert_type
@@ -48,3 +51,68 @@ def test_reads_and_status_infer_their_types(tmp_path):
     errors = [line for line in result.stdout.splitlines() if ": error:" in line]
     assert len(errors) == 1, result.stdout + result.stderr
     assert '"AppStatus" has no attribute "redy"' in errors[0]
+
+
+CALLBACKS = """
+from typing import Any
+
+import controllerkit as ck
+from controllerkit.kinds.core.v1 import ConfigMap, Secret
+
+
+async def reconcile(key: ck.Key, ctx: ck.Context) -> None: ...
+async def takes_object(obj: Secret, ctx: ck.Context) -> None: ...
+def in_a_thread(obj: Secret, ctx: ck.SyncContext) -> None: ...
+async def takes_dict(obj: dict[str, Any], ctx: ck.Context) -> None: ...
+async def takes_any_kind(obj: ck.Resource, ctx: ck.Context) -> None: ...
+def changed(old: Secret | None, new: Secret) -> bool: return True
+def forgets_adds(old: Secret, new: Secret) -> bool: return True
+def name(obj: Secret) -> str: return ""
+
+
+held = ck.Finalizer("a.b/c", takes_object)
+plain: ck.Finalizer = held
+ck.Controller(Secret, reconcile, finalizer=held, when=changed, group_by=name)
+ck.Controller(Secret, reconcile, finalizer=ck.Finalizer("a.b/c", in_a_thread))
+ck.Controller(Secret, reconcile, finalizer=ck.Finalizer("a.b/c", takes_any_kind))
+ck.Controller(Secret, reconcile, when=ck.any_of(ck.labels_changed, changed))
+ck.Controller(Secret, reconcile, when=ck.any_of(ck.labels_changed, lambda old, new: new.type))
+ck.Controller(Secret, reconcile, group_by=lambda secret: secret.type)
+ck.Controller(ConfigMap, reconcile, watches=[ck.Watch(Secret, name)])
+ck.Controller("pods", reconcile, finalizer=ck.Finalizer("a.b/c", takes_dict))
+ck.Controller("pods", reconcile, when=lambda old, new: new["spec"], group_by=lambda o: o["a"])
+ck.CacheOptions("pods", indexes={"node": lambda pod: pod["spec"]["nodeName"]})
+ck.Watch("pods", lambda pod: pod["spec"]["nodeName"])
+ck.Manager(caches=[ck.CacheOptions(Secret, indexes={"a": name}), ck.CacheOptions("pods")])
+
+ck.Controller(Secret, takes_object)  # wrong
+ck.Controller(ConfigMap, reconcile, finalizer=held)  # wrong
+ck.Controller(ConfigMap, reconcile, finalizer=ck.Finalizer("a.b/c", in_a_thread))  # wrong
+ck.Controller(ConfigMap, reconcile, when=changed)  # wrong
+ck.Controller(ConfigMap, reconcile, when=ck.any_of(ck.labels_changed, changed))  # wrong
+ck.Controller(Secret, reconcile, when=forgets_adds)  # wrong
+ck.Controller(ConfigMap, reconcile, group_by=name)  # wrong
+ck.Controller(Secret, reconcile, group_by=lambda secret: secret.team)  # wrong
+ck.Controller(Secret, reconcile, watches=[ck.Watch(ConfigMap, name)])  # wrong
+ck.Manager(caches=[ck.CacheOptions(ConfigMap, indexes={"a": name})])  # wrong
+ck.CacheOptions(ConfigMap, transform=name)  # wrong
+ck.Controller("secrets", reconcile, finalizer=held)  # wrong
+ck.Controller(Secret, reconcile, wokers=2)  # wrong
+"""
+
+
+def test_a_controllers_overloads_have_every_keyword():
+    parameters = inspect.signature(Controller).parameters.values()
+    keywords = {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+    for of_the_kind in ("when", "finalizer", "group_by"):
+        del keywords[of_the_kind]
+    assert keywords == _Keywords.__annotations__
+
+
+def test_a_callback_for_the_wrong_kind_is_an_error_and_no_other_is(tmp_path):
+    (tmp_path / "callbacks.py").write_text(CALLBACKS)
+    command = [sys.executable, "-m", "mypy", "--strict", str(tmp_path / "callbacks.py")]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    found = {int(line.split(":")[1]) for line in result.stdout.splitlines() if ": error:" in line}
+    lines = enumerate(CALLBACKS.splitlines(), 1)
+    assert found == {number for number, line in lines if line.endswith("# wrong")}, result.stdout

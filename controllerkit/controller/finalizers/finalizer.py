@@ -6,8 +6,9 @@ finalizer is never dropped or brought back.
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Never
+from typing import Any, Generic, Never
 
+from controllerkit._typing import Obj, Obj_contra
 from controllerkit.client import ApiResource, Client
 from controllerkit.controller.argument_checks import check_arguments
 from controllerkit.controller.blocking.sync_context import SyncContext
@@ -22,12 +23,12 @@ _NAME = re.compile(r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,6
 _OF_KUBERNETES = ("foregroundDeletion", "orphan", "kubernetes")
 
 Cleanup = (
-    Callable[[Any, Context], Awaitable[Requeue | None]]
-    | Callable[[Any, SyncContext], Requeue | None]
+    Callable[[Obj, Context], Awaitable[Requeue | None]]
+    | Callable[[Obj, SyncContext], Requeue | None]
 )
 
 
-class Finalizer:
+class Finalizer(Generic[Obj_contra]):
     """Holds each object of a controller until `cleanup(obj, ctx)` has returned `None`.
 
     A plain function runs in a thread, and gets a `SyncContext`. `replaces` names the finalizers of
@@ -35,7 +36,11 @@ class Finalizer:
     """
 
     def __init__(
-        self, name: str, cleanup: Cleanup, replaces: Iterable[str] = (), **unknown: Never
+        self,
+        name: str,
+        cleanup: Cleanup[Obj_contra],
+        replaces: Iterable[str] = (),
+        **unknown: Never,
     ) -> None:
         if unknown:
             raise TypeError(

@@ -1,12 +1,15 @@
 """What the user says about the cache of one kind."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
-from controllerkit.objects import Kind, ListOptions, decoder, encode, gvk_of
+from controllerkit._typing import Obj
+from controllerkit.objects import GVK, Kind, ListOptions, decoder, encode, gvk_of
 from controllerkit.watch.cache.store import Indexes
+
+_Index = Callable[[Obj], Iterable[Hashable] | Hashable]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,34 @@ class CacheOptions:
     transform: Callable[[Any], Any] | None = None
     indexes: Indexes | None = None
     compress: bool = True
+
+    if TYPE_CHECKING:
+        # The class is not generic, since in a list of several kinds each would be taken for `Any`.
+        @overload
+        def __init__(
+            self,
+            kind: type[Obj],
+            *,
+            options: ListOptions | None = None,
+            metadata_only: bool = False,
+            transform: Callable[[Obj], object] | None = None,
+            indexes: Mapping[str, _Index[Obj]] | None = None,
+            compress: bool = True,
+        ) -> None: ...
+
+        @overload
+        def __init__(
+            self,
+            kind: GVK | str,
+            *,
+            options: ListOptions | None = None,
+            metadata_only: bool = False,
+            transform: Callable[[dict[str, Any]], object] | None = None,
+            indexes: Mapping[str, _Index[dict[str, Any]]] | None = None,
+            compress: bool = True,
+        ) -> None: ...
+
+        def __init__(self, kind: Kind, **keywords: Any) -> None: ...
 
     def __post_init__(self) -> None:
         gvk_of(self.kind)
