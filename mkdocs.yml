@@ -56,6 +56,7 @@ nav:
       - production.md
       - runbook.md
       - replicas.md
+      - applications.md
       - upgrading.md
       - streams.md
       - inventory.md

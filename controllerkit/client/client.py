@@ -165,6 +165,14 @@ class Client:
         view.raw.guard = raw.guard
         return view
 
+    def unfenced(self) -> Self:
+        """Return a view that may write on any replica, such as for a web request's handler.
+
+        It shares the connections, and the manager's cached reads see its writes.
+        """
+        without_fence = getattr(self.raw.hooks, "unfenced", None)
+        return self.view(hooks=without_fence and without_fence())
+
     def api(self, api_class: Callable[[Any], T]) -> T:
         """Return a generated API of kubernetes_asyncio, such as `CoreV1Api`, on this connection."""
         from controllerkit.client.bridge import Bridge

@@ -7,7 +7,10 @@ from controllerkit.controller.argument_checks import (
     policy_rule,
     takes_context,
 )
-from controllerkit.controller.blocking.sync_client import SyncClient
+from controllerkit.controller.blocking.host_thread import HostThread
+from controllerkit.controller.blocking.portal import Portal
+from controllerkit.controller.blocking.portal import blocking as blocking_twin
+from controllerkit.controller.blocking.sync_client import SyncClient, sync_client
 from controllerkit.controller.blocking.sync_context import SyncContext, SyncManagerView
 from controllerkit.controller.context.context import Context
 from controllerkit.controller.controller import Controller
@@ -56,12 +59,14 @@ __all__ = [
     "Finalizer",
     "Health",
     "HeldObjects",
+    "HostThread",
     "Inbox",
     "Interrupted",
     "KeyFilter",
     "ManagerView",
     "ObjectChange",
     "Phase",
+    "Portal",
     "Rate",
     "Reconciler",
     "Requeue",
@@ -81,6 +86,7 @@ __all__ = [
     "Work",
     "annotations_changed",
     "any_of",
+    "blocking_twin",
     "check_arguments",
     "check_printable_name",
     "checked_kinds",
@@ -95,6 +101,7 @@ __all__ = [
     "policy_rule",
     "release_finalizers",
     "reporting",
+    "sync_client",
     "takes_context",
     "wrapping_runs",
 ]

@@ -69,8 +69,8 @@ def _check_caller() -> None:
         )
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError(
-            "ck.run handles signals, which only the main thread can; in another thread, give "
-            "asyncio.run a function that does `async with manager: await manager.wait()`"
+            "ck.run handles signals, which only the main thread can; use "
+            "`with manager.in_thread():`, or `async with manager:` on an event loop of your own"
         )
 
 

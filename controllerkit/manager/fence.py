@@ -4,23 +4,31 @@ from controllerkit.client import Write
 from controllerkit.controller import Revoked, current_run
 from controllerkit.errors import PermanentError
 from controllerkit.manager.group import RunnableGroup
-from controllerkit.manager.service import current_work
+from controllerkit.manager.service import current_work, work_began
 from controllerkit.watch import Pool, Reply
 
 
 class Fence:
     """The write hooks of the client of one cluster, whose caches are in `pool`."""
 
-    def __init__(self, group: RunnableGroup, pool: Pool) -> None:
+    def __init__(self, group: RunnableGroup, pool: Pool, *, checks_lease: bool = True) -> None:
         self._group = group
         self._pool = pool
+        self._checks_lease = checks_lease
+
+    def unfenced(self) -> "Fence":
+        """The hooks for `Client.unfenced`."""
+        return Fence(self._group, self._pool, checks_lease=False)
 
     def before_write(self, write: Write) -> None:
         """Raise unless the Lease or shard that the caller needs is held, and renewed in time."""
         run = current_run.get()
         work = run.keys.work if run else current_work.get()
-        if (coordinator := self._group.coordinator_of(work)) is not None:
-            coordinator.check_write(run.shard_key if run else work.shard_key)
+        if self._checks_lease and (coordinator := self._group.coordinator_of(work)) is not None:
+            if run is None:
+                coordinator.check_write(work.shard_key, work_began.get())
+            else:
+                coordinator.check_write(run.shard_key, run.started)
         if run is not None and not run.may_write:
             raise Revoked
         if run is not None and run.keys.would_revive(run.key, write):

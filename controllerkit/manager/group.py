@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from time import monotonic
 from typing import TYPE_CHECKING, Any, cast
 
 from controllerkit._log import with_origin
@@ -28,7 +29,8 @@ from controllerkit.manager.runnable import (
     identity,
     work_of,
 )
-from controllerkit.manager.service import Service
+from controllerkit.manager.service import Service, work_began
+from controllerkit.manager.term import Term
 from controllerkit.objects import Key, gvk_of
 
 if TYPE_CHECKING:
@@ -94,10 +96,10 @@ class RunnableGroup:
         self._manager = manager
         self._launch = launch
         self._members: dict[GroupMember, Hashable] = {}  # With the identity of what was given.
-        self._deferred: list[tuple[list[GroupMember], InitialSync | None]] = []
         self._preparing: Supervisor[GroupMember] = Supervisor(lambda member, error: None)
         self._tasks: Supervisor[GroupMember] = Supervisor()
         self._closing = False
+        self.term = Term(self)
 
     def __contains__(self, given: object) -> bool:
         return bool(self._find([given]))
@@ -133,10 +135,12 @@ class RunnableGroup:
         replacing: Sequence[Any] = (),
         tolerant: bool = False,
         when_synced: Callable[[], Awaitable[None]] | None = None,
+        for_one_term: bool = False,
     ) -> None:
         """Start a batch. `replacing` are stopped once the batch is synced, and pass on their keys.
 
         If `tolerant`, a controller whose kind cannot be read yet waits, and fails no start.
+        A batch `for_one_term` is stopped when the lease is lost, since its caller will run anew.
         """
         await self._wait_until_gone(given)
         if self._closing:
@@ -149,7 +153,6 @@ class RunnableGroup:
             GroupMember(each, name, work_of(each)) for each, name in zip(given, names, strict=True)
         ]
         self._members.update((member, identity(member.given)) for member in batch)
-        later: list[GroupMember] = []
         try:
             # If no step needs the whole batch, each runnable begins as soon as it is synced.
             eager = tolerant and not (replacing or initial_sync or when_synced)
@@ -157,14 +160,8 @@ class RunnableGroup:
             if when_synced is not None:
                 await when_synced()
             await self._replace(replacing, batch)
-            if self.may_begin(Work()):
-                await self._begin(batch, initial_sync)
-            else:
-                later = [member for member in batch if not self.may_begin(member.work)]
-                self._deferred.append((later, initial_sync))
-                await self._begin([member for member in batch if member not in later], None)
+            await self.term.add(batch, initial_sync, for_one_term)
         except BaseException:
-            self._deferred = [entry for entry in self._deferred if entry[0] is not later]
             # A shutdown that comes meanwhile must not hide why the start failed.
             with suppress(asyncio.CancelledError):
                 await finish(self._remove(batch))
@@ -193,7 +190,7 @@ class RunnableGroup:
             await self._preparing.wait(member)
             if not task.cancelled():
                 task.result()
-                return await self._begin([member], None) if eager else None
+                return await self.begin_batch([member], None) if eager else None
         raise Error(f'"{member.name}" was stopped while it started')
 
     def begin(self, member: GroupMember) -> None:
@@ -203,9 +200,7 @@ class RunnableGroup:
     def dismiss(self, members: Iterable[GroupMember]) -> list[GroupMember]:
         """Start to drain and stop these members, and return those that were not leaving yet."""
         leaving = [] if self._closing else self._present(members)
-        for batch, _ in self._deferred:
-            batch[:] = [member for member in batch if member not in leaving]
-        self._deferred = [entry for entry in self._deferred if entry[0] or entry[1] is not None]
+        self.term.remove(leaving)
         self._preparing.cancel(*leaving)
         for runner in _runners(leaving):
             runner.halt()
@@ -244,10 +239,27 @@ class RunnableGroup:
 
         await together(map(drain, self._governed(coordinator)))
 
-    async def begin_deferred(self) -> None:
-        """Start what waited for the lease."""
-        while self._deferred:
-            await self._begin(*self._deferred.pop(0))
+    def launched(self, coordinator: Coordinator) -> list[GroupMember]:
+        """Its members that may have begun: those that are not still being made or synced."""
+        members = self._governed(coordinator)
+        return [each for each in members if each.runnable and each not in self._preparing]
+
+    async def relaunch(self, member: GroupMember) -> None:
+        """Replace an aborted runnable with one that has not begun. Caches and keys are kept."""
+
+        async def replace(old: Runnable) -> None:
+            await old.stop(self.drain_timeout)
+            try:
+                await self._launch_and_sync(member, tolerant=True)
+            finally:
+                if isinstance(old, Runner) and old is not member.runnable:
+                    await finish(old.close())
+
+        if member.runnable is not None and self.is_active(member):
+            task = self._preparing.spawn(member, replace(member.runnable))
+            await self._preparing.wait(member)
+            if not task.cancelled():
+                task.result()
 
     def halt(self) -> None:
         """Begin the shutdown: no run starts, and stops under way are left for `close` to finish."""
@@ -298,7 +310,7 @@ class RunnableGroup:
                 member.runner.pass_keys_to(successors[member.handover_id])
         await self.stop(old)
 
-    async def _begin(self, batch: list[GroupMember], initial_sync: InitialSync | None) -> None:
+    async def begin_batch(self, batch: list[GroupMember], initial_sync: InitialSync | None) -> None:
         starting = [member for member in batch if member.stage is Stage.JOINING]
         for member in batch:
             try:
@@ -310,8 +322,12 @@ class RunnableGroup:
                 if member in starting or self._present([member]):
                     raise
         if initial_sync is not None:
-            with masking():
-                await call_to_its_end(initial_sync, self._manager)
+            token = work_began.set(monotonic())
+            try:
+                with masking():
+                    await call_to_its_end(initial_sync, self._manager)
+            finally:
+                work_began.reset(token)
         for member in batch:
             self.begin(member)
 

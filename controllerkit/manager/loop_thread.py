@@ -11,6 +11,27 @@ from controllerkit._tasks import finish
 T = TypeVar("T")
 
 
+async def run_on(
+    loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T], patience: float
+) -> T:
+    """Await `work` on the manager's loop from another. Raises if that loop does not turn."""
+    turned: concurrent.futures.Future[None] = concurrent.futures.Future()
+    turned.set_running_or_notify_cancel()
+    try:
+        if loop.is_running():
+            loop.call_soon_threadsafe(turned.set_result, None)
+            await asyncio.wait([asyncio.wrap_future(turned)], timeout=patience)
+        if not turned.done():
+            raise RuntimeError(
+                "this call must run on the manager's event loop, which is blocked or stopped; "
+                "`with manager.in_thread():` gives it a loop of its own"
+            )
+    except BaseException:
+        work.close()
+        raise
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
 class LoopThread:
     """Leaving its block cancels what still runs there, and waits for the thread's end."""
 

@@ -7,7 +7,7 @@ the errors of the block's own code pass through it unchanged.
 import asyncio
 import builtins
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
@@ -27,6 +27,7 @@ from controllerkit.controller import (
     Reconciler,
     Runner,
     Runtime,
+    Work,
     check_arguments,
     current_run,
     current_wrapper,
@@ -47,20 +48,23 @@ from controllerkit.manager.fence import Fence
 from controllerkit.manager.fleet.fleet import Fleet
 from controllerkit.manager.group import GroupMember, InitialSync, RunnableGroup
 from controllerkit.manager.inside import snapshot_of
+from controllerkit.manager.loop_thread import run_on
 from controllerkit.manager.namespaces import set_namespaces
 from controllerkit.manager.observability.explanation import Explanation
 from controllerkit.manager.observability.snapshot import ManagerPhase
 from controllerkit.manager.operations import Operations
 from controllerkit.manager.replicas.lease_settings import Lease, Shards
 from controllerkit.manager.runnable import Runnable, check_names, name_of
-from controllerkit.manager.service import Service, WebhookService
+from controllerkit.manager.service import Service, WebhookService, work_began
 from controllerkit.manager.watchdog import Watchdog
 from controllerkit.manager.webhook_server import WebhookServer
 from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource, gvk_of
 from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
+    from controllerkit.manager.asgi import ProbesApp
     from controllerkit.manager.fleet.fleet_members import Members
+    from controllerkit.manager.in_thread import SyncManager
     from controllerkit.manager.replicas.coordination import Replicas
 
 T = TypeVar("T")
@@ -149,6 +153,8 @@ class Manager:
         self._phase = ManagerPhase.NEW
         self._error: BaseException | None = None
         self._error_seen = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._asgi: ProbesApp | None = None
         self._has_server = True
         self._stop_requested = asyncio.Event()
         self._operations = Operations(drain_timeout)
@@ -219,7 +225,12 @@ class Manager:
             )
         if isinstance(given, WebhookServer):
             return WebhookService(given, name, self, self._fail, self._hub)
-        return Service(given, name, self, self._fail)
+        return Service(given, name, self, partial(self._service_failed, member.work))
+
+    def _service_failed(self, work: Work, error: BaseException) -> None:
+        election = self._replicas.election if self._replicas else None
+        if not (work.needs_lease and election is not None and election.excuses(error)):
+            self._fail(error)
 
     @property
     def kinds(self) -> frozenset[GVK]:
@@ -242,7 +253,7 @@ class Manager:
         if self._phase is not ManagerPhase.NEW:
             raise RuntimeError("a manager runs once; make a new one, with the same controllers")
         self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
-        self._runtime = self._make_runtime()
+        self._runtime, self._loop = self._make_runtime(), asyncio.get_running_loop()
         try:
             await self._operate(self._boot(), cancellable=True)
         except BaseException:
@@ -257,11 +268,25 @@ class Manager:
         if exc_type is None and self._error is not None and not self._error_seen:
             raise self._error
 
+    def in_thread(self) -> AbstractContextManager["SyncManager"]:
+        """Run in a thread for the length of a `with` block, which gets this without `await`."""
+        from controllerkit.manager.in_thread import in_thread
+
+        return in_thread(self)
+
+    def asgi(self) -> "ProbesApp":
+        """What `http=` would serve, as an ASGI application to mount in your own."""
+        from controllerkit.manager.asgi import ProbesApp
+
+        self._asgi = self._asgi or ProbesApp(self)
+        return self._asgi
+
     async def wait(self) -> None:
         """Return after `request_stop`, or raise what killed the manager."""
         if self._phase is ManagerPhase.NEW:
             raise RuntimeError("the manager is not running; use it inside `async with`")
-        await self._stop_requested.wait()
+        if not self._stop_requested.is_set():
+            await self._on_own_loop(self._stop_requested.wait())
         if self._error is not None:
             self._error_seen = True
             raise self._error
@@ -275,7 +300,9 @@ class Manager:
         refuse_inside_builder("start")
         if initial_sync is not None:
             check_arguments(initial_sync, "initial_sync", "manager")
-        await self._operate(self._group.start(runnables, initial_sync), cancellable=True)
+        by_leader = work_began.get() is not None
+        starting = self._group.start(runnables, initial_sync, for_one_term=by_leader)
+        await self._operate(starting, cancellable=True)
 
     async def stop(self, *runnables: Any) -> None:
         """Drain and stop these runnables. Keys that wait are kept for their next start."""
@@ -326,7 +353,7 @@ class Manager:
     async def get(self, kind: Kind, key: Key | str) -> Any:
         """Read one object from the cache, which starts on first use."""
         self._check_running(ManagerPhase.STOPPING)
-        return await self._hub.get(kind, key)
+        return await self._on_own_loop(self._hub.get(kind, key))
 
     @overload
     async def list(
@@ -348,7 +375,7 @@ class Manager:
         self._check_running(ManagerPhase.STOPPING)
         key = getattr(current_run.get(), "key", None)
         home = key.namespace if isinstance(key, Key) else ""
-        return await self._hub.list(kind, options, index, home)
+        return await self._on_own_loop(self._hub.list(kind, options, index, home))
 
     def health(self) -> Health:
         """The state of each controller and kind, and whether all of them are ready."""
@@ -404,6 +431,11 @@ class Manager:
         if self._phase not in (ManagerPhase.STARTING, ManagerPhase.RUNNING, *also):
             raise RuntimeError(f"the manager is {self._phase.value}")
 
+    def _on_own_loop(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        if self._loop is None or self._loop is asyncio.get_running_loop():
+            return work
+        return run_on(self._loop, work, self.sync_timeout)
+
     async def _operate(self, work: Coroutine[Any, Any, T], *, cancellable: bool = False) -> T:
         """Run `work` in a task of the manager's, which a shutdown cancels."""
         try:
@@ -412,7 +444,7 @@ class Manager:
             work.close()
             raise
         with with_origin(self._hub.origin):
-            task = await self._operations.run(work, cancellable=cancellable)
+            task = await self._on_own_loop(self._operations.run(work, cancellable=cancellable))
         if task.cancelled():
             raise self._error or Error("the manager stopped before this was done")
         return task.result()

@@ -40,6 +40,7 @@ class Coordinator(Protocol):
     """Says who may work on what: an election, or shards.
 
     The order of calls is `prepare`, `run`, `release`. The last is called even if the others failed.
+    After a loss, `run` is cancelled, and `wait_until_idle`, `stand_by` and `run` follow.
     """
 
     @property
@@ -56,13 +57,22 @@ class Coordinator(Protocol):
 
     def governs(self, work: Work) -> bool: ...
 
-    def check_write(self, key: Any) -> None:
-        """Raise `LeadershipLost` unless work on `key` may write now."""
+    def check_write(self, key: Any, began: float | None) -> None:
+        """Raise `LeadershipLost` unless work on `key` may write now.
+
+        Work that `began` before the Lease was last won never may. The time is by `monotonic`.
+        """
 
     async def prepare(self) -> None:
         """Start watching the Leases, and take nothing. Raises if they cannot be used."""
 
     async def run(self) -> None: ...
+
+    async def wait_until_idle(self) -> None:
+        """Return once the work that the loss cancelled has ended."""
+
+    async def stand_by(self) -> None:
+        """Get ready to compete again."""
 
     async def release(self, runnables: Sequence[Runnable]) -> None:
         """Give up the Leases that none of these still needs. A failure is logged, not raised."""

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncContextDecorator
 from contextvars import ContextVar
+from time import monotonic
 from typing import Any
 
 from controllerkit._log import log
@@ -20,6 +21,8 @@ GRACE_SECONDS = 2  # For a cancelled task to end, before it is left behind.
 
 # Tells the fence what a write from outside any run needs: by default, the lease.
 current_work: ContextVar[Work] = ContextVar("controllerkit_work", default=Work())  # noqa: B039
+# When the service or the `initial_sync` began that this code is a part of, if it needs the lease.
+work_began: ContextVar[float | None] = ContextVar("controllerkit_work_began", default=None)
 
 
 class Service:
@@ -61,6 +64,9 @@ class Service:
         self.phase = Phase.HALTED
         self._tasks.cancel(self.name)
 
+    async def wait_idle(self) -> None:
+        await self._tasks.wait(self.name)
+
     async def stop(self, timeout: float) -> None:
         self.abort()
         if await self._tasks.wait(self.name, timeout=timeout + GRACE_SECONDS):
@@ -71,29 +77,38 @@ class Service:
             await self._serve(opened)
 
     async def _serve(self, opened: asyncio.Future[None]) -> None:
-        current_work.set(work_of(self._runnable))
-        runnable = self._runnable
-        is_context = isinstance(runnable, AbstractAsyncContextManager)
-        async with AsyncExitStack() as stack:
-            try:
-                if is_context:
-                    await stack.enter_async_context(runnable)
-            except Exception as error:
-                mask_error(error)
-                opened.set_exception(error)
-                return
+        runnable, work = self._runnable, work_of(self._runnable)
+        current_work.set(work)
+        work_began.set(monotonic() if work.needs_lease else None)
+        if not isinstance(runnable, AbstractAsyncContextManager):
             opened.set_result(None)
-            if not is_context:
-                await self._begun.wait()
-                await call(getattr(runnable, "run", runnable), self._manager)
-                return
-            try:
-                await asyncio.Future()
-            except asyncio.CancelledError:
-                # Cancellation is how a service is stopped, so its `__aexit__` is shown no error.
-                task = asyncio.current_task()
-                assert task is not None
-                task.uncancel()
+            await self._begun.wait()
+            await call(getattr(runnable, "run", runnable), self._manager)
+            return
+        try:
+            if isinstance(runnable, AsyncContextDecorator):
+                # What `asynccontextmanager` makes can be entered only once, but as a decorator it
+                # starts afresh each time, and the next term as leader needs that.
+                await runnable(_stay_open)(opened)
+            else:
+                async with runnable:
+                    await _stay_open(opened)
+        except Exception as error:
+            if opened.done():
+                raise
+            mask_error(error)
+            opened.set_exception(error)
+
+
+async def _stay_open(opened: asyncio.Future[None]) -> None:
+    opened.set_result(None)
+    try:
+        await asyncio.Future()
+    except asyncio.CancelledError:
+        # Cancellation is how a service is stopped, so its `__aexit__` is shown no error.
+        task = asyncio.current_task()
+        assert task is not None
+        task.uncancel()
 
 
 class WebhookService(Service):

@@ -24,7 +24,8 @@ from tests.chaos.world import CONFIG_MAP, NAMESPACE, Finding, Report, World
 from tests.chaos.writer import delete_as_read
 from tests.support import eventually
 
-MISHAPS = ("terminate", "kill", "silence", "silence")
+MISHAPS = ("terminate", "kill", "silence", "silence", "lose", "lose")
+_LEASE = ck.GVK("coordination.k8s.io", "v1", "Lease")
 _MODES = ("lease", "shards")
 _NAMES = [f"flock-{number}" for number in range(8)]
 _START_SECONDS = 120
@@ -130,9 +131,12 @@ class Replicas:
             self._report.writes["for replicas"] += 1
 
     async def suffer(self, mishap: str, rng: random.Random) -> None:
-        """Silence every connection, or replace one replica of each pair."""
+        """Silence every connection, take Leases away, or replace one replica of each pair."""
         if mishap == "silence":
             self._report.upheavals["silent connections"] += self._balancer.go_silent()
+            return None
+        if mishap == "lose":
+            await self._delete_leases(rng)
             return
         self._revive()
         for mode in _MODES:
@@ -182,6 +186,15 @@ class Replicas:
             if differing := dict(children.items() ^ wanted.items()):
                 found.append(Finding("children", namespace, f"these differ: {differing}"))
         return found
+
+    async def _delete_leases(self, rng: random.Random) -> None:
+        """Delete the leader's Lease and one member's. Their replicas must stand by, and live on."""
+        for namespace in self._namespaces.values():
+            with suppress(ck.ApiError, ck.Unreachable):
+                leases = await self._admin.list(_LEASE, ck.ListOptions(namespace))
+                if renewed := [x for x in leases if "-shard-" not in x["metadata"]["name"]]:
+                    await self._admin.delete(_LEASE, ck.Key.of(rng.choice(renewed)))
+                    self._report.upheavals["lost lease"] += 1
 
     def _revive(self) -> list[str]:
         """Start again those that ended, as a kubelet would. Return those that are not ready."""

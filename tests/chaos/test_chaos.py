@@ -56,6 +56,14 @@ async def test_replicas_outlast_a_silent_balancer_and_servers_that_restart(own_c
     assert report.writes["for replicas"] and report.reconciles["in replicas"]
 
 
+async def test_replicas_that_lose_their_leases_live_on_and_never_share_a_key(own_control_plane):
+    plan = replace(SHORT, rounds=1, upheavals=("none",), faults=(), mishaps=("lose",))
+    report = await run(own_control_plane, plan)
+    assert not report.findings, str(report)
+    assert report.upheavals["lost lease"] >= 2
+    assert report.writes["for replicas"] and report.reconciles["in replicas"]
+
+
 @pytest.mark.parametrize(
     ("lines", "checks"),
     [

@@ -111,3 +111,16 @@ async def test_a_cluster_whose_shard_lease_is_overwritten_is_no_longer_cached(
 async def two_members(client):
     found = await leases(client, "controllerkit.dev/shard-count")
     return len(found) == 2 and {each.spec.holder_identity for each in found}
+
+
+async def test_a_leader_that_regains_its_lease_works_in_the_members_again(
+    running, east, kube_client
+):
+    audit, lease = Audit(), ck.Lease("op", kube_client.namespace, **STEADY)
+    await put(east.admin, "a", "old")
+    async with running(audit.controller(), fleet=await fleet_of(east=east), lease=lease):
+        await eventually(lambda: audit)
+        await kube_client.delete(Lease, "op")
+        await eventually(lambda: len(audit) > 1)
+        await put(east.admin, "a", "new")
+        await eventually(lambda: ("east", "a", "new") in audit)

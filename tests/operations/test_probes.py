@@ -211,7 +211,9 @@ ck.run(ck.Manager(announce, http="127.0.0.1:0"))
 async def test_run_says_what_to_use_in_a_running_loop_or_a_thread():
     with pytest.raises(RuntimeError, match="already running; use `async with manager"):
         ck.run(ck.Manager())
-    with pytest.raises(RuntimeError, match=r"only the main thread can.*async with manager"):
+    with pytest.raises(
+        RuntimeError, match=r"only the main thread can.*in_thread.*async with manager"
+    ):
         await asyncio.to_thread(ck.run, ck.Manager())
 
 

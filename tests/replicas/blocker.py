@@ -105,8 +105,12 @@ async def operator():
             client=client,
             namespaces=[client.namespace],
             http="127.0.0.1:0",
-            lease=ck.Lease("op", **settings["lease"]) if "lease" in settings else None,
-            shards=ck.Shards("op", **settings["shards"]) if "shards" in settings else None,
+            lease=ck.Lease("op", **settings["lease"], on_loss="stop")
+            if "lease" in settings
+            else None,
+            shards=ck.Shards("op", **settings["shards"], on_loss="stop")
+            if "shards" in settings
+            else None,
             block_timeout=settings.get("block_timeout", 70),
         )
         yield await stack.enter_async_context(manager)

@@ -49,8 +49,12 @@ async def operator():
             ck.Controller(ConfigMap, reconcile, options=ck.ListOptions(labels="test"), workers=40),
             client=client,
             namespaces=[client.namespace],
-            lease=ck.Lease("op", **settings["lease"]) if "lease" in settings else None,
-            shards=ck.Shards("op", **settings["shards"]) if "shards" in settings else None,
+            lease=ck.Lease("op", **settings["lease"], on_loss="stop")
+            if "lease" in settings
+            else None,
+            shards=ck.Shards("op", **settings["shards"], on_loss="stop")
+            if "shards" in settings
+            else None,
         ) as manager,
     ):
         note("ready")

@@ -209,7 +209,7 @@ async def test_losing_the_lease_cancels_runs_and_ends_the_manager(kube_client, p
                 await asyncio.gather(ctx.client.delete(ConfigMap, "a"), return_exceptions=True)
             )
 
-    lease = ck.Lease("op", **BRIEF) if cause == "unreachable" else LEASE
+    lease = ck.Lease("op", **BRIEF if cause == "unreachable" else STEADY, on_loss="stop")
     async with Operator(proxy.client(), then=then, lease=lease, drain_timeout=3600) as leader:
         await eventually(lambda: gate.waiting)
         if cause == "taken":
@@ -290,7 +290,8 @@ async def test_a_run_whose_lease_was_taken_starts_no_command(kube_client, kube_n
     try:
         async with Kubelet(kube_client, kube_namespace, node=kube_namespace, on_exec=on_exec):
             await ck.until(kube_client, "v1/Pod", "db", ck.readiness, timeout=60)
-            async with Operator(kube_client, then=work, lease=ck.Lease("op", **STEADY)) as only:
+            lease = ck.Lease("op", **STEADY, on_loss="stop")
+            async with Operator(kube_client, then=work, lease=lease) as only:
                 await eventually(lambda: gate.waiting)
                 await kube_client.patch(Lease, "op", {"spec": {"holderIdentity": "another"}})
                 assert isinstance(await only.failure(), ck.LeadershipLost)

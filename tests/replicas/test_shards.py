@@ -214,7 +214,8 @@ async def test_a_deleted_shard_lease_cancels_its_runs_and_is_made_again(kube_cli
 async def test_losing_the_membership_cancels_runs_and_ends_the_manager(kube_client):
     gate = Gate()
     await put(kube_client, "a")
-    async with Operator(kube_client, then=gate, shards=TWO, drain_timeout=3600) as only:
+    shards = ck.Shards("op", 2, **STEADY, on_loss="stop")
+    async with Operator(kube_client, then=gate, shards=shards, drain_timeout=3600) as only:
         await eventually(lambda: gate.waiting)
         (member,) = await leases(kube_client, MEMBERS)
         await kube_client.delete(Lease, member.metadata.name)

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Gene
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from queue import SimpleQueue
-from threading import get_ident
+from threading import Lock, get_ident
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from controllerkit._tasks import call, finish
@@ -28,13 +28,19 @@ T = TypeVar("T")
 _Answers = SimpleQueue[tuple[Any, BaseException | None]]  # A call's result, or its error.
 
 _END: Any = object()
+_RUN_ENDED = "this context's run has ended; long work belongs in ensure_task"
 
 
 class Portal:
-    """Lets any thread make calls on the event loop for one run. Each call is a task there."""
+    """Lets any thread make calls on the event loop until `close`. Each call is a task there.
 
-    def __init__(self, run: Run) -> None:
+    It serves one `run`, or the length of a `with` block. Later calls raise with the text `ended`.
+    """
+
+    def __init__(self, run: Run | None, ended: str = _RUN_ENDED) -> None:
         self._run = run
+        self._ended = ended
+        self._closing = Lock()  # No call is posted after `close`, when the loop may stop.
         self._loop = asyncio.get_running_loop()
         self._loop_thread = get_ident()
         # Calls run in this context, so that the fence and the tracker find the run even if the call
@@ -116,7 +122,8 @@ class Portal:
         answers.put((None, self._refusal() or Revoked()))
 
     async def close(self) -> None:
-        self._closed = True
+        with self._closing:
+            self._closed = True
         if self._calls or self._generators:
             await finish(self._end_leftovers())
 
@@ -129,20 +136,29 @@ class Portal:
 
     def _refusal(self) -> Exception | None:
         if self._closed:
-            return RuntimeError("this context's run has ended; long work belongs in ensure_task")
-        return Revoked() if self._run.revoked else None
+            return RuntimeError(self._ended)
+        return Revoked() if self._run is not None and self._run.revoked else None
 
     def _submit(self, function: Callable[[], Any]) -> Any:
-        if (refusal := self._refusal()) is not None:
-            raise refusal
-        if get_ident() == self._loop_thread:
-            raise RuntimeError("this call blocks, so it cannot be made from async code")
         answers: _Answers = SimpleQueue()
-        self._loop.call_soon_threadsafe(self._start, function, answers, context=self._context)
-        result, error = answers.get()
+        with self._closing:
+            if (refusal := self._refusal()) is not None:
+                raise refusal
+            if get_ident() == self._loop_thread:
+                raise RuntimeError("this call blocks, so it cannot be made from async code")
+            self._loop.call_soon_threadsafe(self._start, function, answers, context=self._context)
+        try:
+            result, error = answers.get()
+        except KeyboardInterrupt:
+            self._loop.call_soon_threadsafe(self._cancel, answers)
+            raise
         if error is not None:
             raise error
         return result
+
+    def _cancel(self, answers: _Answers) -> None:
+        for task in [task for task, its in self._calls.items() if its is answers]:
+            task.cancel()
 
     def _start(self, function: Callable[[], Any], answers: _Answers) -> None:
         if (refusal := self._refusal()) is not None:

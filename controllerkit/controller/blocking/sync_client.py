@@ -1,9 +1,10 @@
 """The client for plain functions: each method calls its namesake in `Client`, and blocks."""
 
+import os
 from collections.abc import Callable, Generator
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from controllerkit.client import (
     Client,
@@ -11,6 +12,7 @@ from controllerkit.client import (
     WatchEvent,
     WriteHooks,
 )
+from controllerkit.controller.blocking.host_thread import HostThread
 from controllerkit.controller.blocking.portal import Portal, blocking
 from controllerkit.controller.loop.run import RunScoped
 from controllerkit.objects import GVK, ListOptions
@@ -19,15 +21,53 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-class SyncClient(RunScoped):
-    """`Client` without `await`, as `ctx.client` gives it to a plain function.
+class SyncClient:
+    """`Client` without `await`, with the same arguments. Any thread may use it.
 
-    Any thread may use it, until that function returns.
+    It is open inside `with`, or from first use until `close`, and has a thread for that time. The
+    one that `ctx.client` gives to a plain function lasts until that function returns.
     """
 
-    def __init__(self, client: Client, portal: Portal) -> None:
-        self._async = client
-        self._portal = portal
+    _async: Client
+    _via: Portal | HostThread
+    _owns_thread = False
+
+    def __init__(
+        self,
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        *,
+        field_manager: str = "controllerkit",
+        timeout: float = 30,
+        watch_silence: float = 90,
+        rate: float | None = None,
+    ) -> None:
+        self._async = Client(
+            kubeconfig,
+            context,
+            field_manager=field_manager,
+            timeout=timeout,
+            watch_silence=watch_silence,
+            rate=rate,
+        )
+        self._via, self._owns_thread = HostThread(self._async, "client"), True
+
+    def __enter__(self) -> Self:
+        if isinstance(self._via, HostThread):
+            self._via.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the connection and the thread. A view, or a manager's client, has none to end."""
+        if self._owns_thread and isinstance(self._via, HostThread):
+            self._via.close()
+
+    @property
+    def _portal(self) -> Portal:
+        return self._via if isinstance(self._via, Portal) else self._via.portal()
 
     @property
     def namespace(self) -> str:
@@ -53,7 +93,11 @@ class SyncClient(RunScoped):
         priority: bool = False,
     ) -> "SyncClient":
         view = self._async.view(hooks=hooks, field_manager=field_manager, priority=priority)
-        return SyncClient(view, self._portal)
+        return sync_client(view, self._via)
+
+    def unfenced(self) -> "SyncClient":
+        """Return a view that may write on any replica, such as for a web request's handler."""
+        return sync_client(self._async.unfenced(), self._via)
 
     def api(self, api_class: Callable[[Any], Any]) -> Any:
         """A generated API of kubernetes_asyncio, whose methods block and return their results."""
@@ -105,6 +149,17 @@ class SyncClient(RunScoped):
                 timestamps=timestamps,
             )
         )
+
+
+class _RunsClient(SyncClient, RunScoped):
+    """The client of one run."""
+
+
+def sync_client(client: Client, via: Portal | HostThread) -> SyncClient:
+    """The blocking twin of a client that somebody else opens and closes."""
+    twin = object.__new__(_RunsClient if isinstance(via, Portal) else SyncClient)
+    twin._async, twin._via = client, via
+    return twin
 
 
 class _BlockingApi:

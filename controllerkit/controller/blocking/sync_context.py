@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 from controllerkit._calls import must_enter
 from controllerkit.apply import SetResult
 from controllerkit.controller.blocking.portal import Portal, blocking
-from controllerkit.controller.blocking.sync_client import SyncClient
+from controllerkit.controller.blocking.sync_client import SyncClient, sync_client
 from controllerkit.controller.context.context import Context, HasStatus
 from controllerkit.controller.context.status import StatusEdit
 from controllerkit.controller.host import Health, ManagerView
@@ -42,7 +42,7 @@ class SyncManagerView(RunScoped):
 
     @property
     def client(self) -> SyncClient:
-        return SyncClient(self._async.client, self._portal)
+        return sync_client(self._async.client, self._portal)
 
     @property
     def kinds(self) -> frozenset[GVK]:
@@ -81,7 +81,7 @@ class SyncContext(RunScoped):
 
     @property
     def client(self) -> SyncClient:
-        return SyncClient(self._async.client, self._portal)
+        return sync_client(self._async.client, self._portal)
 
     @property
     def manager(self) -> SyncManagerView:

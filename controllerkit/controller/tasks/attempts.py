@@ -15,7 +15,7 @@ from controllerkit.client import Client
 from controllerkit.cluster import Cluster
 from controllerkit.controller.argument_checks import leads_to_async
 from controllerkit.controller.blocking.portal import Portal, in_thread
-from controllerkit.controller.blocking.sync_client import SyncClient
+from controllerkit.controller.blocking.sync_client import sync_client
 from controllerkit.controller.loop.ending import to_its_end
 from controllerkit.controller.loop.run import (
     Run,
@@ -139,7 +139,7 @@ def _call(run: TaskRun) -> Any:
     if leads_to_async(entry.fn):
         return entry.fn(TaskContext(entry.client, run), *entry.arguments.values)
     portal = Portal(run)
-    ctx = SyncTaskContext(SyncClient(entry.client, portal), run)
+    ctx = SyncTaskContext(sync_client(entry.client, portal), run)
     return in_thread(entry.fn, ctx, *entry.arguments.values, portal=portal)
 
 

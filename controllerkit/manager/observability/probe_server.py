@@ -139,16 +139,23 @@ class Server:
             url = URL(f"http://server{target}" if target[0] == "/" else target, encoded=True)
         except ValueError:
             return _refusal(400)
-        if (handler := self._routes.get(url.path)) is None:
-            return _refusal(404)
-        if request.method not in (b"GET", b"HEAD"):
-            return _refusal(405, ("Allow", "GET,HEAD"))
         headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
-        try:
-            return await handler(Request(url.query, headers, peer))
-        except Exception as error:
-            log.failure("cannot answer a request", error, path=url.path)
-            return _refusal(500)
+        asked = Request(url.query, headers, peer)
+        return await dispatch(self._routes, request.method.decode(), url.path, asked)
+
+
+async def dispatch(
+    routes: Mapping[str, Handler], method: str, path: str, request: Request
+) -> Response:
+    if (handler := routes.get(path)) is None:
+        return _refusal(404)
+    if method not in ("GET", "HEAD"):
+        return _refusal(405, ("Allow", "GET,HEAD"))
+    try:
+        return await handler(request)
+    except Exception as error:
+        log.failure("cannot answer a request", error, path=path)
+        return _refusal(500)
 
 
 def _connection_limit() -> int:

@@ -66,12 +66,7 @@ async def serving(
     metrics: str | None,
 ) -> AsyncIterator[tuple[str | None, str | None]]:
     """Serve inside the block, and yield both addresses with the ports chosen for port 0."""
-    handlers = _Handlers(snapshot, watchdog, access := Access(client))
-    routes = {
-        "/healthz": _route(handlers.healthz),
-        "/readyz": _route(handlers.readyz),
-        "/explain": _route(handlers.explain),
-    }
+    handlers = Handlers(snapshot, watchdog, access := Access(client), asyncio.get_running_loop())
     tasks: Supervisor[str] = Supervisor()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(access.close)
@@ -87,19 +82,18 @@ async def serving(
                 log.info(f"serving {what}", address=address)
             return address
 
-        if metrics is None:
-            routes["/metrics"] = _route(handlers.metrics)
-        else:
+        routes = handlers.routes(with_metrics=metrics is None)
+        if metrics is not None:
             protected = {"/metrics": _route(handlers.protected_metrics)}
             metrics = await serve(metrics, protected, "metrics", self_signed_context())
         if http is not None:
             http = await serve(http, routes, "probes" if metrics else "probes and metrics")
         stack.push_async_callback(tasks.close)
-        tasks.spawn("event loop lag", _measure_lag(handlers.lag))
+        tasks.spawn("event loop lag", measure_lag(handlers.lag))
         yield http, metrics
 
 
-async def _measure_lag(lag: Histogram) -> None:
+async def measure_lag(lag: Histogram) -> None:
     now = asyncio.get_running_loop().time
     while True:
         due = now() + _LAG_SECONDS
@@ -127,19 +121,28 @@ def _route(handler: Handler) -> Handler:
     return answer
 
 
-class _Handlers:
+class Handlers:
     """The handlers run in the server's thread, and read the manager only through `_ask`."""
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot], watchdog: Watchdog, access: Access
+        self,
+        snapshot: Callable[[], Snapshot],
+        watchdog: Watchdog,
+        access: Access,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.lag = Histogram()
         self._access = access
         self._snapshot = snapshot
         self._watchdog = watchdog
-        self._manager_loop = asyncio.get_running_loop()
+        self._manager_loop = loop
         self._exposition: Exposition | None = None
         self._problems: list[str] = []
+
+    def routes(self, *, with_metrics: bool) -> dict[str, Handler]:
+        """What is served without a token."""
+        plain = [self.healthz, self.readyz, self.explain, *([self.metrics] if with_metrics else [])]
+        return {f"/{handler.__name__}": _route(handler) for handler in plain}
 
     async def healthz(self, request: Request) -> Response:
         """While the loop is blocked, repeat the last answer, until the loop counts as stuck."""

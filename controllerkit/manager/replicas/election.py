@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from time import monotonic
 from typing import Any
 
 from controllerkit._log import log
@@ -12,7 +13,7 @@ from controllerkit.manager.group import RunnableGroup
 from controllerkit.manager.replicas.holder import LeaseHolder
 from controllerkit.manager.replicas.lease_settings import Lease
 from controllerkit.manager.replicas.leases import Leases
-from controllerkit.manager.runnable import Runnable
+from controllerkit.manager.runnable import Coordinator, Runnable
 from controllerkit.manager.watchdog import Watchdog
 from controllerkit.objects import ListOptions
 
@@ -34,17 +35,20 @@ class Election:
         group: RunnableGroup,
         lease: Lease,
         identity: str,
-        fail: Callable[[BaseException], None],
+        on_lost: Callable[[Coordinator, Lease, BaseException], None],
         watchdog: Watchdog,
     ) -> None:
         self.admits = False
         self._clusters = clusters
         self._group = group
-        self._fail = fail
+        self._lease = lease
+        self._on_lost = on_lost
+        self._watchdog = watchdog
         by_name = ListOptions(fields={"metadata.name": lease.name})
         self._leases = Leases(clusters.hub.unfenced, lease, identity, by_name)
         self.holder = LeaseHolder(self._leases, lease.name, {}, self._lost, watchdog)
         self._stage = _Stage.CAMPAIGNING
+        self._won_at = 0.0
 
     @property
     def in_transition(self) -> bool:
@@ -54,12 +58,23 @@ class Election:
     def governs(self, work: Work) -> bool:
         return True
 
-    def check_write(self, key: Any) -> None:
+    def check_write(self, key: Any, began: float | None) -> None:
         if not self.holder.valid:
             raise LeadershipLost(
                 f"refusing to write: this replica does not hold {self.holder}; "
-                "what must write on every replica needs needs_lease=False"
+                "to write on every replica, use manager.client.unfenced(), "
+                "or give the runnable needs_lease=False"
             )
+        if began is not None and began < self._won_at:
+            raise LeadershipLost(f"refusing to write: {self.holder} was lost since this work began")
+
+    def excuses(self, error: BaseException) -> bool:
+        """Whether this failure of the leader's work came with a loss, so that it will run anew."""
+        if self.holder.valid or self._lease.on_loss == "stop":
+            return False
+        if not isinstance(error, LeadershipLost):
+            log.failure("work failed after the lease was lost", error)
+        return True
 
     async def prepare(self) -> None:
         await self._leases.open(self._clusters.hub.sync_timeout)
@@ -69,14 +84,27 @@ class Election:
     async def run(self) -> None:
         """Return once this replica leads, and all that waited for that has started."""
         await self.holder.win()
+        self._won_at = monotonic()
         log.info("leading", lease=self.holder.name, identity=self._leases.identity)
         await self._clusters.catch_up()
         try:
             if self.holder.valid:
                 self._stage, self.admits = _Stage.STARTING, True
-                await self._group.begin_deferred()
+                await self._group.term.begin()
+        except Exception as error:
+            if not self.excuses(error):
+                raise
         finally:
             self._stage = _Stage.LEADING
+
+    async def wait_until_idle(self) -> None:
+        await self._group.term.wait_until_idle()
+
+    async def stand_by(self) -> None:
+        await self.holder.stop()
+        await self._group.term.prepare_next()
+        self.holder = LeaseHolder(self._leases, self._lease.name, {}, self._lost, self._watchdog)
+        self._stage = _Stage.CAMPAIGNING
 
     async def release(self, runnables: Sequence[Runnable]) -> None:
         """If work that needs the lease still runs, the Lease is left to run out."""
@@ -94,6 +122,5 @@ class Election:
 
     def _lost(self, error: BaseException) -> None:
         self.admits = False
-        for runnable in self._group.governed_by(self):
-            runnable.abort()
-        self._fail(error)
+        self._group.term.abort()
+        self._on_lost(self, self._lease, error)

@@ -1,4 +1,4 @@
-"""Holding one Lease, from winning it to releasing or losing it. A holder never wins it back.
+"""Holding one Lease, from winning it to releasing or losing it. Each term has a new holder.
 
 The holder counts the Lease as `valid` for `renew_deadline` from when it *sent* its last successful
 renewal. Others wait the longer `duration` from when they *saw* that renewal, so two replicas never

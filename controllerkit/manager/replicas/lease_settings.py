@@ -6,6 +6,7 @@ Replicas of different releases meet in every rolling update, so nothing here may
 import hashlib
 import re
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 from controllerkit._checks import check_positive
 from controllerkit.objects import Key, as_key
@@ -27,6 +28,7 @@ class Lease:
 
     The leader renews every `retry_period` seconds, and stops once it has not managed to for
     `renew_deadline`. Another replica takes over when the Lease has not changed for `duration`.
+    A leader that loses the Lease stands by again. With `on_loss="stop"`, its manager ends instead.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Lease:
     duration: float = 15
     renew_deadline: float = 10
     retry_period: float = 2
+    on_loss: Literal["standby", "stop"] = "standby"
 
     def __post_init__(self) -> None:
         _check(self, longest_name=253)
@@ -44,8 +47,8 @@ class Lease:
 class Shards:
     """Split the keys of controllers into `count` shards, which the replicas share out.
 
-    All replicas with this `name` must have the same `count`. The timings are those of `Lease`,
-    and apply to the Lease by which each replica shows that it is alive.
+    All replicas with this `name` must have the same `count`. The timings and `on_loss` are those
+    of `Lease`, and apply to the Lease by which each replica shows that it is alive.
     """
 
     name: str
@@ -55,6 +58,7 @@ class Shards:
     duration: float = 15
     renew_deadline: float = 10
     retry_period: float = 2
+    on_loss: Literal["standby", "stop"] = "standby"
 
     def __post_init__(self) -> None:
         _check(self, longest_name=63)  # It is also the value of a label.
@@ -90,6 +94,8 @@ def _check(settings: Lease | Shards, longest_name: int) -> None:
         raise ValueError(f"the namespace of {what} is empty; for the client's, leave it out")
     if settings.namespace is not None:
         as_key(name, settings.namespace)
+    if settings.on_loss not in ("standby", "stop"):
+        raise ValueError(f'on_loss must be "standby" or "stop", got {settings.on_loss!r}')
     for timing in ("duration", "renew_deadline", "retry_period"):
         check_positive(timing, getattr(settings, timing))
     if settings.duration > _LONGEST_DURATION:

@@ -7,6 +7,8 @@ read: a Lease's age is how long this process has seen it unchanged.
 
 import contextlib
 import math
+import os
+import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
@@ -35,6 +37,11 @@ def clock() -> float:
     if sys.platform == "linux":
         return time.clock_gettime(time.CLOCK_BOOTTIME)
     return time.monotonic()
+
+
+def new_identity() -> str:
+    """A restarted container has the same host name, and must not pass for its predecessor."""
+    return f"{socket.gethostname()}_{os.urandom(8).hex()}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """Which replicas share the shards. Each holds a member Lease, and its shards are valid with that.
 
 So a replica renews one Lease however many shards it has. It is a member until that Lease has been
-vacated, by itself or by a peer that saw it expire. An identity that has left never joins again.
+vacated, by itself or by a peer that saw it expire. An identity that has left never joins again,
+so a replica that has lost its membership takes a new one.
 
 Each replica works out alone who should hold which shard, and all get the same answer.
 
@@ -48,6 +49,8 @@ def plan(holders: Sequence[str], members: Iterable[str]) -> list[str]:
 
 
 class Membership:
+    """`former` is this replica's last identity, whose work has ended, so it is not waited for."""
+
     def __init__(
         self,
         leases: Leases,
@@ -55,7 +58,9 @@ class Membership:
         on_lost: Callable[[BaseException], None],
         watchdog: Watchdog,
         shards_in_use: Callable[[], list[str]],
+        former: str | None = None,
     ) -> None:
+        self._former = former
         self._leases = leases
         self._shards = shards
         # The last replica that was found to have left. One request then serves all of its shards.
@@ -73,6 +78,11 @@ class Membership:
     def records(self) -> list[Record]:
         return [record for record in self._leases.all() if COUNT_LABEL in record.labels]
 
+    def peers(self) -> set[str]:
+        """The other replicas that may still work on their shards."""
+        ours = (self._leases.identity, self._former)
+        return {each.holder for each in self.records() if each.holder and each.holder not in ours}
+
     def takers(self) -> set[str]:
         """The members among which the shards are shared out."""
         return {
@@ -85,7 +95,7 @@ class Membership:
 
     def should_evict(self, record: Record) -> bool:
         """Whether this is a peer's member Lease that is vacant or has expired."""
-        ended = not record.holder or record.expires <= clock()
+        ended = record.holder in ("", self._former) or record.expires <= clock()
         return ended and not record.deleted and record.name != self.holder.name
 
     async def has_left(self, identity: str) -> bool:

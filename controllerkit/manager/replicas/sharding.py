@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Sequence
 from enum import Enum, auto
+from time import monotonic
 from typing import Any
 
 from controllerkit._log import log
@@ -23,9 +24,9 @@ from controllerkit.manager.replicas.lease_settings import (
     Shards,
     shard_lease_name,
 )
-from controllerkit.manager.replicas.leases import Leases, Record, clock
+from controllerkit.manager.replicas.leases import Leases, Record, clock, new_identity
 from controllerkit.manager.replicas.membership import Membership, plan
-from controllerkit.manager.runnable import Runnable
+from controllerkit.manager.runnable import Coordinator, Runnable
 from controllerkit.manager.watchdog import Watchdog
 from controllerkit.objects import Key, ListOptions
 
@@ -56,13 +57,15 @@ class Sharding:
         shards: Shards,
         identity: str,
         fail: Callable[[BaseException], None],
+        on_lost: Callable[[Coordinator, Shards, BaseException], None],
         watchdog: Watchdog,
     ) -> None:
         self.in_transition = True  # As of the last step.
         self._clusters = clusters
         self._group = group
         self._shards = shards
-        self._fail = fail
+        self._on_lost = on_lost
+        self._watchdog = watchdog
         self._leases = Leases(
             clusters.hub.unfenced, shards, identity, ListOptions(labels={GROUP_LABEL: shards.name})
         )
@@ -72,6 +75,7 @@ class Sharding:
         self._holder = self._membership.holder
         self._names = [shard_lease_name(shards, shard) for shard in range(shards.count)]
         self._stages: dict[int, _Stage] = {}
+        self._working_since: dict[int, float] = {}
         self._arrived: set[int] = set()  # Catching up, and not covered by a catch-up under way.
         self._writes = asyncio.Semaphore(_WRITES_AT_ONCE)
         # One task for each Lease that is being changed, by its name, and one to catch up.
@@ -89,12 +93,16 @@ class Sharding:
         stage = self._stages.get(self._shards.shard_of(key))
         return stage is _Stage.WORKING and self._holder.valid
 
-    def check_write(self, key: Key) -> None:
+    def check_write(self, key: Key, began: float | None) -> None:
         shard = self._shards.shard_of(key)
         if not (self._stages.get(shard) in _MAY_WRITE and self._holder.valid):
             raise LeadershipLost(
                 f'refusing to write: this replica does not hold the shard of "{key}", '
                 f'"{self._leases.namespace}/{self._names[shard]}"'
+            )
+        if began is not None and began < self._working_since[shard]:
+            raise LeadershipLost(
+                f'refusing to write: the shard of "{key}" was given up since this work began'
             )
 
     async def prepare(self) -> None:
@@ -109,6 +117,20 @@ class Sharding:
             await together([self._follow_plan(), self._membership.check_watch()])
         finally:
             await self._tasks.close()
+
+    async def wait_until_idle(self) -> None:
+        await self._group.give_up(self, lambda key: True)
+
+    async def stand_by(self) -> None:
+        await self._holder.stop()
+        self._stages.clear()
+        self._arrived.clear()
+        leases = self._leases
+        former, leases.identity = leases.identity, new_identity()
+        self._membership = Membership(
+            leases, self._shards, self._lost, self._watchdog, self._names_in_use, former
+        )
+        self._holder = self._membership.holder
 
     async def release(self, runnables: Sequence[Runnable]) -> None:
         """Give up the shards, except those with a key that still runs, which are left to expire."""
@@ -150,7 +172,7 @@ class Sharding:
         for member in members:
             if member.name not in self._tasks and self._membership.should_evict(member):
                 self._spawn(member.name, self._membership.evict(member))
-        present = {member.holder for member in members if member.holder} - {leases.identity}
+        present = self._membership.peers()
         records = [leases.get(name) for name in self._names]
         wanted = plan([r.holder if r else "" for r in records], self._membership.takers())
         for shard, (name, record) in enumerate(zip(self._names, records, strict=True)):
@@ -213,6 +235,7 @@ class Sharding:
         ready = {s for s in batch - self._arrived if self._stages.get(s) is _Stage.CATCHING_UP}
         if ready:
             self._stages.update(dict.fromkeys(ready, _Stage.WORKING))
+            self._working_since.update(dict.fromkeys(ready, monotonic()))
             log.info("took shards", shards=self._shards.name, numbers=sorted(ready))
             await self._group.gain(self, lambda key: self._shards.shard_of(key) in ready)
 
@@ -265,7 +288,8 @@ class Sharding:
         self._stages.clear()
         for run in self._runs():
             run.cancel()
-        self._fail(error)
+        self.in_transition = True
+        self._on_lost(self, self._shards, error)
 
 
 def _runs_of(runnables: Sequence[Runnable]) -> list[Run]:
