@@ -118,6 +118,25 @@ async def test_the_status_still_ends_a_poll_and_a_wait_without_a_time(
         await eventually(lambda: 7 in counts)
 
 
+@pytest.mark.parametrize(("after", "expected"), [(30, 2), (3600, 3)])
+async def test_after_a_failure_a_short_requeue_holds_and_a_long_poll_does_not(
+    kube_client, created, running, after, expected
+):
+    runs = []
+
+    async def reconcile(key):
+        runs.append(key)
+        if len(runs) == 1:
+            raise ck.Error("the service is down")
+        return ck.Requeue(after=after)
+
+    async with running(ck.Controller(Gadget, reconcile)) as manager:
+        await eventually(lambda: len(runs) == 2)
+        await kube_client.patch(Gadget, "a", {"status": {"count": 7}}, subresource="status")
+        await quiet(manager)
+        assert len(runs) == expected
+
+
 @pytest.mark.parametrize("managers", [1, 2])
 @pytest.mark.parametrize("over", ["status", "label", "stamps"])
 async def test_two_controllers_that_answer_each_other_are_slowed(
@@ -149,7 +168,8 @@ async def test_two_controllers_that_answer_each_other_are_slowed(
         await eventually(lambda: 1 in sizes)
 
 
-async def test_a_loop_through_two_objects_is_slowed(kube_client, running):
+@pytest.mark.parametrize("workers", [1, 4])
+async def test_a_loop_through_two_objects_is_slowed(kube_client, running, workers):
     async def reconcile(key, ctx):
         count = int((await ctx.get(MAP, key))["data"]["n"])
         other = "b" if key.name == "a" else "a"
@@ -157,7 +177,9 @@ async def test_a_loop_through_two_objects_is_slowed(kube_client, running):
 
     for name in "ab":
         await kube_client.create(config_map(name, {"n": "0"}, labels={"loop": "yes"}))
-    controller = ck.Controller(MAP, reconcile, options=ck.ListOptions(labels="loop"))
+    controller = ck.Controller(
+        MAP, reconcile, options=ck.ListOptions(labels="loop"), workers=workers
+    )
     async with running(controller) as manager:
         await eventually(lambda: any(is_slowed(manager, controller, k) for k in "ab"), timeout=20)
 

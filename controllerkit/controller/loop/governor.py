@@ -109,7 +109,8 @@ class Governor:
             is_recent = now - mark.at <= (_PROMPT_SECONDS if must_be_prompt else _MARK_SECONDS)
             if is_recent and mark.writer.rounds >= _MARKED and parts & mark.parts:
                 unexplained -= mark.parts
-                rounds = min(rounds, mark.writer.rounds)
+                # A write wakes its readers before its own run has been counted.
+                rounds = min(rounds, mark.writer.rounds + 1)
         return _MARKED if unexplained else rounds
 
     def _mark(self, key: Hashable, state: "KeyState", activity: Activity) -> None:

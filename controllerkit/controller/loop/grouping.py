@@ -14,6 +14,7 @@ from controllerkit.queue import BusyGroup, GroupedQueue, RateLimiter
 from controllerkit.watch import Cache, Entry
 
 _REMEMBERED_DELETED = 20_000
+_NOTE = "`group_by` failed for this key"
 
 
 class _Unknown(Enum):
@@ -28,7 +29,8 @@ class _Failure:
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-        error.add_note("`group_by` failed for this key")
+        if _NOTE not in getattr(error, "__notes__", ()):
+            error.add_note(_NOTE)
 
 
 class Grouping:
@@ -88,6 +90,7 @@ class ObjectGrouping(Grouping):
             self.queue.regroup(new.key)
         elif old is not None:
             self._deleted[old.key] = self._group_of_entry(old, is_leaving=True)
+            self.queue.regroup(old.key)
 
     def _group_of(self, key: Key) -> Hashable:
         if owed := self._vanished(key):

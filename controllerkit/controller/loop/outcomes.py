@@ -29,6 +29,7 @@ from controllerkit.errors import Conflict, NotReady, PermanentError
 from controllerkit.queue import ExponentialBackoff
 
 UNWATCHED_SECONDS = 60.0
+_LONGEST_OWN_RETRY = 60.0
 _FAILURES_WITH_TRACEBACKS = 32
 
 
@@ -52,7 +53,7 @@ class Outcomes:
     async def conclude(self, run: Run, result: object, error: BaseException | None) -> None:
         """Record how the run has ended, and queue its key for whatever calls for another."""
         keys, key, governor = self._keys, run.key, self._keys.governor
-        had_failed = keys.peek(key).failure is not None
+        earlier_failure = keys.peek(key).failure
         if result is not None and not isinstance(result, Requeue):
             wrong = f"a reconcile returns None or Requeue, not {type(result).__name__}"
             result, error = None, PermanentError(wrong)
@@ -81,7 +82,7 @@ class Outcomes:
         if run.activity is not None and run.activity.enqueued_itself:
             after = 0
         at_once = after is not None and after < AT_ONCE_SECONDS
-        holds = bool(after) and (result is None or had_failed or run.shown is not None)
+        holds = bool(after) and (result is None or _is_a_retry(run, after or 0, earlier_failure))
         governor.count(run, at_once=at_once, is_requeue=result is not None)
         self._follow_changes(run, failed=error is not None, holds=holds)
         if after is not None:
@@ -177,6 +178,17 @@ class Outcomes:
                 await call(self._reconciler.on_give_up, key, error)
             except (Exception, asyncio.CancelledError, SystemExit) as failure:
                 self._keys.log.failure("on_give_up failed", failure, key=str(key))
+
+
+def _is_a_retry(run: Run, after: float, earlier_failure: BaseException | None) -> bool:
+    """Whether a `Requeue` is the code's own backoff, and not the poll of a run that went well.
+
+    A key that has recovered and sleeps for an hour must still see its object's status change.
+    """
+    if run.shown is not None:
+        return True
+    has_failed = earlier_failure is not None and not isinstance(earlier_failure, Conflict)
+    return has_failed and after <= _LONGEST_OWN_RETRY
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
