@@ -61,9 +61,9 @@ def test_the_demo_tells_its_story_in_plain_text_when_piped(start):
 
 def test_a_wrong_outcome_fails_the_demo(start):
     demo = start(
-        "from controllerkit.cli.story import _narrator, _webapp\n"
+        "from controllerkit.cli.story import narrator, webapp\n"
         "async def idle(key, ctx): pass\n"
-        "_webapp.reconcile, _narrator.PATIENCE_SECONDS = idle, 0"
+        "webapp.reconcile, narrator.PATIENCE_SECONDS = idle, 0"
     )
     output, errors = demo.communicate()
     assert demo.returncode == 1
@@ -82,7 +82,9 @@ def test_ctrl_c_ends_the_demo_quietly_and_leaves_no_process(start):
     assert psutil.wait_procs(programs, timeout=10)[1] == []
 
 
-@pytest.mark.parametrize("name", ["webapp", "sync", "gitops"])
-def test_the_demo_runs_the_examples_themselves(name):
-    inside = ROOT / "controllerkit" / "cli" / "_story" / f"_{name}.py"
+@pytest.mark.parametrize(
+    ("name", "module"), [("webapp", "webapp"), ("sync", "mirroring"), ("gitops", "gitops")]
+)
+def test_the_demo_runs_the_examples_themselves(name, module):
+    inside = ROOT / "controllerkit" / "cli" / "story" / f"{module}.py"
     assert inside.read_text() == (ROOT / "examples" / name / "main.py").read_text()

@@ -277,7 +277,7 @@ async def any_quota_will_do(client, desired, error):
 @pytest.mark.parametrize(
     ("target", "name", "without_the_rule"),
     [
-        (pruning, "why_it_stays", lambda *_, **__: None),
+        (pruning, "why_child_stays", lambda *_, **__: None),
         (engine, "conflicts_with_others", lambda *_: []),
         (engine, "revision", always_changed),
         (recreate, "_check_quotas", any_quota_will_do),

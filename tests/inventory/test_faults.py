@@ -176,10 +176,10 @@ import asyncio, os, signal, sys
 from controllerkit.client import Client
 from controllerkit.inventory import KubernetesCollector
 from controllerkit.objects import ListOptions
-from controllerkit.watch import _listing
+from controllerkit.watch import listing
 
 async def mirror(relist):
-    _listing.PAGE_SIZE = 10
+    listing.PAGE_SIZE = 10
     options = ListOptions(sys.argv[3], labels="mirrored")
     client = Client(sys.argv[1])
     collector = KubernetesCollector("test", client, ["v1/ConfigMap"], sys.argv[2], options)

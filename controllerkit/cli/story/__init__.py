@@ -1,6 +1,6 @@
 """The demo's story.
 
-`_webapp.py`, `_sync.py` and `_gitops.py` are symbolic links to examples, and a wheel holds their
+`webapp.py`, `mirroring.py` and `gitops.py` are symbolic links to examples, and a wheel holds their
 contents. So the demo runs the very code that users read, installed or not.
 """
 
