@@ -33,7 +33,7 @@ def manifests_of(example, namespace):
         "replicator",
         "gitops",
         "sync",
-        "lifespan",
+        "portal",
         "providers",
     ],
 )

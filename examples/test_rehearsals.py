@@ -24,7 +24,7 @@ from examples.database import main as database
 from examples.fleet import main as fleet
 from examples.gitops import main as gitops
 from examples.labeler import main as labeler
-from examples.lifespan import main as lifespan
+from examples.portal import main as portal
 from examples.providers import main as providers
 from examples.replicator import main as replicator
 from examples.sync import main as sync
@@ -150,16 +150,16 @@ async def test_labeler(client):
     assert await both_ways(client, labeler.manager, deployment, Namespace) == ["patch Deployment"]
 
 
-async def test_lifespan(client):
-    noted = []
+async def test_portal(client, monkeypatch):
+    async def step_of(tracker, run):
+        return 7
 
-    def manager(**settings):
-        noted.append({})
-        return lifespan.manager(noted[-1], **settings)
-
-    deployment = await a_deployment(client)
-    assert await both_ways(client, manager, deployment) == []
-    assert [list(outages) for outages in noted] == [[ck.Key.of(deployment)]] * 2
+    monkeypatch.setattr(portal.Tracker, "step_of", step_of)
+    await install(client, portal.TrainingRun)
+    spec = portal.TrainingRunSpec(team="red", image="train:1")
+    run = await client.create(portal.TrainingRun(metadata=named("first"), spec=spec))
+    writes = await both_ways(client, portal.manager, run, portal.Job)
+    assert writes == ["patch TrainingRun", "create Job", "patch status"]
 
 
 async def test_replicator(client):

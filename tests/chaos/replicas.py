@@ -134,7 +134,7 @@ class Replicas:
         """Silence every connection, take Leases away, or replace one replica of each pair."""
         if mishap == "silence":
             self._report.upheavals["silent connections"] += self._balancer.go_silent()
-            return None
+            return
         if mishap == "lose":
             await self._delete_leases(rng)
             return
