@@ -55,6 +55,7 @@ from controllerkit.manager.observability.snapshot import ManagerPhase
 from controllerkit.manager.operations import Operations
 from controllerkit.manager.replicas.lease_settings import Lease, Shards
 from controllerkit.manager.runnable import Runnable, check_names, name_of
+from controllerkit.manager.runnable_types import AnyRunnable
 from controllerkit.manager.service import Service, WebhookService, work_began
 from controllerkit.manager.watchdog import Watchdog
 from controllerkit.manager.webhook_server import WebhookServer
@@ -97,7 +98,7 @@ class Manager:
 
     def __init__(
         self,
-        *runnables: Any,
+        *runnables: AnyRunnable,
         client: Client | None = None,
         name: str | None = None,
         crds: Iterable[type[Resource]] | None = None,
@@ -137,7 +138,7 @@ class Manager:
         self.name = "controllerkit" if name is None else name
         self.has_name = name is not None
         self.crds = checked_crds(crds)
-        self.runnables = runnables
+        self.runnables: tuple[Any, ...] = runnables
         self._scope = installed_scope(checked_scope(namespaces))
         self.fleet = fleet
         self.caches = checked_caches(caches)
@@ -295,7 +296,7 @@ class Manager:
         """Make `wait` return."""
         self._stop_requested.set()
 
-    async def start(self, *runnables: Any, initial_sync: InitialSync | None = None) -> None:
+    async def start(self, *runnables: AnyRunnable, initial_sync: InitialSync | None = None) -> None:
         """Start a group as entering does. If that fails or is cancelled, none of it runs."""
         refuse_inside_builder("start")
         if initial_sync is not None:
@@ -304,7 +305,7 @@ class Manager:
         starting = self._group.start(runnables, initial_sync, for_one_term=by_leader)
         await self._operate(starting, cancellable=True)
 
-    async def stop(self, *runnables: Any) -> None:
+    async def stop(self, *runnables: AnyRunnable) -> None:
         """Drain and stop these runnables. Keys that wait are kept for their next start."""
         refuse_inside_builder("stop")
         for runnable in runnables:

@@ -54,6 +54,8 @@ def test_reads_and_status_infer_their_types(tmp_path):
 
 
 CALLBACKS = """
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import controllerkit as ck
@@ -98,6 +100,24 @@ ck.Manager(caches=[ck.CacheOptions(ConfigMap, indexes={"a": name})])  # wrong
 ck.CacheOptions(ConfigMap, transform=name)  # wrong
 ck.Controller("secrets", reconcile, finalizer=held)  # wrong
 ck.Controller(Secret, reconcile, wokers=2)  # wrong
+
+
+async def service(manager: ck.Manager) -> None: ...
+
+
+class Poller:
+    async def run(self, manager: ck.Manager) -> None: ...
+
+
+@asynccontextmanager
+async def pool() -> AsyncIterator[int]:
+    yield 1
+
+
+ck.Manager(ck.Controller(Secret, reconcile), service, Poller(), pool())
+ck.Manager(reconcile)  # wrong
+ck.Manager([ck.Controller(Secret, reconcile)])  # wrong
+ck.Manager(pool)  # wrong
 """
 
 
