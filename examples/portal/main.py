@@ -25,6 +25,11 @@ TEAM = "ml.example.com/team"
 JOBS_PER_TEAM = 2
 NAME = r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"
 Name = Annotated[str, Path(pattern=NAME)]
+HANDLERS_RULE = {
+    "apiGroups": ["ml.example.com"],
+    "resources": ["trainingruns"],
+    "verbs": ["create", "patch", "delete"],
+}
 
 
 class TrainingRunSpec(ck.Struct):
@@ -111,6 +116,7 @@ def manager(tracker_url: str | None = None, **overrides: Any) -> ck.Manager:
         finalizer=ck.Finalizer("ml.example.com/experiment", tracker.forget),
         group_by=lambda run: run.spec.team,
         rate=ck.Rate(10, burst=20),  # A reconcile calls the tracker at most twice.
+        rbac=[HANDLERS_RULE],
     )
     settings: dict[str, Any] = {"name": "portal", "lease": ck.Lease("portal")}
     return ck.Manager(controller, crds=[TrainingRun], **settings | overrides)

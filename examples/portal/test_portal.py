@@ -113,10 +113,13 @@ async def both_workers(url):
             is not session
         ):
             await session.close()
+
+    async def reach_both():
+        await asyncio.gather(*(connect() for _ in range(8)))  # A lone call goes to the same one.
         return len(sessions) == 2
 
     try:
-        await eventually(connect, timeout=90)
+        await eventually(reach_both, timeout=90)
         yield sessions
     finally:
         for session in sessions.values():
@@ -163,6 +166,7 @@ async def test_no_request_fails_on_either_worker(plane, tracker):
     async with (
         uvicorn(plane, tracker) as url,
         both_workers(url) as workers,
+        both_workers(url) as onlookers,
         plane.client() as admin,
         asyncio.TaskGroup() as tasks,
     ):
@@ -182,16 +186,15 @@ async def test_no_request_fails_on_either_worker(plane, tracker):
         await both_serve_and_one_reconciles()
 
         await plane.stop_api_server()
-        await eventually(lambda: no_one_leads(url), timeout=60)
+        await eventually(lambda: no_one_leads(onlookers), timeout=60)
         await plane.start_api_server()
         await both_serve_and_one_reconciles()
         done.set()
     assert set(tracker.made.values()) == {1}
 
 
-async def no_one_leads(url):
-    async with both_workers(url) as workers:
-        return not any([(await ask(each, "GET", "/worker"))["leader"] for each in workers.values()])
+async def no_one_leads(workers):
+    return not any([(await ask(each, "GET", "/worker"))["leader"] for each in workers.values()])
 
 
 async def test_kills_make_no_experiment_twice_and_pass_no_limit(plane, tracker):
@@ -258,6 +261,10 @@ async def test_bad_requests_are_refused(kube_client, kube_namespace, tracker):
     await install(kube_client, TrainingRun)
     app = main.application(tracker_url=tracker.url, client=kube_client, namespaces=[kube_namespace])
     spec = {"team": "red", "image": "train:1"}
+
+    async def is_gone():
+        return (await http.get("/runs/a")).status_code == 404
+
     async with (
         app.router.lifespan_context(app),
         httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://portal") as http,
@@ -269,4 +276,4 @@ async def test_bad_requests_are_refused(kube_client, kube_namespace, tracker):
         assert (await http.put("/runs/a", json=spec)).status_code == 200
         assert (await http.put("/runs/a", json=spec | {"team": "blue"})).status_code == 422
         assert (await http.delete("/runs/a")).status_code == 202
-        await ck.until_deleted(kube_client, TrainingRun, "a")
+        await eventually(is_gone)
