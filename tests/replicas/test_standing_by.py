@@ -5,6 +5,7 @@ import gc
 import math
 import sys
 import threading
+import time
 from contextlib import asynccontextmanager
 
 import psutil
@@ -15,7 +16,17 @@ from controllerkit.controller import Runner
 from controllerkit.kinds.coordination.v1 import Lease
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.testing import settle
-from tests.replicas.support import BRIEF, STEADY, Gate, Operator, config_map, holder, leases, put
+from tests.replicas.support import (
+    BRIEF,
+    STEADY,
+    Gate,
+    Operator,
+    config_map,
+    holder,
+    leases,
+    put,
+    renewals,
+)
 from tests.support import eventually
 
 LEASE = ck.Lease("op", **STEADY)
@@ -107,6 +118,18 @@ async def test_a_server_that_is_away_past_the_deadline_ends_no_manager(kube_clie
             )
             await put(kube_client, "a", "2")
         await eventually(lambda: ("a", "2") in only.seen)
+        await eventually(lambda: only.manager.health().ready)
+
+
+async def test_a_lease_that_went_while_a_leader_was_cut_off_is_waited_out(kube_client, proxy):
+    async with Operator(proxy.client(), lease=ck.Lease("op", **BRIEF)) as only:
+        await renewals(kube_client, "op", 2)
+        with proxy.refuse_connections():
+            await eventually(lambda: not only.manager.is_leader)
+            await kube_client.delete(Lease, "op")
+            deleted = time.monotonic()
+        await eventually(lambda: only.manager.is_leader)
+        assert time.monotonic() - deleted >= BRIEF["duration"]
 
 
 @either_mode

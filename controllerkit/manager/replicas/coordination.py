@@ -36,7 +36,7 @@ class Replicas:
         fail: Callable[[BaseException], None],
         watchdog: Watchdog,
     ) -> None:
-        self.identity = identity = new_identity()
+        identity = new_identity()
         self.election = (
             Election(clusters, group, lease, identity, self._lost, watchdog) if lease else None
         )

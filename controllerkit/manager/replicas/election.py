@@ -12,7 +12,7 @@ from controllerkit.errors import Error, LeadershipLost
 from controllerkit.manager.group import RunnableGroup
 from controllerkit.manager.replicas.holder import LeaseHolder
 from controllerkit.manager.replicas.lease_settings import Lease
-from controllerkit.manager.replicas.leases import Leases
+from controllerkit.manager.replicas.leases import Leases, new_identity
 from controllerkit.manager.runnable import Coordinator, Runnable
 from controllerkit.manager.watchdog import Watchdog
 from controllerkit.objects import ListOptions
@@ -103,6 +103,10 @@ class Election:
     async def stand_by(self) -> None:
         await self.holder.stop()
         await self._group.term.prepare_next()
+        if not self.holder.found_deleted:
+            # Another may have led unseen. So the Lease as we last knew it must count as a
+            # stranger's, and be waited out if it turns out to have been deleted.
+            self._leases.identity = new_identity()
         self.holder = LeaseHolder(self._leases, self._lease.name, {}, self._lost, self._watchdog)
         self._stage = _Stage.CAMPAIGNING
 

@@ -39,6 +39,7 @@ class LeaseHolder:
     ) -> None:
         self.name = name
         self.labels = labels
+        self.found_deleted = False
         self.dependent_leases = dependent_leases
         self._watchdog = watchdog
         self._leases = leases
@@ -166,6 +167,7 @@ class LeaseHolder:
             if record is None:
                 record = await self._leases.read(self.name)
                 if record is None:
+                    self.found_deleted = True
                     raise LeadershipLost(f"{self} was deleted")
                 if not self._leases.is_mine(record):
                     holder = repr(record.holder) if record.holder else "nobody"
