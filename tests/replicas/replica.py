@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 import controllerkit as ck
 from controllerkit.kinds.core.v1 import ConfigMap
 
+ENDS = {"on_loss": "stop"}
 settings = json.loads(sys.argv[1])
 log = os.open(settings["log"], os.O_WRONLY | os.O_APPEND)
 
@@ -49,12 +50,8 @@ async def operator():
             ck.Controller(ConfigMap, reconcile, options=ck.ListOptions(labels="test"), workers=40),
             client=client,
             namespaces=[client.namespace],
-            lease=ck.Lease("op", **settings["lease"], on_loss="stop")
-            if "lease" in settings
-            else None,
-            shards=ck.Shards("op", **settings["shards"], on_loss="stop")
-            if "shards" in settings
-            else None,
+            lease=ck.Lease("op", **ENDS | settings["lease"]) if "lease" in settings else None,
+            shards=ck.Shards("op", **ENDS | settings["shards"]) if "shards" in settings else None,
         ) as manager,
     ):
         note("ready")

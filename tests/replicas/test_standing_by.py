@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import signal
 import sys
 import threading
 import time
@@ -258,3 +259,21 @@ async def test_through_many_losses_no_key_runs_twice_and_levels_hold(kube_client
     assert not overlaps
     growth = [after - before for before, after in zip(first, last, strict=True)]
     assert max(growth[:4]) <= 3 and growth[4] < 5000, growth
+
+
+async def test_frozen_replicas_start_no_write_and_work_again_later(
+    kube_client, proxy, kubeconfig, processes
+):
+    await put(kube_client, "a")
+    brief = BRIEF | {"on_loss": "standby"}
+    frozen = [await processes.replica(proxy.kubeconfig, freeze=True, **{m: brief}) for m in MODES]
+    await eventually(lambda: all(processes.log(each, "start") for each in frozen))
+    heirs = [await processes.replica(kubeconfig, **{mode: STEADY}) for mode in MODES]
+    await eventually(lambda: all(processes.log(heir, "end") for heir in heirs))
+    with proxy.no_writes(resource="configmaps"):
+        for process in frozen:
+            process.send_signal(signal.SIGCONT)
+        await eventually(lambda: all(processes.log(each, "refused") for each in frozen))
+        for heir in heirs:
+            heir.terminate()
+        await eventually(lambda: all(len(processes.log(each, "end")) > 1 for each in frozen))
