@@ -1,16 +1,19 @@
 import asyncio
+import itertools
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 from structlog.testing import capture_logs
 
 import controllerkit as ck
+from controllerkit.controller.loop import governor
 from controllerkit.queue import ExponentialBackoff
 from tests.support import eventually
 from tests.support.clock import virtual_time
-from tests.support.operators import Gadget, config_map, gadget, quiet
+from tests.support.operators import Gadget, config_map, gadget, quiet, runner_of
 
 MAP = "v1/ConfigMap"
 
@@ -99,6 +102,27 @@ async def test_two_controllers_that_report_request_ids_keep_their_waits(
         assert calls == {"One": 2, "Two": 2}
 
 
+@pytest.mark.parametrize("kind", [Gadget, MAP])
+async def test_an_edit_that_the_cache_leaves_out_ends_a_wait(kube_client, created, running, kind):
+    runs = []
+
+    async def reconcile(key):
+        runs.append(key.name)
+        raise ck.NotReady("Invalid", after=3600)
+
+    await kube_client.create(config_map("a"))
+    caches = [ck.CacheOptions(kind, metadata_only=True)]
+    async with running(ck.Controller(kind, reconcile), caches=caches) as manager:
+        await quiet(manager)
+        if kind is Gadget:
+            await kube_client.patch(Gadget, "a", {"status": {"count": 1}}, subresource="status")
+            await quiet(manager)
+        edit = {"spec": {"size": 1}} if kind is Gadget else {"data": {"size": "1"}}
+        await kube_client.patch(kind, "a", edit)
+        await quiet(manager)
+        assert runs.count("a") == 2
+
+
 @pytest.mark.parametrize("ending", [ck.Requeue(after=30), ck.NotReady("Starting")])
 async def test_the_status_still_ends_a_poll_and_a_wait_without_a_time(
     kube_client, created, running, ending
@@ -166,6 +190,67 @@ async def test_two_controllers_that_answer_each_other_are_slowed(
         await eventually(lambda: any(is_slowed(*pair) for pair in pairs), timeout=20)
         await kube_client.patch(Gadget, "a", {"spec": {"size": 1}})
         await eventually(lambda: 1 in sizes)
+
+
+@pytest.fixture
+def long_pauses(monkeypatch):
+    """After the shortest pause, the next outlasts a test."""
+    pauses = SimpleNamespace(delay=lambda count: 3600 if count else 0.05)
+    monkeypatch.setattr(governor, "_PAUSES", pauses)
+
+
+def has_long_pause(manager):
+    keys = runner_of(manager).keys
+    return any((each := keys.queue.pending(key)) and each.delay > 60 for key, _ in keys.states())
+
+
+@pytest.mark.parametrize("metadata_only", [False, True])
+async def test_a_key_that_loops_alone_sees_the_change_of_another_at_once(
+    kube_client, created, running, long_pauses, metadata_only
+):
+    runs = []
+
+    async def reconcile(key, ctx):
+        runs.append(key)
+        await ctx.client.patch(Gadget, key, {"status": {"note": uuid4().hex}}, subresource="status")
+
+    caches = [ck.CacheOptions(Gadget, metadata_only=metadata_only)]
+    async with running(ck.Controller(Gadget, reconcile), caches=caches) as manager:
+        for edit, subresource in [
+            ({"status": {"count": 1}}, "status"),
+            ({"spec": {"size": 1}}, None),
+        ]:
+            await eventually(lambda: has_long_pause(manager))
+            runs.clear()
+            await kube_client.patch(Gadget, "a", edit, subresource=subresource)
+            await eventually(lambda: runs)
+
+
+async def test_a_busy_status_is_not_left_waiting_for_a_long_pause(
+    kube_client, created, running, long_pauses
+):
+    seen, counts = set(), itertools.count(1)
+
+    async def reconcile(key, ctx):
+        obj = await ctx.get(Gadget, key)
+        count = obj.status.count if obj.status else 0
+        note = {"status": {"note": str(count)}}
+        await ctx.client.patch(Gadget, key, note, subresource="status")
+        seen.add(count)
+
+    async def report():
+        count = next(counts)
+        await kube_client.patch(Gadget, "a", {"status": {"count": count}}, subresource="status")
+        return count
+
+    async with running(ck.Controller(Gadget, reconcile)) as manager:
+        while not has_long_pause(manager):
+            count = await report()
+            assert count < 500
+            await eventually(lambda count=count: count in seen or has_long_pause(manager))
+        for _ in range(4):
+            await report()
+        await eventually(lambda: max(seen) > count)
 
 
 @pytest.mark.parametrize("workers", [1, 4])

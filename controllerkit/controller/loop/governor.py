@@ -32,6 +32,8 @@ _MARKED, _JUDGED, _SLOWED = 4, 8, 40
 _STEP = 1 / 8
 _PAUSES = Backoff(1, 60)
 _PROMPT_SECONDS = 0.5
+# Whoever writes more often than this between two runs of a key is not just answering it.
+_MOST_ANSWERS = 3
 _MARK_SECONDS = 150.0  # Longer than any pause.
 _WRITERS_OF_AN_OBJECT = 8
 _EXISTENCE: FieldPath = ()
@@ -64,7 +66,7 @@ class Governor:
         state = keys.state(run.key)
         if not state.follows_on or state.cause is Trigger.ENQUEUE:
             state.cool_down()
-        state.follows_on = False
+        state.follows_on, state.answers = False, 0
         if not (wrote or at_once):
             return
         was_slowed = state.rounds >= _SLOWED
@@ -81,8 +83,16 @@ class Governor:
         state = self._keys.peek(key)
         if state.rounds < _JUDGED or (run is not None and run.record().writes.caused(change)):
             return
-        if (rounds := self._rounds_behind(state, change)) < _JUDGED:
-            state.rounds, state.not_before = rounds, 0
+        rounds, is_answer = self._rounds_behind(state, change)
+        if rounds < _JUDGED:
+            state.rounds, state.not_before, state.is_answered = rounds, 0, False
+        elif is_answer:
+            state.is_answered = True
+            state.answers += 1
+            if state.answers > _MOST_ANSWERS and state.rounds >= _SLOWED:
+                # The other side may be a loop too, so go back only to the shortest pause.
+                state.rounds = _SLOWED
+                state.not_before = min(state.not_before, _now() + _PAUSES.delay(0))
 
     def pause(self, key: Hashable) -> float:
         """Note that the key's next run follows from its last, and return how long it must wait."""
@@ -95,23 +105,26 @@ class Governor:
         state = self._keys.peek(key)
         return state.follows_on and state.not_before > _now()
 
-    def _rounds_behind(self, state: "KeyState", change: CacheChange) -> float:
-        """The rounds of whoever is taken to have made this change."""
+    def _rounds_behind(self, state: "KeyState", change: CacheChange) -> tuple[float, bool]:
+        """The rounds of whoever is taken to have made this change, and if it is another process."""
         marks = self._marks.get(self._object_of(change))
         if not marks:
-            return _MARKED
+            return _MARKED, False
         parts, now, rounds = _changed_parts(change), _now(), state.rounds
-        unexplained = set(parts)
+        unexplained, is_answer = set(parts), True
+        # A key that was slowed for going round all alone has nobody who answers it.
+        is_alone = state.rounds >= _SLOWED and not state.is_answered
         for mark in marks.values():
-            if mark.writer is state and not mark.is_exact:
+            if mark.writer is state and (is_alone or not mark.is_exact):
                 continue
             must_be_prompt = mark.writer is state and state.rounds < _SLOWED
             is_recent = now - mark.at <= (_PROMPT_SECONDS if must_be_prompt else _MARK_SECONDS)
             if is_recent and mark.writer.rounds >= _MARKED and parts & mark.parts:
                 unexplained -= mark.parts
+                is_answer = is_answer and mark.writer is state
                 # A write wakes its readers before its own run has been counted.
                 rounds = min(rounds, mark.writer.rounds + 1)
-        return _MARKED if unexplained else rounds
+        return _MARKED if unexplained else rounds, is_answer
 
     def _mark(self, key: Hashable, state: "KeyState", activity: Activity) -> None:
         """What a write has changed is known if the key watches the object. Else go by its body."""
@@ -158,8 +171,9 @@ def _part(path: FieldPath) -> FieldPath:
 def _changed_parts(change: CacheChange) -> set[FieldPath]:
     if change.old is None or change.new is None:
         return {_EXISTENCE}
-    # A cache that shows no difference has left out what changed, which is mostly the status.
-    return set(map(_part, paths_of(change))) or {("status",)}
+    # A cache that shows no difference has left out what changed.
+    hidden = "status" if change.old.generation == change.new.generation else "spec"
+    return set(map(_part, paths_of(change))) or {(hidden,)}
 
 
 def _sent_parts(write: Write) -> Iterator[FieldPath]:

@@ -56,6 +56,9 @@ class KeyState(Opaque):
     rounds: float = 0
     follows_on: bool = False
     not_before: float = 0
+    # Whether another process takes part in its loop, and that one's writes since its last run.
+    is_answered: bool = False
+    answers: int = 0
     # The tasks that it wants, by name.
     tasks: "dict[str, TaskEntry] | None" = None
     # The UID of its object, if we have claimed that and the cache may not show it.
@@ -66,6 +69,7 @@ class KeyState(Opaque):
 
     def cool_down(self) -> None:
         self.rounds, self.follows_on, self.not_before = 0, False, 0
+        self.is_answered, self.answers = False, 0
 
 
 class _NoState(KeyState, frozen=True):  # type: ignore[misc]
@@ -209,7 +213,12 @@ class KeyTable:
         cache, old, new = change
         if not (old and new and new.key == key and self._own and self._own.same_kind(cache)):
             return False
-        return all(path[:1] == ("status",) for path in paths_of(change))
+        paths = paths_of(change)
+        # If the cache leaves out what changed, only a generation tells that it was the status.
+        is_in_doubt = old.generation != new.generation or not (paths or new.generation)
+        if is_in_doubt and not cache.whole:
+            return False
+        return all(path[:1] == ("status",) for path in paths)
 
     def cause(self, key: Hashable) -> Cause:
         return self.peek(key).cause or self._usual_cause
