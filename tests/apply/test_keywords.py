@@ -7,6 +7,7 @@ from controllerkit.testing import install
 from tests.apply.support import edit, owners, put, service, stored, workload
 from tests.support import eventually
 from tests.support.operators import config_map
+from tests.support.quotas import limit_count
 
 REPLICAS = ["spec.replicas"]
 
@@ -207,9 +208,7 @@ async def test_object_that_we_never_applied_is_not_recreated(kube_client):
 async def test_a_full_quota_of_objects_does_not_stop_a_recreation(kube_client):
     frozen = config_map("x", {"a": "1"}) | {"immutable": True}
     await put(kube_client, frozen)
-    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "one"}}
-    await kube_client.create(quota | {"spec": {"hard": {"count/configmaps": "1"}}})
-    await ck.until(kube_client, "quota", "one", lambda q: q["status"].get("used"), timeout=30)
+    await limit_count(kube_client, "one", "configmaps", limit=1, used=1)
 
     async def recreated():
         # The quota's use falls a moment after the deletion.
@@ -292,10 +291,8 @@ async def test_initial_value_inside_an_atomic_list_survives_another_writers_edit
 async def test_a_secret_that_holds_the_words_of_a_refusal_is_recreated_like_any(kube_client):
     words = {word: word for word in ("exceeded", "secrets", "requested")}
     frozen = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "x"}, "immutable": True}
-    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "one"}}
     await put(kube_client, frozen | {"stringData": words})
-    await kube_client.create(quota | {"spec": {"hard": {"count/secrets": "1"}}})
-    await ck.until(kube_client, "quota", "one", lambda q: q["status"].get("used"), timeout=30)
+    await limit_count(kube_client, "one", "secrets", limit=1, used=1)
 
     async def recreated():
         try:

@@ -9,6 +9,7 @@ from controllerkit.admission import Mutator
 from controllerkit.testing import settle
 from tests.support import eventually
 from tests.support.operators import config_map, quiet
+from tests.support.quotas import limit_count
 
 SECRET, MAP, JOB = "v1/Secret", "v1/ConfigMap", "batch/v1/Job"
 
@@ -96,15 +97,10 @@ def frozen(value, name="x"):
 async def test_an_object_stays_if_any_quota_would_refuse_the_new_one(
     kube_client, in_run, owner, limits
 ):
-    def counts_both(quota):
-        return quota["status"].get("used") == {"count/configmaps": "2"}
-
     old = await in_run(lambda ctx: ctx.apply(frozen("1"), owner, recreate="Background"))
     await kube_client.create(config_map("other"))
     for number, limit in enumerate(limits):
-        quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": f"q{number}"}}
-        await kube_client.create(quota | {"spec": {"hard": {"count/configmaps": limit}}})
-        await ck.until(kube_client, "quota", f"q{number}", counts_both, 30)
+        await limit_count(kube_client, f"q{number}", "configmaps", limit=limit, used=2)
 
     async def is_enforced():
         with suppress(ck.Forbidden):
