@@ -35,6 +35,7 @@ class _Keywords(TypedDict, total=False):
     on_give_up: Callable[[Key, BaseException], object] | None
     needs_lease: bool
     per_cluster: bool
+    side_effects: bool
 
 
 class Controller(Reconciler[Key]):
@@ -95,6 +96,7 @@ class Controller(Reconciler[Key]):
         on_give_up: Callable[[Key, BaseException], object] | None = None,
         needs_lease: bool = True,
         per_cluster: bool = False,
+        side_effects: bool = True,
     ) -> None:
         self.informer: Informer[Any] | None = None
         if isinstance(kind_or_informer, Informer):
@@ -116,6 +118,7 @@ class Controller(Reconciler[Key]):
             max_retries=max_retries,
             on_give_up=on_give_up,
             needs_lease=needs_lease,
+            side_effects=side_effects,
         )
         if when is not None:
             check_filter(when, "when", "old", "new")

@@ -39,6 +39,9 @@ class Reconciler(Generic[K]):
 
     `rate` bounds the starts of all runs. `group_by(key)` puts keys into groups, which take turns
     and have one run under way at a time.
+
+    `side_effects=False` lets `controllerkit plan` run it. It promises that the code changes nothing
+    outside Kubernetes, or tests `ctx.dry_run` first.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Reconciler(Generic[K]):
         max_retries: int | None = None,
         on_give_up: Callable[[K, BaseException], object] | None = None,
         needs_lease: bool = True,
+        side_effects: bool = True,
     ) -> None:
         check_printable_name("a name", name)
         if not isinstance(workers, int) or workers < 1:
@@ -66,6 +70,8 @@ class Reconciler(Generic[K]):
             raise TypeError(f"rate is like ck.Rate(20, burst=50), got {rate!r}")
         if group_by is not None:
             check_filter(group_by, "group_by", "obj")
+        if not isinstance(side_effects, bool):
+            raise TypeError(f"side_effects is True or False, got {side_effects!r}")
         check_positive("timeout", timeout, optional=True)
         if on_give_up is not None:
             check_arguments(on_give_up, "on_give_up", "key", "error")
@@ -80,6 +86,7 @@ class Reconciler(Generic[K]):
         self.max_retries = max_retries
         self.on_give_up = on_give_up
         self.needs_lease = needs_lease
+        self.side_effects = side_effects
         self._inbox = Inbox()
 
     def __repr__(self) -> str:
