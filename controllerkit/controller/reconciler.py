@@ -40,6 +40,10 @@ class Reconciler(Generic[K]):
     `rate` bounds the starts of all runs. `group_by(key)` puts keys into groups, which take turns
     and have one run under way at a time.
 
+    A run holds its group until it has really ended, also past a timeout. A key whose object was
+    deleted stays in its last group, and those whose object was never seen share one. If `group_by`
+    raises, that key fails and is retried, but its cleanup still runs.
+
     `side_effects=False` lets `controllerkit plan` run it. It promises that the code changes nothing
     outside Kubernetes, or tests `ctx.dry_run` first.
     """

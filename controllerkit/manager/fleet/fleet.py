@@ -19,6 +19,10 @@ class Fleet:
     under `kubeconfig` or `value`, which may name a `proxy-url` only with `allow_proxy`. `rbac` and
     `hub_rbac` add rules, as in a Role, to those generated for the members and for the hub: they
     cover what is done through `ctx.on` and `ctx.hub`.
+
+    Secrets in two namespaces that share a name get an Event. A cluster is known by its UID, not its
+    URL, so finished tasks and waiting keys outlast a new kubeconfig for the same cluster. One that
+    falls silent delays a reconcile by about 4 s, once, and then counts as down.
     """
 
     def __init__(

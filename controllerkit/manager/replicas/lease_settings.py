@@ -29,6 +29,8 @@ class Lease:
     The leader renews every `retry_period` seconds, and stops once it has not managed to for
     `renew_deadline`. Another replica takes over when the Lease has not changed for `duration`.
     A leader that loses the Lease stands by again. With `on_loss="stop"`, its manager ends instead.
+
+    Deleting the Lease does not shorten a standby's wait.
     """
 
     name: str
