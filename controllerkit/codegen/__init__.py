@@ -1,6 +1,11 @@
 """Generates `Resource` classes from CRD files or from a cluster's OpenAPI documents.
 
 This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
+
+The classes do not carry a CRD's other versions, its conversion, `nullable`, `anyOf`, `oneOf`,
+`allOf` or `not`, nor its constraints inside built-in classes. A property whose name holds a quote,
+a backslash or a control character cannot be a field, so the object around it becomes a dict. Equal
+schemas share a class: the eight full CRDs of Argo Workflows give 148.
 """
 
 from controllerkit.codegen.built_in import built_in_package
