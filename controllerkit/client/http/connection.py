@@ -20,6 +20,7 @@ from controllerkit._rate import RateLimit
 from controllerkit._text import printable
 from controllerkit.client import limits
 from controllerkit.client.config import Config, Headers, Identity, header_text
+from controllerkit.client.http import read_only
 from controllerkit.client.http.body import Reply, Stream
 from controllerkit.client.http.gateway import BUFFERS, Gateway
 from controllerkit.client.http.http2_pool import Http2
@@ -93,6 +94,8 @@ class Connection:
         Each attempt waits for its turn, and is repeated at once if a 401 leads to new credentials.
         """
         _check(request)
+        if read_only.planner is not None and (planned := await read_only.screen(self, request)):
+            return planned
         retries = Retries(request, request.timeout or self.timeout)
         while True:
             holds_slot = await self._wait_for_turn(request)
