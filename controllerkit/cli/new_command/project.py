@@ -17,7 +17,7 @@ from controllerkit.objects import guess_plural
 _TEMPLATE = Path(__file__).with_name("template")
 _FROM_CRD = Path(__file__).with_name("from_crd")  # Its files take the place of the template's.
 _OPEN_STATUS = """\
-    # `Ready` is true only if this block gets to its end. Otherwise it says why not.
+    # `Ready` is true unless this block raises, and then it says why not.
     async with ctx.status(obj, condition="Ready"):
     """
 _NOT_TEXT_IN_YAML = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
