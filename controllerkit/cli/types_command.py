@@ -67,8 +67,6 @@ async def _from_cluster(
 @click.command("types")
 @click.argument("files", nargs=-1, metavar="[FILE]...")
 @click.option("-o", "--output", metavar="FILE", help="Write here, not to standard output.")
-# It named what is now the only form, and stands in users' Makefiles.
-@click.option("--shared", is_flag=True, hidden=True, expose_value=False)
 @click.option(
     "--version",
     "versions",

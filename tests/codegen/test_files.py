@@ -276,7 +276,7 @@ def test_a_module_of_release_0_2_still_works_and_regenerating_it_names_what_goes
     assert ck.to_dict(widget)["spec"] == spec
     (output := tmp_path / "widgets.py").write_text(earlier, encoding="utf-8")
     assert "no longer has WidgetSpecPeerIPs" in run(WIDGET, "-o", output).stderr
-    assert run(WIDGET, "--shared", "-o", output).stderr == ""
+    assert run(WIDGET, "-o", output).stderr == ""
     assert output.read_text(encoding="utf-8") == generated(TEXT)
 
 
