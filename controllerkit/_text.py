@@ -1,7 +1,7 @@
 """Helpers for messages that people read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from controllerkit._masking import text_of
 
@@ -20,6 +20,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f'; did you mean "{by_lower[nearest[0]]}"?' if nearest else ""
+
+
+def abridged(items: Sequence[str], most: int) -> list[str]:
+    """The first items of a list for a message, and then how many more there are."""
+    hidden = len(items) - most
+    return [*items[:most], f"and {hidden:,} more"] if hidden > 0 else list(items)
 
 
 def describe(error: BaseException) -> str:

@@ -8,20 +8,19 @@ metrics, and to log each only now and then.
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import anyio.to_thread
 import msgspec
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._json import Json
 from controllerkit._log import log
 from controllerkit._text import printable
 from controllerkit.admission._converter import Converter, Unconvertible, Versions
 from controllerkit.admission._drafts import is_draft
 from controllerkit.errors import DecodeError
 from controllerkit.objects import CONVERSION_PATH, Key
-
-Json = dict[str, Any]
 
 _API_VERSION = "apiextensions.k8s.io/v1"
 _REMEMBERED = 100

@@ -9,22 +9,19 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import msgspec
-
+from controllerkit._json import Json, canonical
 from controllerkit._log import log
 from controllerkit.admission import _drafts
 from controllerkit.admission._preserved import ANNOTATION, difference, parse, render, restore
 from controllerkit.errors import DecodeError, Error
 from controllerkit.objects import Key, Resource, Shape, check_versions, decoder, shape_of, to_dict
 
-Json = dict[str, Any]
 Other = TypeVar("Other", bound=Resource)
 Hub = TypeVar("Hub", bound=Resource)
 
 MAX_ANNOTATIONS = 256 * 1024  # The server's limit for all annotations of an object.
 
 _HEAD = ("apiVersion", "kind", "metadata")
-_sorted_json = msgspec.json.Encoder(order="deterministic").encode
 
 
 class Converter:
@@ -155,7 +152,7 @@ class _Direction:
     def _read(self, obj: Json) -> Any:
         # The server sorts the keys of maps, so a function must never see them in another order.
         try:
-            return decoder(self.source)(_sorted_json(obj))
+            return decoder(self.source)(canonical(obj))
         except DecodeError as error:
             raise Unconvertible(str(error)) from None
 

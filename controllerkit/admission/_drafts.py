@@ -19,9 +19,8 @@ from uuid import UUID
 
 from msgspec import NODEFAULT, UNSET
 
+from controllerkit._json import Json
 from controllerkit.objects import Quantity, Shape, item_key, layout_of, narrowed, parts_of, to_json
-
-Json = dict[str, Any]
 
 _EMPTY: dict[Any, Any] = {
     bool: False,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from controllerkit._text import abridged
 from controllerkit.admission._conversion import Conversion
 from controllerkit.admission._converter import Converter
 from controllerkit.admission._counters import Traffic
@@ -55,9 +56,7 @@ class Endpoints:
 
     def failure_summary(self) -> str:
         messages = [each.message for each in self.conversion.failures()]
-        if (hidden := len(messages) - _FAILURES_SHOWN) > 0:
-            messages[_FAILURES_SHOWN:] = [f"and {hidden} more"]
-        return "; ".join(messages)
+        return "; ".join(abridged(messages, _FAILURES_SHOWN))
 
     def samples(self) -> Iterator[Sample]:
         for traffic in self._traffic:

@@ -4,17 +4,14 @@ A validator that is newer than an object may refuse every update of it. If it re
 the object could never be deleted, although its clean-up is done.
 """
 
-from typing import Any
-
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._log import log
 from controllerkit._text import describe
 from controllerkit.controller import Controller
 from controllerkit.errors import Error
 from controllerkit.manager import Manager, snapshot_of, user_of
-
-Json = dict[str, Any]
 
 
 class OwnRemovals:

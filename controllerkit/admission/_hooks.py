@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, TypeVar, Unpack, overload
 
 from controllerkit._calls import must_await_methods
+from controllerkit._names import DNS_SUBDOMAIN, LABEL_VALUE
 from controllerkit._text import suggestion
 from controllerkit.cluster import Cluster
 from controllerkit.controller import checked_kinds
@@ -17,8 +18,7 @@ from controllerkit.watch import IndexValue
 
 T = TypeVar("T")
 
-_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
-_CONDITION_NAME = re.compile(r"([-a-z0-9.]+/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_CONDITION_NAME = re.compile(f"([-a-z0-9.]+/)?{LABEL_VALUE.pattern}")
 _MAX_NAME = 150
 _MAX_CONDITIONS = 64
 # Their reviews hold a Scale, an Eviction and so on, which a hook for the parent cannot read.
@@ -228,7 +228,7 @@ class Mutator(Hook):
 
 def check_name(name: str, what: str, limit: int) -> None:
     """Refuse a name that cannot be part of a webhook's name and path."""
-    if len(name) > limit or not _DNS_NAME.fullmatch(name):
+    if len(name) > limit or not DNS_SUBDOMAIN.fullmatch(name):
         raise ValueError(
             f'{what} must be at most {limit} lower-case letters, digits, "-" and ".", not {name!r}'
         )

@@ -15,11 +15,11 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
+from controllerkit._json import Json
 from controllerkit.objects import item_key, item_origins
 
 ANNOTATION = "controllerkit.dev/conversion"
 
-Json = dict[str, Any]
 _Place = tuple[str, ...]
 
 _LONGEST_TEXT = 64

@@ -10,13 +10,8 @@ import click
 
 from controllerkit._checks import check_positive
 from controllerkit._text import printable
-from controllerkit.cli.common import (
-    connection_options,
-    console,
-    log_only_errors,
-    note,
-    selection_options,
-)
+from controllerkit.cli.common import connection_options, console, log_only_errors, note
+from controllerkit.cli.selection import selected, selection_options
 
 if TYPE_CHECKING:
     from controllerkit.inventory import Collector, Container, KubernetesCollector, Server
@@ -56,31 +51,20 @@ def command(kinds: tuple[str, ...], **given: Any) -> None:
     """
     import asyncio
 
-    from controllerkit.client import Client
     from controllerkit.inventory import Container, KubernetesCollector, Server
-    from controllerkit.objects import FieldSelector, ListOptions, Selector
 
-    address, namespace = given["address"], given["namespace"]
+    address = given["address"]
     if given["once"] and address is not None:
         raise click.UsageError("--once would end --serve at once; use one of them")
     if given["token_file"] and address is None:
         raise click.UsageError("--token-file is for --serve")
-    if given["all_namespaces"] and namespace:
-        raise click.UsageError("use --namespace or --all-namespaces, not both")
     container, server = Container(), None
     if address is not None:
         server = Server(container, address, token=_token(given["token_file"]))
     names = [name for kind in kinds for name in kind.split(",")]
     try:
         check_positive("--timeout", given["timeout"], optional=True)
-        options = ListOptions(
-            namespace,
-            labels=Selector.parse(given["selector"]),
-            fields=FieldSelector.parse(given["field_selector"]),
-        )
-        client = Client(given["kubeconfig"], given["context"])
-        if not (given["all_namespaces"] or namespace):
-            options = options.replace(namespace=client.namespace)
+        client, options = selected(given)
         collector = KubernetesCollector(
             "mirror",
             client,

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from controllerkit._masking import mask
-from controllerkit._text import describe, printable
+from controllerkit._text import abridged, describe, printable
 from controllerkit.cli.common import console, say
 from controllerkit.controller import (
     ObjectChange,
@@ -118,9 +118,7 @@ def _writes(report: RunReport) -> str:
         f"{what} (x{len(names)})" if len(names) > 1 else what + next(iter(names))
         for what, names in groups.items()
     ]
-    if len(words) > _GROUPS_OF_WRITES:
-        words[_GROUPS_OF_WRITES:] = [f"and {len(words) - _GROUPS_OF_WRITES} more"]
-    return ", ".join(words)
+    return ", ".join(abridged(words, _GROUPS_OF_WRITES))
 
 
 def _ending(report: RunReport) -> str:

@@ -12,14 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from controllerkit._text import printable
-from controllerkit.cli.common import (
-    connection_options,
-    console,
-    log_only_errors,
-    note,
-    selection_options,
-)
+from controllerkit._json import field_at
+from controllerkit._text import abridged, printable
+from controllerkit.cli.common import connection_options, console, log_only_errors, note
+from controllerkit.cli.selection import selected, selection_options
 from controllerkit.errors import DecodeError, Error
 
 if TYPE_CHECKING:
@@ -57,21 +53,11 @@ def command(kind: str, output: str, **given: Any) -> None:
     """
     import asyncio
 
-    from controllerkit.client import Client
-    from controllerkit.objects import FieldSelector, ListOptions, Selector, gvk_of
+    from controllerkit.objects import gvk_of
 
-    namespace, everywhere = given["namespace"], given["all_namespaces"]
-    if namespace and everywhere:
-        raise click.UsageError("use --namespace or --all-namespaces, not both")
     try:
         gvk_of(kind)
-        options = ListOptions(
-            namespace,
-            labels=Selector.parse(given["selector"]),
-            fields=FieldSelector.parse(given["field_selector"]),
-        )
-        client = Client(given["kubeconfig"], given["context"])
-        options = options.replace(namespace=None if everywhere else namespace or client.namespace)
+        client, options = selected(given)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     log_only_errors()
@@ -172,10 +158,7 @@ def _as_json(change: "Change[Any]") -> str:
 
 def _as_text(change: "Change[Any]", coloured: bool) -> str:
     try:
-        paths = _changed(change)
-        fields = [_field(change, path) for path in paths[:_MOST_FIELDS]]
-        if len(paths) > _MOST_FIELDS:
-            fields.append(f"and {len(paths) - _MOST_FIELDS} more")
+        fields = abridged([_field(change, path) for path in _changed(change)], _MOST_FIELDS)
     except DecodeError as error:
         fields = [str(error)]
     parts: list[tuple[str, dict[str, Any]]] = [
@@ -198,11 +181,9 @@ def _field(change: "Change[Any]", path: "FieldPath") -> str:
 
 
 def _short_value(obj: Any, path: "FieldPath") -> str | None:
-    for step in path:
-        obj = obj.get(step, _NO_FIELD) if isinstance(obj, dict) else _NO_FIELD
-    if obj is _NO_FIELD:
+    if (value := field_at(obj, path, _NO_FIELD)) is _NO_FIELD:
         return "(none)"
-    if isinstance(obj, dict | list):
+    if isinstance(value, dict | list):
         return None
-    text = json.dumps(obj, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else None

@@ -10,7 +10,8 @@ from collections import defaultdict
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from controllerkit.codegen.kind_source import Json, Node, Source, checked
+from controllerkit._json import Json
+from controllerkit.codegen.kind_source import Node, Source, checked
 from controllerkit.kinds.core import v1 as core
 from controllerkit.objects import Condition, ObjectMeta, Quantity, Shape, layout_of, shape_of
 

@@ -1,12 +1,12 @@
 """Reads kinds from CustomResourceDefinitions in YAML or JSON. Other objects are passed over."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 
+from controllerkit._names import SERVICE_NAME
 from controllerkit.codegen.kind_source import KindSource, Source, checked
 from controllerkit.codegen.selection import CrdNames, Selection
 from controllerkit.codegen.spelling import pascal_case
@@ -14,7 +14,6 @@ from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Column, Scale, read_objects
 
 _API_VERSION = "apiextensions.k8s.io/v1"
-_DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 
 
 class _Names(msgspec.Struct, rename="camel"):
@@ -114,8 +113,10 @@ def _kind(spec: _Spec, version: _Version, name: str) -> KindSource:
         *(spec.names.short_names or ()),
         *(spec.names.categories or ()),
     ):
-        if not _DNS_LABEL.fullmatch(each):
-            raise DecodeError(f"{name}: the name {each!r} must be lower-case letters and digits")
+        if not SERVICE_NAME.fullmatch(each):
+            raise DecodeError(
+                f"{name}: the name {each!r} must be lower-case letters and digits, up to 63"
+            )
     if spec.scope not in ("Namespaced", "Cluster"):
         raise DecodeError(f'{name}: spec.scope is "Namespaced" or "Cluster", not {spec.scope!r}')
     scale = version.subresources.scale if version.subresources else None

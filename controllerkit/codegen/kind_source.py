@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -11,7 +11,6 @@ from controllerkit.errors import DecodeError
 from controllerkit.objects import GVK, Column, Scale
 
 T = TypeVar("T")
-Json: TypeAlias = dict[str, Any]
 
 _BUILT_IN = (
     "io.k8s.api.",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from controllerkit._text import abridged
 from controllerkit.codegen.spelling import MARK
 from controllerkit.errors import ConfigError
 
@@ -24,9 +25,8 @@ def lost_names(earlier: str, text: str) -> list[str]:
     lost = sorted(set(_DEFINED.findall(earlier)) - set(_DEFINED.findall(text)))
     if not lost or MARK not in earlier:
         return []
-    more = f" and {len(lost) - 5:,} more" if lost[5:] else ""
     return [
-        f"The module no longer has {', '.join(lost[:5])}{more}. If a field still exists, "
+        f"The module no longer has {', '.join(abridged(lost, 5))}. If a field still exists, "
         "its annotation names the class to use."
     ]
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json, canonical
 from controllerkit.codegen.fitting import BASE, BuiltIns
-from controllerkit.codegen.kind_source import Json, Node, Source, checked
+from controllerkit.codegen.kind_source import Node, Source, checked
 
 _SHAPE = "x-controllerkit-shape"
 _ELEMENTS = ("items", "additionalProperties")
@@ -89,7 +90,7 @@ def _identity(shape: Shape, node: Node) -> bytes:
     fields = {wire: _comparable(each) for wire, each in shape.schema["properties"].items()}
     flags = bool(node.preserve_unknown_fields), bool(node.embedded_resource)
     whole = id(shape.base), fields, sorted(node.required or ()), flags
-    return msgspec.json.encode(whole, order="sorted")
+    return canonical(whole)
 
 
 def _comparable(schema: Any) -> Any:

@@ -31,7 +31,6 @@ _ADDRESS = re.compile(
     r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]:|(?P<host>[^\s:/\[\]]*):)?(?P<port>[0-9]{1,5})"
 )
 _FILTERS = ("namespace", "labelSelector", "fieldSelector", "where")
-_encode = msgspec.json.Encoder().encode
 
 
 class _Refusal(Exception):
@@ -249,7 +248,7 @@ class Server:
 
 
 def _reply(body: object) -> web.Response:
-    return web.Response(body=_encode(body), content_type="application/json")
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
 
 def _rows(request: web.Request, reason: str, body: object, status: int = 200) -> web.Response:

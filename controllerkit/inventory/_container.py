@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor, finish
+from controllerkit._text import abridged
 from controllerkit.inventory._catalog import spelling
 from controllerkit.inventory._collector import Collector, OwnerId, identify, key_of
 from controllerkit.inventory._fan_out import Found, query_all
@@ -237,9 +238,9 @@ class Container:
 
 
 def _incomplete(kind: Kind, unread: Sequence[Collector]) -> InventoryError:
-    names = [f"{each.name} ({each.reason or 'starting'})" for each in unread[:_UNREAD_SHOWN]]
-    if len(unread) > _UNREAD_SHOWN:
-        names.append(f"and {len(unread) - _UNREAD_SHOWN} more")
+    names = abridged(
+        [f"{each.name} ({each.reason or 'starting'})" for each in unread], _UNREAD_SHOWN
+    )
     return InventoryError(
         f'the inventory has not collected "{spelling(kind)}" from {", ".join(names)};'
         " pass partial=True to leave out what has never been read"

@@ -15,8 +15,6 @@ from controllerkit.inventory._sqlite_file import InventoryError
 HEARTBEAT_SECONDS = 15.0
 STALL_SECONDS = 60.0
 
-_encode = msgspec.json.Encoder().encode
-
 
 async def send_changes(collector: Collector, stream: Changes, response: web.StreamResponse) -> None:
     """Write the stream. A PARITY line follows the snapshot, and each change of parity.
@@ -26,7 +24,7 @@ async def send_changes(collector: Collector, stream: Changes, response: web.Stre
 
     async def send(line: dict[str, Any]) -> None:
         async with asyncio.timeout(STALL_SECONDS):
-            await response.write(_encode(line) + b"\n")
+            await response.write(msgspec.json.encode(line) + b"\n")
 
     snapshot, announced = stream._snapshot_size, None
     now = asyncio.get_running_loop().time

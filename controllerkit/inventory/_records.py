@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from controllerkit._calls import must_await_methods
+from controllerkit._json import canonical
 from controllerkit._tasks import finish
 from controllerkit.errors import DecodeError
 from controllerkit.inventory._catalog import spelling
@@ -14,9 +15,6 @@ from controllerkit.inventory._writer import BATCH, Listing, Row, Store
 from controllerkit.objects import Key, Kind, kind_of, metadata_of, to_dict
 
 Records: TypeAlias = Iterable[Any] | AsyncIterable[Any]
-
-# With sorted keys, equal data is equal bytes in whatever order the source gave it.
-_encode = msgspec.json.Encoder(order="sorted").encode
 
 
 @dataclass(frozen=True)
@@ -123,7 +121,7 @@ def _row(record: Any) -> Row:
         )
     row = _checked(row)
     try:
-        body = _encode(data)
+        body = canonical(data)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise DecodeError(f"{row.kind} {row.name} cannot be stored as JSON: {error}") from None
     if not body.startswith(b"{"):

@@ -1,12 +1,12 @@
 """The objects that install an operator, in the order in which to apply them."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from controllerkit._names import INSTALLATION_NAME
 from controllerkit.errors import ConfigError
 from controllerkit.manager import (
     NAME_VARIABLE,
@@ -25,9 +25,6 @@ from controllerkit.manifests._settings import container_settings
 from controllerkit.manifests._webhook_objects import Servers
 from controllerkit.manifests._workload import Install, workload
 from controllerkit.objects import AllNamespaces, Kind, as_key
-
-# A Service's name, with room for the suffixes of the objects that are named after it.
-_NAME = re.compile(r"[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ async def generate(
         )
     if name is None:
         name = installation_name(manager.name)
-    if not _NAME.fullmatch(name):
+    if not INSTALLATION_NAME.fullmatch(name):
         raise ValueError(
             f"cannot name the objects {name!r}; give a name of up to 50 lower-case letters, "
             "digits and hyphens that starts with a letter"

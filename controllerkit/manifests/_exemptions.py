@@ -8,9 +8,10 @@ hook gets a match condition that passes over those objects, and over no others.
 import json
 from collections.abc import Iterable, Iterator
 
+from controllerkit._json import Json
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager
-from controllerkit.manifests._workload import Install, Json
+from controllerkit.manifests._workload import Install
 from controllerkit.objects import crd_name, guess_plural
 
 _CONDITION = "controllerkit.dev/not-needed-to-start"

@@ -2,10 +2,11 @@
 
 import json
 
+from controllerkit._json import Json
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager
 from controllerkit.manifests._promql import alerts, dashboard
-from controllerkit.manifests._workload import Install, Json, reachable_port
+from controllerkit.manifests._workload import Install, reachable_port
 
 MONITORING_API = "monitoring.coreos.com/v1"
 _RBAC = "rbac.authorization.k8s.io"

@@ -4,11 +4,9 @@
 """
 
 from collections.abc import Iterator
-from typing import Any
 
+from controllerkit._json import Json
 from controllerkit.manager import Manager, webhook_servers
-
-Json = dict[str, Any]
 
 _BY_CONTROLLER = "controller, cluster"
 

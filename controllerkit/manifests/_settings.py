@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from controllerkit._json import Json
 from controllerkit._text import suggestion
 from controllerkit.manager import NAME_VARIABLE, NAMESPACES_VARIABLE
 from controllerkit.objects import CONTAINER_RESOURCES, Quantity, is_container_resource
-
-Json = dict[str, Any]
 
 VARIABLE = re.compile(r"[-._a-zA-Z][-._a-zA-Z0-9]*")
 # The generator sets these, and the roles depend on them.

@@ -1,12 +1,13 @@
 """What lets the API server call a manager's webhooks: a Service, a certificate, configurations."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from controllerkit._json import Json
 from controllerkit.admission import Webhooks
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Roles, webhook_servers
-from controllerkit.manifests._workload import Install, Json, Listener
+from controllerkit.manifests._workload import Install, Listener
 from controllerkit.objects import Kind, KindInfo, ListOptions, Resource, crd_name
 
 
@@ -18,7 +19,7 @@ class Converted(NamedTuple):
 
 
 class Servers:
-    """A manager's webhook servers: the runnables with `port`, `cert_dir` and `configurations`.
+    """A manager's webhook servers.
 
     `kinds` are the kinds that they review. cert-manager issues one certificate for all that do not
     make their own, and injects its CA into their configurations and the `converted` kinds' CRDs.
@@ -69,16 +70,17 @@ class Servers:
             for version, kind, title, rest in objects
         ]
 
-    def _add(self, server: Any, name: str, namespaces: Sequence[str] | ListOptions | None) -> None:
-        install, self_signed = self._install, getattr(server, "certificates", None) == "self"
+    def _add(
+        self, server: Webhooks, name: str, namespaces: Sequence[str] | ListOptions | None
+    ) -> None:
+        install, self_signed = self._install, server.certificates == "self"
         folder = None if self_signed else str(server.cert_dir)
         if not server.port:
             raise ConfigError("webhooks in a cluster need a fixed port, not 0")
         if folder and not folder.startswith("/"):
             raise ConfigError(f"cert_dir must be absolute to be mounted in a Pod, got {folder!r}")
         suffix = f"-{len(self.listeners) + 1}" if self.listeners else ""
-        kinds = server.versions if isinstance(server, Webhooks) else []
-        converts = {_label(cls): "converted" for classes in kinds for cls in classes}
+        converts = {_label(cls): "converted" for classes in server.versions for cls in classes}
         listener = Listener(f"webhooks{suffix}", server.port, folder, converts)
         self.listeners.append(listener)
         home = install.namespace
@@ -88,7 +90,7 @@ class Servers:
         def address(service: str) -> Json:
             return {"service": {"namespace": home, "name": service, "port": server.port}}
 
-        for classes in kinds:
+        for classes in server.versions:
             self.converted[crd_name(classes[0])] = Converted(
                 address(install.names.conversion), inject
             )

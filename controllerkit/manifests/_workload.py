@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from controllerkit._json import Json
 from controllerkit.errors import ConfigError
 from controllerkit.manager import InstalledNames, Manager, parse_address
 from controllerkit.manifests._settings import literal
-
-Json = dict[str, Any]
 
 _USER = 65532
 # After the drain: cancelling what is left, sending Events, and releasing Leases.

@@ -6,7 +6,7 @@ all of those for every apply. Once such a version is dropped, applies fail with 
 
 from typing import Any
 
-Json = dict[str, Any]
+from controllerkit._json import Json
 
 
 def moved_entries(obj: Json) -> list[Json] | None:

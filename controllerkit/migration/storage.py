@@ -12,10 +12,11 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._tasks import deadline, together
 from controllerkit._text import printable
 from controllerkit.client import ApiResource, Client
@@ -32,7 +33,6 @@ from controllerkit.migration.managed_fields import moved_entries
 from controllerkit.objects import GVK, Key, Kind, ListOptions, kind_info
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 _CRD = GVK("apiextensions.k8s.io", "v1", "CustomResourceDefinition")
 _WORKERS = 8

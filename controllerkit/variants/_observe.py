@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit._tasks import call
 from controllerkit.client import Client
 from controllerkit.objects import GVK, ListOptions
-from controllerkit.variants._rollout import Object, Readiness, Rollout, RolloutTracker
+from controllerkit.variants._rollout import Readiness, Rollout, RolloutTracker
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
 from controllerkit.variants._variant_errors import RolloutFailed
 from controllerkit.variants._variant_marks import Identity
@@ -69,7 +70,7 @@ class Observer:
         return await self._client.list(kind, self.scope)
 
     def _assess(
-        self, deployments: Sequence[Object], replica_sets: Sequence[Object], pods: Sequence[Object]
+        self, deployments: Sequence[Json], replica_sets: Sequence[Json], pods: Sequence[Json]
     ) -> Readiness:
         own = {each["metadata"]["name"]: each for each in deployments if self._identity.made(each)}
         self._expected.update(own)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, BinaryIO, Self, TypeVar
 
+from controllerkit._json import Json
 from controllerkit._tasks import Supervisor, deadline
 from controllerkit._text import printable, suggestion
 from controllerkit.client import Client
@@ -35,7 +36,6 @@ from controllerkit.variants._variant_marks import (
 from controllerkit.variants._writes import (
     Attempt,
     Changes,
-    Object,
     Stage,
     dry_run_write,
     patch,
@@ -57,7 +57,7 @@ class Provisioner:
         self._file = file
         self._client = client
         self._identity = Identity(file.experiment, file.variant)
-        self._templates: list[Object] | None = None
+        self._templates: list[Json] | None = None
         # What `read` and `clone` last returned, each with its JSON at that time.
         self._returned: dict[str, list[tuple[Deployment, bytes]]] = {}
         self._applied: list[str] = []
@@ -243,7 +243,7 @@ class Provisioner:
     def _namespace(self) -> str:
         return self._file.namespace or self._client.namespace
 
-    def _show(self, step: str, deployments: list[Object]) -> list[Deployment]:
+    def _show(self, step: str, deployments: list[Json]) -> list[Deployment]:
         typed = _typed(deployments)
         self._returned[step] = [(each, encode(each)) for each in typed]
         return typed
@@ -259,7 +259,7 @@ class Provisioner:
     def _observer(self, expected: Iterable[str] = ()) -> Observer:
         return Observer(self._client, self._identity, self._namespace, expected)
 
-    async def _targets(self) -> list[Object]:
+    async def _targets(self) -> list[Json]:
         name = self._file.name
         options = ListOptions(namespace=self._namespace, labels=self._file.labels)
         listed = await self._client.list(DEPLOYMENTS, options)
@@ -276,7 +276,7 @@ class Provisioner:
         hint = suggestion(name, others) if name else ""
         raise VariantError(f"no Deployment matches the target {self.source}{hint}")
 
-    async def _named(self, name: str) -> Object:
+    async def _named(self, name: str) -> Json:
         own = await self._observer().deployments()
         for each in own:
             if name in (each["metadata"]["name"], annotations_of(each)[SOURCE_ANNOTATION]):
@@ -284,17 +284,17 @@ class Provisioner:
         names = ", ".join(each["metadata"]["name"] for each in own) or "none, until it is applied"
         raise VariantError(f"{name!r} is not one of this variant's Deployments; it has {names}")
 
-    async def _clones(self, sources: list[Object]) -> list[Clone]:
+    async def _clones(self, sources: list[Json]) -> list[Clone]:
         found = await survey(self._client, self._namespace)
         return [clone(source, self._file, found) for source in sources]
 
-    async def _prepare(self) -> list[tuple[Plan, Object, Object]]:
+    async def _prepare(self) -> list[tuple[Plan, Json, Json]]:
         """For each target: the plan, the body to write, and the server's reply to the dry run."""
         self._refuse_edits("read", "clone")
         self._templates = sources = await self._targets()
         clones = await self._clones(sources)
         strays = await self._strays({each.body["metadata"]["name"] for each in clones})
-        prepared: list[tuple[Plan, Object, Object]] = []
+        prepared: list[tuple[Plan, Json, Json]] = []
         for each in clones:
             action, stored = await dry_run_write(self._client, self._identity, each.body)
             plan = Plan(
@@ -325,7 +325,7 @@ class Provisioner:
             warnings.append(f"{Key.of(each)} stays until teardown, though its source is no target")
         return warnings
 
-    async def _apply(self, attempt: Attempt) -> list[Object]:
+    async def _apply(self, attempt: Attempt) -> list[Json]:
         async with self._writing:
             attempt.stage = Stage.WRITING
             applied = [
@@ -379,6 +379,6 @@ class Provisioner:
         return deadline(timeout, overdue)
 
 
-def _typed(deployments: Iterable[Object]) -> list[Deployment]:
+def _typed(deployments: Iterable[Json]) -> list[Deployment]:
     decode = decoder(Deployment)
     return [decode(encode(each)) for each in deployments]

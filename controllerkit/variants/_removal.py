@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from controllerkit._json import Json
 from controllerkit.apply import entry_of, other_controller, why_it_stays
 from controllerkit.client import Client
 from controllerkit.errors import Conflict
 from controllerkit.objects import GVK, Key, ListOptions, encode, kind_of
-from controllerkit.variants._rollout import Object
 from controllerkit.variants._survey import DEPLOYMENTS, PODS, REPLICA_SETS
 from controllerkit.variants._variant_errors import VariantError
 from controllerkit.variants._variant_marks import FIELD_MANAGER, Identity, labels_of
 from controllerkit.watch import until_deleted
 
 
-def check_still_ours(deployment: Object, *, deleting: bool = False) -> None:
+def check_still_ours(deployment: Json, *, deleting: bool = False) -> None:
     """Raise if a controller has taken one of the variant's Deployments, or someone protects it."""
     what = f"Deployment {Key.of(deployment)} is left alone"
     if controller := other_controller(entry_of(encode(deployment), FIELD_MANAGER), None):
@@ -24,7 +24,7 @@ def check_still_ours(deployment: Object, *, deleting: bool = False) -> None:
 
 
 async def remove(
-    client: Client, identity: Identity, deployments: Sequence[Object], scope: ListOptions
+    client: Client, identity: Identity, deployments: Sequence[Json], scope: ListOptions
 ) -> None:
     """Delete these Deployments, then whatever of the variant is left in `scope` with no owner."""
     for each in deployments:
@@ -39,7 +39,7 @@ async def remove(
             await until_deleted(client, pod)
 
 
-async def _delete(client: Client, objects: Sequence[Object]) -> None:
+async def _delete(client: Client, objects: Sequence[Json]) -> None:
     # Start every deletion before waiting, so that a finalizer on one does not keep the others
     # running.
     for each in objects:
@@ -51,7 +51,7 @@ async def _delete(client: Client, objects: Sequence[Object]) -> None:
         await until_deleted(client, each)
 
 
-async def _abandoned(client: Client, kind: GVK, owner: GVK, scope: ListOptions) -> list[Object]:
+async def _abandoned(client: Client, kind: GVK, owner: GVK, scope: ListOptions) -> list[Json]:
     if not (objects := await client.list(kind, scope)):
         return []
     everything = ListOptions(namespace=scope.namespace)
@@ -66,7 +66,7 @@ async def _abandoned(client: Client, kind: GVK, owner: GVK, scope: ListOptions) 
     ]
 
 
-def _generated(identity: Identity, replica_set: Object) -> bool:
+def _generated(identity: Identity, replica_set: Json) -> bool:
     parent = identity.deployment_of(replica_set)
     suffix = labels_of(replica_set).get("pod-template-hash")
     return parent is not None and replica_set["metadata"]["name"] == f"{parent}-{suffix}"

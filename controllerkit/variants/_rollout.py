@@ -7,7 +7,7 @@ from typing import Any, Literal
 from controllerkit.objects import readiness
 from controllerkit.variants._variant_marks import annotations_of
 
-Object = Mapping[str, Any]
+Json = Mapping[str, Any]
 State = Literal["ready", "progressing", "failed", "stopped"]
 
 _REVISION = "deployment.kubernetes.io/revision"
@@ -58,7 +58,7 @@ class RolloutTracker:
         self._replacing: set[tuple[str, int]] = set()
 
     def assess(
-        self, deployment: Object, replica_sets: Sequence[Object], pods: Sequence[Object]
+        self, deployment: Json, replica_sets: Sequence[Json], pods: Sequence[Json]
     ) -> Rollout:
         """Assess a Deployment. ReplicaSets and Pods that are not its own are ignored."""
         metadata, status = deployment["metadata"], deployment.get("status", {})
@@ -82,7 +82,7 @@ class RolloutTracker:
         return verdict("failed" if found.failed else "progressing", found.message + because)
 
     def _problems(
-        self, deployment: Object, replica_sets: Sequence[Object], pods: Sequence[Object]
+        self, deployment: Json, replica_sets: Sequence[Json], pods: Sequence[Json]
     ) -> Iterator[tuple[bool, str]]:
         """Yield (fatal, cause) for the newest revision only, since it may fix an older one."""
         revision = annotations_of(deployment).get(_REVISION)
@@ -113,7 +113,7 @@ class RolloutTracker:
                 yield from _pod_problems(pod)
 
 
-def _pod_problems(pod: Object) -> Iterator[tuple[bool, str]]:
+def _pod_problems(pod: Json) -> Iterator[tuple[bool, str]]:
     name, status = pod["metadata"]["name"], pod.get("status", {})
     for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = each.get("state", {}).get("waiting", {})
@@ -129,7 +129,7 @@ def _pod_problems(pod: Object) -> Iterator[tuple[bool, str]]:
         yield False, f"Pod {name} is not scheduled: {detail}"
 
 
-def _allows_unavailable(deployment: Object) -> bool:
+def _allows_unavailable(deployment: Json) -> bool:
     """Whether the strategy retires an old Pod before a new one is ready."""
     rolling = deployment["spec"].get("strategy", {}).get("rollingUpdate")
     if rolling is None:
@@ -145,20 +145,20 @@ def _over_quota(message: str) -> bool:
     return "exceeded quota" in message or "failed quota" in message
 
 
-def _terminating(pod: Object) -> bool:
+def _terminating(pod: Json) -> bool:
     return bool(pod["metadata"].get("deletionTimestamp"))
 
 
-def _observed(obj: Object) -> bool:
+def _observed(obj: Json) -> bool:
     return bool(obj["metadata"]["generation"] <= obj.get("status", {}).get("observedGeneration", 0))
 
 
-def _condition(obj: Object, type: str) -> Object:
+def _condition(obj: Json, type: str) -> Json:
     conditions = obj.get("status", {}).get("conditions") or ()
     return next((each for each in conditions if each["type"] == type), {})
 
 
-def _owned(objects: Sequence[Object], owner: Object) -> list[Object]:
+def _owned(objects: Sequence[Json], owner: Json) -> list[Json]:
     uid = owner["metadata"]["uid"]
     return [
         obj

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from controllerkit._names import LABEL_VALUE
+
 PREFIX = "controllerkit.dev/"
 FIELD_MANAGER = PREFIX + "variants"
 
@@ -25,7 +27,6 @@ LABELS_ANNOTATION = PREFIX + "variant-labels"
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
-_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 # Keys by which a tool decides that an object is its own, to update or to prune.
 _OWNERSHIP_KEYS = {
@@ -118,6 +119,6 @@ def _slug(text: str, limit: int) -> str:
 
 
 def _label_value(text: str) -> str:
-    if _LABEL_VALUE.fullmatch(text):
+    if LABEL_VALUE.fullmatch(text):
         return text
     return f"{_slug(text, 46)}-{_digest(text)[:16]}".lstrip("-")

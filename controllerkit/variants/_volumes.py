@@ -1,11 +1,8 @@
 """Keeps a variant from writing to its source's data, unless its file says so. No I/O is done."""
 
-from typing import Any
-
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.variants._variant_errors import VariantError
-
-Json = dict[str, Any]
 
 # Each Pod has its own of these. Any other type, also one that Kubernetes adds, may be shared.
 _OWN = (

@@ -10,6 +10,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit._tasks import finish
 from controllerkit.client import Client
 from controllerkit.errors import AlreadyExists, Conflict, Invalid, NotFound
@@ -29,11 +30,10 @@ from controllerkit.variants._variant_marks import (
     labels_of,
 )
 
-Object = dict[str, Any]
 Changes = dict[tuple[str, ...], Any]
 
 
-async def dry_run_write(client: Client, identity: Identity, body: Object) -> tuple[Action, Object]:
+async def dry_run_write(client: Client, identity: Identity, body: Json) -> tuple[Action, Json]:
     """Dry-run a variant: say what writing it would do, and what the server would store."""
     live = await _get_if_ours(client, identity, body)
     if live is None:
@@ -45,9 +45,7 @@ async def dry_run_write(client: Client, identity: Identity, body: Object) -> tup
     return "unchanged" if _settings(stored) == _settings(live) else "update", stored
 
 
-async def patch(
-    client: Client, deployment: Object, changes: Changes, dry_run: bool = False
-) -> Object:
+async def patch(client: Client, deployment: Json, changes: Changes, dry_run: bool = False) -> Json:
     """Set fields, given by their paths, of this very Deployment and not of a successor.
 
     `None` removes a label or an annotation.
@@ -83,9 +81,9 @@ class Attempt:
         self._client = client
         self._identity = identity
         self._token = secrets.token_hex(8)
-        self._before: dict[Key, Object | None] = {}
+        self._before: dict[Key, Json | None] = {}
 
-    async def write(self, body: Object) -> Object:
+    async def write(self, body: Json) -> Json:
         """Create or update one variant. A request that has begun is seen to its end."""
         key = Key.of(body)
         live = await _get_if_ours(self._client, self._identity, body)
@@ -128,7 +126,7 @@ class Attempt:
         self._before.clear()
         self._token = secrets.token_hex(8)
 
-    async def _revert(self, key: Key, before: Object | None) -> Object | None:
+    async def _revert(self, key: Key, before: Json | None) -> Json | None:
         """Restore, or begin to delete, the very version that was seen to bear the token."""
         client = self._client
         while (live := await client.get(DEPLOYMENTS, key)) is not None and self._stamped(live):
@@ -151,12 +149,12 @@ class Attempt:
                 return live
         return None
 
-    def _stamped(self, deployment: Object) -> bool:
+    def _stamped(self, deployment: Json) -> bool:
         token = annotations_of(deployment).get(ATTEMPT_ANNOTATION)
         return token == self._token and self._identity.made(deployment)
 
 
-async def patch_if_there(client: Client, deployment: Object, changes: Changes) -> Object | None:
+async def patch_if_there(client: Client, deployment: Json, changes: Changes) -> Json | None:
     """As `patch`, but a Deployment that has gone meanwhile is no error."""
     try:
         return await patch(client, deployment, changes)
@@ -167,7 +165,7 @@ async def patch_if_there(client: Client, deployment: Object, changes: Changes) -
         return None
 
 
-async def _get_if_ours(client: Client, identity: Identity, body: Object) -> Object | None:
+async def _get_if_ours(client: Client, identity: Identity, body: Json) -> Json | None:
     key = Key.of(body)
     live = await client.get(DEPLOYMENTS, key)
     if live is not None and not identity.made(live):
@@ -182,17 +180,17 @@ async def _get_if_ours(client: Client, identity: Identity, body: Object) -> Obje
     return live
 
 
-def _file_labels(deployment: Object) -> list[str]:
+def _file_labels(deployment: Json) -> list[str]:
     """The keys of the labels that the file sets or removes."""
     return [key for key in annotations_of(deployment).get(LABELS_ANNOTATION, "").split(",") if key]
 
 
-def _settings(deployment: Object) -> tuple[Object, str, dict[str, str | None]]:
+def _settings(deployment: Json) -> tuple[Json, str, dict[str, str | None]]:
     labels = {key: labels_of(deployment).get(key) for key in _file_labels(deployment)}
     return deployment["spec"], annotations_of(deployment).get(TARGET_ANNOTATION, ""), labels
 
 
-def _changes_to_match(live: Object, wanted: Object, token: str | None = None) -> Changes:
+def _changes_to_match(live: Json, wanted: Json, token: str | None = None) -> Changes:
     """The changes that make `live` match `wanted`.
 
     A label of the Deployment itself is changed only if the old or the new file names it.

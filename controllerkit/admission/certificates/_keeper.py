@@ -10,9 +10,10 @@ import tempfile
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
+from controllerkit._backoff import Backoff
+from controllerkit._json import Json
 from controllerkit._log import log
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
@@ -22,13 +23,11 @@ from controllerkit.client import Client
 from controllerkit.errors import ConfigError, Conflict, Error
 from controllerkit.manager import InstalledNames
 from controllerkit.objects import GVK, Key, ListOptions
-from controllerkit.queue import ExponentialBackoff
 from controllerkit.watch import Informer
-
-Json = dict[str, Any]
 
 _SECRET = GVK("", "v1", "Secret")
 _FIELD = "authorities.pem"
+_RETRIES = Backoff(0.5, 60, jitter=0.2)
 
 
 class Keeper:
@@ -69,11 +68,9 @@ class Keeper:
             yield folder
 
     async def _keep(self, folder: Path) -> None:
-        backoff, failures = ExponentialBackoff(0.5, 60), 0
+        failures = 0
         while True:
-            pause = (
-                backoff.delay(self, failures) if failures else _authority.seconds_between_checks()
-            )
+            pause = _RETRIES.delay(failures) if failures else _authority.seconds_between_checks()
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._changed.wait()

@@ -19,13 +19,12 @@ from controllerkit.apply.sets.marks import SetName, borrower_labels, record_name
 from controllerkit.apply.sets.phases import Failures, Phase, in_phases, is_built_in
 from controllerkit.apply.sets.record import Recorded
 from controllerkit.apply.sets.set_result import Reference, SetResult, group_kind
-from controllerkit.apply.target import guard_of, is_same, read
+from controllerkit.apply.target import ATTEMPTS, guard_of, is_same, read
 from controllerkit.client import ApiResource, Client, Write
 from controllerkit.errors import ApiError, Conflict, Forbidden, KindNotServed, NotFound
 from controllerkit.objects import GVK, Key, ListOptions
 from controllerkit.watch import Entry
 
-_ATTEMPTS = 8
 _DEFINITION = GVK(CRD[0], "v1", CRD[1])
 # For a moment the server still enforces a webhook or a policy that was deleted.
 _ADMISSION_LAG = 3.0
@@ -113,14 +112,14 @@ class Pruner:
             return
         # A cache miss does not prove that the object is gone, so the server is asked as well.
         live = await self._access.peek(resource, reference.key)
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, ATTEMPTS + 1):
             live = live or await read(self._client, resource, reference.key)
             try:
                 if live is None or await self._delete_or_release(resource, recorded, live):
                     self.gone.add(recorded)
                 return
             except Conflict:
-                if attempt == _ATTEMPTS:
+                if attempt == ATTEMPTS:
                     raise
                 live = None
 

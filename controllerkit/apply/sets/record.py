@@ -20,7 +20,7 @@ from controllerkit._text import printable
 from controllerkit.apply.desired import BadArgument
 from controllerkit.apply.sets.marks import RECORD_LABEL, SetName
 from controllerkit.apply.sets.set_result import Identity, Reference
-from controllerkit.apply.target import entry_of, read
+from controllerkit.apply.target import ATTEMPTS, entry_of, read
 from controllerkit.client import ApiResource, Client, Write
 from controllerkit.errors import Conflict, DecodeError
 from controllerkit.objects import GVK, Key, as_key
@@ -31,7 +31,6 @@ _FORMAT = "1"
 # Half of a ConfigMap's limit, which leaves room for entries whose API version gets longer.
 _PART_BYTES = 512 * 1024
 _UID_BYTES = 36
-_ATTEMPTS = 8
 
 
 class Recorded(NamedTuple):
@@ -136,12 +135,12 @@ class Record:
         await self._change(lambda entries: {k: v for k, v in entries.items() if v not in old} | new)
 
     async def _change(self, change: Callable[[Entries], Entries]) -> None:
-        for attempt in range(1, _ATTEMPTS + 1):
+        for attempt in range(1, ATTEMPTS + 1):
             entries = change(self.entries)
             try:
                 await self._store(self._split(entries))
             except Conflict:
-                if attempt == _ATTEMPTS:
+                if attempt == ATTEMPTS:
                     raise
                 await self.reload()
             else:

@@ -29,7 +29,7 @@ from controllerkit.apply.sets.phases import Failures, Phase, in_phases
 from controllerkit.apply.sets.record import Recorded
 from controllerkit.apply.sets.recovery import Recovery, kept_elsewhere
 from controllerkit.apply.sets.set_result import Identity, group_kind
-from controllerkit.apply.target import entry_of, is_same, pauses, read, read_once_gone
+from controllerkit.apply.target import ATTEMPTS, entry_of, is_same, pauses, read, read_once_gone
 from controllerkit.client import ApiResource, Client
 from controllerkit.errors import (
     AlreadyExists,
@@ -47,7 +47,6 @@ _SERVED_WITHIN = 30.0
 # The server gives no sign of when it starts to use a CRD's new schema, so a refused object of that
 # kind is retried for this long.
 _SCHEMA_WITHIN = 3.0
-_ATTEMPTS = 8
 
 
 class _OfAnotherSet(Exception):
@@ -148,7 +147,7 @@ class Sender:
                 try:
                     return await self._borrow(member, desired, other.live)
                 except (Conflict, NotFound):
-                    if (conflicts := conflicts + 1) == _ATTEMPTS:
+                    if (conflicts := conflicts + 1) == ATTEMPTS:
                         raise
             except (ApiError, KindNotServed) as error:
                 by_schema = not isinstance(error, ApiError) or error.status in (400, 422, 500)

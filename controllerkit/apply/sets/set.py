@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from controllerkit._text import printable
+from controllerkit._text import abridged, printable
 from controllerkit.apply.desired import BadArgument, checked_names
 from controllerkit.apply.sets.access import Access
 from controllerkit.apply.sets.borrowing import NAMESPACE
@@ -140,9 +140,8 @@ class ObjectSet:
             f"{reference} (finalizers: {', '.join(live.finalizers) or 'none'})"
             for reference, live in pruner.terminating.items()
         )
-        more = f" and {len(going) - _MOST_NAMED} more" if len(going) > _MOST_NAMED else ""
-        named = ", ".join(going[:_MOST_NAMED]) or "its objects"
-        return printable(f"{self._name} waits for the deletion of {named}{more}")
+        named = ", ".join(abridged(going, _MOST_NAMED)) or "its objects"
+        return printable(f"{self._name} waits for the deletion of {named}")
 
     async def _open(self) -> Recovery:
         name, home = self._name, self._record_namespace

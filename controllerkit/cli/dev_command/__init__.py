@@ -1,7 +1,7 @@
 """`controllerkit dev`: an operator on a local control plane, started again at each save.
 
-`_session` owns the control plane, and runs `_operator` in a new process for each version of the
-code, so that nothing of the old code survives. `_sources` tells it when.
+`dev_session` owns the control plane, and runs `operator` in a new process for each version of the
+code, so that nothing of the old code survives. `source_files` tells it when.
 """
 
 from pathlib import Path

@@ -14,8 +14,9 @@ from typing import Any
 
 import structlog
 
+from controllerkit._json import Json
 from controllerkit._tasks import finish
-from controllerkit._text import printable
+from controllerkit._text import abridged, printable
 from controllerkit.cli.common import console, say, until_signalled
 from controllerkit.cli.dev_command.operator import ACCOUNT, HOME
 from controllerkit.cli.dev_command.source_files import Sources
@@ -23,8 +24,6 @@ from controllerkit.cli.trace import say_with_time
 from controllerkit.client import Client, ExecResult
 from controllerkit.errors import Error
 from controllerkit.testing import ControlPlane, Kubelet, install
-
-Json = dict[str, Any]
 
 # An operator that takes longer to drain is killed, since the new code is waiting.
 _DRAIN_SECONDS = 3
@@ -78,9 +77,8 @@ class _Session:
             await install(admin, *self._definitions)
             while True:
                 files = await self._run_until_saved(admin)
-                names = ", ".join(os.path.relpath(file) for file in files[:3])
-                more = f" and {len(files) - 3} more" if files[3:] else ""
-                self._tell(f"{names}{more} changed; restarting", "bold")
+                names = ", ".join(abridged([os.path.relpath(file) for file in files], 3))
+                self._tell(f"{names} changed; restarting", "bold")
 
     async def _run_until_saved(self, admin: Client) -> list[str]:
         ours, theirs = socket.socketpair()

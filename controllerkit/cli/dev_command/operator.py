@@ -27,6 +27,7 @@ from controllerkit.cli.trace import say_with_time, traced
 from controllerkit.client import Client, confine_to
 from controllerkit.errors import AlreadyExists, Error
 from controllerkit.manager import (
+    GROUP_LABEL,
     CustomKinds,
     Manager,
     Roles,
@@ -160,11 +161,9 @@ async def _free_leases(admin: Client, manager: Manager) -> None:
     if (lease := manager.lease) is not None:
         await admin.delete(_LEASE, Key(lease.namespace or HOME, lease.name))
     if (shards := manager.shards) is not None:
-        for each in await admin.list(_LEASE, ListOptions(shards.namespace or HOME)):
-            if each["metadata"]["name"].startswith(
-                (f"{shards.name}-shard-", f"{shards.name}-member-")
-            ):
-                await admin.delete(_LEASE, Key.of(each))
+        group = ListOptions(shards.namespace or HOME, labels={GROUP_LABEL: shards.name})
+        for each in await admin.list(_LEASE, group):
+            await admin.delete(_LEASE, Key.of(each))
 
 
 def _on_loopback(address: str, claims: AsyncExitStack) -> str:

@@ -7,16 +7,14 @@ which every authenticated user may read, so the check needs no role.
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._log import log
 from controllerkit.client import Client
 from controllerkit.errors import Error, NotFound
 from controllerkit.objects import Resource, crd, crd_name
-
-Json = dict[str, Any]
 
 _LONGEST_SECONDS = 15
 # The server publishes a schema about a second after its CRD changed.

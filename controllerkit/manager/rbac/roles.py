@@ -2,9 +2,11 @@
 
 import importlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit._text import describe
 from controllerkit.controller import Reconciler, checked_kinds
 from controllerkit.errors import ConfigError
@@ -19,8 +21,6 @@ from controllerkit.manager.rbac.rules import (
     runnables_of,
 )
 from controllerkit.objects import Kind, KindInfo, guess_plural, gvk_of, kind_info
-
-Json = dict[str, Any]
 
 _RBAC = "rbac.authorization.k8s.io"
 _VERBS = ("get", "list", "watch", "create", "update", "patch", "delete")
@@ -76,37 +76,18 @@ class Catalogue:
         return any("status" in cls.__struct_fields__ for cls in classes)
 
 
+@dataclass(frozen=True)
 class Roles:
-    """The `permissions` of `manager` when it runs in `namespace`, and the `runnables` behind them.
+    """The `permissions` of a manager that runs in `namespace`, and the `runnables` behind them."""
 
-    Use `await Roles.of(...)`, which also asks the manager's builder about `kinds`.
-    """
-
-    def __init__(
-        self,
-        manager: Manager,
-        runnables: Iterable[Any],
-        namespace: str,
-        members: bool = False,
-        name: str | None = None,
-        watched: tuple[str, ...] | None = None,
-    ) -> None:
-        self.runnables = runnables_of(runnables, members=members)
-        kinds = [*declared_kinds(self.runnables), *(cache.kind for cache in manager.caches)]
-        self.catalogue = Catalogue([*kinds, *(manager.crds or ())])
-        places = {kind: self.catalogue.place(kind) for kind in kinds}
-        self.permissions = Rules(
-            manager,
-            self.runnables,
-            places,
-            lambda: namespace,
-            members=members,
-            name=name,
-            watched=watched,
-        ).permissions
-        self.built = False  # Whether they cover controllers that the builder made.
-        self.members = members
-        self._namespace = namespace
+    namespace: str
+    runnables: list[Any]
+    permissions: Collection[Permission]
+    catalogue: Catalogue
+    # Whether they are for the members of the fleet, and not for the hub.
+    members: bool
+    # Whether they cover controllers that the builder made.
+    built: bool
 
     @classmethod
     async def of(
@@ -119,11 +100,23 @@ class Roles:
         name: str | None = None,
         watched: tuple[str, ...] | None = None,
     ) -> "Roles":
+        """The manager's builder is asked about `kinds`. The keywords are those of `Rules`."""
         kinds = checked_kinds("kinds", kinds)
         built = await built_for(manager, kinds) if kinds else []
-        roles = cls(manager, [*manager.runnables, *built], namespace, members, name, watched)
-        roles.built = bool(built)
-        return roles
+        runnables = runnables_of([*manager.runnables, *built], members=members)
+        used = [*declared_kinds(runnables), *(cache.kind for cache in manager.caches)]
+        catalogue = Catalogue([*used, *(manager.crds or ())])
+        places = {kind: catalogue.place(kind) for kind in used}
+        rules = Rules(
+            manager,
+            runnables,
+            places,
+            lambda: namespace,
+            members=members,
+            name=name,
+            watched=watched,
+        )
+        return cls(namespace, runnables, rules.permissions, catalogue, members, bool(built))
 
     def objects(self, account: str) -> list[Json]:
         """Roles, a ClusterRole if it takes one, and their bindings to this service account."""
@@ -132,8 +125,8 @@ class Roles:
             if each.namespace is None or each._replace(namespace=None) not in self.permissions:
                 by_namespace.setdefault(each.namespace, []).append(each)
         # Two installations may meet in the cluster scope, or in a namespace that both watch.
-        name = f"{self._namespace}:{account}"
-        subject = {"kind": "ServiceAccount", "name": account, "namespace": self._namespace}
+        name = f"{self.namespace}:{account}"
+        subject = {"kind": "ServiceAccount", "name": account, "namespace": self.namespace}
         objects: list[Json] = []
         for namespace in sorted(by_namespace, key=lambda namespace: namespace or ""):
             kind = "Role" if namespace else "ClusterRole"

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit.manager import NAMESPACES_VARIABLE, Manager, scope_of
 from controllerkit.manifests._bundle import generate
 from controllerkit.manifests._folder import CHART, MARK, SCHEMA, VALUES, by_file, write_chart
 from controllerkit.manifests._monitoring import MONITORING_API
 from controllerkit.manifests._printing import to_yaml
-from controllerkit.manifests._workload import Json, must_run_alone
+from controllerkit.manifests._workload import must_run_alone
 from controllerkit.manifests.chart._template import (
     CONFIG_MAPS,
     HOME,

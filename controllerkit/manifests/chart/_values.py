@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from controllerkit._json import Json
+from controllerkit._names import DNS_LABEL
 from controllerkit.manifests._printing import to_yaml
 from controllerkit.manifests._settings import RESERVED_VARIABLES, VARIABLE
-
-Json = dict[str, Any]
 
 _IMAGE = re.compile(r"(.+?)(?::([^:/@]+))?(?:@(.+))?")
 _TEXT, _MAP, _LIST = {"type": "string"}, {"type": "object"}, {"type": "array"}
@@ -53,7 +52,7 @@ class Values:
         number = {"type": "integer", "minimum": 0} | ({"maximum": 1} if alone else {})
         limit = "At most 1, since the manager has no lease or shards." if alone else ""
         self.add("replicas", replicas, number, limit)
-        name = _TEXT | {"pattern": "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}
+        name = _TEXT | {"pattern": f"^{DNS_LABEL.pattern}$"}
         otherwise = "those that the operator's selector matches" if selects else "all of them"
         comment = f"The operator gets Roles in these. Empty means {otherwise}, and a ClusterRole."
         self.add("watchNamespaces", list(watched), _LIST | {"items": name}, comment)

@@ -1,0 +1,20 @@
+"""JSON as plain dicts and lists."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+
+# Equal values give equal bytes, whatever the order of their keys. Stored digests rest on this.
+canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def field_at(value: Any, path: Iterable[str], default: Any = None) -> Any:
+    """The value at a path of field names, or `default` if the path leads nowhere."""
+    for name in path:
+        if not isinstance(value, dict) or name not in value:
+            return default
+        value = value[name]
+    return value
