@@ -40,6 +40,10 @@ def crd(
     Empty collections and the results of a `default_factory` do not become defaults on the server. A
     `list[Condition]` is keyed by `type`. Only the server compiles CEL rules and judges their cost,
     when the CRD is installed.
+
+    It refuses a pattern that the server's RE2 lacks, such as a lookahead, and a bound on a
+    `Decimal` or a time, which are stored as text. A CRD that would pass etcd's 1.5 MiB loses its
+    descriptions.
     """
     classes = list(dict.fromkeys(map(_checked, (cls, *others))))
     check_versions(classes)
