@@ -1,10 +1,13 @@
 """Names of objects and of kinds. A key that passed `as_key` is safe to put in a URL's path."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_is_namespace = functools.lru_cache(1024)(
+    re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?").fullmatch
+)
 _GVK = re.compile(
     r"(?:([a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)/)?([a-z][-a-z0-9]*)/([A-Za-z][-A-Za-z0-9]*)"
 )
@@ -78,7 +81,7 @@ def check_namespace(namespace: str) -> None:
     """Raise unless this is `""` or a name that a namespace can have."""
     if not isinstance(namespace, str):
         raise TypeError(f"a namespace is a string, not {type(namespace).__name__}")
-    if namespace and not _NAMESPACE.fullmatch(namespace):
+    if namespace and not _is_namespace(namespace):
         raise ValueError(
             f"{namespace!r} is not a namespace: use up to 63 lower-case letters, digits and "
             "inner hyphens"
