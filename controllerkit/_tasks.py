@@ -7,8 +7,9 @@ They are native asyncio tasks, so they may be started and stopped from different
 import asyncio
 import contextvars
 import inspect
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from controllerkit._log import Origin, log, origin
@@ -117,14 +118,24 @@ async def deadline(
         raise
 
 
-async def finish(work: Coroutine[Any, Any, T]) -> T:
-    """Run clean-up to its end. A cancellation of the caller is raised only afterwards."""
+def shielded() -> AbstractContextManager[object]:
+    """A block that no cancelled anyio scope around it interrupts.
+
+    A program that has not imported anyio has no such scope, and is spared the import.
+    """
+    if "anyio" not in sys.modules:
+        return nullcontext()
     import anyio
 
+    return anyio.CancelScope(shield=True)
+
+
+async def finish(work: Coroutine[Any, Any, T]) -> T:
+    """Run clean-up to its end. A cancellation of the caller is raised only afterwards."""
     task = asyncio.create_task(work)
     cancelled: asyncio.CancelledError | None = None
     # Without the shield, a caller inside a cancelled anyio scope would spin here.
-    with anyio.CancelScope(shield=True):
+    with shielded():
         while not task.done():
             try:
                 await asyncio.wait([task])

@@ -231,10 +231,11 @@ def test_a_running_manager_with_probes_has_not_imported_what_it_does_not_use():
     script = """
 import sys, controllerkit as ck
 async def look(manager):
-    print(*sys.modules)
     manager.request_stop()
 ck.run(ck.Manager(look, http="127.0.0.1:0"))
+print(*sys.modules)
+import rich.console
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "h11" in loaded
-    assert not loaded & {"aiohttp", "anyio", "prometheus_client", "tenacity"}
+    assert not loaded & {"aiohttp", "anyio", "prometheus_client", "rich", "tenacity"}

@@ -15,6 +15,7 @@ import msgspec
 
 from controllerkit._calls import Calls, current_calls
 from controllerkit._masking import mask_status
+from controllerkit._tasks import shielded
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, split_members
 from controllerkit.controller.context.guarded_patch import Stored, lacking, patch_guarded
@@ -138,8 +139,6 @@ class StatusEdit:
 
         It may have the only record of something that the run has made outside the cluster.
         """
-        import anyio
-
         if (run := self._view.run).cancelled:
             return
         cause = run.timed_out or Cancelled("the block was cancelled before its end")
@@ -149,7 +148,7 @@ class StatusEdit:
                 self._keep_condition(self._condition, cause, failed=True)
             self._stamp()
             if self._status != self._form.make(self._before):
-                with anyio.CancelScope(shield=True):
+                with shielded():
                     async with asyncio.timeout(LAST_WRITE_SECONDS):
                         await self._write(self._as_json())
         except Exception as error:

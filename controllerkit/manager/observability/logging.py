@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 from controllerkit._masking import mask_line
@@ -33,9 +34,26 @@ def _escape(logger: object, method: str, line: Line) -> Line:
     return line
 
 
+@contextmanager
+def _without_rich() -> Iterator[None]:
+    """structlog loads rich if it can, for tracebacks with local variables, which we never print.
+
+    That would be a fifth of the time to import an operator, and 5 MB.
+    """
+    if "rich" in sys.modules:
+        yield
+        return
+    sys.modules["rich"] = None  # type: ignore[assignment]  # This makes its import fail.
+    try:
+        yield
+    finally:
+        del sys.modules["rich"]
+
+
 def configure_logging() -> None:
     """Configure structlog, unless the program already has."""
-    import structlog
+    with _without_rich():
+        import structlog
 
     if structlog.is_configured():
         return
