@@ -174,7 +174,12 @@ class Client:
         return self.view(hooks=without_fence and without_fence())
 
     def api(self, api_class: Callable[[Any], T]) -> T:
-        """Return a generated API of kubernetes_asyncio, such as `CoreV1Api`, on this connection."""
+        """Return a generated API of kubernetes_asyncio, such as `CoreV1Api`, on this connection.
+
+        Its WebSockets use the subprotocol `v4.channel.k8s.io`, unless `_headers` names another.
+        With `_preload_content=False`, a call returns the open response or a context manager for the
+        socket, and `_request_timeout` also bounds reading the response.
+        """
         from controllerkit.client.bridge import Bridge
 
         return api_class(Bridge(self.raw))
@@ -276,7 +281,13 @@ class Client:
         dry_run: bool = False,
         field_manager: str | None = None,
     ) -> T:
-        """Replace the object, keeping the stored fields that its class or its cache left out."""
+        """Replace the object, keeping the stored fields that its class or its cache left out.
+
+        In a list, what you did not see stays with the item of the same `name`, `uid`, `key` or
+        condition `type`, or else with the most similar one. A dict that was serialized and parsed
+        again is recognized if it is among the last 4,096 that this process made from a class. An
+        object from a cache with a `transform` can be written only by the process that read it.
+        """
         return await self._store("update", obj, subresource, False, dry_run, field_manager)
 
     async def apply(
@@ -326,7 +337,10 @@ class Client:
         dry_run: bool = False,
         field_manager: str | None = None,
     ) -> Any:
-        """Patch the object and return it. A JSON patch is a list, and the others are mappings."""
+        """Patch the object and return it. A JSON patch is a list, and the others are mappings.
+
+        A patch of `"scale"` returns the whole object if the kind is a class, and else the Scale.
+        """
         sent, manager = _patch_body(body, type), self._manager(field_manager)
         resource, key = await self._locate(kind, key, subresource)
         if subresource is None and "status" in resource.subresources and _is_of_status(sent):
@@ -405,6 +419,9 @@ class Client:
 
         `since` is a time, or an age such as a number of seconds. `timestamps` starts each line with
         its time. With `follow` it goes on until the container ends, across cut connections.
+
+        It raises if it cannot resume within the client's `timeout`. Without the permission to `get`
+        the Pod, a new stream that ends at once and empty counts as the container's end.
         """
         return read_log(self.raw, pod, container, follow, tail, since, timestamps)
 

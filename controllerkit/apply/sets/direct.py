@@ -112,6 +112,9 @@ async def delete_set(
     It also searches the cluster for objects that the record has lost. A set that does not exist is
     no error, unless a kind that could hold its objects cannot be listed. After `timeout` seconds
     this raises `WaitTimeout`, and a later call goes on from there.
+
+    The search lists by label each kind that the roles allow patching: in the whole cluster, or else
+    in the set's namespaces. It cannot see a kind whose CRD serves no version.
     """
     check_positive("timeout", timeout, optional=True)
     object_set, pauses = _open(client, name, record_namespace), iter(_POLLING)
