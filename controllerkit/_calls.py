@@ -1,12 +1,14 @@
 """The async calls that a run has made, so that a forgotten `await` cannot pass for success.
 
 Each marked function notes the coroutine that it returns. The coroutine's own state later tells
-whether it has yet to start, is under way, or has ended, so awaiting it costs no more.
+whether it has yet to start, is under way, or has ended. A call also notes the task in which it
+runs, since a task that nobody awaits would keep the call's error to itself.
 """
 
 import asyncio
 import functools
 import inspect
+import logging
 import os
 import re
 import sys
@@ -49,7 +51,7 @@ class Calls:
     prune, goes into `postponed` and is done at the end of the run, when that is known.
     """
 
-    __slots__ = ("_slack", "ended", "forgotten", "made", "postponed", "sweep_at")
+    __slots__ = ("_slack", "ended", "forgotten", "made", "postponed", "sweep_at", "tasks", "unseen")
 
     def __init__(self, slack: int = 64) -> None:
         self.made: list[_Call] = []
@@ -57,6 +59,8 @@ class Calls:
         self.ended = False
         self.sweep_at = self._slack = slack
         self.forgotten: str | None = None  # About a call that can no longer be awaited.
+        self.tasks: dict[asyncio.Task[Any] | None, None] = {}
+        self.unseen: BaseException | None = None  # From a future that can no longer be awaited.
 
     def sweep(self) -> None:
         """Let go of the calls that have ended, and raise for one that nobody else refers to.
@@ -75,6 +79,7 @@ class Calls:
                     continue
             self.made.append((coroutine, code, offset))
         self.made.reverse()
+        self.tasks = {t: None for t in self.tasks if t and (not t.done() or _keeps_an_error(t))}
         self.sweep_at = 2 * len(self.made) + self._slack
         if self.forgotten and not self.ended:
             raise NeverAwaited(self.forgotten)
@@ -96,6 +101,21 @@ class Calls:
                 await asyncio.sleep(0)
         coroutine, code, offset = calls[0]
         return _complaint(coroutine.__qualname__, code, offset)
+
+    def has_unseen_error(self) -> bool:
+        """Whether a task that made a call has failed, and nobody has awaited it since."""
+        return self.unseen is not None or any(map(_keeps_an_error, self.tasks))
+
+    def raise_unseen_error(self) -> None:
+        errors = [task.exception() for task in self.tasks if task and _keeps_an_error(task)]
+        if (error := self.unseen or next(iter(errors), None)) is not None:
+            error.add_note("This was raised in an asyncio task that was never awaited.")
+            raise error
+
+    def end(self) -> None:
+        self.ended, self.unseen = True, None
+        self.made.clear()
+        self.tasks.clear()
 
     async def wait_for_tasks(self, *, of_any_call: bool) -> None:
         """Wait for the tasks in which a call is under way, and raise the first one's error.
@@ -122,7 +142,7 @@ class Calls:
     async def must_postpone(self) -> bool:
         """Whether a call is open even after the tasks that were just made have had their turn."""
         await asyncio.sleep(0)
-        return bool(self.forgotten or self.open()) and not self.ended
+        return bool(self.forgotten or self.open() or self.has_unseen_error()) and not self.ended
 
     def discard_unstarted(self) -> None:
         """Close them, so that Python does not warn of what the run's error has said already."""
@@ -147,6 +167,25 @@ def notice_dropped_coroutines() -> None:
     # By default a warning is shown once for each line, and the run's retry would pass.
     warnings.filterwarnings("always", _DROPPED.pattern, RuntimeWarning)
     warnings.showwarning = _WarningHook(warnings.showwarning)
+    logging.getLogger("asyncio").addFilter(_pass_error_to_its_run)
+
+
+def _pass_error_to_its_run(record: logging.LogRecord) -> bool:
+    """asyncio's log is the only trace of a call that failed in a `gather` without `await`."""
+    error = record.exc_info[1] if record.exc_info else None
+    if error is None or "exception was never retrieved" not in str(record.msg):
+        return True
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        calls = frame.f_locals.get("calls") if frame.f_globals is globals() else None
+        if calls is not None and not calls.ended and calls.unseen is None:
+            calls.unseen = error
+            return False
+    return True
+
+
+def _keeps_an_error(task: asyncio.Task[Any] | None) -> bool:
+    """This is the flag by which asyncio would log the error. Nothing public tells it."""
+    return bool(getattr(task, "_log_traceback", False))
 
 
 class _WarningHook:
@@ -178,12 +217,17 @@ def _has_context(filename: str) -> bool:
 def must_await(function: F) -> F:
     """Mark an async function, so that a run that calls it and never awaits it fails."""
 
+    @functools.wraps(function)
+    async def in_its_task(calls: Calls, args: Any, keywords: Any) -> Any:
+        calls.tasks[asyncio.current_task()] = None
+        return await function(*args, **keywords)
+
     def call(*args: Any, **keywords: Any) -> Any:
         if (calls := current_calls.get()) is None:
             return function(*args, **keywords)
         if len(calls.made) >= calls.sweep_at:
             calls.sweep()
-        coroutine, caller = function(*args, **keywords), _getframe(1)
+        coroutine, caller = in_its_task(calls, args, keywords), _getframe(1)
         calls.made.append((coroutine, caller.f_code, caller.f_lasti))
         return coroutine
 

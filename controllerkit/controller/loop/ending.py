@@ -29,6 +29,7 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
             await calls.wait_for_tasks(of_any_call=run.cleaning or bool(calls.postponed))
             if forgotten := await calls.unstarted():
                 raise NeverAwaited(forgotten)
+        calls.raise_unseen_error()
         while calls.postponed:
             await calls.postponed.pop(0)(None)
     except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as raised:
@@ -43,8 +44,7 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
         finally:
             del error  # Its traceback has this frame, and that cycle would keep all that was read.
     finally:
-        calls.ended = True
-        calls.made.clear()
+        calls.end()
         current_calls.set(None)
     return result
 
