@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from controllerkit._text import printable
+from controllerkit.apply.additions import annotation_for, listed
 from controllerkit.apply.digests import digests_of
 from controllerkit.apply.field_sets import FieldSet, Json, annotation_steps, subset_at
 from controllerkit.apply.initial import Path, check_path, parse_path, with_live_values
@@ -65,7 +66,7 @@ class Desired:
         self.owner = owner
         self.recreate = recreate
         self.former = former
-        self._made_by = made_by
+        self.made_by = made_by
         self._in_set = in_set
         self._fingerprint: bytes | None = None
         self.take_over = () if take_over == () else checked_names("take_over", take_over)
@@ -136,7 +137,10 @@ class Desired:
         if self.initial:
             body = with_live_values(body, self.initial, stored, owned or None)
         made_here = subset_at(owned or {}, annotation_steps(MADE_BY)) is not None
-        return self._marked(body, made_here=made_here)
+        added = None
+        if self.made_by and not made_here and has_content(body):
+            added = listed(stored, owned, self.made_by)
+        return self._marked(body, made_here=made_here, added=added)
 
     def body_after(self, replaced: Json) -> Json:
         """The body that creates the object again, with the values that `initial` had in the old."""
@@ -148,8 +152,10 @@ class Desired:
     def digests(self) -> str:
         return digests_of(with_live_values(self._given, self.initial, {}, None))
 
-    def _marked(self, body: Json, *, made_here: bool) -> Json:
-        marks = {MADE_BY: self._made_by} if made_here and self._made_by else {}
+    def _marked(self, body: Json, *, made_here: bool, added: str | None = None) -> Json:
+        marks = {MADE_BY: self.made_by} if made_here and self.made_by else {}
+        if added is not None and self.made_by:
+            marks[annotation_for(self.made_by)] = added
         if self.recreate is not None:
             marks[DIGESTS] = self.digests
         if self.owner and self._is_secret and any(path[0] == "data" for path in self.initial):
@@ -210,6 +216,10 @@ class Desired:
         if isinstance(self.obj, Resource):
             return type(self.obj)
         return built_in_class(self.resource.gvk)
+
+
+def has_content(body: Json) -> bool:
+    return any(v for name, v in body.items() if name not in ("apiVersion", "kind", "metadata"))
 
 
 def checked_names(keyword: str, given: Iterable[str]) -> tuple[str, ...]:

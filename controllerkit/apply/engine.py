@@ -17,7 +17,8 @@ import msgspec
 
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
-from controllerkit.apply.desired import Desired
+from controllerkit.apply.additions import with_list
+from controllerkit.apply.desired import Desired, has_content
 from controllerkit.apply.field_sets import Json, path_text
 from controllerkit.apply.fights import describe_fight
 from controllerkit.apply.leftovers import Merge
@@ -25,7 +26,7 @@ from controllerkit.apply.memory import Memory
 from controllerkit.apply.ownership import (
     Claim,
     conflicts_with_others,
-    has_only_marked,
+    is_a_strangers,
     unseen_conflicts,
 )
 from controllerkit.apply.recreate import check_recreation, revision
@@ -225,12 +226,9 @@ class _Apply:
         if to_take and (result := await self._take_over(live)) is not None:
             return result
         owned = _decode(fields) if fields else None
-        body = desired.body_for(_decode(live.data), owned)
+        body = desired.body_for(stored := _decode(live.data), owned)
         self._claim.check_stays_put(desired, live, body, self._manager)
-        # A label that we once added is no leave to replace the object's content.
-        has_content = not body.keys() <= {"apiVersion", "kind", "metadata"}
-        is_first = owned is None or (has_content and has_only_marked(owned))
-        if is_first and not self._claim.may_overwrite(live):
+        if not self._claim.may_overwrite(live) and is_a_strangers(stored, owned, self._manager):
             entry = await self._add_to_stranger(live, body)
         else:
             entry = await self._target.patch_fields(body, guard_of(live))
@@ -260,16 +258,27 @@ class _Apply:
         return Applied("recreated", await self._target.patch_fields(body, _ONLY_CREATE))
 
     async def _add_to_stranger(self, live: Entry, body: Json) -> Entry:
-        """The first apply to an object that exists may add fields, and replaces nobody's."""
+        """Add fields to another's object. If they are more than metadata, list them on it."""
+        if self._desired.made_by is None or not has_content(body):
+            return await self._without_overwriting(self._target, live, body)
+        # Only the server knows how finely the body is merged.
+        dry = Target(self._client, self._desired, dry_run=True)
+        trial = await self._without_overwriting(dry, live, body)
+        applied = _decode(trial.managed.get((self._manager, "Apply"), b"{}"))
+        body = with_list(body, applied, self._manager)
+        return await self._target.patch_fields(body, guard_of(live))
+
+    async def _without_overwriting(self, target: Target, live: Entry, body: Json) -> Entry:
+        """Apply to a stranger's object, and replace only values that had replaced ours."""
         if self._memory is not None and self._memory.has_applied(self._desired, live):
-            return await self._target.patch_fields(body, guard_of(live))
+            return await target.patch_fields(body, guard_of(live))
         theirs = unseen_conflicts(self._desired.resource.gvk, body, live, self._manager)
         if not theirs:
             try:
-                return await self._target.patch_fields(body, guard_of(live), force=False)
+                return await target.patch_fields(body, guard_of(live), force=False)
             except FieldConflict as error:
-                if not (theirs := conflicts_with_others(error, self._manager)):
-                    return await self._target.patch_fields(body, guard_of(live))
+                if not (theirs := conflicts_with_others(error, live, self._manager)):
+                    return await target.patch_fields(body, guard_of(live))
         await self._target.read_again(live)
         cause = f"applying it would overwrite {', '.join(theirs[:5])}"
         refusal = self._claim.refusal(self._desired, live, cause)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from controllerkit._text import printable, suggestion
+from controllerkit.apply.additions import ADDED, listed, was_taken
 from controllerkit.apply.field_sets import (
     FieldSet,
     Json,
@@ -49,7 +50,7 @@ HOLDS_DATA = frozenset(
     }
 )
 
-_MARKS = re.compile("|".join(map(re.escape, (MADE_BY, DIGESTS, CLAIM))).encode())
+_MARKS = re.compile("|".join(map(re.escape, (MADE_BY, DIGESTS, CLAIM, ADDED))).encode())
 # Where a Secret or a ConfigMap has its values.
 _DATA = ("data", "binaryData")
 
@@ -124,7 +125,7 @@ class Claim(NamedTuple):
 
 def is_mark(annotation: str) -> bool:
     """Whether it says something of ours about one object, and so must not be copied to another."""
-    return annotation in (MADE_BY, DIGESTS) or annotation.startswith(CLAIM)
+    return annotation in (MADE_BY, DIGESTS) or annotation.startswith((CLAIM, ADDED))
 
 
 def mentions_mark(data: bytes) -> bool:
@@ -203,10 +204,12 @@ def takes_its_claims(stored: Json) -> bool:
     return bool(value_at(stored, policy) == "Delete")
 
 
-def has_only_marked(fields: FieldSet) -> bool:
-    """Whether these fields of ours are no more than labels and the like on a stranger's object."""
-    is_made_here = subset_at(fields, annotation_steps(MADE_BY)) is not None
-    return not (is_made_here or any(v for name, v in fields.items() if name != "f:metadata"))
+def is_a_strangers(stored: Json, owned: FieldSet | None, manager: str) -> bool:
+    """Whether `owned`, the fields of our applies, are at most additions to another's object."""
+    if owned is None or listed(stored, owned, manager) is not None:
+        return True
+    is_made_here = subset_at(owned, annotation_steps(MADE_BY)) is not None
+    return not (is_made_here or any(v for name, v in owned.items() if name != "f:metadata"))
 
 
 def other_controller(live: Entry, owner_uid: str | None) -> str | None:
@@ -226,7 +229,7 @@ def is_in_a_set(entry: Entry, field_manager: str, inherited: str | None = None) 
 
     `inherited` is the set label of its owner, which a child gets with the owner's other labels.
     """
-    if inherited is not None and entry.labels.get(SET_LABEL) == inherited:
+    if entry.labels.get(SET_LABEL) in (None, inherited):
         return False
     fields = entry.managed.get((field_manager, "Apply"))
     return fields is not None and _has_set_label(msgspec.json.decode(fields))
@@ -273,8 +276,12 @@ def lost_values(whole: Json, body: Json, manager: str) -> list[str]:
     ]
 
 
+def _fields(live: Entry, manager: str, operation: str) -> FieldSet:
+    return msgspec.json.decode(live.managed.get((manager, operation), b"{}"), type=FieldSet)
+
+
 def _data_keys(live: Entry, manager: str, operation: str) -> set[str]:
-    fields = msgspec.json.decode(live.managed.get((manager, operation), b"{}"))
+    fields = _fields(live, manager, operation)
     steps = (step for part in _DATA for step in fields.get(f"f:{part}", ()))
     return {step[2:] for step in steps if step != "."}
 
@@ -295,25 +302,31 @@ def _is_wholly_ours(whole: Json, manager: str) -> bool:
     )
 
 
-def conflicts_with_others(error: FieldConflict, manager: str) -> list[str]:
+def conflicts_with_others(error: FieldConflict, live: Entry, manager: str) -> list[str]:
     """Name each field of a refused apply that is another writer's, and that writer."""
-    found = []
+    found, stored, owned = [], msgspec.json.decode(live.data), _fields(live, manager, "Apply")
     for cause in error.details.get("causes") or ():
+        path = str(cause.get("field"))
         writer = str(cause.get("message")).removeprefix("conflict with ").partition(" using ")[0]
-        if writer != f'"{manager}"':
-            found.append(printable(f"{str(cause.get('field')).removeprefix('.')} of {writer}"))
+        if writer != f'"{manager}"' and not was_taken(path, stored, owned, manager):
+            found.append(printable(f"{path.removeprefix('.')} of {writer}"))
     return found
 
 
 def unseen_conflicts(gvk: GVK, body: Json, live: Entry, manager: str) -> list[str]:
     """Name what `body` would take from a stranger's object, and the server would not object to."""
-    stored = msgspec.json.decode(live.data)
+    stored, owned = msgspec.json.decode(live.data), _fields(live, manager, "Apply")
     taken = []
     # The server stores an applied `stringData` as `data` that nobody owns.
     if gvk[::2] == ("", "Secret") and isinstance(sent := body.get("data"), dict):
-        values, ours = stored.get("data") or {}, _data_keys(live, manager, "Update")
-        names = (name for name, value in sent.items() if values.get(name, value) != value)
-        taken += [f"data.{name} of another writer" for name in names if name not in ours]
+        values = stored.get("data") or {}
+        ours = _data_keys(live, manager, "Update") | _data_keys(live, manager, "Apply")
+        taken += [
+            f"data.{name} of another writer"
+            for name, value in sent.items()
+            if values.get(name, value) != value and name not in ours
+            if not was_taken(f".data.{name}", stored, owned, manager)
+        ]
     # With its first owner, an object goes when that does. A controller may also prune it.
     had, is_ours = _owners_in(stored), set(live.managers) == {manager}
     for uid, each in () if is_ours else _owners_in(body).items():

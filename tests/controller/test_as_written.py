@@ -63,6 +63,25 @@ async def test_a_set_refuses_the_partial_form_of_its_member(kube_client, operato
     assert (await kube_client.get(Secret, "x")).data == {"password": b"1"}
 
 
+@pytest.mark.parametrize("change", ["rotated", "deleted"])
+async def test_a_set_undoes_no_change_to_an_object_that_was_read(kube_client, in_run, change):
+    async def label(ctx, meanwhile=None):
+        read = await ctx.get(Secret, "x", live=True)
+        read.metadata.labels["round"] = str(meanwhile)
+        if meanwhile == "rotated":
+            await kube_client.patch(Secret, "x", {"stringData": {"password": "2"}})
+        elif meanwhile == "deleted":
+            await kube_client.delete(Secret, "x")
+        await ctx.apply_set("app", [read], orphan=True)
+
+    await in_run(lambda ctx: ctx.apply_set("app", [secret(password="1")], orphan=True))
+    await in_run(label)
+    with pytest.raises(ck.Conflict, match="after it was read"):
+        await in_run(lambda ctx: label(ctx, change))
+    after = await kube_client.get(Secret, "x")
+    assert (after and after.data) == ({"password": b"2"} if change == "rotated" else None)
+
+
 async def test_an_edit_leaves_the_fields_of_others_and_then_sends_nothing(
     kube_client, in_run, proxy
 ):

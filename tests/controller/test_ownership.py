@@ -1,5 +1,6 @@
 """Only what is provably ours, and can be made again, is deleted or overwritten."""
 
+import hashlib
 import math
 
 import pytest
@@ -179,7 +180,65 @@ async def test_fields_are_added_to_a_strangers_object_and_nothing_else(kube_clie
         await in_run(lambda ctx: ctx.apply(config_map("x", {"a": "ours"}), take_over=["nobody"]))
     for value in "12":
         result = await in_run(lambda ctx, value=value: ctx.apply(config_map("x", {"b": value})))
+    digest = hashlib.sha256(b"op/gadget").hexdigest()[:16]
     assert result["data"] == {"a": "theirs", "b": "2"}
+    assert list(result["metadata"]["annotations"]) == ["controllerkit.dev/added-" + digest]
+    result = await in_run(lambda ctx: ctx.apply(config_map("x")))
+    assert (result["data"], result["metadata"].get("annotations")) == ({"a": "theirs"}, None)
+
+
+def env(**values):
+    variables = [{"name": name, "value": value} for name, value in values.items()]
+    pod = {"containers": [{"name": "web", "env": variables}]}
+    deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}}
+    return deployment | {"spec": {"template": {"spec": pod}}}
+
+
+ADDITIONS = {
+    "config map": lambda **values: config_map("x", values),
+    "secret": secret,
+    "variables": env,
+}
+
+
+@pytest.mark.parametrize("form", ADDITIONS.values(), ids=ADDITIONS)
+async def test_what_was_added_is_kept_up_and_is_no_leave_to_overwrite_the_rest(
+    kube_client, operator, proxy, form
+):
+    async def after_a_restart(**values):
+        async with operator() as in_run:
+            return await in_run(lambda ctx: ctx.apply(form(**values)))
+
+    async def write_as(writer, **values):
+        await kube_client.apply(form(**values), force=True, field_manager=writer)
+
+    if form is env:
+        await kube_client.create(workload("Deployment", replicas=0))
+    await write_as("someone", password="theirs", shared="same")
+    await after_a_restart(ours="first", shared="same")
+    await write_as("a-person", ours="edited")
+    for name in ("password", "shared"):
+        with pytest.raises(ck.AlreadyExists, match=rf"overwrite [^,]*{name}[^,]*;"):
+            await after_a_restart(ours="first", **{name: "mine"})
+
+    await after_a_restart(ours="second", more="new")
+    proxy.requests.clear()
+    await after_a_restart(ours="second", more="new")
+    assert not proxy.sent(verb="patch")
+    await write_as("a-person", more="edited")
+    await after_a_restart(ours="second", more="new")
+    # Without `force`, this apply shows that each value is as given.
+    expected = form(password="theirs", shared="same", ours="second", more="new")
+    await kube_client.apply(expected, field_manager="witness")
+
+
+async def test_a_label_is_no_leave_to_overwrite_a_strangers_other_labels(kube_client, in_run):
+    await kube_client.create(config_map("x", labels={"app": "theirs"}))
+    await in_run(lambda ctx: ctx.apply(config_map("x", labels={"team": "a"})))
+    with pytest.raises(ck.AlreadyExists, match=r"labels\.app"):
+        await in_run(lambda ctx: ctx.apply(config_map("x", labels={"team": "a", "app": "ours"})))
+    result = await in_run(lambda ctx: ctx.apply(config_map("x", labels={"team": "b"})))
+    assert result["metadata"]["labels"] == {"app": "theirs", "team": "b"}
     assert "annotations" not in result["metadata"]
 
 

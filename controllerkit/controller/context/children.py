@@ -28,7 +28,7 @@ from controllerkit.controller.context.pruning import Identity, Pruning
 from controllerkit.controller.context.run_view import RunView
 from controllerkit.controller.field_manager import field_manager_of
 from controllerkit.controller.loop.run import LEAVING
-from controllerkit.errors import AlreadyExists, Forbidden, NotReady, PermanentError
+from controllerkit.errors import AlreadyExists, Conflict, Forbidden, NotReady, PermanentError
 from controllerkit.objects import Key, Kind, kind_of, metadata_of
 from controllerkit.watch import Cache, Entry
 
@@ -87,6 +87,9 @@ class Children:
         self, cache: Cache, desired: Desired, live: Entry | None, check: Check, dry_run: bool
     ) -> Applied:
         """Apply an object of a set, which has its own rules for what may be taken over."""
+        uid = desired.uid_as_read(None)
+        if uid and self._view.as_read(uid, None) and not self._is_copy(desired, uid):
+            check = partial(_check_is_as_read, desired, check)
         with self._reporting_fights(desired, None):
             result = await self._converge(cache, desired, live, check, False, dry_run)
         return self._report(cache, desired, result, None, dry_run)
@@ -318,6 +321,18 @@ class Children:
             entry = own.get(self._view.run.key)
             about = entry and msgspec.json.decode(entry.data)
         self._shared.event(about or desired.body, reason, note, warning)
+
+
+async def _check_is_as_read(desired: Desired, check: Check, live: Entry | None) -> None:
+    """A set applies the whole of an object that was read, which would undo any later change."""
+    read = metadata_of(desired.obj)
+    if (
+        live is None
+        or live.uid != read.uid
+        or read.resource_version not in (None, "", live.version)
+    ):
+        raise Conflict(f"{desired} was changed or deleted after it was read", 409, "Conflict")
+    await check(live)
 
 
 def _former_field_manager(shared: ClusterView) -> str | None:
