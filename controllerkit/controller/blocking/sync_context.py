@@ -92,6 +92,10 @@ class SyncContext(RunScoped):
         return self._async.log
 
     @property
+    def dry_run(self) -> bool:
+        return self._async.dry_run
+
+    @property
     def cluster_name(self) -> str | None:
         return self._portal.call(lambda: self._async.cluster_name)
 

@@ -10,6 +10,7 @@ from controllerkit._calls import NeverAwaited, current_calls, must_await_methods
 from controllerkit._log import Logger
 from controllerkit.apply import Recreate, SetResult
 from controllerkit.client import Client
+from controllerkit.client.http import is_dry_run
 from controllerkit.cluster import decode_all, scoped_key
 from controllerkit.controller.context.children import Children
 from controllerkit.controller.context.not_ready import missing, require_ready
@@ -62,6 +63,11 @@ class Context(RunScoped):
     def manager(self) -> ManagerView:
         """The manager that runs this controller."""
         return self._home._view.shared.manager
+
+    @property
+    def dry_run(self) -> bool:
+        """True under `controllerkit plan`, where nothing outside Kubernetes may be changed."""
+        return is_dry_run()
 
     @property
     def cluster_name(self) -> str | None:
