@@ -16,8 +16,8 @@ async def call_to_its_end(callback: Callable[..., Any], *args: Any) -> Any:
         if forgotten := await calls.unstarted():
             calls.discard_unstarted()
             raise NeverAwaited(forgotten)
+        calls.raise_unseen_error()
         return result
     finally:
-        calls.ended = True
-        calls.made.clear()
+        calls.end()
         current_calls.reset(token)
