@@ -82,6 +82,18 @@ def say(out: "Console", *parts: str | tuple[str, str], crop: bool = False) -> No
     click.echo(captured.get(), nl=False, color=True)
 
 
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Give a function that shows one passing line on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda text: None
+        return
+    from rich.text import Text
+
+    with console(stderr=True).status("") as status:
+        yield lambda text: status.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
+
+
 def log_only_errors() -> None:
     """For a command that reports trouble itself, which the library's warnings would repeat."""
     import structlog
