@@ -110,6 +110,23 @@ async def test_server_fills_in_the_defaults_of_the_class(client):
     }
 
 
+async def test_none_and_null_mean_unset_so_the_default_holds(kube_client):
+    class CapSpec(ck.Struct):
+        limit: int | None = 5
+
+    class Cap(ck.Resource, api_version=Gadget.api_version):
+        spec: CapSpec
+
+    await install(kube_client, Cap)
+    unset = Cap(metadata=ck.ObjectMeta(name="none"), spec=CapSpec(limit=None))
+    null = ck.to_dict(unset) | {"metadata": {"name": "null"}, "spec": {"limit": None}}
+    assert (await kube_client.create(null))["spec"] == {"limit": 5}
+    assert (await kube_client.apply(unset)).spec.limit == 5
+    # So an apply can leave such a field to another writer.
+    await kube_client.patch(Cap, "none", {"spec": {"limit": 7}}, field_manager="other")
+    assert (await kube_client.apply(unset, force=True)).spec.limit == 7
+
+
 async def test_server_enforces_bounds_patterns_and_rules(client):
     for surge in (3, "1.5 x"):
         await client.apply(gadget(surge=surge))

@@ -162,6 +162,10 @@ class Struct(_Base):
     Fields are keyword-only, snake_case in Python and camelCase on the wire. Only `None` is left
     out when writing. Each instance gets its own copy of a mutable default.
 
+    `None` means unset, as a nil pointer does in Go. So a field `limit: int | None = 5` that is
+    written as `None` reads back as 5, and the server gives a `null` in a manifest the default too.
+    If "no limit" must be told from the default, give it a value of its own, such as 0.
+
     A JSON `null` reads as the field's default, unless the field takes `None`. A `datetime` is
     written in UTC, and a stored time outside the years 1 to 9999 reads as the nearest one inside.
 
