@@ -27,7 +27,7 @@ from controllerkit.inventory._sqlite_file import (
 )
 from controllerkit.inventory._where import Predicate
 from controllerkit.inventory._writer import BATCH, Store, as_json
-from controllerkit.objects import GVK, Key, Kind, ListOptions
+from controllerkit.objects import GVK, Key, Kind, ListOptions, refuse_blank_namespace
 from controllerkit.watch import check_field_selector, shapes_at
 
 T = TypeVar("T")
@@ -275,7 +275,7 @@ class Database:
         if not stored.namespaced:
             options = options.replace(namespace=None)
         elif stored.selection is not None:  # Another source's records may have no namespace.
-            options.refuse_blank_namespace(f'a query of "{stored.kind}"')
+            refuse_blank_namespace(options, f'a query of "{stored.kind}"')
         stored.check_covers(options)
         query = Query(stored.kind, options, where, order_by)
         if isinstance(kind, type):  # Text reads the objects whole, so it takes any path.

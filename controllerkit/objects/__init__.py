@@ -15,6 +15,7 @@ from controllerkit.objects.custom_resources import (
 from controllerkit.objects.fields.apply_body import apply_body
 from controllerkit.objects.fields.diff import (
     FieldPath,
+    are_conditions,
     changed_paths,
     json_patch,
     json_pointer,
@@ -49,12 +50,18 @@ from controllerkit.objects.model.quantity import (
     is_container_resource,
 )
 from controllerkit.objects.model.resource import Resource, guess_plural, status_class
-from controllerkit.objects.model.shape import Shape, layout_of, narrowed, parts_of, shape_of, tag_of
+from controllerkit.objects.model.shape import Shape, layout_of, narrowed, parts_of, shape_of
 from controllerkit.objects.model.struct import Struct, field
 from controllerkit.objects.readiness_rules import Readiness, readiness
 from controllerkit.objects.selectors.field_selector import SELECTABLE, FieldSelector, selected_value
 from controllerkit.objects.selectors.label_selector import Selector
-from controllerkit.objects.selectors.list_options import ALL_NAMESPACES, AllNamespaces, ListOptions
+from controllerkit.objects.selectors.list_options import (
+    ALL_NAMESPACES,
+    AllNamespaces,
+    ListOptions,
+    has_blank_namespace,
+    refuse_blank_namespace,
+)
 from controllerkit.objects.yaml.files import read_at_most
 from controllerkit.objects.yaml.manifests import load_yaml, origins_of, read_objects
 from controllerkit.objects.yaml.scalars import first_document
@@ -96,6 +103,7 @@ __all__ = [
     "YamlError",
     "YamlNode",
     "apply_body",
+    "are_conditions",
     "as_key",
     "as_text",
     "changed_paths",
@@ -112,6 +120,7 @@ __all__ = [
     "from_dict",
     "guess_plural",
     "gvk_of",
+    "has_blank_namespace",
     "is_container_resource",
     "item_key",
     "item_origins",
@@ -131,11 +140,11 @@ __all__ = [
     "read_at_most",
     "read_objects",
     "readiness",
+    "refuse_blank_namespace",
     "selected_value",
     "set_condition",
     "shape_of",
     "status_class",
-    "tag_of",
     "to_dict",
     "to_json",
     "webhook_address",

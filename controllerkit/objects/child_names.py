@@ -4,12 +4,12 @@ import hashlib
 import re
 from typing import Any
 
+from controllerkit._names import SERVICE_NAME
 from controllerkit.objects.model.decode import metadata_of
 from controllerkit.objects.model.keys import Key
 
 _LONGEST = 63
 _DIGITS = 10
-_VALID = re.compile(r"[a-z]([-a-z0-9]*[a-z0-9])?")
 
 
 def child_name(owner: Any, suffix: str) -> str:
@@ -28,7 +28,7 @@ def child_name(owner: Any, suffix: str) -> str:
     if not name or not suffix:
         raise ValueError("child_name needs an owner that has a name, and a suffix")
     plain = f"{name}-{suffix}"
-    if len(plain) <= _LONGEST and _VALID.fullmatch(plain):
+    if SERVICE_NAME.fullmatch(plain):
         return plain
     digest = hashlib.sha256(f"{name}/{suffix}".encode()).hexdigest()[:_DIGITS]
     stem = re.sub(r"[^a-z0-9]+", "-", plain.encode("ascii", "replace").decode().lower()).strip("-")

@@ -6,19 +6,18 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
+from controllerkit._names import DNS_SUBDOMAIN, SERVICE_NAME
 from controllerkit._text import suggestion
 from controllerkit.objects.model.annotations import Column, Scale, Unfit
 from controllerkit.objects.model.encode import to_json
 from controllerkit.objects.model.resource import Declaration, Resource, declaration_of
-
-Json = dict[str, Any]
 
 CONVERSION_PATH = "/convert"
 
 _MAX_BYTES = 1_500_000
 _MAX_SELECTABLE = 8
 _MAX_WARNING = 256
-_DNS_LABEL = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _SIMPLE_PATH = re.compile(r"(\.[\w-]+)+")
 _METADATA_TYPES = {
     ".metadata.creationTimestamp": "date",
@@ -165,7 +164,7 @@ def _names(declared: Declaration) -> Json:
     group, version, kind = declared.gvk
     if "." not in group:
         raise Unfit(f'its group {group!r} needs a dot, as in api_version="example.com/v1"')
-    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+", group):
+    if not DNS_SUBDOMAIN.fullmatch(group):
         raise Unfit(f"its group {group!r} must be a domain name in lower case")
     for name in (
         version,
@@ -175,7 +174,7 @@ def _names(declared: Declaration) -> Json:
         *declared.short_names,
         *declared.categories,
     ):
-        if not _DNS_LABEL.fullmatch(name):
+        if not SERVICE_NAME.fullmatch(name):
             raise Unfit(
                 f"the name {name!r} must be up to 63 lower-case letters, digits and hyphens"
             )

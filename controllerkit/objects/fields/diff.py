@@ -9,17 +9,14 @@ form.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
-
+from controllerkit._json import Json, canonical
 from controllerkit.objects.fields.list_keys import item_key
 
 FieldPath = tuple[str, ...]
-Object = dict[str, Any]
 
 _ABSENT: Any = object()
 _DEEPEST = 32
 _BOOKKEEPING = {("metadata", "resourceVersion"), ("metadata", "generation")}
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 def changed_paths(
@@ -48,7 +45,7 @@ def json_pointer(path: Iterable[object]) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
-def json_patch(stored: Any, before: Any, after: Any, path: str = "") -> Iterator[Object]:
+def json_patch(stored: Any, before: Any, after: Any, path: str = "") -> Iterator[Json]:
     """The JSON patch operations that do to `stored` what turned `before` into `after`."""
     if before is after or same_json(before, after):
         return
@@ -67,8 +64,8 @@ def json_patch(stored: Any, before: Any, after: Any, path: str = "") -> Iterator
 
 def _list_patch(
     stored: list[Any], before: list[Any], after: list[Any], path: str
-) -> Iterator[Object]:
-    old, new = [_canonical(item) for item in before], [_canonical(item) for item in after]
+) -> Iterator[Json]:
+    old, new = [canonical(item) for item in before], [canonical(item) for item in after]
     originals = dict(zip(old, stored, strict=True))
     moved = any(now != was and now in originals for was, now in zip(old, new, strict=False))
     if moved or len(after) < len(before):
@@ -81,12 +78,12 @@ def _list_patch(
         yield {"op": "add", "path": f"{path}/-", "value": item}
 
 
-def merge_patch(stored: Object, before: Object, after: Object) -> Object:
+def merge_patch(stored: Json, before: Json, after: Json) -> Json:
     """The merge patch that does to `stored` what turned `before` into `after`.
 
     A merge patch replaces whole lists, so conditions that others set are carried over by type.
     """
-    patch: Object = {name: None for name in before if name not in after and name in stored}
+    patch: Json = {name: None for name in before if name not in after and name in stored}
     for name, value in after.items():
         old, current = before.get(name), stored.get(name)
         if value == old:
@@ -95,18 +92,18 @@ def merge_patch(stored: Object, before: Object, after: Object) -> Object:
             if inner := merge_patch(current, old if isinstance(old, dict) else {}, value):
                 patch[name] = inner
             continue
-        if name == "conditions" and all(map(_are_conditions, (old or [], value, current))):
+        if name == "conditions" and all(map(are_conditions, (old or [], value, current))):
             value = _merge_conditions(current, old or [], value)
         if value != current:
             patch[name] = value
     return patch
 
 
-def _are_conditions(value: Any) -> bool:
+def are_conditions(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(c, dict) and "type" in c for c in value)
 
 
-def _merge_conditions(stored: Any, before: list[Object], after: list[Object]) -> list[Object]:
+def _merge_conditions(stored: Any, before: list[Json], after: list[Json]) -> list[Json]:
     merged, old, new = ({c["type"]: c for c in side} for side in (stored, before, after))
     for type_ in old.keys() - new.keys():
         merged.pop(type_, None)
@@ -114,7 +111,7 @@ def _merge_conditions(stored: Any, before: list[Object], after: list[Object]) ->
     return list(merged.values())
 
 
-def within_json_patch(old: Any, new: Any, operations: list[Object]) -> bool:
+def within_json_patch(old: Any, new: Any, operations: list[Json]) -> bool:
     """Whether all that differs between `old` and `new` lies where these operations write."""
     targets = [op.get("path", "") + "/" for op in operations if op.get("op") != "test"]
     return all(
@@ -145,7 +142,7 @@ def within_body(old: Any, new: Any, sent: Any, merges_lists: bool) -> bool:
 
 def same_json(one: Any, other: Any) -> bool:
     """Whether two values are equal as JSON. `==` is not enough, since `True == 1` in Python."""
-    return bool(one == other) and _canonical(one) == _canonical(other)
+    return bool(one == other) and canonical(one) == canonical(other)
 
 
 def _all(type_: type, *values: Any) -> bool:

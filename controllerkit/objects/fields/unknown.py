@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import canonical
 from controllerkit._text import printable
 from controllerkit.errors import PermanentError
 from controllerkit.objects.fields.diff import same_json
@@ -128,7 +129,7 @@ def _overlay_items(stored: list[Any], seen: list[Any], new: list[Any], path: str
     unclear = any(not same_json(seen[at], after_edit.get(at)) for at in strange)
 
     def identity(item: Any) -> object:
-        return item_key(item, across_edits=True) or msgspec.json.encode(item, order="sorted")
+        return item_key(item, across_edits=True) or canonical(item)
 
     placed: list[tuple[int | None, Any]] = []
     for at, item in enumerate(new):
@@ -157,10 +158,10 @@ def item_origins(old: list[Any], new: list[Any]) -> dict[int, int]:
     """For each position in `new`, the position in `old` that its item came from, if any."""
     unchanged: dict[bytes, deque[int]] = defaultdict(deque)
     for at, item in enumerate(old):
-        unchanged[msgspec.json.encode(item, order="sorted")].append(at)
+        unchanged[canonical(item)].append(at)
     origins = {}
     for at, item in enumerate(new):
-        if positions := unchanged.get(msgspec.json.encode(item, order="sorted")):
+        if positions := unchanged.get(canonical(item)):
             origins[at] = positions.popleft()
 
     # An edited item can only come from one with the same identity.

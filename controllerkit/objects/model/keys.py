@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-_is_namespace = functools.lru_cache(1024)(
-    re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?").fullmatch
-)
+from controllerkit._names import DNS_LABEL
+
+_is_namespace = functools.lru_cache(1024)(DNS_LABEL.fullmatch)
 _GVK = re.compile(
     r"(?:([a-z0-9](?:[-a-z0-9.]*[a-z0-9])?)/)?([a-z][-a-z0-9]*)/([A-Za-z][-A-Za-z0-9]*)"
 )

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.objects.model.annotations import Schema, Unfit
 from controllerkit.objects.model.conditions import Condition
 from controllerkit.objects.model.encode import to_json
@@ -37,7 +38,6 @@ from controllerkit.objects.schema.nodes import (
     NO_STRING,
     PRESERVE,
     QUANTITY,
-    Json,
     closed_to_lists,
 )
 from controllerkit.objects.schema.unions import tagged_union

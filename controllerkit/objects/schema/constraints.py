@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._text import suggestion
 from controllerkit.objects.model.annotations import Schema, Unfit
 from controllerkit.objects.model.encode import to_json
@@ -25,7 +26,6 @@ from controllerkit.objects.schema.nodes import (
     PRESERVE,
     QUANTITY,
     RULES,
-    Json,
     children,
 )
 from controllerkit.objects.schema.patterns import flaw, from_python

@@ -1,9 +1,8 @@
 """The words of a structural schema, and what can be done to one as a tree."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
 
-Json: TypeAlias = dict[str, Any]
+from controllerkit._json import Json
 
 PRESERVE = "x-kubernetes-preserve-unknown-fields"
 EMBEDDED = "x-kubernetes-embedded-resource"

@@ -4,12 +4,12 @@ A structural schema declares all fields of all variants in one object. Below `on
 check values, so each branch there requires its variant's tag and fields, and forbids the others'.
 """
 
+from controllerkit._json import Json
 from controllerkit.objects.model.annotations import Unfit
 from controllerkit.objects.schema.nodes import (
     INT_OR_STRING,
     MAP_KEYS,
     MAP_TYPE,
-    Json,
     without_descriptions,
 )
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from datetime import date
 from typing import Any
 
-import msgspec
-
+from controllerkit._json import Json, canonical
 from controllerkit.objects.model.stored_values import stored_time
-from controllerkit.objects.schema.nodes import EMBEDDED, LIST_TYPE, MAP_KEYS, PRESERVE, Json
+from controllerkit.objects.schema.nodes import EMBEDDED, LIST_TYPE, MAP_KEYS, PRESERVE
 from controllerkit.objects.schema.patterns import may_match
 
 Path = tuple[str | int, ...]
@@ -100,7 +99,7 @@ def _reasons(value: Any, schema: Json) -> Iterator[str]:
     elif isinstance(value, list) and schema.get(LIST_TYPE) in ("set", "map"):
         keys = schema.get(MAP_KEYS)
         identities = ([e.get(k) for k in keys] if keys and type(e) is dict else e for e in value)
-        if len({msgspec.json.encode(each, order="sorted") for each in identities}) < len(value):
+        if len({canonical(each) for each in identities}) < len(value):
             yield "has an item twice"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from controllerkit._names import DNS_SUBDOMAIN, LABEL_VALUE
 from controllerkit.objects.model.encode import to_dict
 from controllerkit.objects.model.generated_models import is_model
 from controllerkit.objects.model.meta import LabelSelector
@@ -12,8 +13,6 @@ from controllerkit.objects.model.meta import LabelSelector
 Operator: TypeAlias = Literal["in", "notin", "exists", "!", ">", "<"]
 
 _TOKEN = re.compile(r"!=|==|[=!(),<>]|[^=!(),<> \t\r\n]+")
-_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-_PREFIX = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,63}")
 _NAME_RULE = 'up to 63 letters, digits, "-", "_" and ".", with a letter or digit at each end'
 _COMPARISONS: dict[str, Operator] = {"=": "in", "==": "in", "!=": "notin", ">": ">", "<": "<"}
@@ -64,15 +63,15 @@ class Requirement(NamedTuple):
 
 def _requirement(key: Any, op: Operator, values: Iterable[Any] = ()) -> Requirement:
     prefix, slash, name = str(key).rpartition("/")
-    if not isinstance(key, str) or not _NAME.fullmatch(name):
+    if not isinstance(key, str) or not LABEL_VALUE.fullmatch(name):
         raise ValueError(f"{key!r} is not a label key: use {_NAME_RULE}")
-    if slash and (len(prefix) > 253 or not _PREFIX.fullmatch(prefix)):
+    if slash and (len(prefix) > 253 or not DNS_SUBDOMAIN.fullmatch(prefix)):
         raise ValueError(f"the prefix of {key!r} is not a lower-case DNS name")
     values = tuple(values)
     for value in values:
         if not isinstance(value, str):
             raise ValueError(f"the value of {key!r} must be a string, not {type(value).__name__}")
-        if value and not _NAME.fullmatch(value):
+        if value and not LABEL_VALUE.fullmatch(value):
             raise ValueError(f"{value!r} is not a label value: use {_NAME_RULE}")
         if op in (">", "<") and _int64(value) is None:
             raise ValueError(f'"{op}" needs an integer, not {value!r}')

@@ -226,3 +226,16 @@ class ListOptions:
     def __repr__(self) -> str:
         shown = [f"{name}={getattr(self, name)!r}" for name in self._arguments()]
         return f"ListOptions({', '.join([repr(ALL_NAMESPACES)] * self.all_namespaces + shown)})"
+
+
+def has_blank_namespace(options: ListOptions) -> bool:
+    """Whether the namespace was given, and as `None` or `""`."""
+    return options._where in (None, "")
+
+
+def refuse_blank_namespace(options: ListOptions, what: str) -> None:
+    if has_blank_namespace(options):
+        raise ValueError(
+            f"{what} was given the namespace {options._where!r}, as from a field that is not set; "
+            "if you mean all, write ck.ListOptions(name or ck.ALL_NAMESPACES)"
+        )

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.errors import ConfigError, DecodeError
 from controllerkit.objects.yaml.files import read_at_most
 from controllerkit.objects.yaml.scalars import json_documents, value_of
 from controllerkit.objects.yaml.yaml_nodes import YamlError, YamlNode, as_text, yaml_nodes
-
-Json = dict[str, Any]
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _MAX_FILE_BYTES = 256 * 2**20
