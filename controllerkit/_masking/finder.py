@@ -36,6 +36,10 @@ _ASSIGNED = re.compile(
     re.IGNORECASE,
 )
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_OFFSETS = [
+    (bytes(shift), slice((shift * 4 + 2) // 3, (shift + SHORTEST) * 4 // 3)) for shift in range(3)
+]
+_ONE_WORD = re.compile(rb"[\w+/.-]*+={0,2}")
 
 
 class Finder:
@@ -56,7 +60,7 @@ class Finder:
         """Replace each value. Values that overlap become one mark. Without any, return `data`."""
         if len(self._traces) < _MOST_TRACES and not _NEEDS_DECODING.search(data):
             text = data.translate(_STANDARD_ALPHABET)
-            if not any(trace in text for trace in self._traces):
+            if not any(map(text.__contains__, self._traces)):
                 return data
         parts, done = [], 0
         for start, end in sorted(self._spans(data, _NESTING)) if self._by_start else ():
@@ -95,17 +99,14 @@ def _traces_of(start: bytes) -> list[bytes]:
 
     They are the start itself, and the digits that it alone decides at each offset in base64.
     """
-    in_base64 = [
-        binascii.b2a_base64(bytes(shift) + start)[
-            (shift * 4 + 2) // 3 : (shift + SHORTEST) * 4 // 3
-        ]
-        for shift in range(3)
-    ]
+    in_base64 = [binascii.b2a_base64(before + start)[digits] for before, digits in _OFFSETS]
     return [start.translate(_STANDARD_ALPHABET), *in_base64]
 
 
 def _forms(value: bytes) -> set[bytes]:
     """The value, its lines and credentials, and the spellings that decoding does not undo."""
+    if _ONE_WORD.fullmatch(value):
+        return {value}
     forms = {value, value.strip(), *(line.strip() for line in value.splitlines())}
     forms.update(_credentials_in(value))
     if not value.isascii():

@@ -77,7 +77,7 @@ class Secrets:
 
     def _begin(self) -> None:
         self.any = True
-        _under_way.add(self)
+        _under_way.add(weakref.ref(self, _under_way.discard))
         for prepare in on_first_secret:
             prepare()
 
@@ -98,18 +98,18 @@ current_secrets = _current.get
 # Called when a run meets its first Secret.
 on_first_secret: list[Callable[[], None]] = []
 # A run counts for as long as a task or a logger of its own keeps its `Secrets`.
-_under_way: weakref.WeakSet[Secrets] = weakref.WeakSet()
+_under_way: set[weakref.ref[Secrets]] = set()
 _of_all: weakref.WeakKeyDictionary[Secrets, Secrets] = weakref.WeakKeyDictionary()
 
 
 def secrets_of_all_runs() -> Secrets | None:
     """For a log line that cannot be traced to its run. No tenant sees it, so any run's will do."""
     with _lock:
-        if not (runs := list(_under_way)):
+        if not (runs := [each for ref in _under_way.copy() if (each := ref())]):
             return None
-        for each in runs:
-            each._parse()
-        values = set().union(*(each._values for each in runs))
+        for run in runs:
+            run._parse()
+        values = set().union(*(run._values for run in runs))
         # Indexing is slow, so the last result is kept, but no longer than one of its runs.
         merged = next(iter(_of_all.values()), None)
         if merged is None or merged._values != values:
@@ -204,20 +204,24 @@ def mask_value(value: Any, within: tuple[int, ...] = ()) -> Any:
     return value if all(mask(text) is text for text in texts) else mask(texts[0])
 
 
-def mask_status(status: Any, stored: Any = None, name: str = "") -> Any:
+def mask_status(status: Any, stored: Any = None) -> Any:
     """A status as JSON, with the prose masked that differs from what is `stored`.
 
     Prose is text with a space, or in a field such as `message`. An ID or a host name stays, since
     code reads those back, and would lose track of what it has made.
     """
-    if not knows_secrets() or status == stored:
+    return _mask_prose(status, stored, "") if knows_secrets() else status
+
+
+def _mask_prose(status: Any, stored: Any, name: str) -> Any:
+    if status == stored:
         return status
     if isinstance(status, dict):
         stored = stored if isinstance(stored, dict) else {}
-        return {key: mask_status(each, stored.get(key), key) for key, each in status.items()}
+        return {key: _mask_prose(each, stored.get(key), key) for key, each in status.items()}
     if isinstance(status, list):
         kept = stored if isinstance(stored, list) else ()
-        return [each if each in kept else mask_status(each, None, name) for each in status]
+        return [each if each in kept else _mask_prose(each, None, name) for each in status]
     if not isinstance(status, str):
         return status
     if len(status.split(maxsplit=1)) > 1:

@@ -65,7 +65,7 @@ def _cover_other_loggers() -> None:
         logging.setLogRecordFactory(_MaskingFactory(factory))
     if (structlog := sys.modules.get("structlog")) and hasattr(structlog, "get_config"):
         processors = structlog.get_config()["processors"]
-        if any(map(is_masking, processors)):
+        if mask_line in processors or _mask_line_of_run in processors:
             return
         if not isinstance(processors, list):
             structlog.configure(processors=(processors := list(processors)))

@@ -151,9 +151,9 @@ class Cluster:
         """
         if self._reachability is not None:
             self._reachability.check()
-        if cache.troubled or cache.closed:
+        if cache.troubled.paused or cache.closed:
             await self.guard(cache.wait_readable(namespace, self.sync_timeout))
-        if (writer := self.caches.writer(cache)).unsure:
+        if (writer := self.caches.writers[cache]).unsure:
             await self.guard(writer.confirm_all(namespace))
 
     async def entry(self, cache: Cache, key: Key) -> Entry | None:

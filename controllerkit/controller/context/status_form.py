@@ -77,8 +77,7 @@ class StatusForm:
             # The block began with defaults. They fill gaps, and replace nobody's value.
             before = _where_stored(to_dict(self.make({})), current)
         patch = merge_patch(current, before, after)
-        lists = list(_lists(patch, current, before, after))
-        if not lists or not current:
+        if not current or not (lists := list(_lists(patch, current, before))):
             return patch
         known = to_dict(self.make(current))
         # Other writers' items keep the fields that our class does not know.
@@ -97,7 +96,7 @@ class StatusForm:
 
     @staticmethod
     def replaces_list(before: Stored, after: Stored) -> bool:
-        return any(_lists(merge_patch(before, before, after), before, before, after))
+        return any(_lists(merge_patch(before, before, after), before, before))
 
 
 def _where_stored(defaults: Stored, stored: Stored) -> Stored:
@@ -110,15 +109,15 @@ def _where_stored(defaults: Stored, stored: Stored) -> Stored:
     }
 
 
-def _lists(patch: Any, current: Any, before: Any, after: Any) -> Iterator[FieldPath]:
+def _lists(patch: Stored, current: Stored, before: Any) -> Iterator[FieldPath]:
     """The paths of the stored lists that a patch replaces or removes, bar merged conditions."""
     for name, value in patch.items():
-        sides = [_at(side, (name,)) for side in (current, before, after)]
-        if isinstance(sides[0], dict):
-            inner = value if isinstance(value, dict) else dict.fromkeys(sides[0])
-            yield from ((name, *path) for path in _lists(inner, *sides))
-        elif any(isinstance(side, list) for side in sides[:2]) and not (
-            name == "conditions" and _are_conditions(value) and _are_conditions(sides[0])
+        stored, old = current.get(name), _at(before, (name,))
+        if isinstance(stored, dict):
+            inner = value if isinstance(value, dict) else dict.fromkeys(stored)
+            yield from ((name, *path) for path in _lists(inner, stored, old))
+        elif (isinstance(stored, list) or isinstance(old, list)) and not (
+            name == "conditions" and _are_conditions(value) and _are_conditions(stored)
         ):
             yield (name,)
 
@@ -135,11 +134,14 @@ def _at(value: Any, path: FieldPath) -> Any:
 
 def count_generations(status: Any) -> int:
     """How many of the conditions in a status, as JSON, say which generation they are of."""
-    if isinstance(status, list):
-        return sum(map(count_generations, status))
-    if not isinstance(status, dict):
-        return 0
-    return _has_generation(status) + sum(map(count_generations, status.values()))
+    count, todo = 0, [status]
+    for value in todo:
+        if type(value) is dict:
+            count += _has_generation(value)
+            todo += value.values()
+        elif type(value) is list:
+            todo += value
+    return count
 
 
 def _has_generation(condition: Stored) -> bool:

@@ -56,7 +56,7 @@ class Finalizing:
         if left_behind is not None:
             # The controller's own watch may lag behind the one that found this object. Bring it up
             # to date now, or an older event would cause a reconcile after the clean-up has begun.
-            await cluster.caches.writer(own).refresh(key)
+            await cluster.caches.writers[own].refresh(key)
             selected, entry = own.get(key) is not None, own.get(key) or left_behind
         if entry is None or (not entry.terminating and finalized.is_claimed(entry)):
             return await self._reconcile(key)

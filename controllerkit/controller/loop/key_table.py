@@ -111,13 +111,10 @@ class KeyTable:
         self.waiting = BoundedDict[Hashable, None](_REMEMBERED_FAILURES, self._drop_ending)
         self._absent = BoundedDict[Hashable, None](_REMEMBERED_ABSENT, self._expire)
         self._states: dict[Hashable, KeyState] = {}
+        self.with_state = self._states.keys()
         self._accepts = accepts
         self._own = own
         self._usual_cause = Trigger.ENQUEUE if own is None else Trigger.START
-
-    def __contains__(self, key: Hashable) -> bool:
-        """Whether the key has a state."""
-        return key in self._states
 
     def states(self) -> Iterator[tuple[Hashable, KeyState]]:
         return iter(self._states.items())
@@ -241,7 +238,8 @@ class KeyTable:
         self, key: Hashable, failure: BaseException | None = None, wait: NotReady | None = None
     ) -> None:
         """Record how the key's run has ended. With neither, it succeeded."""
-        if failure is None and wait is None and key not in self._states:
+        before = self._states.get(key, _NO_STATE)
+        if failure is wait is before.failure is before.wait is None and not before.wait_holds:
             return
         state = self.state(key)
         state.failure, state.wait, state.wait_holds = failure, wait, False
@@ -279,10 +277,11 @@ class KeyTable:
 
     def subscribe(self, run: Run, readers: Subscribable, what: Hashable) -> None:
         """Call this before the read, so that no change falls between the two."""
-        if run.active:
-            readers.add(what, run.key)
-            run.record().reads.add((readers, what))
-            self._reads_to_edit(run.key).add((readers, what))
+        if self.running.get(key := run.key) is run:
+            (run.activity or run.record()).reads.add(read := (readers, what))
+            if read not in (reads := self._reads_to_edit(key)):
+                readers.add(what, key)
+                reads.add(read)
 
     def unsubscribe(self, run: Run, readers: Subscribable, what: Hashable) -> None:
         """End a subscription now, however the run ends."""
@@ -304,9 +303,8 @@ class KeyTable:
             return
         activity = run.record()
         before, state.reads = state.reads, tuple(activity.reads)
-        for readers, what in before:
-            if (readers, what) not in activity.reads:
-                readers.remove(what, run.key)
+        for readers, what in set(before) - activity.reads:
+            readers.remove(what, run.key)
         if state.tasks:
             self.drop_tasks(run.key, state.tasks.keys() - run.named_tasks().names)
 
@@ -322,7 +320,7 @@ class KeyTable:
             self.tidy(key)
 
     def _reads_to_edit(self, key: Hashable) -> set[Read]:
-        state = self.state(key)
+        state = self._states.get(key) or self.state(key)
         if not isinstance(state.reads, set):
             state.reads = set(state.reads)
         return state.reads

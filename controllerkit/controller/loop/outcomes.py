@@ -45,11 +45,6 @@ class Outcomes:
         self._queue = keys.queue
         self._showing = showing
 
-    def is_uneventful(self, run: Run) -> bool:
-        """Whether a run that returned `None` has left `conclude` nothing to do."""
-        key = run.key
-        return run.activity is None and key not in self._keys and key not in self._queue.retried
-
     async def conclude(self, run: Run, result: object, error: BaseException | None) -> None:
         """Record how the run has ended, and queue its key for whatever calls for another."""
         keys, key, governor = self._keys, run.key, self._keys.governor

@@ -10,7 +10,7 @@ import asyncio
 import types
 from collections.abc import Callable, Coroutine, Generator
 from operator import itemgetter
-from time import thread_time
+from time import monotonic, thread_time
 from typing import Any
 
 _LONG_STEP_SECONDS = 0.0025
@@ -31,6 +31,7 @@ class Pacer:
     """One for each manager, since a rest is of no use while another controller blocks."""
 
     def __init__(self) -> None:
+        self.step_began = 0.0  # By the monotonic clock, as a test's loop may have its own time.
         self._resting = False
         self._blockers: set[object] = set()
         self._held = 0.0  # Seconds for which long steps have held the loop in this turn.
@@ -56,7 +57,7 @@ class Pacer:
                         yield from self._wait(under_way())
                 except asyncio.CancelledError as cancelled:
                     error = cancelled
-            began = now()
+            began, self.step_began = now(), monotonic()
             try:
                 awaited = work.send(None) if error is None else work.throw(error)
             except StopIteration:

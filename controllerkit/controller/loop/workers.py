@@ -64,7 +64,6 @@ class Workers:
         self._hand_over = hand_over
         self._count = count
         self._timeout = timeout
-        self._yield_at = 0.0  # When a busy worker must next yield to the event loop.
         self._numbers = itertools.count()
         self._tasks: Supervisor[str] = Supervisor(self._replace_task)
 
@@ -115,9 +114,11 @@ class Workers:
         # A sweep can tell from `started` when a run is due, unless the loop has its own time.
         loop_time, limit = task.get_loop().time, self._timeout
         has_own_time = limit and abs(loop_time() - monotonic()) > 1
-        secrets = begin_masking()
-        while self.phase is not Phase.HALTED:
+        secrets, pacer, halted = begin_masking(), keys.runtime.pacer, Phase.HALTED
+        states, retried = keys.with_state, keys.queue.retried
+        while self.phase is not halted:
             if (key := self._gate.take()) is NO_KEY:
+                current_run.set(None)
                 key = await self._gate.next_key()
             run = keys.running[key] = Run(keys, key, task, monotonic())
             if has_own_time:
@@ -128,10 +129,22 @@ class Workers:
             except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
                 await self._outcomes.conclude(run, None, _failure_of(run, error))
             else:
-                if result is not None or not self._outcomes.is_uneventful(run):
+                # A run that has recorded nothing, of a key with no past, needs no conclusion.
+                if result is not None or run.activity or key in states or key in retried:
                     await self._outcomes.conclude(run, result, None)
             finally:
-                self._release(run)
+                del keys.running[key]
+                keys.queue.done(key)
+                # A cancelled timer's context keeps the run alive a while, so free what it read.
+                run.activity = None
+                # Only the run was cancelled, by us or by its own task group. Its worker goes on.
+                while task.cancelling():
+                    task.uncancel()
+                if run.pass_on is not None:
+                    run.pass_on()
+                if self.phase is halted:
+                    self._hand_over()
+                keys.runs_changed.notify()
             if secrets.any:
                 secrets = begin_masking()
             now = monotonic()
@@ -139,24 +152,8 @@ class Workers:
             if run.replaced:
                 return
             # Callbacks that never wait must not starve timers and sockets.
-            if now > self._yield_at:
+            if now - pacer.step_began > _SECONDS_BETWEEN_YIELDS:
                 await asyncio.sleep(0)
-                self._yield_at = monotonic() + _SECONDS_BETWEEN_YIELDS
-
-    def _release(self, run: Run) -> None:
-        current_run.set(None)
-        del self._keys.running[run.key]
-        self._keys.queue.done(run.key)
-        # A cancelled timer's context keeps the run alive for a while, so free what it read.
-        run.activity = None
-        # Only the run was cancelled, by us or by a task group of its own. Its worker goes on.
-        while run.task.cancelling():
-            run.task.uncancel()
-        if run.pass_on is not None:
-            run.pass_on()
-        if self.phase is Phase.HALTED:
-            self._hand_over()
-        self._keys.runs_changed.notify()
 
     def _replace_task(self, name: str, error: BaseException) -> None:
         """Start a task again that has died. A callback can kill its worker by cancelling it."""

@@ -61,8 +61,10 @@ def set_condition(
 
     check_conditions(status)
     conditions = status.conditions = status.conditions or []
-    condition = next((each for each in conditions if each.type == type), None)
-    if condition is None:
+    for condition in conditions:
+        if condition.type == type:
+            break
+    else:
         conditions.append(condition := Condition(type=type, status=text))
     if condition.status != text or condition.last_transition_time is None:
         condition.last_transition_time = datetime.now(UTC).replace(microsecond=0)
@@ -94,8 +96,10 @@ class ConditionEdits:
 
     def was_set(self, type: str) -> bool:
         """Whether the status's own condition of this type was set."""
-        conditions = _read(self._status, "conditions") or ()
-        return any(_read(each, "type") == type and self._was_set(each) for each in conditions)
+        for each in _read(self._status, "conditions") or ():
+            if _read(each, "type") == type and self._was_set(each):
+                return True
+        return False
 
     def stamp(self, generation: int | None, *, add: bool = True) -> bool:
         """Give the generation to those that were set; without `add`, only if they had one.
@@ -120,8 +124,7 @@ class ConditionEdits:
         if id(condition) in self._before and id(condition) not in _unset:
             return True
         # It may have been edited by hand, or be a mere copy of another writer's condition.
-        state = _state(condition)
-        return all(state != before for _, before in self._before.values())
+        return _state(condition) not in map(operator.itemgetter(1), self._before.values())
 
 
 _STATE = ("type", "status", "reason", "message", "last_transition_time", "observed_generation")

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from controllerkit.objects.model.annotations import MICROSECONDS
 from controllerkit.objects.model.generated_models import model_gvk
@@ -70,11 +71,13 @@ def _micro_times(cls: Any) -> frozenset[str]:
 def _struct(obj: Any) -> dict[str, Any]:
     layout = _layout(type(obj))
     result: dict[str, Any] = layout.start.copy()
-    for wire, value in zip(layout.wire_names, msgspec.structs.astuple(obj), strict=True):
+    for wire, value in zip(layout.wire_names, astuple(obj)):  # noqa: B905  # `strict` is slow.
         if value is None:
             continue
         if type(value) in _PLAIN:
             result[wire] = value
+        elif isinstance(value, Struct):
+            result[wire] = _struct(value)
         elif isinstance(value, datetime):
             result[wire] = _time(value, micro=wire in _micro_times(type(obj)))
         elif value is not msgspec.UNSET:

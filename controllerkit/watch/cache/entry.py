@@ -62,7 +62,7 @@ class _Versioned(msgspec.Struct, rename="camel", gc=False):
     resource_version: str = ""
 
 
-class _Managed(msgspec.Struct):
+class _Managed(msgspec.Struct, gc=False):
     manager: str = ""
     operation: str = ""
     subresource: str = ""
@@ -243,18 +243,21 @@ class EntryMaker:
             records = _decode_managed(managed) or []
         except RecursionError:
             return _UNMANAGED
-        names = tuple([record.manager for record in records if not record.subresource])
-        names = self._share(names, names)
-        records = [r for r in records if r.manager.startswith(self._ours) and not r.subresource]
-        ours = {(record.manager, record.operation): bytes(record.fields) for record in records}
         version = self._api_version or msgspec.json.decode(members.get("apiVersion", b'""'))
-        other_version = tuple(
-            [r.manager for r in records if r.operation == "Apply" and r.api_version != version]
-        )
+        names: tuple[str, ...] = ()
+        other_version: tuple[str, ...] = ()
+        ours = {}
+        for record in records:
+            if not record.subresource:
+                names += (record.manager,)
+                if record.manager.startswith(self._ours):
+                    ours[record.manager, record.operation] = bytes(record.fields)
+                    if record.operation == "Apply" and record.api_version != version:
+                        other_version += (record.manager,)
         # The table of shared values outlives entries, so it must not hold large ones.
         if sum(map(len, ours.values())) <= _SHARED_BYTES:
             ours = self._share(tuple(ours.items()), ours)
-        return ours, names, other_version
+        return ours, self._share(names, names), other_version
 
     def _share(self, identity: Any, value: Any) -> Any:
         if len(self._shared) >= _SHARED_VALUES:

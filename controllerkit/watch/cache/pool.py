@@ -57,10 +57,10 @@ class Pool:
         self._gvks: dict[Kind, GVK] = {}
         self._shared: dict[Hashable, Cache] = {}
         self._identities: dict[Cache, Hashable] = {}
-        self._writers: dict[Cache, WriteThrough] = {}
+        self.writers: dict[Cache, WriteThrough] = {}
 
     def __iter__(self) -> Iterator[Cache]:
-        return iter(list(self._writers))
+        return iter(list(self.writers))
 
     def includes(self, namespace: str) -> bool:
         """Whether the namespace is in scope now."""
@@ -132,7 +132,7 @@ class Pool:
     async def follow_selector(self) -> None:
         """Return once the scope is known."""
         if self.selector is not None:
-            if self.selector.cache not in self._writers and not self.selector.cache.closed:
+            if self.selector.cache not in self.writers and not self.selector.cache.closed:
                 self.adopt(self.selector.cache)
             await self.selector.wait_synced(self._sync_timeout)
 
@@ -150,8 +150,8 @@ class Pool:
 
     def adopt(self, cache: Cache) -> Cache:
         """Count a user of `cache`, which must follow the pool's cluster, and show it our writes."""
-        if cache not in self._writers:
-            self._writers[cache] = WriteThrough(cache)
+        if cache not in self.writers:
+            self.writers[cache] = WriteThrough(cache)
         with with_origin(self._origin):
             return cache.retain(self)
 
@@ -165,22 +165,19 @@ class Pool:
         if not cache.users[self]:
             return  # The pool was closed.
         if cache.users[self] == 1:
-            del self._writers[cache]
+            del self.writers[cache]
             self._in_scope.discard(cache)
             self._named.discard(cache)
             self.optional.discard(cache)
             self._shared.pop(self._identities.pop(cache, None), None)
         await cache.release(self)
 
-    def writer(self, cache: Cache) -> WriteThrough:
-        return self._writers[cache]
-
     async def show(self, reply: Reply) -> None:
         """Bring an acknowledged write into every cache of its resource."""
         written = reply.write.resource
         writers = [
             writer
-            for cache, writer in self._writers.items()
+            for cache, writer in self.writers.items()
             if (resource := cache.resource) is not None
             and resource.plural == written.plural
             and resource.gvk.group == written.gvk.group

@@ -158,7 +158,8 @@ class Store:
 
     def owned_by(self, uid: str) -> list[Entry]:
         """The entries whose controller has this UID."""
-        return [self.entries[key] for key in sorted(self._built(_OWNER).get(uid, ()))]
+        index = self._indexes.get(_OWNER) or self._built(_OWNER)
+        return list(map(self.entries.__getitem__, sorted(index.get(uid, ()))))
 
     def keys_in(self, namespace: str | None) -> Collection[Key]:
         """The keys of one namespace, or of all, as a live view."""
