@@ -24,7 +24,7 @@ from controllerkit.client.partial_objects import (
     whole_object,
 )
 from controllerkit.client.pods import ExecResult
-from controllerkit.client.raw import RawClient
+from controllerkit.client.raw import RawClient, intercepting
 from controllerkit.client.raw_json import Members, RawEvent, RawPage, split_members
 from controllerkit.client.results import Page, WatchEvent, all_pages, decode_object
 from controllerkit.client.session import confine_to
@@ -55,6 +55,7 @@ __all__ = [
     "confine_to",
     "decode_object",
     "for_another_loop",
+    "intercepting",
     "is_metadata_only",
     "is_reduced",
     "split_members",

@@ -1,5 +1,6 @@
 """Where a kind lives on the server, and the description of one write."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Protocol
@@ -85,6 +86,7 @@ class Write(Opaque):
 
     With `source`, the code's own form of the body, a field in it that the server does not know is
     an error. `ours` are paths in it that we added, such as `"status.observedGeneration"`.
+    `initial` are the parsed paths of an apply whose values are left to other writers.
     """
 
     verb: Verb
@@ -98,6 +100,7 @@ class Write(Opaque):
     field_manager: str | None = None
     source: Any = None
     ours: tuple[str, ...] = ()
+    initial: Sequence[tuple[object, ...]] = ()
 
 
 class WriteHooks(Protocol):

@@ -1,8 +1,8 @@
 """The verbs on undecoded JSON, for the layers above. Every write passes the view's hooks."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 from urllib.parse import urlencode
@@ -61,6 +61,21 @@ class Guard(Protocol):
     def unless_closed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]: ...
 
 
+Interceptor = Callable[["RawClient", Request, Write | None], Awaitable[Reply]]
+_interceptor: Interceptor | None = None
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Hand it every request of this process's clients, to disturb or to `transmit`."""
+    global _interceptor
+    before, _interceptor = _interceptor, interceptor
+    try:
+        yield
+    finally:
+        _interceptor = before
+
+
 class RawClient:
     """Sends the requests of one `Client` view, under its field manager and through its hooks."""
 
@@ -74,8 +89,14 @@ class RawClient:
         self.guard: Guard | None = None
         self._manager_query = "?" + urlencode({"fieldManager": field_manager})
 
-    def send(self, request: Request) -> Awaitable[Reply]:
+    def send(self, request: Request, write: Write | None = None) -> Awaitable[Reply]:
         """Send with this view's priority and guard, and return a reply of any status."""
+        if _interceptor is not None:
+            return _interceptor(self, request, write)
+        return self.transmit(request)
+
+    def transmit(self, request: Request) -> Awaitable[Reply]:
+        """The part of `send` that follows any interceptor."""
         self.session.bind()
         if self.priority:
             request.priority, request.queued, request.retry = True, False, False
@@ -235,7 +256,7 @@ class RawClient:
             self.guard.check()
         may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
         reached = self.session.history.reached(resource) if may_create else 0
-        reply = await self.send(request)
+        reply = await self.send(request, write)
         if reply.status < 300:
             if reached and reply.status == 201:
                 self.session.history.check_created(resource, reply.body, reached)
