@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import pytest
@@ -149,6 +150,60 @@ async def test_a_call_that_is_awaited_later_counts_for_the_prune(style):
     run = await rehearse(controller_of(body), gadget("a"), given=before.objects)
     assert (names(run.applied), names(run.deleted)) == ([], ["old"])
     assert run.status.conditions[0].status == "True"
+
+
+async def helper(call):
+    await call()
+
+
+async def fails_by_itself(call):
+    with suppress(ck.NotFound):
+        await call()
+    raise ck.NotFound("its own", 404, "NotFound")
+
+
+LEFT_ALONE = {
+    "task": lambda call, held: held.append(asyncio.create_task(call())),
+    "helper": lambda call, held: held.append(asyncio.create_task(helper(call))),
+    "own error": lambda call, held: held.append(asyncio.create_task(fails_by_itself(call))),
+    "dropped task": lambda call, held: asyncio.create_task(asyncio.wait_for(call(), 10)),
+    "gather": lambda call, held: asyncio.gather(call(), helper(call)),
+}
+
+
+async def until_alone_again(before):
+    await eventually(lambda: asyncio.all_tasks() <= before)
+    await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("start", LEFT_ALONE.values(), ids=LEFT_ALONE)
+async def test_a_task_that_failed_and_is_never_awaited_fails_the_run(start):
+    held = []
+
+    async def body(obj, ctx):
+        async with ctx.status(obj, condition="Ready"):
+            before = asyncio.all_tasks()
+            start(lambda: ctx.client.patch(MAP, "absent", {}), held)
+            await until_alone_again(before)
+            await ctx.prune(obj)
+
+    run = await with_a_child(body, raises=ck.NotFound)
+    assert (run.deleted, run.status.conditions[0].status) == ([], "False")
+
+
+@pytest.mark.parametrize("how", ["await", "gather"])
+async def test_a_tasks_error_that_the_code_has_seen_fails_nothing(how):
+    async def body(obj, ctx):
+        async with ctx.status(obj, condition="Ready"):
+            before = asyncio.all_tasks()
+            task = asyncio.create_task(ctx.client.patch(MAP, "absent", {}))
+            await until_alone_again(before)
+            await ctx.prune(obj)
+        with suppress(ck.NotFound):
+            await (task if how == "await" else asyncio.gather(task, return_exceptions=True))
+
+    run = await with_a_child(body)
+    assert (names(run.deleted), run.status.conditions[0].status) == (["kept"], "True")
 
 
 async def test_blocks_that_wait_for_a_held_call_are_written_in_order():

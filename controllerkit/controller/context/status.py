@@ -120,7 +120,8 @@ class StatusEdit:
         try:
             # What the block says may rest on a call that is yet to be awaited, or never will be.
             if calls is not None and not calls.ended:
-                postponed = bool(calls.postponed or (raised is None and await calls.unstarted()))
+                in_doubt = raised is None and (await calls.unstarted() or calls.has_unseen_error())
+                postponed = bool(calls.postponed or in_doubt)
                 if postponed:
                     self._remember(to_dict(self._status))
                     calls.postponed.append(partial(self._end_with_run, calls, raised))
