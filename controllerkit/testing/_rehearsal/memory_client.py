@@ -143,7 +143,7 @@ class _Raw(RawClient):
         items = [split_members(msgspec.json.encode(item)) for item in page["items"]]
         return RawPage(items, page["metadata"]["resourceVersion"], None)
 
-    async def send(self, request: Request) -> Reply:
+    async def send(self, request: Request, write: Write | None = None) -> Reply:
         if request.before is not None:
             request.before()
         head = Head(f"{request.method} {request.target} HTTP/1.1", list(request.headers))
