@@ -12,7 +12,15 @@ from typing import Any, NoReturn, Self
 
 import msgspec
 
-from controllerkit.client import ApiResource, Client, ListReply, RawClient, RawPage, split_members
+from controllerkit.client import (
+    ApiResource,
+    Client,
+    ListReply,
+    RawClient,
+    RawPage,
+    Write,
+    split_members,
+)
 from controllerkit.client.config import Config, Credentials
 from controllerkit.client.http import Reply, Request, Stream
 from controllerkit.errors import ApiError
