@@ -5,7 +5,7 @@ which every authenticated user may read, so the check needs no role.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -32,18 +32,34 @@ class _Document(msgspec.Struct):
     components: _Components = msgspec.field(default_factory=_Components)
 
 
-async def check_crds(client: Client, classes: Iterable[type[Resource]]) -> None:
-    """Warn of each class with fields that the server would drop. What cannot be read is quiet."""
+Report = Callable[[type[Resource], list[str]], None]
+
+
+def _warn(cls: type[Resource], fields: list[str]) -> None:
+    log.warning(
+        "the installed CRD drops fields of its class; apply this release's CRDs",
+        crd=crd_name(cls),
+        version=cls.api_version.partition("/")[2],
+        fields=fields[:_FIELDS_SHOWN],
+    )
+
+
+async def check_crds(
+    client: Client, classes: Iterable[type[Resource]], report: Report = _warn
+) -> None:
+    """Report each class with fields that the server would drop. What cannot be read is quiet."""
     by_version: dict[str, list[type[Resource]]] = {}
     for cls in classes:
         by_version.setdefault(cls.api_version, []).append(cls)
     for api_version, group in by_version.items():
         with suppress(Error, TimeoutError, msgspec.DecodeError):
             async with asyncio.timeout(_LONGEST_SECONDS):
-                await _check_version(client, api_version, group)
+                await _check_version(client, api_version, group, report)
 
 
-async def _check_version(client: Client, api_version: str, classes: list[type[Resource]]) -> None:
+async def _check_version(
+    client: Client, api_version: str, classes: list[type[Resource]], report: Report
+) -> None:
     unchecked = {}
     for cls in classes:
         with suppress(TypeError):  # `manifests` says why such a class cannot become a CRD.
@@ -58,12 +74,7 @@ async def _check_version(client: Client, api_version: str, classes: list[type[Re
         for kind in [kind for kind in unchecked if kind in published]:
             cls, schema = unchecked.pop(kind)
             if fields := list(_dropped(schema, published[kind], "", whole_object=True)):
-                log.warning(
-                    "the installed CRD drops fields of its class; apply this release's CRDs",
-                    crd=crd_name(cls),
-                    version=api_version.partition("/")[2],
-                    fields=fields[:_FIELDS_SHOWN],
-                )
+                report(cls, fields)
 
 
 async def _published(client: Client, api_version: str) -> dict[str, Json]:
