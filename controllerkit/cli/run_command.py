@@ -38,13 +38,13 @@ def command(target: str, kubeconfig: str | None, context: str | None, trace: boo
     found = load_target(target)
     if kubeconfig is not None or context is not None:
         if isinstance(found, Manager):
-            _check_cluster(target, found)
+            check_cluster(target, found)
         else:
             found = _checking_cluster(target, found)
     run(traced(found) if trace else found)
 
 
-def _check_cluster(target: str, manager: "Manager") -> None:
+def check_cluster(target: str, manager: "Manager") -> None:
     from controllerkit.client import Client
     from controllerkit.manager import given_client
 
@@ -60,5 +60,5 @@ async def _checking_cluster(
     target: str, found: AbstractAsyncContextManager["Manager"]
 ) -> AsyncIterator["Manager"]:
     async with found as manager:
-        _check_cluster(target, manager)
+        check_cluster(target, manager)
         yield manager
