@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 import click
 
 from controllerkit._text import printable
-from controllerkit.cli.common import connection_options
+from controllerkit.cli.common import connection_options, log_only_errors
 
 
 @click.command("uninstall")
@@ -38,7 +38,6 @@ def command(
     """
     import asyncio
 
-    from controllerkit.cli.common import log_only_errors
     from controllerkit.cli.held_objects import Leftovers
     from controllerkit.cli.loading import load_manager
     from controllerkit.client import Client

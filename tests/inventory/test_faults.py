@@ -14,7 +14,6 @@ from controllerkit.inventory import Database, InventoryError, KubernetesCollecto
 from controllerkit.kinds.core.v1 import ConfigMap
 from controllerkit.objects import Resource
 from controllerkit.testing import install
-from controllerkit.watch import listing
 from tests.inventory.support import (
     assert_sound,
     config_map,
@@ -95,8 +94,8 @@ async def test_an_open_watch_is_not_parity_until_it_has_caught_up(kube_client, p
 
 
 @pytest.mark.usefixtures("each_protocol")
-async def test_a_listing_that_breaks_off_changes_nothing(kube_client, proxy, path, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+async def test_a_listing_that_breaks_off_changes_nothing(kube_client, proxy, path, timings):
+    timings(page_size=2)
     for name in "bcd":
         await kube_client.create(config_map(name))
     collector = KubernetesCollector("test", proxy.client(), ["cm"], path, ours(kube_client))

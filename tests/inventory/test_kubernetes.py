@@ -11,7 +11,6 @@ from controllerkit.inventory import Container, InventoryError, KubernetesCollect
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.manager import Manager
 from controllerkit.objects import ListOptions
-from controllerkit.watch import listing
 from tests.inventory.support import (
     Manual,
     config_map,
@@ -26,8 +25,8 @@ from tests.inventory.support import (
 from tests.support import eventually
 
 
-async def test_any_kinds_are_mirrored_and_followed(kube_client, path, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+async def test_any_kinds_are_mirrored_and_followed(kube_client, path, timings):
+    timings(page_size=2)
     client = kube_client
     for name in "abc":
         await client.create(config_map(name, text="<é🙂>"))

@@ -7,7 +7,7 @@ import pytest
 import controllerkit as ck
 from controllerkit.admission import Deny, Validator, Webhooks
 from controllerkit.kinds.apiextensions.v1 import CustomResourceDefinition
-from controllerkit.migration.managed_fields import moved_entries
+from controllerkit.migration import moved_entries
 from controllerkit.testing import install, register_webhooks
 
 NAMES = [f"b{number:02}" for number in range(20)]

@@ -1,6 +1,5 @@
 """A manager's Roles and bindings, made without a cluster."""
 
-import importlib
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from controllerkit._json import Json
 from controllerkit._text import describe
 from controllerkit.controller import Reconciler, checked_kinds
 from controllerkit.errors import ConfigError
-from controllerkit.kinds import lookup
+from controllerkit.kinds import built_in_class, lookup
 from controllerkit.manager.dynamic_kinds import call_builder
 from controllerkit.manager.manager import Manager
 from controllerkit.manager.rbac.rules import (
@@ -69,10 +68,8 @@ class Catalogue:
 
     def _has_status(self, kind: Kind, info: KindInfo) -> bool:
         classes: list[Any] = [cls for cls, known in self.classes.items() if known.gvk == info.gvk]
-        if not classes and lookup(kind):
-            module = f"controllerkit.kinds.{info.gvk.group.partition('.')[0] or 'core'}"
-            found = importlib.import_module(f"{module}.{info.gvk.version}")
-            classes = [getattr(found, info.gvk.kind)]
+        if not classes and (built_in := built_in_class(kind)):
+            classes = [built_in]
         return any("status" in cls.__struct_fields__ for cls in classes)
 
 
