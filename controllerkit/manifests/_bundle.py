@@ -112,6 +112,11 @@ async def generate(
     if fleet and monitoring:
         raise ValueError("the operator runs on the hub, so that is where monitoring belongs")
     watched = _watched(watch_namespaces)
+    if watched is None and NAMESPACES_VARIABLE in os.environ:
+        raise ConfigError(
+            f"{NAMESPACES_VARIABLE} is set here and would not be in the Pod, so the roles would "
+            "not fit; unset it, and choose the namespaces in the code or with --watch-namespace"
+        )
     scope = scope_of(manager) if watched is None else watched or None
     roles = await Roles.of(manager, namespace, kinds, members=fleet, name=name, watched=watched)
     servers = Servers(install, roles, scope)
