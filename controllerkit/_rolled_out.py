@@ -1,11 +1,8 @@
 """The status of a workload once its rollout has succeeded, as a function of the object alone."""
 
 import hashlib
-from typing import Any
 
-import msgspec
-
-Json = dict[str, Any]
+from controllerkit._json import Json, canonical
 
 
 def rolled_out(obj: Json, now: str) -> Json | None:
@@ -43,7 +40,7 @@ def rolled_out(obj: Json, now: str) -> Json | None:
     if kind == "ReplicaSet":
         return {"replicas": 0} | ready | counts(replicas, "fullyLabeledReplicas")
     if kind == "StatefulSet":
-        digest = hashlib.sha256(msgspec.json.encode(spec["template"], order="sorted")).hexdigest()
+        digest = hashlib.sha256(canonical(spec["template"])).hexdigest()
         revision = f"{obj['metadata']['name']}-{digest[:10]}"
         revisions = {"currentRevision": revision, "updateRevision": revision}
         updated = counts(replicas, "currentReplicas", "updatedReplicas")

@@ -94,13 +94,13 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda text: status.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
 
 
-def log_only_errors() -> None:
+def log_only_errors(level: str = "error") -> None:
     """For a command that reports trouble itself, which the library's warnings would repeat."""
     import structlog
 
     structlog.configure(
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-        wrapper_class=structlog.make_filtering_bound_logger("error"),
+        wrapper_class=structlog.make_filtering_bound_logger(level),
     )
 
 

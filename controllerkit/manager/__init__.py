@@ -13,6 +13,7 @@ from controllerkit.manager.inside import (
     connect,
     given_client,
     hub_of,
+    prepare_for_a_plan,
     scope_of,
     snapshot_of,
 )
@@ -31,6 +32,7 @@ from controllerkit.manager.webhook_server import Sample, WebhookServer
 
 if TYPE_CHECKING:
     from controllerkit.manager.crds.classes import CustomKinds
+    from controllerkit.manager.crds.crd_check import check_crds
     from controllerkit.manager.observability.address import parse_address
     from controllerkit.manager.rbac.permission_check import user_of, wait_until_granted
     from controllerkit.manager.rbac.roles import Catalogue, Roles, built_for
@@ -42,6 +44,7 @@ else:
         "CustomKinds": "crds.classes",
         "Roles": "rbac.roles",
         "built_for": "rbac.roles",
+        "check_crds": "crds.crd_check",
         "declared_kinds": "rbac.rules",
         "user_of": "rbac.permission_check",
         "wait_until_granted": "rbac.permission_check",
@@ -75,6 +78,7 @@ __all__ = [
     "built_for",
     "call_to_its_end",
     "changes",
+    "check_crds",
     "connect",
     "declared_kinds",
     "given_client",
@@ -82,6 +86,7 @@ __all__ = [
     "installation_name",
     "parse_address",
     "per_kind",
+    "prepare_for_a_plan",
     "run",
     "scope_of",
     "snapshot_of",

@@ -91,6 +91,8 @@ class RunnableGroup:
 
     def __init__(self, manager: object, launch: Launch, drain_timeout: float) -> None:
         self.coordinators: list[Coordinator] = []
+        # Whether a runnable or an `initial_sync` of this name is run. A plan leaves some out.
+        self.runs: Callable[[Any, str], bool] = lambda given, name: True
         self.drain_timeout = drain_timeout
         self.abandoned: list[Run] = []  # Runs that ignored their cancellation at the end.
         self._manager = manager
@@ -321,7 +323,7 @@ class RunnableGroup:
                 # for it, but a replica that has just won the lease goes on with the others.
                 if member in starting or self._present([member]):
                     raise
-        if initial_sync is not None:
+        if initial_sync is not None and self.runs(initial_sync, "initial_sync"):
             token = work_began.set(monotonic())
             try:
                 with masking():

@@ -1,6 +1,7 @@
 """What other layers need of a manager, and its users must not see among its methods."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from controllerkit.client import Client
 from controllerkit.cluster import Cluster
@@ -42,6 +43,28 @@ def given_client(manager: "Manager") -> Client | None:
 def connect(manager: "Manager", client: Client) -> None:
     """Give another client to a manager that has not started, as the test kit does."""
     manager._connect_with(client)
+
+
+def prepare_for_a_plan(
+    manager: "Manager",
+    runs: Callable[[Any, str], bool],
+    instead_of_task: Callable[[Any, tuple[Any, ...]], None],
+    namespaces: tuple[str, ...] | None,
+) -> None:
+    """Have a manager that has not started take no Lease, open no port and start no task.
+
+    Each runnable and its name are put to `runs` first, and so is the `initial_sync`. `namespaces`,
+    if given, replace its own.
+    """
+    if namespaces is not None:
+        manager._scope = namespaces
+        manager._connect_with(manager._base_client)
+    manager.lease = manager.shards = manager._replicas = manager.http = manager.metrics = None
+    manager._group.coordinators = []
+    manager._group.runs = runs
+    manager._instead_of_task = instead_of_task
+    manager._has_server = False
+    manager._group.drain_timeout = 0
 
 
 def hub_of(manager: "Manager") -> Cluster:

@@ -157,6 +157,7 @@ class Manager:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._asgi: ProbesApp | None = None
         self._has_server = True
+        self._instead_of_task: Callable[[Any, tuple[Any, ...]], None] | None = None
         self._stop_requested = asyncio.Event()
         self._operations = Operations(drain_timeout)
         self._background: Supervisor[str] = Supervisor(lambda _, error: self._fail(error))
@@ -189,7 +190,7 @@ class Manager:
             )
 
     def _make_runtime(self) -> Runtime:
-        return Runtime(self._clock, current_wrapper())
+        return Runtime(self._clock, current_wrapper(), self._instead_of_task)
 
     def _make_cluster(
         self, client: Client, name: str | None = None, on_change: Callable[[], None] = lambda: None
@@ -210,6 +211,8 @@ class Manager:
 
     async def _launch(self, member: GroupMember, accepts: KeyFilter | None) -> Runnable:
         given, name, runtime = member.given, member.name, self._runtime
+        if not self._group.runs(given, name):
+            return Service(lambda manager: None, name, self, self._fail)
         if isinstance(given, Controller) and given.per_cluster and member.cluster is None:
             from controllerkit.manager.fleet.per_cluster import PerCluster
 
