@@ -41,18 +41,6 @@ def _as_default(running: click.Context, option: click.Parameter, value: str | No
     return value
 
 
-def selection_options(command: F) -> F:
-    """Add `-n`, `-A`, `-l` and `--field-selector`."""
-    for option in (
-        click.option("--field-selector", metavar="SELECTOR", help="Select by fields."),
-        click.option("-l", "--selector", metavar="SELECTOR", help="Select by labels."),
-        click.option("-A", "--all-namespaces", is_flag=True, help="Use every namespace."),
-        click.option("-n", "--namespace", metavar="NAME", help="Use this namespace."),
-    ):
-        command = option(command)
-    return command
-
-
 def console(*, stderr: bool = False) -> "Console":
     """A console that reads no markup in text, and is plain when piped or under `NO_COLOR`."""
     from rich.console import Console

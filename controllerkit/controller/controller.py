@@ -12,7 +12,15 @@ from controllerkit.controller.loop.run import Requeue
 from controllerkit.controller.predicates import Watch, When
 from controllerkit.controller.rate import Rate
 from controllerkit.controller.reconciler import Reconcile, Reconciler
-from controllerkit.objects import GVK, Key, Kind, ListOptions, as_key, gvk_of
+from controllerkit.objects import (
+    GVK,
+    Key,
+    Kind,
+    ListOptions,
+    as_key,
+    gvk_of,
+    refuse_blank_namespace,
+)
 from controllerkit.queue import Pending, RateLimiter
 from controllerkit.watch import Informer
 
@@ -125,7 +133,7 @@ class Controller(Reconciler[Key]):
         check_positive("resync", resync, optional=True)
         self.options = _of_type("options", options, ListOptions)
         if options is not None:
-            options.refuse_blank_namespace("a controller's `options`")
+            refuse_blank_namespace(options, "a controller's `options`")
         self.when = when
         self.owns = checked_kinds("owns", owns)
         self.reads = checked_kinds("reads", reads)

@@ -1,9 +1,9 @@
 """Checks of a manager's settings, so that a mistake shows where it is made."""
 
 import os
-import re
 from collections.abc import Iterable
 
+from controllerkit._names import LABEL_VALUE
 from controllerkit.errors import ConfigError
 from controllerkit.manager.installed_names import NAMESPACES_VARIABLE
 from controllerkit.objects import (
@@ -15,12 +15,11 @@ from controllerkit.objects import (
 )
 from controllerkit.watch import CacheOptions
 
-_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _NO_NAMESPACE = "namespaces must name at least one; for all of them, leave it out"
 
 
 def check_name(name: str) -> None:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    if not (isinstance(name, str) and LABEL_VALUE.fullmatch(name)):
         raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
 
 

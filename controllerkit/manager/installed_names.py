@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from controllerkit.manager.webhook_server import WebhookServer
+
 # Set in the generated Pod if the manager must find these objects, since `--name` may rename them.
 NAME_VARIABLE = "CONTROLLERKIT_INSTALLATION"
 # Set there if the installer chose the namespaces to watch.
@@ -16,9 +18,7 @@ def installation_name(manager: str) -> str:
 
 
 def webhook_servers(runnables: Iterable[Any]) -> list[Any]:
-    """The runnables that get a port, a certificate and webhook configurations."""
-    needed = ("port", "cert_dir", "configurations")
-    return [each for each in runnables if all(hasattr(each, name) for name in needed)]
+    return [each for each in runnables if isinstance(each, WebhookServer)]
 
 
 class InstalledNames(NamedTuple):

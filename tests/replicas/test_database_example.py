@@ -35,6 +35,7 @@ async def test_killing_the_leader_in_mid_reconcile_rotates_no_password_and_leaks
             "KUBECONFIG": str(kubeconfig),
             "DATABASE_DIR": str(folder),
             "HTTP_ADDRESS": "127.0.0.1:0",
+            "METRICS_ADDRESS": "127.0.0.1:0",
         }
         program = PROGRAM.format(namespace=kube_namespace, timings=timings)
         return await processes.start(

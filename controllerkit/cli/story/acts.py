@@ -50,7 +50,9 @@ async def _acts(narrator: Narrator, plane: ControlPlane) -> None:
 
 async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> None:
     narrator.act("An operator", "examples/webapp (a stand-in plays the kubelet: no container runs)")
-    manager = webapp.manager(client=proxy.client(), namespaces=[_NAMESPACE], lease=None, http=None)
+    manager = webapp.manager(
+        client=proxy.client(), namespaces=[_NAMESPACE], lease=None, http=None, metrics=None
+    )
 
     async def reports(reason: str, ready: int) -> bool:
         app = await you.get(WebApp, "shop")
@@ -131,7 +133,9 @@ async def _keep_a_folder_applied(
     for name, text in _MANIFESTS.items():
         (root / "cafe" / name).write_text(text)
     client = proxy.client(namespace=_NAMESPACE)
-    manager = gitops.manager(root, client=client, namespaces=[_NAMESPACE], lease=None, http=None)
+    manager = gitops.manager(
+        root, client=client, namespaces=[_NAMESPACE], lease=None, http=None, metrics=None
+    )
     bundles = manager.runnables[0]
 
     async def state_is(soup: str | None, *, has_key: bool) -> bool:

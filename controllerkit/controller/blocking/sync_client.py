@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
+from controllerkit._json import Json
 from controllerkit.client import (
     Client,
     Metrics,
@@ -18,7 +19,6 @@ from controllerkit.controller.loop.run import RunScoped
 from controllerkit.objects import GVK, ListOptions
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 
 class SyncClient:

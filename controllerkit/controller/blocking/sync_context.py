@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, cast, overload
 
 from controllerkit._calls import must_enter
+from controllerkit._json import Json
 from controllerkit.apply import SetResult
 from controllerkit.controller.blocking.portal import Portal, blocking
 from controllerkit.controller.blocking.sync_client import SyncClient, sync_client
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-Json = dict[str, Any]
 
 
 class SyncManagerView(RunScoped):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from controllerkit.client import Client
 from controllerkit.controller import check_printable_name, policy_rule
 from controllerkit.manager.arguments import check_type
-from controllerkit.objects import ListOptions
+from controllerkit.objects import ListOptions, refuse_blank_namespace
 
 if TYPE_CHECKING:
     from controllerkit.manager.fleet.fleet_members import Members
@@ -35,7 +35,7 @@ class Fleet:
     ) -> None:
         if secrets is not None:
             check_type("secrets", secrets, ListOptions, "(namespace, labels=...)")
-            secrets.refuse_blank_namespace("a fleet's `secrets`")
+            refuse_blank_namespace(secrets, "a fleet's `secrets`")
         self.secrets, self.allow_proxy = secrets, allow_proxy
         self.rbac = tuple(map(policy_rule, rbac))
         self.hub_rbac = tuple(map(policy_rule, hub_rbac))
