@@ -14,8 +14,8 @@ from controllerkit.errors import ConfigError
 _only_server: str | None = None
 
 
-def confine_to(server: str) -> None:
-    """From now on, no client in this process connects to any other server."""
+def confine_to(server: str | None) -> None:
+    """From now on, no client in this process connects to any other server. `None` ends that."""
     global _only_server
     _only_server = server
 
@@ -117,7 +117,7 @@ class Session:
             raise RuntimeError("the client is closed; use it inside `async with client:`")
         if _only_server not in (None, self.config.server):
             raise ConfigError(
-                f"`controllerkit dev` reaches only its own control plane, and this client is for "
+                f"this command reaches only its own control plane, and this client is for "
                 f"{self.config.server}; use `controllerkit run --trace` for other clusters"
             )
         connection = Connection(
