@@ -99,6 +99,8 @@ class _Http1:
     async def serve(self, reader: asyncio.StreamReader) -> None:
         while not self._writer.is_closing():
             head = await read_head(reader)
+            if head.get("expect").lower() == "100-continue":
+                self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             body = b"".join([piece async for piece in read_body(reader, head)])
             upgrading = reader if head.get("upgrade") else None
             await self._state.tasks.wait(

@@ -6,6 +6,7 @@ import pytest
 
 from controllerkit.client import Client
 from controllerkit.client.config import loader
+from controllerkit.client.http import fast_path
 from tests.client.servers import Authority, Recorder
 
 
@@ -22,6 +23,13 @@ async def server(authority, tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "SERVICE_ACCOUNT", str(tmp_path / "serviceaccount"))
     async with Recorder(authority, tmp_path) as recorder:
         yield recorder
+
+
+@pytest.fixture
+def busy(monkeypatch):
+    """Every client counts as busy and near, so it dials for the fast path at its first request."""
+    monkeypatch.setattr(fast_path, "BUSY_REQUESTS", 1)
+    monkeypatch.setattr(fast_path, "NEAR_SECONDS", 3600)
 
 
 @pytest.fixture

@@ -78,6 +78,8 @@ class Http2Server:
                 yield client
 
     async def _serve(self, reader, writer):
+        if writer.get_extra_info("ssl_object").selected_alpn_protocol() != "h2":
+            return
         h2, exchanges = H2Connection(H2Configuration(False, header_encoding="utf-8")), {}
         h2.initiate_connection()
         h2.update_settings({SettingCodes.MAX_CONCURRENT_STREAMS: self.streams})

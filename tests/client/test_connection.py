@@ -3,6 +3,7 @@ import contextlib
 import datetime
 import gc
 import ipaddress
+import os
 import random
 import socket
 import ssl
@@ -171,16 +172,19 @@ async def test_each_warning_is_logged_once(server):
     assert [line["warning"] for line in logs] == ['v1 "x" is old, very old', "second"]
 
 
-async def test_connections_use_tcp_keepalive(server):
+@pytest.mark.parametrize("bridged", [False, True])
+async def test_connections_use_tcp_keepalive(server, bridged):
     async def hold(request):
         await web.StreamResponse().prepare(request)
         await asyncio.Event().wait()
 
     server.handler = hold
     async with server.client() as client:
-        reply = await client.raw.send(connection_module.Request("GET", "/", stream=True))
-        opened = reply.native.connection.transport.get_extra_info("socket")
-        assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        request = connection_module.Request("GET", "/", stream=True, bridged=bridged)
+        reply = await client.raw.send(request)
+        [ours] = [c for c in psutil.Process().net_connections() if c.raddr[1:] == (server.port,)]
+        with socket.socket(fileno=os.dup(ours.fd)) as opened:
+            assert opened.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         reply.close()
 
 

@@ -9,7 +9,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from yarl import URL
@@ -22,7 +22,9 @@ from controllerkit.client import limits
 from controllerkit.client.config import Config, Headers, Identity, header_text
 from controllerkit.client.http import read_only
 from controllerkit.client.http.body import Reply, Stream
+from controllerkit.client.http.fast_path import FastPath
 from controllerkit.client.http.gateway import BUFFERS, Gateway
+from controllerkit.client.http.http1_pool import Http1
 from controllerkit.client.http.http2_pool import Http2
 from controllerkit.client.http.messages import (
     Attempt,
@@ -39,7 +41,7 @@ from controllerkit.client.http.timeouts import Timeouts
 from controllerkit.errors import ConfigError, Error, Unreachable
 
 if TYPE_CHECKING:
-    from controllerkit.client.http.http1 import Http1
+    from controllerkit.client.http.aiohttp_transport import Aiohttp
 
 SLOTS = 64
 # A request that is cancelled after this long may have met its caller's own timeout.
@@ -71,7 +73,9 @@ class Connection:
         # As for client-go, any value turns it off.
         wanted = config.server.startswith("https:") and not os.environ.get("DISABLE_HTTP2")
         self._http2 = Http2(config, watch_silence) if wanted else None
-        self._http1: Http1 | None = None
+        self._http1 = Http1(config)
+        self._fast = FastPath(config)
+        self._aiohttp: Aiohttp | None = None
         self._gateway = Gateway()
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
@@ -141,16 +145,14 @@ class Connection:
 
     async def _exchange(self, request: Request, identity: Identity) -> Reply:
         """Put the request on the wire once, and read its reply."""
-        attempt, response = Attempt(request.before), None
+        attempt = Attempt(request.before)
+        response: Response | None = None
         started, timeout = time.monotonic(), request.timeout or self.timeout
         scope = asyncio.Timeout(None)
         try:
             async with scope:
                 self._timeouts.start(scope, timeout)
-                try:
-                    response = await self._route(request, identity, attempt)
-                except NotOffered:
-                    response = await self._route(request, identity, attempt, http2=False)
+                response = await self._open(request, timeout, identity, attempt)
                 status, body = response.status, b""
                 if status < 300 and request.stream:
                     silence = request.silence or (None if request.long_running else timeout)
@@ -178,6 +180,8 @@ class Connection:
         else:
             seconds = time.monotonic() - started
             self._metrics.record(str(status), request.method, self._host, seconds)
+            if seconds < self._fast.quickest:
+                self._fast.quickest = seconds
             if "warning" in response.headers:
                 self._warn(response.headers["warning"])
             return Reply(status, response.headers, body, stream, response.native)
@@ -185,33 +189,41 @@ class Connection:
             self._timeouts.stop(scope)
         raise failure
 
-    def _route(
-        self, request: Request, identity: Identity, attempt: Attempt, *, http2: bool = True
-    ) -> Awaitable[Response]:
-        """Hand the request to the protocol that suits it."""
-        arguments = (request, self._headers_for(request, identity), identity, attempt)
+    async def _open(
+        self, request: Request, timeout: float, identity: Identity, attempt: Attempt
+    ) -> Response:
+        """Send the request by the protocol that suits it."""
+        headers = self._headers_for(request, identity)
+        arguments = (request, headers, identity, attempt)
         if request.upgrade:
-            return self._fallback().upgrade(*arguments)
-        if (pools := self._http2) is None or not (http2 and pools.offered) or request.bridged:
-            return self._fallback().open(*arguments)
-        if not request.long_running:
-            return pools.open(*arguments)
-        return self._gateway.open(
-            lambda: pools.open(*arguments), lambda: self._fallback().open(*arguments)
-        )
+            return await self._for_native().upgrade(*arguments)
+        if request.bridged:
+            return await self._for_native().open(*arguments)
+        if (http2 := self._http2) is not None and http2.offered:
+            idle = self._fast.take(request, timeout, identity)
+            if idle and (done := await self._fast.open(idle, request, headers, attempt)):
+                return done
+            with suppress(NotOffered):
+                if not request.long_running:
+                    return await http2.open(*arguments)
+                return await self._gateway.open(
+                    lambda: http2.open(*arguments), lambda: self._http1.open(*arguments)
+                )
+        return await self._http1.open(*arguments)
 
-    def _fallback(self) -> "Http1":
-        """Most processes never need HTTP/1.1, and aiohttp takes 10 MB."""
+    def _for_native(self) -> "Aiohttp":
+        """Most processes never need aiohttp, which takes 10 MB."""
         if self.closed:
             raise OSError("the client was closed")
-        if self._http1 is None:
-            from controllerkit.client.http.http1 import Http1
+        if self._aiohttp is None:
+            from controllerkit.client.http.aiohttp_transport import Aiohttp
 
-            self._http1 = Http1(self.config)
-        return self._http1
+            self._aiohttp = Aiohttp(self.config)
+        return self._aiohttp
 
     def _transports(self) -> list[Transport]:
-        return [transport for transport in (self._http2, self._http1) if transport is not None]
+        every = (self._fast, self._http2, self._http1, self._aiohttp)
+        return [transport for transport in every if transport is not None]
 
     def _suspect(self) -> None:
         for transport in self._transports():

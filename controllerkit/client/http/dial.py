@@ -1,4 +1,4 @@
-"""Opens the connection under HTTP/2: TCP, a tunnel through the proxy if there is one, and TLS."""
+"""Opens a connection for either protocol: TCP, a tunnel through the proxy if any, and TLS."""
 
 import asyncio
 import base64
@@ -6,56 +6,80 @@ import ipaddress
 import re
 import socket
 import ssl
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
 
 from yarl import URL
 
-from controllerkit.client.config import Config, Tls
+from controllerkit.client.config import Config, Headers, Tls, Trust
 from controllerkit.client.http import sockets
-from controllerkit.client.http.http2 import Http2Connection
 from controllerkit.errors import ConfigError
 
 _LONGEST_PROXY_REPLY = 2**16
 
 
-async def dial(config: Config, tls: Tls, context: ssl.SSLContext, onto: Http2Connection) -> bool:
-    """Start `onto`, or return `False` if the server does not offer HTTP/2. Raises `OSError`."""
+class Link(NamedTuple):
+    """`tcp` is the socket under `transport`, and `protocol` is what the server chose in TLS."""
+
+    transport: asyncio.Transport
+    tcp: asyncio.Transport
+    protocol: str | None
+
+
+@asynccontextmanager
+async def dial(
+    config: Config, tls: Tls | None, context: ssl.SSLContext | None, onto: asyncio.Protocol
+) -> AsyncIterator[Link]:
+    """Connect `onto` to the server, or raise `OSError`.
+
+    The block counts as part of the handshake. If it raises, the connection is dropped.
+    """
     loop, server, proxy = asyncio.get_running_loop(), URL(config.server), config.proxy
     async with asyncio.timeout(sockets.CONNECT_SECONDS):
         if proxy is not None and sockets.is_socks(proxy):
             opened, proxy = await _through_socks(proxy, server), None
         else:
             opened = await _connect(proxy or server)
-    tunnel, started = _Tunnel(), False
-    tcp, _ = await loop.create_connection(lambda: tunnel, sock=opened)
+    tunnel = _Tunnel()
+    first = onto if context is None else tunnel
+    tcp, _ = await loop.create_connection(lambda: first, sock=opened)
 
     async def secure(
         under: asyncio.Transport, protocol: asyncio.Protocol, context: ssl.SSLContext, url: URL
     ) -> asyncio.Transport:
         name = config.tls_server_name or (url.raw_host or "").rstrip(".")
         secured = await loop.start_tls(under, protocol, context, server_hostname=name)
-        if secured is None:
+        if secured is None or secured.get_extra_info("ssl_object") is None:
             raise OSError(sockets.CUT)
         return secured
 
     try:
         async with asyncio.timeout(sockets.HANDSHAKE_SECONDS):
-            transport = tcp
-            if proxy is not None:
-                if proxy.scheme == "https":
-                    transport = await secure(tcp, tunnel, tls.context(http2=False), proxy)
-                transport.write(_connect_request(config, server, proxy))
-                await tunnel.established()
-            transport = await secure(transport, onto, context, server)
-            if onto.closed:
+            transport, chosen = tcp, None
+            if proxy is not None and proxy.scheme == "https":
+                for_proxy = (tls or Tls(Trust(None))).context(http2=False)
+                transport = await secure(tcp, first, for_proxy, proxy)
+            if context is not None:
+                if proxy is not None:
+                    transport.write(_connect_request(config, server, proxy))
+                    await tunnel.established()
+                transport = await secure(transport, onto, context, server)
+                chosen = transport.get_extra_info("ssl_object").selected_alpn_protocol()
+            if tcp.is_closing():
                 raise OSError(sockets.CUT)
-            if transport.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
-                await onto.start(transport, tcp)
-                started = True
-    finally:
-        if not started:
-            tcp.abort()
-    return started
+            yield Link(transport, tcp, chosen)
+    except BaseException:
+        tcp.abort()
+        raise
+
+
+def proxy_login(config: Config, proxy: URL) -> Headers:
+    """The headers that are meant for an HTTP proxy."""
+    if proxy.user is None:
+        return config.proxy_headers
+    login = base64.b64encode(f"{proxy.user}:{proxy.password or ''}".encode()).decode()
+    return (*config.proxy_headers, ("Proxy-Authorization", f"Basic {login}"))
 
 
 async def _connect(url: URL) -> socket.socket:
@@ -102,10 +126,7 @@ async def _through_socks(proxy: URL, server: URL) -> socket.socket:
 
 def _connect_request(config: Config, server: URL, proxy: URL) -> bytes:
     target = f"{server.host_subcomponent}:{server.port}"
-    fields = {"Host": target, "User-Agent": "controllerkit", **dict(config.proxy_headers)}
-    if proxy.user is not None:
-        login = base64.b64encode(f"{proxy.user}:{proxy.password or ''}".encode()).decode()
-        fields["Proxy-Authorization"] = f"Basic {login}"
+    fields = {"Host": target, "User-Agent": "controllerkit", **dict(proxy_login(config, proxy))}
     lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
     return f"CONNECT {target} HTTP/1.1\r\n{lines}\r\n".encode()
 

@@ -1,336 +1,178 @@
-"""HTTP/1.1 and WebSockets, on aiohttp. Each request in flight has a connection to itself.
+"""One HTTP/1.1 connection, on the `httptools` parser. It carries one request at a time.
 
-aiohttp's exceptions hold the request's headers, so each is replaced by a plain `OSError` here.
+It is used again only after exactly one whole reply to one whole request, so that no reply can
+reach another request's caller.
 """
 
 import asyncio
-import io
-import ssl
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, Self, TypeVar
-from weakref import WeakSet
+from collections.abc import Callable
 
-import aiohttp
-from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError
-from yarl import URL
+import httptools
 
-from controllerkit.client.config import Config, Headers, Identity
 from controllerkit.client.http import sockets
-from controllerkit.client.http.messages import Attempt, Fenced, Request, join_headers
+from controllerkit.client.http.dial import Link
+from controllerkit.client.http.incoming import Incoming
+from controllerkit.client.http.messages import Fenced, decode_headers
 from controllerkit.client.http.sockets import CUT
-from controllerkit.errors import ConfigError, Unreachable
 
-_T = TypeVar("_T")
-_FAILURES = (aiohttp.ClientError, HttpProcessingError)
-_SUBPROTOCOL = "sec-websocket-protocol"
+# A Warning header can be long, and there is one for each unknown field.
+_MOST_HEADER_BYTES = 2**20
+_MOST_HEADERS = 1024
+_MOST_UNREAD = 2**19
+_NOT_HTTP = "its reply is not HTTP"
 
 
-class _Exchange:
-    """One request and its response. `native` is set once the response's head has arrived."""
+class Http1Response(Incoming):
+    """`withheld` is the request's body while it waits for the server's `100 Continue`."""
 
-    status: int
-    headers: dict[str, str]
-
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
-        self.transport: asyncio.Transport | None = None
-        self.native: aiohttp.ClientResponse | None = None
-
-    async def read(self) -> bytes:
-        assert self.native is not None
-        try:
-            return await self.native.content.readany()
-        except _FAILURES as error:
-            # aiohttp raises one shared exception for every closed response. Its traceback would
-            # grow with each, and keep their frames and buffers for good.
-            failure = _plain(error.with_traceback(None))
-        raise failure
+    def __init__(self, connection: "Http1Connection", streamed: bool, bodiless: bool) -> None:
+        super().__init__(streamed)
+        self.bodiless = bodiless
+        self.withheld: tuple[bytes, Callable[[], None]] | None = None
+        self._connection = connection
 
     def gather(self) -> None:
-        if self.transport and self.native and not self.native.content.is_eof():
-            sockets.gather(self.transport)
+        if self._connection.response is self:
+            self._connection.gather()
 
     def close(self) -> None:
-        if self.native is not None:
-            self.native.close()
-        # A connection that is not closing has gone back to the pool.
-        if self.transport is not None and self.transport.is_closing():
-            sockets.abort(self.transport)
+        self._chunks.clear()
+        if self._connection.response is self:
+            self._connection.abort()
+
+    def _on_read(self, size: int) -> None:
+        if self._connection.response is self and self.unread < _MOST_UNREAD:
+            self._connection.resume()
 
 
-class _WebSocket:
-    def __init__(
-        self, native: "aiohttp.ClientWebSocketResponse[bool]", exchange: _Exchange
-    ) -> None:
-        self.native = native
-        self.protocol = native.protocol or ""
-        self._exchange = exchange
+class Http1Connection(asyncio.Protocol):
+    """Calls `on_free` when it can take another request, and when it has closed."""
 
-    async def send(self, message: bytes) -> None:
-        try:
-            await self.native.send_bytes(message)
-        except (aiohttp.ClientError, OSError):
-            raise Unreachable(CUT) from None
+    _link: Link | None = None
 
-    async def receive(self) -> bytes | None:
-        message = await self.native.receive()
-        if message.type is aiohttp.WSMsgType.BINARY:
-            return bytes(message.data)
-        if message.type is aiohttp.WSMsgType.TEXT:
-            return str(message.data).encode()
-        if self.native.close_code == aiohttp.WSCloseCode.OK:
-            return None
-        raise Unreachable(CUT)
+    def __init__(self, on_free: Callable[["Http1Connection"], None]) -> None:
+        self.response: Http1Response | None = None
+        self.closed = False
+        self.uses = 0
+        self._on_free = on_free
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._fields: list[tuple[bytes, bytes]] = []
+        # What has come since the request, or since the last piece of the body.
+        self._framing_bytes = 0
+        self._paused = self._reusable = False
 
-    async def aclose(self) -> None:
-        try:
-            await self.native.close()
-        finally:
-            self._exchange.close()
+    def start(self, link: Link) -> None:
+        self._link = link
 
-
-@dataclass
-class _Handshake:
-    """The response to a request for a WebSocket. aiohttp does not keep the body of a refusal."""
-
-    status: int
-    headers: dict[str, str]
-    native: _WebSocket | None
-
-    async def read(self) -> bytes:
-        return b""
+    def send(self, data: bytes, *, streamed: bool, bodiless: bool) -> Http1Response:
+        assert self._link is not None
+        self.uses += 1
+        self._framing_bytes, self._reusable = 0, False
+        response = self.response = Http1Response(self, streamed, bodiless)
+        self._link.transport.write(data)
+        return response
 
     def gather(self) -> None:
-        """There is no body to wait for."""
+        assert self._link is not None
+        sockets.gather(self._link.tcp)
 
-    def close(self) -> None:
-        """The WebSocket belongs to the caller, and a refusal's connection is closed already."""
+    def resume(self) -> None:
+        if self._paused and self._link is not None:
+            self._paused = False
+            self._link.transport.resume_reading()
 
+    def abort(self, cause: str | Exception = CUT) -> None:
+        if not self.closed:
+            # The parser refers back to this object, and would keep its buffers until a collection.
+            self.closed, self._parser = True, None
+            self._end(OSError(cause) if isinstance(cause, str) else cause)
+            if self._link is not None:
+                self._link.tcp.abort()
+                self._link = None
+            self._on_free(self)
 
-class _WithServerName(ssl.SSLContext):
-    """Stands in for a context. The SOCKS connector ignores a request's `server_hostname`."""
+    def eof_received(self) -> None:
+        if (response := self.response) and response.status and _ends_at_close(response.headers):
+            self._end(None)
+        self.abort()
 
-    def __new__(cls, context: ssl.SSLContext, name: str) -> Self:
-        return super().__new__(cls, ssl.PROTOCOL_TLS_CLIENT)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.abort(sockets.explain(exc, 0) if exc else CUT)
 
-    def __init__(self, context: ssl.SSLContext, name: str) -> None:
-        self._context, self._name = context, name
-
-    def wrap_bio(
-        self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any
-    ) -> ssl.SSLObject:
-        return self._context.wrap_bio(incoming, outgoing, server_hostname=self._name)
-
-
-class Http1:
-    """Priority requests have a pool of their own, so they find a connection open."""
-
-    def __init__(self, config: Config) -> None:
-        self._server = config.server
-        self._connectors = (_new_connector(config.proxy), _new_connector(config.proxy))
-        self._sessions = [_new_session(connector) for connector in self._connectors]
-        self._streams: WeakSet[_Exchange] = WeakSet()
-        self._route: dict[str, Any] = {"server_hostname": config.tls_server_name}
-        if config.proxy and not sockets.is_socks(config.proxy):
-            self._route |= {"proxy": config.proxy, "proxy_headers": dict(config.proxy_headers)}
-        self._named: Callable[[ssl.SSLContext], ssl.SSLContext] = lambda context: context
-        if config.proxy and sockets.is_socks(config.proxy) and config.tls_server_name:
-            # aiohttp reuses a connection only for the very same context.
-            self._named = lru_cache(4)(partial(_WithServerName, name=config.tls_server_name))
-
-    async def open(
-        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
-    ) -> _Exchange:
-        return await self._secured(identity, partial(self._open, request, headers, attempt))
-
-    async def upgrade(
-        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
-    ) -> _Handshake:
-        """Open a WebSocket, which is the `native` of the response unless the server refused."""
-        return await self._secured(identity, partial(self._upgrade, request, headers, attempt))
-
-    def suspect(self) -> None:
-        for connector in self._connectors:
-            connector.suspect |= connector.used
-
-    async def close(self) -> None:
-        # Closing a session does not wake a reader that waits for a body.
-        for exchange in list(self._streams):
-            exchange.close()
-        for session in self._sessions:
-            await session.close()
-
-    def _secured(
-        self, identity: Identity, send: Callable[[ssl.SSLContext | bool], Awaitable[_T]]
-    ) -> Awaitable[_T]:
-        if identity.tls is None:
-            return send(True)
-        return identity.tls.handshake(lambda context: send(self._named(context)), http2=False)
-
-    async def _open(
-        self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
-    ) -> _Exchange:
-        exchange, body = _Exchange(attempt), request.body
-        marker = _current.set(exchange)
+    def data_received(self, data: bytes) -> None:
+        if self.response is None or self._parser is None:
+            self.abort()
+            return
+        self._framing_bytes += len(data)
         try:
-            native = exchange.native = await self._sessions[request.priority].request(
-                request.method,
-                URL(self._server + request.target, encoded=True),
-                headers=headers,
-                # aiohttp warns about plain bytes above 1 MiB.
-                data=io.BytesIO(body) if body is not None and len(body) > 2**20 else body,
-                ssl=tls,
-                timeout=_timeouts(request, secure=tls is not True),
-                allow_redirects=False,
-                **self._route,
-            )
-        except BaseException as error:
-            exchange.close()
-            if not isinstance(error, _FAILURES):
-                raise
-            failure = _plain(error)
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.abort(_NOT_HTTP)
+        if self._link is None:
+            return
+        if self.response is None:
+            if self._reusable and not self._link.transport.get_write_buffer_size():
+                self.resume()
+                self._on_free(self)
+            else:
+                self.abort()
+        elif self._framing_bytes > _MOST_HEADER_BYTES:
+            self.abort(f"its reply has more than {_MOST_HEADER_BYTES:,} bytes of headers")
+        elif self.response.unread >= _MOST_UNREAD and not self._paused:
+            self._paused = True
+            self._link.transport.pause_reading()
+
+    def on_message_begin(self) -> None:
+        self._fields, self._reusable = [], False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self._fields) < _MOST_HEADERS:
+            self._fields.append((name, value))
         else:
-            exchange.status = native.status
-            exchange.headers = join_headers(native.headers.items())
-            if request.stream:
-                self._streams.add(exchange)
-            return exchange
-        finally:
-            _current.reset(marker)
-        raise failure
+            self.abort(f"its reply has more than {_MOST_HEADERS:,} headers")
 
-    async def _upgrade(
-        self, request: Request, headers: Headers, attempt: Attempt, tls: ssl.SSLContext | bool
-    ) -> _Handshake:
-        exchange = _Exchange(attempt)
-        offered = join_headers(headers).get(_SUBPROTOCOL, "")
-        marker = _current.set(exchange)
+    def on_headers_complete(self) -> None:
+        if (response := self.response) is None or self._parser is None:
+            return
+        status = self._parser.get_status_code()
+        if status >= 200:
+            response.on_head(status, decode_headers(self._fields))
+            if response.bodiless:  # The parser would wait for the body that the head describes.
+                self._end(None)
+                self.abort()
+        elif status < 100 or status == 101:
+            self.abort(_NOT_HTTP)
+        elif status == 100 and response.withheld is not None:
+            self._send_body(response, *response.withheld)
+
+    def on_body(self, data: bytes) -> None:
+        if self.response is not None:
+            self._framing_bytes = 0
+            self.response.on_data(data)
+
+    def on_message_complete(self) -> None:
+        if (response := self.response) and response.status and self._parser is not None:
+            self._reusable = self._parser.should_keep_alive() and response.withheld is None
+            self._end(None)
+
+    def _send_body(self, response: Http1Response, body: bytes, before: Callable[[], None]) -> None:
+        if response.abandoned or self._link is None:
+            self.abort()
+            return
         try:
-            native = await self._sessions[False].ws_connect(
-                URL(self._server + request.target, encoded=True),
-                headers=[field for field in headers if field[0].lower() != _SUBPROTOCOL],
-                protocols=offered.replace(",", " ").split(),
-                ssl=tls,
-                heartbeat=30,
-                **self._route,
-            )
-            return _Handshake(101, {}, _WebSocket(native, exchange))
-        except aiohttp.WSServerHandshakeError as error:
-            return _Handshake(error.status, join_headers((error.headers or {}).items()), None)
-        except _FAILURES as error:
-            failure = _plain(error)
-        finally:
-            _current.reset(marker)
-            exchange.close()
-        raise failure
+            before()
+        except Fenced as fenced:
+            self.abort(fenced)
+        else:
+            response.withheld = None
+            self._link.transport.write(body)
+
+    def _end(self, failure: Exception | None) -> None:
+        if (response := self.response) is not None:
+            self.response = None
+            response.on_end(failure)
 
 
-# aiohttp has no argument that reaches the connector, which runs in the caller's task.
-_current: ContextVar[_Exchange] = ContextVar("exchange")
-
-
-class _Connector(aiohttp.TCPConnector):
-    """Fences each request, repeats none, and closes a suspect connection in place of reusing it."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(limit=0, **options)
-        self.used: WeakSet[asyncio.BaseProtocol] = WeakSet()
-        self.suspect: WeakSet[asyncio.BaseProtocol] = WeakSet()
-
-    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        exchange = _current.get()
-        if exchange.transport is not None:
-            # aiohttp would repeat a PUT or a DELETE whose connection was lost.
-            raise aiohttp.ServerDisconnectedError
-        while True:
-            connection = await super().connect(*args, **kwargs)
-            if (transport := connection.transport) is None:
-                connection.close()
-                raise aiohttp.ServerDisconnectedError
-            if transport.get_protocol() not in self.suspect:
-                break
-            connection.close()
-            sockets.abort(transport)
-        self.used.add(transport.get_protocol())
-        try:
-            exchange.attempt.begin()
-        except Fenced:
-            connection.release()
-            raise
-        exchange.transport = transport
-        return connection
-
-
-def _timeouts(request: Request, *, secure: bool) -> aiohttp.ClientTimeout:
-    connect = sockets.CONNECT_SECONDS + (sockets.HANDSHAKE_SECONDS if secure else 0)
-    if request.bridged and request.stream:
-        # Its caller reads the body from aiohttp itself.
-        return aiohttp.ClientTimeout(request.lifetime, connect, sock_read=request.silence)
-    return aiohttp.ClientTimeout(None, connect)
-
-
-def _new_session(connector: _Connector) -> aiohttp.ClientSession:
-    """Make a session without cookies, netrc or decompression."""
-    return aiohttp.ClientSession(
-        connector=connector,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        read_bufsize=2**18,
-        # A Warning header can be long, and there is one for each unknown field.
-        max_field_size=2**16,
-        max_headers=1024,
-    )
-
-
-def _new_connector(proxy: URL | None) -> _Connector:
-    if proxy is None or not sockets.is_socks(proxy):
-        return _Connector(socket_factory=sockets.socket_with_keepalive)
-    try:
-        import aiohttp_socks
-    except ImportError:
-        raise ConfigError(sockets.NEEDS_SOCKS) from None
-
-    class Connector(_Connector, aiohttp_socks.ProxyConnector):
-        async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-            try:
-                return await super().connect(*args, **kwargs)
-            except (
-                aiohttp_socks.ProxyError,
-                aiohttp_socks.ProxyConnectionError,
-                aiohttp_socks.ProxyTimeoutError,
-                asyncio.IncompleteReadError,
-            ) as error:
-                raise aiohttp.ClientConnectionError(str(error)) from None
-
-    return Connector(
-        host=proxy.host or "",
-        port=proxy.port or 1080,
-        username=proxy.user,
-        password=proxy.password,
-        rdns=True,
-    )
-
-
-def _plain(error: Exception) -> Exception:
-    """The same failure, as an exception of the standard library."""
-    if isinstance(error, TimeoutError):
-        return TimeoutError()
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return OSError(f"the proxy answered {error.status}")
-    if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
-        return OSError("its reply is not HTTP")
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return OSError(f"cannot resolve {error.host}")
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return error.certificate_error
-    if isinstance(error.__cause__, ssl.SSLCertVerificationError):  # Through a SOCKS proxy.
-        return error.__cause__.with_traceback(None)
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return error.os_error
-    if isinstance(error, aiohttp.ServerDisconnectedError | aiohttp.ClientPayloadError):
-        return OSError(CUT)
-    return OSError(sockets.explain(error, 0))
+def _ends_at_close(headers: dict[str, str]) -> bool:
+    chunked = "chunked" in headers.get("transfer-encoding", "").lower()
+    return not chunked and "content-length" not in headers

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import enum
 import logging
-from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +20,9 @@ from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
 
 from controllerkit.client.http import sockets
-from controllerkit.client.http.messages import join_headers
+from controllerkit.client.http.dial import Link
+from controllerkit.client.http.incoming import Incoming
+from controllerkit.client.http.messages import decode_headers
 from controllerkit.client.http.sockets import CUT
 
 Fields = list[tuple[bytes, bytes]]
@@ -32,7 +33,6 @@ STREAM_WINDOW = 2**20
 STREAMS_IN_A_LIFETIME = 1000
 _MOST_STREAMS = 250
 _CONNECTION_WINDOW = 2**30
-_LONGEST_READ = 2**18
 
 # At DEBUG, which it would inherit from the root logger, hpack logs every header, tokens included.
 logging.getLogger("hpack").setLevel(logging.INFO)
@@ -85,41 +85,13 @@ class _State(enum.Enum):
     CLOSED = enum.auto()
 
 
-class Http2Stream:
-    """One request and its response. What arrived before a failure is still read."""
+class Http2Stream(Incoming):
+    """One request and its response."""
 
-    native = None
-
-    def __init__(self, connection: "Http2Connection", number: int) -> None:
-        self.status = 0
-        self.headers: dict[str, str] = {}
+    def __init__(self, connection: "Http2Connection", number: int, streamed: bool) -> None:
+        super().__init__(streamed)
         self._connection, self._number = connection, number
-        self._chunks: deque[bytes] = deque()
-        self._consumed = 0
-        self._ended = False
-        self._failure: OSError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-
-    async def wait_for_head(self) -> None:
-        while not self.status:
-            await self._next_frame()
-
-    async def read(self) -> bytes:
-        chunks = self._chunks
-        while not chunks:
-            if self._ended:
-                return b""
-            await self._next_frame()
-        parts = [chunks.popleft()]
-        size = len(parts[0])
-        while chunks and size < _LONGEST_READ:
-            parts.append(chunks.popleft())
-            size += len(parts[-1])
-        self._consumed += size
-        if self._consumed >= STREAM_WINDOW // 4:
-            self._connection.widen(self._number, self._consumed)
-            self._consumed = 0
-        return b"".join(parts)
+        self.consumed = 0
 
     def gather(self) -> None:
         self._connection.gather(self._number)
@@ -128,34 +100,18 @@ class Http2Stream:
         self._chunks.clear()
         self._connection.cancel(self._number)
 
-    def on_head(self, fields: Fields) -> None:
-        decoded = [(n.decode("latin-1"), v.decode("utf-8", "surrogateescape")) for n, v in fields]
-        self.headers = join_headers(decoded)
-        status = self.headers.pop(":status", "")
+    def on_fields(self, fields: Fields) -> None:
+        headers = decode_headers(fields)
+        status = headers.pop(":status", "")
         if not (status.isascii() and status.isdigit() and len(status) == 3 and status >= "200"):
             raise ProtocolError("a response has no status")
-        self.status = int(status)
-        self._wake()
+        self.on_head(int(status), headers)
 
-    def on_data(self, data: bytes, padding: int) -> None:
-        self._consumed += padding
-        if data:
-            self._chunks.append(data)
-            self._wake()
-
-    def on_end(self, failure: OSError | None) -> None:
-        self._ended, self._failure = failure is None, failure
-        self._wake()
-
-    def _next_frame(self) -> asyncio.Future[None]:
-        if self._failure is not None or self._ended:
-            raise self._failure or OSError(CUT)
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _on_read(self, size: int) -> None:
+        self.consumed += size
+        if self.consumed >= STREAM_WINDOW // 4:
+            self._connection.widen(self._number, self.consumed)
+            self.consumed = 0
 
 
 class Http2Connection(asyncio.Protocol):
@@ -199,9 +155,9 @@ class Http2Connection(asyncio.Protocol):
         )
         self._h2.increment_flow_control_window(_CONNECTION_WINDOW)
 
-    async def start(self, transport: asyncio.Transport, tcp: asyncio.Transport) -> None:
+    async def start(self, link: Link) -> None:
         """Greet the server, and wait until it has said how many streams it allows."""
-        self._transport, self._tcp = transport, tcp
+        self._transport, self._tcp = link.transport, link.tcp
         self.flush()
         await self._opened.wait()
         if not self.room:
@@ -217,11 +173,11 @@ class Http2Connection(asyncio.Protocol):
         """How many more streams it takes now."""
         return max(0, self._most_streams - len(self._streams)) if self._state is _State.READY else 0
 
-    def start_stream(self, fields: Fields, body: bytes | None) -> Http2Stream:
+    def start_stream(self, fields: Fields, body: bytes | None, streamed: bool) -> Http2Stream:
         """Frame a request, or as much of its body as the server's window allows, for `flush`."""
         number = self._h2.get_next_available_stream_id()
         self._h2.send_headers(number, fields, end_stream=not body)
-        stream = self._streams[number] = Http2Stream(self, number)
+        stream = self._streams[number] = Http2Stream(self, number, streamed)
         if body:
             self._uploads[number] = memoryview(body)
             self._upload(number)
@@ -303,7 +259,8 @@ class Http2Connection(asyncio.Protocol):
         if kind is events.DataReceived:
             size = event.flow_controlled_length
             if stream := self._streams.get(event.stream_id):
-                stream.on_data(event.data, size - len(event.data))
+                stream.consumed += size - len(event.data)  # Padding counts against the window.
+                stream.on_data(event.data)
             # Only streams are held to a window. The connection's is given back on arrival.
             self._unacknowledged += size
             if self._unacknowledged >= _CONNECTION_WINDOW // 4:
@@ -311,7 +268,7 @@ class Http2Connection(asyncio.Protocol):
                 self._unacknowledged = 0
         elif kind is events.ResponseReceived:
             if stream := self._streams.get(event.stream_id):
-                stream.on_head(event.headers)
+                stream.on_fields(event.headers)
         elif kind is events.StreamEnded:
             if event.stream_id in self._uploads:  # The server answered without the whole body.
                 self._reset(event.stream_id)

@@ -25,6 +25,7 @@ from controllerkit.client.http.http2 import (
     Unprocessed,
 )
 from controllerkit.client.http.messages import Attempt, NotOffered, Request
+from controllerkit.client.http.sockets import CUT
 
 # As in client-go. Many balancers cut a connection that has been idle for a minute or less.
 PINGS = Pings(after=30, timeout=15)
@@ -74,7 +75,8 @@ class Http2:
                 raise
             try:
                 attempt.begin()
-                stream = connection.start_stream(self._fields(request, headers), request.body)
+                fields = self._fields(request, headers)
+                stream = connection.start_stream(fields, request.body, request.stream)
                 if batch:
                     asyncio.get_running_loop().call_soon(connection.flush)
                 else:
@@ -210,8 +212,12 @@ class _Pool:
 
     async def _connect(self, tls: Tls, context: ssl.SSLContext) -> Http2Connection:
         connection = Http2Connection(self._pings, self._changed, self._batch_floods)
-        if not await dial(self._config, tls, context, connection):
-            raise NotOffered
+        async with dial(self._config, tls, context, connection) as link:
+            if connection.closed:
+                raise OSError(CUT)
+            if link.protocol != "h2":
+                raise NotOffered
+            await connection.start(link)
         return connection
 
     def _dial_failed(self, key: object, error: BaseException) -> None:

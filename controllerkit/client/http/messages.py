@@ -10,7 +10,7 @@ from typing import Protocol
 
 from controllerkit._measurements import Histogram
 from controllerkit._opaque import Opaque
-from controllerkit.client.config import Headers, Identity
+from controllerkit.client.config import Headers
 
 
 class Request(Opaque):
@@ -41,7 +41,7 @@ class Request(Opaque):
     lifetime: float | None = None
     # Asks for a WebSocket, which comes in `Reply.socket`. Despite its GET, it counts as a write.
     upgrade: bool = False
-    # Called with a connection in hand, before the first byte.
+    # Called with a connection in hand, before the first byte, and again before a withheld body.
     before: Callable[[], None] | None = None
 
 
@@ -114,12 +114,7 @@ class Response(Protocol):
 
 
 class Transport(Protocol):
-    """The connections of one protocol to one server."""
-
-    async def open(
-        self, request: Request, headers: Headers, identity: Identity, attempt: Attempt
-    ) -> Response:
-        """Send the request with exactly these headers, and wait for the head of its response."""
+    """Connections to one server. Its `open` sends a request, and waits for the response's head."""
 
     def suspect(self) -> None:
         """A request went unanswered. Send no other on a connection that may be just as dead.
@@ -148,6 +143,11 @@ class WebSocket(Protocol):
         """Return the next message, or `None` after a clean close. A cut raises `Unreachable`."""
 
     async def aclose(self) -> None: ...
+
+
+def decode_headers(fields: Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    decoded = [(n.decode("latin-1"), v.decode("utf-8", "surrogateescape")) for n, v in fields]
+    return join_headers(decoded)
 
 
 def join_headers(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
