@@ -6,6 +6,7 @@ runs: one tenant's Secret would otherwise change, and so be guessable from, anot
 """
 
 from controllerkit._masking.copies import may_hold_a_copy
+from controllerkit._masking.finder import HIDDEN
 from controllerkit._masking.known_secrets import (
     Secrets,
     begin_masking,
@@ -23,6 +24,7 @@ from controllerkit._masking.known_secrets import (
 from controllerkit._masking.loggers import insert_processor, is_masking, mask_line
 
 __all__ = [
+    "HIDDEN",
     "Secrets",
     "begin_masking",
     "current_secrets",
