@@ -16,7 +16,7 @@ def operate(namespace, count, **_):
         tally.add(key.name, "")
 
     main.reconcile = counted
-    manager = main.manager(lease=None, http="127.0.0.1:0", namespaces=[namespace])
+    manager = main.manager(lease=None, http="127.0.0.1:0", metrics=None, namespaces=[namespace])
 
     def resync():
         nonlocal tally

@@ -27,6 +27,7 @@ from controllerkit.client.pods import ExecResult
 from controllerkit.client.raw import RawClient, intercepting
 from controllerkit.client.raw_json import Members, RawEvent, RawPage, split_members
 from controllerkit.client.results import Page, WatchEvent, all_pages, decode_object
+from controllerkit.client.reviews import Granted, granted_in, review
 from controllerkit.client.session import confine_to
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "ApiResource",
     "Client",
     "ExecResult",
+    "Granted",
     "History",
     "ListReply",
     "Members",
@@ -55,9 +57,11 @@ __all__ = [
     "confine_to",
     "decode_object",
     "for_another_loop",
+    "granted_in",
     "intercepting",
     "is_metadata_only",
     "is_reduced",
+    "review",
     "split_members",
     "version_number",
     "was_read",

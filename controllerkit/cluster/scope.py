@@ -10,7 +10,7 @@ import msgspec
 
 from controllerkit.client import Client
 from controllerkit.errors import PermanentError
-from controllerkit.objects import ListOptions
+from controllerkit.objects import ListOptions, has_blank_namespace
 from controllerkit.watch import Pool
 
 
@@ -68,7 +68,7 @@ class Scope:
                 f"a list of {kind} must say where: pass ck.ListOptions(key.namespace) for this "
                 "object's namespace, or ck.ListOptions(ck.ALL_NAMESPACES) for every tenant's"
             )
-        elif options is not None and options.namespace_is_blank and not self._is_one():
+        elif options is not None and has_blank_namespace(options) and not self._is_one():
             raise PermanentError(
                 f"a list of {kind} was given an empty namespace, as from a field that is not set: "
                 "pass a name, or ck.ListOptions(ck.ALL_NAMESPACES) for every tenant's"

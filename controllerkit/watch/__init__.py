@@ -1,10 +1,9 @@
 """Following a kind: the list-and-watch loop, caches, informers, change streams and waits."""
 
-from controllerkit.client import version_number
-from controllerkit.watch.cache.cache import Cache, kind_name
+from controllerkit.watch.cache.cache import Cache
 from controllerkit.watch.cache.cache_options import CacheOptions
 from controllerkit.watch.cache.coverage import answerable
-from controllerkit.watch.cache.entry import Entry, EntryMaker, Header, cut_managed_fields, header_of
+from controllerkit.watch.cache.entry import Entry, EntryMaker, cut_managed_fields, header_of
 from controllerkit.watch.cache.namespace_informer import UNREADABLE, Departure
 from controllerkit.watch.cache.pool import Pool
 from controllerkit.watch.cache.relisting import catch_up, distrust, relist
@@ -13,7 +12,7 @@ from controllerkit.watch.cache.write_through import Reply
 from controllerkit.watch.change import Change, ChangeType
 from controllerkit.watch.field_paths import check_field_selector, shapes_at
 from controllerkit.watch.informer import Informer
-from controllerkit.watch.reflector import Reflector, Sink, State
+from controllerkit.watch.reflector import Reflector, State
 from controllerkit.watch.source import ListWatch, ServerSource
 from controllerkit.watch.stream import ChangeStream, running, streaming
 from controllerkit.watch.waits import delete_and_wait, until, until_deleted
@@ -29,7 +28,6 @@ __all__ = [
     "Entry",
     "EntryMaker",
     "Facet",
-    "Header",
     "IndexValue",
     "Informer",
     "ListWatch",
@@ -38,7 +36,6 @@ __all__ = [
     "Reflector",
     "Reply",
     "ServerSource",
-    "Sink",
     "State",
     "answerable",
     "catch_up",
@@ -47,12 +44,10 @@ __all__ = [
     "delete_and_wait",
     "distrust",
     "header_of",
-    "kind_name",
     "relist",
     "running",
     "shapes_at",
     "streaming",
     "until",
     "until_deleted",
-    "version_number",
 ]

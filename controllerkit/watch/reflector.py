@@ -124,10 +124,10 @@ class _Receiver:
 
 
 class Reflector:
-    """Keeps `sink` equal to `source` while `run` runs. With `version`, it resumes from there."""
+    """Keeps `sink` equal to `source` while `run` runs. Set `version` to resume from there."""
 
-    def __init__(self, source: Source, sink: Sink, name: str, version: str | None = None) -> None:
-        self.version = version
+    def __init__(self, source: Source, sink: Sink, name: str) -> None:
+        self.version: str | None = None
         self.state = State.STARTING
         self.error: Error | None = None
         self.heard_at = 0.0  # The loop's time at the last sign of life from the server.

@@ -57,18 +57,18 @@ class ClusterView:
         self._releases: Supervisor[Cache] = Supervisor()
         self._closed = False
 
-    async def cache_for(self, kind: Kind, *, keep: bool = True) -> Cache:
+    async def cache_for(self, kind: Kind) -> Cache:
         """The synced cache of `kind`, good until the calling run ends.
 
-        One that was not declared is started now. It is released once no key reads it, if its kind
-        is no longer served or nobody asked to `keep` it.
+        One that was not declared is started now. It is released once no key reads it and its kind
+        is no longer served.
         """
         if (cache := self.caches.get(kind)) is not None:
             return cache
         gvk = (await self.client.resolve(kind)).gvk
         if (cache := self.caches.get(gvk)) is None:
             acquired = await self.cluster.guard(self.cluster.caches.acquire(gvk))
-            cache = await self.hold(acquired, keep=keep)
+            cache = await self.hold(acquired, keep=True)
         self.caches[kind] = self.caches[gvk] = cache
         return cache
 
@@ -139,7 +139,7 @@ class ClusterView:
             await self._release(self.held[-1])
 
     async def hold(self, cache: Cache, *, keep: bool) -> Cache:
-        """Take over a cache that was just acquired from the pool, on the terms of `cache_for`."""
+        """Take over a cache that was just acquired. Unless `keep`, it goes when no key reads it."""
         pool = self.cluster.caches
         try:
             await self.cluster.guard(

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import field_at
 from controllerkit.controller.context.guarded_patch import Stored
 from controllerkit.errors import Conflict, DecodeError, PermanentError
 from controllerkit.objects import (
@@ -12,6 +13,7 @@ from controllerkit.objects import (
     Key,
     Resource,
     Shape,
+    are_conditions,
     decoder,
     keep_unknown,
     kind_of,
@@ -87,11 +89,14 @@ class StatusForm:
         elif isinstance(self.kind, type):
             whole = keep_unknown(self.kind, stored, {**stored, "status": after})["status"]
         for path in lists:
-            if (_at(known, path) or []) not in (_at(before, path) or [], _at(after, path) or []):
+            if (field_at(known, path) or []) not in (
+                field_at(before, path) or [],
+                field_at(after, path) or [],
+            ):
                 where = f'status.{".".join(path)} of "{Key.of(stored)}"'
                 raise Conflict(f"{where} was changed by another writer meanwhile", 409, "Conflict")
-            if (parent := _at(patch, path[:-1])) is not None:
-                parent[path[-1]] = _at(whole, path)
+            if (parent := field_at(patch, path[:-1])) is not None:
+                parent[path[-1]] = field_at(whole, path)
         return patch
 
     @staticmethod
@@ -112,24 +117,14 @@ def _where_stored(defaults: Stored, stored: Stored) -> Stored:
 def _lists(patch: Stored, current: Stored, before: Any) -> Iterator[FieldPath]:
     """The paths of the stored lists that a patch replaces or removes, bar merged conditions."""
     for name, value in patch.items():
-        stored, old = current.get(name), _at(before, (name,))
+        stored, old = current.get(name), field_at(before, (name,))
         if isinstance(stored, dict):
             inner = value if isinstance(value, dict) else dict.fromkeys(stored)
             yield from ((name, *path) for path in _lists(inner, stored, old))
         elif (isinstance(stored, list) or isinstance(old, list)) and not (
-            name == "conditions" and _are_conditions(value) and _are_conditions(stored)
+            name == "conditions" and are_conditions(value) and are_conditions(stored)
         ):
             yield (name,)
-
-
-def _are_conditions(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(c, dict) and "type" in c for c in value)
-
-
-def _at(value: Any, path: FieldPath) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
 
 
 def count_generations(status: Any) -> int:

@@ -26,7 +26,6 @@ class NamespaceGate:
         declared: Collection[Cache],
         awaits_cleanup: Callable[[Key], object],
     ) -> None:
-        self._view = view
         self._keys = view.keys
         self._own = own
         self._pool = view.cluster.caches

@@ -6,17 +6,17 @@ rationed. A caller who was let in is outside the ration, so a flood cannot shut 
 
 import asyncio
 import hashlib
-import json
 import re
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._json import Json
 from controllerkit._log import log
 from controllerkit._rate import RateLimit
 from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
-from controllerkit.client import Client
+from controllerkit.client import Client, review
 from controllerkit.errors import Error
 
 _BEARER = re.compile(r"bearer +([!-~]{1,16384})", re.IGNORECASE)
@@ -91,22 +91,16 @@ class Access:
             self._refused[digest] = _Verdict(status, now(), now() + _REFUSED_SECONDS)
 
     async def _review(self, token: str) -> HTTPStatus:
-        identity = await self._ask("authentication", "TokenReview", {"token": token})
+        identity = await review(
+            self._client, "authentication", "TokenReview", {"token": token}, Json
+        )
         if identity.get("authenticated") is not True:
             return HTTPStatus.UNAUTHORIZED
         user = identity.get("user", {})
         question = {name: user[name] for name in ("uid", "groups", "extra") if name in user}
         question["user"] = user.get("username")
         question["nonResourceAttributes"] = {"path": "/metrics", "verb": "get"}
-        decision = await self._ask("authorization", "SubjectAccessReview", question)
+        decision = await review(
+            self._client, "authorization", "SubjectAccessReview", question, Json
+        )
         return HTTPStatus.OK if decision.get("allowed") is True else HTTPStatus.FORBIDDEN
-
-    async def _ask(self, group: str, kind: str, spec: dict[str, Any]) -> dict[str, Any]:
-        version = f"{group}.k8s.io/v1"
-        body = {"apiVersion": version, "kind": kind, "spec": spec}
-        path = f"/apis/{version}/{kind.lower()}s"
-        reply = await self._client.raw.request("POST", path, body=body, retry=False)
-        try:
-            return dict(json.loads(reply)["status"])
-        except (ValueError, TypeError, KeyError):
-            raise Error(f"the answer to a {kind} is malformed") from None

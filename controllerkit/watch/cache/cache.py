@@ -19,7 +19,15 @@ from controllerkit._tasks import Supervisor
 from controllerkit._text import describe
 from controllerkit.client import ApiResource, Client, Members, Reduction
 from controllerkit.errors import DecodeError, Error, Unreachable
-from controllerkit.objects import GVK, Key, Kind, ListOptions, decoder, gvk_of
+from controllerkit.objects import (
+    GVK,
+    Key,
+    Kind,
+    ListOptions,
+    decoder,
+    gvk_of,
+    refuse_blank_namespace,
+)
 from controllerkit.watch.cache.cache_options import CacheOptions
 from controllerkit.watch.cache.coverage import answerable
 from controllerkit.watch.cache.entry import Entry, EntryMaker
@@ -249,7 +257,7 @@ class Cache:
     def refuse_blank_namespace(self) -> None:
         """Raise if the kind is namespaced, and the options were given an unset namespace."""
         if self.resource is not None and self.resource.namespaced:
-            self.options.refuse_blank_namespace(f"a watch of {self.name}")
+            refuse_blank_namespace(self.options, f"a watch of {self.name}")
 
     def unless_removed(self, waiting: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await `waiting` through any outage, but raise if the cluster leaves its fleet."""
