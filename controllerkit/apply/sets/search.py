@@ -16,17 +16,14 @@ from controllerkit._tasks import deadline, for_each
 from controllerkit.apply.ownership import SET_LABEL, marked_by
 from controllerkit.apply.sets.marks import RECORD_NAMESPACE, SetName
 from controllerkit.apply.sets.set_result import Reference
-from controllerkit.client import ApiResource, Client
-from controllerkit.errors import Error, Forbidden, KindNotServed, NotFound, Unreachable
+from controllerkit.client import ApiResource, Client, Granted, granted_in
+from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed, NotFound, Unreachable
 from controllerkit.objects import GVK, Key, ListOptions
 
 # Many keys may ask at once, as after a restart. They share one look at the cluster for this long.
 _SHARED_SECONDS = 30.0
 _LIST_SECONDS = 60.0
 _PAGE = 500
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews"
-# A review needs a namespace. For one that cannot exist, it gives only the cluster-wide rules.
-_NO_NAMESPACE = "controllerkit.no-namespace"
 # These APIs store nothing, and are often down.
 _STORES_NOTHING = "metrics.k8s.io"
 # These are seldom in a set. Events are many, and a list of Endpoints earns a deprecation warning.
@@ -41,34 +38,6 @@ class Found(NamedTuple):
     set_id: str
     field_manager: str
     record_namespace: str | None
-
-
-class _Rule(msgspec.Struct, rename="camel"):
-    verbs: list[str] | None = None
-    api_groups: list[str] | None = None
-    resources: list[str] | None = None
-
-
-class _Rules(msgspec.Struct, rename="camel"):
-    """They are `incomplete` where an authorizer other than RBAC may allow more."""
-
-    resource_rules: list[_Rule] | None = None
-    incomplete: bool = False
-
-    def allow(self, verb: str, group: str, plural: str | None = None) -> bool:
-        return any(
-            _has(rule.verbs, verb)
-            and _has(rule.api_groups, group)
-            and (plural is None or _has(rule.resources, plural))
-            for rule in self.resource_rules or ()
-        )
-
-    def can_keep_sets(self, group: str, plural: str | None = None) -> bool:
-        return self.allow("patch", group, plural) and self.allow("delete", group, plural)
-
-
-class _Review(msgspec.Struct):
-    status: _Rules
 
 
 @dataclass
@@ -170,7 +139,7 @@ async def _fill(look: _Look, client: Client, place: str | None, kinds: list[GVK]
     rules = await _rules_in(client, place)
 
     async def search(gvk: GVK) -> None:
-        if not (rules.incomplete or rules.allow("patch", gvk.group)):
+        if not (rules.incomplete or rules.allows("patch", gvk.group)):
             look.left.append(gvk)
             return
         try:
@@ -183,8 +152,8 @@ async def _fill(look: _Look, client: Client, place: str | None, kinds: list[GVK]
         if not {"list", "patch"} <= resource.verbs or (place and not resource.namespaced):
             return
         terms = gvk.group, resource.plural
-        may_hold = rules.can_keep_sets(*terms)
-        may_list = rules.allow("patch", *terms) and rules.allow("list", *terms)
+        may_hold = _can_keep_sets(rules, *terms)
+        may_list = rules.allows("patch", *terms) and rules.allows("list", *terms)
         if not (may_hold or may_list or rules.incomplete):
             look.left.append(gvk)
             return
@@ -207,22 +176,27 @@ async def _fill(look: _Look, client: Client, place: str | None, kinds: list[GVK]
         look.unknown += await _unavailable(client, rules, {gvk.group for gvk in kinds})
 
 
-async def _rules_in(client: Client, namespace: str | None) -> _Rules:
-    body = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectRulesReview"}
-    spec = {"namespace": namespace or _NO_NAMESPACE}
+async def _rules_in(client: Client, namespace: str | None) -> Granted:
     try:
-        reply = await client.raw.request("POST", _REVIEWS, body=body | {"spec": spec})
-        return msgspec.json.decode(reply, type=_Review).status
-    except (Forbidden, NotFound, msgspec.DecodeError):
-        return _Rules(incomplete=True)
+        return await granted_in(client, namespace, retry=True)
+    except (Forbidden, NotFound, DecodeError):
+        return Granted(incomplete=True)
 
 
-async def _unavailable(client: Client, rules: _Rules, listed: set[str]) -> list[Error]:
+def _can_keep_sets(rules: Granted, group: str, plural: str | None = None) -> bool:
+    return rules.allows("patch", group, plural) and rules.allows("delete", group, plural)
+
+
+async def _unavailable(client: Client, rules: Granted, listed: set[str]) -> list[Error]:
     """Discovery leaves out the kinds of an API that is down, and their objects still exist."""
     errors: list[Error] = []
     for group in msgspec.json.decode(await client.raw.request("GET", "/apis"))["groups"]:
         name = group["name"]
-        if name not in listed and not name.endswith(_STORES_NOTHING) and rules.can_keep_sets(name):
+        if (
+            name not in listed
+            and not name.endswith(_STORES_NOTHING)
+            and _can_keep_sets(rules, name)
+        ):
             try:
                 await client.raw.request("GET", f"/apis/{group['versions'][0]['groupVersion']}")
             except NotFound:
@@ -230,10 +204,6 @@ async def _unavailable(client: Client, rules: _Rules, listed: set[str]) -> list[
             except Error as error:
                 errors.append(error)
     return errors
-
-
-def _has(values: list[str] | None, value: str) -> bool:
-    return values is not None and (value in values or "*" in values)
 
 
 def _now() -> float:

@@ -7,14 +7,13 @@ start goes on, and whichever step meets the same problem reports it.
 import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
 from controllerkit._log import log
 from controllerkit._tasks import for_each
-from controllerkit.client import Client
-from controllerkit.errors import DecodeError, Error, Forbidden, KindNotServed, WaitTimeout
+from controllerkit.client import Client, Granted, granted_in, review
+from controllerkit.errors import Error, Forbidden, KindNotServed, WaitTimeout
 from controllerkit.manager.manager import Manager
 from controllerkit.manager.rbac.rules import (
     Necessity,
@@ -30,51 +29,19 @@ from controllerkit.objects import Kind, ListOptions
 _LONGEST_SECONDS = 15
 _GRANT_SECONDS = 60
 _SINGLE_REVIEWS = 200
-# A SelfSubjectRulesReview needs a namespace. For one that cannot exist, it returns only the
-# cluster-wide rules.
-_NO_NAMESPACE = "controllerkit.no-namespace"
 _EVERYTHING = Permission(None, "*", "*", "", "*")
-
-
-class _Rule(msgspec.Struct, rename="camel"):
-    verbs: list[str] | None = None
-    api_groups: list[str] | None = None
-    resources: list[str] | None = None
-    resource_names: list[str] | None = None
-    urls: list[str] | None = msgspec.field(default=None, name="nonResourceURLs")
-
-    def allows(self, wanted: Permission) -> bool:
-        if not _has(self.verbs, wanted.verb):
-            return False
-        if wanted.group is None:
-            return any(
-                url == wanted.resource or (url[-1:] == "*" and wanted.resource.startswith(url[:-1]))
-                for url in self.urls or ()
-            )
-        subresource = wanted.resource.partition("/")[2]
-        return (
-            _has(self.api_groups, wanted.group)
-            and (_has(self.resources, wanted.resource) or _has(self.resources, f"*/{subresource}"))
-            and (not self.resource_names or wanted.name in self.resource_names)
-        )
 
 
 class _User(msgspec.Struct):
     username: str = ""
 
 
-class _Status(msgspec.Struct, rename="camel"):
-    """The answer to any of the three reviews."""
+class _Identity(msgspec.Struct, rename="camel"):
+    user_info: _User = msgspec.field(default_factory=_User)
 
-    resource_rules: list[_Rule] | None = None
-    non_resource_rules: list[_Rule] | None = None
-    incomplete: bool = False
+
+class _Decision(msgspec.Struct):
     allowed: bool = False
-    user_info: _User | None = None
-
-
-class _Review(msgspec.Struct):
-    status: _Status
 
 
 async def check_permissions(manager: Manager) -> None:
@@ -134,8 +101,8 @@ async def _needs_of(
 
 async def user_of(client: Client) -> str:
     """The name under which the API server knows this client."""
-    status = await _review(client, "authentication.k8s.io", "SelfSubjectReview", {})
-    return status.user_info.username if status.user_info else ""
+    found = await review(client, "authentication", "SelfSubjectReview", {}, _Identity)
+    return found.user_info.username
 
 
 async def wait_until_granted(client: Client, wanted: Sequence[Permission], user: str) -> None:
@@ -154,12 +121,10 @@ async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permissi
 
     async def strike_allowed(namespace: str | None) -> None:
         nonlocal complete
-        spec = {"namespace": namespace or _NO_NAMESPACE}
-        status = await _review(client, "authorization.k8s.io", "SelfSubjectRulesReview", spec)
-        complete = complete and not status.incomplete
-        rules = [*(status.resource_rules or ()), *(status.non_resource_rules or ())]
+        granted = await granted_in(client, namespace)
+        complete = complete and not granted.incomplete
         for each in list(left):
-            if namespace in (None, each.namespace) and any(rule.allows(each) for rule in rules):
+            if namespace in (None, each.namespace) and _is_granted(granted, each):
                 del left[each]
 
     if left:
@@ -180,27 +145,21 @@ async def lacking(client: Client, wanted: Sequence[Permission]) -> list[Permissi
     return [each for each in left if each in denied]
 
 
+def _is_granted(granted: Granted, wanted: Permission) -> bool:
+    if wanted.group is None:
+        return granted.allows_url(wanted.verb, wanted.resource)
+    return granted.allows(wanted.verb, wanted.group, wanted.resource, wanted.name)
+
+
 async def _is_allowed(client: Client, wanted: Permission) -> bool:
     resource, _, subresource = wanted.resource.partition("/")
     attributes = wanted._asdict() | {"resource": resource, "subresource": subresource}
     spec = {"resourceAttributes": attributes | {"namespace": wanted.namespace or ""}}
     if wanted.group is None:
         spec = {"nonResourceAttributes": {"path": wanted.resource, "verb": wanted.verb}}
-    return (await _review(client, "authorization.k8s.io", "SelfSubjectAccessReview", spec)).allowed
-
-
-async def _review(client: Client, group: str, kind: str, spec: dict[str, Any]) -> _Status:
-    body = {"apiVersion": f"{group}/v1", "kind": kind} | ({"spec": spec} if spec else {})
-    path = f"/apis/{group}/v1/{kind.lower()}s"
-    reply = await client.raw.request("POST", path, body=body, retry=False)
-    try:
-        return msgspec.json.decode(reply, type=_Review).status
-    except msgspec.DecodeError as error:
-        raise DecodeError(f"the answer to a {kind} is malformed: {error}") from None
-
-
-def _has(values: list[str] | None, value: str) -> bool:
-    return values is not None and (value in values or "*" in values)
+    return (
+        await review(client, "authorization", "SelfSubjectAccessReview", spec, _Decision)
+    ).allowed
 
 
 def _sentences(permissions: Iterable[Permission]) -> list[str]:
