@@ -8,9 +8,9 @@ import hashlib
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.apply.field_sets import (
     FieldSet,
-    Json,
     Steps,
     annotation_steps,
     identity,

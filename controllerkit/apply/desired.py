@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.apply.additions import annotation_for, listed
 from controllerkit.apply.digests import digests_of
-from controllerkit.apply.field_sets import FieldSet, Json, annotation_steps, subset_at
+from controllerkit.apply.field_sets import FieldSet, annotation_steps, subset_at
 from controllerkit.apply.initial import Path, check_path, parse_path, with_live_values
 from controllerkit.apply.ownership import (
     DIGESTS,

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import msgspec
 
-from controllerkit.apply.field_sets import Json, Steps, path_text, value_at
+from controllerkit._json import Json, canonical
+from controllerkit.apply.field_sets import Steps, path_text, value_at
 
 _NO_CONTENT = ("apiVersion", "kind", "metadata", "status")
-_canonical = msgspec.json.Encoder(order="sorted").encode
 _decode = msgspec.json.Decoder(dict[str, str]).decode
 
 
@@ -35,10 +35,10 @@ def part_of(steps: Steps) -> str:
 def digests_of(body: Json) -> str:
     """The value of the annotation: a JSON object with a digest for each part's path."""
     digests = {
-        path_text(part): hashlib.sha256(_canonical(value_at(body, part))).hexdigest()[:16]
+        path_text(part): hashlib.sha256(canonical(value_at(body, part))).hexdigest()[:16]
         for part in _parts(body)
     }
-    return _canonical(digests).decode()
+    return canonical(digests).decode()
 
 
 def changed_parts(now: str, before: str) -> set[str] | None:

@@ -10,17 +10,10 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.apply.desired import Desired
 from controllerkit.apply.engine import Check
-from controllerkit.apply.field_sets import (
-    ABSENT,
-    FieldSet,
-    Json,
-    all_fields,
-    identity,
-    step_of,
-    value_at,
-)
+from controllerkit.apply.field_sets import ABSENT, FieldSet, all_fields, identity, step_of, value_at
 from controllerkit.apply.memory import Memory
 from controllerkit.apply.ownership import PRUNE, check_annotations
 from controllerkit.apply.takeover import own_fields

@@ -15,11 +15,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._opaque import Opaque
 from controllerkit._text import printable
 from controllerkit.apply.additions import with_list
 from controllerkit.apply.desired import Desired, has_content
-from controllerkit.apply.field_sets import Json, path_text
+from controllerkit.apply.field_sets import path_text
 from controllerkit.apply.fights import describe_fight
 from controllerkit.apply.leftovers import Merge
 from controllerkit.apply.memory import Memory

@@ -10,7 +10,8 @@ from typing import Any
 
 import msgspec
 
-Json = dict[str, Any]
+from controllerkit._json import Json
+
 FieldSet = dict[str, Any]
 Steps = tuple[str, ...]
 

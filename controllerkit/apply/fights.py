@@ -12,14 +12,10 @@ from collections.abc import Hashable
 import msgspec
 
 from controllerkit._backoff import Backoff
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.apply.desired import Desired
-from controllerkit.apply.field_sets import (
-    Json,
-    differences,
-    path_text,
-    records_of,
-)
+from controllerkit.apply.field_sets import differences, path_text, records_of
 from controllerkit.objects import Key
 from controllerkit.watch import Entry
 

@@ -9,16 +9,9 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from controllerkit._json import Json
 from controllerkit._text import suggestion
-from controllerkit.apply.field_sets import (
-    ABSENT,
-    FieldSet,
-    Json,
-    copied,
-    identity,
-    is_item,
-    step_of,
-)
+from controllerkit.apply.field_sets import ABSENT, FieldSet, copied, identity, is_item, step_of
 from controllerkit.objects import NAMING_KEYS, Shape, layout_of, shape_of
 
 _shape = functools.lru_cache(maxsize=256)(shape_of)

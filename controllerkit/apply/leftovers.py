@@ -10,10 +10,10 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit.apply.field_sets import (
     ABSENT,
     FieldSet,
-    Json,
     Steps,
     copied,
     field_set,

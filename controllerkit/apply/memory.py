@@ -3,8 +3,8 @@
 import msgspec
 
 from controllerkit._bounded import BoundedDict
+from controllerkit._json import Json
 from controllerkit.apply.desired import Desired
-from controllerkit.apply.field_sets import Json
 from controllerkit.apply.fights import Fights
 from controllerkit.apply.unchanged import looks_applied, state_digest
 from controllerkit.objects import Key

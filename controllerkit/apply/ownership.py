@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._text import printable, suggestion
 from controllerkit.apply.additions import ADDED, listed, was_taken
 from controllerkit.apply.field_sets import (
     FieldSet,
-    Json,
     annotation_steps,
     is_own_apply,
     path_text,

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.apply.desired import Desired
 from controllerkit.apply.digests import changed_parts, part_of
 from controllerkit.apply.field_sets import (
     ABSENT,
-    Json,
     annotation_steps,
     copied,
     differences,

@@ -5,10 +5,10 @@ The next apply then removes those that we do not send. Entries of subresources a
 
 from collections.abc import Callable
 
+from controllerkit._json import Json
 from controllerkit.apply.desired import Desired
 from controllerkit.apply.field_sets import (
     ABSENT,
-    Json,
     Steps,
     field_set,
     is_own_apply,

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from controllerkit._backoff import Backoff
+from controllerkit._json import Json
 from controllerkit.apply.desired import Desired
-from controllerkit.apply.field_sets import Json, records_of
+from controllerkit.apply.field_sets import records_of
 from controllerkit.client import ApiResource, Client, Write, split_members
 from controllerkit.errors import ApiError, Conflict
 from controllerkit.migration import moved_entries

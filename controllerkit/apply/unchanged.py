@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json, canonical
 from controllerkit.apply.desired import Desired
-from controllerkit.apply.field_sets import FieldSet, Json, step_of
+from controllerkit.apply.field_sets import FieldSet, step_of
 from controllerkit.client import split_members
 from controllerkit.objects import Quantity
 from controllerkit.watch import Entry
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
 _decode = msgspec.json.decode
 _QUANTITY_MAPS = {"limits", "requests", "hard", "capacity", "overhead"}
 _IDENTITY = ("name", "namespace")
@@ -34,7 +34,7 @@ def state_digest(desired: Desired, live: Entry, manager: str) -> bytes:
     if "status" in desired.resource.subresources:
         members.pop("status", None)
     to_take = [name for name in desired.take_over if name in live.managers]
-    state = _canonical(
+    state = canonical(
         (members, metadata, to_take, manager in live.other_version)
     ) + live.managed.get((manager, "Apply"), b"")
     return hashlib.sha256(state).digest()[:16]
@@ -113,5 +113,5 @@ _comparison = functools.cache(_Comparison)
 def _equal(wanted: Any, live: Any) -> bool:
     """Python's own comparison would take `True` for 1."""
     if type(wanted) in (dict, list):
-        return _canonical(wanted) == _canonical(live)
+        return canonical(wanted) == canonical(live)
     return type(wanted) is type(live) and wanted == live

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from controllerkit._calls import must_await_methods
 from controllerkit._checks import check_positive
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.client.api_resource import ApiResource, PatchType, Verb, Write, WriteHooks
 from controllerkit.client.config import config_from, config_loader, load_config, parse_kubeconfig
@@ -29,6 +30,7 @@ from controllerkit.objects import (
     as_key,
     gvk_of,
     kind_of,
+    refuse_blank_namespace,
     to_dict,
 )
 
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient
 
 T = TypeVar("T")
-Json = dict[str, Any]
 Propagation = Literal["Foreground", "Background", "Orphan"]
 
 _WATCH_SECONDS = 1800
@@ -430,7 +431,7 @@ class Client:
 
     async def _resolve_listed(self, kind: Kind, options: ListOptions) -> ApiResource:
         if (resource := await self.resolve(kind)).namespaced:
-            options.refuse_blank_namespace(f"a list of {resource.gvk}")
+            refuse_blank_namespace(options, f"a list of {resource.gvk}")
         return resource
 
     async def _all_pages(self, kind: Kind, options: ListOptions) -> Page[Any]:

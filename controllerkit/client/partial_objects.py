@@ -15,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit._text import printable
 from controllerkit.client.raw_json import Members
 from controllerkit.errors import Conflict, NotFound, PermanentError
@@ -28,8 +29,6 @@ from controllerkit.objects import (
     overlay,
     to_dict,
 )
-
-Json = dict[str, Any]
 
 _MARK = "partial:"
 _METADATA = "metadata"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
+from controllerkit._text import abridged
 from controllerkit.apply import (
     entry_of,
     is_our_child,
@@ -58,9 +59,8 @@ class Pruning:
                         spared.append(f'{gvk.kind} "{entry.key.name}" ({reason})')
                     seen[entry.key] = state
         if spared:
-            more = f" and {len(spared) - _MOST_NAMED} more" if spared[_MOST_NAMED:] else ""
             note = (
-                f"prune leaves {', '.join(spared[:_MOST_NAMED])}{more}; "
+                f"prune leaves {', '.join(abridged(spared, _MOST_NAMED))}; "
                 'the annotation controllerkit.dev/prune: "enabled" lets it delete such a child'
             )
             shared.event(owner.obj, "NotPruned", note, False)
