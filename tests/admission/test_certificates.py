@@ -11,7 +11,6 @@ from cryptography import x509
 
 import controllerkit as ck
 from controllerkit.admission import Deny, Mutator, Validator, Webhooks
-from controllerkit.admission.certificates import _authority
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.manager import Roles, wait_until_granted
 from controllerkit.manifests import generate
@@ -127,9 +126,9 @@ async def test_two_replicas_start_cold_and_renew_with_no_failed_request(
     replica,
     kube_client,
     kind,
-    monkeypatch,
+    timings,
 ):
-    monkeypatch.setattr(_authority, "LIFETIME", timedelta(seconds=18))
+    timings(authority_lifetime=timedelta(seconds=18))
     async with contextlib.AsyncExitStack() as stack:
         await asyncio.gather(*(stack.enter_async_context(replica()) for _ in range(2)))
         [first] = await trusted(kube_client)

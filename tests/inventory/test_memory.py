@@ -2,20 +2,19 @@ import asyncio
 import gc
 import tracemalloc
 
-from controllerkit.inventory import KubernetesCollector, _kubernetes
+from controllerkit.inventory import KubernetesCollector
 from controllerkit.objects import ListOptions
-from controllerkit.watch import listing
 from tests.inventory.support import config_map
 from tests.support import eventually
 
 FEW, MANY, SIZE = 40, 400, 8000
 
 
-async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_SIZE", 10)
-    monkeypatch.setattr(listing, "_LARGEST_PAGE", 10)
+async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_path, timings):
+    timings(page_size=10)
+    timings(largest_page=10)
     # What is in flight is scaled down with the pages, or it would hide the rows.
-    monkeypatch.setattr(_kubernetes, "_BYTES_TO_A_STATEMENT", 10 * SIZE)
+    timings(statement_bytes=10 * SIZE)
 
     async def create(numbers, label):
         for start in numbers[::10]:

@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 
-from controllerkit.inventory import Database, InventoryError, PollingCollector, _parity
+from controllerkit.inventory import Database, InventoryError, PollingCollector
 from tests.inventory.support import Manual, sql
 from tests.support import eventually
 
@@ -29,12 +29,12 @@ async def test_a_reader_sees_parity_come_and_go(source, path):
         assert not last and last.as_of > first.as_of
 
 
-async def test_the_record_is_renewed_and_runs_out_if_it_is_not(path, monkeypatch):
+async def test_the_record_is_renewed_and_runs_out_if_it_is_not(path, timings):
     async with Manual("a", path) as collector, Database(path) as db:
         await collector.wait_for_parity()
         sql(path, "UPDATE meta SET value = value - 20 WHERE name = 'parity at'")
         assert "stopped responding" in (await db.parity()).reason
-    monkeypatch.setattr(_parity, "RENEW_SECONDS", 0.01)
+    timings(parity_renewal=0.01)
     async with Manual("a", path) as collector, Database(path) as db:
         await collector.wait_for_parity()
         sql(path, "UPDATE meta SET value = value - 20 WHERE name = 'parity at'")

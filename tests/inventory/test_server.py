@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from controllerkit.errors import ConfigError
-from controllerkit.inventory import Container, PollingCollector, Record, Server, _feed
+from controllerkit.inventory import Container, PollingCollector, Record, Server
 from tests.inventory.support import Manual, vm
 from tests.support import eventually
 
@@ -127,15 +127,15 @@ async def test_a_stream_gives_the_snapshot_changes_and_parity(http, cloud, conta
         assert json.loads((await reply.read()).splitlines()[-1])["type"] == "ERROR"
 
 
-async def test_a_quiet_stream_has_a_heartbeat_and_ends_with_its_client(http, cloud, monkeypatch):
-    monkeypatch.setattr(_feed, "HEARTBEAT_SECONDS", 0.01)
+async def test_a_quiet_stream_has_a_heartbeat_and_ends_with_its_client(http, cloud, timings):
+    timings(heartbeat=0.01)
     async with http.get(f"{EU}/changes/nothing") as reply:
         assert await lines(reply, 3) == [("PARITY", True)] * 3
     await eventually(lambda: not cloud.db._store.listeners)
 
 
-async def test_a_client_that_stops_reading_is_dropped(http, cloud, monkeypatch):
-    monkeypatch.setattr(_feed, "STALL_SECONDS", 0.1)
+async def test_a_client_that_stops_reading_is_dropped(http, cloud, timings):
+    timings(stalled_reader=0.1)
     async with http.get(f"{EU}/changes/vm") as reply:
         await cloud.writer.update(vm("a", n=n, padding="x" * 500_000) for n in range(30))
         await eventually(lambda: not cloud.db._store.listeners)

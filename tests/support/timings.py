@@ -40,6 +40,12 @@ _CONSTANTS = {
     "streams_in_a_lifetime": "client.http.http2.STREAMS_IN_A_LIFETIME",
     "suspect_connection": "client.http.http2_pool._SUSPECT_SECONDS",
     "max_page_bytes": "client.limits.MAX_PAGE_BYTES",
+    # admission and inventory
+    "authority_lifetime": "admission.certificates._authority.LIFETIME",
+    "heartbeat": "inventory._feed.HEARTBEAT_SECONDS",
+    "parity_renewal": "inventory._parity.RENEW_SECONDS",
+    "stalled_reader": "inventory._feed.STALL_SECONDS",
+    "statement_bytes": "inventory._kubernetes._BYTES_TO_A_STATEMENT",
     # manager
     "idle_probe": "manager.observability.probe_server.IDLE_SECONDS",
     "wedged": "manager.observability.probes.WEDGED_SECONDS",
