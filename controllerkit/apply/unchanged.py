@@ -13,7 +13,8 @@ import msgspec
 
 from controllerkit._json import Json, canonical
 from controllerkit.apply.desired import Desired
-from controllerkit.apply.field_sets import FieldSet, step_of
+from controllerkit.apply.field_sets import ABSENT, FieldSet, step_of
+from controllerkit.apply.stored_forms import adds_nothing, has_stored_forms, is_stored_as
 from controllerkit.client import split_members
 from controllerkit.objects import Quantity
 from controllerkit.watch import Entry
@@ -57,8 +58,8 @@ def already_applied(owned: FieldSet, body: Json, live: Json) -> bool:
     wanted["metadata"] = {k: v for k, v in body["metadata"].items() if k not in _IDENTITY}
     if not wanted["metadata"]:
         del wanted["metadata"]
-    # Only built-in kinds rewrite quantities; elsewhere "0.5" and "500m" are different text.
-    normalises = "." not in body["apiVersion"]
+    # Only built-in kinds rewrite values; elsewhere "0.5" and "500m" are different text.
+    normalises = has_stored_forms(body["apiVersion"], body["kind"])
     return _comparison(normalises).same(owned, wanted, live, "", "")
 
 
@@ -70,22 +71,41 @@ class _Comparison:
         """`name` is that of the value, and `parent` that of the map which holds it."""
         count = len(owned) - ("." in owned)
         if not count:
-            return _equal(wanted, live) or self._same_amount(wanted, live, parent, name)
+            return self._same_whole(wanted, live, parent, name)
         if type(wanted) is not type(live) or type(wanted) not in (dict, list):
             return False
-        if len(wanted) != count:
-            return False
         if type(wanted) is list:
-            return self._same_items(owned, wanted, live, parent, name)
+            return len(wanted) == count and self._same_items(owned, wanted, live, parent, name)
         for field, value in wanted.items():
-            part = owned.get("f:" + field)
-            if part is None or field not in live:
+            part, stored = owned.get("f:" + field), live.get(field, ABSENT)
+            if part is not None:
+                count -= 1
+            elif value != []:  # Nobody owns an empty list that is merged by key.
                 return False
-            if type(value) is str and value == live[field]:
+            if type(value) is str and value == stored:
                 continue
-            if not self.same(part, value, live[field], name, field):
+            if self._normalises and not (value or part) and adds_nothing(name, field, value):
+                continue
+            if not self.same(part or {}, value, stored, name, field):
                 return False
-        return True
+        return not count
+
+    def _same_whole(self, wanted: Any, live: Any, parent: str, name: str) -> bool:
+        """Compare a value that an apply replaces as a whole. Either may be `ABSENT`."""
+        if _equal(wanted, live):
+            return True
+        if not self._normalises:
+            return False
+        if type(wanted) is type(live) is dict:
+            return all(
+                self._same_whole(wanted.get(field, ABSENT), live.get(field, ABSENT), name, field)
+                for field in wanted | live
+            )
+        if type(wanted) is type(live) is list:
+            return len(wanted) == len(live) and all(
+                self._same_whole(*pair, parent, name) for pair in zip(wanted, live, strict=True)
+            )
+        return is_stored_as(parent, name, wanted, live) or _same_amount(wanted, live, parent, name)
 
     def _same_items(
         self, owned: FieldSet, wanted: list[Any], live: list[Any], parent: str, name: str
@@ -97,21 +117,21 @@ class _Comparison:
             for (part, item), want in zip(ours, wanted, strict=True)
         )
 
-    def _same_amount(self, wanted: Any, live: Any, parent: str, name: str) -> bool:
-        is_quantity = parent in _QUANTITY_MAPS or (parent, name) == ("emptyDir", "sizeLimit")
-        if not (self._normalises and is_quantity):
-            return False
-        try:
-            return Quantity(wanted) == Quantity(live)
-        except (TypeError, ValueError):
-            return False
-
 
 _comparison = functools.cache(_Comparison)
 
 
+def _same_amount(wanted: Any, live: Any, parent: str, name: str) -> bool:
+    if parent not in _QUANTITY_MAPS and (parent, name) != ("emptyDir", "sizeLimit"):
+        return False
+    try:
+        return Quantity(wanted) == Quantity(live)
+    except (TypeError, ValueError):
+        return False
+
+
 def _equal(wanted: Any, live: Any) -> bool:
     """Python's own comparison would take `True` for 1."""
-    if type(wanted) in (dict, list):
-        return canonical(wanted) == canonical(live)
-    return type(wanted) is type(live) and wanted == live
+    if type(wanted) is not type(live) or wanted != live:
+        return False
+    return type(wanted) not in (dict, list) or canonical(wanted) == canonical(live)
