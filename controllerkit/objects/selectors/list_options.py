@@ -126,19 +126,6 @@ class ListOptions:
         return self._where is ALL_NAMESPACES
 
     @property
-    def namespace_is_blank(self) -> bool:
-        """Whether the namespace was given, and as `None` or `""`."""
-        return self._where in (None, "")
-
-    def refuse_blank_namespace(self, what: str) -> None:
-        """Raise `ValueError` if the namespace was given as `None` or `""`."""
-        if self.namespace_is_blank:
-            raise ValueError(
-                f"{what} was given the namespace {self._where!r}, as from a field that is not set; "
-                "if you mean all, write ck.ListOptions(name or ck.ALL_NAMESPACES)"
-            )
-
-    @property
     def labels(self) -> str | None:
         """The label selector as text."""
         return str(self.label_selector) or None
