@@ -3,7 +3,13 @@
 This package is internal. `__all__` lists what the layers above it use, and is no promise to users.
 """
 
-from controllerkit.client.api_resource import ApiResource, PatchType, Write, WriteHooks
+from controllerkit.client.api_resource import (
+    ApiResource,
+    PatchType,
+    Write,
+    WriteHooks,
+    not_created_by_apply,
+)
 from controllerkit.client.client import Client
 from controllerkit.client.history import History, version_number
 from controllerkit.client.http import Metrics
@@ -61,6 +67,7 @@ __all__ = [
     "intercepting",
     "is_metadata_only",
     "is_reduced",
+    "not_created_by_apply",
     "review",
     "split_members",
     "version_number",

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from urllib.parse import quote
 
 from controllerkit._opaque import Opaque
+from controllerkit.errors import PermanentError
 from controllerkit.objects import GVK, Key
 
 PatchType = Literal["merge", "json", "strategic"]
@@ -109,5 +110,15 @@ class WriteHooks(Protocol):
     def before_write(self, write: Write) -> None:
         """Called right before each attempt goes out, after all waiting. Raise to stop it."""
 
+    def is_reconciled(self, write: Write) -> bool:
+        """Whether it is for the object that the caller reconciles, which no apply may create."""
+
     async def after_write(self, write: Write, reply: bytes | None) -> None:
         """Called after a success, except a dry run's. `reply` is `None` if nothing was deleted."""
+
+
+def not_created_by_apply(write: Write) -> PermanentError:
+    return PermanentError(
+        f'{write.resource.gvk.kind} "{write.key}" does not exist, and no apply creates the '
+        "reconciled object; return when `ctx.get` gives None, or use `client.create`"
+    )

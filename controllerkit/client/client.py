@@ -11,13 +11,21 @@ from controllerkit._calls import must_await_methods
 from controllerkit._checks import check_positive
 from controllerkit._json import Json
 from controllerkit._text import printable
-from controllerkit.client.api_resource import ApiResource, PatchType, Verb, Write, WriteHooks
+from controllerkit.client.api_resource import (
+    ApiResource,
+    PatchType,
+    Verb,
+    Write,
+    WriteHooks,
+    not_created_by_apply,
+)
+from controllerkit.client.arguments import check_manager, check_options, is_of_status, patch_body
 from controllerkit.client.config import config_from, config_loader, load_config, parse_kubeconfig
 from controllerkit.client.http import Metrics
 from controllerkit.client.partial_objects import may_be_partial, take_mark, was_read, whole_object
 from controllerkit.client.pod_logs import read_log
 from controllerkit.client.pods import ExecResult, run_command
-from controllerkit.client.raw import PATCH_TYPES, RawClient
+from controllerkit.client.raw import RawClient
 from controllerkit.client.results import Page, WatchEvent, all_pages, decode_object, item_decoder
 from controllerkit.client.session import Session
 from controllerkit.errors import KindNotServed, NotFound
@@ -75,7 +83,7 @@ class Client:
         session = Session(
             partial(load_config, path, context, timeout), timeout, watch_silence, rate
         )
-        self.raw = RawClient(session, _check_manager(field_manager), None, priority=False)
+        self.raw = RawClient(session, check_manager(field_manager), None, priority=False)
 
     @classmethod
     def from_api_client(cls, api_client: "ApiClient", **settings: Any) -> Self:
@@ -219,7 +227,7 @@ class Client:
     ) -> builtins.list[Json]: ...
     async def list(self, kind: Kind, options: ListOptions | None = None) -> builtins.list[Any]:
         """Return all pages of one consistent list. `options.limit` is the size of a page."""
-        return (await self._all_pages(kind, _check_options(options))).items
+        return (await self._all_pages(kind, check_options(options))).items
 
     @overload
     async def list_page(self, kind: type[T], options: ListOptions | None = None) -> Page[T]: ...
@@ -229,7 +237,7 @@ class Client:
     ) -> Page[Json]: ...
     async def list_page(self, kind: Kind, options: ListOptions | None = None) -> Page[Any]:
         """Return one page, with the version to watch from and the token of the next."""
-        options = _check_options(options)
+        options = check_options(options)
         resource = await self._resolve_listed(kind, options)
         items, version, token = await self.raw.list(resource, options)
         read = item_decoder(kind, resource)
@@ -250,7 +258,7 @@ class Client:
 
         Without a version to start from, what exists comes first, as `ADDED`.
         """
-        options = _check_options(options)
+        options = check_options(options)
         if options.resource_version in (None, "0"):
             # The server would make this a streaming list, which fails on an older etcd.
             items, version, _ = await self._all_pages(kind, options)
@@ -342,9 +350,9 @@ class Client:
 
         A patch of `"scale"` returns the whole object if the kind is a class, and else the Scale.
         """
-        sent, manager = _patch_body(body, type), self._manager(field_manager)
+        sent, manager = patch_body(body, type), self._manager(field_manager)
         resource, key = await self._locate(kind, key, subresource)
-        if subresource is None and "status" in resource.subresources and _is_of_status(sent):
+        if subresource is None and "status" in resource.subresources and is_of_status(sent):
             raise ValueError(
                 f'the server would ignore this patch of {resource}; pass subresource="status"'
             )
@@ -427,7 +435,7 @@ class Client:
         return read_log(self.raw, pod, container, follow, tail, since, timestamps)
 
     def _manager(self, field_manager: str | None) -> str:
-        return self.raw.field_manager if field_manager is None else _check_manager(field_manager)
+        return self.raw.field_manager if field_manager is None else check_manager(field_manager)
 
     async def _resolve_listed(self, kind: Kind, options: ListOptions) -> ApiResource:
         if (resource := await self.resolve(kind)).namespaced:
@@ -480,40 +488,15 @@ class Client:
         if verb == "apply":
             body = apply_body(body, gvk_of(kind))
         write = Write(verb, resource, key, body, subresource, None, force, dry_run, manager, obj)
+        hooks = self.raw.hooks
+        if verb == "apply" and not metadata.get("uid") and hooks and hooks.is_reconciled(write):
+            if (data := await self.raw.get(resource, key)) is None:
+                raise not_created_by_apply(write)
+            # With the UID the server refuses it too, if the object goes meanwhile.
+            body["metadata"]["uid"] = decode_object(resource.gvk, resource, data)["metadata"]["uid"]
         written: T = decode_object(kind, resource, await self.raw.write(write))
         return written
 
 
-def _check_manager(name: str) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"field_manager must be text, not {type(name).__name__}")
-    if not (name.isprintable() and 0 < len(name.encode()) <= 128):
-        raise ValueError(f"field_manager must be 1 to 128 printable bytes, not {name!r}")
-    return name
-
-
-def _check_options(options: ListOptions | None) -> ListOptions:
-    if not isinstance(options, ListOptions | None):
-        raise TypeError(f"options must be a ListOptions, not {type(options).__name__}")
-    return ListOptions() if options is None else options
-
-
 def _given(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _patch_body(body: Any, patch_type: str) -> Any:
-    if patch_type not in PATCH_TYPES:
-        raise ValueError(f'type must be "merge", "json" or "strategic", not {patch_type!r}')
-    if isinstance(body, str | bytes) or isinstance(body, list | tuple) != (patch_type == "json"):
-        shape = "a list of operations" if patch_type == "json" else "a mapping"
-        raise TypeError(f"a {patch_type} patch is {shape}, not {type(body).__name__}")
-    return [to_dict(step) for step in body] if patch_type == "json" else to_dict(body)
-
-
-def _is_of_status(patch: Any) -> bool:
-    """Whether a patch changes the status, and nothing else."""
-    if isinstance(patch, dict):
-        return patch.keys() == {"status"}
-    paths = [str(step.get("path")) for step in patch if step.get("op") != "test"]
-    return bool(paths) and all(f"{path}/".startswith("/status/") for path in paths)

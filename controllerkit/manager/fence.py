@@ -1,8 +1,7 @@
 """The fence, which each write of a manager and each reply to one passes."""
 
-from controllerkit.client import Write
+from controllerkit.client import Write, not_created_by_apply
 from controllerkit.controller import Revoked, current_run
-from controllerkit.errors import PermanentError
 from controllerkit.manager.group import RunnableGroup
 from controllerkit.manager.service import current_work, work_began
 from controllerkit.watch import Pool, Reply
@@ -31,11 +30,13 @@ class Fence:
                 coordinator.check_write(run.shard_key, run.started)
         if run is not None and not run.may_write:
             raise Revoked
-        if run is not None and run.keys.would_revive(run.key, write):
-            raise PermanentError(
-                f'{write.resource.gvk.kind} "{write.key}" does not exist, and no apply creates the '
-                "reconciled object; return when `ctx.get` gives None, or use `client.create`"
-            )
+        # `Client.apply` has asked the server. This stops a generated API's apply as well.
+        if run is not None and self.is_reconciled(write) and run.keys.would_revive(write):
+            raise not_created_by_apply(write)
+
+    def is_reconciled(self, write: Write) -> bool:
+        run = current_run.get()
+        return run is not None and write.key == run.key and run.keys.is_own(write, self._pool)
 
     async def after_write(self, write: Write, reply: bytes | None) -> None:
         """Note the reply in the writer's run, and put it into the caches."""

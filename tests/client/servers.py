@@ -222,5 +222,8 @@ class Hooks:
             raise self.fence
         self.before.append(write)
 
+    def is_reconciled(self, write):
+        return False
+
     async def after_write(self, write, reply):
         self.after.append((write, reply and json.loads(reply)))

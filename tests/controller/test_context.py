@@ -155,6 +155,17 @@ async def test_undeclared_kind_is_watched_until_its_controller_stops(kube_client
         await eventually(lambda: not proxy.open_watches(resource="configmaps"))
 
 
+async def test_the_clients_apply_does_not_revive_what_the_cache_still_has(
+    kube_client, in_run, owner, proxy
+):
+    await quiet(in_run.manager)
+    proxy.delay_events(float("inf"))
+    await kube_client.delete(Gadget, "owner")
+    with pytest.raises(ck.PermanentError, match="no apply creates the reconciled object"):
+        await in_run(lambda ctx: ctx.client.apply(gadget("owner")), "owner")
+    assert await kube_client.get(Gadget, "owner") is None
+
+
 async def test_the_clients_apply_does_not_create_the_reconciled_object(kube_client, in_run):
     with pytest.raises(ck.PermanentError, match="no apply creates the reconciled object"):
         await in_run(lambda ctx: ctx.client.apply(gadget("job")))

@@ -22,7 +22,7 @@ from controllerkit.controller.loop.runtime import Runtime
 from controllerkit.errors import NotReady
 from controllerkit.objects import metadata_of
 from controllerkit.queue import Pending, WorkersQueue
-from controllerkit.watch import Cache, Entry
+from controllerkit.watch import Cache, Entry, Pool
 
 if TYPE_CHECKING:
     from controllerkit.controller.loop.subscriptions import Readers
@@ -148,16 +148,20 @@ class KeyTable:
         entry = None if self._own is None else self._own.get(key)
         return entry.uid if entry else None
 
-    def would_revive(self, key: Hashable, write: Write) -> bool:
-        """Whether this is an apply that would create the key's object, as that is gone."""
+    def is_own(self, write: Write, pool: Pool) -> bool:
+        """Whether a write to the cluster of `pool` is for an object of the reconciled kind."""
         own = self._own
-        if write.verb != "apply" or write.key != key or write.subresource or own is None:
-            return False
-        if own.resource is None or own.get(write.key) is not None or not own.covers(write.key):
+        if write.subresource or own is None or own.resource is None or own not in pool.writers:
             return False
         ours, theirs = own.resource, write.resource
-        is_own_kind = (ours.gvk.group, ours.plural) == (theirs.gvk.group, theirs.plural)
-        return is_own_kind and not metadata_of(write.body).uid
+        return (ours.gvk.group, ours.plural) == (theirs.gvk.group, theirs.plural)
+
+    def would_revive(self, write: Write) -> bool:
+        """Whether such a write is an apply that would create its object, as the cache shows."""
+        own = self._own
+        if write.verb != "apply" or own is None or own.get(write.key) is not None:
+            return False
+        return own.covers(write.key) and not metadata_of(write.body).uid
 
     # Queueing.
 
