@@ -317,6 +317,24 @@ async def test_an_upgrade_orphans_no_member_and_remakes_none(
     assert await survivors(kube_client, made) == await records(kube_client) == []
 
 
+async def test_two_operators_without_a_name_do_not_prune_each_other(running, kube_client):
+    def operator(name, **terms):
+        engine = Engine(a=[settings(name)])
+        finalizer = ck.Finalizer(f"tests.example.com/{name}", engine.cleanup, **terms)
+        return running(ck.Controller(Gadget, engine.reconcile, finalizer=finalizer), name=None)
+
+    await kube_client.create(gadget("a"))
+    async with operator("first") as manager:
+        await settle(manager)
+    async with operator("second") as manager:
+        with pytest.raises(ck.PermanentError, match=r"example.com/first.*give the Manager name="):
+            await settle(manager)
+    assert await recorded(kube_client) == ["first"]
+    async with operator("renamed", replaces="tests.example.com/first") as manager:
+        await settle(manager)
+    assert await recorded(kube_client) == ["renamed"]
+
+
 async def test_a_named_manager_leaves_an_unnamed_neighbours_set_alone(running, kube_client):
     await kube_client.create(gadget("a"))
     key = f"ctx:{kube_client.namespace}/a"

@@ -9,7 +9,7 @@ created.
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -58,6 +58,8 @@ class Notes(NamedTuple):
     namespace: str = ""
     # In a member of a fleet, the namespace of the operator in the hub.
     installation: str = ""
+    # The finalizer of a controller that has no name, which is all that tells it from another such.
+    finalizer: str = ""
     # Whether it is a controller's set in its manager's own cluster, and not in a fleet's member.
     hub: bool = False
     # Whether it was rebuilt by a search that could not list every kind.
@@ -93,6 +95,7 @@ class Record:
         self._resource = resource
         self._name = name
         self._noted: dict[str, Any] = {}
+        self._finalizers: Sequence[str] = ()
         self._parts: list[_Part] = []
 
     @classmethod
@@ -112,6 +115,18 @@ class Record:
     def note(self, **notes: Any) -> None:
         """Change these `Notes` with the next write."""
         self._noted |= notes
+
+    def claim(self, finalizers: Sequence[str]) -> None:
+        """Raise, now or at a write, if another operator without a name keeps this set.
+
+        `finalizers` are the name of ours, and those that it replaces.
+        """
+        self._finalizers = finalizers
+        if finalizers and (theirs := self.notes.finalizer) and theirs not in finalizers:
+            raise BadArgument(
+                f"{self._name} is kept by another operator without a name, whose finalizer is "
+                f'"{printable(theirs)}"; give the Manager name="my-operator"'
+            )
 
     async def reload(self, get: Get | None = None) -> None:
         get = get or partial(read, self._client)
@@ -166,6 +181,7 @@ class Record:
     async def _store(self, shares: list[Entries]) -> None:
         parts, old_namespace = self._parts, self.notes.namespace
         notes = self.notes._replace(**self._noted)
+        self.claim(self._finalizers)  # We may have lost a race.
         if old_namespace and notes.namespace not in ("", old_namespace) and not self.notes.unplaced:
             raise another_namespace(self._name, old_namespace, notes.namespace)  # We lost a race.
         notes = notes._replace(namespace=notes.namespace or old_namespace)
@@ -221,8 +237,9 @@ class Record:
             raise DecodeError(printable(f"{what} is damaged ({error}); {advice}")) from None
         entries = {each.reference.identity: each for each in listed}
         labelled = entry.labels.get(RECORD_LABEL) == self._name.id
-        flags = (data.get(flag) == "true" for flag in ("hub", "partial", "unplaced"))
-        notes = Notes(data.get("namespace", ""), data.get("installation", ""), *flags)
+        texts = {name: data.get(name, "") for name in ("namespace", "installation", "finalizer")}
+        flags = {name: data.get(name) == "true" for name in ("hub", "partial", "unplaced")}
+        notes = Notes._make((texts | flags)[name] for name in Notes._fields)
         return _Part(entry.version, entries, data.get("continued") == "true", labelled, notes)
 
 

@@ -54,7 +54,8 @@ class ControllerView:
         self.tasks = tasks
         self.field_manager = field_manager_of(manager.name, reconciler.name)
         self.owns = declared.owns if declared else ()
-        self.has_finalizer = bool(declared and declared.finalizer)
+        finalizer = declared.finalizer if declared else None
+        self.finalizers = (finalizer.name, *finalizer.replaces) if finalizer else ()
         # Whether the manager or the controller was given one.
         self.has_name = manager.has_name or not (declared and declared._has_default_name)
         self.named_namespaces = frozenset(o.namespace for o in options if o and o.namespace)

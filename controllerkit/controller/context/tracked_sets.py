@@ -90,6 +90,7 @@ class TrackedSet:
             scope=scope or (),
             is_hub=not in_member,
             installation=shared.manager.client.namespace if follows_kubeconfig else "",
+            finalizers=() if shared.controller.has_name else shared.controller.finalizers,
             uid=None if own is None else own.uid,
             cleaning=view.run.cleaning,
         )
@@ -104,7 +105,7 @@ class TrackedSet:
         orphan: bool,
         **keywords: Any,
     ) -> SetResult:
-        if not (orphan or self._shared.controller.has_finalizer):
+        if not (orphan or self._shared.controller.finalizers):
             raise PermanentError(
                 f"nothing would delete {self._name} when its owner goes; give the controller a "
                 "finalizer whose cleanup calls delete_set, or pass orphan=True to leave the objects"
