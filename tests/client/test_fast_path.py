@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from controllerkit._backoff import Backoff
 from controllerkit.client import Write
 from controllerkit.client.http import fast_path
 from controllerkit.errors import ApiError, Forbidden, LeadershipLost, Unreachable
@@ -203,6 +204,7 @@ async def test_writes_avoid_a_gateway_that_ignores_or_refuses_expect(
     both, server, busy, monkeypatch, status
 ):
     monkeypatch.setattr(fast_path, "CONTINUE_SECONDS", 30 if status else 0.05)
+    monkeypatch.setattr(fast_path, "_WRITES_REST", Backoff(60, 60))
     async with server.client(cluster=both.cluster) as client:
         await both.warm(client)
         sending, head = await both.start(client.raw.write(PATCH))

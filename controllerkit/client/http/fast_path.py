@@ -20,6 +20,7 @@ import time
 from functools import partial
 from weakref import WeakSet
 
+from controllerkit._backoff import Backoff
 from controllerkit._tasks import Supervisor
 from controllerkit.client.config import Config, Headers, Identity, Tls
 from controllerkit.client.http import http2_pool
@@ -37,6 +38,7 @@ NEAR_SECONDS = 0.01
 CONTINUE_SECONDS = 1.0
 SUSPECT_SECONDS = 5.0
 _REST_SECONDS = 60
+_WRITES_REST = Backoff(1, _REST_SECONDS)
 # An object or its collection. Other subresources, such as `proxy`, may act on the head alone.
 _OBJECT = re.compile(
     r"/(?:api|apis/[^/?]+)/[^/?]+(?:/namespaces/[^/?]+)?/[^/?]+(?:/[^/?]+(?:/status|/scale)?)?"
@@ -57,7 +59,7 @@ class FastPath:
         self._pool = Pool(config, IDLE_SECONDS)
         self._dials: Supervisor[str] = Supervisor(self._dial_failed)
         self._loop = asyncio.get_running_loop()
-        self._missed = 0
+        self._missed = self._rests = 0
         self._missed_since = self._no_dials_until = self._no_writes_until = float("-inf")
         # The requests that can still move, and when each has waited long enough.
         self._movable: dict[Http1Response, float] = {}
@@ -142,8 +144,14 @@ class FastPath:
             return True
         # Some gateways refuse `Expect`, each with a status of its own. HTTP/2 tells whether the
         # refusal was meant for the write.
-        self._no_writes_until = time.monotonic() + _REST_SECONDS
+        self._rest_writes()
         return False
+
+    def _rest_writes(self) -> None:
+        """A passing overload or refusal costs a second, and a gateway's habit up to a minute."""
+        if (now := time.monotonic()) >= self._no_writes_until:
+            self._no_writes_until = now + _WRITES_REST.delay(self._rests)
+            self._rests += 1
 
     def _note_miss(self, identity: Identity) -> None:
         if (now := time.monotonic()) - self._missed_since > 1:
@@ -174,6 +182,7 @@ class FastPath:
         """The body is about to go. The fence is checked again, as the writer's task sees it."""
         context.run(attempt.begin)
         del self._movable[response]
+        self._rests = 0
 
     def _move_overdue(self) -> None:
         """One timer for all requests costs less than one for each."""
@@ -181,7 +190,7 @@ class FastPath:
         for response, due in self._movable.items():
             if due <= now and not response.status:
                 if response.withheld is not None:  # A gateway may ignore `Expect`.
-                    self._no_writes_until = now + _REST_SECONDS
+                    self._rest_writes()
                 response.close()
         later = self._loop.call_later
         self._timer = later(CONTINUE_SECONDS / 2, self._move_overdue) if self._movable else None
