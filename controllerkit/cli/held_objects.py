@@ -81,7 +81,10 @@ class Leftovers:
                 yield f"{each.resource} {entry.key}: {each.finalizer.name}{state}"
             others |= {(each.finalizer.name, entry.uid) for entry in each.others}
         if count := len(others - ours):
-            yield f"note: {count} more belong to another installation, or another --namespace"
+            yield (
+                f"note: {count} more belong to another installation, or another --namespace or "
+                "--watch-namespace"
+            )
 
     async def _signs_of_life(self, client: Client) -> AsyncIterator[str]:
         for each in await client.list("apps/v1/Deployment", self._own):

@@ -1,10 +1,12 @@
 """`controllerkit uninstall`."""
 
+import os
 import sys
 from contextlib import redirect_stdout
 
 import click
 
+from controllerkit._names import DNS_LABEL
 from controllerkit._text import printable
 from controllerkit.cli.common import connection_options, log_only_errors
 
@@ -13,6 +15,13 @@ from controllerkit.cli.common import connection_options, log_only_errors
 @click.argument("target", metavar="FILE_OR_MODULE[:NAME]")
 @click.option("-n", "--namespace", required=True, metavar="NAME", help="Where the operator ran.")
 @click.option("--name", metavar="NAME", help="As given to `controllerkit manifests`.")
+@click.option(
+    "--watch-namespace",
+    "watched",
+    multiple=True,
+    metavar="NAMES",
+    help="As given to `controllerkit manifests`, or to the chart.",
+)
 @click.option("--kind", "kinds", multiple=True, metavar="KIND", help="A kind for the builder.")
 @click.option("-y", "--yes", is_flag=True, help="Release the objects without asking.")
 @connection_options
@@ -20,6 +29,7 @@ def command(
     target: str,
     namespace: str,
     name: str | None,
+    watched: tuple[str, ...],
     kinds: tuple[str, ...],
     yes: bool,
     kubeconfig: str | None,
@@ -41,9 +51,15 @@ def command(
     from controllerkit.cli.held_objects import Leftovers
     from controllerkit.cli.loading import load_manager
     from controllerkit.client import Client
+    from controllerkit.manager import NAMESPACES_VARIABLE
     from controllerkit.objects import as_key
 
     log_only_errors()
+    if names := [name.strip() for each in watched for name in each.split(",")]:
+        if names != ["*"] and not all(map(DNS_LABEL.fullmatch, names)):
+            raise click.UsageError('--watch-namespace takes names, as in "shop,blog", or "*"')
+        # As in the Pod, since the claim on an object depends on the manager's namespaces.
+        os.environ[NAMESPACES_VARIABLE] = ",".join(names)
     with redirect_stdout(sys.stderr):
         manager = load_manager(target)
     try:

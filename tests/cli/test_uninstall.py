@@ -103,7 +103,28 @@ async def test_it_refuses_while_the_deployment_stands(kube_client, operator, uni
     assert await finalizers(kube_client) == {"a": []}
 
 
-@pytest.mark.parametrize("wrong", [["-n", ""], ["-n", "Not/Valid"], ["--name", "a b"]])
+async def test_the_installers_namespaces_replace_a_selector_as_they_did_in_the_pod(
+    tmp_path, kube_client, kube_namespace, uninstall, monkeypatch
+):
+    selected = OPERATOR.replace('["HERE"]', 'ck.ListOptions(labels={"team": "HERE"})')
+    (tmp_path / "main.py").write_text(selected.replace("HERE", kube_namespace))
+    await create(kube_client, "a", "eu")
+    with monkeypatch.context() as pod:
+        pod.setenv("CONTROLLERKIT_NAMESPACES", kube_namespace)
+        manager = runpy.run_path(tmp_path / "main.py")["manager"](client=kube_client)
+    async with manager:
+        await settle(manager)
+    missed = await uninstall("--yes")
+    assert "1 more belong to another installation" in missed.stdout
+    assert "--watch-namespace" in missed.stdout
+    done = await uninstall("--yes", "--watch-namespace", kube_namespace)
+    assert done.stdout.endswith("Released 1 object.\n")
+    assert await finalizers(kube_client) == {"a": []}
+
+
+@pytest.mark.parametrize(
+    "wrong", [["-n", ""], ["-n", "Not/Valid"], ["--name", "a b"], ["--watch-namespace", "a,"]]
+)
 async def test_a_wrong_argument_is_a_usage_error(operator, uninstall, wrong):
     result = await uninstall(*wrong)
     assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (2, "", False)
