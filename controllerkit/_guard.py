@@ -121,7 +121,7 @@ class Guard:
         if event in _LOOKUPS and not place and not self._local:
             return  # An event loop's thread may do this for our client. The connect is judged.
         waiting = (each.rpartition(" in ")[0] for each in reversed(list(self._waits_at())))
-        place = place or next((p for p in waiting if p and not p.startswith(_NOT_THE_USERS)), "")
+        place = place or next((p for p in waiting if p and is_the_users(p)), "")
         call = OutsideCall(what, place and short_place(place))
         if call not in self.calls:
             self.calls.append(call)
@@ -162,10 +162,15 @@ class Guard:
         return verb if index is None else f"{verb} {_text(args[index])}"
 
 
+def is_the_users(file: str) -> bool:
+    """Whether this file is in no library."""
+    return not file.startswith(_NOT_THE_USERS)
+
+
 def users_place(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these frames and lines that is in no library, like "main.py:33", or nothing."""
     for frame, line in frames:
-        if not (file := frame.f_code.co_filename).startswith(_NOT_THE_USERS):
+        if is_the_users(file := frame.f_code.co_filename):
             return short_place(f"{file}:{line}")
     return ""
 
@@ -193,7 +198,7 @@ def _caller(innermost: FrameType) -> str | None:
         file = frame.f_code.co_filename
         if file.startswith(_TRANSPORT):
             return None
-        if not file.startswith(_NOT_THE_USERS):
+        if is_the_users(file):
             return f"{file}:{line}"
     return ""
 
