@@ -19,7 +19,7 @@ from controllerkit._log import with_origin
 from controllerkit._masking import masking
 from controllerkit._tasks import Supervisor, finish, together
 from controllerkit.cluster import Cluster
-from controllerkit.controller import Controller, KeyFilter, Run, Runner, Work
+from controllerkit.controller import Controller, KeyFilter, ManagerView, Run, Runner, Work
 from controllerkit.errors import Error
 from controllerkit.manager.awaited import call_to_its_end
 from controllerkit.manager.runnable import (
@@ -89,7 +89,7 @@ Launch = Callable[[GroupMember, KeyFilter | None], Awaitable[Runnable]]
 class RunnableGroup:
     """`launch(member, accepts)` makes a runnable, for the keys that this replica `accepts`."""
 
-    def __init__(self, manager: object, launch: Launch, drain_timeout: float) -> None:
+    def __init__(self, manager: ManagerView, launch: Launch, drain_timeout: float) -> None:
         self.coordinators: list[Coordinator] = []
         # Whether a runnable or an `initial_sync` of this name is run. A plan leaves some out.
         self.runs: Callable[[Any, str], bool] = lambda given, name: True
@@ -150,7 +150,7 @@ class RunnableGroup:
         if running := self._find(given):
             raise ValueError(f'"{running[0].name}" is already running')
         staying = set(self._present(self._members)) - set(self._find(replacing))
-        names = check_names(given, (member.name for member in staying))
+        names = check_names(self._manager.name, given, (member.name for member in staying))
         batch = [
             GroupMember(each, name, work_of(each)) for each, name in zip(given, names, strict=True)
         ]

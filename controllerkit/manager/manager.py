@@ -117,7 +117,7 @@ class Manager:
     ) -> None:
         if name is not None:
             check_name(name)
-        check_names(runnables)
+        check_names(name or "controllerkit", runnables)
         check_positive("sync_timeout", sync_timeout)
         check_positive("block_timeout", block_timeout)
         if not (isinstance(drain_timeout, int | float) and drain_timeout >= 0):

@@ -12,7 +12,11 @@ from controllerkit.controller import (
     Status,
     Work,
     check_arguments,
+    field_manager_of,
 )
+
+# A field manager of so many bytes has not been cut, even within a character.
+_SURELY_WHOLE = 124
 
 
 class Runnable(Protocol):
@@ -106,7 +110,7 @@ def name_of(runnable: Any) -> str:
     return str(name or type(runnable).__name__.lower())
 
 
-def check_names(runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str]:
+def check_names(manager: str, runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str]:
     """Name each runnable. Only services that have no `name` of their own may be numbered."""
     used, names = set(taken), dict[Hashable, str]()
     for runnable in runnables:
@@ -119,6 +123,19 @@ def check_names(runnables: Sequence[Any], taken: Iterable[str] = ()) -> list[str
                 raise ValueError(f'two runnables are named "{name}"; give one of them `name=`')
             number += 1
             name = f"{stem}-{number}"
+        if isinstance(runnable, Reconciler):
+            _check_field_manager(manager, name, used)
         used.add(name)
         names[identity(runnable)] = name
     return list(names.values())
+
+
+def _check_field_manager(manager: str, name: str, others: Iterable[str]) -> None:
+    """Controllers with one field manager would prune each other's children."""
+    writer = field_manager_of(manager, name)
+    for other in others if len(writer.encode()) > _SURELY_WHOLE else ():
+        if field_manager_of(manager, other) == writer:
+            raise ValueError(
+                f'"{name}" and "{other}" would write as one field manager, which is cut to '
+                "128 bytes; make their names differ sooner"
+            )

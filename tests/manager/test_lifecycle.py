@@ -355,3 +355,12 @@ async def test_shutdown_is_bounded_when_initial_sync_ignores_cancellation():
     release.set()
     await asyncio.gather(start, leave, return_exceptions=True)
     assert not hung
+
+
+def test_names_that_differ_only_beyond_the_field_manager_are_refused():
+    async def reconcile(key): ...
+
+    twins = [ck.Reconciler("x" * 125 + end, reconcile) for end in "ab"]
+    assert ck.Manager(*twins, name="m")
+    with pytest.raises(ValueError, match="would write as one field manager"):
+        ck.Manager(*twins, name="longer")
