@@ -11,9 +11,11 @@ import os
 import socket
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Self
 from weakref import WeakSet
@@ -47,6 +49,7 @@ _LOCAL = {
     "os.killpg": ("signals the process group", 0),
     "os.remove": ("removes", 0),
     "os.rmdir": ("removes", 0),
+    "shutil.rmtree": ("removes", 0),
     "os.rename": ("renames", 0),
     "os.mkdir": ("makes", 0),
     "os.link": ("makes", 1),
@@ -56,7 +59,8 @@ _LOCAL = {
     "os.chown": ("changes", 0),
     "os.utime": ("changes", 0),
 }
-_EVENTS = frozenset(("socket.__new__", *_LOOKUPS, *_SENDS, *_POOLED, *_LOCAL))
+_TEMPORARY = ("tempfile.mkstemp", "tempfile.mkdtemp")
+_EVENTS = frozenset(("socket.__new__", *_TEMPORARY, *_LOOKUPS, *_SENDS, *_POOLED, *_LOCAL))
 
 _guards: "list[Guard]" = []
 
@@ -97,9 +101,13 @@ class Guard:
         self.calls: list[OutsideCall] = []
         self._local = local
         self._allowed = {address for text in allow for address in _addresses_of(text)}
+        self._barred: set[tuple[str, str | None]] = set()
         self._on_stop = on_stop
         self._waits_at = waits_at
         self._our_sockets: WeakSet[socket.socket] = WeakSet()
+        # The code may do as it likes with the temporary files and folders that it makes.
+        self._temporary_root = Path(tempfile.gettempdir())
+        self._temporary: set[Path] = set()
 
     def __enter__(self) -> Self:
         _install()
@@ -109,20 +117,27 @@ class Guard:
     def __exit__(self, *_: object) -> None:
         _guards.remove(self)
 
+    def bar(self, address: str) -> None:
+        """Leave this `HOST:PORT` to our client alone, whatever is allowed."""
+        if self._allowed:
+            self._barred |= _addresses_of(address)
+
     def _judge(self, event: str, args: tuple[Any, ...], frame: FrameType) -> None:
         if event == "socket.__new__":
             # Where a name has several addresses, each is tried in a task that has no frame of ours.
             if isinstance(args[0], socket.socket) and _caller(frame) is None:
                 self._our_sockets.add(args[0])
             return
+        if event in _TEMPORARY:
+            if (path := _path(args[0])).parent == self._temporary_root:
+                self._temporary.add(path)
+            return
         what = self._local_call(event, args, frame) if event in _LOCAL else self._call(event, args)
         if what is None or (place := _caller(frame)) is None:
             return
         if event in _LOOKUPS and not place and not self._local:
             return  # An event loop's thread may do this for our client. The connect is judged.
-        waiting = (each.rpartition(" in ")[0] for each in reversed(list(self._waits_at())))
-        place = place or next((p for p in waiting if p and is_the_users(p)), "")
-        call = OutsideCall(what, place and short_place(place))
+        call = OutsideCall(what, short_place(place) if place else users_wait(self._waits_at()))
         if call not in self.calls:
             self.calls.append(call)
         self._on_stop(call)
@@ -145,10 +160,11 @@ class Guard:
         else:
             return None if self._local else f"connects to {_text(args[1])}"
         host = _text(host).lower()
-        if (self._local and _is_loopback(host)) or any(
+        is_allowed = (self._local and _is_loopback(host)) or any(
             host == name and (only is None or port is None or str(port) == only)
             for name, only in self._allowed
-        ):
+        )
+        if is_allowed and (host, str(port)) not in self._barred:
             return None
         return f"connects to {host}:{port}" if port else f"connects to {host}"
 
@@ -158,8 +174,21 @@ class Guard:
             return None
         if frame.f_code.co_filename.startswith("<frozen importlib"):
             return None  # It caches bytecode.
+        if (
+            event in ("os.remove", "os.rmdir")
+            and frame.f_globals["__name__"] == "shutil"
+            and args[1] != -1
+        ):
+            return None  # Its `rmtree` has been judged.
         verb, index = _LOCAL[event]
+        paths = args[:2] if event in ("os.rename", "os.link", "os.symlink") else args[:1]
+        if verb != "runs" and paths and all(map(self._is_temporary, paths)):
+            return None
         return verb if index is None else f"{verb} {_text(args[index])}"
+
+    def _is_temporary(self, given: Any) -> bool:
+        path = _path(given)
+        return not self._temporary.isdisjoint((path, *path.parents))
 
 
 def is_the_users(file: str) -> bool:
@@ -173,6 +202,12 @@ def users_place(frames: Iterable[tuple[FrameType, int]]) -> str:
         if is_the_users(file := frame.f_code.co_filename):
             return short_place(f"{file}:{line}")
     return ""
+
+
+def users_wait(places: Iterable[str]) -> str:
+    """The same for the places of `Run.waits_at`, which are outermost first."""
+    lines = (each.rpartition(" in ")[0] for each in reversed(list(places)))
+    return next((short_place(line) for line in lines if line and is_the_users(line)), "")
 
 
 def short_place(place: str) -> str:
@@ -205,7 +240,10 @@ def _caller(innermost: FrameType) -> str | None:
 
 def _is_harmless(event: str, args: tuple[Any, ...]) -> bool:
     if event == "open":
-        return isinstance(args[0], int) or not args[2] & _WRITING or _text(args[0]) in _CONSOLE
+        if isinstance(args[0], int) or not args[2] & _WRITING:
+            return True
+        # A folder is opened to make a temporary file that has no name.
+        return _text(args[0]) in _CONSOLE or os.path.isdir(args[0])
     if event == "sqlite3.connect":
         return _text(args[0]) == ":memory:"
     if event == "os.kill":
@@ -238,6 +276,10 @@ def _ip_address(host: Any) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return ipaddress.ip_address(_text(host))
     except ValueError:
         return None
+
+
+def _path(value: Any) -> Path:
+    return Path(os.path.abspath(_text(value)))
 
 
 def _text(value: Any) -> str:

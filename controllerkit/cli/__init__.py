@@ -11,6 +11,7 @@ _COMMANDS = (
     "new",
     "dev",
     "run",
+    "plan",
     "cluster",
     "watch",
     "types",

@@ -3,12 +3,15 @@
 import asyncio
 import http.client
 import os
+import shutil
 import socket
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from contextlib import closing, suppress
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -80,6 +83,21 @@ def test_files_and_programs_are_stopped_and_reading_is_not(tmp_path):
     assert len(guard.calls) == 6
     assert os.listdir(tmp_path) == ["kept"]
     kept.unlink()
+
+
+def test_the_codes_own_temporary_files_pass_and_cannot_replace_others(tmp_path):
+    with Guard() as guard:
+        with tempfile.NamedTemporaryFile() as file, tempfile.TemporaryDirectory() as folder:
+            Path(file.name).write_text("mine")
+            Path(folder, "inner").mkdir()
+            Path(folder, "inner", "values").write_text("mine")
+            assert guard.calls == []
+            with pytest.raises(Stopped):
+                os.replace(file.name, tmp_path / "theirs")
+        with pytest.raises(Stopped):
+            shutil.rmtree(tmp_path)
+    assert len(guard.calls) == 2
+    assert not os.path.exists(folder)
 
 
 @pytest.mark.parametrize("settings", [{"local": True}, {"allow": ["localhost"]}])

@@ -1,0 +1,162 @@
+"""What the overlay's records mean to a reader. No value of a Secret leaves this module."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from controllerkit._json import Json, field_at
+from controllerkit._masking import HIDDEN, Secrets, mask_value, masking, may_hold_a_copy
+from controllerkit.apply import RECORD_LABEL
+from controllerkit.objects import Key
+from controllerkit.plan.calls import Collection, decode
+from controllerkit.plan.deletes import WITH_ITS_OWNER
+from controllerkit.plan.fields import ABSENT, FieldChange, field_changes
+from controllerkit.plan.overlay import DEFINITIONS, NAMESPACES, Actor, Record, content_of
+
+Action = Literal["delete", "recreate", "change", "create", "unknown", "status"]
+
+SECRETS = Collection("", "secrets")
+_IDENTITY = ("name", "namespace", "uid", "deletionTimestamp", "deletionGracePeriodSeconds")
+
+
+@dataclass(kw_only=True)
+class Change:
+    """One object. `cluster` is `None` for the manager's own, and `restarts` counts Pods."""
+
+    action: Action
+    cluster: str | None
+    api_version: str
+    kind: str
+    key: Key
+    fields: list[FieldChange] = field(default_factory=list)
+    status: list[FieldChange] = field(default_factory=list)
+    restarts: int = 0
+    after_rollout: bool = False
+    notes: list[str] = field(default_factory=list)
+    actors: frozenset[Actor] = frozenset()
+
+
+def secrets_in(records: Iterable[Record]) -> Secrets:
+    """The values of the Secrets that a plan changes, which others of its objects may repeat."""
+    known = Secrets()
+    for record in records:
+        for data in (record.live, record.now) if record.address.collection == SECRETS else ():
+            if data is not None:
+                known.note(data)
+    return known
+
+
+def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change | None:
+    """What the operator would do to the object, if anything."""
+    old, new = (data and decode(data) for data in (record.before, record.now))
+    if not (obj := new or old) or RECORD_LABEL in (obj["metadata"].get("labels") or ()):
+        return None
+    change = Change(
+        action="change",
+        cluster=cluster,
+        api_version=record.address.api_version,
+        kind=obj["kind"],
+        key=record.address.key,
+        after_rollout=record.after_rollout,
+        actors=record.actors,
+    )
+    if old and (not new or (_is_terminating(new) and not _is_terminating(old))):
+        change.action, change.notes = "delete", _about_deletion(record, new or None)
+    elif new:
+        change.fields = _masked(record, secrets, _shown(old or None), _shown(new))
+        if not old:
+            change.action = "create"
+        elif old["metadata"].get("uid") != new["metadata"].get("uid"):
+            change.action = "recreate"
+        if old:
+            change.restarts = _restarts(
+                old, new, change.action == "recreate" and record.propagation != "Orphan"
+            )
+        if record.status_actors:
+            statuses = ({"status": (each or {}).get("status") or {}} for each in (old, new))
+            change.status = _masked(record, secrets, *statuses)
+    if record.is_unknown:
+        change.notes.insert(
+            0, f"the code would {change.action} it, and the server could not be asked"
+        )
+        change.action = "unknown"
+    elif record.unchecked:
+        change.notes.append(f"not validated, as {record.unchecked}")
+    if change.action == "change" and not change.fields:
+        change.action, change.actors = "status", record.status_actors
+        return change if change.status else None
+    return change
+
+
+def _is_terminating(obj: Json) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
+
+
+def _about_deletion(record: Record, left: Json | None) -> list[str]:
+    notes = ["with its owner"] if record.propagation == WITH_ITS_OWNER else []
+    if record.address.collection in (NAMESPACES, DEFINITIONS):
+        notes.append("with all of its objects")
+    if left is not None:
+        notes.append(f"once the finalizers {', '.join(left['metadata']['finalizers'])} are gone")
+    return notes
+
+
+def _shown(obj: Json | None) -> Json:
+    if (content := content_of(obj)) is None:
+        return {}
+    metadata = {k: v for k, v in content["metadata"].items() if k not in _IDENTITY}
+    rest = {k: v for k, v in content.items() if k not in ("apiVersion", "kind", "metadata")}
+    return ({"metadata": metadata} if metadata else {}) | rest
+
+
+def _masked(record: Record, secrets: Secrets, old: Json, new: Json) -> list[FieldChange]:
+    """If one side shows a Secret, the other is likely to be its earlier or later value."""
+    changes = []
+    for path, *values in field_changes(old, new):
+        shown = values
+        for known in (secrets, *record.secrets):
+            if known.any:
+                with masking(known):
+                    path, shown = mask_value(path), [_masked_value(each) for each in shown]
+        is_secret = record.address.collection == SECRETS and _holds_values(path, values)
+        if is_secret or shown != values:
+            pairs = zip(values, shown, strict=True)
+            shown = [
+                s if v is ABSENT or (s != v and ABSENT in values and not is_secret) else HIDDEN
+                for v, s in pairs
+            ]
+        changes.append(FieldChange(path, *shown))
+    return changes
+
+
+def _masked_value(value: Any) -> Any:
+    return value if value is ABSENT else mask_value(value)
+
+
+def _holds_values(path: str, values: list[Any]) -> bool:
+    """Whether this field of a Secret may give away its values. A digest lets one guess them."""
+    if path.startswith("metadata.annotations"):
+        name = path.removeprefix("metadata.annotations").strip('.["]')
+        return any(may_hold_a_copy(name, each) for each in values)
+    return not path.startswith(("metadata", "type", "immutable"))
+
+
+def _restarts(old: Json, new: Json, takes_its_pods: bool) -> int:
+    """How many of its Pods would be replaced."""
+    kind, was, spec = old["kind"], old.get("spec") or {}, new.get("spec") or {}
+    if (old["apiVersion"], kind) == ("v1", "Pod"):
+        images = [[each.get("image") for each in side["containers"]] for side in (was, spec)]
+        return int(takes_its_pods or images[0] != images[1])
+    if old["apiVersion"] != "apps/v1" or "template" not in spec:
+        return 0
+    pods: int = min(was.get("replicas", 1), spec.get("replicas", 1))
+    if kind == "DaemonSet":
+        pods = field_at(old, ("status", "currentNumberScheduled"), 0)
+    if takes_its_pods:
+        return pods
+    strategy = spec.get("updateStrategy") or {}
+    if kind == "ReplicaSet" or spec.get("paused") or strategy.get("type") == "OnDelete":
+        return 0
+    if was["template"] == spec["template"]:
+        return 0
+    return max(0, pods - int(field_at(strategy, ("rollingUpdate", "partition"), 0)))

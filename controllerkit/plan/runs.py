@@ -1,0 +1,195 @@
+"""Runs a manager's keys until they come to rest, and says which of them did not."""
+
+import asyncio
+import traceback
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from time import monotonic
+from typing import Any
+
+from controllerkit._guard import users_place, users_wait
+from controllerkit._text import describe
+from controllerkit.controller import ObjectChange, Phase, Runner, current_run
+from controllerkit.errors import Conflict, Error, NotReady
+from controllerkit.manager import Manager, ManagerPhase, snapshot_of
+from controllerkit.objects import Key
+from controllerkit.plan import calls
+from controllerkit.plan.gaps import Gap, current_actor
+from controllerkit.plan.overlay import Actor
+from controllerkit.plan.planner import Planner
+from controllerkit.plan.rollouts import Rollouts
+from controllerkit.watch import UNREADABLE, State
+
+_POLL_SECONDS = 0.01
+# A run that sends nothing for so long is taken to wait for a rollout.
+_STALLED_SECONDS = 2.0
+# A key that has just written and asks to run again this soon is in the middle of its work.
+_SOON_SECONDS = 60
+_MOST_STEPS = 20
+_TRIES, _TRIES_AFTER_CONFLICTS = 3, 12
+# Beyond one for each key, since a key that sums up the others may write once for each of them.
+_MOST_WRITING_RUNS = 100
+_RESTLESS = "it keeps changing objects, and does not come to rest"
+
+
+class Runs:
+    """`keys` are those that have run. With `namespaces`, others run only if the plan wakes them."""
+
+    def __init__(self, manager: Manager, planner: Planner, namespaces: Collection[str]) -> None:
+        self.keys: set[Actor] = set()
+        self.left_out: set[Actor] = set()
+        self._manager = manager
+        self._planner = planner
+        self._namespaces = namespaces
+        self._rollouts = Rollouts()
+        self._failed_at: dict[Actor, str] = {}
+        self._writing_runs: Counter[Actor] = Counter()
+        self._steps: Counter[Actor] = Counter()
+        self._stopped: set[Actor] = set()
+
+    def wrap(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        gaps = self._planner.gaps
+
+        async def planned(key: Any) -> Any:
+            actor, run = current_actor(), current_run.get()
+            assert actor is not None
+            assert run is not None
+            if actor in self._stopped or not self._is_wanted(actor, run.keys.cause(key)):
+                return None
+            self.keys.add(actor)
+            gaps.begin_run(actor)
+            try:
+                return await call(key)
+            except NotReady:
+                raise
+            except Exception as error:
+                frames = list(traceback.walk_tb(error.__traceback__))
+                self._failed_at[actor] = users_place(reversed(frames))
+                raise
+            finally:
+                self._writing_runs[actor] += actor in gaps.wrote
+                if self._writing_runs[actor] > _MOST_WRITING_RUNS + len(self.keys):
+                    self._stop(actor)
+
+        return planned
+
+    async def until_rest(self, on_poll: Callable[[], None]) -> None:
+        while True:
+            await self._until_idle(on_poll)
+            overlays = self._planner.overlays
+            if not (
+                self._hasten()
+                or self._rollouts.finish(overlays, None)
+                or (any(self.waits()) and self._rollouts.finish(overlays, self._reconciled()))
+            ):
+                return
+
+    def waits(self) -> Iterator[tuple[Actor, str]]:
+        for runner in self.runners():
+            for key, state in runner.keys.states():
+                if state.wait is not None:
+                    yield _actor(runner, key), str(state.wait)
+
+    def failures(self) -> Iterator[Gap]:
+        for runner in self.runners():
+            for key in runner.keys.failing:
+                actor, error = _actor(runner, key), runner.keys.peek(key).failure
+                assert error is not None
+                text = str(error) if isinstance(error, Error) else describe(error)
+                place = self._failed_at.get(actor)
+                yield Gap("failed", f"{text} ({place})" if place else text, actor)
+
+    def runners(self) -> list[Runner]:
+        return [each.runner for each in snapshot_of(self._manager).controllers]
+
+    def busy_with(self) -> Iterator[str]:
+        snapshot = snapshot_of(self._manager)
+        for runner, _, runs in snapshot.controllers:
+            yield from (
+                f"{runner.name} runs {r.key} {users_wait(r.waits_at())}".strip() for r in runs
+            )
+        if snapshot.changing:
+            yield "a start, stop or restart is under way"
+        if any(watch.is_behind for watch in list(self._planner.watches)):
+            yield "a watch has yet to be read"
+        for cluster in snapshot.clusters.all():
+            if cluster.state is State.STARTING:
+                yield f"the cluster {cluster.name} has yet to answer"
+            for cache in cluster.caches if cluster.state is State.RUNNING else ():
+                if any(each.paused and not each.reflector.error for each in cache.troubled):
+                    yield f"{cache.name} is being listed"
+        for runner, status, _ in snapshot.controllers:
+            if runner.view.cluster.state is not State.RUNNING or runner.phase is Phase.HALTED:
+                continue
+            if status.state is State.STARTING:
+                yield f"{runner.name} is starting"
+            elif runner.queue.has_ready() and not (
+                status.state in UNREADABLE or runner.gate.paused
+            ):
+                yield f"{runner.name} has keys to run"
+
+    async def _until_idle(self, on_poll: Callable[[], None]) -> None:
+        planner, idle_polls = self._planner, 0
+        while idle_polls < 2:
+            await asyncio.sleep(_POLL_SECONDS)
+            on_poll()
+            if snapshot_of(self._manager).phase is not ManagerPhase.RUNNING:
+                await self._manager.wait()
+            idle_polls = 0 if any(self.busy_with()) else idle_polls + 1
+            if not planner.under_way and monotonic() - planner.active_at > _STALLED_SECONDS:
+                planner.active_at = monotonic()
+                if any(runner.runs() for runner in self.runners()):
+                    self._rollouts.finish(planner.overlays, self._reconciled())
+
+    def _hasten(self) -> bool:
+        """Run the keys now whose delay is a part of their work. Return whether there was one."""
+        found, wrote = False, self._planner.gaps.wrote
+        for runner in self.runners():
+            for key, delay, retries, _ in runner.queue.all_pending():
+                actor, failure = _actor(runner, key), runner.keys.peek(key).failure
+                if not delay or actor in self._stopped or runner.gate.paused:
+                    continue
+                if failure is not None:
+                    if retries >= (
+                        _TRIES_AFTER_CONFLICTS if isinstance(failure, Conflict) else _TRIES
+                    ):
+                        continue
+                elif runner.keys.governor.holds_back(key):
+                    self._stop(actor)
+                    continue
+                elif delay > _SOON_SECONDS or actor not in wrote:
+                    continue
+                elif self._steps[actor] == _MOST_STEPS:
+                    if wrote[actor]:  # Otherwise it only polls, and says so in a status.
+                        self._stop(actor)
+                    continue
+                self._steps[actor] += failure is None
+                runner.queue.add(key)
+                found = True
+        return found
+
+    def _stop(self, actor: Actor) -> None:
+        self._stopped.add(actor)
+        self._planner.gaps.add("unsettled", _RESTLESS, actor)
+
+    def _is_wanted(self, actor: Actor, cause: object) -> bool:
+        key = actor.key
+        if not self._namespaces or actor in self.keys:
+            return True
+        if isinstance(key, Key) and (key.namespace or key.name) in self._namespaces:
+            return True
+        if isinstance(cause, ObjectChange) and any(
+            cause.key in overlay.written for overlay in self._planner.overlays
+        ):
+            return True
+        self.left_out.add(actor)
+        return False
+
+    def _reconciled(self) -> set[calls.Collection]:
+        own = (runner.view.own for runner in self.runners())
+        found = (cache.resource for cache in own if cache is not None)
+        return {calls.Collection(each.gvk.group, each.plural) for each in found if each}
+
+
+def _actor(runner: Runner, key: Any) -> Actor:
+    return Actor(runner.name, runner.keys.cluster, key)
