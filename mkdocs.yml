@@ -57,6 +57,7 @@ nav:
       - runbook.md
       - replicas.md
       - applications.md
+      - plan.md
       - upgrading.md
       - streams.md
       - inventory.md
