@@ -116,6 +116,12 @@ async def test_only_a_busy_client_dials_and_it_hangs_up_when_idle(both, server, 
         await eventually(lambda: not both.writers)
 
 
+async def test_later_pages_of_a_list_are_reason_enough_to_dial(both, server):
+    async with server.client(cluster=both.cluster) as client:
+        assert await client.raw.request("GET", "/warm?limit=500&continue=a") == b"2"
+        await eventually(lambda: both.writers)
+
+
 async def test_clients_of_a_process_share_one_limit_on_connections(both, server, busy, monkeypatch):
     monkeypatch.setattr(fast_path, "MOST_CONNECTIONS", 3)
     async with contextlib.AsyncExitStack() as stack:

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import itertools
+import socket
 
 import pytest
 
 from controllerkit.client import Write
+from controllerkit.client.http import http1_pool
 from controllerkit.client.http.messages import Request
 from controllerkit.errors import ConfigError, Unreachable
 from controllerkit.objects import Key, ListOptions
-from tests.client.servers import CONFIG_MAPS, TOKEN, tcp_server
+from tests.client.servers import CONFIG_MAPS, TOKEN, b64, tcp_server
 from tests.support import eventually
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
@@ -131,15 +133,65 @@ async def test_late_reply_to_a_cancelled_request_reaches_no_other(scripted, sent
 
 @pytest.mark.parametrize(
     "request_",
-    [Request("GET", "/ HTTP/1.1\r\nA: b"), Request("GET", "/", (("A", "b\r\nC: d"),))],
-    ids=["target", "header"],
+    [
+        Request("GET", "/ HTTP/1.1\r\nA: b"),
+        Request("GET / HTTP/1.1\r\nA:", "/"),
+        Request("GET", "/", (("A", "b\r\nC: d"),)),
+        Request("GET", "/", (("A", "b\r\n"),)),
+        Request("GET", "/", (("\r\nA", "b"),)),
+    ],
+    ids=["target", "method", "header", "last", "first"],
 )
 async def test_line_break_never_reaches_the_wire(scripted, request_):
     script = Script([OK])
     async with scripted(script) as raw:
-        with pytest.raises((ValueError, ConfigError), match=r"encoded path|line break"):
+        with pytest.raises((ValueError, ConfigError), match=r"encoded path|method|line break"):
             await raw.send(request_)
     assert not script.requests
+
+
+@pytest.mark.parametrize("size", [2, 2**22])
+async def test_unsized_reply_ends_at_a_hang_up_without_tls_farewell(server, monkeypatch, size):
+    def answer():
+        with server.tls.wrap_socket(listener.accept()[0], server_side=True) as accepted:
+            accepted.recv(2**14)
+            accepted.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + bytes(size))
+
+    monkeypatch.setenv("DISABLE_HTTP2", "1")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        cluster = {"server": f"https://127.0.0.1:{listener.getsockname()[1]}"}
+        async with server.client(cluster=cluster) as client:
+            reading = client.raw.request("GET", "/", retry=False)
+            body, _ = await asyncio.gather(reading, asyncio.to_thread(answer))
+    assert len(body) == size
+
+
+async def test_plain_http_goes_through_a_proxy_with_its_whole_url(server):
+    script = Script([OK])
+    async with tcp_server(script) as port:
+        cluster = {
+            "server": "http://cluster.test:8001/k8s",
+            "proxy-url": f"http://me:pw@127.0.0.1:{port}",
+        }
+        async with server.client(cluster=cluster) as client:
+            assert await client.raw.request("GET", "/version") == b"{}"
+    [(first, lines, _)] = script.requests
+    assert first == "GET http://cluster.test:8001/k8s/version HTTP/1.1"
+    assert {"Host: cluster.test:8001", f"Proxy-Authorization: Basic {b64(b'me:pw')}"} < set(lines)
+
+
+async def test_idle_connection_closes(scripted, monkeypatch):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK)
+        rest.append(await reader.read())
+
+    rest = []
+    monkeypatch.setattr(http1_pool, "IDLE_SECONDS", 0.05)
+    async with scripted(answer) as raw:
+        await raw.request("GET", "/")
+        await eventually(lambda: rest == [b""])
 
 
 async def test_reply_to_a_head_has_no_body(scripted):

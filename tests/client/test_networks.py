@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import controllerkit as ck
-from controllerkit.client.http import http2, http2_pool, sockets
+from controllerkit.client.http import fast_path, http2, http2_pool, sockets
 from tests.client.servers import CONFIG_MAPS, Tunnel, config_map, tcp_server
 from tests.replicas.support import Operator
 from tests.support import eventually
@@ -25,7 +25,7 @@ class Balancer:
         self.config = yaml.safe_load(control_plane.kubeconfig.read_text())
         self.config["contexts"][0]["context"]["namespace"] = namespace
         self.backend = int(control_plane.server.rpartition(":")[2])
-        self.delay, self.idle_limit, self.idle_cuts = 0, None, 0
+        self.delay, self.idle_limit, self.idle_cuts, self.most = 0, None, 0, 0
         self.open, self.silent, self.dials, self.swallow = set(), set(), 0, False
 
     def client(self, cluster=None, **options):
@@ -38,6 +38,7 @@ class Balancer:
     async def __call__(self, reader, writer):
         self.dials += 1
         self.open.add(writer)
+        self.most = max(self.most, len(self.open))
         if self.swallow:
             self.silent.add(writer)
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.backend)
@@ -103,6 +104,36 @@ async def test_watches_share_connections_and_the_others_close_when_idle(
             assert all([await anext(batches) for batches in opened])
         await eventually(lambda: not balancer.open)
     assert balancer.dials <= 3 + watches // 100
+
+
+async def test_500_namespaces_need_under_40_sockets(balancer, busy):
+    async def reconcile(key, ctx):
+        pass
+
+    controllers = [ck.Controller(kind, reconcile) for kind in (MAPS, "v1/Secret", "v1/Service")]
+    namespaces = [f"absent-{number}" for number in range(500)]
+    manager = ck.Manager(*controllers, client=balancer.client(), namespaces=namespaces)
+    async with manager:
+        await eventually(lambda: len(balancer.open) > 15)
+    assert balancer.most < 30  # A process has a few more files than its connections.
+
+
+async def test_idle_cluster_of_a_fleet_keeps_at_most_two_sockets(
+    balancer, kube_client, busy, monkeypatch
+):
+    async def reconcile(key, ctx):
+        gets = (ctx.client.get(MAPS, key) for _ in range(8))
+        await asyncio.gather(*gets)
+
+    monkeypatch.setattr(fast_path, "IDLE_SECONDS", 1)
+    fleet, controller = ck.Fleet(), ck.Controller(MAPS, reconcile, per_cluster=True)
+    for number in range(20):
+        await kube_client.create(config_map(f"m{number}"))
+    async with ck.Manager(
+        controller, client=kube_client, fleet=fleet, namespaces=[kube_client.namespace]
+    ):
+        await fleet.put("east", balancer.client())
+        await eventually(lambda: balancer.most > 2 >= len(balancer.open), timeout=14)
 
 
 async def test_pings_keep_a_balancer_from_cutting_a_quiet_watch(balancer, kube_client, timings):

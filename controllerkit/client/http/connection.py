@@ -257,8 +257,11 @@ class Connection:
 def _check(request: Request) -> None:
     if " " in request.target or not request.target.isprintable():
         raise ValueError(f"{request.target!r} is not an encoded path")
+    if not (request.method.isascii() and request.method.isalpha()):
+        raise ValueError(f"{request.method!r} is not an HTTP method")
     for name, value in request.headers:
-        header_text(f"{name}: {value}", "a header")
+        # The colons keep a line break at either end from being taken for mere padding.
+        header_text(f":{name}: {value}:", "a header")
 
 
 def _without_credentials(body: bytes, identity: Identity) -> bytes:

@@ -16,6 +16,7 @@ import asyncio
 import contextvars
 import math
 import re
+import threading
 import time
 from functools import partial
 from weakref import WeakSet
@@ -32,6 +33,8 @@ from controllerkit.client.http.messages import Attempt, NotOffered, Request
 BUSY_REQUESTS = 16
 # In the whole process, so that a fleet does not multiply it.
 MOST_CONNECTIONS = 16
+# Lists start hundreds at a time, just when their watches need sockets too.
+_MOST_FOR_LISTS = 4
 IDLE_SECONDS = 5
 # The wait for `100 Continue` is a round trip, so writes come here only if the server is near.
 NEAR_SECONDS = 0.01
@@ -48,6 +51,7 @@ _OBJECT = re.compile(
 _NOT_AN_ANSWER = (408, 426, 505)
 
 _everywhere: WeakSet["FastPath"] = WeakSet()
+_counting = threading.Lock()  # Clients may run on loops in several threads.
 
 
 class FastPath:
@@ -58,7 +62,6 @@ class FastPath:
         self._heads = Heads(config)
         self._pool = Pool(config, IDLE_SECONDS)
         self._dials: Supervisor[str] = Supervisor(self._dial_failed)
-        self._loop = asyncio.get_running_loop()
         self._missed = self._rests = 0
         self._missed_since = self._no_dials_until = self._no_writes_until = float("-inf")
         # The requests that can still move, and when each has waited long enough.
@@ -75,7 +78,7 @@ class FastPath:
         if not (is_read or self._may_withhold(request)):
             return None
         if (connection := self._pool.take(identity.tls)) is None:
-            self._note_miss(identity)
+            self._note_miss(request, identity)
         return connection
 
     async def open(
@@ -119,7 +122,6 @@ class FastPath:
             self._movable[response] = min(before, due)
 
     async def close(self) -> None:
-        _everywhere.discard(self)
         self._pool.abort()
         if self._timer is not None:
             self._timer.cancel()
@@ -153,14 +155,18 @@ class FastPath:
             self._no_writes_until = now + _WRITES_REST.delay(self._rests)
             self._rests += 1
 
-    def _note_miss(self, identity: Identity) -> None:
+    def _note_miss(self, request: Request, identity: Identity) -> None:
         if (now := time.monotonic()) - self._missed_since > 1:
             self._missed, self._missed_since = 0, now
-        self._missed += 1
+        # A long list saves as much with each page, and spares the server too.
+        self._missed += BUSY_REQUESTS if "continue=" in request.target else 1
         if self._missed >= BUSY_REQUESTS and now >= self._no_dials_until and not self._dials:
             self._missed = 0
-            _everywhere.add(self)
-            if sum(each._size() for each in _everywhere.copy()) < MOST_CONNECTIONS:
+            with _counting:
+                _everywhere.add(self)
+                in_all = sum(each._size() for each in _everywhere)
+            has_enough = request.stream and self._size() >= _MOST_FOR_LISTS
+            if in_all < MOST_CONNECTIONS and not has_enough:
                 self._dials.spawn("dial", self._dial(identity.tls))
 
     async def _dial(self, tls: Tls | None) -> None:
@@ -192,5 +198,5 @@ class FastPath:
                 if response.withheld is not None:  # A gateway may ignore `Expect`.
                     self._rest_writes()
                 response.close()
-        later = self._loop.call_later
+        later = asyncio.get_running_loop().call_later
         self._timer = later(CONTINUE_SECONDS / 2, self._move_overdue) if self._movable else None

@@ -97,7 +97,10 @@ class Http1Connection(asyncio.Protocol):
         self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.abort(sockets.explain(exc, 0) if exc else CUT)
+        if exc is None:  # Under TLS, a server may hang up without a word. Go takes that as an end.
+            self.eof_received()
+        else:
+            self.abort(sockets.explain(exc, 0))
 
     def data_received(self, data: bytes) -> None:
         if self.response is None or self._parser is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+import time
 from functools import partial
 
 from yarl import URL
@@ -95,7 +96,6 @@ class Pool:
         self.connections: set[Http1Connection] = set()
         self._config = config
         self._idle_seconds = idle_seconds
-        self._loop = asyncio.get_running_loop()
         self._idle_since: dict[Http1Connection, float] = {}
         self._retired: set[Http1Connection] = set()
         self._generation: object = None
@@ -117,9 +117,9 @@ class Pool:
         elif connection in self._retired or connection.uses >= _USES_IN_A_LIFETIME:
             connection.abort()
         else:
-            self._idle_since[connection] = self._loop.time()
+            self._idle_since[connection] = time.monotonic()
             if self._timer is None:
-                self._timer = self._loop.call_later(self._idle_seconds, self._close_idle)
+                self._close_idle()
 
     async def dial(self, tls: Tls | None, *, must_be_named: bool = False) -> Http1Connection:
         """As `take`, but a new one. With `must_be_named`, TLS must agree on HTTP/1.1."""
@@ -161,7 +161,7 @@ class Pool:
     def _close_idle(self) -> None:
         self._timer = None
         for connection, since in list(self._idle_since.items()):
-            if (left := since + self._idle_seconds - self._loop.time()) > 0:
-                self._timer = self._loop.call_later(left, self._close_idle)
+            if (left := since + self._idle_seconds - time.monotonic()) > 0:
+                self._timer = asyncio.get_running_loop().call_later(left, self._close_idle)
                 return
             connection.abort()
