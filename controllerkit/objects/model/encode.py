@@ -118,10 +118,10 @@ def to_json(value: Any) -> Any:
     """A fresh copy of any value, made of JSON's types only."""
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, (list, tuple)):
-        return [each if type(each) in _PLAIN else to_json(each) for each in value]
     if isinstance(value, msgspec.Struct):
         return _struct(value)
+    if isinstance(value, (list, tuple)):
+        return [each if type(each) in _PLAIN else to_json(each) for each in value]
     if isinstance(value, (dict, Mapping)):
         return {
             key if type(key) is str else _key(key): each if type(each) in _PLAIN else to_json(each)
