@@ -1,11 +1,13 @@
 """`controllerkit plan`."""
 
 import json
+import os
 import sys
+import threading
 import traceback
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -92,6 +94,8 @@ def command(
 
     Exit codes: 0 no changes, 1 changes, 2 incomplete or it could not run.
     """
+    import asyncio
+
     from controllerkit.cli.loading import load_manager
     from controllerkit.cli.run_command import check_cluster
     from controllerkit.plan import Settings, as_data, as_lines, exit_code, make_plan
@@ -122,15 +126,15 @@ def command(
             plan = make_plan(load, settings, show)
     except click.ClickException as error:
         error.show()
-        sys.exit(2)
+        _end(2)
     except SystemExit as error:
         if error.code == 130:
             raise
         click.echo(f"Error: the code called sys.exit({error.code!r})", err=True)
-        sys.exit(2)
-    except Exception:
+        _end(2)
+    except (Exception, asyncio.CancelledError):
         traceback.print_exc()
-        sys.exit(2)
+        _end(2)
     with suppress(SystemExit), reported_errors():  # A closed pipe leaves the exit code as it is.
         if as_json:
             click.echo(json.dumps(as_data(plan, status=status), indent=2))
@@ -138,4 +142,16 @@ def command(
             out = console()
             for line in as_lines(plan, status=status, verbose=verbose):
                 say(out, *line)
-    sys.exit(exit_code(plan, status=status))
+    _end(exit_code(plan, status=status))
+
+
+def _end(code: int) -> NoReturn:
+    """The interpreter would wait for a thread that the code has started and never stops."""
+    if any(
+        not each.daemon for each in threading.enumerate() if each is not threading.main_thread()
+    ):
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)

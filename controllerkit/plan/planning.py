@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from yarl import URL
 
 from controllerkit._guard import Guard
 from controllerkit._text import abridged
+from controllerkit.apply import CLAIM
 from controllerkit.client import Client
 from controllerkit.client.http import only_dry_runs
 from controllerkit.controller import (
@@ -36,6 +37,7 @@ from controllerkit.manager import (
 from controllerkit.objects import ALL_NAMESPACES, ListOptions, Resource, crd_name
 from controllerkit.plan.changes import Change, change_of, secrets_in
 from controllerkit.plan.edits import as_baseline, lay_over, read_edits
+from controllerkit.plan.fields import ABSENT
 from controllerkit.plan.gaps import Cause, Gap
 from controllerkit.plan.home import find_home
 from controllerkit.plan.overlay import DEFINITIONS, Actor, Overlay, Record
@@ -47,6 +49,9 @@ _PROMISE = (
     "a plan runs your code, and cannot undo what that does outside Kubernetes; give a controller "
     "side_effects=False if it does nothing there, or tests ctx.dry_run first"
 )
+_ANOTHER_INSTALLATION = "Finalizers would pass to another installation; see --operator-namespace."
+
+_for_good = ExitStack()
 
 
 @dataclass(kw_only=True)
@@ -62,20 +67,24 @@ class Settings:
 
 @dataclass(kw_only=True)
 class Plan:
-    """`given` are the edits of `-f`, and `reconciled` has the keys by what they are, as "Shops"."""
+    """`given` are the edits of `-f`, and `reconciled` has the keys, by ("Shop", "Shops")."""
 
     server: str
     operator_namespace: str
     changes: list[Change] = field(default_factory=list)
     given: list[Change] = field(default_factory=list)
-    reconciled: dict[str, set[Actor]] = field(default_factory=dict)
+    reconciled: dict[tuple[str, str], set[Actor]] = field(default_factory=dict)
     waits: list[tuple[Actor, str]] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[str], None]) -> Plan:
-    """`load` runs the user's code, so the guards hold from before it. `show` gets the progress."""
+    """`load` runs the user's code, and `show` gets the progress.
+
+    The guards hold from before `load` until the process ends, since the code may leave threads and
+    exit handlers behind.
+    """
     planner, edits = Planner(), read_edits(settings.files)
 
     def waits_at() -> list[str]:
@@ -89,12 +98,13 @@ def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[s
         )
     except ValueError as error:
         raise ConfigError(str(error)) from None
-    with only_dry_runs(planner.answer), guard:
-        with suppress(ConfigError):
-            _bar(guard, Client())
-        manager = load()
-        _bar(guard, manager.client)
-        return asyncio.run(_Planning(manager, planner, settings, show).run(edits))
+    _for_good.enter_context(only_dry_runs(planner.answer))
+    _for_good.enter_context(guard)
+    with suppress(ConfigError):
+        _bar(guard, Client())
+    manager = load()
+    _bar(guard, manager.client)
+    return asyncio.run(_Planning(manager, planner, settings, show).run(edits))
 
 
 def _bar(guard: Guard, client: Client) -> None:
@@ -239,6 +249,9 @@ class _Planning:
             list(runs.waits()),
             list(self._notes),
         )
+        fields = (each for change in plan.changes for each in change.fields)
+        if any(CLAIM in each.path and ABSENT not in (each.old, each.new) for each in fields):
+            plan.notes.append(_ANOTHER_INSTALLATION)
         # A run that was stopped also fails, and one line says enough.
         lasting = gaps.lasting()
         stopped = {gap.actor for gap in lasting if gap.cause == "stopped"}
@@ -259,14 +272,18 @@ class _Planning:
             plan.reconciled.setdefault(_subjects_of(runner), set()).update(own)
 
     def _troubles(self) -> Iterator[Gap]:
+        """A kind that is not served is no gap, since the operator would find the same."""
         health = self._manager.health()
         for what, statuses in (("", health.kinds), ("the cluster ", health.clusters)):
             for name, status in statuses.items():
-                if status.state not in (State.RUNNING, State.UNWATCHABLE):
+                if status.state not in (State.RUNNING, State.UNWATCHABLE, State.WAITING_FOR_KIND):
                     cause: Cause = "forbidden" if status.state is State.FORBIDDEN else "unknown"
-                    yield Gap(
-                        cause, f"{what}{name} cannot be read: {status.reason or status.state}"
-                    )
+                    reason = status.reason or status.state
+                    yield Gap(cause, f"{what}{name} cannot be read: {reason}")
+        for runner, status, _ in snapshot_of(self._manager).controllers:
+            if runner.gate.paused and runner.view.cluster.state is State.RUNNING:
+                where = f" in {runner.keys.cluster}" if runner.keys.cluster else ""
+                yield Gap("not-run", f'the controller "{runner.name}"{where}: {status.reason}')
 
     def _records(self) -> list[tuple[Overlay, Record]]:
         return [(overlay, record) for overlay in self._planner.overlays for record in overlay]
@@ -279,11 +296,10 @@ class _Planning:
         return [change for change in found if change is not None]
 
 
-def _subjects_of(runner: Runner) -> str:
-    """What a controller's keys are, as in "Shops" or "NetworkPolicies"."""
+def _subjects_of(runner: Runner) -> tuple[str, str]:
+    """What one of a controller's keys is, and what several are."""
     if runner.view.own is None or (resource := runner.view.own.resource) is None:
-        return f"keys of {runner.name}"
+        return f"key of {runner.name}", f"keys of {runner.name}"
     kind, plural = resource.gvk.kind, resource.plural
-    return "".join(
-        a if a.lower() == b else b for a, b in zip(kind.ljust(len(plural)), plural, strict=False)
-    )
+    letters = zip(kind.ljust(len(plural)), plural, strict=False)
+    return kind, "".join(cased if cased.lower() == plain else plain for cased, plain in letters)

@@ -178,6 +178,9 @@ class Watch:
             overlay.listeners.setdefault(address.collection, set()).add(self._changed)
             overlay.watched.add(address)
             self._watches.add(self)
+        # Code that uses a generated API may wait for the end of its watch.
+        if self._call.request.bridged and (seconds := self._call.query.get("timeoutSeconds")):
+            self._loop.call_later(float(seconds), self.close)
         return reply(200, b"", self)
 
     async def read(self) -> bytes:

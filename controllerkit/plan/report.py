@@ -215,9 +215,11 @@ def _summary(plan: Plan, status: bool) -> str:
         )
     ending = " The plan is incomplete." if plan.gaps else ""
     if not listed:
-        subjects = " and ".join(f"{count:,} {what}" for what, count in totals.items())
+        subjects = " and ".join(f"{count:,} {what[count != 1]}" for what, count in totals.items())
         return f"No changes{' found' * bool(plan.gaps)}{subjects and ' for '}{subjects}.{ending}"
-    subjects = " and ".join(f"{affected[w]:,} of {totals[w]:,} {w}" for w in totals if affected[w])
+    subjects = " and ".join(
+        f"{affected[w]:,} of {totals[w]:,} {w[totals[w] != 1]}" for w in totals if affected[w]
+    )
     counts = Counter[str](change.action for change in listed)
     words = {"unknown": "unknown", "status": "with a new status"}
     order = ("create", "change", "recreate", "delete", "status", "unknown")

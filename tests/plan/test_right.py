@@ -29,7 +29,7 @@ async def test_children_are_created_changed_and_pruned_and_then_nothing_is_left_
     assert changed["fields"] == [{"path": path, "old": "a", "new": "b"}]
     assert changed["restartsPods"] == 3
     again = await bench.plan(text=True)
-    assert (again.code, again.out.splitlines()[-1]) == (0, "No changes for 1 Gadgets.")
+    assert (again.code, again.out.splitlines()[-1]) == (0, "No changes for 1 Gadget.")
 
 
 async def test_a_recreation_is_validated_under_a_spare_name(bench):
@@ -155,6 +155,24 @@ async def test_later_reads_and_writes_see_earlier_ones(bench):
     """)
     assert plan.effects["ConfigMap", "done"] == ("create", {"data.names": (None, "shared")})
     assert plan.effects["ConfigMap", "shared"][1].keys() == {"data.gone", "data.copy"}
+
+
+async def test_a_generated_api_lists_and_watches_planned_objects(bench):
+    plan = await bench.plan("""
+        from kubernetes_asyncio import watch
+        from kubernetes_asyncio.client import CoreV1Api
+
+        async def body(owner, ctx):
+            for name in "xyz":
+                await ctx.apply(config_map(name, labels={"ours": ""}))
+            where = {"namespace": owner.metadata.namespace, "label_selector": "ours"}
+            listed = ctx.client.api(CoreV1Api).list_namespaced_config_map
+            names = [each.metadata.name for each in (await listed(**where)).items]
+            async for event in watch.Watch().stream(listed, timeout_seconds=1, **where):
+                names.append(event["object"].metadata.name)
+            await ctx.apply(config_map("-".join(names)))
+    """)
+    assert (plan.gaps, plan.actions[1]) == ([], "create ConfigMap x-y-z-x-y-z")
 
 
 async def test_a_set_is_planned_without_its_record(bench):

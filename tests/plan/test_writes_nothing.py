@@ -1,6 +1,8 @@
 """Whatever the code does, a plan writes nothing, and says what it did not let through."""
 
+import json
 import socket
+import sys
 
 import pytest
 
@@ -114,6 +116,62 @@ async def test_another_library_cannot_connect_to_the_api_server_even_if_that_is_
         plan = await bench.plan(source, *flags)
         assert plan.code == 2
         assert plan.gaps == [("stopped", f"connects to {server} (main.py:16)")]
+
+
+async def test_threads_and_exit_handlers_that_outlast_the_plan_write_nothing(bench):
+    plan = await bench.plan(
+        """
+        import atexit, pathlib, sys, threading
+
+        def at_exit():
+            with ck.SyncClient() as client:
+                client.create(config_map("at-exit"))
+            print("tried", file=sys.stderr)
+            pathlib.Path("at-exit").touch()
+
+        atexit.register(at_exit)
+        if os.environ.get("THREAD"):
+            threading.Thread(target=threading.Event().wait).start()
+
+        async def body(owner, ctx): ...
+    """,
+        env={"KUBECONFIG": str(bench.kubeconfig)},
+    )
+    assert (plan.code, "tried" in plan.err) == (0, True)
+    assert await bench.client.get("v1/ConfigMap", "at-exit") is None
+    assert not (bench.folder / "at-exit").exists()
+    assert (await bench.plan(env={"THREAD": "never ends"})).code == 0
+
+
+async def test_a_credential_plugin_and_a_host_name_pass_the_guard(bench):
+    config = json.loads(bench.kubeconfig.read_text())
+    user = config["users"][0]["user"]
+    version = "client.authentication.k8s.io/v1"
+    answer = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": user})
+    plugin = {"apiVersion": version, "interactiveMode": "Never", "command": sys.executable}
+    config["users"][0]["user"] = {"exec": plugin | {"args": ["-c", f"print({answer!r})"]}}
+    cluster = config["clusters"][0]["cluster"]
+    cluster["server"] = cluster["server"].replace("127.0.0.1", "localhost")
+    (file := bench.folder / "kubeconfig").write_text(json.dumps(config))
+    source = """
+        async def body(owner, ctx):
+            await ctx.apply(config_map("child"), owner)
+    """
+    plan = await bench.plan(source, kubeconfig=file)
+    assert (plan.gaps, plan.actions) == ([], ["create ConfigMap child"])
+
+
+async def test_an_aggregated_api_is_sent_no_dry_run(bench):
+    """The proxy answers as the server does for a group that another server has taken over."""
+    async with FaultProxy(bench.plane, namespace=bench.namespace) as proxy:
+        proxy.answer(200, {"spec": {"service": {"name": "other"}}}, resource="apiservices")
+        source = """
+            async def body(owner, ctx):
+                await ctx.client.patch(Gadget, "a", {"spec": {"size": 2}})
+        """
+        plan = await bench.plan(source, kubeconfig=proxy.kubeconfig)
+        assert [each for each in proxy.sent() if each.method != "GET"] == []
+    assert (plan.code, plan.actions) == (2, ["unknown Gadget a"])
 
 
 async def test_an_allowed_host_is_reached(bench):

@@ -29,7 +29,7 @@ RESOURCE_PATH = re.compile(
 )
 # Any other, such as `exec` or `proxy`, may act even on a GET, and knows no dry run.
 _READABLE = (None, "status", "scale", "log", "ephemeralcontainers", "resize", "approval")
-_DRY_RUNNABLE = (*_READABLE, "eviction", "finalize", "binding")
+_DRY_RUNNABLE = (*_READABLE, "eviction", "finalize")
 
 planner: Planner | None = None
 
