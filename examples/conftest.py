@@ -12,7 +12,8 @@ def running(control_plane, kube_namespace):
 
     @contextlib.asynccontextmanager
     async def run(factory, via=control_plane, **overrides):
-        operator = factory(**{"namespaces": [kube_namespace], "http": None} | overrides)
+        settings = {"namespaces": [kube_namespace], "http": None, "metrics": None}
+        operator = factory(**settings | overrides)
         async with via.client_for(operator), operator:
             yield operator
 

@@ -55,7 +55,7 @@ async def test_webapp_runs_as_its_service_account():
         process = await asyncio.create_subprocess_exec(
             *COMMAND,
             *["run", HERE / "webapp" / "main.py", "--kubeconfig", kubeconfig],
-            env=os.environ | {"HTTP_ADDRESS": "127.0.0.1:0"},
+            env=os.environ | {"HTTP_ADDRESS": "127.0.0.1:0", "METRICS_ADDRESS": "127.0.0.1:0"},
         )
         try:
             app = await ck.until(client, WebApp, "shop", lambda app: app.status, timeout=60)

@@ -72,7 +72,8 @@ async def both_ways(client, factory, obj, *kinds, ahead=0, namespaces=()):
     """Rehearse on what the server holds, run for real, compare, and name the writes."""
     key, now, reports = ck.Key.of(obj), datetime.now(UTC) + timedelta(seconds=ahead), []
     namespaces = [client.namespace, *namespaces]
-    settings = {"client": client, "namespaces": namespaces, "lease": None, "http": None}
+    settings = {"client": client, "namespaces": namespaces, "lease": None}
+    settings |= {"http": None, "metrics": None}
     given = [
         each
         for kind in (type(obj), *kinds)

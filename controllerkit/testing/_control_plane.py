@@ -59,7 +59,7 @@ class ControlPlane:
         if isinstance(api_server_flags, str):
             raise TypeError(f"api_server_flags must be a list, such as [{api_server_flags!r}]")
         check_positive("timeout", timeout)
-        self._controllers = controllers
+        self.controllers = controllers
         self._version = choose_version(version)
         self._flags = tuple(api_server_flags)
         self._timeout = timeout
@@ -195,14 +195,14 @@ class ControlPlane:
         if os.name != "posix":
             raise ConfigError("the local control plane needs Linux or macOS")
         require_extra("cryptography")
-        assets = find_assets(self._version, self._controllers, pause)
+        assets = find_assets(self._version, self.controllers, pause)
         from controllerkit.testing._servers import Servers
 
         with contextlib.ExitStack() as stack:
             servers = Servers(
                 stack,
                 assets,
-                controllers=self._controllers,
+                controllers=self.controllers,
                 flags=self._flags,
                 timeout=self._timeout,
             )

@@ -1,11 +1,8 @@
 """A stand-in for the kubelet. It writes the status of Pods, but no container runs."""
 
-import ipaddress
-import itertools
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, Self
 
 from controllerkit.client import Client
@@ -15,11 +12,9 @@ from controllerkit.manager import Manager
 from controllerkit.objects import Key, ListOptions, Selector
 from controllerkit.testing._claims import volume_controllers
 from controllerkit.testing._node_api import ExecHandler, LogHandler, serving
-from controllerkit.testing._succeeding import ended, is_of_a_job
+from controllerkit.testing._succeeding import is_of_a_job, is_runnable, pod_addresses, pod_status
 
 _POD = "v1/Pod"
-# Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
-_ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
 _MESSAGES = {
     "ImagePullBackOff": 'Back-off pulling image "{image}"',
     "CrashLoopBackOff": "back-off restarting failed container {name}",
@@ -94,7 +89,7 @@ class Kubelet:
         self._failures: list[_Failure] = []
         self._exits: list[_Exit] = []
         self._finish_jobs = finish_jobs
-        self._addresses = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
+        self._addresses = pod_addresses()
         options = ListOptions(namespace) if namespace else ListOptions()
         self._pods = Controller(_POD, self._reconcile, name="pods", options=options)
         self._manager = Manager(
@@ -165,7 +160,7 @@ class Kubelet:
                 # A Pod that names a node waits for that node's kubelet to confirm its end.
                 if pod["metadata"].get("deletionGracePeriodSeconds"):
                     await ctx.client.delete(_POD, key, uid=pod["metadata"]["uid"], grace_period=0)
-            elif not _runnable(pod):
+            elif not is_runnable(pod):
                 return
             elif self._node is not None and not pod["spec"].get("nodeName"):
                 await self._bind(key, pod["metadata"]["uid"], _pinned_node(pod) or self._node)
@@ -185,82 +180,20 @@ class Kubelet:
         await self._client.raw.request("POST", path, body=binding)
 
     def _status(self, pod: dict[str, Any]) -> dict[str, Any]:
-        spec = pod["spec"]
-        old: dict[str, Any] = pod.get("status", {})
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        start = old.get("startTime", now)
-        init: list[dict[str, Any]] = []
-        for container in spec.get("initContainers", ()):
-            state = {"terminated": {"exitCode": 0, "startedAt": start, "finishedAt": start}}
-            sidecar = container.get("restartPolicy") == "Always"
-            init.append(self._container(pod, container, init, start, None if sidecar else state))
-        main = [self._container(pod, each, init, start, None) for each in spec["containers"]]
-        reasons = {each["state"]["waiting"]["reason"] for each in main if not each["ready"]}
+        def waiting(container: dict[str, Any]) -> dict[str, str] | None:
+            labels = pod["metadata"].get("labels", {})
+            for failure in self._failures:
+                if failure.image in (None, container["image"]) and failure.labels.matches(labels):
+                    return failure.waiting(container)
+            return None
 
-        conditions = {each["type"]: each for each in old.get("conditions", ())}
-        gates = [
-            conditions.get(gate["conditionType"], {}) for gate in spec.get("readinessGates", ())
-        ]
-        for name, holds in {
-            "PodScheduled": True,
-            "Initialized": all(each["ready"] for each in init),
-            "ContainersReady": not reasons,
-            "Ready": not reasons and all(gate.get("status") == "True" for gate in gates),
-        }.items():
-            if conditions.get(name, {}).get("status") != str(holds):
-                conditions[name] = {"type": name, "status": str(holds), "lastTransitionTime": now}
-        address = old.get("podIP") or str(_ADDRESSES[next(self._addresses)])
-        running = old.get("phase") == "Running" or reasons <= {"CrashLoopBackOff"}
-        status = old | {
-            "phase": "Running" if running else "Pending",
-            "startTime": start,
-            "podIP": address,
-            "podIPs": old.get("podIPs") or [{"ip": address}],
-            "conditions": list(conditions.values()),
-            "containerStatuses": main,
-            **({"initContainerStatuses": init} if init else {}),
-        }
-        code = None if reasons else self._exit_code(pod)
-        return status if code is None else ended(status, code, now)
+        return pod_status(pod, self._addresses, self._exit_code(pod), waiting)
 
     def _exit_code(self, pod: dict[str, Any]) -> int | None:
         if pod["spec"]["restartPolicy"] == "Always":
             return None
         usual = 0 if self._finish_jobs and is_of_a_job(pod) else None
         return next((each.code for each in self._exits if each.applies_to(pod)), usual)
-
-    def _container(
-        self,
-        pod: dict[str, Any],
-        container: dict[str, Any],
-        before: list[dict[str, Any]],
-        start: str,
-        finished: dict[str, Any] | None,
-    ) -> dict[str, Any]:
-        state = finished or {"running": {"startedAt": start}}
-        earlier = pod.get("status", {}).get("initContainerStatuses", ())
-        if any(e["name"] == container["name"] and "terminated" in e["state"] for e in earlier):
-            pass  # What has finished cannot fail any more.
-        elif not all(each["ready"] for each in before):
-            state = {"waiting": {"reason": "PodInitializing"}}
-        else:
-            labels = pod["metadata"].get("labels", {})
-            for failure in self._failures:
-                if failure.image in (None, container["image"]) and failure.labels.matches(labels):
-                    state = {"waiting": failure.waiting(container)}
-                    break
-        known = (*earlier, *pod.get("status", {}).get("containerStatuses", ()))
-        restarts = {each["name"]: each["restartCount"] for each in known}
-        return {
-            "name": container["name"],
-            "image": container["image"],
-            "imageID": "",
-            "ready": "waiting" not in state,
-            "started": "running" in state,
-            "restartCount": restarts.get(container["name"], 0),
-            "state": state,
-            "lastState": {},
-        }
 
 
 def _pinned_node(pod: dict[str, Any]) -> str | None:
@@ -272,8 +205,3 @@ def _pinned_node(pod: dict[str, Any]) -> str | None:
             if (match["key"], match["operator"]) == ("metadata.name", "In"):
                 return str(match["values"][0])
     return None
-
-
-def _runnable(pod: dict[str, Any]) -> bool:
-    has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-    return not has_ended and not pod["spec"].get("schedulingGates")

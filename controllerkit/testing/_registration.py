@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import secrets
 import socket
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from controllerkit._json import Json
 from controllerkit._tasks import deadline, finish
 from controllerkit.admission import Webhooks
 from controllerkit.client import Client
@@ -19,8 +21,6 @@ from controllerkit.manager import CustomKinds, Manager, scope_of
 from controllerkit.objects import ListOptions, crd, kind_of
 from controllerkit.testing._assets import require_extra
 from controllerkit.testing._install import install
-
-Json = dict[str, Any]
 
 _CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"
 _HOST = "127.0.0.1"
@@ -35,6 +35,7 @@ async def register_webhooks(
     *,
     name: str = "local",
     namespaces: Iterable[str] | ListOptions | None = None,
+    exempt: str | None = None,
 ) -> AsyncIterator[None]:
     """Make a local API server call a manager's webhooks, for the length of the block.
 
@@ -42,6 +43,7 @@ async def register_webhooks(
     certificate and a free port on loopback, the CRD of each converted kind is installed with all
     its versions, and the admission hooks are in force when the block starts. They are registered
     as `name`, for `namespaces`: by default the manager's. Leaving removes them; the CRDs stay.
+    They do not judge the requests of the user `exempt`.
 
     If the manager has `crds`, a converted kind that is not among them keeps its installed CRD, of
     which only the conversion webhook is set.
@@ -71,6 +73,10 @@ async def register_webhooks(
                 resolve=kinds.__getitem__,
                 namespaces=namespaces,
             ):
+                for hook in configuration["webhooks"] if exempt else ():
+                    rule = f"request.userInfo.username != {json.dumps(exempt)}"
+                    conditions = hook.get("matchConditions", ())
+                    hook["matchConditions"] = [*conditions, {"name": "exempt", "expression": rule}]
                 await _register(stack, client, configuration)
         yield
     finally:

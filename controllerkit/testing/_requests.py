@@ -90,17 +90,22 @@ def matcher(match: Match, only: Collection[str] = _VERBS) -> Callable[[Request],
 
 
 def read_request(head: Head, body: bytes, time: float) -> Request:
-    """Work out what a request asks for, by the API server's own rules."""
     method, target, _ = head.line.split(" ")
+    request = parse_request(method, target, _decoded(body))
+    request.headers = {k.lower(): v for k, v in head.fields if k.lower() not in _CREDENTIALS}
+    request.time = time
+    return request
+
+
+def parse_request(method: str, target: str, body: Any = None) -> Request:
+    """Work out what a request asks for, by the API server's own rules."""
     path, _, query = target.partition("?")
     request = Request(
         method=method,
         path=path,
         query=dict(parse_qsl(query, keep_blank_values=True)),
         verb=_VERB_OF_METHOD.get(method, "get"),
-        headers={k.lower(): v for k, v in head.fields if k.lower() not in _CREDENTIALS},
-        body=_decoded(body),
-        time=time,
+        body=body,
     )
     match [unquote(part) for part in path.strip("/").split("/")]:
         case ["api", _, *rest] if rest:

@@ -8,6 +8,7 @@ from typing import Any
 
 from controllerkit._checks import check_positive
 from controllerkit._tasks import deadline, together
+from controllerkit._text import abridged
 from controllerkit.cluster import Cluster
 from controllerkit.controller import Phase, Runner
 from controllerkit.errors import KindNotServed, Unreachable, WaitTimeout
@@ -84,8 +85,7 @@ class _Watcher:
     def within(self, timeout: float) -> AbstractAsyncContextManager[object]:
         def overdue() -> WaitTimeout:
             reasons = [*self._work(), *self._manager.health().problems] or [self._doing]
-            more = f"; and {len(reasons) - 5} more" if len(reasons) > 5 else ""
-            why = "; ".join(reasons[:5]) + more
+            why = "; ".join(abridged(reasons, 5))
             return WaitTimeout(f"the manager is still busy after {timeout:g} s: {why}")
 
         check_positive("timeout", timeout)

@@ -1,8 +1,24 @@
 """What Pods and claims look like when all goes well, as functions of the objects alone."""
 
-from typing import Any
+import ipaddress
+import itertools
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 
-Json = dict[str, Any]
+from controllerkit._json import Json
+
+# Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
+_ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
+
+
+def pod_addresses() -> Iterator[str]:
+    numbers = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
+    return (str(_ADDRESSES[number]) for number in numbers)
+
+
+def is_runnable(pod: Json) -> bool:
+    has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    return not has_ended and not pod["spec"].get("schedulingGates")
 
 
 def is_of_a_job(pod: Json) -> bool:
@@ -10,7 +26,75 @@ def is_of_a_job(pod: Json) -> bool:
     return any((each["apiVersion"], each["kind"]) == ("batch/v1", "Job") for each in owners)
 
 
-def ended(status: Json, exit_code: int, now: str) -> Json:
+def pod_status(
+    pod: Json,
+    addresses: Iterator[str],
+    exit_code: int | None,
+    waiting: Callable[[Json], Json | None] = lambda container: None,
+) -> Json:
+    """The status of a Pod that runs, or with `exit_code` has ended.
+
+    `waiting` gives the reason and the message of a container that cannot start.
+    """
+    spec, old = pod["spec"], pod.get("status", {})
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    start = old.get("startTime", now)
+    earlier = old.get("initContainerStatuses", ())
+    finished = {each["name"] for each in earlier if "terminated" in each["state"]}
+    restarts = {e["name"]: e["restartCount"] for e in (*earlier, *old.get("containerStatuses", ()))}
+    init: list[Json] = []
+
+    def status_of(container: Json, *, ends: bool) -> Json:
+        state: Json = {"running": {"startedAt": start}}
+        if ends:
+            state = {"terminated": {"exitCode": 0, "startedAt": start, "finishedAt": start}}
+        if container["name"] in finished:
+            pass  # What has finished cannot fail any more.
+        elif not all(each["ready"] for each in init):
+            state = {"waiting": {"reason": "PodInitializing"}}
+        elif why := waiting(container):
+            state = {"waiting": why}
+        return {
+            "name": container["name"],
+            "image": container["image"],
+            "imageID": "",
+            "ready": "waiting" not in state,
+            "started": "running" in state,
+            "restartCount": restarts.get(container["name"], 0),
+            "state": state,
+            "lastState": {},
+        }
+
+    for container in spec.get("initContainers", ()):
+        init.append(status_of(container, ends=container.get("restartPolicy") != "Always"))
+    main = [status_of(each, ends=False) for each in spec["containers"]]
+    reasons = {each["state"]["waiting"]["reason"] for each in main if not each["ready"]}
+
+    conditions = {each["type"]: each for each in old.get("conditions", ())}
+    gates = [conditions.get(gate["conditionType"], {}) for gate in spec.get("readinessGates", ())]
+    for name, holds in {
+        "PodScheduled": True,
+        "Initialized": all(each["ready"] for each in init),
+        "ContainersReady": not reasons,
+        "Ready": not reasons and all(gate.get("status") == "True" for gate in gates),
+    }.items():
+        if conditions.get(name, {}).get("status") != str(holds):
+            conditions[name] = {"type": name, "status": str(holds), "lastTransitionTime": now}
+    address = old.get("podIP") or next(addresses)
+    running = old.get("phase") == "Running" or reasons <= {"CrashLoopBackOff"}
+    status: Json = old | {
+        "phase": "Running" if running else "Pending",
+        "startTime": start,
+        "podIP": address,
+        "podIPs": old.get("podIPs") or [{"ip": address}],
+        "conditions": list(conditions.values()),
+        "containerStatuses": main,
+        **({"initContainerStatuses": init} if init else {}),
+    }
+    return status if reasons or exit_code is None else _ended(status, exit_code, now)
+
+
+def _ended(status: Json, exit_code: int, now: str) -> Json:
     """The status of a running Pod, once its containers have exited with this code."""
 
     def stopped(container: Json, code: int) -> Json:

@@ -93,6 +93,7 @@ def manager(**overrides: Any) -> ck.Manager:
         "name": "backup-operator",
         "lease": ck.Lease("backup-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     controller = ck.Controller(Backup, backups.reconcile, finalizer=finalizer)
     return ck.Manager(controller, crds=[Backup], **settings | overrides)

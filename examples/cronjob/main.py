@@ -143,9 +143,10 @@ def manager(**overrides: Any) -> ck.Manager:
         "name": "cronjob-operator",
         "lease": ck.Lease("cronjob-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     return ck.Manager(
-        ck.Controller(CronJob, reconcile, owns=[Job]),
+        ck.Controller(CronJob, reconcile, owns=[Job], side_effects=False),
         webhooks,
         crds=[CronJob],
         **settings | overrides,

@@ -16,7 +16,7 @@ def old_cron_job(schedule, name="report"):
 
 @pytest.fixture
 async def operator(control_plane, kube_client, kube_namespace):
-    made = manager(namespaces=[kube_namespace], http=None)
+    made = manager(namespaces=[kube_namespace], http=None, metrics=None)
     async with control_plane.client_for(made), register_webhooks(kube_client, made), made:
         yield made
 

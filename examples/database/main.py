@@ -132,7 +132,9 @@ class Operator:
             secret = await ctx.create_if_missing(new_password_for(database), owner=database)
             if not (password := (secret.data or {}).get("password")):
                 raise ck.PermanentError(f'Secret "{secret.metadata.name}" has no "password"')
-            size = await asyncio.to_thread(self.folder.ensure, database, password)
+            size = status.size_bytes or 0
+            if not ctx.dry_run:
+                size = await asyncio.to_thread(self.folder.ensure, database, password)
             path = self.folder.path(database)
             status.path, status.size_bytes = str(path), size
             ck.set_condition(status, "WithinQuota", size <= database.spec.quota_bytes, "Measured")
@@ -146,6 +148,8 @@ class Operator:
         return ck.Requeue(after=POLL_SECONDS)  # No watch tells us when the file grows.
 
     async def cleanup(self, database: Database, ctx: ck.Context) -> None:
+        if ctx.dry_run:
+            return
         await asyncio.to_thread(self.folder.remove, database)
         ctx.log.info("removed the database", path=str(self.folder.path(database)))
 
@@ -159,10 +163,12 @@ def manager(**overrides: Any) -> ck.Manager:
         when=ck.generation_changed,
         owns=[Secret, StatefulSet],
         finalizer=ck.Finalizer("databases.example.com/remove-file", operator.cleanup),
+        side_effects=False,  # The code tests ctx.dry_run, so `controllerkit plan` may run it.
     )
     settings: dict[str, Any] = {
         "name": "database-operator",
         "lease": ck.Lease("database-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     return ck.Manager(databases, crds=[Database], **settings | overrides)

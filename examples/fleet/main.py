@@ -51,5 +51,5 @@ def manager(home: str = os.environ.get("FLEET_NAMESPACE", "fleet"), **overrides:
     fleet = ck.Fleet(secrets=ck.ListOptions(home, labels="example.com/cluster"), rbac=[rule])
     finalizer = ck.Finalizer("fleet.example.com/quota", cleanup)
     settings: dict[str, Any] = {"name": "policy-operator", "lease": ck.Lease("policy-operator")}
-    policies = ck.Controller(Policy, reconcile, finalizer=finalizer)
+    policies = ck.Controller(Policy, reconcile, finalizer=finalizer, side_effects=False)
     return ck.Manager(policies, crds=[Policy], fleet=fleet, **settings | overrides)

@@ -44,7 +44,10 @@ def manager(root: Path | None = None, **overrides: Any) -> ck.Manager:
     finalizer = ck.Finalizer("gitops.example.com/objects", remove)
     anything = {"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}
     # A change to an object wakes its Bundle at once. The files are read again every 30 s.
-    bundles = ck.Controller(Bundle, reconcile, finalizer=finalizer, resync=30, rbac=[anything])
+    bundles = ck.Controller(
+        Bundle, reconcile, finalizer=finalizer, resync=30, rbac=[anything], side_effects=False
+    )
     settings: dict[str, Any] = {"name": "gitops", "lease": ck.Lease("gitops")}
     settings["http"] = os.environ.get("HTTP_ADDRESS", ":8080")
+    settings["metrics"] = os.environ.get("METRICS_ADDRESS", ":8443")
     return ck.Manager(bundles, crds=[Bundle], **settings | overrides)

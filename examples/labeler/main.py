@@ -23,6 +23,11 @@ async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
 def manager(**overrides: Any) -> ck.Manager:
     patch = {"apiGroups": ["apps"], "resources": ["deployments"], "verbs": ["patch"]}
     deployments = ck.Controller(
-        Deployment, reconcile, when=ck.labels_changed, reads=[Namespace], rbac=[patch]
+        Deployment,
+        reconcile,
+        when=ck.labels_changed,
+        reads=[Namespace],
+        rbac=[patch],
+        side_effects=False,
     )
     return ck.Manager(deployments, name="labeler", **overrides)

@@ -99,6 +99,7 @@ def manager(**overrides: Any) -> ck.Manager:
         reconcile,
         options=ck.ListOptions(labels={ROLE: "source"}),
         reads=[Namespace],
+        side_effects=False,
         # At the start each copy wakes its source, which may have lost its label meanwhile.
         watches=[ck.Watch(Secret, source_of)],
         finalizer=ck.Finalizer("replicator.example.com/copies", remove_copies),
@@ -110,5 +111,6 @@ def manager(**overrides: Any) -> ck.Manager:
         "caches": [ck.CacheOptions(Secret, options=ck.ListOptions(labels=ROLE))],
         "lease": ck.Lease("secret-replicator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     return ck.Manager(sources, **settings | overrides)

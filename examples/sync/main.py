@@ -108,5 +108,6 @@ def manager(**overrides: Any) -> ck.Manager:
         "builder": ck.per_kind(engine.controller_for),
         "lease": ck.Lease("sync-engine"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     return ck.Manager(syncs, crds=[Sync], **settings | overrides)

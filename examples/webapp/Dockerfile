@@ -5,7 +5,7 @@ WORKDIR /src
 COPY pyproject.toml README.md LICENSE controllerkit_pytest.py ./
 COPY controllerkit controllerkit
 COPY examples examples
-RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir .
+RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir ".[certificates]"
 
 FROM python:3.13-slim
 COPY --from=build /venv /venv

@@ -87,10 +87,13 @@ async def reconcile(key: ck.Key, ctx: ck.Context) -> None:
 
 
 def manager(**overrides: Any) -> ck.Manager:
-    apps = ck.Controller(WebApp, reconcile, owns=[Deployment, Service], reads=[Secret])
+    apps = ck.Controller(
+        WebApp, reconcile, owns=[Deployment, Service], reads=[Secret], side_effects=False
+    )
     settings: dict[str, Any] = {
         "name": "webapp-operator",
         "lease": ck.Lease("webapp-operator"),
         "http": os.environ.get("HTTP_ADDRESS", ":8080"),
+        "metrics": os.environ.get("METRICS_ADDRESS", ":8443"),
     }
     return ck.Manager(apps, crds=[WebApp], **settings | overrides)

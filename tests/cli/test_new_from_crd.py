@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 import controllerkit as ck
+from controllerkit._sample import Sample
 from controllerkit.cli import main
-from controllerkit.cli.new_command.sample import Sample
 from controllerkit.testing import install
 from tests.cli.test_new import in_an_empty_folder, passes  # noqa: F401
 

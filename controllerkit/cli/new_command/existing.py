@@ -4,18 +4,16 @@ The copy stays the kind's definition, since a CRD made from the classes would la
 """
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from controllerkit import codegen
+from controllerkit._json import Json
+from controllerkit._sample import Sample
 from controllerkit._text import printable
-from controllerkit.cli.new_command.sample import Sample
 from controllerkit.errors import ConfigError, DecodeError
 from controllerkit.manifests import Manifests
 from controllerkit.objects import read_objects
-
-Json = dict[str, Any]
 
 _CONDITION_FIELDS = {"type", "status", "reason", "message", "lastTransitionTime"}
 _KUBECTLS_COPY = "kubectl.kubernetes.io/last-applied-configuration"

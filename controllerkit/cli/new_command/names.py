@@ -10,13 +10,11 @@ from functools import partial
 
 import click
 
+from controllerkit._names import DNS_LABEL, INSTALLATION_NAME
 from controllerkit._text import printable
 from controllerkit.objects import guess_plural
 
-# As for `controllerkit manifests`, which names Services after the operator.
-_NAME = re.compile(r"[a-z]([-a-z0-9]{0,48}[a-z0-9])?")
-_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
-_GROUP = re.compile(rf"{_LABEL}(\.{_LABEL})+")
+_GROUP = re.compile(rf"{DNS_LABEL.pattern}(\.{DNS_LABEL.pattern})+")
 # Kubernetes allows 63 characters, also for the kind of the list, which ends in "List".
 _KIND = re.compile(r"[A-Z][A-Za-z0-9]{0,58}")
 _LONGEST_CRD_NAME = 253
@@ -52,7 +50,7 @@ def _check(
 
 
 def _name_rule(name: str) -> str | None:
-    if not _NAME.fullmatch(name):
+    if not INSTALLATION_NAME.fullmatch(name):
         return (
             "a name has up to 50 lower-case letters, digits and hyphens, starts with a letter, "
             "and does not end in a hyphen"

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit.apply import step_of
-from controllerkit.testing._rehearsal.merge import Json, fields_of
+from controllerkit.testing._rehearsal.merge import fields_of
 
 Path = tuple[str, ...]
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+from controllerkit._json import Json
 from controllerkit.controller import Controller, Reconciler
 from controllerkit.objects import Key, kind_of, to_dict
 from controllerkit.testing._rehearsal.field_owners import ownership
 from controllerkit.testing._rehearsal.known_kinds import Kinds
 from controllerkit.testing._rehearsal.memory_store import Store, place_of
-from controllerkit.testing._rehearsal.merge import Json, fields_of
+from controllerkit.testing._rehearsal.merge import fields_of
 
 
 class Inputs:

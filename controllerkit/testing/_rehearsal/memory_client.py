@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.client import (
     ApiResource,
     Client,
@@ -29,7 +30,7 @@ from controllerkit.testing import _requests
 from controllerkit.testing._proxy_http1 import Head
 from controllerkit.testing._rehearsal.known_kinds import Kinds
 from controllerkit.testing._rehearsal.memory_store import Change, Store
-from controllerkit.testing._rehearsal.merge import Json, needs_schema
+from controllerkit.testing._rehearsal.merge import needs_schema
 
 _HOW = {
     "application/apply-patch+yaml": "apply",

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jsonpatch
 from jsonpointer import JsonPointerException
 
+from controllerkit._json import Json
 from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError
 from controllerkit.objects import GVK, Key, ListOptions
@@ -27,12 +28,7 @@ from controllerkit.testing._rehearsal.field_owners import (
     unshared,
 )
 from controllerkit.testing._rehearsal.known_kinds import CRD, Kinds
-from controllerkit.testing._rehearsal.merge import (
-    Json,
-    applied,
-    fields_of,
-    merge_patched,
-)
+from controllerkit.testing._rehearsal.merge import applied, fields_of, merge_patched
 
 _SECRET = GVK("", "v1", "Secret")
 _KEPT = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")

@@ -7,10 +7,9 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._json import Json
 from controllerkit.apply import step_of
 from controllerkit.objects import MERGE_KEYS
-
-Json = dict[str, Any]
 
 # Without a schema, a list is merged by the first of these that tells all its items apart.
 _UNOWNED_METADATA = ("name", "namespace", "uid", "resourceVersion", "managedFields")

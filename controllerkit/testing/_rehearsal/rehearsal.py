@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from controllerkit._checks import check_positive
+from controllerkit._json import Json
 from controllerkit.apply import CLAIM, RECORD_LABEL
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
@@ -31,7 +32,6 @@ from controllerkit.testing._rehearsal.inputs import Inputs
 from controllerkit.testing._rehearsal.known_kinds import Kinds
 from controllerkit.testing._rehearsal.memory_client import Backend, RehearsalClient
 from controllerkit.testing._rehearsal.memory_store import Place, Store, place_of
-from controllerkit.testing._rehearsal.merge import Json
 
 if TYPE_CHECKING:
     from controllerkit.kinds.events.v1 import Event

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-Json = dict[str, Any]
+from controllerkit._json import Json
 
 _FORMATS = {
     "byte": "c2FtcGxl",
