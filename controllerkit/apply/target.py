@@ -94,6 +94,7 @@ class Target:
             source=desired.obj,
             force=force,
             dry_run=self._dry_run,
+            initial=desired.initial,
         )
         return entry_of(await self._client.raw.write(write), self._manager)
 

@@ -1,0 +1,100 @@
+"""`controllerkit check`: finds an operator's bugs, with no test written."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from controllerkit.cli.common import console, progress, reported_errors, say, until_signalled
+
+
+@click.command("check")
+@click.argument("target", metavar="FILE_OR_MODULE[:NAME]")
+@click.option(
+    "-f",
+    "--filename",
+    "files",
+    multiple=True,
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="One step: manifests to apply. Give several, in order.",
+)
+@click.option(
+    "--only", multiple=True, metavar="TRIAL", help="Run only this, as crash or crash:1:3."
+)
+@click.option(
+    "--ignore", multiple=True, metavar="KIND[/NAME][:FIELD]", help="Accept differences in this."
+)
+@click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Let the code call this host.")
+@click.option("--seed", type=int, default=0, help="Chooses hash seeds and the order of variations.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86400, min_open=True),
+    default=300,
+    show_default=True,
+    metavar="SECONDS",
+    help="Skip the trials that are left after this long.",
+)
+@click.option("--kubernetes", metavar="VERSION", help="The Kubernetes version, such as 1.30.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def command(
+    target: str,
+    files: tuple[Path, ...],
+    only: tuple[str, ...],
+    ignore: tuple[str, ...],
+    allow: tuple[str, ...],
+    seed: int,
+    timeout: float,
+    kubernetes: str | None,
+    as_json: bool,
+) -> None:
+    """Find an operator's bugs by disturbing it on a local control plane.
+
+    Applies the steps and deletes their objects, first undisturbed, and then with crashes, lost
+    replies, stale caches, edited children, second copies and other values. Reports each state that
+    differs. Your own cluster is not used, and calls beyond loopback are stopped.
+
+    \b
+    Example:
+      controllerkit check main.py -f create.yaml -f scale.yaml
+
+    Exit codes: 0 nothing found, 1 findings, 2 it could not run.
+    """
+    import asyncio
+
+    import msgspec
+
+    from controllerkit.testing._check import lines_of, report_on
+
+    repeat = "--only {}" + (f" --seed {seed}" if seed else "")
+    report = None
+    try:
+        with reported_errors(), until_signalled(), progress() as show:
+            report = asyncio.run(
+                report_on(
+                    target,
+                    files,
+                    only=only,
+                    ignore=ignore,
+                    allow=allow,
+                    seed=seed,
+                    timeout=timeout,
+                    repeat=repeat,
+                    version=kubernetes,
+                    show=show,
+                )
+            )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    except click.ClickException as error:
+        error.show()
+    if report is None:
+        sys.exit(2)
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+    else:
+        out = console()
+        for line in lines_of(report):
+            say(out, line)
+    sys.exit(1 if report.findings else 0)
