@@ -41,7 +41,7 @@ PUBLIC = {
     """,
     "controllerkit.testing": """
         ControlPlane Fault FaultProxy Kubelet Request install register_webhooks settle skip_ahead
-        Rehearsal eventually rehearse
+        Rehearsal eventually rehearse CheckFailed CheckReport check
     """,
 }
 

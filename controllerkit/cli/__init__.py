@@ -10,6 +10,7 @@ _COMMANDS = (
     "demo",
     "new",
     "dev",
+    "check",
     "run",
     "plan",
     "cluster",
