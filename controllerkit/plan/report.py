@@ -35,7 +35,7 @@ _TITLES = {
     "unknown": "Unknown",
     "unsettled": "Unfinished",
 }
-_NAMES_SHOWN, _LONGEST_VALUE, _LINES_OF_A_TEXT = 3, 160, 20
+_NAMES_SHOWN, _FIELDS_SHOWN, _LONGEST_VALUE, _LINES_OF_A_TEXT = 3, 20, 160, 20
 
 
 def exit_code(plan: Plan, *, status: bool) -> int:
@@ -124,7 +124,10 @@ def _changes(changes: list[Change], status: bool, most: int | None) -> Iterator[
     for change in changes:
         fields = change.fields if change.action != "create" or most is None else []
         shown = [*fields, *(change.status if status else ())]
-        body = [line for each in shown for line in _field(each, most)]
+        kept = shown if most is None else shown[:_FIELDS_SHOWN]
+        body = [line for each in kept for line in _field(each, most)]
+        if left := len(shown) - len(kept):
+            body.append([(f"    and {_count(left, 'more field')}; -v shows all", "bold")])
         marks = (
             change.action,
             change.kind,

@@ -176,6 +176,11 @@ async def test_a_terminal_shows_progress_and_what_the_code_prints_stays_out_of_t
         ({"a": 1}, {"a": True}, [("a", 1, True)]),
         ({}, {"a": {"b.c/d": {}}}, [('a["b.c/d"]', ABSENT, {})]),
         ({"args": ["x"]}, {"args": ["x", "y"]}, [("args", ["x"], ["x", "y"])]),
+        (
+            {"rules": [{"verbs": ["get"]}, {"verbs": ["list"]}]},
+            {"rules": [{"verbs": ["*"]}, {"verbs": ["get"]}, {"verbs": ["watch"]}]},
+            [("rules[0]", ABSENT, {"verbs": ["*"]}), ("rules[2].verbs", ["list"], ["watch"])],
+        ),
         ({"p": [{"port": 1}]}, {"p": [{"port": 2}]}, [("p[1]", {}, ABSENT), ("p[2]", ABSENT, {})]),
         (
             {"env": [{"name": "A"}, {"name": "B"}]},
