@@ -45,7 +45,9 @@ def run(
     _check_caller()
     # Decoded objects have no cycles, so frequent collections would find nothing. Nor would a
     # search of what the imports made, which `freeze` below takes out of every collection.
-    gc.set_threshold(_YOUNG_OBJECTS)
+    # The older generations keep their pace, or what outlived one collection, as a task or a
+    # released cache does, would stay for hours. Python spaces full collections by the heap's size.
+    gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
     try:
         configure_logging()
     except Error as error:
