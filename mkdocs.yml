@@ -53,6 +53,7 @@ nav:
       - namespaces.md
       - fleet.md
       - testing.md
+      - check.md
       - production.md
       - runbook.md
       - replicas.md

@@ -99,3 +99,8 @@ def test_every_public_name_has_a_docstring():
 )
 def test_the_stated_limits_are_those_in_force(row):
     assert row in PAGES["limits.md"]
+
+
+def test_the_overview_links_to_every_page():
+    linked = re.findall(r"\]\(([\w-]+\.md)", PAGES["index.md"])
+    assert set(PAGES) - {"index.md", *linked} == set()
