@@ -8,6 +8,7 @@ from controllerkit.client import Client
 from controllerkit.client.config import loader
 from controllerkit.client.http import fast_path
 from tests.client.servers import Authority, Recorder
+from tests.support import eventually
 
 
 @pytest.fixture(scope="session")
@@ -30,6 +31,14 @@ def busy(monkeypatch):
     """Every client counts as busy and near, so it dials for the fast path at its first request."""
     monkeypatch.setattr(fast_path, "BUSY_REQUESTS", 1)
     monkeypatch.setattr(fast_path, "NEAR_SECONDS", 3600)
+
+
+@pytest.fixture(params=["http2", "both", "http1"])
+def each_protocol(request):
+    """As the suite's, and once more with the fast path beside HTTP/2."""
+    if request.param == "both":
+        request.getfixturevalue("busy")
+    return request.param != "http1"
 
 
 @pytest.fixture
@@ -75,5 +84,7 @@ async def client(proxy):
     """An entered client behind the fault proxy, which already knows ConfigMaps."""
     async with proxy.client() as entered:
         await entered.resolve("v1/ConfigMap")
+        if fast_path.BUSY_REQUESTS == 1:
+            await eventually(lambda: entered.raw.session.connection._fast._pool.connections)
         proxy.requests.clear()
         yield entered

@@ -123,6 +123,8 @@ async def test_silent_server_times_out(client, proxy):
     assert await client.raw.request("GET", "/version")
 
 
+# The fast path asks the hooks a second time, before the body.
+@pytest.mark.parametrize("each_protocol", ["http2", "http1"], indirect=True)
 async def test_hooks_see_each_attempt_and_each_success_of_their_view_only(client, proxy):
     hooks = Hooks()
     view = client.view(hooks=hooks).view(field_manager="mine")

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import web
 
 import controllerkit as ck
+from controllerkit.client.http import dial
 from tests.client.http2_server import Http2Server
 from tests.client.servers import CONFIG_MAPS, config_map, tcp_server
 from tests.support import eventually
@@ -69,6 +71,23 @@ async def test_watches_of_a_slow_server_stay_on_http2_after_one_trial(server, ga
             exchange.head()
             exchange.send(EVENT)
         assert (await events, len(gateway.over_http1)) == (["ADDED"] * 5, 1)
+
+
+async def test_slow_handshake_is_no_reason_for_a_trial(server, gateway, monkeypatch, timings):
+    async def slow_connect(url):
+        dials.append(url)
+        await asyncio.sleep(1.2)  # The delay is the fault under test.
+        return await connect(url)
+
+    timings(late_head=1)
+    connect, dials = dial._connect, []
+    monkeypatch.setattr(dial, "_connect", slow_connect)
+    async with server.client(cluster=gateway.cluster) as client, AsyncExitStack() as stack:
+        opening = asyncio.create_task(stack.enter_async_context(watch(client)))
+        exchange = await gateway.next()
+        assert len(dials) == 1
+        exchange.head()
+        await opening
 
 
 async def test_gateway_that_buffers_is_named(server, gateway):

@@ -290,6 +290,7 @@ async def test_watches_share_a_tunnel_through_a_proxy(balancer, control_plane, k
     assert tunnel.asked == [("localhost:1", None)] * 2
 
 
+@pytest.mark.parametrize("each_protocol", ["http2", "http1"], indirect=True)
 async def test_proxy_shares_a_connection_only_if_it_offers_http2(proxy, each_protocol):
     async with proxy.client() as client, contextlib.AsyncExitStack() as stack:
         await open_watches(stack, client, 5)

@@ -207,7 +207,7 @@ class Connection:
                 if not request.long_running:
                     return await http2.open(*arguments)
                 return await self._gateway.open(
-                    lambda: http2.open(*arguments), lambda: self._http1.open(*arguments)
+                    lambda: http2.open(*arguments), lambda: self._http1.open(*arguments), attempt
                 )
         return await self._http1.open(*arguments)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from controllerkit._tasks import Supervisor
-from controllerkit.client.http.messages import Response
+from controllerkit.client.http.messages import Attempt, Response
 
 Open = Callable[[], Coroutine[Any, Any, Response]]
 
@@ -30,13 +30,16 @@ class Gateway:
         self._holds_heads_until = float("-inf")
         self._trying = False
 
-    async def open(self, over_http2: Open, over_http1: Open) -> Response:
+    async def open(self, over_http2: Open, over_http1: Open, attempt: Attempt) -> Response:
         if self._holds_heads():
             return await over_http1()
         tasks: Supervisor[str] = Supervisor(lambda *_: None)  # The caller gets the failure.
         opened, chosen = [first := tasks.spawn("http2", over_http2())], None
         try:
-            while await tasks.wait("http2", timeout=LATE_SECONDS) and not self._holds_heads():
+            while await tasks.wait("http2", timeout=LATE_SECONDS / 2) and not self._holds_heads():
+                # A watch that still waits for its connection says nothing about the gateway.
+                if not attempt.sent or time.monotonic() - attempt.sent_at < LATE_SECONDS:
+                    continue
                 # One trial serves all watches, of which a slow server may have a thousand waiting.
                 if not self._trying and len(opened) == 1:
                     opened.append(second := tasks.spawn("http1", over_http1()))

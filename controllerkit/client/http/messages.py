@@ -4,6 +4,7 @@ A transport reports a failure of the network as an `OSError`, and never sends a 
 the server may have acted on.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -74,11 +75,11 @@ class NotOffered(Exception):
 class Attempt:
     """One try at a request. `sent` is true once bytes of it may have reached the server."""
 
-    __slots__ = ("_before", "sent")
+    __slots__ = ("_before", "sent", "sent_at")
 
     def __init__(self, before: Callable[[], None] | None) -> None:
         self._before = before
-        self.sent = False
+        self.sent, self.sent_at = False, 0.0
 
     def begin(self) -> None:
         """Call this with a connection in hand, and write the request without awaiting first.
@@ -90,7 +91,7 @@ class Attempt:
                 self._before()
             except Exception as error:
                 raise Fenced(error) from None
-        self.sent = True
+        self.sent, self.sent_at = True, time.monotonic()
 
 
 class Response(Protocol):
