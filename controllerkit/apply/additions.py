@@ -16,9 +16,15 @@ from controllerkit.apply.field_sets import (
     identity,
     members,
     subset_at,
+    value_at,
 )
+from controllerkit.watch import Entry
 
 ADDED = "controllerkit.dev/added-"
+
+
+def owned_fields(live: Entry, manager: str, operation: str) -> FieldSet:
+    return msgspec.json.decode(live.managed.get((manager, operation), b"{}"), type=FieldSet)
 
 
 def annotation_for(manager: str) -> str:
@@ -33,12 +39,25 @@ def listed(stored: Json, owned: FieldSet | None, manager: str) -> str | None:
     return str((stored["metadata"].get("annotations") or {}).get(name, ""))
 
 
-def with_list(body: Json, applied: FieldSet, manager: str) -> Json:
-    """`body` with the annotation for `applied`, the fields that the server says it has."""
+def with_list(body: Json, live: Entry, trial: Entry, manager: str) -> Json:
+    """`body` with the annotation. `trial` is what a dry run of that apply made of `live`.
+
+    A field that we only repeat, with the value that the stranger gave it, stays the stranger's.
+    """
     name = annotation_for(manager)
-    paths = (at for at in members(applied) if at != annotation_steps(name))
-    value = " ".join(sorted(_digest(_server_text(at)) for at in paths))
-    annotations = (body["metadata"].get("annotations") or {}) | {name: value}
+    before, after = msgspec.json.decode(live.data), msgspec.json.decode(trial.data)
+    owned = owned_fields(live, manager, "Apply")
+    earlier = listed(before, owned, manager)
+    # Without a list, all that we have applied so far is metadata.
+    ours = set(map(_path_digest, members(owned)) if earlier is None else earlier.split())
+    ours.update(map(_path_digest, members(owned_fields(live, manager, "Update"))))
+    added = [
+        digest
+        for at in members(owned_fields(trial, manager, "Apply"))
+        if at != annotation_steps(name)
+        if (digest := _path_digest(at)) in ours or value_at(before, at) != value_at(after, at)
+    ]
+    annotations = (body["metadata"].get("annotations") or {}) | {name: " ".join(sorted(added))}
     return body | {"metadata": body["metadata"] | {"annotations": annotations}}
 
 
@@ -62,6 +81,10 @@ def _server_text(steps: Steps) -> str:
             keys = identity(step).items() if step[0] == "k" else [("", identity(step))]
             text += f"[{','.join(f'{k}={msgspec.json.encode(v).decode()}' for k, v in keys)}]"
     return text
+
+
+def _path_digest(steps: Steps) -> str:
+    return _digest(_server_text(steps))
 
 
 def _digest(text: str) -> str:

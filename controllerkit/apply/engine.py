@@ -261,18 +261,18 @@ class _Apply:
     async def _add_to_stranger(self, live: Entry, body: Json) -> Entry:
         """Add fields to another's object. If they are more than metadata, list them on it."""
         if self._desired.made_by is None or not has_content(body):
+            # With no list, only our memory tells drift from a value that was never ours.
+            if self._memory is not None and self._memory.has_applied(self._desired, live):
+                return await self._target.patch_fields(body, guard_of(live))
             return await self._without_overwriting(self._target, live, body)
         # Only the server knows how finely the body is merged.
         dry = Target(self._client, self._desired, dry_run=True)
         trial = await self._without_overwriting(dry, live, body)
-        applied = _decode(trial.managed.get((self._manager, "Apply"), b"{}"))
-        body = with_list(body, applied, self._manager)
+        body = with_list(body, live, trial, self._manager)
         return await self._target.patch_fields(body, guard_of(live))
 
     async def _without_overwriting(self, target: Target, live: Entry, body: Json) -> Entry:
         """Apply to a stranger's object, and replace only values that had replaced ours."""
-        if self._memory is not None and self._memory.has_applied(self._desired, live):
-            return await target.patch_fields(body, guard_of(live))
         theirs = unseen_conflicts(self._desired.resource.gvk, body, live, self._manager)
         if not theirs:
             try:

@@ -12,7 +12,7 @@ import msgspec
 
 from controllerkit._json import Json
 from controllerkit._text import printable, suggestion
-from controllerkit.apply.additions import ADDED, listed, was_taken
+from controllerkit.apply.additions import ADDED, listed, owned_fields, was_taken
 from controllerkit.apply.field_sets import (
     FieldSet,
     annotation_steps,
@@ -276,12 +276,8 @@ def lost_values(whole: Json, body: Json, manager: str) -> list[str]:
     ]
 
 
-def _fields(live: Entry, manager: str, operation: str) -> FieldSet:
-    return msgspec.json.decode(live.managed.get((manager, operation), b"{}"), type=FieldSet)
-
-
 def _data_keys(live: Entry, manager: str, operation: str) -> set[str]:
-    fields = _fields(live, manager, operation)
+    fields = owned_fields(live, manager, operation)
     steps = (step for part in _DATA for step in fields.get(f"f:{part}", ()))
     return {step[2:] for step in steps if step != "."}
 
@@ -304,7 +300,7 @@ def _is_wholly_ours(whole: Json, manager: str) -> bool:
 
 def conflicts_with_others(error: FieldConflict, live: Entry, manager: str) -> list[str]:
     """Name each field of a refused apply that is another writer's, and that writer."""
-    found, stored, owned = [], msgspec.json.decode(live.data), _fields(live, manager, "Apply")
+    found, stored, owned = [], msgspec.json.decode(live.data), owned_fields(live, manager, "Apply")
     for cause in error.details.get("causes") or ():
         path = str(cause.get("field"))
         writer = str(cause.get("message")).removeprefix("conflict with ").partition(" using ")[0]
@@ -315,7 +311,7 @@ def conflicts_with_others(error: FieldConflict, live: Entry, manager: str) -> li
 
 def unseen_conflicts(gvk: GVK, body: Json, live: Entry, manager: str) -> list[str]:
     """Name what `body` would take from a stranger's object, and the server would not object to."""
-    stored, owned = msgspec.json.decode(live.data), _fields(live, manager, "Apply")
+    stored, owned = msgspec.json.decode(live.data), owned_fields(live, manager, "Apply")
     taken = []
     # The server stores an applied `stringData` as `data` that nobody owns.
     if gvk[::2] == ("", "Secret") and isinstance(sent := body.get("data"), dict):

@@ -232,6 +232,30 @@ async def test_what_was_added_is_kept_up_and_is_no_leave_to_overwrite_the_rest(
     await kube_client.apply(expected, field_manager="witness")
 
 
+@pytest.mark.parametrize("form", ADDITIONS.values(), ids=ADDITIONS)
+async def test_a_strangers_value_that_we_only_repeated_stays_theirs(kube_client, in_run, form):
+    if form is env:
+        await kube_client.create(workload("Deployment", replicas=0))
+    await kube_client.apply(form(password="first"), field_manager="someone")
+    for value in "12":
+        await in_run(lambda ctx, value=value: ctx.apply(form(password="first", ours=value)))
+    await kube_client.apply(form(password="rotated"), force=True, field_manager="someone")
+    await quiet(in_run.manager)
+    with pytest.raises(ck.AlreadyExists, match=r"overwrite [^,]*password[^,]*;"):
+        await in_run(lambda ctx: ctx.apply(form(password="first", ours="2")))
+
+
+async def test_what_we_wrote_before_the_first_list_is_kept_up(kube_client, in_run):
+    body = config_map("x", {"a": "ours", "b": "new"}, labels={"team": "ours"})
+    await in_run(lambda ctx: ctx.client.create(config_map("x", {"a": "ours"})))
+    await in_run(lambda ctx: ctx.apply(config_map("x", labels={"team": "ours"})))
+    await in_run(lambda ctx: ctx.apply(body))
+    await edit(kube_client, body, config_map("x", {"a": "edited"}, labels={"team": "edited"}))
+    await quiet(in_run.manager)
+    result = await in_run(lambda ctx: ctx.apply(body))
+    assert (result["data"], result["metadata"]["labels"]) == (body["data"], {"team": "ours"})
+
+
 async def test_a_label_is_no_leave_to_overwrite_a_strangers_other_labels(kube_client, in_run):
     await kube_client.create(config_map("x", labels={"app": "theirs"}))
     await in_run(lambda ctx: ctx.apply(config_map("x", labels={"team": "a"})))
