@@ -63,6 +63,17 @@ async def test_a_set_refuses_the_partial_form_of_its_member(kube_client, operato
     assert (await kube_client.get(Secret, "x")).data == {"password": b"1"}
 
 
+async def test_a_set_adopts_an_object_that_was_read(kube_client, in_run):
+    async def adopt(ctx):
+        read = await ctx.get(Secret, "x", live=True)
+        return await ctx.apply_set("app", [read], orphan=True, adopt=True)
+
+    created = await kube_client.create(secret(password="1"))
+    (member,) = (await in_run(adopt)).objects
+    assert (member.metadata.uid, member.data) == (created["metadata"]["uid"], {"password": b"1"})
+    assert "controllerkit.dev/set" in member.metadata.labels
+
+
 @pytest.mark.parametrize("change", ["rotated", "deleted"])
 async def test_a_set_undoes_no_change_to_an_object_that_was_read(kube_client, in_run, change):
     async def label(ctx, meanwhile=None):

@@ -90,6 +90,9 @@ class Children:
         uid = desired.uid_as_read(None)
         if uid and self._view.as_read(uid, None) and not self._is_copy(desired, uid):
             check = partial(_check_is_as_read, desired, check)
+            if live is None or live.version != metadata_of(desired.obj).resource_version:
+                # A set's cache has only its members, and may be behind the one that was read.
+                live = await self._shared.cluster.fetch(cache, desired.key)
         with self._reporting_fights(desired, None):
             result = await self._converge(cache, desired, live, check, False, dry_run)
         return self._report(cache, desired, result, None, dry_run)
