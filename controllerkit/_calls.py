@@ -15,7 +15,7 @@ import sys
 import traceback
 import warnings
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from contextvars import ContextVar
 from sys import _getframe
 from types import CodeType, FrameType
@@ -35,6 +35,8 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 # A call that was given to a task starts in the next turn of the event loop. Each task between, as
 # `wait_for` and `gather` make them, takes one more.
 _TURNS_TO_START = 8
+# How many calls a run makes before it lets go of those that have ended.
+_SLACK = 64
 _DROPPED = re.compile("coroutine '(.*)' was never awaited")
 _BLOCK = " block"
 _CONTEXTS = ("controllerkit.controller", "controllerkit.admission", "controllerkit.manager")
@@ -49,17 +51,21 @@ class Calls:
 
     A call that has not started may still be awaited later. So what would rely on it, such as a
     prune, goes into `postponed` and is done at the end of the run, when that is known.
+
+    A `daemon` may never end. So its calls are looked at as it makes them, and it keeps no task
+    alive, which lets asyncio log the error of one that was dropped.
     """
 
-    __slots__ = ("_slack", "ended", "forgotten", "made", "postponed", "sweep_at", "tasks", "unseen")
+    __slots__ = ("daemon", "ended", "forgotten", "made", "postponed", "sweep_at", "tasks", "unseen")
 
-    def __init__(self, slack: int = 64) -> None:
+    def __init__(self, *, daemon: bool = False) -> None:
         self.made: list[_Call] = []
         self.postponed: list[Postponed] = []
         self.ended = False
-        self.sweep_at = self._slack = slack
+        self.daemon = daemon
+        self.sweep_at = 1 if daemon else _SLACK
         self.forgotten: str | None = None  # About a call that can no longer be awaited.
-        self.tasks: dict[asyncio.Task[Any] | None, None] = {}
+        self.tasks: MutableMapping[Any, None] = weakref.WeakKeyDictionary() if daemon else {}
         self.unseen: BaseException | None = None  # From a future that can no longer be awaited.
 
     def sweep(self) -> None:
@@ -79,8 +85,9 @@ class Calls:
                     continue
             self.made.append((coroutine, code, offset))
         self.made.reverse()
-        self.tasks = {t: None for t in self.tasks if t and (not t.done() or _keeps_an_error(t))}
-        self.sweep_at = 2 * len(self.made) + self._slack
+        if not self.daemon:
+            self.tasks = {t: None for t in self.tasks if not t.done() or _keeps_an_error(t)}
+        self.sweep_at = 2 * len(self.made) + (1 if self.daemon else _SLACK)
         if self.forgotten and not self.ended:
             raise NeverAwaited(self.forgotten)
 
@@ -106,11 +113,17 @@ class Calls:
         """Whether a task that made a call has failed, and nobody has awaited it since."""
         return self.unseen is not None or any(map(_keeps_an_error, self.tasks))
 
-    def raise_unseen_error(self) -> None:
-        errors = [task.exception() for task in self.tasks if task and _keeps_an_error(task)]
-        if (error := self.unseen or next(iter(errors), None)) is not None:
+    def take_unseen_errors(self) -> list[BaseException]:
+        errors = [] if self.unseen is None else [self.unseen]
+        errors += [task.exception() for task in self.tasks if _keeps_an_error(task)]
+        self.unseen = None
+        for error in errors:
             error.add_note("This was raised in an asyncio task that was never awaited.")
-            raise error
+        return errors
+
+    def raise_unseen_error(self) -> None:
+        if self.has_unseen_error():
+            raise self.take_unseen_errors()[0]
 
     def end(self) -> None:
         self.ended, self.unseen = True, None
@@ -179,11 +192,11 @@ def _pass_error_to_its_run(record: logging.LogRecord) -> bool:
         calls = frame.f_locals.get("calls") if frame.f_globals is globals() else None
         if calls is not None and not calls.ended and calls.unseen is None:
             calls.unseen = error
-            return False
+            return bool(calls.daemon)  # Any other run soon ends, and reports it then.
     return True
 
 
-def _keeps_an_error(task: asyncio.Task[Any] | None) -> bool:
+def _keeps_an_error(task: asyncio.Task[Any]) -> bool:
     """This is the flag by which asyncio would log the error. Nothing public tells it."""
     return bool(getattr(task, "_log_traceback", False))
 
@@ -219,7 +232,8 @@ def must_await(function: F) -> F:
 
     @functools.wraps(function)
     async def in_its_task(calls: Calls, args: Any, keywords: Any) -> Any:
-        calls.tasks[asyncio.current_task()] = None
+        if not calls.ended:
+            calls.tasks[asyncio.current_task()] = None
         return await function(*args, **keywords)
 
     def call(*args: Any, **keywords: Any) -> Any:

@@ -252,7 +252,7 @@ class Collector(ABC):
         _collecting.set(task)
         begin_masking(self._secrets)
         while True:
-            self._calls = Calls(1)
+            self._calls = Calls(daemon=True)
             current_calls.set(self._calls)
             try:
                 if self._reset_until_parity:

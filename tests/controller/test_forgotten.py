@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import gc
 import inspect
 import sys
+import weakref
 from contextlib import suppress
 from unittest import mock
 
@@ -189,6 +191,63 @@ async def test_a_task_that_failed_and_is_never_awaited_fails_the_run(start):
 
     run = await with_a_child(body, raises=ck.NotFound)
     assert (run.deleted, run.status.conditions[0].status) == ([], "False")
+
+
+@pytest.mark.parametrize("start", LEFT_ALONE.values(), ids=LEFT_ALONE)
+async def test_a_task_that_failed_does_not_pass_for_a_wait(start):
+    held = []
+
+    async def body(obj, ctx):
+        before = asyncio.all_tasks()
+        start(lambda: ctx.client.patch(MAP, "absent", {}), held)
+        await until_alone_again(before)
+        raise ck.NotReady("ForThePatch")
+
+    assert (await with_a_child(body, raises=ck.NotFound)).waiting is None
+
+
+async def test_a_second_task_that_waits_too_is_no_failure():
+    async def body(obj, ctx):
+        tasks = [asyncio.create_task(ctx.require(MAP, name)) for name in "ab"]
+        await asyncio.wait(tasks)
+        await tasks[0]
+
+    assert (await with_a_child(body)).waiting.reason == "ConfigMapMissing"
+
+
+@pytest.mark.parametrize("where", ["daemon", "after the run"])
+async def test_work_that_never_ends_logs_its_failed_tasks_and_keeps_none(
+    kube_client, caplog, where
+):
+    tasks, background, go, finished = [], [], asyncio.Event(), asyncio.Event()
+
+    async def work(_=None):
+        await go.wait()
+        for _ in range(3):
+            tasks.append(weakref.ref(asyncio.create_task(kube_client.patch(MAP, "absent", {}))))
+        finished.set()
+        await asyncio.Future()
+
+    async def reconcile(key, ctx):
+        if where == "daemon":
+            ctx.ensure_task("work", work)
+        else:
+            background.append(asyncio.create_task(work()))
+
+    def reported():
+        gc.collect()
+        return sum("never retrieved" in each.getMessage() for each in caplog.records)
+
+    jobs = ck.Reconciler("jobs", reconcile)
+    jobs.enqueue("a")
+    async with ck.Manager(jobs) as manager:
+        await settle(manager)
+        go.set()
+        await finished.wait()
+        await eventually(lambda: reported() == 3)
+        assert [each() for each in tasks] == [None] * 3
+        for each in background:
+            each.cancel()
 
 
 @pytest.mark.parametrize("how", ["await", "gather"])

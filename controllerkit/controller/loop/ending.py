@@ -15,7 +15,7 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
     This raises if a call was never awaited. A `daemon` may never return, so its calls are looked
     at as it makes them.
     """
-    calls, run = Calls(1) if daemon else Calls(), current_run.get()
+    calls, run = Calls(daemon=daemon), current_run.get()
     assert run is not None
     current_calls.set(calls)
     notice_dropped_coroutines()
@@ -55,7 +55,8 @@ async def _what_failed(calls: Calls, error: BaseException, *, cleaning: bool) ->
         return error
     forgotten = await calls.unstarted()
     if forgotten is None:
-        return error
+        unseen = calls.take_unseen_errors() if not_ready(error, cleaning=cleaning) else ()
+        return next((each for each in unseen if not not_ready(each, cleaning=cleaning)), error)
     calls.forgotten = forgotten
     calls.discard_unstarted()
     if not_ready(error, cleaning=cleaning):
