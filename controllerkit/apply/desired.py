@@ -32,6 +32,7 @@ from controllerkit.watch import Entry
 Recreate = Literal["Orphan", "Background", "Foreground"]
 
 _encode = msgspec.json.Encoder(enc_hook=to_json).encode
+_MADE_BY = annotation_steps(MADE_BY)
 
 
 class BadArgument(PermanentError, ValueError):
@@ -135,9 +136,9 @@ class Desired:
     def body_for(self, stored: Json, owned: FieldSet | None) -> Json:
         """The body of an apply to `stored`, of which our earlier applies own `owned`."""
         body = self._given
-        if self.initial:
+        if self._initial:
             body = with_live_values(body, self.initial, stored, owned or None)
-        made_here = subset_at(owned or {}, annotation_steps(MADE_BY)) is not None
+        made_here = subset_at(owned or {}, _MADE_BY) is not None
         added = None
         if self.made_by and not made_here and has_content(body):
             added = listed(stored, owned, self.made_by)
@@ -159,7 +160,12 @@ class Desired:
             marks[annotation_for(self.made_by)] = added
         if self.recreate is not None:
             marks[DIGESTS] = self.digests
-        if self.owner and self._is_secret and any(path[0] == "data" for path in self.initial):
+        if (
+            self._initial
+            and self.owner
+            and self._is_secret
+            and any(path[0] == "data" for path in self.initial)
+        ):
             marks[PRUNE] = "disabled"  # A value that is set only once cannot be made again.
         if not marks:
             return body

@@ -40,12 +40,18 @@ def is_item(step: str, item: Any) -> bool:
         return bool(item == identity(step))
     if step[0] != "k" or not isinstance(item, dict):
         return False
-    return all(item.get(name, _default(name)) == value for name, value in identity(step).items())
+    for name, value in identity(step).items():
+        if value != (item[name] if name in item else _default(name)):
+            return False
+    return True
 
 
 def step_of(item: Any, fields: FieldSet) -> str | None:
     """The step under which a list's set holds this item."""
-    return next((step for step in fields if is_item(step, item)), None)
+    for step in fields:
+        if is_item(step, item):
+            return step
+    return None
 
 
 def value_at(value: Any, steps: Steps) -> Any:

@@ -21,7 +21,7 @@ from controllerkit.watch import Entry
 
 _decode = msgspec.json.decode
 _QUANTITY_MAPS = {"limits", "requests", "hard", "capacity", "overhead"}
-_IDENTITY = ("name", "namespace")
+_PLAIN = (str, int, bool)
 
 
 def state_digest(desired: Desired, live: Entry, manager: str) -> bytes:
@@ -54,9 +54,11 @@ def looks_applied(desired: Desired, live: Entry, manager: str) -> bool:
 
 def already_applied(owned: FieldSet, body: Json, live: Json) -> bool:
     """`owned` holds the fields of our last apply."""
-    wanted = {name: value for name, value in body.items() if name not in ("apiVersion", "kind")}
-    wanted["metadata"] = {k: v for k, v in body["metadata"].items() if k not in _IDENTITY}
-    if not wanted["metadata"]:
+    wanted = body | {"metadata": (metadata := body["metadata"].copy())}
+    del wanted["apiVersion"], wanted["kind"]
+    for name in ("name", "namespace"):
+        metadata.pop(name, None)
+    if not metadata:
         del wanted["metadata"]
     # Only built-in kinds rewrite values; elsewhere "0.5" and "500m" are different text.
     normalises = has_stored_forms(body["apiVersion"], body["kind"])
@@ -82,7 +84,7 @@ class _Comparison:
                 count -= 1
             elif value != []:  # Nobody owns an empty list that is merged by key.
                 return False
-            if type(value) is str and value == stored:
+            if type(value) in _PLAIN and type(value) is type(stored) and value == stored:
                 continue
             if self._normalises and not (value or part) and adds_nothing(name, field, value):
                 continue
@@ -111,11 +113,12 @@ class _Comparison:
         self, owned: FieldSet, wanted: list[Any], live: list[Any], parent: str, name: str
     ) -> bool:
         """Others' items may lie between ours, but ours must keep their order."""
-        ours = [(owned[step], item) for item in live if (step := step_of(item, owned))]
-        return len(ours) == len(wanted) and all(
-            self.same(part, want, item, parent, name)
-            for (part, item), want in zip(ours, wanted, strict=True)
-        )
+        rest = wanted[::-1]
+        for item in live:
+            step = step_of(item, owned)
+            if step and not (rest and self.same(owned[step], rest.pop(), item, parent, name)):
+                return False
+        return not rest
 
 
 _comparison = functools.cache(_Comparison)

@@ -267,6 +267,10 @@ class Children:
             raise lacking(error, "patch", desired.resource, purpose) from None
         return shared.cluster.uncached_entry(reply) if reply else entry
 
+    async def may_prune(self, owned_by: Any) -> bool:
+        """If not, no call that the run has yet to make can give `prune` anything to do."""
+        return await self._pruning().has_work(await self._owners.of(owned_by), self._named)
+
     async def prune(self, owned_by: Any) -> None:
         await self._pruning().prune(await self._owners.of(owned_by), self._named)
 

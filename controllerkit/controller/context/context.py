@@ -272,6 +272,8 @@ class Context(RunScoped):
         What was created once or holds data stays, unless it is annotated with
         `controllerkit.dev/prune: enabled`. An object of a set is left for that set to prune.
         """
+        if not await self._children.may_prune(owner):
+            return
         if (calls := current_calls.get()) is None or not await calls.must_postpone():
             await self._children.prune(owner)
             return

@@ -61,7 +61,9 @@ class Owners:
 
     async def of(self, obj: Any) -> Owner:
         if self._last is None or self._last.obj is not obj:
-            self._last = Owner(obj, await self._view.shared.client.resolve(kind_of(obj)))
+            shared, kind = self._view.shared, kind_of(obj)
+            resource = cache.resource if (cache := shared.caches.get(kind)) else None
+            self._last = Owner(obj, resource or await shared.client.resolve(kind))
         return self._last
 
     async def check(self, owner: Owner, *, again: bool = False, adopting: bool = False) -> bool:

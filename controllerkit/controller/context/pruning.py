@@ -38,16 +38,31 @@ class Pruning:
         self._owners = owners
         self._former = former
 
-    async def prune(self, owner: Owner, named: Collection[Identity]) -> None:
+    async def _caches(self, owner: Owner) -> list[Cache]:
         shared = self._shared
         if not shared.controller.has_name:
             raise PermanentError(_NO_NAME)
         if not shared.controller.owns:
             raise PermanentError("prune looks among the controller's `owns`, which is empty")
-        spared = []
+        caches = []
         for kind in shared.controller.owns:
-            cache = shared.caches.get(kind) or await shared.cache_for(kind)
+            caches.append(cache := shared.caches.get(kind) or await shared.cache_for(kind))
             await self._view.make_current(cache, owner.key.namespace)
+        return caches
+
+    async def has_work(self, owner: Owner, named: Collection[Identity]) -> bool:
+        for cache in await self._caches(owner):
+            if cache.narrowed or cache.options.namespace:
+                return True  # It must check that the cache would show each child.
+            group, _, kind = _gvk(cache)
+            for entry in cache.owned_by(owner.uid):
+                if (group, kind, entry.key) not in named:
+                    return True
+        return False
+
+    async def prune(self, owner: Owner, named: Collection[Identity]) -> None:
+        shared, spared = self._shared, []
+        for cache in await self._caches(owner):
             gvk, seen = _gvk(cache), shared.applied[cache].spared
             keys = (key for group, name, key in named if (group, name) == (gvk.group, gvk.kind))
             for entry in await self._view.children_in(cache, owner.uid, keys):
