@@ -56,7 +56,7 @@ def test_the_demo_tells_its_story_in_plain_text_when_piped(start):
     assert output.count("cannot apply deployments.apps") == 2
     for text in ("add of Secret", "no write", "attempt 3", "apply Deployment", "write file"):
         assert text in output
-    assert "All 15 checks passed." in output
+    assert "All 17 checks passed." in output
 
 
 def test_a_wrong_outcome_fails_the_demo(start):

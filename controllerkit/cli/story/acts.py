@@ -1,6 +1,8 @@
 """What the demo does to the cluster, and what it then expects to find there."""
 
 import asyncio
+import subprocess
+import sys
 from pathlib import Path
 
 import structlog
@@ -13,6 +15,7 @@ from controllerkit.cli.story.narrator import Narrator
 from controllerkit.cli.story.webapp import WebApp, WebAppSpec
 from controllerkit.client import Client
 from controllerkit.controller import Controller
+from controllerkit.kinds.apps.v1 import Deployment
 from controllerkit.kinds.core.v1 import ConfigMap, Namespace, Secret, Service
 from controllerkit.manager import Manager, per_kind
 from controllerkit.objects import ObjectMeta
@@ -43,6 +46,7 @@ async def _acts(narrator: Narrator, plane: ControlPlane) -> None:
         await install(you, WebApp, Sync, Bundle)
         async with Kubelet(you, _NAMESPACE):
             await _run_a_web_app(narrator, you, proxy)
+            await _plan_an_upgrade(narrator, you, plane.kubeconfig)
         # The control plane's folder is removed even if this process is killed.
         await _change_kinds(narrator, you, proxy, plane.kubeconfig.parent / "synced")
         await _keep_a_folder_applied(narrator, you, proxy, plane.kubeconfig.parent / "bundles")
@@ -86,6 +90,27 @@ async def _run_a_web_app(narrator: Narrator, you: Client, proxy: FaultProxy) -> 
         await narrator.step("Take the port out of the spec")
         await you.patch(WebApp, "shop", {"spec": {"port": None}})
         await narrator.expect("the Service is pruned", has_no_service)
+
+
+async def _plan_an_upgrade(narrator: Narrator, you: Client, kubeconfig: Path) -> None:
+    narrator.act(
+        "An upgrade", "controllerkit plan (shows what new code would do, and does none of it)"
+    )
+    release = kubeconfig.parent / "next_release.py"
+    old, new = 'Container(name="web", ', 'Container(name="web", image_pull_policy="Always", '
+    release.write_text(Path(webapp.__file__).read_text("utf-8").replace(old, new), "utf-8")
+    before = await you.get(Deployment, "shop")
+
+    await narrator.step("Plan a release of that operator in which one default has changed")
+    command = ["-m", "controllerkit", "plan", str(release), "--kubeconfig", str(kubeconfig)]
+    done = await asyncio.to_thread(
+        subprocess.run, [sys.executable, "-B", *command], capture_output=True, encoding="utf-8"
+    )
+    for line in filter(None, (done.stdout + done.stderr).splitlines()[1:]):
+        narrator.say("   ", line)
+    narrator.check("it warns that both Pods would restart", "restarts 2 Pods" in done.stdout)
+    after = await you.get(Deployment, "shop")
+    narrator.check("the Deployment is as it was", before and after and after.spec == before.spec)
 
 
 async def _change_kinds(narrator: Narrator, you: Client, proxy: FaultProxy, root: Path) -> None:
