@@ -335,6 +335,18 @@ async def test_two_operators_without_a_name_do_not_prune_each_other(running, kub
     assert await recorded(kube_client) == ["renamed"]
 
 
+async def test_with_neither_a_name_nor_a_finalizer_a_set_deletes_nothing(operator, kube_client):
+    async with operator(name=None) as in_run:
+        await in_run(lambda ctx: ctx.apply_set("app", [settings("first")], orphan=True))
+        for call in (
+            lambda ctx: ctx.apply_set("app", [settings("second")], orphan=True),
+            lambda ctx: ctx.delete_set("app"),
+        ):
+            with pytest.raises(ck.PermanentError, match="needs a name"):
+                await in_run(call)
+    assert await recorded(kube_client) == ["first"]
+
+
 async def test_a_named_manager_leaves_an_unnamed_neighbours_set_alone(running, kube_client):
     await kube_client.create(gadget("a"))
     key = f"ctx:{kube_client.namespace}/a"

@@ -49,8 +49,8 @@ class Caller:
     is_hub: bool = False
     # The operator's own namespace, if the record's comes from a fleet member's kubeconfig.
     installation: str = ""
-    # If it has no name: its finalizer, and those that this replaces.
-    finalizers: tuple[str, ...] = ()
+    # Only for a controller without a name: its finalizer, and those that this replaces.
+    finalizers: tuple[str, ...] | None = None
     # The UID of the reconciled object, and whether this is its cleanup.
     uid: str | None = None
     cleaning: bool = False
@@ -91,7 +91,7 @@ class Recovery:
         """Read the record, and those that the set had under its former identities."""
         home = caller.memory.record_namespace or record_namespace
         record = await Record.load(client, name, home, access.get_record)
-        record.claim(caller.finalizers)
+        record.claim(caller.finalizers or ())
         recovery = cls(client, access, name, record, caller)
         for former in name.former:
             if former in recovery._names or former.lacks_member:
@@ -160,7 +160,7 @@ class Recovery:
         record, caller = self.record, self._caller
         record.note(namespace=namespace or self.namespace)
         record.note(installation=caller.installation, hub=caller.is_hub)
-        record.note(finalizer=next(iter(caller.finalizers), ""))
+        record.note(finalizer=next(iter(caller.finalizers or ()), ""))
         if self.searched:
             record.note(partial=bool(unknown))
             if unknown:

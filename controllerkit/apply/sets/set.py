@@ -1,7 +1,7 @@
 """The steps of a set's apply: check, record ahead, send, prune, and record what is left."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from controllerkit.apply.sets.pruner import Pruner
 from controllerkit.apply.sets.record import Entries, Record, Recorded, another_namespace
 from controllerkit.apply.sets.recovery import Caller, Recovery
 from controllerkit.apply.sets.sending import Sender
-from controllerkit.apply.sets.set_result import SetResult
+from controllerkit.apply.sets.set_result import Identity, SetResult
 from controllerkit.client import Client
 from controllerkit.errors import Forbidden, NotFound
 from controllerkit.objects import Key, as_key
@@ -64,6 +64,9 @@ class ObjectSet:
             check_namespace(recovery.namespace, recovery.entries)
         if not name.owner.startswith("ctx:"):
             _check_not_moved(name, members, recovery.entries)
+        if self._caller.finalizers == ():
+            listed = {each.reference.identity for each in members.known}
+            _check_none_leaves(name, recovery.entries.keys() - listed)
         uid = self._caller.uid
         sender = Sender(client, access, recovery, members, uid, adopt=adopt, dry_run=dry_run)
         if not dry_run:
@@ -113,6 +116,8 @@ class ObjectSet:
         if in_doubt or not memory.deleting:
             await recovery.search(exact=in_doubt)
             memory.deleting = True
+        if self._caller.finalizers == ():
+            _check_none_leaves(self._name, recovery.entries)
         record = recovery.record
         unknown = recovery.unknown if in_doubt else []
         if recovery.found or record.notes.partial != bool(unknown):
@@ -180,6 +185,15 @@ def _check_namespace(
                 [(old, _)] = Counter(key.namespace for *_, key in suspects).most_common(1)
     if new and old not in ("", new):
         raise another_namespace(name, old, new)
+
+
+def _check_none_leaves(name: SetName, leaving: Collection[Identity]) -> None:
+    """With neither a name nor a finalizer, nothing tells an operator's set from another's."""
+    if leaving:
+        raise BadArgument(
+            f"deleting objects of {name} needs a name that tells this operator from another: give "
+            'the Manager name="my-operator", or name="controllerkit" to keep its field manager'
+        )
 
 
 def _check_not_moved(name: SetName, members: Members, known: Entries) -> None:

@@ -90,7 +90,7 @@ class TrackedSet:
             scope=scope or (),
             is_hub=not in_member,
             installation=shared.manager.client.namespace if follows_kubeconfig else "",
-            finalizers=() if shared.controller.has_name else shared.controller.finalizers,
+            finalizers=None if shared.controller.has_name else shared.controller.finalizers,
             uid=None if own is None else own.uid,
             cleaning=view.run.cleaning,
         )
