@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.operators import gadgets, running  # noqa: F401
+from tests.support.operators import gadgets, operator, running  # noqa: F401
 
 
 @pytest.fixture
