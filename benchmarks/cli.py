@@ -34,7 +34,7 @@ _scale = click.option(
     "--scale", type=_Range(0, 10, min_open=True), default=1.0, help="Multiply each size."
 )
 _LISTING = "\b\nBenchmarks and their contenders:\n" + "\n".join(
-    f"  {name:11} {', '.join(each.contenders)}" for name, each in BENCHMARKS.items()
+    f"  {name:15} {', '.join(each.contenders)}" for name, each in BENCHMARKS.items()
 )
 
 

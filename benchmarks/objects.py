@@ -1,4 +1,4 @@
-"""The small objects: ConfigMaps that name one another, and tenants' namespaces."""
+"""The small objects: ConfigMaps that name one another, owners, and tenants' namespaces."""
 
 import asyncio
 import sys
@@ -8,6 +8,7 @@ from benchmarks.pods import uid
 from benchmarks.template import Template
 
 TENANT_RESOURCES = ("configmaps", "secrets", "serviceaccounts")
+OWNERS = "owners"
 
 _NAME, _NEXT = "item-9999999", "item-8888888"
 _BATCH = 100
@@ -44,6 +45,22 @@ async def config_maps(cluster: Cluster, count: int) -> str:
     await cluster.caught_up(f"{path}/{name(0)}", revision)
     await cluster.at_rest()
     return namespace
+
+
+async def owners(cluster: Cluster, count: int) -> None:
+    """Store `count` ConfigMaps, and for each three Secrets with a label whose key is its name."""
+    await cluster.create("/api/v1/namespaces", {"metadata": {"name": OWNERS}})
+    path, waiting = f"/api/v1/namespaces/{OWNERS}", map(name, range(count))
+
+    async def work() -> None:
+        for owner in waiting:
+            await cluster.create(f"{path}/configmaps", {"metadata": {"name": owner}})
+            for number in range(3):
+                metadata = {"name": f"{owner}-{number}", "labels": {owner: ""}}
+                await cluster.create(f"{path}/secrets", {"metadata": metadata})
+
+    await asyncio.gather(*(work() for _ in range(8)))
+    await cluster.at_rest()
 
 
 async def tenants(cluster: Cluster, count: int) -> list[str]:

@@ -1,12 +1,13 @@
-"""Controllers of small objects: latency, growth and many namespaces."""
+"""Controllers of small objects: latency, growth, owners and many namespaces."""
 
 import asyncio
+import contextlib
 import time
 
 import controllerkit as ck
 from benchmarks.contenders import probe
 from benchmarks.contenders.scenario import play
-from controllerkit.kinds.core.v1 import ConfigMap
+from controllerkit.kinds.core.v1 import ConfigMap, Secret
 
 
 def latency(namespace, count, writes, token, reconcile_seconds=0):
@@ -45,6 +46,41 @@ def growth(namespace, count):
     probe.report("ready")
     controller = ck.Controller(ConfigMap, reconcile)
     ck.run(ck.Manager(controller, namespaces=[namespace], sync_timeout=600))
+
+
+def owners(namespace, count):
+    tally = probe.Tally(count)
+
+    async def reconcile(key, ctx):
+        found = await ctx.list(Secret, ck.ListOptions(labels=key.name))
+        if tally.add(key.name, " ".join(each.metadata.name for each in found)):
+            ctx.manager.request_stop()
+
+    controller = ck.Controller(ConfigMap, reconcile, reads=[Secret])
+    _run_once_ready(ck.Manager(controller, namespaces=[namespace]))
+
+
+def lead(namespaces):
+    tally = probe.Tally(len(namespaces))
+
+    async def reconcile(key, ctx):
+        if tally.add(key.namespace, (await ctx.get(ConfigMap, key)).metadata.labels["tenant"]):
+            ctx.manager.request_stop()
+
+    controller, lease = ck.Controller(ConfigMap, reconcile), ck.Lease("leader", "default")
+    _run_once_ready(ck.Manager(controller, namespaces=namespaces, lease=lease, sync_timeout=600))
+
+
+def _run_once_ready(manager):
+    """Report when `ck.run` has set logging up, so that fewer imports count as work."""
+
+    @contextlib.asynccontextmanager
+    async def program():
+        probe.report("ready")
+        async with manager:
+            yield manager
+
+    ck.run(program())
 
 
 def many_namespaces(resources, namespaces, cluster_wide):

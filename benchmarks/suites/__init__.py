@@ -1,6 +1,16 @@
 """Every benchmark, in the order of a full pass."""
 
-from benchmarks.suites import caching, fleet, operating, queues, scaling, sets, takeover, watching
+from benchmarks.suites import (
+    caching,
+    fleet,
+    memory,
+    operating,
+    queues,
+    scaling,
+    sets,
+    takeover,
+    watching,
+)
 
 BENCHMARKS = {
     benchmark.name: benchmark
@@ -16,5 +26,8 @@ BENCHMARKS = {
         takeover.TAKEOVER,
         sets.APPLY_SET,
         scaling.GROWTH,
+        scaling.MORE_NAMESPACES,
+        scaling.MORE_OWNERS,
+        memory.LONG_LIFE,
     )
 }

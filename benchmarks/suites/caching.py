@@ -79,11 +79,11 @@ _COMPILED = {
 }
 
 
-def _against_compiled(wall: float | None) -> tuple[Target, ...]:
+def _against_compiled(cpu: float, memory: float, wall: float) -> tuple[Target, ...]:
     return (
-        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 0.6),
+        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), cpu),
         Target(f"user CPU / {GO}'s", (OURS, USER), (GO, USER), 1),
-        Target(f"peak memory / {GO}'s", (OURS, MEMORY), (GO, MEMORY), 0.2),
+        Target(f"peak memory / {GO}'s", (OURS, MEMORY), (GO, MEMORY), memory),
         Target(f"wall time / {GO}'s", (OURS, WALL), (GO, WALL), wall),
         Target(f"peak memory / {RUST}'s", (OURS, MEMORY), (RUST, MEMORY), 1, "under"),
         Target(f"CPU / {RUST}'s", (OURS, CPU), (RUST, CPU)),
@@ -104,7 +104,7 @@ CACHE = Benchmark(
         "aiohttp": Contender(partial(fill_cache, module("bare", workload="cache")), peers.AIOHTTP),
     },
     (
-        *_against_compiled(wall=1),
+        *_against_compiled(cpu=0.5, memory=0.15, wall=1),
         Target("CPU / kopf's", (OURS, CPU), ("kopf", CPU), 1 / 15),
         Target(f"uncompressed: CPU / {GO}'s", (UNCOMPRESSED, CPU), (GO, CPU), 0.8),
         Target("uncompressed: CPU / kopf's", (UNCOMPRESSED, CPU), ("kopf", CPU), 1 / 15),
@@ -121,7 +121,7 @@ LARGE_CACHE = Benchmark(
     "{pods:,} Pods, from the start until each was reconciled once",
     {TENTH: Contender(fill_cache_with_a_tenth), OURS: CACHING, **_COMPILED},
     (
-        *_against_compiled(wall=None),
+        *_against_compiled(cpu=0.6, memory=0.2, wall=1.2),
         Target("CPU / that for a tenth", (OURS, CPU), (TENTH, CPU), 12),
         Target("peak memory / that for a tenth", (OURS, MEMORY), (TENTH, MEMORY), 12),
     ),

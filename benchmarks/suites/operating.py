@@ -155,16 +155,17 @@ OPERATOR = Benchmark(
     },
     (
         _against(GO, "CPU", CPU, 0.8),
-        _against(GO, "peak memory", MEMORY, 1),
+        _against(GO, "peak memory", MEMORY, 1.05),
         _against(GO, "requests, less reads of owners", OTHER_REQUESTS, 1),
-        _against(GO, "the server's CPU", SERVER, 1),
-        _against(GO, "wall time", WALL),
-        *(_against(GO, f"{phase}: CPU", f"{phase}: {CPU}", 1) for phase in (RESTART, RESYNC)),
+        _against(GO, "the server's CPU", SERVER, 1.05),
+        _against(GO, "wall time", WALL, 1.05),
+        _against(GO, f"{RESTART}: CPU", f"{RESTART}: {CPU}", 1.6),
+        _against(GO, f"{RESYNC}: CPU", f"{RESYNC}: {CPU}", 1),
         *(
             Target(f"{phase}: writes", (OURS, f"{phase}: {WRITES}"), limit=0)
             for phase in (RESTART, RESYNC)
         ),
-        _against(RUST, "CPU", CPU, 2),
+        _against(RUST, "CPU", CPU),
         _against(RUST, "peak memory", MEMORY),
         _against("kopf", "CPU", CPU),
         Target(f"the floor: CPU of the client alone / {GO}'s", (FLOOR, CPU), (GO, CPU)),

@@ -48,7 +48,7 @@ CHURN = Benchmark(
         "aiohttp": Contender(partial(churn, module("bare", workload="churn")), peers.AIOHTTP),
     },
     (
-        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 1),
+        Target(f"CPU / {GO}'s", (OURS, CPU), (GO, CPU), 0.6),
         Target(f"CPU / {RUST}'s", (OURS, CPU), (RUST, CPU)),
         Target("CPU / a bare watch's", (OURS, CPU), ("aiohttp", CPU), 1.5),
     ),
