@@ -5,6 +5,7 @@ from benchmarks.suites import (
     fleet,
     memory,
     operating,
+    planning,
     queues,
     scaling,
     sets,
@@ -28,6 +29,7 @@ BENCHMARKS = {
         scaling.GROWTH,
         scaling.MORE_NAMESPACES,
         scaling.MORE_OWNERS,
+        planning.PLAN,
         memory.LONG_LIFE,
     )
 }
