@@ -6,6 +6,8 @@ import random
 import pytest
 
 from controllerkit.admission import Mutator
+from controllerkit.testing import install
+from examples.gitops.main import Bundle
 from tests.plan.support import deployment
 from tests.support.operators import Gadget, config_map, gadget
 
@@ -330,3 +332,98 @@ async def test_the_plan_of_a_random_upgrade_equals_what_it_does(bench, seed):
         assert plan.code == 1
     running = await bench.plan(None, "--status")
     assert (running.code, running.actions) == (0, [])
+
+
+async def test_a_repair_and_a_recreation_around_running_pods_are_planned(bench):
+    source = """
+        def body(owner, ctx):
+            web = deployment("web")
+            web["spec"]["strategy"] = {{"type": "{0}"}}
+            ctx.apply(web, owner)
+            servers = deployment("db") | {{"kind": "StatefulSet"}}
+            servers["spec"]["serviceName"] = "{0}".lower()
+            ctx.apply(servers, owner, recreate="Orphan", initial=["spec.replicas"])
+
+        def reconcile(key, ctx):
+            body(ctx.get(Gadget, key), ctx)
+
+        manager = ck.Manager(ck.Controller(Gadget, reconcile, side_effects=False), name="tested")
+    """
+    await bench.run(source.format("RollingUpdate"))
+    await bench.client.patch("statefulsets", "db", {"spec": {"replicas": 1}})
+    await bench.client.patch(
+        "deployments", "web", {"spec": {"strategy": {"rollingUpdate": {"maxSurge": 2}}}}
+    )
+    plan = await bench.check(source.format("Recreate"))
+    assert plan.actions == ["recreate StatefulSet db", "change Deployment web"]
+    assert [change["restartsPods"] for change in plan.data["changes"]] == [0, 0]
+
+
+async def test_another_operators_resource_is_taken_to_become_ready(bench):
+    await install(bench.client, Bundle)
+    plan = await bench.plan("""
+        from examples.gitops.main import Bundle, BundleSpec
+
+        async def body(owner, ctx):
+            theirs = Bundle(metadata=ck.ObjectMeta(name="theirs"), spec=BundleSpec(folder="x"))
+            ctx.require_ready(await ctx.apply(theirs, owner))
+            await ctx.apply(config_map("after"), owner)
+    """)
+    assert (plan.gaps, plan.actions) == ([], ["create Bundle theirs", "create ConfigMap after"])
+
+
+async def test_keys_that_write_one_object_at_once_lose_nothing(bench):
+    for name in "bcdefgh":
+        await bench.client.create(gadget(name))
+    await bench.client.create(config_map("shared"))
+    plan = await bench.check("""
+        async def body(owner, ctx):
+            await ctx.client.patch("v1/ConfigMap", "shared", {"data": {owner.metadata.name: "1"}})
+    """)
+    assert len(plan.effects["ConfigMap", "shared"][1]) == 8
+
+
+async def test_the_operators_own_roles_are_enough_for_its_plan(bench):
+    source = """
+        async def body(owner, ctx):
+            async with ctx.status(owner, condition="Ready"):
+                await ctx.apply(job("seed", "job:{0}"), owner, recreate="Background")
+                await ctx.apply(config_map("child-{0}"), owner)
+                await ctx.prune(owner)
+
+        async def cleanup(owner, ctx): ...
+
+        OPTIONS = {{"finalizer": ck.Finalizer("tests.example.com/bye{0}", cleanup)}}
+    """
+    await bench.run(source.format(1))
+    bench.write(source.format(2))
+    user = await bench.plane.grant(bench.load(), namespace=bench.namespace)
+    plan = await bench.plan(kubeconfig=bench.plane.kubeconfig_for(user, namespace=bench.namespace))
+    assert (plan.gaps, plan.actions) == (
+        [],
+        [
+            "delete ConfigMap child-1",
+            "recreate Job seed",
+            "change Gadget a",
+            "create ConfigMap child-2",
+        ],
+    )
+
+
+async def test_controllers_that_a_builder_starts_need_the_promise_too(bench):
+    await bench.client.create(config_map("source"))
+    plan = await bench.plan("""
+        async def start(owner, ctx):
+            await ctx.manager.restart(["v1/ConfigMap", "v1/Secret"])
+
+        async def copy(key, ctx):
+            if key.name == "source":
+                await ctx.apply(service("copy"))
+
+        def build(gvk):
+            return ck.Controller(gvk, copy, side_effects=gvk.kind == "Secret")
+
+        manager = ck.Manager(for_gadgets(start), builder=ck.per_kind(build), name="tested")
+    """)
+    assert (plan.code, plan.actions) == (2, ["create Service copy"])
+    assert plan.gaps == [("not-run", 'the controller "secret", which lacks side_effects=False')]
