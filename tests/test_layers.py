@@ -37,6 +37,8 @@ def is_private(name):
         return any(part.startswith("_") for part in rest)
     found = importlib.import_module(f"controllerkit.{layer}")
     for part in rest:
+        if any(Path(folder, part).is_dir() for folder in getattr(found, "__path__", ())):
+            importlib.import_module(f"{found.__name__}.{part}")
         found = getattr(found, part, ast)
         if inspect.ismodule(found) and not hasattr(found, "__path__"):
             return True

@@ -1,5 +1,6 @@
 """`controllerkit plan`."""
 
+import io
 import json
 import os
 import sys
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from controllerkit._masking import mask
 from controllerkit._names import DNS_LABEL
+from controllerkit._text import printable
 from controllerkit.cli.common import (
     connection_options,
     console,
@@ -23,6 +26,8 @@ from controllerkit.cli.common import (
 
 if TYPE_CHECKING:
     from controllerkit.manager import Manager
+
+_GRACE_SECONDS = 20
 
 
 @click.command("plan")
@@ -54,7 +59,7 @@ if TYPE_CHECKING:
     "--skip",
     multiple=True,
     metavar="NAME",
-    help="Leave out a controller, service or task, and count the plan as complete without it.",
+    help="Count the plan as complete without this controller, service, task or reason to wait.",
 )
 @click.option("--allow", multiple=True, metavar="HOST[:PORT]", help="Let the code reach this host.")
 @click.option(
@@ -120,9 +125,12 @@ def command(
     )
     # Logs would report as done what is only planned, and the plan names each failure itself.
     log_only_errors("error" if verbose else "critical")
+    overdue = threading.Timer(timeout + _GRACE_SECONDS, _give_up)
+    overdue.daemon = True
+    overdue.start()
     # No other ending may pass for 0 or 1, which say that the plan is whole.
     try:
-        with reported_errors(), progress() as show, redirect_stdout(sys.stderr):
+        with reported_errors(), progress() as show, redirect_stdout(_Printed()):
             plan = make_plan(load, settings, show)
     except click.ClickException as error:
         error.show()
@@ -130,11 +138,13 @@ def command(
     except SystemExit as error:
         if error.code == 130:
             raise
-        click.echo(f"Error: the code called sys.exit({error.code!r})", err=True)
+        step = 'if that is `ck.run`, put it under `if __name__ == "__main__":`'
+        click.echo(f"Error: the code called sys.exit({error.code!r}); {step}", err=True)
         _end(2)
     except (Exception, asyncio.CancelledError):
         traceback.print_exc()
         _end(2)
+    overdue.cancel()
     with suppress(SystemExit), reported_errors():  # A closed pipe leaves the exit code as it is.
         if as_json:
             click.echo(json.dumps(as_data(plan, status=status), indent=2))
@@ -143,6 +153,20 @@ def command(
             for line in as_lines(plan, status=status, verbose=verbose):
                 say(out, *line)
     _end(exit_code(plan, status=status))
+
+
+class _Printed(io.StringIO):
+    """What the code prints goes to standard error, without the Secrets that its run has read."""
+
+    def write(self, text: str) -> int:
+        sys.stderr.write("\n".join(map(printable, mask(text).split("\n"))))
+        return len(text)
+
+
+def _give_up() -> None:
+    """Code that blocks, at its import or on the event loop, cannot be timed out in any other way."""
+    click.echo("Error: the plan has not ended within --timeout; the code may be blocking", err=True)
+    os._exit(2)
 
 
 def _end(code: int) -> NoReturn:

@@ -18,6 +18,7 @@ from controllerkit._log import log, with_origin
 from controllerkit._tasks import Supervisor, finish, together
 from controllerkit._text import describe
 from controllerkit.client import Client
+from controllerkit.client.http import is_dry_run
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
     Clock,
@@ -32,7 +33,7 @@ from controllerkit.controller import (
     current_run,
     current_wrapper,
 )
-from controllerkit.errors import Error
+from controllerkit.errors import ConfigError, Error
 from controllerkit.manager.arguments import (
     check_addresses,
     check_name,
@@ -256,6 +257,8 @@ class Manager:
     async def __aenter__(self) -> Self:
         if self._phase is not ManagerPhase.NEW:
             raise RuntimeError("a manager runs once; make a new one, with the same controllers")
+        if is_dry_run() and self._instead_of_task is None:
+            raise ConfigError("under `controllerkit plan`, only the command starts a manager")
         self._phase, self.started_at = ManagerPhase.STARTING, datetime.now(UTC)
         self._runtime, self._loop = self._make_runtime(), asyncio.get_running_loop()
         try:

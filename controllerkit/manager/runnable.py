@@ -106,7 +106,9 @@ def name_of(runnable: Any) -> str:
         )
     if not is_context:
         check_arguments(function, "service", "manager")
-    name = getattr(runnable, "name", None) or getattr(runnable, "__name__", None)
+    # What `asynccontextmanager` makes has the name of its generator.
+    named = getattr(runnable, "gen", runnable)
+    name = getattr(runnable, "name", None) or getattr(named, "__name__", None)
     return str(name or type(runnable).__name__.lower())
 
 

@@ -5,7 +5,8 @@ holds what the writes would have made, and `planning.py` runs the manager on tha
 """
 
 from controllerkit.plan.changes import Change
-from controllerkit.plan.planning import Plan, Settings, make_plan
+from controllerkit.plan.findings import Plan
+from controllerkit.plan.planning import Settings, make_plan
 from controllerkit.plan.report import as_data, as_lines, exit_code
 
 __all__ = ["Change", "Plan", "Settings", "as_data", "as_lines", "exit_code", "make_plan"]

@@ -13,7 +13,7 @@ from controllerkit.plan.deletes import WITH_ITS_OWNER
 from controllerkit.plan.fields import ABSENT, FieldChange, field_changes
 from controllerkit.plan.overlay import DEFINITIONS, NAMESPACES, Actor, Record, content_of
 
-Action = Literal["delete", "recreate", "change", "create", "unknown", "status"]
+Action = Literal["delete", "recreate", "change", "create", "temporary", "unknown", "status"]
 
 SECRETS = Collection("", "secrets")
 _IDENTITY = ("name", "namespace", "uid", "deletionTimestamp", "deletionGracePeriodSeconds")
@@ -29,6 +29,8 @@ class Change:
     kind: str
     key: Key
     fields: list[FieldChange] = field(default_factory=list)
+    # Those that get another value for a while, and end as they began.
+    on_the_way: list[FieldChange] = field(default_factory=list)
     status: list[FieldChange] = field(default_factory=list)
     restarts: int = 0
     after_rollout: bool = False
@@ -48,8 +50,10 @@ def secrets_in(records: Iterable[Record]) -> Secrets:
 
 def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change | None:
     """What the operator would do to the object, if anything."""
-    old, new = (data and decode(data) for data in (record.before, record.now))
-    if not (obj := new or old) or RECORD_LABEL in (obj["metadata"].get("labels") or ()):
+    old, new = (None if data is None else decode(data) for data in (record.before, record.now))
+    between = [decode(data) for data in record.on_the_way]
+    obj = new or old or (between and between[-1])
+    if not obj or RECORD_LABEL in (obj["metadata"].get("labels") or ()):
         return None
     change = Change(
         action="change",
@@ -60,20 +64,26 @@ def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change |
         after_rollout=record.after_rollout,
         actors=record.actors,
     )
-    if old and (not new or (_is_terminating(new) and not _is_terminating(old))):
-        change.action, change.notes = "delete", _about_deletion(record, new or None)
-    elif new:
-        change.fields = _masked(record, secrets, _shown(old or None), _shown(new))
-        if not old:
+    if new is None and old is None:
+        change.action, change.notes = "temporary", ["created, and deleted again"]
+    elif new is None or (old and _is_terminating(new) and not _is_terminating(old)):
+        change.action, change.notes = "delete", _about_deletion(record, new)
+    else:
+        change.fields = _masked(record, secrets, _shown(old), _shown(new))
+        if old is None:
             change.action = "create"
-        elif old["metadata"].get("uid") != new["metadata"].get("uid"):
-            change.action = "recreate"
-        if old:
-            change.restarts = _restarts(
-                old, new, change.action == "recreate" and record.propagation != "Orphan"
-            )
+        else:
+            if old["metadata"].get("uid") != new["metadata"].get("uid"):
+                change.action = "recreate"
+            takes_its_pods = change.action == "recreate" and record.propagation != "Orphan"
+            change.restarts = _restarts(old, new, takes_its_pods)
+            for state in between:
+                _add_detour(change, _masked(record, secrets, _shown(old), _shown(state)))
+                stopped = min(_replicas(old), _replicas(new)) - _replicas(state)
+                change.restarts = max(change.restarts, stopped, _restarts(old, state, False))
         if record.status_actors:
-            statuses = ({"status": (each or {}).get("status") or {}} for each in (old, new))
+            sides = (old, decode(record.unforeseen) if record.unforeseen else new)
+            statuses = ({"status": (each or {}).get("status") or {}} for each in sides)
             change.status = _masked(record, secrets, *statuses)
     if record.is_unknown:
         change.notes.insert(
@@ -82,10 +92,19 @@ def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change |
         change.action = "unknown"
     elif record.unchecked:
         change.notes.append(f"not validated, as {record.unchecked}")
-    if change.action == "change" and not change.fields:
+    if change.action == "change" and not (change.fields or change.on_the_way):
         change.action, change.actors = "status", record.status_actors
         return change if change.status else None
     return change
+
+
+def _add_detour(change: Change, fields: list[FieldChange]) -> None:
+    known = {each.path for each in change.fields}
+    change.on_the_way += [f for f in fields if f.path not in known and f not in change.on_the_way]
+
+
+def _replicas(obj: Json) -> int:
+    return int(field_at(obj, ("spec", "replicas"), 0)) if obj["apiVersion"] == "apps/v1" else 0
 
 
 def _is_terminating(obj: Json) -> bool:
@@ -110,23 +129,26 @@ def _shown(obj: Json | None) -> Json:
 
 
 def _masked(record: Record, secrets: Secrets, old: Json, new: Json) -> list[FieldChange]:
-    """If one side shows a Secret, the other is likely to be its earlier or later value."""
     changes = []
     for path, *values in field_changes(old, new):
-        shown = values
+        was, now = values
+        if record.address.collection == SECRETS and _holds_values(path, values):
+            was, now = (each if each is ABSENT else HIDDEN for each in values)
         for known in (secrets, *record.secrets):
             if known.any:
                 with masking(known):
-                    path, shown = mask_value(path), [_masked_value(each) for each in shown]
-        is_secret = record.address.collection == SECRETS and _holds_values(path, values)
-        if is_secret or shown != values:
-            pairs = zip(values, shown, strict=True)
-            shown = [
-                s if v is ABSENT or (s != v and ABSENT in values and not is_secret) else HIDDEN
-                for v, s in pairs
-            ]
-        changes.append(FieldChange(path, *shown))
+                    path, was, now = mask_value(path), _masked_value(was), _masked_value(now)
+        # Where the new value has a Secret, the old may have its earlier one, which nobody knows.
+        if was is not ABSENT and _count_hidden(was) < _count_hidden(now):
+            was = HIDDEN
+        elif _count_hidden(now) and was == now:
+            was = now = HIDDEN
+        changes.append(FieldChange(path, was, now))
     return changes
+
+
+def _count_hidden(value: Any) -> int:
+    return repr(value).count(HIDDEN)
 
 
 def _masked_value(value: Any) -> Any:

@@ -57,4 +57,6 @@ async def _lay_one(client: Client, obj: Json, namespace: str) -> None:
 def as_baseline(overlay: Overlay, record: Record) -> None:
     """From now on, changes count from the object as it was laid."""
     if record.now is not None:
-        overlay.swap(record, replace(record, before=record.now), decode(record.now))
+        overlay.swap(
+            record, replace(record, before=record.now, on_the_way=(), writes=0), decode(record.now)
+        )

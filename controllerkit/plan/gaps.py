@@ -6,7 +6,9 @@ from controllerkit._masking import mask
 from controllerkit.controller import current_run
 from controllerkit.plan.overlay import Actor
 
-Cause = Literal["failed", "stopped", "forbidden", "not-run", "dropped", "unknown", "unsettled"]
+Cause = Literal[
+    "failed", "stopped", "forbidden", "not-run", "dropped", "unknown", "unsettled", "waiting"
+]
 
 
 class Gap(NamedTuple):

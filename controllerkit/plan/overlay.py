@@ -41,6 +41,11 @@ class Record(Opaque, gc=False):
     now: bytes | None
     # What it was before it was deleted.
     last: bytes | None = None
+    # The contents that it has had between `before` and `now`, and how often its content changed.
+    on_the_way: tuple[bytes, ...] = ()
+    writes: int = 0
+    # Its last state before a rollout that the plan has not started was taken to succeed.
+    unforeseen: bytes | None = None
     version: int = 0
     # Who has written its content and its status: the manager of an apply, and `None` for all else.
     writers: frozenset[str | None] = frozenset()
@@ -86,6 +91,8 @@ class Overlay:
         self.written: set[Key] = set()
         # Whether a rollout has been taken to succeed, so that later writes may depend on that.
         self.after_rollout = False
+        # Whether that includes one that was under way, whose statuses are no part of the plan.
+        self.foresees = False
         self._records: dict[Collection, dict[str, dict[str, Record]]] = {}
 
     def __iter__(self) -> Iterator[Record]:

@@ -1,8 +1,8 @@
 """Makes one plan, from loading the operator to the result."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -12,13 +12,11 @@ from yarl import URL
 
 from controllerkit._guard import Guard
 from controllerkit._text import abridged
-from controllerkit.apply import CLAIM
 from controllerkit.client import Client
 from controllerkit.client.http import only_dry_runs
 from controllerkit.controller import (
     Controller,
     Reconciler,
-    Runner,
     contain_exits,
     current_run,
     wrapping_runs,
@@ -32,24 +30,20 @@ from controllerkit.manager import (
     check_crds,
     prepare_for_a_plan,
     scope_of,
-    snapshot_of,
 )
 from controllerkit.objects import ALL_NAMESPACES, ListOptions, Resource, crd_name
-from controllerkit.plan.changes import Change, change_of, secrets_in
 from controllerkit.plan.edits import as_baseline, lay_over, read_edits
-from controllerkit.plan.fields import ABSENT
-from controllerkit.plan.gaps import Cause, Gap
+from controllerkit.plan.findings import Findings, Plan
 from controllerkit.plan.home import find_home
-from controllerkit.plan.overlay import DEFINITIONS, Actor, Overlay, Record
-from controllerkit.plan.planner import NOT_RUN, Planner
-from controllerkit.plan.runs import Runs
-from controllerkit.watch import State
+from controllerkit.plan.overlay import DEFINITIONS, Overlay, Record
+from controllerkit.plan.planner import Planner
+from controllerkit.plan.runs import Runs, loose_tasks
 
 _PROMISE = (
     "a plan runs your code, and cannot undo what that does outside Kubernetes; give a controller "
     "side_effects=False if it does nothing there, or tests ctx.dry_run first"
 )
-_ANOTHER_INSTALLATION = "Finalizers would pass to another installation; see --operator-namespace."
+_WEBHOOKS = "The webhooks are not run. Those that are installed judge each write."
 
 _for_good = ExitStack()
 
@@ -63,20 +57,6 @@ class Settings:
     skip: Collection[str] = ()
     allow: Collection[str] = ()
     timeout: float = 600
-
-
-@dataclass(kw_only=True)
-class Plan:
-    """`given` are the edits of `-f`, and `reconciled` has the keys, by ("Shop", "Shops")."""
-
-    server: str
-    operator_namespace: str
-    changes: list[Change] = field(default_factory=list)
-    given: list[Change] = field(default_factory=list)
-    reconciled: dict[tuple[str, str], set[Actor]] = field(default_factory=dict)
-    waits: list[tuple[Actor, str]] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
 
 
 def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[str], None]) -> Plan:
@@ -123,27 +103,29 @@ class _Planning:
         self._show = show
         self._runs = Runs(manager, planner, settings.namespaces)
         self._notes: dict[str, None] = {}
-        self._skipped: set[str] = set()
 
     async def run(self, edits: list[Any]) -> Plan:
         manager, settings = self._manager, self._settings
         if not any(self._may_run(each) for each in manager.runnables):
             raise ConfigError(f"no controller is declared free of side effects: {_PROMISE}")
+        if all(each.name in settings.skip for each in filter(self._may_run, manager.runnables)):
+            raise ConfigError("--skip leaves no controller to plan")
         contain_exits(asyncio.get_running_loop())
         self._show("Reading the cluster")
+        findings = Findings(manager, self._planner)
         async with manager.client.unfenced() as client:
             await self._check_namespaces(client, edits)
             earlier = {overlay: overlay.version for overlay in self._planner.overlays}
             await lay_over(client, edits, next(iter(settings.namespaces), client.namespace))
             laid = [
                 (overlay, record)
-                for overlay, record in self._records()
+                for overlay, record in findings.records()
                 if record.version > earlier.get(overlay, 0)
             ]
             home = settings.operator_namespace or await find_home(
                 client, manager, settings.namespaces
             )
-            plan = Plan(server=client.server, operator_namespace=home, given=self._changes(laid))
+            plan = Plan(server=client.server, operator_namespace=home, given=findings.changes(laid))
             for overlay, record in laid:
                 as_baseline(overlay, record)
             client.raw.session.config.namespace = home
@@ -154,7 +136,9 @@ class _Planning:
                     async with manager:
                         await self._until_rest()
                         await self._check_crds(client)
-                        self._conclude(plan)
+                        self._account_for_the_rest(laid)
+                        plan.notes = list(self._notes)
+                        findings.conclude(plan, self._runs, settings.skip)
             except Forbidden as error:
                 steps = f"grant that, or narrow the plan with -n or {NAMESPACES_VARIABLE}"
                 raise ConfigError(f"{error}; {steps}") from None
@@ -164,6 +148,12 @@ class _Planning:
         """A misspelt namespace must not give an empty plan."""
         scope = scope_of(self._manager)
         given = {obj["metadata"].get("name") for obj, _ in edits if obj["kind"] == "Namespace"}
+        if isinstance(scope, tuple) and not self._settings.namespaces:
+            with suppress(Forbidden):
+                if not any([n in given or await client.get("v1/Namespace", n) for n in scope]):
+                    raise ConfigError(
+                        f"{client.server} has none of the manager's namespaces: {', '.join(scope)}"
+                    )
         for name in self._settings.namespaces:
             if isinstance(scope, tuple) and name not in scope:
                 raise ConfigError(f'the manager watches {", ".join(scope)}, and not "{name}"')
@@ -195,10 +185,11 @@ class _Planning:
         if self._may_run(given) and name not in self._settings.skip:
             given.rate = None  # It paces what is real.
             return True
+        is_context = isinstance(given, AbstractAsyncContextManager)
+        if is_context and getattr(given, "side_effects", True) is False:
+            return True
         if isinstance(given, WebhookServer):
-            self._notes["The webhooks are not run. Those that are installed judge each write."] = (
-                None
-            )
+            self._notes[_WEBHOOKS] = None
         elif isinstance(given, Reconciler):
             self._leave_out(name, f'the controller "{name}", which lacks side_effects=False')
         else:
@@ -242,64 +233,13 @@ class _Planning:
         ]
         await check_crds(client, installed, report)
 
-    def _conclude(self, plan: Plan) -> None:
-        runs, gaps = self._runs, self._planner.gaps
-        plan.changes, plan.waits, plan.notes = (
-            self._changes(self._records()),
-            list(runs.waits()),
-            list(self._notes),
-        )
-        fields = (each for change in plan.changes for each in change.fields)
-        if any(CLAIM in each.path and ABSENT not in (each.old, each.new) for each in fields):
-            plan.notes.append(_ANOTHER_INSTALLATION)
-        # A run that was stopped also fails, and one line says enough.
-        lasting = gaps.lasting()
-        stopped = {gap.actor for gap in lasting if gap.cause == "stopped"}
-        failures = [
-            gap
-            for gap in runs.failures()
-            if gap.actor not in stopped and NOT_RUN not in gap.message
-        ]
-        failed = {gap.actor for gap in failures}
-        passing = [gap for gap in gaps.passing() if gap.actor not in failed]
-        plan.gaps = [*failures, *passing, *lasting, *self._troubles()]
-        for runner in runs.runners():
-            own = {
-                a
-                for a in runs.keys
-                if (a.controller, a.cluster) == (runner.name, runner.keys.cluster)
-            }
-            plan.reconciled.setdefault(_subjects_of(runner), set()).update(own)
-
-    def _troubles(self) -> Iterator[Gap]:
-        """A kind that is not served is no gap, since the operator would find the same."""
-        health = self._manager.health()
-        for what, statuses in (("", health.kinds), ("the cluster ", health.clusters)):
-            for name, status in statuses.items():
-                if status.state not in (State.RUNNING, State.UNWATCHABLE, State.WAITING_FOR_KIND):
-                    cause: Cause = "forbidden" if status.state is State.FORBIDDEN else "unknown"
-                    reason = status.reason or status.state
-                    yield Gap(cause, f"{what}{name} cannot be read: {reason}")
-        for runner, status, _ in snapshot_of(self._manager).controllers:
-            if runner.gate.paused and runner.view.cluster.state is State.RUNNING:
-                where = f" in {runner.keys.cluster}" if runner.keys.cluster else ""
-                yield Gap("not-run", f'the controller "{runner.name}"{where}: {status.reason}')
-
-    def _records(self) -> list[tuple[Overlay, Record]]:
-        return [(overlay, record) for overlay in self._planner.overlays for record in overlay]
-
-    def _changes(self, records: list[tuple[Overlay, Record]]) -> list[Change]:
-        planner, clusters = self._planner, snapshot_of(self._manager).clusters.all()[::-1]
-        names = {planner.overlay_at(each.client.raw.session.route): each.name for each in clusters}
-        secrets = secrets_in(record for _, record in records)
-        found = (change_of(r, names.get(where, where.server), secrets) for where, r in records)
-        return [change for change in found if change is not None]
-
-
-def _subjects_of(runner: Runner) -> tuple[str, str]:
-    """What one of a controller's keys is, and what several are."""
-    if runner.view.own is None or (resource := runner.view.own.resource) is None:
-        return f"key of {runner.name}", f"keys of {runner.name}"
-    kind, plural = resource.gvk.kind, resource.plural
-    letters = zip(kind.ljust(len(plural)), plural, strict=False)
-    return kind, "".join(cased if cased.lower() == plain else plain for cased, plain in letters)
+    def _account_for_the_rest(self, laid: list[tuple[Overlay, Record]]) -> None:
+        """What would otherwise let a plan pass for complete, though it has planned nothing."""
+        for name in loose_tasks().values():
+            self._leave_out(name, f'the rest of the asyncio task "{name}"')
+        scope = self._manager.namespaces
+        for overlay, record in laid:
+            collection, _, key, _ = record.address
+            places = {a.key.namespace for a in overlay.watched if a.collection == collection}
+            if places and places.isdisjoint(("", key.namespace)) and scope is not None:
+                self._planner.gaps.add("not-run", f"{key} of -f, whose namespace is not watched")

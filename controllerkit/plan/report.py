@@ -12,8 +12,8 @@ from controllerkit._text import abridged, printable
 from controllerkit.objects import Key
 from controllerkit.plan.changes import Change
 from controllerkit.plan.fields import ABSENT, FieldChange
+from controllerkit.plan.findings import Plan
 from controllerkit.plan.overlay import Actor
-from controllerkit.plan.planning import Plan
 
 # Pieces of text, each with its style.
 Line = list[tuple[str, str]]
@@ -23,6 +23,7 @@ _SIGNS = {
     "recreate": ("-/+", "red"),
     "change": ("~", "yellow"),
     "create": ("+", "green"),
+    "temporary": ("+/-", "green"),
     "unknown": ("?", "magenta"),
     "status": ("~", "dim"),
 }
@@ -34,7 +35,10 @@ _TITLES = {
     "dropped": "Dropped",
     "unknown": "Unknown",
     "unsettled": "Unfinished",
+    "waiting": "Would begin to wait",
 }
+_DIGESTS = "controllerkit.dev/digests"
+_DELETIONS_SHOWN = 50
 _NAMES_SHOWN, _FIELDS_SHOWN, _LONGEST_VALUE, _LINES_OF_A_TEXT = 3, 20, 160, 20
 
 
@@ -57,6 +61,7 @@ def as_data(plan: Plan, *, status: bool) -> Json:
             "kind": change.kind,
             **change.key._asdict(),
             "fields": fields([*change.fields, *(change.status if status else ())]),
+            "onTheWay": fields(change.on_the_way),
             "restartsPods": change.restarts,
             "afterRollout": change.after_rollout,
             "notes": change.notes,
@@ -91,7 +96,7 @@ def _lines(plan: Plan, status: bool, most: int | None) -> Iterator[Line]:
         yield from ([], [("The operator would then do this:", "bold")]) if plan.given else [[]]
         yield from _changes(listed, status, most)
     if plan.waits:
-        yield from ([], [("These would wait, and what follows their wait is not planned:", "bold")])
+        yield from ([], [("These would go on waiting:", "bold")])
         yield from _by_message(((who, "", why) for who, why in plan.waits), most, "")
     if plan.gaps:
         yield from ([], [("The plan is incomplete:", "bold red")])
@@ -105,7 +110,13 @@ def _lines(plan: Plan, status: bool, most: int | None) -> Iterator[Line]:
         yield [
             (f"The status of {_count(hidden, 'object')} would change; --status shows how.", "dim")
         ]
+    if unready := [str(each.key) for each in plan.changes if any(map(_turns_unready, each.status))]:
+        yield [(f"Ready would no longer be true for {_names(sorted(unready), most)}.", "yellow")]
     yield [(_summary(plan, status), "bold")]
+
+
+def _turns_unready(change: FieldChange) -> bool:
+    return change[:2] == ("status.conditions[Ready].status", "True")
 
 
 def _listed(plan: Plan, status: bool) -> list[Change]:
@@ -113,7 +124,14 @@ def _listed(plan: Plan, status: bool) -> list[Change]:
 
     def place(change: Change) -> tuple[Any, ...]:
         rank = list(_SIGNS).index(change.action)
-        return rank, not change.restarts, change.cluster or "", change.kind, change.key
+        return (
+            rank,
+            not change.restarts,
+            change.cluster or "",
+            bool(change.key.namespace),
+            change.kind,
+            change.key,
+        )
 
     return sorted((c for c in plan.changes if status or c.action != "status"), key=place)
 
@@ -123,7 +141,10 @@ def _changes(changes: list[Change], status: bool, most: int | None) -> Iterator[
     groups: dict[str, list[tuple[Change, list[Line]]]] = {}
     for change in changes:
         fields = change.fields if change.action != "create" or most is None else []
-        shown = [*fields, *(change.status if status else ())]
+        # These digests only repeat what the other fields say.
+        fields = [each for each in fields if most is None or _DIGESTS not in each.path] or fields
+        detours = [each._replace(path=f"{each.path} (for a while)") for each in change.on_the_way]
+        shown = [*fields, *detours, *(change.status if status else ())]
         kept = shown if most is None else shown[:_FIELDS_SHOWN]
         body = [line for each in kept for line in _field(each, most)]
         if left := len(shown) - len(kept):
@@ -145,7 +166,8 @@ def _changes(changes: list[Change], status: bool, most: int | None) -> Iterator[
         sign, colour = _SIGNS[first.action]
         names = [f"{c.key} in {c.cluster}" if c.cluster else str(c.key) for c in members]
         count = f" ({len(names):,})" if names[1:] else ""
-        line = [(f"{sign} {first.kind}{count} {_names(names, most)}", f"bold {colour}")]
+        room = most and (_DELETIONS_SHOWN if first.action in ("delete", "recreate") else most)
+        line = [(f"{sign} {first.kind}{count} {_names(names, room)}", f"bold {colour}")]
         if pods := sum(change.restarts for change in members):
             line.append((f"      restarts {_count(pods, 'Pod')}", "bold red"))
         notes = [*first.notes, *["after a rollout that is taken to succeed"] * first.after_rollout]
@@ -216,7 +238,8 @@ def _summary(plan: Plan, status: bool) -> str:
         affected[what] = len(
             {(a.cluster, a.key) for a in actors if (a.cluster, a.key, a.controller) in busy}
         )
-    ending = " The plan is incomplete." if plan.gaps else ""
+    ending = f" {_count(len(plan.waits), 'key')} would go on waiting." if plan.waits else ""
+    ending += " The plan is incomplete." if plan.gaps else ""
     if not listed:
         subjects = " and ".join(f"{count:,} {what[count != 1]}" for what, count in totals.items())
         return f"No changes{' found' * bool(plan.gaps)}{subjects and ' for '}{subjects}.{ending}"
@@ -224,8 +247,8 @@ def _summary(plan: Plan, status: bool) -> str:
         f"{affected[w]:,} of {totals[w]:,} {w[totals[w] != 1]}" for w in totals if affected[w]
     )
     counts = Counter[str](change.action for change in listed)
-    words = {"unknown": "unknown", "status": "with a new status"}
-    order = ("create", "change", "recreate", "delete", "status", "unknown")
+    words = {"unknown": "unknown", "temporary": "temporary", "status": "with a new status"}
+    order = ("create", "change", "recreate", "delete", "temporary", "status", "unknown")
     parts = [f"{counts[a]:,} {words.get(a, f'to {a}')}" for a in order if counts[a]]
     pods = sum(change.restarts for change in listed)
     restarts = f" {_count(pods, 'Pod')} would restart." if pods else ""
@@ -244,7 +267,9 @@ def _nameless(text: str, key: Key) -> str:
 
 
 def _names(names: list[str], most: int | None) -> str:
-    return ", ".join(names if most is None else abridged(names, most)).replace(", and ", " and ")
+    return ", ".join(
+        names if most is None or len(names) == most + 1 else abridged(names, most)
+    ).replace(", and ", " and ")
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,8 +8,8 @@ from controllerkit._json import Json
 from controllerkit._rolled_out import rolled_out
 from controllerkit.kinds import lookup
 from controllerkit.objects import kind_of, readiness
-from controllerkit.plan.calls import Collection, decode, timestamp
-from controllerkit.plan.overlay import Overlay
+from controllerkit.plan.calls import Address, Collection, decode, timestamp
+from controllerkit.plan.overlay import Overlay, Record
 
 _READY = {"type": "Ready", "status": "True", "reason": "Assumed", "message": ""}
 
@@ -42,6 +42,17 @@ class Rollouts:
         for overlay in overlays if found else ():
             overlay.after_rollout = True
         return found
+
+
+def finish_under_way(overlay: Overlay, address: Address, data: bytes) -> bool:
+    """Do the same for a workload that the plan has not changed, and for which a key waits."""
+    obj, seen = decode(data), overlay.get(address)
+    if (status := rolled_out(obj, timestamp())) is None or status == obj.get("status"):
+        return False
+    record = replace(seen) if seen else Record(address, data, data, data)
+    record.status_writers |= {None}
+    overlay.after_rollout = overlay.foresees = True
+    return overlay.swap(seen, record, obj | {"status": status})
 
 
 def _after_success(obj: Json, is_foreign: bool) -> Json | None:

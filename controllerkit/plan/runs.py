@@ -1,13 +1,15 @@
 """Runs a manager's keys until they come to rest, and says which of them did not."""
 
 import asyncio
+import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from time import monotonic
 from typing import Any
 
-from controllerkit._guard import users_place, users_wait
+from controllerkit._guard import is_the_users, users_place, users_wait
+from controllerkit._tasks import for_each
 from controllerkit._text import describe
 from controllerkit.controller import ObjectChange, Phase, Runner, current_run
 from controllerkit.errors import Conflict, Error, NotReady
@@ -17,7 +19,7 @@ from controllerkit.plan import calls
 from controllerkit.plan.gaps import Gap, current_actor
 from controllerkit.plan.overlay import Actor
 from controllerkit.plan.planner import Planner
-from controllerkit.plan.rollouts import Rollouts
+from controllerkit.plan.rollouts import Rollouts, finish_under_way
 from controllerkit.watch import UNREADABLE, State
 
 _POLL_SECONDS = 0.01
@@ -29,6 +31,8 @@ _MOST_STEPS = 20
 _TRIES, _TRIES_AFTER_CONFLICTS = 3, 12
 # Beyond one for each key, since a key that sums up the others may write once for each of them.
 _MOST_WRITING_RUNS = 100
+# How `require_ready` names a workload.
+_UNREADY = re.compile(r'(Deployment|StatefulSet|DaemonSet|ReplicaSet|Job) "(.+?)" is not ready')
 _RESTLESS = "it keeps changing objects, and does not come to rest"
 
 
@@ -45,6 +49,8 @@ class Runs:
         self._failed_at: dict[Actor, str] = {}
         self._writing_runs: Counter[Actor] = Counter()
         self._steps: Counter[Actor] = Counter()
+        self._awaited: set[tuple[str, Key]] = set()
+        self._loose: set[asyncio.Task[Any]] = set()
         self._stopped: set[Actor] = set()
 
     def wrap(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -81,14 +87,25 @@ class Runs:
                 self._hasten()
                 or self._rollouts.finish(overlays, None)
                 or (any(self.waits()) and self._rollouts.finish(overlays, self._reconciled()))
+                or await self._finish_rollouts_under_way()
+                or await self._await_loose_tasks()
             ):
                 return
 
-    def waits(self) -> Iterator[tuple[Actor, str]]:
+    def waits(self) -> Iterator[tuple[Runner, Actor, NotReady]]:
         for runner in self.runners():
             for key, state in runner.keys.states():
                 if state.wait is not None:
-                    yield _actor(runner, key), str(state.wait)
+                    yield runner, _actor(runner, key), state.wait
+
+    def due_soon(self) -> int:
+        """How many keys have succeeded, and ask to run again within a minute."""
+        return sum(
+            0 < each.delay <= _SOON_SECONDS and not (state.wait or state.failure)
+            for runner in self.runners()
+            for each in runner.queue.all_pending()
+            for state in [runner.keys.peek(each.key)]
+        )
 
     def failures(self) -> Iterator[Gap]:
         for runner in self.runners():
@@ -141,6 +158,35 @@ class Runs:
                 if any(runner.runs() for runner in self.runners()):
                     self._rollouts.finish(planner.overlays, self._reconciled())
 
+    async def _finish_rollouts_under_way(self) -> bool:
+        named = (_UNREADY.match(wait.message) for _, _, wait in self.waits())
+        wanted = {(found[1], Key.parse(found[2])) for found in named if found} - self._awaited
+        self._awaited |= wanted
+        finished = []
+
+        async def finish(workload: tuple[str, Key]) -> None:
+            kind, key = workload
+            for cluster in snapshot_of(self._manager).clusters.all():
+                overlay = self._planner.overlay_at(cluster.client.raw.session.route)
+                for cache in list(cluster.caches):
+                    resource = cache.resource
+                    if overlay and resource and resource.gvk.kind == kind and cache.get(key):
+                        collection = calls.Collection(resource.gvk.group, resource.plural)
+                        address = calls.Address(collection, resource.gvk.version, key)
+                        if data := await cluster.client.raw.get(resource, key):
+                            finished.append(finish_under_way(overlay, address, data))
+
+        await for_each(wanted, finish)
+        return any(finished)
+
+    async def _await_loose_tasks(self) -> bool:
+        """Give the code's own asyncio tasks a moment. Return whether there was a new one."""
+        if not (new := set(loose_tasks()) - self._loose):
+            return False
+        self._loose |= new
+        await asyncio.wait(new, timeout=_STALLED_SECONDS)
+        return True
+
     def _hasten(self) -> bool:
         """Run the keys now whose delay is a part of their work. Return whether there was one."""
         found, wrote = False, self._planner.gaps.wrote
@@ -189,6 +235,16 @@ class Runs:
         own = (runner.view.own for runner in self.runners())
         found = (cache.resource for cache in own if cache is not None)
         return {calls.Collection(each.gvk.group, each.plural) for each in found if each}
+
+
+def loose_tasks() -> dict[asyncio.Task[Any], str]:
+    """The asyncio tasks that the user's code has started, each with its function's name."""
+    codes = {task: getattr(task.get_coro(), "cr_code", None) for task in asyncio.all_tasks()}
+    return {
+        task: code.co_name
+        for task, code in codes.items()
+        if code and is_the_users(code.co_filename)
+    }
 
 
 def _actor(runner: Runner, key: Any) -> Actor:

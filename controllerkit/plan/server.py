@@ -28,6 +28,7 @@ _UNKNOWN_FIELD = re.compile(r'unknown field \\"(.*?)\\"')
 _YAML_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 # We add these to a status ourselves, and do without them if the schema has no place for them.
 _OURS = re.compile(r"status\.(?:conditions|observedGeneration)")
+_MOST_STATES = 16
 _API_SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"
 _OF_CRDS = "Kubernetes CRD Swagger"
 
@@ -62,10 +63,16 @@ class Server:
         old = None if record.now is None else decode(record.now)
         actors = frozenset(filter(None, [current_actor()]))
         if of_content := content_of(old) != content_of(obj):
+            if record.writes and record.now is not None:
+                record.on_the_way = (*record.on_the_way[:_MOST_STATES], record.now)
+            record.writes += 1
             record.actors |= actors
             record.after_rollout |= self.overlay.after_rollout
         if old and obj and old.get("status") != obj.get("status"):
-            record.status_actors |= actors
+            if self.overlay.foresees:
+                record.unforeseen = record.unforeseen or record.now
+            else:
+                record.status_actors |= actors
         if (known := current_secrets()) is not None:
             record.secrets |= {known}
         self.gaps.note_write(of_content=of_content)

@@ -87,6 +87,7 @@ class Outcome:
         return {
             (c["kind"], c["name"]): (c["action"], _comparable(c["fields"]))
             for c in self.data["changes"]
+            if c["action"] != "temporary" and (c["fields"] or not c["onTheWay"])
         }
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import controllerkit as ck
 from controllerkit.admission import Deny, Validator
+from controllerkit.objects import encode
 from controllerkit.testing import FaultProxy, eventually
 from tests.support.operators import Gadget, gadget
 
@@ -74,6 +75,48 @@ async def test_a_run_that_hangs_ends_at_the_timeout(bench):
     plan = await bench.plan(source, "--timeout", 0.5)
     assert plan.code == 2
     assert "main.py:16" in plan.gaps[0][1]
+
+
+async def test_a_new_wait_is_a_gap_and_one_that_the_status_shows_is_not(bench):
+    source = """
+        async def body(owner, ctx):
+            async with ctx.status(owner, condition="Ready"):
+                await ctx.require("v1/Secret", "licence")
+    """
+    await bench.run(source.replace('await ctx.require("v1/Secret", "licence")', "pass"))
+    plan = await bench.plan(source, text=True)
+    assert plan.code == 2
+    assert "Would begin to wait: SecretMissing" in plan.out
+    assert f"Ready would no longer be true for {bench.namespace}/a." in plan.out
+    assert (await bench.plan(None, "--skip", "SecretMissing")).code == 0
+    await bench.run()
+    plan = await bench.plan(text=True)
+    assert plan.code == 0
+    assert plan.out.endswith("No changes for 1 Gadget. 1 key would go on waiting.\n")
+
+
+async def test_the_codes_own_asyncio_tasks_are_awaited_or_named(bench):
+    plan = await bench.plan("""
+        async def later(client, seconds):
+            await asyncio.sleep(seconds)
+            await client.create(config_map("late"))
+
+        async def body(owner, ctx):
+            TASKS.extend(asyncio.create_task(later(ctx.manager.client, s)) for s in (0.3, 600))
+
+        TASKS = []
+    """)
+    assert (plan.code, plan.actions) == (2, ["create ConfigMap late"])
+    assert plan.gaps == [("not-run", 'the rest of the asyncio task "later"')]
+
+
+async def test_an_edit_in_a_namespace_that_is_not_watched_is_a_gap(bench):
+    (bench.folder / "edit.json").write_bytes(encode(gadget("b", namespace="default")))
+    plan = await bench.plan("async def body(owner, ctx): ...", "-f", "edit.json")
+    assert (plan.code, plan.gaps) == (
+        2,
+        [("not-run", "default/b of -f, whose namespace is not watched")],
+    )
 
 
 async def test_a_wait_within_a_run_gets_its_rollout(bench):
@@ -174,6 +217,8 @@ async def test_a_failed_request_counts_even_if_the_code_swallows_it(bench):
             "main.py:14: Stopped: [Errno 1] controllerkit stopped a call that writes to log",
         ),
         (TWO_CHILDREN, ("-n", "nowhere"), 'and not "nowhere"'),
+        ("ck.run(ck.Manager())", (), "put it under"),
+        (TWO_CHILDREN, ("--skip", "gadget"), "leaves no controller"),
         (TWO_CHILDREN, ("-n", ""), "is not the name of a namespace"),
         (TWO_CHILDREN, ("-f", "missing.yaml"), "missing.yaml"),
         (TWO_CHILDREN, ("--allow", "https://host/"), "HOST or HOST:PORT"),

@@ -80,6 +80,7 @@ async def test_no_value_of_a_secret_is_shown_wherever_it_is_copied(bench):
             copy = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "copy"}}
             await ctx.apply(copy | {"data": stored["data"]}, owner)
             await ctx.apply(deployment("web", URL=f"db://app:{password}@db"), owner)
+            print(password)
             if password.startswith("new"):
                 await ctx.apply(deployment("other", PASSWORD=password), owner)
                 raise ValueError(f"cannot use {password}")
@@ -94,6 +95,19 @@ async def test_no_value_of_a_secret_is_shown_wherever_it_is_copied(bench):
         assert "env[URL]" in shown
         for value in ("old-pass", "new-pass", "b2xk", "bmV3"):
             assert value not in shown
+
+
+async def test_a_secret_in_a_text_hides_only_itself(bench):
+    source = """
+        async def body(owner, ctx):
+            await ctx.get("v1/Secret", "source")
+            await ctx.apply(config_map("conf", {{"text": "pw: password\\nsize: {}\\n"}}), owner)
+    """
+    named = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "source"}}
+    await bench.client.create(named | {"stringData": {"pw": "password"}})
+    await bench.run(source.format(1))
+    plan = await bench.plan(source.format(2), text=True)
+    assert "       pw: (hidden)\n      -size: 1\n      +size: 2\n" in plan.out
 
 
 async def test_edited_objects_are_laid_over_the_cluster_first(bench):

@@ -427,3 +427,66 @@ async def test_controllers_that_a_builder_starts_need_the_promise_too(bench):
     """)
     assert (plan.code, plan.actions) == (2, ["create Service copy"])
     assert plan.gaps == [("not-run", 'the controller "secret", which lacks side_effects=False')]
+
+
+async def test_what_is_changed_and_put_back_is_shown(bench):
+    await bench.run("""
+        async def body(owner, ctx):
+            await ctx.apply(deployment("db"), owner)
+    """)
+    plan = await bench.plan("""
+        async def body(owner, ctx):
+            if not (owner.status and owner.status.note):
+                ctx.require_ready(await ctx.apply(deployment("db", replicas=0), owner))
+                ctx.require_ready(await ctx.apply(job("migrate"), owner))
+                async with ctx.status(owner) as status:
+                    status.note = "migrated"
+            await ctx.apply(deployment("db"), owner)
+            await ctx.prune(owner)
+    """)
+    assert (plan.code, plan.actions) == (1, ["change Deployment db", "temporary Job migrate"])
+    scaled = plan.data["changes"][0]
+    assert (scaled["fields"], scaled["restartsPods"]) == ([], 3)
+    assert scaled["onTheWay"] == [{"path": "spec.replicas", "old": 3, "new": 0}]
+
+
+async def test_a_rollout_that_is_under_way_hides_no_step_and_adds_no_status(bench):
+    source = """
+        async def body(owner, ctx):
+            async with ctx.status(owner, condition="Ready"):
+                ctx.require_ready(await ctx.apply(deployment("db"), owner))
+                {}
+    """
+    await bench.run(source.format("pass"), until=lambda: has_replicas(bench, "db"))
+    running = await bench.plan(None, "--status")
+    assert (running.code, running.actions) == (0, [])
+    plan = await bench.plan(source.format('await ctx.apply(config_map("next"), owner)'))
+    assert (plan.code, plan.actions) == (1, ["create ConfigMap next"])
+    assert plan.data["changes"][0]["afterRollout"]
+
+
+async def has_replicas(bench, name):
+    return (await bench.client.get("deployments", name))["status"].get("updatedReplicas") == 3
+
+
+async def test_a_service_that_declares_no_side_effects_is_entered(bench):
+    source = """
+        from contextlib import asynccontextmanager
+
+        LOADED = {}
+
+        @asynccontextmanager
+        async def settings():
+            LOADED["name"] = "loaded"
+            yield
+
+        async def body(owner, ctx):
+            await ctx.apply(config_map(LOADED["name"]), owner)
+
+        loader = settings()
+        loader.side_effects = bool(os.environ.get("EFFECTS"))
+        manager = ck.Manager(loader, for_gadgets(body), name="tested")
+    """
+    plan = await bench.plan(source)
+    assert (plan.code, plan.actions) == (1, ["create ConfigMap loaded"])
+    assert ("not-run", 'the service "settings"') in (await bench.plan(env={"EFFECTS": "1"})).gaps

@@ -1,0 +1,122 @@
+"""Collects what a plan has found, once its manager has come to rest."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from controllerkit._json import field_at
+from controllerkit.apply import CLAIM
+from controllerkit.controller import Runner
+from controllerkit.manager import Manager, snapshot_of
+from controllerkit.objects import Key
+from controllerkit.plan import calls
+from controllerkit.plan.changes import Change, change_of, secrets_in
+from controllerkit.plan.fields import ABSENT
+from controllerkit.plan.gaps import Cause, Gap
+from controllerkit.plan.overlay import Actor, Overlay, Record
+from controllerkit.plan.planner import NOT_RUN, Planner
+from controllerkit.plan.runs import Runs
+from controllerkit.watch import State
+
+_ANOTHER_INSTALLATION = "Finalizers would pass to another installation; see --operator-namespace."
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """`given` are the edits of `-f`, and `reconciled` has the keys, by ("Shop", "Shops")."""
+
+    server: str
+    operator_namespace: str
+    changes: list[Change] = field(default_factory=list)
+    given: list[Change] = field(default_factory=list)
+    reconciled: dict[tuple[str, str], set[Actor]] = field(default_factory=dict)
+    waits: list[tuple[Actor, str]] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Findings:
+    def __init__(self, manager: Manager, planner: Planner) -> None:
+        self._manager = manager
+        self._planner = planner
+
+    def records(self) -> list[tuple[Overlay, Record]]:
+        return [(overlay, record) for overlay in self._planner.overlays for record in overlay]
+
+    def changes(self, records: list[tuple[Overlay, Record]]) -> list[Change]:
+        planner, clusters = self._planner, snapshot_of(self._manager).clusters.all()[::-1]
+        names = {planner.overlay_at(each.client.raw.session.route): each.name for each in clusters}
+        secrets = secrets_in(record for _, record in records)
+        found = (change_of(r, names.get(where, where.server), secrets) for where, r in records)
+        return [change for change in found if change is not None]
+
+    def conclude(self, plan: Plan, runs: Runs, accepted: Collection[str]) -> None:
+        """`accepted` has the reasons of waits that leave the plan complete."""
+        plan.changes = self.changes(self.records())
+        plan.gaps = [*self._gaps(runs), *self._troubles()]
+        explained = {gap.actor for gap in plan.gaps}
+        for runner, actor, wait in runs.waits():
+            if (
+                wait.reason in accepted
+                or actor in explained
+                or self._says(runner, actor, wait.reason)
+            ):
+                plan.waits.append((actor, str(wait)))
+            else:
+                plan.gaps.append(Gap("waiting", str(wait), actor))
+        fields = (each for change in plan.changes for each in change.fields)
+        if any(CLAIM in each.path and ABSENT not in (each.old, each.new) for each in fields):
+            plan.notes.append(_ANOTHER_INSTALLATION)
+        if count := runs.due_soon():
+            plan.notes.append(
+                f"Keys that ask for a later run within a minute, which is not planned: {count:,}."
+            )
+        for runner in runs.runners():
+            name = runner.name, runner.keys.cluster
+            keys = plan.reconciled.setdefault(_subjects_of(runner), set())
+            keys.update(actor for actor in runs.keys if actor[:2] == name)
+
+    def _gaps(self, runs: Runs) -> list[Gap]:
+        """A run that was stopped also fails, and one line says enough."""
+        lasting = self._planner.gaps.lasting()
+        stopped = {gap.actor for gap in lasting if gap.cause == "stopped"}
+        failures = [
+            g for g in runs.failures() if g.actor not in stopped and NOT_RUN not in g.message
+        ]
+        failed = {gap.actor for gap in failures}
+        passing = [gap for gap in self._planner.gaps.passing() if gap.actor not in failed]
+        return [*failures, *passing, *lasting]
+
+    def _says(self, runner: Runner, actor: Actor, reason: str) -> bool:
+        """Whether the key's object shows this wait already, so that the running operator has it too."""
+        own, key = runner.view.own, actor.key
+        if own is None or own.resource is None or not isinstance(key, Key):
+            return False
+        overlay = self._planner.overlay_at(runner.view.client.raw.session.route)
+        collection = calls.Collection(own.resource.gvk.group, own.resource.plural)
+        record, entry = overlay and overlay.get(calls.Address(collection, "", key)), own.get(key)
+        data = record.live if record else entry and entry.data
+        conditions = field_at(calls.decode(data or b"{}"), ("status", "conditions")) or ()
+        return any(field_at(each, ["reason"]) == reason for each in conditions)
+
+    def _troubles(self) -> Iterator[Gap]:
+        """A kind that is not served is no gap, since the operator would find the same."""
+        health = self._manager.health()
+        for what, statuses in (("", health.kinds), ("the cluster ", health.clusters)):
+            for name, status in statuses.items():
+                if status.state not in (State.RUNNING, State.UNWATCHABLE, State.WAITING_FOR_KIND):
+                    cause: Cause = "forbidden" if status.state is State.FORBIDDEN else "unknown"
+                    reason = status.reason or status.state
+                    yield Gap(cause, f"{what}{name} cannot be read: {reason}")
+        for runner, status, _ in snapshot_of(self._manager).controllers:
+            if runner.gate.paused and runner.view.cluster.state is State.RUNNING:
+                where = f" in {runner.keys.cluster}" if runner.keys.cluster else ""
+                yield Gap("not-run", f'the controller "{runner.name}"{where}: {status.reason}')
+
+
+def _subjects_of(runner: Runner) -> tuple[str, str]:
+    """What one of a controller's keys is, and what several are."""
+    if runner.view.own is None or (resource := runner.view.own.resource) is None:
+        return f"key of {runner.name}", f"keys of {runner.name}"
+    kind, plural = resource.gvk.kind, resource.plural
+    letters = zip(kind.ljust(len(plural)), plural, strict=False)
+    return kind, "".join(cased if cased.lower() == plain else plain for cased, plain in letters)
