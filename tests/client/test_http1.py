@@ -181,6 +181,15 @@ async def test_plain_http_goes_through_a_proxy_with_its_whole_url(server):
     assert {"Host: cluster.test:8001", f"Proxy-Authorization: Basic {b64(b'me:pw')}"} < set(lines)
 
 
+async def test_write_avoids_a_connection_that_has_only_just_failed(scripted):
+    script = Script([OK], [OK])
+    async with scripted(script) as raw:
+        await raw.request("GET", "/")
+        [connection] = raw.session.connection._http1._pools[False].connections
+        connection._link.tcp.abort()  # As the loop does on a reset. It tells the protocol later.
+        assert await raw.request("POST", "/", retry=False) == b"{}"
+
+
 async def test_idle_connection_closes(scripted, monkeypatch):
     async def answer(reader, writer):
         await reader.readuntil(b"\r\n\r\n")

@@ -325,10 +325,13 @@ async def test_rotated_certificate_gets_a_new_connection_and_the_old_watch_goes_
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 def test_real_server_needs_no_aiohttp_on_either_loop(control_plane, loop):
     program = f"""
-import sys, {loop}, controllerkit as ck
+import asyncio, sys, {loop}, controllerkit as ck
 async def main():
     async with ck.Client({str(control_plane.kubeconfig)!r}) as client, ck.Informer(client, "ns"):
-        await client.raw.request("GET", "/openapi/v2")
+        for _ in range(3):
+            await asyncio.gather(*(client.list("ns") for _ in range(20)))
+            await client.patch("ns", "default", {{}})
+            await client.raw.request("GET", "/openapi/v2")
 {loop}.run(main())
 print("aiohttp" in sys.modules)
 """

@@ -26,7 +26,7 @@ class Http1Response(Incoming):
     """`withheld` is the request's body while it waits for the server's `100 Continue`."""
 
     def __init__(self, connection: "Http1Connection", streamed: bool, bodiless: bool) -> None:
-        super().__init__(streamed)
+        super().__init__(connection.loop, streamed)
         self.bodiless = bodiless
         self.withheld: tuple[bytes, Callable[[], None]] | None = None
         self._connection = connection
@@ -52,6 +52,7 @@ class Http1Connection(asyncio.Protocol):
 
     def __init__(self, on_free: Callable[["Http1Connection"], None]) -> None:
         self.response: Http1Response | None = None
+        self.loop = asyncio.get_running_loop()
         self.closed = False
         self.uses = 0
         self._on_free = on_free
@@ -63,6 +64,11 @@ class Http1Connection(asyncio.Protocol):
 
     def start(self, link: Link) -> None:
         self._link = link
+
+    @property
+    def is_open(self) -> bool:
+        """A socket that has failed says so a turn of the loop before `connection_lost`."""
+        return self._link is not None and not self._link.tcp.is_closing()
 
     def send(self, data: bytes, *, streamed: bool, bodiless: bool) -> Http1Response:
         assert self._link is not None

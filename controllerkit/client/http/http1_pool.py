@@ -107,7 +107,10 @@ class Pool:
         if tls is not None and tls.generation is not self._generation:
             self._generation = tls.generation
             self.retire()
-        return self._idle_since.popitem()[0] if self._idle_since else None
+        while self._idle_since:
+            if (connection := self._idle_since.popitem()[0]).is_open:
+                return connection
+        return None
 
     def put_back(self, connection: Http1Connection) -> None:
         if connection.closed:
@@ -162,6 +165,6 @@ class Pool:
         self._timer = None
         for connection, since in list(self._idle_since.items()):
             if (left := since + self._idle_seconds - time.monotonic()) > 0:
-                self._timer = asyncio.get_running_loop().call_later(left, self._close_idle)
+                self._timer = connection.loop.call_later(left, self._close_idle)
                 return
             connection.abort()

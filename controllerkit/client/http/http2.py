@@ -89,7 +89,7 @@ class Http2Stream(Incoming):
     """One request and its response."""
 
     def __init__(self, connection: "Http2Connection", number: int, streamed: bool) -> None:
-        super().__init__(streamed)
+        super().__init__(connection.loop, streamed)
         self._connection, self._number = connection, number
         self.consumed = 0
 
@@ -124,7 +124,7 @@ class Http2Connection(asyncio.Protocol):
     ) -> None:
         self._pings, self._on_change = pings, on_change
         self._floods = sockets.FloodBatcher() if batch_floods else None
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._state = _State.OPENING
         self._opened = asyncio.Event()
         self._lost: BaseException | None = None
@@ -132,7 +132,7 @@ class Http2Connection(asyncio.Protocol):
         self._uploads: dict[int, memoryview] = {}
         self._most_streams = self._unacknowledged = 0
         self._disguise = GoawayDisguise()
-        self._heard_at = self._idle_since = self._loop.time()
+        self._heard_at = self._idle_since = self.loop.time()
         self._waits_for_life: list[float] | None = None
         self._timer: asyncio.TimerHandle | None = None
         # Our headers are checked above this layer. h2's normalising would also keep the token out
@@ -234,12 +234,12 @@ class Http2Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost = self._lost or exc
-        self.abort(sockets.explain(exc, self._loop.time() - self._heard_at) if exc else CUT)
+        self.abort(sockets.explain(exc, self.loop.time() - self._heard_at) if exc else CUT)
 
     def data_received(self, data: bytes) -> None:
         if self._state is _State.CLOSED:
             return
-        self._heard_at, self._waits_for_life = self._loop.time(), None
+        self._heard_at, self._waits_for_life = self.loop.time(), None
         if self._state is _State.SUSPECT:
             self._state = _State.READY
         if self._floods is not None and self._streams:
@@ -304,7 +304,7 @@ class Http2Connection(asyncio.Protocol):
     def _end(self, number: int, failure: OSError | None) -> None:
         if stream := self._streams.pop(number, None):
             self._uploads.pop(number, None)
-            self._idle_since = self._loop.time()
+            self._idle_since = self.loop.time()
             stream.on_end(failure)
 
     def _settle(self) -> None:
@@ -331,11 +331,11 @@ class Http2Connection(asyncio.Protocol):
         """Do what is due of closing, pinging and giving up, and set the one timer."""
         if self._timer is not None:
             self._timer.cancel()
-        now = self._loop.time()
+        now = self.loop.time()
         until_ping = self._heard_at + self._pings.after - now
         until_idle = IDLE_SECONDS if self._streams else self._idle_since + IDLE_SECONDS - now
         if self._waits_for_life:
-            self._timer = self._loop.call_later(self._waits_for_life.pop(), self._check)
+            self._timer = self.loop.call_later(self._waits_for_life.pop(), self._check)
         elif self._waits_for_life is not None:
             self.abort(f"timed out after {now - self._heard_at:.1f} s, and a ping got no answer")
         elif until_idle <= 0:
@@ -343,7 +343,7 @@ class Http2Connection(asyncio.Protocol):
         elif until_ping <= 0:
             self._ping(self._pings.timeout)
         else:
-            self._timer = self._loop.call_later(min(until_ping, until_idle), self._check)
+            self._timer = self.loop.call_later(min(until_ping, until_idle), self._check)
 
 
 def _unprocessed() -> Unprocessed:

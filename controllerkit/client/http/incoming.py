@@ -17,10 +17,11 @@ class Incoming:
 
     native = None
 
-    def __init__(self, streamed: bool) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, streamed: bool) -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
         self.unread = 0
+        self._loop = loop
         self._chunks: deque[bytes] = deque()
         self._wakes_at = 0 if streamed else _SHORT_BODY
         self._ended = False
@@ -75,7 +76,7 @@ class Incoming:
     def _next_change(self) -> asyncio.Future[None]:
         if self._failure is not None or self._ended:
             raise self._failure or OSError(CUT)
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         return self._waiter
 
     def _wake(self) -> None:
