@@ -92,6 +92,7 @@ class Baseline:
                 self.states.append(await self._record_step(number))
             self.states.append(await self._record_deletion())
         await self.run_again()
+        self.stage.is_learning = False
 
     async def run_again(self) -> None:
         """One more undisturbed run, to learn what is random."""
@@ -234,7 +235,7 @@ class Baseline:
         except ApiError as error:
             raise ConfigError(f"the server refuses step {number}: {error}") from None
         try:
-            state = await stage.rest()
+            await stage.rest()
             if stage.life.timers():
                 await self._learn_restless(stage.life.fire_timers)
             state = await self._linger(number, await stage.snapshot())
@@ -265,18 +266,22 @@ class Baseline:
 
     async def _linger(self, number: int, state: Snapshot) -> Snapshot:
         """Wait for an operator that takes real time, and note how long it took."""
-        began = _now()
+        began, states = _now(), [state]
         while _now() - began < _LONGEST_LINGER:
             is_held_up = any(self.stage.life.waits()) or any(self.stage.life.failures())
-            async for later in self.stage.linger(
-                _PATIENCE_WHILE_WAITING if is_held_up else _PATIENCE
-            ):
-                if not self.lens.is_alike(state, later):
-                    state, self._slowness[number] = later, _now() - began
+            patience = _PATIENCE_WHILE_WAITING if is_held_up else _PATIENCE
+            async for later in self.stage.linger(patience):
+                if not self.lens.is_alike(states[-1], later):
+                    states.append(later)
+                    self._slowness[number] = _now() - began
                     break
             else:
-                break
-        return state
+                return states[-1]
+        # What changes for ever, such as an age, is not worth waiting for.
+        self.lens.learn_restless(*states[-3:])
+        if self.lens.is_alike(*states[-2:]):
+            del self._slowness[number]
+        return states[-1]
 
     async def _rest_as_long(self, number: int, *, at_once: bool = False) -> Snapshot:
         """Rest, and where the first run took real time, give this one as much."""

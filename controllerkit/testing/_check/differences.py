@@ -1,5 +1,6 @@
 """How two states differ, and which differences are an operator's fault."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,10 @@ from controllerkit.testing._check.world import Ref, uid_of
 _JOB = ("batch", "Job")
 # Random values of this length are not equal by chance.
 _TELLING = 8
+# The words by which, by convention, a status tells of the past.
+_LAST = re.compile(r"last(?![a-z])")
+_MISHAPS = re.compile("fail|error|retr[yi]|attempt", re.I)
+_PAST = re.compile("initial|first|original|previous|history|highest|peak", re.I)
 
 How = Literal["count", "field", "apart", "replaced", "regenerated", "said"]
 
@@ -52,6 +57,7 @@ def compare(lens: Lens, expected: View, actual: View) -> list[Difference]:
                 for each in changed_fields(ref, one.fields, other.fields)
                 if not lens.is_unsteady(ref, each.path)
                 and ((ref, each.path) not in lens.random or None in (each.expected, each.actual))
+                and not _tells_what_happened(each, one.fields, other.fields)
             ]
     # A size tells nothing more than the entries that differ.
     detailed = {
@@ -59,6 +65,19 @@ def compare(lens: Lens, expected: View, actual: View) -> list[Difference]:
     }
     found = [d for d in found if d.path[-1:] != (COUNT,) or (d.ref, d.path[:-1]) not in detailed]
     return [*found, *_come_apart(lens, expected, actual)]
+
+
+def _tells_what_happened(each: Difference, one: Fields, other: Fields) -> bool:
+    """Whether it is a part of a status that a disturbance may rightly leave its mark on."""
+    path = each.path
+    if path[:1] != ("status",):
+        return False
+    if path[1:2] == ("conditions",):
+        # A condition that has never applied may be absent, or false.
+        states = {fields.get((*path[:3], "status")) for fields in (one, other)}
+        return states == {None, "False"} and path[2] != "[Ready]"
+    is_a_number = isinstance(each.expected or each.actual, int)
+    return any(_LAST.match(step) or (is_a_number and _MISHAPS.search(step)) for step in path)
 
 
 def changed_fields(ref: Ref, one: Fields, other: Fields) -> Iterator[Difference]:
@@ -98,19 +117,16 @@ def lost_on_the_way(
     """The objects and the random values that last through a step, but did not in this trial."""
     for ref in sorted(trial[1]):
         was, stays, before, after = (only(view, ref) for view in (*clean, *trial))
-        if not (was and stays and before and after) or uid_of(was.obj) != uid_of(stays.obj):
+        if not (was and stays and before and after):
             continue
-        if uid_of(before.obj) != uid_of(after.obj):
-            if ref[:2] != _JOB:
-                yield Difference("replaced", ref)
+        lasts = uid_of(was.obj) == uid_of(stays.obj)
+        if lasts and uid_of(before.obj) != uid_of(after.obj) and ref[:2] != _JOB:
+            yield Difference("replaced", ref)
             continue
         for change in changed_fields(ref, before.fields, after.fields):
             value = was.fields.get(change.path)
-            if (
-                (ref, change.path) in lens.random
-                and value
-                and value == stays.fields.get(change.path)
-            ):
+            is_random = (ref, change.path) in lens.random and value == stays.fields.get(change.path)
+            if value and is_random and not _tells_what_happened(change, {}, {}):
                 yield Difference("regenerated", ref, change.path)
 
 
@@ -161,7 +177,7 @@ def stale(
             stays = is_once or (
                 is_kept(ref, obj) and (ref[:2] == _JOB or each.actual > each.expected)
             )
-        elif _is_history(each, before):
+        elif _is_history(each, before, after):
             continue
         else:
             names = tuple(step for step in path if not step.startswith("["))
@@ -173,13 +189,16 @@ def stale(
     return Stale([d for d in faults if not _follows_from(d, echoes, after)], kept)
 
 
-def _is_history(each: Difference, before: View) -> bool:
+def _is_history(each: Difference, before: View, after: View) -> bool:
     path, values = each.path, (each.expected, each.actual)
     if each.how == "apart":
         return False
     if TIME in values or path[-1] == COUNT:
         return True
-    if path[:2] == ("status", "conditions") and path[-1] != "status":
+    if path[:2] == ("status", "conditions"):
+        if path[-1] != "status":
+            return True
+    elif is_bookkeeping(path) and (_PAST.search(path_text(path)) or _is_a_log(each, before, after)):
         return True
     if isinstance(each.expected, tuple) and isinstance(each.actual, tuple):
         if sorted(map(str, each.expected)) == sorted(map(str, each.actual)):
@@ -188,6 +207,19 @@ def _is_history(each: Difference, before: View) -> bool:
             return False  # A list that each change adds to is as wrong as one that stays.
     assert each.ref is not None
     return each.actual not in [seen.fields.get(path) for seen in before.get(each.ref, ())]
+
+
+def _is_a_log(each: Difference, before: View, after: View) -> bool:
+    """Whether it is in a list that the change has added an item to."""
+    old, new = only(before, each.ref), only(after, each.ref)
+    depth = next((n for n, step in enumerate(each.path) if step.startswith("[")), None)
+    if not (old and new) or depth is None:
+        return False
+    had, has = (
+        {path[depth : depth + 1] for path in seen.fields if path[:depth] == each.path[:depth]}
+        for seen in (old, new)
+    )
+    return has > had
 
 
 def _follows_from(each: Difference, echoes: set[tuple[str, str]], after: View) -> bool:

@@ -68,7 +68,7 @@ class Lens:
         self._by_uid = by_uid
 
     def view(self, state: Snapshot, *, exact: bool = False) -> View:
-        """With `exact`, times and the order of lists count, except in bookkeeping."""
+        """With `exact`, the order of lists and the times in a `spec` count, as they roll Pods."""
         name, rewrite = self._rewriters(state)
         view: View = {}
         for ref, obj in sorted(state.items()):
@@ -80,8 +80,8 @@ class Lens:
                 fields = {p: v for p, v in flatten(content, rewrite) if p[-1] != ORDER}
                 if exact:
                     whole = flatten(content, lambda value: value)
-                    fields = {p: v for p, v in fields.items() if is_bookkeeping(p)}
-                    fields |= {p: v for p, v in whole if not is_bookkeeping(p)}
+                    fields = {p: v for p, v in fields.items() if p[0] != "spec"}
+                    fields |= {p: v for p, v in whole if p[0] == "spec"}
             fields = {p: v for p, v in fields.items() if (ref.kind, p) not in self._restless}
             view.setdefault(name(ref), []).append(Seen(fields, obj))
         return view

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from controllerkit._json import Json
@@ -23,7 +24,7 @@ from controllerkit.objects import Key
 from controllerkit.testing._check.places import is_a_crash, place_of_run, with_place
 from controllerkit.testing._check.tap import Tap
 from controllerkit.testing._check.world import Ref, uid_of
-from controllerkit.watch import Cache, State
+from controllerkit.watch import Cache, Query, State
 
 # A repair that only a later timer brings is too late.
 LONGEST_TIMER = 600
@@ -85,15 +86,17 @@ class Life:
     def waits_for(self, ref: Ref) -> bool:
         return any(ref.key in each.keys.waiting for each in self.runners())
 
-    def lists_peers_of(self, obj: Json) -> bool:
-        """Whether the reconcile of this object lists its own kind, and so relates its objects."""
-        for runner in self.runners():
-            for readers, what in runner.keys.peek(Key.of(obj)).reads:
+    def listed(self) -> set[tuple[str, str, str]]:
+        """The group, the plural and the namespace of each list that a key depends on."""
+        found = set(self._tap.listed)
+        for _, state in (each for runner in self.runners() for each in runner.keys.states()):
+            for readers, what in state.reads:
                 cache: Cache | None = getattr(readers, "cache", None)
-                is_list = cache is not None and not isinstance(what, Key)
-                if is_list and cache and cache.gvk and cache.gvk[::2] == Ref.of(obj)[:2]:
-                    return True
-        return False
+                if cache is not None and cache.resource and isinstance(what, Query):
+                    found.add(
+                        (cache.resource.gvk.group, cache.resource.plural, what.namespace or "")
+                    )
+        return found
 
     async def run_round(self) -> bool:
         """Give a turn to each run that waits for one. Return whether there was any."""
@@ -124,10 +127,13 @@ class Life:
                         return f"{runner.name} has yet to run {pending.key}"
         return "a start or a stop does not end" if snapshot.changing else None
 
-    def tasks(self) -> set[str]:
-        """The names of the tasks that are at work."""
-        runs = (run for each in self.runners() for run in each.tasks.runs())
-        return {f"{run.keys.name} {run.entry.fn.__qualname__}" for run in runs}
+    def tasks(self) -> dict[str, float]:
+        """The functions of the tasks that are at work, and for how long each has been."""
+        return {
+            getattr(run.entry.fn, "__qualname__", run.entry.task.name): monotonic() - run.started
+            for runner in self.runners()
+            for run in sorted(runner.tasks.runs(), key=lambda run: run.started)
+        }
 
     def hot_key(self) -> str | None:
         """A key that runs again and again, though nothing else changes."""

@@ -7,7 +7,12 @@ from itertools import takewhile
 from controllerkit._guard import is_the_users, users_place, users_wait
 from controllerkit._text import describe
 from controllerkit.controller import Run, current_run
-from controllerkit.errors import Error, NotReady
+from controllerkit.errors import Error
+
+_SLIPS = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError, NameError),
+    *(RecursionError, TypeError, ValueError),
+)
 
 
 def place_of_caller() -> str:
@@ -31,7 +36,7 @@ def is_a_crash(error: BaseException) -> bool:
     """Whether the code broke. It did not if it, controllerkit or another system refused a value."""
     if isinstance(error, BaseExceptionGroup):
         return any(map(is_a_crash, error.exceptions))
-    if isinstance(error, Error | NotReady | OSError) or not isinstance(error, Exception):
+    if isinstance(error, Error) or not isinstance(error, _SLIPS):
         return False
     if (last := error.__traceback__) is None or isinstance(error, AssertionError):
         return True

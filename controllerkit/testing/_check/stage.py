@@ -55,6 +55,7 @@ class Stage:
         self.lens = Lens(world.by_uid)
         self.probe = probe
         self.webhooks: Manager | None = None
+        self.is_learning = True
         self.endless_tasks: set[str] = set()
         # What the outside state held when the trial began.
         self.outside_at_start: Json | None = None
@@ -203,10 +204,9 @@ class Stage:
                 tap.end_lag()
             elif has_run or has_changed:
                 pass
-            elif self._is_busy(began):
+            elif self._is_busy():
                 await asyncio.sleep(0.005)
-            # This also finds what was written without a client of ours.
-            elif not (await world.refresh(everything=True) or self._is_busy(began) or tap.is_dead):
+            elif not await self._is_missing_something():
                 return
 
     async def let_kubernetes_act(self) -> bool:
@@ -219,10 +219,22 @@ class Stage:
         await self.world.refresh()
         return self.world.objects != before
 
-    def _is_busy(self, since: float) -> bool:
-        if (tasks := self.life.tasks() - self.endless_tasks) and _now() - since > _TASK_SECONDS:
-            self.endless_tasks |= tasks
-        return bool(tasks or self.life.busy_with())
+    def _is_busy(self) -> bool:
+        tasks = self.life.tasks()
+        overdue = {name for name, seconds in tasks.items() if seconds > _TASK_SECONDS}
+        if self.is_learning:
+            self.endless_tasks |= overdue
+        return bool(tasks.keys() - overdue - self.endless_tasks or self.life.busy_with())
+
+    async def _is_missing_something(self) -> bool:
+        """Look for what was written without a client of ours, unless the clean runs had none."""
+        world = self.world
+        if await world.refresh():
+            return True
+        if (self.is_learning or world.has_unseen_writers) and await world.refresh(everything=True):
+            world.has_unseen_writers = True
+            return True
+        return self.tap.is_dead or self._is_busy()
 
     async def _let_caches_catch_up(self) -> None:
         lagging, end = self.tap.lagging, _now() + _CATCH_UP_SECONDS
@@ -232,14 +244,15 @@ class Stage:
             if not (lagging and cache.gvk and cache.gvk[::2] == lagging.gvk[::2])
         ]
         for cache in [*caches, *(caches_of(self.webhooks) if self.webhooks else ())]:
-            if cache.resource is None or cache.source or cache.options.raw:
+            if cache.resource is None or not isinstance(cache.source, Client) or cache.options.raw:
                 continue
             if await self.world.follow(cache.resource):
                 while (
                     not (cache.paused or cache.closed or self._is_current(cache)) and _now() < end
                 ):
                     await asyncio.sleep(0.001)
-                    await self.world.refresh()
+                    # A cache may also be ahead of us, by a write that we did not see.
+                    await self.world.refresh(everything=end - _now() < _CATCH_UP_SECONDS - 0.1)
 
     def _is_current(self, cache: Cache) -> bool:
         """Whether it shows the cluster as it was last listed, or later."""

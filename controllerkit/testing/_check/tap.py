@@ -8,11 +8,13 @@ import msgspec
 
 from controllerkit.client import ApiResource, RawClient, Write
 from controllerkit.client.http import Reply, Request, Stream
+from controllerkit.controller import current_run
 from controllerkit.errors import KindNotServed, Unreachable
 from controllerkit.testing._check.places import place_of_caller
 from controllerkit.testing._check.workloads import Workloads
 from controllerkit.testing._check.world import Ref, World
 from controllerkit.testing._requests import WRITES, parse_request
+from controllerkit.testing._requests import Request as Asked
 
 Break = Literal["crash", "unsent", "lost"]
 
@@ -55,6 +57,8 @@ class Tap:
         # The line that last wrote each object, and the fields that it leaves to other writers.
         self.places: dict[Ref, str] = {}
         self.initial: dict[Ref, set[tuple[str, ...]]] = {}
+        # The group, the plural and the namespace of each list that a run has asked the server for.
+        self.listed: set[tuple[str, str, str]] = set()
         self._world, self._workloads = world, workloads
         self._loop = asyncio.get_running_loop()
         self._buried = asyncio.Event()
@@ -79,43 +83,54 @@ class Tap:
             flowing.set()
 
     async def __call__(self, raw: RawClient, request: Request, write: Write | None) -> Reply:
-        if raw.session in self.ours or asyncio.get_running_loop() is not self._loop:
+        if raw.session in self.ours:
+            return await raw.transmit(request)
+        if asyncio.get_running_loop() is not self._loop:
+            self._world.has_unseen_writers = True
             return await raw.transmit(request)
         asked = parse_request(request.method, request.target)
         is_spared = raw.session in self.spared
         if self.is_dead and not is_spared and asked.resource != "events":
             await self._hang()
-        if asked.resource == "pods":
-            self._workloads.with_pods = True
+        self._note_read(asked)
         self.begun += 1
+        resource = None
         try:
-            if asked.verb in WRITES and asked.resource and "dryRun" not in asked.query:
-                resource = (
-                    write.resource if write else await self._find(asked.group, asked.resource)
-                )
-                if resource is not None and await self._world.follow(resource):
-                    ref = Ref(*resource.gvk[::2], asked.namespace, asked.name)
-                    verb = write.verb if write else asked.verb
-                    try:
-                        if not is_spared:
-                            return await self._write(
-                                raw, request, write, verb, ref, asked.subresource
-                            )
-                        return await raw.transmit(request)
-                    finally:
-                        self._world.touch(resource)
+            if (resource := await self._written_by(asked, write)) and not is_spared:
+                return await self._write(raw, request, write, asked, resource)
             reply = await raw.transmit(request)
         finally:
             self.ended += 1
+            if resource is not None:
+                self._world.touch(resource)
         if asked.verb == "watch" and reply.status < 300 and not (is_spared or request.bridged):
             flowing = self._flow_of(asked.group, asked.resource)
             reply.stream = cast(Stream, _Lagging(reply.stream, flowing))
         return reply
 
+    def _note_read(self, asked: Asked) -> None:
+        if asked.resource == "pods":
+            self._workloads.with_pods = True
+        is_by_name = "metadata.name=" in asked.query.get("fieldSelector", "")
+        if asked.verb == "list" and current_run.get() and not is_by_name:
+            self.listed.add((asked.group, asked.resource, asked.namespace))
+
+    async def _written_by(self, asked: Asked, write: Write | None) -> ApiResource | None:
+        """The kind whose objects the request may change. The world follows it from now on."""
+        if asked.verb not in WRITES or not asked.resource or "dryRun" in asked.query:
+            return None
+        with suppress(KindNotServed):
+            name = f"{asked.resource}.{asked.group}".rstrip(".")
+            resource = write.resource if write else await self._world.client.resolve(name)
+            if await self._world.follow(resource):
+                return resource
+        return None
+
     async def _write(
-        self, raw: RawClient, request: Request, write: Write | None, verb: str, ref: Ref, part: str
+        self, raw: RawClient, request: Request, write: Write | None, asked: Asked, to: ApiResource
     ) -> Reply:
-        place = place_of_caller()
+        place, part, verb = place_of_caller(), asked.subresource, (write or asked).verb
+        ref = Ref(to.gvk.group, to.gvk.kind, asked.namespace, asked.name)
         if write is not None:
             ref = ref._replace(name=write.key.name)
             fields = {tuple(s for s in path if isinstance(s, str)) for path in write.initial}
@@ -160,11 +175,6 @@ class Tap:
     async def _hang(self) -> None:
         await self._buried.wait()
         raise Unreachable("the operator was stopped")
-
-    async def _find(self, group: str, plural: str) -> ApiResource | None:
-        with suppress(KindNotServed):
-            return await self._world.client.resolve(f"{plural}.{group}".rstrip("."))
-        return None
 
     def _flow_of(self, group: str, plural: str) -> asyncio.Event:
         if (group, plural) not in self._flowing:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from controllerkit._json import Json
 from controllerkit._tasks import together
 from controllerkit.client import ApiResource, Client
-from controllerkit.errors import AlreadyExists, Conflict, KindNotServed, NotFound
+from controllerkit.errors import AlreadyExists, Conflict, Forbidden, KindNotServed, NotFound
 from controllerkit.objects import Key, ListOptions, kind_of
 
 # Kubernetes writes these by itself, or they only tell what has happened.
 _NO_STATE = ("events", "leases", "ipaddresses")
+_ATTEMPTS = 20
 _RESTORED = ("labels", "annotations", "finalizers")
 
 
@@ -68,6 +69,8 @@ class World:
         self.by_uid: dict[str, Ref] = {}
         # The server's version when each kind was last listed.
         self.listed_at: dict[tuple[str, str], int] = {}
+        # Whether objects change that nobody has touched, as by another library's client.
+        self.has_unseen_writers = False
         self._janitor = janitor
         self._kinds: dict[tuple[str, str], ApiResource] = {}
         self._touched: set[tuple[str, str]] = set()
@@ -114,7 +117,15 @@ class World:
     async def apply(self, obj: Json) -> None:
         """Apply an input, as a person with `kubectl apply --server-side` would."""
         await self.follow(resource := await self.client.resolve(kind_of(obj)))
-        await self.client.apply(obj, force=True)
+        for attempt in reversed(range(_ATTEMPTS)):
+            try:
+                await self.client.apply(obj, force=True)
+                break
+            except Forbidden as error:
+                # For a moment, admission may know only the Namespace that the last trial had.
+                if not (attempt and error.has_cause("NamespaceTerminating")):
+                    raise
+                await asyncio.sleep(0.05)
         self.touch(resource)
 
     async def create(self, obj: Json) -> Json:

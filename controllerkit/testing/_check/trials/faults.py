@@ -1,5 +1,6 @@
 """Faults of the operator's process and network, after which it must reach the same states."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 
@@ -7,7 +8,7 @@ from controllerkit._json import Json
 from controllerkit.client import ApiResource
 from controllerkit.testing._check.baseline import Baseline, Trial
 from controllerkit.testing._check.differences import Difference, changed_fields, said
-from controllerkit.testing._check.lens import Lens, paired
+from controllerkit.testing._check.lens import TIME, Lens, paired
 from controllerkit.testing._check.tap import Break, Written
 from controllerkit.testing._check.world import Ref, Snapshot, uid_of
 
@@ -82,6 +83,7 @@ def restarts(base: Baseline, in_new_process: NewProcess | None) -> Iterator[Tria
     async def run(number: int) -> None:
         async with base.trial():
             before = await base.play(number)
+            await _until_the_time_differs(base.lens, before)
             await stage.restart()
             await base.expect(partial(_changes, base.lens, before))
 
@@ -106,6 +108,13 @@ def restarts(base: Baseline, in_new_process: NewProcess | None) -> Iterator[Tria
     for number in range(1, last + 1) if in_new_process else ():
         title = f"After a restart in a new process that follows step {number}"
         yield Trial(f"process:{number}", title, partial(run_elsewhere, number))
+
+
+async def _until_the_time_differs(lens: Lens, state: Snapshot) -> None:
+    """A restart within the second would write the same time into a `spec` again."""
+    fields = (each for g in lens.view(state).values() for seen in g for each in seen.fields.items())
+    if any(path[0] == "spec" and TIME in str(value) for path, value in fields):
+        await asyncio.sleep(1)
 
 
 def _changes(lens: Lens, before: Snapshot, after: Snapshot) -> Iterable[Difference]:

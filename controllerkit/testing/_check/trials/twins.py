@@ -4,13 +4,15 @@ The second must get what the first has, and neither its coming nor its going may
 """
 
 import linecache
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from controllerkit._json import Json
+from controllerkit._json import Json, field_at
 from controllerkit.apply import SET_LABEL
+from controllerkit.objects import kind_of
 from controllerkit.testing._check.baseline import Baseline, Moot, Trial
 from controllerkit.testing._check.differences import Difference, changed_fields, only, said
 from controllerkit.testing._check.fields import COUNT, path_text, strings_in, value_text, word
@@ -18,6 +20,8 @@ from controllerkit.testing._check.lens import View
 from controllerkit.testing._check.script import namespace
 from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, owners_of, uid_of
 
+# Such a field names something else, even where it is spelt like the object.
+_NO_NAME = re.compile("(namespace|image|repository|engine|type|kind|class(name)?|plan|tier)$", re.I)
 _SELECTING = ("Deployment", "StatefulSet", "DaemonSet", "Service")
 
 
@@ -45,26 +49,30 @@ async def _run(base: Baseline, how: str, number: int) -> None:
     if not seconds or base.script.inputs & set(map(Ref.of, copies)):
         raise Moot
     async with stage.trial(base.subjects | seconds):
-        before = await base.reach(number)
-        _refuse_chosen_names(base, how, firsts, base.lens.view(before))
         for name in renamed.values() if how == "namespace" else ():
-            if not any(Ref.of(each) == Ref.of(namespace(name)) for each in copies):
-                await stage.world.add_fixture(namespace(name))
+            await stage.apply([namespace(name)])
+        await base.reach(number)
+        stage.life.wake_all()  # What one more run changes is not the doing of the second.
+        before = await stage.rest()
+        _refuse_chosen_names(base, how, firsts, base.lens.view(before))
         stage.life.in_turns = False
         await base.give(copies)
-        state = await stage.rest()
+        for _ in range(2):  # The first runs beside the second, and then meets its children.
+            stage.life.wake_all()
+            state = await stage.rest()
         if not any(stage.life.reconciles(state[ref]) for ref in seconds & state.keys()):
             raise Moot("the operator does not watch the second objects")
-        # An operator that lists its own kind means its objects to bear on each other.
-        relates = any(stage.life.lists_peers_of(obj) for obj in firsts)
+        relates = await _relates(base, copies, seconds)
 
         def together(state: Snapshot) -> Iterable[Difference]:
             if relates:
                 return
             yield from _harm(base, before, state, renamed)
-            if not any(map(stage.life.waits_for, seconds)):
+            is_refused = any(map(stage.life.waits_for, seconds))
+            if not is_refused and _conditions(state, seconds) == _conditions(state, base.subjects):
                 yield from _lacks(base, before, state, firsts, set(map(Ref.of, copies)))
             yield from _overlaps(before, state)
+            yield from _shared_secrets(base, before, state)
 
         def alone_again(state: Snapshot) -> Iterable[Difference]:
             yield from base.stuck(state, seconds)
@@ -76,6 +84,28 @@ async def _run(base: Baseline, how: str, number: int) -> None:
         if base.deletion in base.steps:
             await stage.delete(sorted(seconds))
             await base.expect(alone_again)
+
+
+async def _relates(base: Baseline, copies: list[Json], seconds: set[Ref]) -> bool:
+    """An operator that lists what was copied means the first and the second to bear on each other.
+
+    Within one namespace, a list of a kind that it does not reconcile may be for its children.
+    """
+    listed = base.stage.life.listed()
+    for obj in copies:
+        resource = await base.stage.world.client.resolve(kind_of(obj))
+        places = {at for *kind, at in listed if kind == [resource.gvk.group, resource.plural]}
+        if "" in places or (places and Ref.of(obj) in seconds):
+            return True
+    return False
+
+
+def _conditions(state: Snapshot, refs: set[Ref]) -> set[tuple[str, str, str]]:
+    return {
+        (ref.kind, each["type"], each["status"])
+        for ref in refs & state.keys()
+        for each in field_at(state[ref], ("status", "conditions")) or ()
+    }
 
 
 def _moved(namespaces: dict[str, str], obj: Json) -> Json:
@@ -90,9 +120,7 @@ def _renamed(names: dict[str, str], obj: Json) -> Json:
 
     def rename(value: Any) -> Any:
         if isinstance(value, dict):
-            return {
-                k: v if k.lower().endswith("namespace") else rename(v) for k, v in value.items()
-            }
+            return {k: v if _NO_NAME.search(k) else rename(v) for k, v in value.items()}
         if isinstance(value, list):
             return list(map(rename, value))
         for old, new in names.items() if isinstance(value, str) else ():
@@ -179,6 +207,22 @@ def _lacks(
             if new[ref.kind] < 0:
                 [alias] = base.lens.view({ref: before[ref]})
                 yield said(f"the second gets nothing like {alias}", alias)
+
+
+def _shared_secrets(base: Baseline, before: Snapshot, after: Snapshot) -> Iterator[Difference]:
+    """Values that were generated for the first, and that the second has got too."""
+    secrets = {ref: obj for ref, obj in after.items() if ref.kind == "Secret"}
+    theirs = {
+        v for ref in secrets.keys() - before.keys() for v in secrets[ref].get("data", {}).values()
+    }
+    # One that nobody owns, such as a certificate authority, is there for all.
+    theirs -= {
+        v for obj in secrets.values() if not owners_of(obj) for v in obj.get("data", {}).values()
+    }
+    for ref in sorted(secrets.keys() & before.keys()):
+        for name, value in secrets[ref].get("data", {}).items():
+            if value in theirs and (ref, ("data", name)) in base.lens.random:
+                yield said(f"the second gets the value that was generated for {name} of {ref}", ref)
 
 
 def _overlaps(before: Snapshot, after: Snapshot) -> Iterator[Difference]:

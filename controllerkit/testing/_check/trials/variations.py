@@ -68,8 +68,8 @@ async def _run(base: Baseline, obj: Json, varied: Json) -> None:
         def judge(state: Snapshot) -> Iterator[Difference]:
             first, second, third = map(base.lens.view, (before, between, state))
             faults, kept = stale(base.lens, first, second, third, stage.tap.initial)
-            if any(each.how == "field" for each in kept) and any(stage.life.failures()):
-                raise Moot  # As a claim cannot shrink.
+            if any(each.how == "field" for each in kept):
+                raise Moot  # A claim cannot shrink, whatever the operator does.
             yield from faults
 
         await base.expect(judge)
