@@ -34,7 +34,7 @@ def passes(folder, *arguments):
 
 def test_the_project_passes_its_tests_ruff_and_mypy_untouched():
     assert new().exit_code == 0
-    assert "2 passed" in passes("shop-operator", "pytest", "-q", "-W", "error")
+    assert "3 passed" in passes("shop-operator", "pytest", "-q", "-W", "error")
     passes("shop-operator", "ruff", "check")
     passes("shop-operator", "ruff", "format", "--check")
     passes("shop-operator", "mypy")

@@ -47,7 +47,7 @@ def test_the_project_passes_its_checks_and_keeps_the_crd_whole(kind):
     expected = ck.crd(Cache, OldCache) if kind == "Cache" else ck.crd(Zone)
     assert ck.load_yaml(project / "crd.yaml") == [expected]
     assert ('condition="Ready"' in (project / "cache_op/main.py").read_text()) == (kind == "Cache")
-    assert "2 passed" in passes(project, "pytest", "-q", "-W", "error")
+    assert "3 passed" in passes(project, "pytest", "-q", "-W", "error")
     passes(project, "ruff", "check")
     if kind == "Cache":
         passes(project, "mypy")
