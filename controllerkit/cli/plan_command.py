@@ -164,7 +164,7 @@ class _Printed(io.StringIO):
 
 
 def _give_up() -> None:
-    """Code that blocks, at its import or on the event loop, cannot be timed out in any other way."""
+    """Code that blocks, at its import or on the event loop, can be timed out in no other way."""
     click.echo("Error: the plan has not ended within --timeout; the code may be blocking", err=True)
     os._exit(2)
 

@@ -14,6 +14,7 @@ JSON = "application/json"
 APPLY = "application/apply-patch+yaml"
 MERGE = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+WRITABLE_METADATA = ("labels", "annotations", "finalizers", "ownerReferences")
 
 decode = msgspec.json.decode
 encode = msgspec.json.encode
@@ -111,6 +112,20 @@ class Call:
     @property
     def metadata_only(self) -> bool:
         return "as=PartialObjectMetadata" in self.accept
+
+
+class _Names(msgspec.Struct):
+    namespace: str = ""
+    name: str = ""
+
+
+class _Named(msgspec.Struct):
+    metadata: _Names
+
+
+def key_of(data: bytes | msgspec.Raw) -> Key:
+    names = decode(data, type=_Named).metadata
+    return Key(names.namespace, names.name)
 
 
 class Refused(Exception):

@@ -1,27 +1,26 @@
 """What the overlay's records mean to a reader. No value of a Secret leaves this module."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from controllerkit._json import Json, field_at
-from controllerkit._masking import HIDDEN, Secrets, mask_value, masking, may_hold_a_copy
+from controllerkit._masking import HIDDEN, mask_value, masking, may_hold_a_copy
 from controllerkit.apply import RECORD_LABEL
 from controllerkit.objects import Key
-from controllerkit.plan.calls import Collection, decode
+from controllerkit.plan.calls import decode
 from controllerkit.plan.deletes import WITH_ITS_OWNER
 from controllerkit.plan.fields import ABSENT, FieldChange, field_changes
 from controllerkit.plan.overlay import DEFINITIONS, NAMESPACES, Actor, Record, content_of
+from controllerkit.plan.seen_secrets import SECRETS, SeenSecrets
 
 Action = Literal["delete", "recreate", "change", "create", "temporary", "unknown", "status"]
 
-SECRETS = Collection("", "secrets")
 _IDENTITY = ("name", "namespace", "uid", "deletionTimestamp", "deletionGracePeriodSeconds")
 
 
 @dataclass(kw_only=True)
 class Change:
-    """One object. `cluster` is `None` for the manager's own, and `restarts` counts Pods."""
+    """One object. `cluster` is `None` for the manager's own, `restarts` and `stops` count Pods."""
 
     action: Action
     cluster: str | None
@@ -33,22 +32,13 @@ class Change:
     on_the_way: list[FieldChange] = field(default_factory=list)
     status: list[FieldChange] = field(default_factory=list)
     restarts: int = 0
+    stops: int = 0
     after_rollout: bool = False
     notes: list[str] = field(default_factory=list)
     actors: frozenset[Actor] = frozenset()
 
 
-def secrets_in(records: Iterable[Record]) -> Secrets:
-    """The values of the Secrets that a plan changes, which others of its objects may repeat."""
-    known = Secrets()
-    for record in records:
-        for data in (record.live, record.now) if record.address.collection == SECRETS else ():
-            if data is not None:
-                known.note(data)
-    return known
-
-
-def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change | None:
+def change_of(record: Record, cluster: str | None, secrets: SeenSecrets) -> Change | None:
     """What the operator would do to the object, if anything."""
     old, new = (None if data is None else decode(data) for data in (record.before, record.now))
     between = [decode(data) for data in record.on_the_way]
@@ -77,6 +67,7 @@ def change_of(record: Record, cluster: str | None, secrets: Secrets) -> Change |
                 change.action = "recreate"
             takes_its_pods = change.action == "recreate" and record.propagation != "Orphan"
             change.restarts = _restarts(old, new, takes_its_pods)
+            change.stops = max(0, _replicas(old) - _replicas(new))
             for state in between:
                 _add_detour(change, _masked(record, secrets, _shown(old), _shown(state)))
                 stopped = min(_replicas(old), _replicas(new)) - _replicas(state)
@@ -128,13 +119,13 @@ def _shown(obj: Json | None) -> Json:
     return ({"metadata": metadata} if metadata else {}) | rest
 
 
-def _masked(record: Record, secrets: Secrets, old: Json, new: Json) -> list[FieldChange]:
+def _masked(record: Record, secrets: SeenSecrets, old: Json, new: Json) -> list[FieldChange]:
     changes = []
     for path, *values in field_changes(old, new):
         was, now = values
         if record.address.collection == SECRETS and _holds_values(path, values):
             was, now = (each if each is ABSENT else HIDDEN for each in values)
-        for known in (secrets, *record.secrets):
+        for known in (*secrets.for_objects_in(record.address.key.namespace), *record.secrets):
             if known.any:
                 with masking(known):
                     path, was, now = mask_value(path), _masked_value(was), _masked_value(now)

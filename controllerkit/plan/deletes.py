@@ -7,10 +7,19 @@ from msgspec.structs import replace
 
 from controllerkit._json import Json
 from controllerkit.client.http import Reply
-from controllerkit.plan.calls import Address, Call, decode, encode, refusal, reply, timestamp
+from controllerkit.plan.calls import (
+    Address,
+    Call,
+    decode,
+    encode,
+    key_of,
+    refusal,
+    reply,
+    timestamp,
+)
 from controllerkit.plan.definitions import is_planned_kind
 from controllerkit.plan.overlay import Record
-from controllerkit.plan.reads import Selection, key_of
+from controllerkit.plan.reads import Selection
 from controllerkit.plan.server import Server, Unchecked
 
 _METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"

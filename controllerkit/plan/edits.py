@@ -9,10 +9,9 @@ from controllerkit._masking import masking
 from controllerkit.client import Client, Write
 from controllerkit.errors import ConfigError, Error
 from controllerkit.objects import Key, kind_of, load_yaml, merge_patch, origins_of
-from controllerkit.plan.calls import decode
+from controllerkit.plan.calls import WRITABLE_METADATA, decode
 from controllerkit.plan.overlay import Overlay, Record
 
-_STATED_METADATA = ("labels", "annotations", "ownerReferences", "finalizers")
 _FIRST = ("Namespace", "CustomResourceDefinition")
 
 
@@ -41,7 +40,7 @@ async def _lay_one(client: Client, obj: Json, namespace: str) -> None:
     where = (stated.get("namespace") or namespace) if resource.namespaced else ""
     key = Key(where, stated.get("name") or "")
     # The file may come from `kubectl get`, with a version and a status that are out of date.
-    metadata = {name: stated[name] for name in _STATED_METADATA if name in stated}
+    metadata = {name: stated[name] for name in WRITABLE_METADATA if name in stated}
     body = {name: value for name, value in obj.items() if name not in ("metadata", "status")}
     if not key.name or (data := await client.raw.get(resource, key)) is None:
         names = {name: stated[name] for name in ("name", "generateName") if name in stated}

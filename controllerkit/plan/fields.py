@@ -57,7 +57,7 @@ def _is_a_block(parent: str, *sides: Any) -> bool:
 
 def _item_changes(old: list[Any], new: list[Any], path: str) -> Iterator[FieldChange]:
     """Items without a key, such as a Role's rules, are matched as the lines of a text are."""
-    matcher = SequenceMatcher(None, *([canonical(item) for item in side] for side in (old, new)))
+    matcher = SequenceMatcher(None, list(map(canonical, old)), list(map(canonical, new)))
     for how, start, end, new_start, new_end in matcher.get_opcodes():
         pairs = zip_longest(old[start:end], new[new_start:new_end], fillvalue=ABSENT)
         for offset, (was, now) in enumerate(pairs if how != "equal" else ()):

@@ -1,23 +1,32 @@
 """Collects what a plan has found, once its manager has come to rest."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from controllerkit._json import field_at
+from controllerkit._tasks import for_each
 from controllerkit.apply import CLAIM
+from controllerkit.client import Client
 from controllerkit.controller import Runner
+from controllerkit.errors import Error
 from controllerkit.manager import Manager, snapshot_of
 from controllerkit.objects import Key
 from controllerkit.plan import calls
-from controllerkit.plan.changes import Change, change_of, secrets_in
+from controllerkit.plan.changes import Change, change_of
 from controllerkit.plan.fields import ABSENT
-from controllerkit.plan.gaps import Cause, Gap
+from controllerkit.plan.journal import Cause, Gap
 from controllerkit.plan.overlay import Actor, Overlay, Record
 from controllerkit.plan.planner import NOT_RUN, Planner
 from controllerkit.plan.runs import Runs
+from controllerkit.plan.seen_secrets import SECRETS, newly_named
 from controllerkit.watch import State
 
-_ANOTHER_INSTALLATION = "Finalizers would pass to another installation; see --operator-namespace."
+_ANOTHER_INSTALLATION = (
+    "A finalizer's claim has the operator's name, selectors and namespace; "
+    "if none is meant to change, give --operator-namespace."
+)
 
 
 @dataclass(kw_only=True)
@@ -45,9 +54,23 @@ class Findings:
     def changes(self, records: list[tuple[Overlay, Record]]) -> list[Change]:
         planner, clusters = self._planner, snapshot_of(self._manager).clusters.all()[::-1]
         names = {planner.overlay_at(each.client.raw.session.route): each.name for each in clusters}
-        secrets = secrets_in(record for _, record in records)
+        secrets = planner.secrets
+        for _, record in records:
+            for data in (record.live, record.now) if record.address.collection == SECRETS else ():
+                secrets.note(data)
         found = (change_of(r, names.get(where, where.server), secrets) for where, r in records)
         return [change for change in found if change is not None]
+
+    async def read_newly_named_secrets(self) -> None:
+        """Reading one is enough to have it masked."""
+        for cluster in snapshot_of(self._manager).clusters.all():
+            overlay = self._planner.overlay_at(cluster.client.raw.session.route)
+            keys = {
+                Key(record.address.key.namespace, name)
+                for record in overlay or ()
+                for name in newly_named(record.live, record.now)
+            }
+            await for_each(keys, partial(_try_to_read, cluster.client))
 
     def conclude(self, plan: Plan, runs: Runs, accepted: Collection[str]) -> None:
         """`accepted` has the reasons of waits that leave the plan complete."""
@@ -73,21 +96,27 @@ class Findings:
         for runner in runs.runners():
             name = runner.name, runner.keys.cluster
             keys = plan.reconciled.setdefault(_subjects_of(runner), set())
-            keys.update(actor for actor in runs.keys if actor[:2] == name)
+            keys.update(actor for actor in self._planner.journal.keys if actor[:2] == name)
 
     def _gaps(self, runs: Runs) -> list[Gap]:
         """A run that was stopped also fails, and one line says enough."""
-        lasting = self._planner.gaps.lasting()
+        journal = self._planner.journal
+        lasting = list(journal.gaps)
         stopped = {gap.actor for gap in lasting if gap.cause == "stopped"}
         failures = [
             g for g in runs.failures() if g.actor not in stopped and NOT_RUN not in g.message
         ]
         failed = {gap.actor for gap in failures}
-        passing = [gap for gap in self._planner.gaps.passing() if gap.actor not in failed]
+        passing = [
+            Gap("failed", message, actor)
+            for actor, trace in journal.keys.items()
+            for message in dict.fromkeys(trace.refusals)
+            if actor not in failed
+        ]
         return [*failures, *passing, *lasting]
 
     def _says(self, runner: Runner, actor: Actor, reason: str) -> bool:
-        """Whether the key's object shows this wait already, so that the running operator has it too."""
+        """Whether the key's object shows this wait, so that the running operator has it too."""
         own, key = runner.view.own, actor.key
         if own is None or own.resource is None or not isinstance(key, Key):
             return False
@@ -113,10 +142,15 @@ class Findings:
                 yield Gap("not-run", f'the controller "{runner.name}"{where}: {status.reason}')
 
 
+async def _try_to_read(client: Client, secret: Key) -> None:
+    with suppress(Error, ValueError):
+        await client.get("v1/Secret", secret)
+
+
 def _subjects_of(runner: Runner) -> tuple[str, str]:
     """What one of a controller's keys is, and what several are."""
     if runner.view.own is None or (resource := runner.view.own.resource) is None:
         return f"key of {runner.name}", f"keys of {runner.name}"
     kind, plural = resource.gvk.kind, resource.plural
-    letters = zip(kind.ljust(len(plural)), plural, strict=False)
-    return kind, "".join(cased if cased.lower() == plain else plain for cased, plain in letters)
+    stem = kind[:-1]  # The plural may change the last letter, as in NetworkPolicies.
+    return kind, stem + plural[len(stem) :] if plural.startswith(stem.lower()) else plural

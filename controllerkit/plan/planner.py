@@ -11,8 +11,9 @@ from controllerkit.errors import PermanentError, Unreachable
 from controllerkit.plan import deletes, reads
 from controllerkit.plan.calls import Address, Call, Refused, decode, encode, reply
 from controllerkit.plan.definitions import planned_resources
-from controllerkit.plan.gaps import Gaps, current_actor
+from controllerkit.plan.journal import Journal, current_actor
 from controllerkit.plan.overlay import Overlay
+from controllerkit.plan.seen_secrets import SECRETS, SeenSecrets
 from controllerkit.plan.server import Known, Server, message_of, needed_permission
 from controllerkit.plan.writes import write
 
@@ -29,7 +30,8 @@ class Planner:
     """`active_at` is when a request last began or ended."""
 
     def __init__(self) -> None:
-        self.gaps = Gaps()
+        self.journal = Journal()
+        self.secrets = SeenSecrets()
         self.watches: set[reads.Watch] = set()
         self.active_at = monotonic()
         self.under_way: set[int] = set()
@@ -50,7 +52,7 @@ class Planner:
         except Refused as refused:
             answer = reply(refused.status, refused.body)
         except Unreachable as error:
-            self.gaps.add_for_this_run(str(error))
+            self.journal.note_refusal(str(error))
             raise
         finally:
             self.under_way.discard(id(request))
@@ -71,7 +73,7 @@ class Planner:
             what = printable(f"{request.method} {path}")
             if address is not None:
                 what = printable(f"{address.subresource} of {address.collection} {address.key}")
-            self.gaps.add("not-run", what)
+            self.journal.add("not-run", what)
             raise PermanentError(f"{NOT_RUN} {what}")
         call = Call(request, address)
         if address.collection.group in _REVIEWS:
@@ -83,19 +85,26 @@ class Planner:
             return reply(
                 200, encode({"metadata": {}} | (call.body if isinstance(call.body, dict) else {}))
             )
-        server = Server(connection, *await self._cluster_of(connection), self.gaps)
+        server = Server(connection, *await self._cluster_of(connection), self.journal)
         if request.method == "GET":
             if call.query.get("watch", "").lower() in ("true", "1"):
                 return await reads.Watch(server, call, self.watches).open()
-            if address.key.name:
-                return await reads.get(server, call)
-            return reply(200, encode(await reads.Selection(server, call).page()))
+            return await self._read(server, call)
         if request.method == "DELETE" or is_eviction:
             return await (deletes.delete if address.key.name else deletes.delete_all)(server, call)
         return await write(server, call)
 
+    async def _read(self, server: Server, call: Call) -> Reply:
+        if call.address.key.name:
+            answer = await reads.get(server, call)
+        else:
+            answer = reply(200, encode(await reads.Selection(server, call).page()))
+        if call.address.collection == SECRETS:
+            (self.secrets.note if call.address.key.name else self.secrets.note_list)(answer.body)
+        return answer
+
     async def _cluster_of(self, connection: Connection) -> tuple[Overlay, Known]:
-        route = connection.config.server, connection.config.route
+        route = _route_of(connection)
         if route not in self._routes:
             probe = await connection.send(Planned("GET", "/livez", repeatable=True, queued=False))
             name = probe.headers.get(_CLUSTER_HEADER) or route
@@ -104,7 +113,7 @@ class Planner:
         return self._routes[route]
 
     def _with_planned_kinds(self, connection: Connection, path: str, answer: Reply) -> Reply:
-        overlay = self.overlay_at((connection.config.server, connection.config.route))
+        overlay = self.overlay_at(_route_of(connection))
         if overlay is None or not path.startswith("/apis/"):
             return answer
         if not (planned := planned_resources(overlay, path)):
@@ -120,6 +129,11 @@ class Planner:
         if answer.status == 403 and (needed := needed_permission(message)):
             # A set searches what it may for lost members.
             if not any("PartialObjectMetadataList" in value for _, value in request.headers):
-                self.gaps.add("forbidden", needed)
+                self.journal.add("forbidden", needed)
         elif answer.status in (401, 429) or answer.status >= 500:
-            self.gaps.add_for_this_run(printable(message))
+            self.journal.note_refusal(printable(message))
+
+
+def _route_of(connection: Connection) -> Hashable:
+    """As `Session.route`."""
+    return connection.config.server, connection.config.route

@@ -73,7 +73,7 @@ def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[s
     try:
         guard = Guard(
             allow=settings.allow,
-            on_stop=lambda call: planner.gaps.add("stopped", str(call)),
+            on_stop=lambda call: planner.journal.add("stopped", str(call)),
             waits_at=waits_at,
         )
     except ValueError as error:
@@ -82,7 +82,11 @@ def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[s
     _for_good.enter_context(guard)
     with suppress(ConfigError):
         _bar(guard, Client())
-    manager = load()
+    try:
+        manager = load()
+    except ConfigError as error:
+        step = "; do that in a service, which a plan does not run, and not at the import"
+        raise ConfigError(f"{error}{step}" if guard.calls else str(error)) from None
     _bar(guard, manager.client)
     return asyncio.run(_Planning(manager, planner, settings, show).run(edits))
 
@@ -136,6 +140,7 @@ class _Planning:
                     async with manager:
                         await self._until_rest()
                         await self._check_crds(client)
+                        await findings.read_newly_named_secrets()
                         self._account_for_the_rest(laid)
                         plan.notes = list(self._notes)
                         findings.conclude(plan, self._runs, settings.skip)
@@ -203,25 +208,27 @@ class _Planning:
         if name in self._settings.skip:
             self._notes[f'"{name}" is left out by --skip.'] = None
         else:
-            self._planner.gaps.add("not-run", what)
+            self._planner.journal.add("not-run", what)
 
     async def _until_rest(self) -> None:
         def show_progress() -> None:
             written = sum(len(overlay.written) for overlay in self._planner.overlays)
-            self._show(f"Planning: {len(self._runs.keys):,} reconciled, {written:,} written")
+            self._show(
+                f"Planning: {len(self._planner.journal.keys):,} reconciled, {written:,} written"
+            )
 
         try:
             async with asyncio.timeout(self._settings.timeout):
                 await self._runs.until_rest(show_progress)
         except TimeoutError:
             busy = "; ".join(islice(self._runs.busy_with(), 3)) or "objects keep changing"
-            self._planner.gaps.add("unsettled", f"after {self._settings.timeout:g} s, {busy}")
+            self._planner.journal.add("unsettled", f"after {self._settings.timeout:g} s, {busy}")
 
     async def _check_crds(self, client: Client) -> None:
         def report(cls: type[Resource], fields: list[str]) -> None:
             dropped = ", ".join(abridged(fields, 10))
-            step = "apply this release's CRDs first"
-            self._planner.gaps.add("dropped", f"the CRD {crd_name(cls)} drops {dropped}; {step}")
+            step = "really apply this release's CRDs first, since -f cannot change a schema"
+            self._planner.journal.add("dropped", f"the CRD {crd_name(cls)} drops {dropped}; {step}")
 
         manager = self._manager
         classes = manager.crds or CustomKinds(manager.runnables).possibly_ours()
@@ -242,4 +249,4 @@ class _Planning:
             collection, _, key, _ = record.address
             places = {a.key.namespace for a in overlay.watched if a.collection == collection}
             if places and places.isdisjoint(("", key.namespace)) and scope is not None:
-                self._planner.gaps.add("not-run", f"{key} of -f, whose namespace is not watched")
+                self._planner.journal.add("not-run", f"{key} of -f, whose namespace is not watched")

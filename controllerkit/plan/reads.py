@@ -12,8 +12,8 @@ import msgspec
 from controllerkit._json import Json
 from controllerkit.client import version_number
 from controllerkit.client.http import Reply
-from controllerkit.objects import FieldSelector, Key, Selector
-from controllerkit.plan.calls import Address, Call, Refused, decode, encode, refusal, reply
+from controllerkit.objects import FieldSelector, Selector
+from controllerkit.plan.calls import Address, Call, Refused, decode, encode, key_of, refusal, reply
 from controllerkit.plan.definitions import is_planned_kind
 from controllerkit.plan.overlay import Record
 from controllerkit.plan.server import Server
@@ -24,25 +24,11 @@ _NOT_SENT = ("resourceVersion", "resourceVersionMatch", "continue", *_OF_A_WATCH
 _METADATA = {"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata"}
 
 
-class _Names(msgspec.Struct):
-    namespace: str = ""
-    name: str = ""
-
-
-class _Named(msgspec.Struct):
-    metadata: _Names
-
-
 class _Page(msgspec.Struct, rename="camel"):
     api_version: str = ""
     kind: str = ""
     metadata: Json = {}
     items: list[msgspec.Raw] | None = None
-
-
-def key_of(data: bytes | msgspec.Raw) -> Key:
-    names = decode(data, type=_Named).metadata
-    return Key(names.namespace, names.name)
 
 
 class Selection:
@@ -114,7 +100,7 @@ def in_form(server: Server, call: Call, record: Record, data: bytes) -> bytes:
 
 
 def note_other_version(server: Server, address: Address, record: Record) -> None:
-    server.gaps.add(
+    server.journal.add(
         "unknown",
         f"{address.collection} is written in {record.address.version} and used in "
         f"{address.version}, and a plan cannot convert an object that it has changed",

@@ -63,6 +63,7 @@ def as_data(plan: Plan, *, status: bool) -> Json:
             "fields": fields([*change.fields, *(change.status if status else ())]),
             "onTheWay": fields(change.on_the_way),
             "restartsPods": change.restarts,
+            "stopsPods": change.stops,
             "afterRollout": change.after_rollout,
             "notes": change.notes,
             "by": [actor(each) for each in sorted(change.actors, key=str)],
@@ -126,7 +127,7 @@ def _listed(plan: Plan, status: bool) -> list[Change]:
         rank = list(_SIGNS).index(change.action)
         return (
             rank,
-            not change.restarts,
+            not (change.restarts or change.stops),
             change.cluster or "",
             bool(change.key.namespace),
             change.kind,
@@ -157,7 +158,7 @@ def _changes(changes: list[Change], status: bool, most: int | None) -> Iterator[
             change.notes,
         )
         # Whole values are compared, since those that are shown may be cut short.
-        values = [(path, *(v is not ABSENT and [v] for v in sides)) for path, *sides in shown]
+        values = [(path, _value(old), _value(new)) for path, old, new in shown]
         groups.setdefault(_nameless(repr(values), change.key) + repr(marks), []).append(
             (change, body)
         )
@@ -170,6 +171,8 @@ def _changes(changes: list[Change], status: bool, most: int | None) -> Iterator[
         line = [(f"{sign} {first.kind}{count} {_names(names, room)}", f"bold {colour}")]
         if pods := sum(change.restarts for change in members):
             line.append((f"      restarts {_count(pods, 'Pod')}", "bold red"))
+        if pods := sum(change.stops for change in members):
+            line.append((f"      stops {_count(pods, 'Pod')}", "bold red"))
         notes = [*first.notes, *["after a rollout that is taken to succeed"] * first.after_rollout]
         yield [*line, *([(f"      ({'; '.join(notes)})", "dim")] if notes else ())]
         if any(other != body for _, other in group):
@@ -242,7 +245,8 @@ def _summary(plan: Plan, status: bool) -> str:
     ending += " The plan is incomplete." if plan.gaps else ""
     if not listed:
         subjects = " and ".join(f"{count:,} {what[count != 1]}" for what, count in totals.items())
-        return f"No changes{' found' * bool(plan.gaps)}{subjects and ' for '}{subjects}.{ending}"
+        verdict = "No changes found" if plan.gaps else "No changes"
+        return f"{verdict} for {subjects or 'anything'}.{ending}"
     subjects = " and ".join(
         f"{affected[w]:,} of {totals[w]:,} {w[totals[w] != 1]}" for w in totals if affected[w]
     )
@@ -267,9 +271,9 @@ def _nameless(text: str, key: Key) -> str:
 
 
 def _names(names: list[str], most: int | None) -> str:
-    return ", ".join(
-        names if most is None or len(names) == most + 1 else abridged(names, most)
-    ).replace(", and ", " and ")
+    if most is None or len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most:,} more"
 
 
 def _count(number: int, noun: str) -> str:

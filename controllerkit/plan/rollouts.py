@@ -11,6 +11,7 @@ from controllerkit.objects import kind_of, readiness
 from controllerkit.plan.calls import Address, Collection, decode, timestamp
 from controllerkit.plan.overlay import Overlay, Record
 
+_SOME_ADDRESS = "192.0.2.1"  # It is reserved for examples.
 _READY = {"type": "Ready", "status": "True", "reason": "Assumed", "message": ""}
 
 
@@ -73,6 +74,8 @@ def _after_success(obj: Json, is_foreign: bool) -> Json | None:
         return with_conditions(_READY) | {"phase": "Succeeded" if ends else "Running"}
     if obj["apiVersion"] == "v1" and kind == "PersistentVolumeClaim":
         return old | {"phase": "Bound"}
+    if obj["apiVersion"] == "v1" and kind == "Service" and not readiness(obj):
+        return old | {"loadBalancer": {"ingress": [{"ip": _SOME_ADDRESS}]}}
     seen = {"observedGeneration": obj["metadata"].get("generation", 1)}
     if is_foreign and not lookup(kind_of(obj)) and old | seen != old:
         return with_conditions(_READY | seen) | seen

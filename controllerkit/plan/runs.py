@@ -3,7 +3,6 @@
 import asyncio
 import re
 import traceback
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from time import monotonic
 from typing import Any
@@ -16,7 +15,7 @@ from controllerkit.errors import Conflict, Error, NotReady
 from controllerkit.manager import Manager, ManagerPhase, snapshot_of
 from controllerkit.objects import Key
 from controllerkit.plan import calls
-from controllerkit.plan.gaps import Gap, current_actor
+from controllerkit.plan.journal import Gap, current_actor
 from controllerkit.plan.overlay import Actor
 from controllerkit.plan.planner import Planner
 from controllerkit.plan.rollouts import Rollouts, finish_under_way
@@ -37,44 +36,36 @@ _RESTLESS = "it keeps changing objects, and does not come to rest"
 
 
 class Runs:
-    """`keys` are those that have run. With `namespaces`, others run only if the plan wakes them."""
+    """With `namespaces`, a key outside them runs only if a planned change is its cause."""
 
     def __init__(self, manager: Manager, planner: Planner, namespaces: Collection[str]) -> None:
-        self.keys: set[Actor] = set()
-        self.left_out: set[Actor] = set()
         self._manager = manager
         self._planner = planner
+        self._journal = planner.journal
         self._namespaces = namespaces
         self._rollouts = Rollouts()
-        self._failed_at: dict[Actor, str] = {}
-        self._writing_runs: Counter[Actor] = Counter()
-        self._steps: Counter[Actor] = Counter()
         self._awaited: set[tuple[str, Key]] = set()
         self._loose: set[asyncio.Task[Any]] = set()
-        self._stopped: set[Actor] = set()
 
     def wrap(self, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        gaps = self._planner.gaps
-
         async def planned(key: Any) -> Any:
             actor, run = current_actor(), current_run.get()
             assert actor is not None
             assert run is not None
-            if actor in self._stopped or not self._is_wanted(actor, run.keys.cause(key)):
+            if not self._is_wanted(actor, run.keys.cause(key)):
                 return None
-            self.keys.add(actor)
-            gaps.begin_run(actor)
+            trace = self._journal.begin_run(actor)
             try:
                 return await call(key)
             except NotReady:
                 raise
             except Exception as error:
                 frames = list(traceback.walk_tb(error.__traceback__))
-                self._failed_at[actor] = users_place(reversed(frames))
+                trace.failed_at = users_place(reversed(frames))
                 raise
             finally:
-                self._writing_runs[actor] += actor in gaps.wrote
-                if self._writing_runs[actor] > _MOST_WRITING_RUNS + len(self.keys):
+                trace.writing_runs += trace.wrote
+                if trace.writing_runs > _MOST_WRITING_RUNS + len(self._journal.keys):
                     self._stop(actor)
 
         return planned
@@ -113,7 +104,7 @@ class Runs:
                 actor, error = _actor(runner, key), runner.keys.peek(key).failure
                 assert error is not None
                 text = str(error) if isinstance(error, Error) else describe(error)
-                place = self._failed_at.get(actor)
+                place = self._journal.keys[actor].failed_at
                 yield Gap("failed", f"{text} ({place})" if place else text, actor)
 
     def runners(self) -> list[Runner]:
@@ -189,47 +180,44 @@ class Runs:
 
     def _hasten(self) -> bool:
         """Run the keys now whose delay is a part of their work. Return whether there was one."""
-        found, wrote = False, self._planner.gaps.wrote
+        found = False
         for runner in self.runners():
-            for key, delay, retries, _ in runner.queue.all_pending():
-                actor, failure = _actor(runner, key), runner.keys.peek(key).failure
-                if not delay or actor in self._stopped or runner.gate.paused:
-                    continue
-                if failure is not None:
-                    if retries >= (
-                        _TRIES_AFTER_CONFLICTS if isinstance(failure, Conflict) else _TRIES
-                    ):
-                        continue
-                elif runner.keys.governor.holds_back(key):
-                    self._stop(actor)
-                    continue
-                elif delay > _SOON_SECONDS or actor not in wrote:
-                    continue
-                elif self._steps[actor] == _MOST_STEPS:
-                    if wrote[actor]:  # Otherwise it only polls, and says so in a status.
-                        self._stop(actor)
-                    continue
-                self._steps[actor] += failure is None
-                runner.queue.add(key)
-                found = True
+            for key, delay, retries, _ in () if runner.gate.paused else runner.queue.all_pending():
+                if delay and self._is_midway(runner, key, delay, retries):
+                    runner.queue.add(key)
+                    found = True
         return found
 
+    def _is_midway(self, runner: Runner, key: Any, delay: float, retries: int) -> bool:
+        actor, failure = _actor(runner, key), runner.keys.peek(key).failure
+        if (trace := self._journal.keys.get(actor)) is None or trace.is_stopped:
+            return False
+        if failure is not None:
+            return retries < (_TRIES_AFTER_CONFLICTS if isinstance(failure, Conflict) else _TRIES)
+        if runner.keys.governor.holds_back(key):
+            self._stop(actor)
+        elif delay <= _SOON_SECONDS and trace.wrote:
+            trace.steps += 1
+            if trace.steps <= _MOST_STEPS:
+                return True
+            if trace.wrote_content:  # Otherwise it only polls, and says so in a status.
+                self._stop(actor)
+        return False
+
     def _stop(self, actor: Actor) -> None:
-        self._stopped.add(actor)
-        self._planner.gaps.add("unsettled", _RESTLESS, actor)
+        self._journal.keys[actor].is_stopped = True
+        self._journal.add("unsettled", _RESTLESS, actor)
 
     def _is_wanted(self, actor: Actor, cause: object) -> bool:
+        if (trace := self._journal.keys.get(actor)) is not None:
+            return not trace.is_stopped
         key = actor.key
-        if not self._namespaces or actor in self.keys:
-            return True
-        if isinstance(key, Key) and (key.namespace or key.name) in self._namespaces:
-            return True
-        if isinstance(cause, ObjectChange) and any(
-            cause.key in overlay.written for overlay in self._planner.overlays
+        if not self._namespaces or (
+            isinstance(key, Key) and (key.namespace or key.name) in self._namespaces
         ):
             return True
-        self.left_out.add(actor)
-        return False
+        overlays = self._planner.overlays
+        return isinstance(cause, ObjectChange) and any(cause.key in o.written for o in overlays)
 
     def _reconciled(self) -> set[calls.Collection]:
         own = (runner.view.own for runner in self.runners())
@@ -239,12 +227,14 @@ class Runs:
 
 def loose_tasks() -> dict[asyncio.Task[Any], str]:
     """The asyncio tasks that the user's code has started, each with its function's name."""
-    codes = {task: getattr(task.get_coro(), "cr_code", None) for task in asyncio.all_tasks()}
-    return {
-        task: code.co_name
-        for task, code in codes.items()
-        if code and is_the_users(code.co_filename)
-    }
+    found: dict[asyncio.Task[Any], str] = {}
+    for task in asyncio.all_tasks():
+        outer = task.get_coro()
+        # Within a run, a coroutine of ours is put around the user's.
+        for work in (outer, getattr(outer, "cr_await", None)):
+            if (code := getattr(work, "cr_code", None)) and is_the_users(code.co_filename):
+                found.setdefault(task, code.co_name)
+    return found
 
 
 def _actor(runner: Runner, key: Any) -> Actor:

@@ -15,7 +15,7 @@ from controllerkit.client.http import Connection, Planned, Reply
 from controllerkit.kinds import lookup
 from controllerkit.plan.calls import APPLY, JSON, Address, Refused, decode, encode
 from controllerkit.plan.definitions import is_planned_kind, planned_resources
-from controllerkit.plan.gaps import Cause, Gaps, current_actor
+from controllerkit.plan.journal import Cause, Journal, current_actor
 from controllerkit.plan.overlay import NAMESPACES, Overlay, Record, content_of
 
 _LACKS = re.compile(
@@ -52,9 +52,11 @@ class Known:
 class Server:
     """The real server behind `overlay`, as one client reaches it."""
 
-    def __init__(self, connection: Connection, overlay: Overlay, known: Known, gaps: Gaps) -> None:
+    def __init__(
+        self, connection: Connection, overlay: Overlay, known: Known, journal: Journal
+    ) -> None:
         self.overlay = overlay
-        self.gaps = gaps
+        self.journal = journal
         self._connection = connection
         self.known = known
 
@@ -75,12 +77,12 @@ class Server:
                 record.status_actors |= actors
         if (known := current_secrets()) is not None:
             record.secrets |= {known}
-        self.gaps.note_write(of_content=of_content)
+        self.journal.note_write(of_content=of_content)
         return self.overlay.swap(seen, record, obj)
 
     def doubt(self, record: Record, why: Unchecked) -> None:
         if why.cause is not None:
-            self.gaps.add(why.cause, why.reason)
+            self.journal.add(why.cause, why.reason)
         if not record.is_unknown:
             record.unchecked, record.is_unknown = mask(why.reason), why.cause is not None
 
@@ -131,10 +133,10 @@ class Server:
         headers = (("Accept", JSON), ("Content-Type", form))
         reply = await self._connection.send(Planned(method, target, headers, data, repeatable=True))
         if reply.status >= 300:
-            raise self._refusal(reply)
+            raise self._refusal(reply, address)
         for field in _UNKNOWN_FIELD.findall(reply.headers.get("warning", "")):
             if not _OURS.match(field):
-                self.gaps.add("dropped", f"the schema of {address.collection} drops {field}")
+                self.journal.add("dropped", f"the schema of {address.collection} drops {field}")
         answer: Json = decode(reply.body)
         return answer
 
@@ -179,7 +181,7 @@ class Server:
         body = body | {"metadata": metadata | {"resourceVersion": "1"}}
         return await self.dry_run("PATCH", address, query, body, APPLY)
 
-    def _refusal(self, reply: Reply) -> Exception:
+    def _refusal(self, reply: Reply, address: Address) -> Exception:
         message = message_of(reply.body)
         if reply.status == 403 and (needed := needed_permission(message)):
             return Unchecked(f"{needed}, since a dry run needs the right to write", "forbidden")
@@ -189,6 +191,11 @@ class Server:
             name = found[1] or found[2]
             if any(each.live is None and each.address.key.name == name for each in self.overlay):
                 return Unchecked(f'it needs "{name}", which is only planned')
+        if "already allocated" in message and any(
+            each.live and each.writes and each.address.key != address.key
+            for each in self.overlay.among(address.collection)
+        ):
+            return Unchecked("another object that the plan changes may be in the way")
         return Refused(reply.status, reply.body)
 
     async def _honours_dry_runs(self, address: Address) -> bool:

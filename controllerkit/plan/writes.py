@@ -31,6 +31,7 @@ from controllerkit.plan.calls import (
     JSON,
     JSON_PATCH,
     MERGE,
+    WRITABLE_METADATA,
     Call,
     Refused,
     decode,
@@ -48,7 +49,6 @@ from controllerkit.plan.server import Server, Unchecked
 _ATTEMPTS = 8
 _VERSION = "/metadata/resourceVersion"
 _ONLY_CREATE = "1"
-_WRITABLE = ("labels", "annotations", "finalizers", "ownerReferences")
 _FIXED = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
 _STALE = "has been modified; please apply your changes to the latest version and try again"
 
@@ -63,7 +63,6 @@ class _Write:
     def __init__(self, server: Server, call: Call) -> None:
         self._server = server
         self._call = call
-        self._query = {name: text for name, text in call.query.items() if name != "dryRun"}
         self._body, self._guards = _without_guards(call.body)
         self._address = address = call.address.whole
         if call.method == "POST":
@@ -146,7 +145,13 @@ class _Write:
 
     async def _create_on_server(self, body: Json, form: str) -> Json:
         taken = self._record.live is not None
-        return await self._server.create(self._address, self._query, body, form, taken=taken)
+        return await self._server.create(
+            self._address, self._query_for(form), body, form, taken=taken
+        )
+
+    def _query_for(self, form: str) -> dict[str, str]:
+        """Only an apply may have `force`."""
+        return _without(self._call.query, "dryRun", *(() if form == APPLY else ("force",)))
 
     async def _change(self, old: Json) -> Json:
         record, call = self._record, self._call
@@ -158,7 +163,7 @@ class _Write:
         answer = None
         try:
             if is_exact:
-                return self._completed(old, await self._as_it_is(old))
+                return self._completed(old, await self._exactly(old))
             answer = await self._for_guidance(old)
             new = self._offline(old, answer)
             return self._completed(old, await self._validated(new))
@@ -170,19 +175,31 @@ class _Write:
     def _exists_on_server(self) -> bool:
         return self._record.live is not None and not self._record.deleted
 
-    async def _as_it_is(self, old: Json) -> Json:
-        """The server's answer to this very write, for the state that `live` then has."""
+    async def _exactly(self, old: Json) -> Json:
+        record = self._record
+        is_as_on_the_server = record.before is record.live
+        answer = await self._send(old, self._body)
+        if is_as_on_the_server:  # What others have written meanwhile is no planned change.
+            record.before = record.live
+        return answer
+
+    async def _send(self, old: Json, body: Any) -> Json:
+        """The server's answer to this write with `body`, for the state that `live` then has."""
         record, call = self._record, self._call
         if not self._exists_on_server:
-            return _with_uid_of(old, await self._create_on_server(self._body, APPLY))
+            return _with_uid_of(old, await self._create_on_server(body, APPLY))
         for attempt in range(1, _ATTEMPTS + 1):
             assert record.live is not None
-            body, version = self._body, decode(record.live)["metadata"]["resourceVersion"]
+            version = decode(record.live)["metadata"]["resourceVersion"]
             if call.method == "PUT":
                 body = body | {"metadata": body.get("metadata", {}) | {"resourceVersion": version}}
             try:
                 answer = await self._server.dry_run(
-                    call.method, call.address, self._query, body, call.content_type
+                    call.method,
+                    call.address,
+                    self._query_for(call.content_type),
+                    body,
+                    call.content_type,
                 )
             except Refused as refused:
                 if not (refused.status == 409 and call.method == "PUT" and attempt < _ATTEMPTS):
@@ -190,10 +207,8 @@ class _Write:
             else:
                 if self._to_status or answer["metadata"].get("resourceVersion") == version:
                     return answer
-            # Somebody has written meanwhile, and that must not count as a planned change.
             if (live := await self._server.live(self._address)) is None:
                 raise refusal(404, "NotFound", self._address, "not found")
-            record.before = live if record.before is record.live else record.before
             record.live = live
         raise refusal(409, "Conflict", self._address, _STALE)
 
@@ -206,7 +221,7 @@ class _Write:
         if not self._exists_on_server and (call.address.subresource or not call.is_apply):
             return None
         try:
-            return await self._as_it_is(old)
+            return await self._send(old, self._body)
         except Refused as refused:
             if refused.status != 422 or not call.is_apply:
                 raise
@@ -250,34 +265,35 @@ class _Write:
     async def _validated(self, new: Json) -> Json:
         """`new` with the server's defaults, and with what admission makes of it."""
         records = {k: v for k, v in new["metadata"].items() if k == "managedFields"}
-        query = {k: v for k, v in self._query.items() if k != "force"}
         if self._exists_on_server:
-            answer = await self._send_whole(new, query)
+            answer = await self._send_whole(new)
         elif self._call.address.subresource or new["kind"] in ("Job", "Service"):
             return new  # No creation could have these, with their UID's labels or their address.
         else:
-            metadata = {k: v for k, v in new["metadata"].items() if k in _WRITABLE}
-            self._query = query
+            metadata = {k: v for k, v in new["metadata"].items() if k in WRITABLE_METADATA}
             made = await self._create_on_server(new | {"metadata": metadata}, JSON)
             answer = _with_uid_of(new, made)
         return answer | {"metadata": answer["metadata"] | records}
 
-    async def _send_whole(self, new: Json, query: dict[str, str]) -> Json:
+    async def _send_whole(self, new: Json) -> Json:
         """This takes the verb of the write itself, so it needs no other permission."""
         call, address = self._call, self._call.address
         if address.subresource == "scale":
             return new
         if call.method == "PUT":
-            self._body = new | {"metadata": new["metadata"] | {"managedFields": None}}
-            return await self._as_it_is(new)
+            return await self._send(
+                new, new | {"metadata": _without(new["metadata"], "managedFields")}
+            )
         assert self._record.live is not None
         live = decode(self._record.live)
         names = ["status"] if self._to_status else [n for n in live | new if n != "metadata"]
         values: dict[tuple[str, ...], Any] = {(name,): new.get(name) for name in names}
         if not self._to_status:
-            values |= {("metadata", name): new["metadata"].get(name) for name in _WRITABLE}
+            values |= {("metadata", name): new["metadata"].get(name) for name in WRITABLE_METADATA}
         steps = [{"op": "add", "path": json_pointer(at), "value": v} for at, v in values.items()]
-        return await self._server.dry_run("PATCH", address, query, steps, JSON_PATCH)
+        return await self._server.dry_run(
+            "PATCH", address, self._query_for(JSON_PATCH), steps, JSON_PATCH
+        )
 
     def _completed(self, old: Json, new: Json) -> Json:
         """Put back what this write cannot change, and count a generation."""
@@ -288,13 +304,10 @@ class _Write:
         metadata = _without(new["metadata"], *_FIXED) | _only(
             old["metadata"], *_FIXED, "resourceVersion"
         )
+        is_edit = "kind" in old and _without(old, "metadata") != _without(new, "metadata")
         if "generation" in metadata:
-            metadata["generation"] += "kind" in old and _without(old, "metadata") != _without(
-                new, "metadata"
-            )
-            metadata["generation"] = max(
-                metadata["generation"], new["metadata"].get("generation", 0)
-            )
+            counted = new["metadata"].get("generation", 0)
+            metadata["generation"] = max(metadata["generation"] + is_edit, counted)
         return new | {"metadata": metadata}
 
 

@@ -97,6 +97,36 @@ async def test_no_value_of_a_secret_is_shown_wherever_it_is_copied(bench):
             assert value not in shown
 
 
+async def test_a_value_that_moves_into_a_secret_or_was_read_at_import_is_masked(bench):
+    for name in ("moved", "early"):
+        named = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}}
+        await bench.client.create(named | {"stringData": {"pw": f"{name}-password"}})
+    await bench.run("""
+        async def body(owner, ctx):
+            await ctx.apply(deployment("web", PW="moved-password"), owner)
+    """)
+    plan = await bench.plan(
+        """
+        import base64
+
+        with ck.SyncClient() as client:
+            EARLY = base64.b64decode(client.get("v1/Secret", "early")["data"]["pw"]).decode()
+
+        async def body(owner, ctx):
+            web = deployment("web", replicas=1, EARLY=EARLY)
+            moved = {"name": "PW", "valueFrom": {"secretKeyRef": {"name": "moved", "key": "pw"}}}
+            web["spec"]["template"]["spec"]["containers"][0]["env"].append(moved)
+            await ctx.apply(web, owner)
+
+        OPTIONS = {"owns": ["apps/v1/Deployment"]}
+    """,
+        text=True,
+    )
+    assert "env[PW].value: (hidden) -> (none)" in plan.out
+    assert "env[EARLY]: (none) -> (hidden)" in plan.out
+    assert "restarts 1 Pod      stops 2 Pods" in plan.out
+
+
 async def test_a_secret_in_a_text_hides_only_itself(bench):
     source = """
         async def body(owner, ctx):

@@ -8,7 +8,7 @@ import pytest
 from controllerkit.admission import Mutator
 from controllerkit.testing import install
 from examples.gitops.main import Bundle
-from tests.plan.support import deployment
+from tests.plan.support import deployment, service
 from tests.support.operators import Gadget, config_map, gadget
 
 
@@ -490,3 +490,17 @@ async def test_a_service_that_declares_no_side_effects_is_entered(bench):
     plan = await bench.plan(source)
     assert (plan.code, plan.actions) == (1, ["create ConfigMap loaded"])
     assert ("not-run", 'the service "settings"') in (await bench.plan(env={"EFFECTS": "1"})).gaps
+
+
+async def test_a_port_that_the_plan_frees_can_be_taken(bench):
+    old = service("old")
+    old["spec"]["type"] = "NodePort"
+    port = (await bench.client.create(old))["spec"]["ports"][0]["nodePort"]
+    plan = await bench.plan(f"""
+        async def body(owner, ctx):
+            await ctx.client.delete("v1/Service", "old")
+            new = service("new")
+            new["spec"] |= {{"type": "LoadBalancer", "ports": [{{"port": 80, "nodePort": {port}}}]}}
+            ctx.require_ready(await ctx.apply(new, owner))
+    """)
+    assert (plan.gaps, plan.actions) == ([], ["delete Service old", "create Service new"])
