@@ -167,6 +167,18 @@ async def test_unsized_reply_ends_at_a_hang_up_without_tls_farewell(server, monk
     assert len(body) == size
 
 
+@pytest.mark.parametrize("sized", [False, True])
+async def test_slow_reader_gets_all_that_came_before_a_hang_up(scripted, sized):
+    for size in range(2**19, 2**20 + 2**19, 2**16 - 5000):
+        head = b"HTTP/1.1 200 OK\r\n%b\r\n" % (b"Content-Length: %d\r\n" % size if sized else b"")
+        async with scripted(Script([head + bytes(size), None])) as raw:
+            reply = await raw.send(Request("GET", "/", stream=True, retry=False))
+            for _ in range(200):  # Turns of the loop, in which the buffers fill.
+                await asyncio.sleep(0)
+            assert len(await reply.stream.read_all(size)) == size
+            reply.close()
+
+
 async def test_plain_http_goes_through_a_proxy_with_its_whole_url(server):
     script = Script([OK])
     async with tcp_server(script) as port:

@@ -29,7 +29,7 @@ class Link(NamedTuple):
 
 @asynccontextmanager
 async def dial(
-    config: Config, tls: Tls | None, context: ssl.SSLContext | None, onto: asyncio.Protocol
+    config: Config, tls: Tls | None, context: ssl.SSLContext | None, onto: asyncio.BaseProtocol
 ) -> AsyncIterator[Link]:
     """Connect `onto` to the server, or raise `OSError`.
 
@@ -46,7 +46,7 @@ async def dial(
     tcp, _ = await loop.create_connection(lambda: first, sock=opened)
 
     async def secure(
-        under: asyncio.Transport, protocol: asyncio.Protocol, context: ssl.SSLContext, url: URL
+        under: asyncio.Transport, protocol: asyncio.BaseProtocol, context: ssl.SSLContext, url: URL
     ) -> asyncio.Transport:
         name = config.tls_server_name or (url.raw_host or "").rstrip(".")
         secured = await loop.start_tls(under, protocol, context, server_hostname=name)

@@ -13,6 +13,7 @@ from controllerkit.client.http import sockets
 from controllerkit.client.http.dial import Link
 from controllerkit.client.http.incoming import Incoming
 from controllerkit.client.http.messages import Fenced, decode_headers
+from controllerkit.client.http.reading import Reader
 from controllerkit.client.http.sockets import CUT
 
 # A Warning header can be long, and there is one for each unknown field.
@@ -45,7 +46,7 @@ class Http1Response(Incoming):
             self._connection.resume()
 
 
-class Http1Connection(asyncio.Protocol):
+class Http1Connection(Reader):
     """Calls `on_free` when it can take another request, and when it has closed."""
 
     _link: Link | None = None

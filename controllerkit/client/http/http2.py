@@ -23,6 +23,7 @@ from controllerkit.client.http import sockets
 from controllerkit.client.http.dial import Link
 from controllerkit.client.http.incoming import Incoming
 from controllerkit.client.http.messages import decode_headers
+from controllerkit.client.http.reading import Reader
 from controllerkit.client.http.sockets import CUT
 
 Fields = list[tuple[bytes, bytes]]
@@ -114,7 +115,7 @@ class Http2Stream(Incoming):
             self.consumed = 0
 
 
-class Http2Connection(asyncio.Protocol):
+class Http2Connection(Reader):
     """Calls `on_change` whenever its `room` may have changed."""
 
     _transport: asyncio.Transport | None = None
