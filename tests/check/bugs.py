@@ -58,13 +58,13 @@ def two_writes_behind_one_test(bug):
     return operator(act, owns=[ConfigMap])
 
 
-@case("crash", "Secret demo-url: data.url no longer agrees with Secret demo: data.password")
+@case("crash", "Secret demo-url: data.url no longer agrees with Secret demo: data.login")
 def one_password_generated_for_two_secrets(bug):
     async def act(app, ctx):
         name, password = app.metadata.name, secrets.token_hex(12)
-        stored = await ctx.create_if_missing(secret(name, password=password), owner=app)
+        stored = await ctx.create_if_missing(secret(name, login=f"a:{password}!"), owner=app)
         if not bug:
-            password = ck.from_dict(Secret, stored).data["password"].decode()
+            password = ck.from_dict(Secret, stored).data["login"].decode()[2:-1]
         await ctx.create_if_missing(secret(f"{name}-url", url=f"db://a:{password}@db"), owner=app)
 
     return operator(act, owns=[Secret])

@@ -44,7 +44,7 @@ def generated_passwords_and_hashed_names():
     return operator(act, owns=[Secret, ConfigMap, Deployment])
 
 
-@case(app(), app(replicas=2))
+@case(app(), app(replicas=2), app(replicas=2, expose=True))
 def timestamps_counters_and_history():
     async def act(app, ctx):
         name = app.metadata.name
@@ -54,6 +54,7 @@ def timestamps_counters_and_history():
         async with ctx.status(app, condition="Ready") as status:
             notes = status.notes
             if notes.get("replicas") != app.spec.replicas:
+                notes["ups"] = notes.get("ups", 0) + (app.spec.replicas > notes.get("replicas", 0))
                 notes["previous"], notes["replicas"] = notes.get("replicas", 0), app.spec.replicas
             notes["polls"], notes["polledAt"] = notes.get("polls", 0) + 1, ctx.now().isoformat()
         return ck.Requeue(after=30)

@@ -108,6 +108,8 @@ async def run_check(
                 await base.record()
         except (Unsettled, _OutOfTime) as error:
             why = str(error) or f"the undisturbed runs take more than {settings.timeout:g} s"
+            if isinstance(error, _OutOfTime) and stage.last_busy_with:
+                why += f": {stage.last_busy_with}"
             stopped = "".join(
                 f"\nStopped a call that {call}; allow that host, or use a local stand-in"
                 for call in guard.calls
@@ -219,7 +221,9 @@ class _Trials:
         if symptom in self._findings:
             self._findings[symptom].also.append(trial.name)
             return
-        places = {base.lens.alias_of(ref): at for ref, at in base.stage.tap.places.items()}
+        places = {
+            (base.lens.alias_of(r), part): at for (r, part), at in base.stage.tap.places.items()
+        }
         details = [detail_of(each, places) for each in first]
         place = trial.place or next((each.place for each in details if each.place), "")
         repeat = self._settings.repeat.replace("{}", trial.name)

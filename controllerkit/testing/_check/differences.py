@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 from controllerkit._json import Json
 from controllerkit.apply import RECORD_LABEL, why_it_stays
 from controllerkit.objects import GVK
-from controllerkit.testing._check.fields import COUNT, Fields, Path, path_text, value_text
+from controllerkit.testing._check.fields import COUNT, Fields, Path, path_text
 from controllerkit.testing._check.lens import TIME, Lens, Seen, View, is_bookkeeping, paired
 from controllerkit.testing._check.world import Ref, uid_of
 
 _JOB = ("batch", "Job")
-# Random values of this length are not equal by chance.
-_TELLING = 8
 # The words by which, by convention, a status tells of the past.
 _LAST = re.compile(r"last(?![a-z])")
 _MISHAPS = re.compile("fail|error|retr[yi]|attempt", re.I)
@@ -98,17 +97,15 @@ def only(view: View, ref: Ref | None) -> Seen | None:
 
 def _come_apart(lens: Lens, expected: View, actual: View) -> Iterator[Difference]:
     """A random value that is repeated, such as a password in a URL, is repeated in each run."""
-    values = {
-        at: (value_text(ours), value_text(theirs))
+    values = [
+        (at, ours, theirs)
         for at in sorted(lens.random)
         if (ours := field_of(expected, *at)) and (theirs := field_of(actual, *at))
-    }
-    for at, (ours, theirs) in values.items():
-        for other, (our_whole, their_whole) in values.items():
-            is_new_pair = at < other or ours != our_whole
-            is_repeated = len(ours) >= _TELLING and at != other and ours in our_whole
-            if is_new_pair and is_repeated and theirs not in their_whole:
-                yield Difference("apart", *other, f"{at[0]}: {path_text(at[1])}")
+    ]
+    for (first, *ones), (second, *others) in combinations(values, 2):
+        was_shared, is_shared = map(lens.have_in_common, ones, others)
+        if was_shared and not is_shared:
+            yield Difference("apart", *second, f"{first[0]}: {path_text(first[1])}")
 
 
 def lost_on_the_way(

@@ -1,6 +1,7 @@
 """`check`, which starts the control plane, and runs the operator here or in a new process."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
@@ -97,6 +98,9 @@ async def report_on(
     check_positive("timeout", timeout)
     only, ignore, allow = ([x] if isinstance(x, str) else list(x) for x in (only, ignore, allow))
     check_only(only)
+    for pattern in ignore:
+        if not re.fullmatch(r"(\w+|\*)(/[^:]+)?(:.+)?", pattern):
+            raise ValueError(f"what to ignore is like KIND[/NAME][:FIELD], got {pattern!r}")
     Guard(allow=allow)  # It refuses a wrong address.
     if plane is not None and plane.controllers:
         raise ValueError("a check has its own stand-ins; give it a ControlPlane(controllers=False)")

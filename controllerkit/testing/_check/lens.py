@@ -12,7 +12,15 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from controllerkit._json import Json
-from controllerkit.testing._check.fields import COUNT, ORDER, Fields, Path, flatten, path_text
+from controllerkit.testing._check.fields import (
+    COUNT,
+    ORDER,
+    Fields,
+    Path,
+    flatten,
+    path_text,
+    value_text,
+)
 from controllerkit.testing._check.workloads import STANDS_IN_FOR
 from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, uid_of
 
@@ -25,6 +33,9 @@ _TIMES = re.compile(
     r"|(?<!\d)20\d\d-?[01]\d-?[0-3]\d[-Tt_]?[0-2]\d[-.]?[0-5]\d(?:[-.]?[0-5]\d)?(?!\d)"
 )
 _NUMBER = re.compile(r"(?<![0-9a-zA-Z])\d{8,19}(?:\.\d+)?(?![0-9a-zA-Z])")
+# Random text of this length is not equal by chance.
+_TELLING = 8
+_WORD = re.compile(rf"[a-zA-Z0-9]{{{_TELLING},}}")
 _DAY = 86_400
 _COMPARED_METADATA = ("labels", "annotations", "ownerReferences", "deletionTimestamp")
 # These repeat other fields, or tell who wrote them.
@@ -65,6 +76,7 @@ class Lens:
         self._restless: set[tuple[str, Path]] = set()
         self._patterns: dict[str, dict[re.Pattern[str], str]] = {}
         self._steady_names: set[tuple[str, str]] = set()
+        self._steady_words: set[str] = set()
         self._by_uid = by_uid
 
     def view(self, state: Snapshot, *, exact: bool = False) -> View:
@@ -98,6 +110,12 @@ class Lens:
             if steady is not None and length < len(path) and path[length] not in steady:
                 return True
         return False
+
+    def have_in_common(self, one: Any, other: Any) -> bool:
+        """Whether two random values share a part, as a password and a URL with it do."""
+        short, long = sorted(map(value_text, (one, other)), key=len)
+        is_within = len(short) >= _TELLING and short in long
+        return is_within or bool((_words(one) & _words(other)) - self._steady_words)
 
     def is_alike(self, one: Snapshot, other: Snapshot) -> bool:
         """Whether nothing of note has happened between two moments of one run."""
@@ -157,7 +175,10 @@ class Lens:
 
     def _learn_fields(self, ref: Ref, one: Fields, other: Fields) -> None:
         shared = one.keys() & other.keys()
-        self.random |= {(ref, path) for path in shared if one[path] != other[path]}
+        for path in shared:
+            if one[path] != other[path]:
+                self.random.add((ref, path))
+                self._steady_words |= _words(one[path]) & _words(other[path])
         trees = [{p[:n] for p in fields for n in range(len(p) + 1)} for fields in (one, other)]
         common = trees[0] & trees[1]
         ours, theirs = ({p for p in tree - common if p[:-1] in common} for tree in trees)
@@ -199,6 +220,10 @@ class Lens:
             return _without_times(_UID.sub(whose, value)) if len(value) >= 8 else value
 
         return name, rewrite
+
+
+def _words(value: Any) -> set[str]:
+    return set(_WORD.findall(value_text(value)))
 
 
 def _pattern_of(one: str, other: str) -> str:

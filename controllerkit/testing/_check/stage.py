@@ -56,6 +56,7 @@ class Stage:
         self.probe = probe
         self.webhooks: Manager | None = None
         self.is_learning = True
+        self.last_busy_with: str | None = None
         self.endless_tasks: set[str] = set()
         # What the outside state held when the trial began.
         self.outside_at_start: Json | None = None
@@ -87,6 +88,7 @@ class Stage:
         else:
             await self._clean_up(subjects)
         finally:
+            self.last_busy_with = self._life.busy_with() if self._life else None
             await self.stop()
             self.tap.planned = None
             self.tap.end_lag()

@@ -54,8 +54,8 @@ class Tap:
         self.lagging: ApiResource | None = None
         # Requests that have begun and ended. A run with neither waits for something else.
         self.begun = self.ended = 0
-        # The line that last wrote each object, and the fields that it leaves to other writers.
-        self.places: dict[Ref, str] = {}
+        # The line that last wrote each object or subresource, and the fields left to other writers.
+        self.places: dict[tuple[Ref, str], str] = {}
         self.initial: dict[Ref, set[tuple[str, ...]]] = {}
         # The group, the plural and the namespace of each list that a run has asked the server for.
         self.listed: set[tuple[str, str, str]] = set()
@@ -146,9 +146,9 @@ class Tap:
         ref = ref._replace(name=metadata.get("name", ref.name))
         if verb != "delete" and "deletionTimestamp" not in metadata and self._is_old(ref, metadata):
             return reply
-        if place and not part:
+        if place:
             prefix = metadata.get("generateName")
-            self.places[ref._replace(name=f"{prefix}*") if prefix else ref] = place
+            self.places[ref._replace(name=f"{prefix}*") if prefix else ref, part] = place
         self.writes.append(Written(what, place))
         if self.planned == ("crash", len(self.writes)):
             await self._die()

@@ -13,10 +13,10 @@ _HIDDEN = "(hidden)"
 _LONGEST_VALUE, _LONGEST_TEXT = 100, 600
 
 
-def detail_of(difference: Difference, places: Mapping[Ref, str]) -> Detail:
-    """`places` has the line that writes each object. Call this where `mask` knows the Secrets."""
+def detail_of(difference: Difference, places: Mapping[tuple[Ref, str], str]) -> Detail:
+    """`places` has the lines of `Tap.places`. Call this where `mask` knows the Secrets."""
     how, ref, path, expected, actual = difference
-    place = places.get(ref, "") if ref else ""
+    place = places.get((ref, "status" if path[:1] == ("status",) else ""), "") if ref else ""
     name, field = ref and mask(str(ref)), mask(path_text(path))
     if how == "said":
         text, field, actual = _cut(mask(actual), _LONGEST_TEXT), "", None

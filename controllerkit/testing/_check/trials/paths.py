@@ -22,11 +22,17 @@ def left_stale(base: Baseline, fresh: View, before: Snapshot, after: Snapshot) -
 
 def direct(base: Baseline) -> Iterator[Trial]:
     async def run(number: int) -> None:
-        fresh = await base.fresh(number, anew=True)
+        earlier, fresh = await base.fresh(number - 1), await base.fresh(number, anew=True)
+
+        def judge(state: Snapshot) -> Iterable[Difference]:
+            # What differed a step ago was judged then, and may be history that this step leaves.
+            old = symptom_of(compare(base.lens, earlier, base.lens.view(before)))
+            return [d for d in left_stale(base, fresh, before, state) if d.symptom not in old]
+
         async with base.trial():
             before = await base.play(number - 1)
             await base.begin(number)
-            await base.expect(partial(left_stale, base, fresh, before))
+            await base.expect(judge)
 
     for number in range(2, base.deletion):
         title = f"After step {number}, against an operator that was given its objects directly"

@@ -55,11 +55,8 @@ async def _run(base: Baseline, how: str, number: int) -> None:
         stage.life.wake_all()  # What one more run changes is not the doing of the second.
         before = await stage.rest()
         _refuse_chosen_names(base, how, firsts, base.lens.view(before))
-        stage.life.in_turns = False
         await base.give(copies)
-        for _ in range(2):  # The first runs beside the second, and then meets its children.
-            stage.life.wake_all()
-            state = await stage.rest()
+        state = await stage.rest()
         if not any(stage.life.reconciles(state[ref]) for ref in seconds & state.keys()):
             raise Moot("the operator does not watch the second objects")
         relates = await _relates(base, copies, seconds)
@@ -77,9 +74,13 @@ async def _run(base: Baseline, how: str, number: int) -> None:
         def alone_again(state: Snapshot) -> Iterable[Difference]:
             yield from base.stuck(state, seconds)
             for each in _harm(base, before, state, renamed, strictly=True):
-                if not (relates and each.how == "field"):
+                if not relates or each.how == "count":
                     yield each
 
+        await base.expect(together)
+        # Now the first meets the children of the second, and their runs overlap.
+        stage.life.in_turns = False
+        stage.life.wake_all()
         await base.expect(together)
         if base.deletion in base.steps:
             await stage.delete(sorted(seconds))
@@ -160,7 +161,9 @@ def _is_from_a_manifest(base: Baseline, obj: Json, names: set[str]) -> bool:
     ref = Ref.of(obj)
     if any(word(name).search(f"{ref.namespace}/{ref.name}") for name in names):
         return False
-    source = "".join(linecache.getlines(base.stage.tap.places.get(ref, "").rpartition(":")[0]))
+    source = "".join(
+        linecache.getlines(base.stage.tap.places.get((ref, ""), "").rpartition(":")[0])
+    )
     return not any(f"{quote}{ref.name}{quote}" in source for quote in "\"'")
 
 

@@ -11,9 +11,10 @@ from controllerkit._json import Json
 from controllerkit._sample import Sample
 from controllerkit.errors import ApiError
 from controllerkit.objects import kind_of
-from controllerkit.testing._check.baseline import Baseline, Moot, Trial
-from controllerkit.testing._check.differences import Difference, said, stale
+from controllerkit.testing._check.baseline import Baseline, Found, Moot, Trial, symptom_of
+from controllerkit.testing._check.differences import Difference, compare, said, stale
 from controllerkit.testing._check.fields import path_text, value_text
+from controllerkit.testing._check.lens import is_bookkeeping
 from controllerkit.testing._check.world import Ref, Snapshot
 
 Steps = tuple[str | int, ...]
@@ -72,7 +73,14 @@ async def _run(base: Baseline, obj: Json, varied: Json) -> None:
                 raise Moot  # A claim cannot shrink, whatever the operator does.
             yield from faults
 
-        await base.expect(judge)
+        try:
+            await base.expect(judge)
+        except Found as found:
+            # A counter may move in one direction only. It moves again if the change is repeated.
+            await _give(base, varied)
+            again = compare(base.lens, base.lens.view(between), base.lens.view(await stage.rest()))
+            counters = symptom_of(each for each in again if is_bookkeeping(each.path))
+            base.require_none(each for each in found.differences if each.symptom not in counters)
 
 
 async def _give(base: Baseline, obj: Json) -> None:
