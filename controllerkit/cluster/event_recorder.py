@@ -62,7 +62,7 @@ class _Series(msgspec.Struct):
 class _Similar(msgspec.Struct):
     """The different messages that one object has lately had with one reason."""
 
-    notes: set[int] = set()
+    notes: tuple[int, ...] = ()
     last: float = 0
 
 
@@ -90,8 +90,9 @@ class EventRecorder:
         self._series: BoundedDict[_EventKey, _Series] = BoundedDict(
             _REMEMBERED, lambda subject: self._due.pop(subject, None)
         )
-        self._similar: BoundedDict[_EventKey, _Similar] = BoundedDict(_REMEMBERED)
-        self._rate_limits: BoundedDict[_EventKey, RateLimit] = BoundedDict(_REMEMBERED)
+        # These two go by a hash, which keeps no names or texts in memory.
+        self._similar: BoundedDict[int, _Similar] = BoundedDict(_REMEMBERED)
+        self._rate_limits: BoundedDict[int, RateLimit] = BoundedDict(_REMEMBERED)
         self._queue: WorkQueue[None] = WorkQueue()
         self._due: dict[_EventKey, float] = {}
         self._tasks: Supervisor[str] = Supervisor()
@@ -143,18 +144,18 @@ class EventRecorder:
         self._queue.shutdown()
 
     def _should_combine(self, subject: _EventKey) -> bool:
-        group, now = subject._replace(note=""), asyncio.get_running_loop().time()
+        group, now = hash(subject._replace(note="")), asyncio.get_running_loop().time()
         similar = self._similar.get(group)
         if similar is None or now - similar.last > _SIMILAR_SECONDS:
             similar = _Similar()
         self._similar[group], similar.last = similar, now
-        if len(similar.notes) < _SIMILAR:
-            similar.notes.add(hash(subject.note))
+        if len(similar.notes) < _SIMILAR and (note := hash(subject.note)) not in similar.notes:
+            similar.notes += (note,)
         return len(similar.notes) == _SIMILAR
 
     def _is_allowed(self, subject: _EventKey) -> bool:
         """Limit an object's new Events. Warnings have their own limit, so others cannot use it."""
-        group = subject._replace(reason="", note="")
+        group = hash(subject._replace(reason="", note=""))
         limit = self._rate_limits.get(group) or RateLimit(1 / _REFILL_SECONDS, _BURST)
         self._rate_limits[group] = limit
         return limit.take()
