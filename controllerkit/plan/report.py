@@ -35,7 +35,7 @@ _TITLES = {
     "dropped": "Dropped",
     "unknown": "Unknown",
     "unsettled": "Unfinished",
-    "waiting": "Would begin to wait",
+    "waiting": "Would wait",
 }
 _DIGESTS = "controllerkit.dev/digests"
 _DELETIONS_SHOWN = 50

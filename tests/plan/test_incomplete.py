@@ -86,7 +86,7 @@ async def test_a_new_wait_is_a_gap_and_one_that_the_status_shows_is_not(bench):
     await bench.run(source.replace('await ctx.require("v1/Secret", "licence")', "pass"))
     plan = await bench.plan(source, text=True)
     assert plan.code == 2
-    assert "Would begin to wait: SecretMissing" in plan.out
+    assert "Would wait: SecretMissing" in plan.out
     assert f"Ready would no longer be true for {bench.namespace}/a." in plan.out
     assert (await bench.plan(None, "--skip", "SecretMissing")).code == 0
     await bench.run()
