@@ -169,6 +169,18 @@ async def test_steps_that_show_nothing_are_refused(plane, step, message):
         await check(partial(bugs.child_without_an_owner, False), step, control_plane=plane)
 
 
+async def test_an_object_that_only_one_undisturbed_run_has_is_not_masked(plane):
+    done = set()
+
+    async def act(app, ctx):
+        if app.metadata.name not in done:
+            await ctx.apply(config(app.metadata.name), owner=app)
+            done.add(app.metadata.name)
+
+    with pytest.raises(ck.ConfigError, match="undisturbed runs differ in ConfigMap demo"):
+        await check(partial(operator, act), app(), control_plane=plane)
+
+
 async def test_a_restart_loses_the_variables_of_the_module(plane):
     write(
         "if source.metadata.uid not in DONE:\n"

@@ -11,7 +11,7 @@ from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError, ConfigError
 from controllerkit.testing._check.differences import Difference, compare, lost_on_the_way, said
 from controllerkit.testing._check.fields import path_text
-from controllerkit.testing._check.lens import View
+from controllerkit.testing._check.lens import TIME, View
 from controllerkit.testing._check.script import Script
 from controllerkit.testing._check.stage import Stage, Unsettled
 from controllerkit.testing._check.tap import Written
@@ -42,6 +42,10 @@ class Found(Exception):
 
 class Moot(Exception):
     """Ends a trial that can show nothing. Its text, if any, says why."""
+
+
+def _is_scheduled(ref: Ref) -> bool:
+    return TIME in ref.name or (ref.kind == "Job" and "*" in ref.name)
 
 
 def symptom_of(differences: Iterable[Difference]) -> frozenset[object]:
@@ -100,7 +104,7 @@ class Baseline:
             await self.stage.rest()
             for number in self.steps:
                 await self.begin(number)
-                self.lens.learn(self.states[number], await self._rest_as_long(number))
+                await self._learn_from(number, await self._rest_as_long(number))
                 self.writes.setdefault(number, list(self.stage.tap.writes))
                 if number == self.script.last:
                     await self._learn_restless(self.stage.life.wake_all)
@@ -119,7 +123,7 @@ class Baseline:
             await self.begin(number)
             state = await self._rest_as_long(number)
             if self._excusing(compare(self.lens, self.view(number), self.lens.view(state))):
-                self.lens.learn(self.states[number], state)
+                state = await self._learn_from(number, state)
         return state
 
     async def reach(self, number: int) -> Snapshot:
@@ -294,6 +298,31 @@ class Baseline:
             async for state in self.stage.linger(seconds + _PATIENCE / 2):
                 if not compare(self.lens, self.view(number), self.lens.view(state)):
                     break
+        return state
+
+    async def _learn_from(self, number: int, state: Snapshot) -> Snapshot:
+        """Mask what is random. An object that comes only in some runs would leave us blind."""
+
+        def lacking(state: Snapshot) -> Ref | None:
+            self.lens.learn_names(self.states[number], state)
+            for each in self._excusing(
+                compare(self.lens, self.view(number), self.lens.view(state))
+            ):
+                # What a schedule makes depends on the time at which a run happens.
+                if each.how == "count" and each.ref and not _is_scheduled(each.ref):
+                    return each.ref
+            return None
+
+        if lacking(state):
+            async for state in self.stage.linger(_PATIENCE_WHILE_WAITING):
+                if not lacking(state):
+                    break
+        if ref := lacking(state):
+            raise Moot(
+                f"undisturbed runs differ in {ref} after {self.name_of(number)}; does the operator "
+                "keep state from one run to the next, outside the cluster or in a module?"
+            )
+        self.lens.learn(self.states[number], state)
         return state
 
     async def _learn_restless(self, wake: Callable[[], None]) -> None:

@@ -106,7 +106,7 @@ async def run_check(
                     stage, await _prepare(stack, stage, settings, load()), settings.ignore
                 )
                 await base.record()
-        except (Unsettled, _OutOfTime) as error:
+        except (Moot, Unsettled, _OutOfTime) as error:
             why = str(error) or f"the undisturbed runs take more than {settings.timeout:g} s"
             if isinstance(error, _OutOfTime) and stage.last_busy_with:
                 why += f": {stage.last_busy_with}"

@@ -126,14 +126,18 @@ class Lens:
 
     def learn(self, one: Snapshot, other: Snapshot) -> None:
         """Mask whatever differs between two undisturbed runs."""
-        for namespaces_only in (True, False):
-            self._learn_names(self.view(one), self.view(other), namespaces_only)
+        self.learn_names(one, other)
         ones, others = self.view(one), self.view(other)
         for ref in ones | others:
             if len(ones.get(ref, ())) != len(others.get(ref, ())):
                 self._unsteady.add((ref, ()))
             for first, second in paired(ones.get(ref, []), others.get(ref, [])):
                 self._learn_fields(ref, first.fields, second.fields)
+
+    def learn_names(self, one: Snapshot, other: Snapshot) -> None:
+        """Pair off the objects of two undisturbed runs whose names differ in some words."""
+        for namespaces_only in (True, False):
+            self._learn_names(self.view(one), self.view(other), namespaces_only)
 
     def learn_restless(self, *states: Snapshot) -> None:
         """Mask the bookkeeping that changed from each of these states to the next."""

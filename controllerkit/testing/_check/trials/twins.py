@@ -46,7 +46,8 @@ async def _run(base: Baseline, how: str, number: int) -> None:
         copy = partial(_renamed, renamed)
     copies = [new for obj in inputs if Ref.of(new := copy(obj)) != Ref.of(obj)]
     seconds = {Ref.of(copy(obj)) for obj in firsts} - base.subjects
-    if not seconds or base.script.inputs & set(map(Ref.of, copies)):
+    copied = set(map(Ref.of, copies))
+    if not seconds or base.script.inputs & copied:
         raise Moot
     async with stage.trial(base.subjects | seconds):
         for name in renamed.values() if how == "namespace" else ():
@@ -67,8 +68,8 @@ async def _run(base: Baseline, how: str, number: int) -> None:
             yield from _harm(base, before, state, renamed)
             is_refused = any(map(stage.life.waits_for, seconds))
             if not is_refused and _conditions(state, seconds) == _conditions(state, base.subjects):
-                yield from _lacks(base, before, state, firsts, set(map(Ref.of, copies)))
-            yield from _overlaps(before, state)
+                yield from _lacks(base, before, state, firsts, copied)
+            yield from _overlaps(before, {r: o for r, o in state.items() if r not in copied})
             yield from _shared_secrets(base, before, state)
 
         def alone_again(state: Snapshot) -> Iterable[Difference]:
