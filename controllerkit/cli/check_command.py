@@ -23,6 +23,7 @@ from controllerkit.cli.common import console, progress, reported_errors, say, un
 @click.option(
     "--only", multiple=True, metavar="TRIAL", help="Run only this, as crash or crash:1:3."
 )
+@click.option("--skip", multiple=True, metavar="TRIAL", help="Leave this out.")
 @click.option(
     "--ignore", multiple=True, metavar="KIND[/NAME][:FIELD]", help="Accept differences in this."
 )
@@ -42,6 +43,7 @@ def command(
     target: str,
     files: tuple[Path, ...],
     only: tuple[str, ...],
+    skip: tuple[str, ...],
     ignore: tuple[str, ...],
     allow: tuple[str, ...],
     seed: int,
@@ -76,6 +78,7 @@ def command(
                     target,
                     files,
                     only=only,
+                    skip=skip,
                     ignore=ignore,
                     allow=allow,
                     seed=seed,

@@ -181,6 +181,29 @@ async def test_an_object_that_only_one_undisturbed_run_has_is_not_masked(plane):
         await check(partial(operator, act), app(), control_plane=plane)
 
 
+class Grant(ck.Resource, api_version="check.example.com/v1"):
+    accounts: list[str]
+
+
+async def test_a_kind_without_a_spec_is_varied_and_may_name_its_children(plane):
+    async def reconcile(key, ctx):
+        if grant := await ctx.get(Grant, key):
+            await ctx.apply(config(grant.accounts[0]), owner=grant)
+            await ctx.prune(grant)
+
+    controller = ck.Controller(Grant, reconcile, owns=[ConfigMap])
+
+    def make():
+        return ck.Manager(controller, name="sample", crds=[Grant])
+
+    grant = Grant(metadata=ck.ObjectMeta(name="demo"), accounts=["reader"])
+    with pytest.raises(CheckFailed) as raised:
+        await check(make, grant, only=["name", "vary"], control_plane=plane)
+    [finding] = raised.value.report.findings
+    assert finding.disturbance.startswith("With accounts of Grant demo set to []")
+    assert 'name was not tried: the spec chooses the name "reader"' in str(raised.value)
+
+
 async def test_a_restart_loses_the_variables_of_the_module(plane):
     write(
         "if source.metadata.uid not in DONE:\n"
@@ -254,10 +277,11 @@ async def test_the_values_of_secrets_are_hidden_also_where_they_were_copied(plan
     assert not [word for word in ("password", "'old'", '"old"', "b2xk") if word in everything]
 
 
-async def test_a_difference_can_be_ignored(plane):
+async def test_a_difference_can_be_ignored_and_a_trial_skipped(plane):
     make = partial(bugs.configuration_never_updated, True)
     run = partial(check, make, app(), app(replicas=2), only="direct", control_plane=plane)
     await run(ignore="ConfigMap/de*:data")
+    assert (await run(only=["direct", "restart:1"], skip="direct")).trials == ["restart:1"]
     with pytest.raises(CheckFailed):
         await run(ignore=["ConfigMap:data.rep", "ConfigMap/other", "Secret"])
 

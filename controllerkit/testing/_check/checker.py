@@ -54,6 +54,7 @@ class Settings:
     janitor: str
     steps: list[list[Json]]
     only: list[str]
+    skip: list[str]
     ignore: list[str]
     allow: list[str]
     seed: int
@@ -117,9 +118,9 @@ async def run_check(
             raise ConfigError(mask(f"cannot check the operator: {why}{stopped}")) from None
         if not (base.subjects or any(base.writes.values())):
             raise ConfigError("cannot check the operator: it reconciles no object of the steps")
-        report = await _Trials(base, settings, show).run(
-            _chosen(await _all_trials(base, settings.seed, new_process), settings.only), end
-        )
+        trials = _chosen(await _all_trials(base, settings.seed, new_process), settings.only)
+        trials = [t for t in trials if not any(_is_among(t, name) for name in settings.skip)]
+        report = await _Trials(base, settings, show).run(trials, end)
         report.stopped = [mask(str(call)) for call in guard.calls]
         return report
 
@@ -163,15 +164,19 @@ async def _all_trials(base: Baseline, seed: int, new_process: NewProcess | None)
     return sorted(trials, key=lambda each: DISTURBANCES.index(each.name.partition(":")[0]))
 
 
-def check_only(only: list[str]) -> None:
-    for name in only:
+def check_trial_names(names: list[str]) -> None:
+    for name in names:
         if (first := name.partition(":")[0]) not in DISTURBANCES:
             hint = suggestion(first, DISTURBANCES) or f"; choose from {', '.join(DISTURBANCES)}"
             raise ConfigError(f'there is no disturbance "{first}"{hint}')
 
 
+def _is_among(trial: Trial, name: str) -> bool:
+    return f"{trial.name}:".startswith(f"{name}:")
+
+
 def _chosen(trials: list[Trial], only: list[str]) -> list[Trial]:
-    chosen = {name: [t for t in trials if f"{t.name}:".startswith(f"{name}:")] for name in only}
+    chosen = {name: [t for t in trials if _is_among(t, name)] for name in only}
     for name, found in chosen.items():
         # A disturbance that has no trial for this operator is no mistake, if others have.
         if not found and (":" in name or not any(chosen.values())):

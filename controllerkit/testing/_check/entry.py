@@ -14,7 +14,7 @@ from controllerkit._checks import check_positive
 from controllerkit._guard import Guard
 from controllerkit._loading import check_file
 from controllerkit.manager import Manager
-from controllerkit.testing._check.checker import JANITOR, Settings, check_only, run_check
+from controllerkit.testing._check.checker import JANITOR, Settings, check_trial_names, run_check
 from controllerkit.testing._check.process import Order, in_new_process
 from controllerkit.testing._check.report import CheckFailed, CheckReport
 from controllerkit.testing._check.script import Step, read_step
@@ -28,6 +28,7 @@ async def check(
     *steps: Step,
     probe: Callable[[], Any] | None = None,
     only: Iterable[str] | str = (),
+    skip: Iterable[str] | str = (),
     ignore: Iterable[str] | str = (),
     allow: Iterable[str] | str = (),
     seed: int = 0,
@@ -41,9 +42,9 @@ async def check(
     process instead, where the variables of its module outlive a restart.
 
     Each step is the path of a manifest, an object, or a list of objects. `probe` returns state from
-    outside the cluster as plain data, and may be async. `only`, `ignore`, `allow`, `seed` and
-    `timeout` are the command's options. Raises `ConfigError` if the operator does not get through
-    the steps undisturbed.
+    outside the cluster as plain data, and may be async. `only`, `skip`, `ignore`, `allow`, `seed`
+    and `timeout` are the command's options. Raises `ConfigError` if the operator does not get
+    through the steps undisturbed.
 
     A `control_plane` saves the start of one. It must have no controllers, and no other user. Run
     one check at a time in a process.
@@ -54,6 +55,7 @@ async def check(
         steps,
         probe=probe,
         only=only,
+        skip=skip,
         ignore=ignore,
         allow=allow,
         seed=seed,
@@ -71,6 +73,7 @@ async def report_on(
     steps: Iterable[Step],
     *,
     only: Iterable[str] | str,
+    skip: Iterable[str] | str,
     ignore: Iterable[str] | str,
     allow: Iterable[str] | str,
     seed: int,
@@ -96,8 +99,10 @@ async def report_on(
     if type(seed) is not int:
         raise TypeError(f"the seed is a whole number, not a {type(seed).__name__}")
     check_positive("timeout", timeout)
-    only, ignore, allow = ([x] if isinstance(x, str) else list(x) for x in (only, ignore, allow))
-    check_only(only)
+    only, skip, ignore, allow = (
+        [x] if isinstance(x, str) else list(x) for x in (only, skip, ignore, allow)
+    )
+    check_trial_names([*only, *skip])
     for pattern in ignore:
         if not re.fullmatch(r"(\w+|\*)(/[^:]+)?(:.+)?", pattern):
             raise ValueError(f"what to ignore is like KIND[/NAME][:FIELD], got {pattern!r}")
@@ -113,6 +118,7 @@ async def report_on(
             janitor=str(plane.kubeconfig_for(JANITOR, groups=["system:masters"])),
             steps=objects,
             only=only,
+            skip=skip,
             ignore=ignore,
             allow=allow,
             seed=seed,

@@ -47,6 +47,11 @@ def uid_of(obj: Json) -> str:
     return str(obj["metadata"].get("uid", ""))
 
 
+def wishes_of(obj: Json) -> Json:
+    """Its `spec`, or what a kind has in place of one."""
+    return {k: v for k, v in obj.items() if k not in ("apiVersion", "kind", "metadata", "status")}
+
+
 def owners_of(obj: Json) -> list[Json]:
     return obj["metadata"].get("ownerReferences") or []
 

@@ -10,7 +10,7 @@ from controllerkit.testing._check.baseline import Baseline, Trial, symptom_of
 from controllerkit.testing._check.differences import Difference, compare, is_kept, said
 from controllerkit.testing._check.fields import COUNT, strings_in, word
 from controllerkit.testing._check.lens import Seen
-from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, owners_of
+from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, owners_of, wishes_of
 
 # By convention, a spec with such a policy asks for things to outlast it.
 _KEEPING = {"retain", "orphan", "keep"}
@@ -53,7 +53,7 @@ def leftovers(base: Baseline, state: Snapshot) -> list[Difference]:
         return stuck
     found, view, at_start = [], base.lens.view(state), base.view(0)
     subjects = [obj for ref, obj in base.states[base.script.last].items() if ref in base.subjects]
-    specs = {text for obj in subjects for text in strings_in(obj.get("spec"))}
+    specs = {text for obj in subjects for text in strings_in(wishes_of(obj))}
     retains = not _KEEPING.isdisjoint(map(str.lower, specs))
     given = {Ref.of(obj): obj for obj in base.script.up_to(base.script.last)}
     keeps_claims = any(ref.kind == "PersistentVolumeClaim" for ref in view.keys() - given.keys())

@@ -18,7 +18,7 @@ from controllerkit.testing._check.differences import Difference, changed_fields,
 from controllerkit.testing._check.fields import COUNT, path_text, strings_in, value_text, word
 from controllerkit.testing._check.lens import View
 from controllerkit.testing._check.script import namespace
-from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, owners_of, uid_of
+from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, owners_of, uid_of, wishes_of
 
 # Such a field names something else, even where it is spelt like the object.
 _NO_NAME = re.compile("(namespace|image|repository|engine|type|kind|class(name)?|plan|tier)$", re.I)
@@ -131,13 +131,13 @@ def _renamed(names: dict[str, str], obj: Json) -> Json:
 
     if obj["kind"] == "Namespace" and obj["metadata"]["name"] not in names:
         return obj
-    return obj | {part: rename(obj[part]) for part in ("metadata", "spec") if part in obj}
+    return obj | {part: rename(obj[part]) for part in ("metadata", *wishes_of(obj))}
 
 
 def _refuse_chosen_names(base: Baseline, how: str, firsts: list[Json], view: View) -> None:
     """If a spec names what is made for it, then a copy of the spec asks for the same thing."""
     homes, names = ({Ref.of(obj)[part] for obj in firsts} for part in (2, 3))
-    texts = {t for obj in firsts for t in strings_in(obj.get("spec")) if t and t not in homes}
+    texts = {t for obj in firsts for t in strings_in(wishes_of(obj)) if t and t not in homes}
     if how == "name":
         texts = {t for t in texts if not any(word(name).search(t) for name in names)}
     for ref, group in view.items():

@@ -15,7 +15,7 @@ from controllerkit.testing._check.baseline import Baseline, Found, Moot, Trial, 
 from controllerkit.testing._check.differences import Difference, compare, said, stale
 from controllerkit.testing._check.fields import path_text, value_text
 from controllerkit.testing._check.lens import is_bookkeeping
-from controllerkit.testing._check.world import Ref, Snapshot
+from controllerkit.testing._check.world import Ref, Snapshot, wishes_of
 
 Steps = tuple[str | int, ...]
 
@@ -36,9 +36,11 @@ async def variations(base: Baseline, seed: int) -> list[Trial]:
         if "." not in resource.gvk.group or not (crd := await client.get(_CRD, str(resource))):
             continue
         [version] = [v for v in crd["spec"]["versions"] if v["name"] == resource.gvk.version]
-        schema = version["schema"]["openAPIV3Schema"].get("properties", {}).get("spec", {})
+        root = version["schema"]["openAPIV3Schema"]
+        schema = root | {"properties": wishes_of(root.get("properties", {}))}
         numbers: dict[str, int] = {}
-        for steps, value, spec in _within(schema, obj.get("spec") or {}, ("spec",), 0):
+        given = ({"spec": {}} if "spec" in schema["properties"] else {}) | obj
+        for steps, value, varied in _within(schema, given, (), 0):
             field = path_text(tuple(s if isinstance(s, str) else f"[{s}]" for s in steps))
             name = ".".join(map(str, steps))
             numbers[name] = numbers.get(name, 0) + 1
@@ -47,7 +49,7 @@ async def variations(base: Baseline, seed: int) -> list[Trial]:
                 Trial(
                     f"vary:{obj['kind']}:{name}:{numbers[name]}",
                     f"With {field} of {Ref.of(obj)} {change}, and then as it was",
-                    partial(_run, base, obj, obj | {"spec": spec}),
+                    partial(_run, base, obj, varied),
                 )
             )
     random.Random(seed).shuffle(trials)
