@@ -142,15 +142,16 @@ def test_a_wrong_argument_is_named_before_anything_starts(arguments, message):
     [
         ("return )\n", "main.py:17: SyntaxError"),
         ("os._exit(3)\n", "its process ended with code 3"),
+        ('await ctx.require(ConfigMap, "x")\n', "makes nothing, and .* still waits.*ConfigMap"),
         ("return ck.Requeue()\n", "secret default/demo never settles"),
-        ("await __import__('asyncio').Future()\n", r"more than 4 s.* does not end \(main.py:17\)"),
+        ("await __import__('asyncio').Future()\n", r"more than 6 s.* does not end \(main.py:17\)"),
     ],
 )
 async def test_an_operator_that_cannot_be_checked_raises_the_reason(plane, body, message):
     write(body)
     try:
         with pytest.raises(ck.ConfigError, match=message):
-            await check("main.py", "step.yaml", control_plane=plane, timeout=4)
+            await check("main.py", "step.yaml", control_plane=plane, timeout=6)
     finally:
         async with plane.client() as client:
             await client.delete(Secret, "demo")  # A process that dies cannot remove it.
@@ -179,6 +180,12 @@ async def test_an_object_that_only_one_undisturbed_run_has_is_not_masked(plane):
 
     with pytest.raises(ck.ConfigError, match="undisturbed runs differ in ConfigMap demo"):
         await check(partial(operator, act), app(), control_plane=plane)
+
+
+async def test_an_import_that_hangs_is_named(plane):
+    Path("main.py").write_text("import time\ntime.sleep(600)\n")
+    with pytest.raises(ck.ConfigError, match=r"holds the event loop .*\(main.py:2\)"):
+        await check("main.py", "step.yaml", control_plane=plane, timeout=2)
 
 
 class Grant(ck.Resource, api_version="check.example.com/v1"):
@@ -260,6 +267,7 @@ async def test_it_says_what_it_skips_when_the_time_runs_out(plane):
     assert slow.is_set()
     assert (report.trials, report.skipped) == (["restart:1"], ["namespace:1", "crash:1:1"])
     assert "skipped: 1 of namespace, 1 of crash" in str(report)
+    assert str(report).endswith("\nNothing found in 1 of 3 trials.")
 
 
 async def test_the_values_of_secrets_are_hidden_also_where_they_were_copied(plane):

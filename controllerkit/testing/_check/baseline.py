@@ -94,6 +94,7 @@ class Baseline:
             self.states.append(await self.stage.rest())
             for number in range(1, self.deletion):
                 self.states.append(await self._record_step(number))
+            self._refuse_idle_steps()
             self.states.append(await self._record_deletion())
         await self.run_again()
         self.stage.is_learning = False
@@ -253,6 +254,15 @@ class Baseline:
         self.subjects |= {ref for ref in inputs if stage.life.reconciles(objects[ref])}
         self.cached |= stage.cached_kinds()
         return state
+
+    def _refuse_idle_steps(self) -> None:
+        """A check of an operator that has made nothing, and only waits, would pass for nothing."""
+        made = {ref for state in self.states for ref in state} - self.script.inputs - {OUTSIDE}
+        is_outside_alike = all(s.get(OUTSIDE) == self.states[0].get(OUTSIDE) for s in self.states)
+        waits = self.subjects and all(map(self.stage.life.waits_for, self.subjects))
+        if waits and is_outside_alike and made <= self.states[0].keys():
+            wait = next(self.stage.life.waits())
+            raise Moot(f"it makes nothing, and {wait}; add what it waits for to a step")
 
     async def _record_deletion(self) -> Snapshot:
         try:

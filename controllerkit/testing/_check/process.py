@@ -6,11 +6,14 @@ talks to its parent in lines of JSON, since the operator's own output may be any
 
 import asyncio
 import inspect
+import math
 import os
 import signal
 import socket
 import sys
 import tempfile
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -19,7 +22,7 @@ from typing import Any
 import msgspec
 from prometheus_client import REGISTRY
 
-from controllerkit._guard import is_the_users
+from controllerkit._guard import is_the_users, users_place
 from controllerkit._loading import load_manager
 from controllerkit._masking import mask, masking
 from controllerkit._tasks import finish
@@ -142,16 +145,24 @@ def _drop_metrics(names: dict[str, Any]) -> None:
                 REGISTRY.unregister(value)
 
 
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Fail the run that blocks. Anything else, such as a slow import, is left to the timeout."""
-    signal.alarm(_LONGEST_BLOCK)
-    if current_run.get() is not None:
-        raise Interrupted(f"the code holds the event loop for over {_LONGEST_BLOCK} s", 3600)
+def _interrupt_blocking_code(timeout: float) -> None:
+    """Fail a run that holds the event loop. Other code, such as an import, has until `timeout`."""
+    seconds, end = math.ceil(min(_LONGEST_BLOCK, timeout)), time.monotonic() + timeout
 
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        signal.alarm(seconds)
+        problem = f"the code holds the event loop for over {seconds} s"
+        if current_run.get() is not None:
+            raise Interrupted(problem, 3600)
+        if time.monotonic() >= end and (place := users_place(traceback.walk_stack(frame))):
+            raise ConfigError(f"cannot check the operator: {problem} ({place})")
 
-def _beat() -> None:
-    signal.alarm(_LONGEST_BLOCK)
-    asyncio.get_running_loop().call_later(1, _beat)
+    def beat() -> None:
+        signal.alarm(seconds)
+        asyncio.get_running_loop().call_later(0.25, beat)
+
+    signal.signal(signal.SIGALRM, interrupt)
+    beat()
 
 
 async def _serve(connection: socket.socket) -> None:
@@ -180,8 +191,7 @@ async def _serve(connection: socket.socket) -> None:
 
     listening = asyncio.create_task(listen())
     try:
-        signal.signal(signal.SIGALRM, _interrupt)
-        _beat()
+        _interrupt_blocking_code(order.settings.timeout)
         result: object
         if order.only_start:
             result = await _start_once(order, load)

@@ -93,8 +93,13 @@ def _lines(report: CheckReport) -> Iterator[tuple[str, str]]:
         names = ", ".join(f"{count} of {kind}" for kind, count in kinds.items())
         yield f"The time ran out, so these trials were skipped: {names}.", "yellow"
     count, trials = len(report.findings), len(report.trials)
-    found = f"{count} finding{'s' * (count > 1)}" if count else "✓ Nothing found"
-    yield f"{found} in {trials} trial{'s' * (trials != 1)}.", "bold red" if count else "bold green"
+    found = f"{count} finding{'s' * (count > 1)}" if count else "Nothing found"
+    if report.skipped:
+        yield f"{found} in {trials} of {trials + len(report.skipped)} trials.", "bold yellow"
+    elif count:
+        yield f"{found} in {trials} trial{'s' * (trials != 1)}.", "bold red"
+    else:
+        yield f"✓ {found} in {trials} trial{'s' * (trials != 1)}.", "bold green"
 
 
 def _at_most(texts: list[str], most: int) -> list[str]:

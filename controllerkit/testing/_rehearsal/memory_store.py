@@ -17,6 +17,7 @@ import jsonpatch
 from jsonpointer import JsonPointerException
 
 from controllerkit._json import Json
+from controllerkit.apply.offline import merge_patched
 from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError
 from controllerkit.objects import GVK, Key, ListOptions
@@ -28,7 +29,7 @@ from controllerkit.testing._rehearsal.field_owners import (
     unshared,
 )
 from controllerkit.testing._rehearsal.known_kinds import CRD, Kinds
-from controllerkit.testing._rehearsal.merge import applied, fields_of, merge_patched
+from controllerkit.testing._rehearsal.merge import applied, fields_of
 
 _SECRET = GVK("", "v1", "Secret")
 _KEPT = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")

@@ -15,18 +15,6 @@ from controllerkit.objects import MERGE_KEYS
 _UNOWNED_METADATA = ("name", "namespace", "uid", "resourceVersion", "managedFields")
 
 
-def merge_patched(value: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
-        return patch
-    result = dict(value) if isinstance(value, dict) else {}
-    for name, inner in patch.items():
-        if inner is None:
-            result.pop(name, None)
-        else:
-            result[name] = merge_patched(result.get(name), inner)
-    return result
-
-
 def needs_schema(patch: Any) -> bool:
     """Whether a strategic merge patch may differ from a plain one."""
     if isinstance(patch, dict):

@@ -39,7 +39,7 @@ async def variations(base: Baseline, seed: int) -> list[Trial]:
         root = version["schema"]["openAPIV3Schema"]
         schema = root | {"properties": wishes_of(root.get("properties", {}))}
         numbers: dict[str, int] = {}
-        given = ({"spec": {}} if "spec" in schema["properties"] else {}) | obj
+        given: Json = ({"spec": {}} if "spec" in schema["properties"] else {}) | obj
         for steps, value, varied in _within(schema, given, (), 0):
             field = path_text(tuple(s if isinstance(s, str) else f"[{s}]" for s in steps))
             name = ".".join(map(str, steps))
@@ -48,7 +48,7 @@ async def variations(base: Baseline, seed: int) -> list[Trial]:
             trials.append(
                 Trial(
                     f"vary:{obj['kind']}:{name}:{numbers[name]}",
-                    f"With {field} of {Ref.of(obj)} {change}, and then as it was",
+                    f"With {field} of {Ref.of(obj)} {change}, or once that is undone",
                     partial(_run, base, obj, varied),
                 )
             )
