@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from controllerkit.cli.common import console, progress, reported_errors, say, until_signalled
+from controllerkit.cli.common import console, note, progress, reported_errors, say, until_signalled
 
 
 @click.command("check")
@@ -92,7 +92,9 @@ def command(
         raise click.UsageError(str(error)) from None
     except click.ClickException as error:
         error.show()
+        sys.exit(2)
     if report is None:
+        note("A signal ended the check before it had a report.")
         sys.exit(2)
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(report)))
