@@ -56,7 +56,17 @@ class Calls:
     alive, which lets asyncio log the error of one that was dropped.
     """
 
-    __slots__ = ("daemon", "ended", "forgotten", "made", "postponed", "sweep_at", "tasks", "unseen")
+    __slots__ = (
+        "daemon",
+        "ended",
+        "forgotten",
+        "made",
+        "postponed",
+        "sweep_at",
+        "tasks",
+        "unseen",
+        "wait",
+    )
 
     def __init__(self, *, daemon: bool = False) -> None:
         self.made: list[_Call] = []
@@ -67,6 +77,7 @@ class Calls:
         self.forgotten: str | None = None  # About a call that can no longer be awaited.
         self.tasks: MutableMapping[Any, None] = weakref.WeakKeyDictionary() if daemon else {}
         self.unseen: BaseException | None = None  # From a future that can no longer be awaited.
+        self.wait: Exception | None = None  # Ends the run as not ready, once the rest is done.
 
     def sweep(self) -> None:
         """Let go of the calls that have ended, and raise for one that nobody else refers to.
@@ -126,7 +137,7 @@ class Calls:
             raise self.take_unseen_errors()[0]
 
     def end(self) -> None:
-        self.ended, self.unseen = True, None
+        self.ended, self.unseen, self.wait = True, None, None
         self.made.clear()
         self.tasks.clear()
 

@@ -8,7 +8,15 @@ from structlog.testing import capture_logs
 import controllerkit as ck
 from controllerkit.testing import install, settle
 from tests.support import eventually
-from tests.support.operators import collector_has_seen, config_map, new_kinds, runner_of, thing
+from tests.support.operators import (
+    Gadget,
+    collector_has_seen,
+    config_map,
+    gadget,
+    new_kinds,
+    runner_of,
+    thing,
+)
 
 SECRET, MAP = "v1/Secret", "v1/ConfigMap"
 NAMES = {f"child-{number}" for number in range(5)}
@@ -257,3 +265,38 @@ async def test_a_new_owner_of_an_old_name_waits_quietly_for_the_old_children(kub
 
             await eventually(replaced)
     assert not complaints(logs)
+
+
+@pytest.mark.usefixtures("gadgets")
+@pytest.mark.parametrize("call", ["apply", "create_if_missing"])
+async def test_another_namespace_that_is_stuck_holds_up_neither_the_rest_nor_the_prune(
+    kube_client, running, call
+):
+    stuck, wanted = f"{kube_client.namespace}-stuck", ["old"]
+    await kube_client.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": stuck}})
+    await kube_client.create(config_map("held", namespace=stuck, finalizers=["example.com/held"]))
+    await kube_client.delete("v1/Namespace", stuck)
+
+    async def reconcile(key, ctx):
+        obj = await ctx.get(Gadget, key)
+        async with ctx.status(obj, condition="Ready"):
+            if wanted == ["new"]:
+                await getattr(ctx, call)(config_map("copy", namespace=stuck))
+            await ctx.apply(config_map(*wanted), obj)
+            await ctx.prune(obj)
+
+    async def is_waiting():
+        return (await kube_client.get(Gadget, "a")).status.conditions[0].reason == "Terminating"
+
+    controller = ck.Controller(Gadget, reconcile, owns=["v1/ConfigMap"])
+    await kube_client.create(gadget("a"))
+    async with running(controller, namespaces=[kube_client.namespace, stuck]) as manager:
+        await settle(manager)
+        wanted[:] = ["new"]
+        controller.enqueue_all()
+        await eventually(is_waiting)
+    assert await kube_client.get("v1/ConfigMap", "new") is not None
+    assert await kube_client.get("v1/ConfigMap", "old") is None
+    await kube_client.patch(
+        "v1/ConfigMap", ck.Key(stuck, "held"), {"metadata": {"finalizers": None}}
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from controllerkit._calls import current_calls
 from controllerkit._log import Logger
 from controllerkit.apply import (
     Applied,
@@ -78,6 +79,8 @@ class Children:
                         result = await self._converge(cache, desired, live, None, adopt)
             except Postponed as wait:
                 entry = self._try_again_later(wait)
+            except Forbidden as error:
+                return self._pass_over(desired, error)
             else:
                 entry = self._report(cache, desired, result, about).entry
         self._view.note_read((entry,))
@@ -181,6 +184,19 @@ class Children:
             self._shared.keys.queue.add_after(run.key, wait.after)
         return wait.live
 
+    def _pass_over(self, desired: Desired, error: Forbidden) -> Any:
+        """Raise `error`, but only at the run's end if it says that another namespace is going.
+
+        One namespace that is stuck must not keep a loop from the others, nor from its prune.
+        """
+        run, calls = self._view.run, current_calls.get()
+        home = (run.key.namespace or run.key.name) if isinstance(run.key, Key) else None
+        is_elsewhere = error.has_cause("NamespaceTerminating") and desired.key.namespace != home
+        if not is_elsewhere or run.cleaning or calls is None or calls.ended or calls.daemon:
+            raise error
+        calls.wait = calls.wait or error
+        return desired.obj
+
     @contextmanager
     def _reporting_fights(self, desired: Desired, about: Any) -> Iterator[None]:
         try:
@@ -243,6 +259,8 @@ class Children:
             except AlreadyExists:
                 if (entry := await shared.cluster.fetch(cache, desired.key)) is None:
                     raise
+            except Forbidden as error:
+                return self._pass_over(desired, error)
         if owner is not None and entry.owner is not None and entry.owner.uid != owner.uid:
             await self._refuse(cache, entry, owner)
         if owner and entry.owner and entry.owner.api_version != owner.resource.gvk.api_version:

@@ -32,6 +32,8 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
         calls.raise_unseen_error()
         while calls.postponed:
             await calls.postponed.pop(0)(None)
+        if calls.wait is not None:
+            raise calls.wait
     except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as raised:
         error = await _what_failed(calls, as_failure(raised), cleaning=run.cleaning)
         while calls.postponed:
