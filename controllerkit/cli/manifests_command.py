@@ -76,7 +76,7 @@ def command(
     """
     import asyncio
 
-    from controllerkit.cli.loading import load_manager
+    from controllerkit._loading import load_manager
     from controllerkit.manifests import Chart, Manifests, generate, generate_chart
     from controllerkit.objects import ALL_NAMESPACES
 

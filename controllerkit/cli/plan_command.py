@@ -101,7 +101,7 @@ def command(
     """
     import asyncio
 
-    from controllerkit.cli.loading import load_manager
+    from controllerkit._loading import load_manager
     from controllerkit.cli.run_command import check_cluster
     from controllerkit.plan import Settings, as_data, as_lines, exit_code, make_plan
 

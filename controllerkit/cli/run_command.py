@@ -28,7 +28,7 @@ def command(target: str, kubeconfig: str | None, context: str | None, trace: boo
     Example:
       controllerkit run operator/main.py:manager --context staging
     """
-    from controllerkit.cli.loading import load_target
+    from controllerkit._loading import load_target
     from controllerkit.cli.trace import traced
     from controllerkit.manager import Manager, run
 

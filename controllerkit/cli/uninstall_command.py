@@ -48,8 +48,8 @@ def command(
     """
     import asyncio
 
+    from controllerkit._loading import load_manager
     from controllerkit.cli.held_objects import Leftovers
-    from controllerkit.cli.loading import load_manager
     from controllerkit.client import Client
     from controllerkit.manager import NAMESPACES_VARIABLE
     from controllerkit.objects import as_key

@@ -35,8 +35,8 @@ def command(
     Example:
       controllerkit dev main.py -f sample.yaml
     """
+    from controllerkit._loading import check_file
     from controllerkit.cli.dev_command.dev_session import develop
-    from controllerkit.cli.loading import check_file
     from controllerkit.objects import load_yaml
     from controllerkit.testing import ControlPlane
 

@@ -17,12 +17,12 @@ from typing import Any
 import structlog
 from structlog.processors import CallsiteParameter, CallsiteParameterAdder
 
+from controllerkit._loading import load_manager
 from controllerkit._tasks import together
 from controllerkit._text import printable
 from controllerkit.apply import apply_set, delete_set
 from controllerkit.cli.common import console, say
 from controllerkit.cli.dev_command.source_files import import_folders
-from controllerkit.cli.loading import load_manager
 from controllerkit.cli.trace import say_with_time, traced
 from controllerkit.client import Client, confine_to
 from controllerkit.errors import AlreadyExists, Error
