@@ -40,6 +40,7 @@ async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_pat
     async def caught_up():
         return await watching.db.count("cm") == MANY
 
+    added = (MANY - FEW) * SIZE
     await create(range(FEW), "few")
     async with mirror("watching", "mirrored") as watching:
         await watching.wait_for_parity(30)
@@ -49,11 +50,10 @@ async def test_a_mirrors_memory_does_not_grow_with_its_rows(kube_client, tmp_pat
             async with watching.db.changes("cm"):
                 await create(range(FEW, MANY), "more")
                 await eventually(caught_up)
-                watched = held()
+                # The writes above opened connections, whose buffers go once they are idle.
+                await eventually(lambda: held() < added / 3)
             small = await peak_of_listing("small", "few", FEW)
             large = await peak_of_listing("large", "mirrored", MANY)
         finally:
             tracemalloc.stop()
-    added = (MANY - FEW) * SIZE
-    assert watched < added / 3
     assert large - small < added / 6
