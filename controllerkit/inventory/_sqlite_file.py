@@ -279,7 +279,9 @@ async def _lock(path: Path, stack: AsyncExitStack) -> None:
         except PermissionError:
             raise unusable(path, "its folder is read-only") from None
         before = name.stat()
-        lock = sqlite3.connect(name, _READER_SECONDS, isolation_level=None, check_same_thread=False)
+        lock = sqlite3.connect(
+            name, timeout=_READER_SECONDS, isolation_level=None, check_same_thread=False
+        )
         stack.callback(lock.close)
         try:
             lock.executescript("PRAGMA journal_mode = MEMORY; BEGIN EXCLUSIVE")

@@ -32,11 +32,12 @@ from tests.support.accounts import metrics_reader, token_of
 NAMES = ("shop-operator", "controllerkit")
 ACCOUNT = "var/run/secrets/kubernetes.io/serviceaccount"
 # The arguments are the root, the folders of this machine that it shares, and the command.
+# Python itself may be under /tmp, so that is mounted first.
 ENTER = """
 root=$1; shared=$2; shift 2
 mount --bind "$root" "$root"
-for each in $shared; do mount --rbind "$each" "$root$each"; done
 mount -t tmpfs tmp "$root/tmp"
+for each in $shared; do mkdir -p "$root$each"; mount --rbind "$each" "$root$each"; done
 mount -o remount,bind,ro "$root"
 exec unshare --map-user=$USER_ID --map-group=$GROUP_ID --pid --mount-proc --kill-child \
     --root="$root" "$@"
@@ -74,7 +75,7 @@ def build_image(root, source, project):
     script = venv / "bin/controllerkit"
     script.write_text(script.read_text().replace(str(venv), "/venv"))
     shared = [x for x in ("/usr", "/lib", "/lib64", "/dev", sys.base_prefix) if os.path.exists(x)]
-    for folder in (*shared, "/tmp", "/proc", f"/{ACCOUNT}"):
+    for folder in ("/tmp", "/proc", f"/{ACCOUNT}"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
     return " ".join(shared)
 

@@ -22,11 +22,11 @@ async def test_a_reconcile_that_fails_is_named_with_its_line(bench):
     await bench.client.create(gadget("b", 0))
     plan = await bench.plan("""
         async def body(owner, ctx):
-            await ctx.apply(config_map(f"child-{1 // owner.spec.size}"), owner)
+            await ctx.apply(config_map(f"child-{1 / owner.spec.size:g}"), owner)
     """)
     assert (plan.code, plan.actions) == (2, ["create ConfigMap child-1"])
     [gap] = plan.data["gaps"]
-    assert gap["message"] == "ZeroDivisionError: integer division or modulo by zero (main.py:16)"
+    assert gap["message"] == "ZeroDivisionError: division by zero (main.py:16)"
     assert gap["by"]["key"] == f"{bench.namespace}/b"
 
 
