@@ -120,12 +120,7 @@ class Runs:
             yield "a start, stop or restart is under way"
         if any(watch.is_behind for watch in list(self._planner.watches)):
             yield "a watch has yet to be read"
-        for cluster in snapshot.clusters.all():
-            if cluster.state is State.STARTING:
-                yield f"the cluster {cluster.name} has yet to answer"
-            for cache in cluster.caches if cluster.state is State.RUNNING else ():
-                if any(each.paused and not each.reflector.error for each in cache.troubled):
-                    yield f"{cache.name} is being listed"
+        yield from snapshot.loading()
         for runner, status, _ in snapshot.controllers:
             if runner.view.cluster.state is not State.RUNNING or runner.phase is Phase.HALTED:
                 continue

@@ -143,12 +143,7 @@ class _Watcher:
             yield "a start, stop or restart is under way"
         if snapshot.in_transition:
             yield "it is taking its lease or its shards"
-        for cluster in snapshot.clusters.all():
-            if cluster.state is State.STARTING:
-                yield f"the cluster {cluster.name} has yet to answer"
-            for cache in cluster.caches if cluster.state is State.RUNNING else ():
-                if any(each.paused and not each.reflector.error for each in cache.troubled):
-                    yield f"{cache.name} is being listed"
+        yield from snapshot.loading()
         for runner, status, runs in snapshot.controllers:
             for run in runs:
                 if not self._is_out_of_retries(runner, run.key):

@@ -1,5 +1,6 @@
 """A manager's state at one moment. Health, probes, metrics, `explain` and `settle` read it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -54,6 +55,15 @@ class Snapshot:
     #: What `ctx.now()` reads, for tests to move.
     clock: Clock
     webhooks: list[WebhookEndpoints]
+
+    def loading(self) -> Iterator[str]:
+        """Name each cluster that is starting, and each cache that is being listed."""
+        for cluster in self.clusters.all():
+            if cluster.state is State.STARTING:
+                yield f"the cluster {cluster.name} has yet to answer"
+            for cache in cluster.caches if cluster.state is State.RUNNING else ():
+                if any(each.paused and not each.reflector.error for each in cache.troubled):
+                    yield f"{cache.name} is being listed"
 
     def health(self) -> Health:
         kinds = _kinds(self.clusters.hub)
