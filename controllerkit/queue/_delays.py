@@ -20,10 +20,19 @@ class Delays(Generic[K]):
         self._order = itertools.count()
         self._timer: asyncio.Handle | None = None
         self._timer_at = 0.0  # uvloop's handles do not all have `when()`.
+        self._held_at: int | None = None
+
+    def now(self) -> float:
+        return asyncio.get_running_loop().time() if self._held_at is None else self._held_at
+
+    def hold(self) -> None:
+        """Stop the time, at a whole second so that a delay reads back as it was given."""
+        self._held_at = int(self.now())
+        self._set_timer()
 
     def add(self, key: K, seconds: float) -> None:
         """Of two delays for one key, the earlier wins."""
-        when = asyncio.get_running_loop().time() + seconds
+        when = self.now() + seconds
         if when >= self.due.get(key, float("inf")):
             return
         self.due[key] = when
@@ -44,7 +53,7 @@ class Delays(Generic[K]):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        if self._heap:
+        if self._heap and self._held_at is None:
             when = self._timer_at = self._heap[0][0]
             self._timer = asyncio.get_running_loop().call_at(
                 when, self._fire, when, context=contextvars.Context()

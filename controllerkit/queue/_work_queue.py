@@ -275,7 +275,7 @@ class WorkersQueue(WorkQueue[K]):
         if (state := self._states.get(key, _HELD)) != _HELD:
             return Pending(key, 0, self.retries(key), state in (_LOW, _HELD_LOW))
         if key in self._due:
-            delay = max(0.0, self._due[key] - asyncio.get_running_loop().time())
+            delay = max(0.0, self._due[key] - self._delays.now())
             return Pending(key, delay, self.retries(key), False)
         return None
 
@@ -303,6 +303,10 @@ class WorkersQueue(WorkQueue[K]):
             self.add_after(pending.key, pending.delay)
         else:
             self.add(pending.key, pending.low_priority)
+
+    def hold_delays(self) -> None:
+        """From now on no delay runs out by itself, so that a test decides when each one ends."""
+        self._delays.hold()
 
     def time_waits(self) -> Histogram:
         """From now on, record how long keys wait. A long backlog is only sampled."""
