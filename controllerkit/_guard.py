@@ -21,11 +21,8 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
 _OURS = os.path.dirname(__file__) + os.sep
-_NOT_THE_USERS = (
-    _OURS,
-    "<",
-    *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")},
-)
+_COMMANDS = os.path.join(_OURS, "cli", "")
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 # These reach the API server, and run credential plugins and save their tokens.
 _TRANSPORT = tuple(os.path.join(_OURS, "client", part, "") for part in ("http", "config"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -63,6 +60,7 @@ _TEMPORARY = ("tempfile.mkstemp", "tempfile.mkdtemp")
 _EVENTS = frozenset(("socket.__new__", *_TEMPORARY, *_LOOKUPS, *_SENDS, *_POOLED, *_LOCAL))
 
 _guards: "list[Guard]" = []
+_installed: list[str] = []
 
 
 class OutsideCall(NamedTuple):
@@ -191,9 +189,17 @@ class Guard:
         return not self._temporary.isdisjoint((path, *path.parents))
 
 
+def count_as_the_users(module: str) -> None:
+    """The operator's own package is no library, even if it is installed among them."""
+    package = module.partition(".")[0]
+    _installed.extend(folder + package + end for folder in _LIBRARIES for end in (os.sep, ".py"))
+
+
 def is_the_users(file: str) -> bool:
     """Whether this file is in no library."""
-    return not file.startswith(_NOT_THE_USERS)
+    if file.startswith((_OURS, "<")):
+        return False
+    return not file.startswith(_LIBRARIES) or file.startswith(tuple(_installed))
 
 
 def users_place(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -233,6 +239,8 @@ def _caller(innermost: FrameType) -> str | None:
         file = frame.f_code.co_filename
         if file.startswith(_TRANSPORT):
             return None
+        if file.startswith(_COMMANDS):
+            break  # Beyond it lies only the script that pip has made for the command.
         if is_the_users(file):
             return f"{file}:{line}"
     return ""

@@ -101,6 +101,7 @@ def command(
     """
     import asyncio
 
+    from controllerkit._guard import count_as_the_users
     from controllerkit._loading import load_manager
     from controllerkit.cli.run_command import check_cluster
     from controllerkit.plan import Settings, as_data, as_lines, exit_code, make_plan
@@ -110,6 +111,7 @@ def command(
             raise click.BadParameter(f"{name!r} is not the name of a namespace")
 
     def load() -> "Manager":
+        count_as_the_users(target.partition(":")[0])
         manager = load_manager(target)
         if kubeconfig is not None or context is not None:
             check_cluster(target, manager)

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 import msgspec
 
+from controllerkit.client import ApiResource
 from controllerkit.client.http import RESOURCE_PATH, Reply, Request, Stream
 from controllerkit.objects import Key, first_document
 
@@ -29,6 +30,10 @@ class Collection(NamedTuple):
 
     group: str
     plural: str
+
+    @classmethod
+    def of(cls, resource: ApiResource) -> "Collection":
+        return cls(resource.gvk.group, resource.plural)
 
     def __str__(self) -> str:
         return f"{self.plural}.{self.group}" if self.group else self.plural

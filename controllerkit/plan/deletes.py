@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from controllerkit._json import Json
+from controllerkit._text import printable
 from controllerkit.client.http import Reply
 from controllerkit.plan.calls import (
     Address,
@@ -20,7 +21,7 @@ from controllerkit.plan.calls import (
 from controllerkit.plan.definitions import is_planned_kind
 from controllerkit.plan.overlay import Record
 from controllerkit.plan.reads import Selection
-from controllerkit.plan.server import Server, Unchecked
+from controllerkit.plan.server import Server, Unchecked, message_of
 
 _METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 # Kubernetes removes these by itself.
@@ -160,4 +161,9 @@ async def _dependents_in(server: Server, scope: Address) -> dict[str, list[Addre
         if not (token := page.metadata.get("continue")):
             break
         query["continue"] = token
+    if answer.status not in (200, 404):
+        cause = printable(message_of(answer.body))
+        server.journal.add(
+            "unknown", f"which {scope.collection} would go with their owners: {cause}"
+        )
     return server.known.dependents.setdefault(scope, found)

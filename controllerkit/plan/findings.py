@@ -7,7 +7,7 @@ from functools import partial
 
 from controllerkit._json import field_at
 from controllerkit._tasks import for_each
-from controllerkit.apply import CLAIM
+from controllerkit.apply import CLAIM, RECORD_LABEL
 from controllerkit.client import Client
 from controllerkit.controller import Runner
 from controllerkit.errors import Error
@@ -61,6 +61,20 @@ class Findings:
         found = (change_of(r, names.get(where, where.server), secrets) for where, r in records)
         return [change for change in found if change is not None]
 
+    def note_denied(self, runs: Runs) -> None:
+        """The manager's caches show in its health, and its search for finalizers is optional."""
+        cached = {
+            (calls.Collection.of(cache.resource), namespace or "")
+            for cluster in snapshot_of(self._manager).clusters.all()
+            for cache in cluster.caches
+            if cache.resource is not None
+            for namespace in cache.informers
+        }
+        journal, reconciled = self._planner.journal, runs.reconciled()
+        for (collection, _, key, _), needed in list(journal.denied.items()):
+            if key.name or not (collection in reconciled or (collection, key.namespace) in cached):
+                journal.add("forbidden", needed)
+
     async def read_newly_named_secrets(self) -> None:
         """Reading one is enough to have it masked."""
         for cluster in snapshot_of(self._manager).clusters.all():
@@ -75,7 +89,7 @@ class Findings:
     def conclude(self, plan: Plan, runs: Runs, accepted: Collection[str]) -> None:
         """`accepted` has the reasons of waits that leave the plan complete."""
         plan.changes = self.changes(self.records())
-        plan.gaps = [*self._gaps(runs), *self._troubles()]
+        plan.gaps = [*self._gaps(runs), *self._troubles(), *self._partial_sets()]
         explained = {gap.actor for gap in plan.gaps}
         for runner, actor, wait in runs.waits():
             if (
@@ -89,10 +103,8 @@ class Findings:
         fields = (each for change in plan.changes for each in change.fields)
         if any(CLAIM in each.path and ABSENT not in (each.old, each.new) for each in fields):
             plan.notes.append(_ANOTHER_INSTALLATION)
-        if count := runs.due_soon():
-            plan.notes.append(
-                f"Keys that ask for a later run within a minute, which is not planned: {count:,}."
-            )
+        if timers := list(runs.timers()):
+            plan.notes.append(_about_timers(len(timers), min(timers)))
         for runner in runs.runners():
             name = runner.name, runner.keys.cluster
             keys = plan.reconciled.setdefault(_subjects_of(runner), set())
@@ -121,7 +133,7 @@ class Findings:
         if own is None or own.resource is None or not isinstance(key, Key):
             return False
         overlay = self._planner.overlay_at(runner.view.client.raw.session.route)
-        collection = calls.Collection(own.resource.gvk.group, own.resource.plural)
+        collection = calls.Collection.of(own.resource)
         record, entry = overlay and overlay.get(calls.Address(collection, "", key)), own.get(key)
         data = record.live if record else entry and entry.data
         conditions = field_at(calls.decode(data or b"{}"), ("status", "conditions")) or ()
@@ -140,6 +152,25 @@ class Findings:
             if runner.gate.paused and runner.view.cluster.state is State.RUNNING:
                 where = f" in {runner.keys.cluster}" if runner.keys.cluster else ""
                 yield Gap("not-run", f'the controller "{runner.name}"{where}: {status.reason}')
+
+    def _partial_sets(self) -> Iterator[Gap]:
+        """A set's search for lost members raises nothing. It marks the record that it rebuilds."""
+        for _, record in self.records():
+            if _is_a_partial_record(record.now) and not _is_a_partial_record(record.live):
+                cause = "has lost its record, and not every kind could be searched for its objects"
+                yield Gap("unknown", f"a set {cause}", next(iter(record.actors), None))
+
+
+def _is_a_partial_record(data: bytes | None) -> bool:
+    if data is None or RECORD_LABEL.encode() not in data:
+        return False
+    return bool(field_at(calls.decode(data), ("data", "partial")) == "true")
+
+
+def _about_timers(count: int, first: float) -> str:
+    keys = f"{count:,} key{'s' * (count != 1)}"
+    delay = f"{first:.0f} s" if first < 120 else f"{first / 60:,.0f} min"
+    return f"{keys} would run again by a timer, the first in about {delay}. That is not planned."
 
 
 async def _try_to_read(client: Client, secret: Key) -> None:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from controllerkit._masking import mask
 from controllerkit.controller import current_run
+from controllerkit.plan.calls import Address
 from controllerkit.plan.overlay import Actor
 
 Cause = Literal[
@@ -44,12 +45,14 @@ class Trace:
 class Journal:
     """Gaps are noted where they arise, since the code may catch the error and carry on.
 
-    `keys` are those that have run.
+    `keys` are those that have run. `denied` has the permissions that were missed outside any run,
+    as by a builder or an informer, each under what was asked for.
     """
 
     def __init__(self) -> None:
         self.gaps: dict[Gap, None] = {}
         self.keys: dict[Actor, Trace] = {}
+        self.denied: dict[Address, str] = {}
 
     def add(self, cause: Cause, message: str, actor: Actor | None = None) -> None:
         self.gaps[Gap(cause, mask(message), actor or current_actor())] = None

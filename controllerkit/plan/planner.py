@@ -1,11 +1,13 @@
 """Answers every request of the process, as its cluster would if the planned writes were real."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import monotonic
+from urllib.parse import unquote
 
 from msgspec.structs import asdict
 
 from controllerkit._text import printable
+from controllerkit.apply import SET_LABEL
 from controllerkit.client.http import Connection, Planned, Reply, Request, is_harmless
 from controllerkit.errors import PermanentError, Unreachable
 from controllerkit.plan import deletes, reads
@@ -27,14 +29,15 @@ _PARTS = (None, "status", "scale", "ephemeralcontainers", "resize", "approval", 
 
 
 class Planner:
-    """`active_at` is when a request last began or ended."""
+    """`active_at` is when a request last began or ended. `on_server` hears of each server's URL."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_server: Callable[[str], None]) -> None:
         self.journal = Journal()
         self.secrets = SeenSecrets()
         self.watches: set[reads.Watch] = set()
         self.active_at = monotonic()
         self.under_way: set[int] = set()
+        self._on_server = on_server
         self._clusters: dict[Hashable, tuple[Overlay, Known]] = {}
         self._routes: dict[Hashable, tuple[Overlay, Known]] = {}
 
@@ -106,6 +109,7 @@ class Planner:
     async def _cluster_of(self, connection: Connection) -> tuple[Overlay, Known]:
         route = _route_of(connection)
         if route not in self._routes:
+            self._on_server(connection.config.server)
             probe = await connection.send(Planned("GET", "/livez", repeatable=True, queued=False))
             name = probe.headers.get(_CLUSTER_HEADER) or route
             cluster = self._clusters.setdefault(name, (Overlay(connection.config.server), Known()))
@@ -123,15 +127,22 @@ class Planner:
 
     def _note_refusal(self, request: Request, answer: Reply) -> None:
         """The operator's own user may get another answer, so the code's reaction proves nothing."""
-        if current_actor() is None:
-            return  # A cache's trouble shows in the manager's health.
         message = message_of(answer.body)
         if answer.status == 403 and (needed := needed_permission(message)):
-            # A set searches what it may for lost members.
-            if not any("PartialObjectMetadataList" in value for _, value in request.headers):
+            if _is_a_sets_search(request):
+                return
+            if current_actor() is not None:
                 self.journal.add("forbidden", needed)
+            elif address := Address.of(request.target.partition("?")[0]):
+                self.journal.denied[address] = needed
         elif answer.status in (401, 429) or answer.status >= 500:
             self.journal.note_refusal(printable(message))
+
+
+def _is_a_sets_search(request: Request) -> bool:
+    """That tries kinds which the user may not list, and says in the set's record if it matters."""
+    is_of_metadata = any("PartialObjectMetadataList" in value for _, value in request.headers)
+    return is_of_metadata and f"labelSelector={SET_LABEL}" in unquote(request.target)
 
 
 def _route_of(connection: Connection) -> Hashable:

@@ -44,6 +44,7 @@ _PROMISE = (
     "side_effects=False if it does nothing there, or tests ctx.dry_run first"
 )
 _WEBHOOKS = "The webhooks are not run. Those that are installed judge each write."
+_OUTSIDE = "Keys outside -n were not run, so what they would do after these changes is not planned."
 
 _for_good = ExitStack()
 
@@ -65,7 +66,8 @@ def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[s
     The guards hold from before `load` until the process ends, since the code may leave threads and
     exit handlers behind.
     """
-    planner, edits = Planner(), read_edits(settings.files)
+    edits = read_edits(settings.files)
+    planner = Planner(on_server=lambda server: _bar(guard, server))
 
     def waits_at() -> list[str]:
         return run.waits_at() if (run := current_run.get()) else []
@@ -81,19 +83,19 @@ def make_plan(load: Callable[[], Manager], settings: Settings, show: Callable[[s
     _for_good.enter_context(only_dry_runs(planner.answer))
     _for_good.enter_context(guard)
     with suppress(ConfigError):
-        _bar(guard, Client())
+        _bar(guard, Client().server)
     try:
         manager = load()
     except ConfigError as error:
         step = "; do that in a service, which a plan does not run, and not at the import"
         raise ConfigError(f"{error}{step}" if guard.calls else str(error)) from None
-    _bar(guard, manager.client)
+    _bar(guard, manager.client.server)
     return asyncio.run(_Planning(manager, planner, settings, show).run(edits))
 
 
-def _bar(guard: Guard, client: Client) -> None:
-    """Another library's writes would be real, so `--allow` never opens the API server to it."""
-    url = URL(client.server)
+def _bar(guard: Guard, server: str) -> None:
+    """Another library's writes would be real, so `--allow` never opens an API server to it."""
+    url = URL(server)
     guard.bar(f"{url.host_subcomponent}:{url.port}")
 
 
@@ -133,12 +135,16 @@ class _Planning:
             for overlay, record in laid:
                 as_baseline(overlay, record)
             client.raw.session.config.namespace = home
+            scope = scope_of(manager)
+            has_all = isinstance(scope, tuple) and set(scope) <= set(settings.namespaces)
             narrowed = tuple(settings.namespaces) if await self._is_a_tenant(client) else None
             prepare_for_a_plan(manager, self._runs_in_a_plan, self._instead_of_task, narrowed)
+            self._planner.journal.denied.clear()  # The plan itself does without these.
             try:
                 with wrapping_runs(self._runs.wrap):
                     async with manager:
                         await self._until_rest()
+                        findings.note_denied(self._runs)
                         await self._check_crds(client)
                         await findings.read_newly_named_secrets()
                         self._account_for_the_rest(laid)
@@ -147,6 +153,8 @@ class _Planning:
             except Forbidden as error:
                 steps = f"grant that, or narrow the plan with -n or {NAMESPACES_VARIABLE}"
                 raise ConfigError(f"{error}; {steps}") from None
+        if settings.namespaces and not has_all and (plan.given or plan.changes):
+            plan.notes.append(_OUTSIDE)
         return plan
 
     async def _check_namespaces(self, client: Client, edits: list[Any]) -> None:

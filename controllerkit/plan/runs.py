@@ -36,7 +36,7 @@ _RESTLESS = "it keeps changing objects, and does not come to rest"
 
 
 class Runs:
-    """With `namespaces`, a key outside them runs only if a planned change is its cause."""
+    """With `namespaces`, a key outside them runs only if the plan changes or wakes it."""
 
     def __init__(self, manager: Manager, planner: Planner, namespaces: Collection[str]) -> None:
         self._manager = manager
@@ -77,7 +77,7 @@ class Runs:
             if not (
                 self._hasten()
                 or self._rollouts.finish(overlays, None)
-                or (any(self.waits()) and self._rollouts.finish(overlays, self._reconciled()))
+                or (any(self.waits()) and self._rollouts.finish(overlays, self.reconciled()))
                 or await self._finish_rollouts_under_way()
                 or await self._await_loose_tasks()
             ):
@@ -89,14 +89,13 @@ class Runs:
                 if state.wait is not None:
                     yield runner, _actor(runner, key), state.wait
 
-    def due_soon(self) -> int:
-        """How many keys have succeeded, and ask to run again within a minute."""
-        return sum(
-            0 < each.delay <= _SOON_SECONDS and not (state.wait or state.failure)
-            for runner in self.runners()
-            for each in runner.queue.all_pending()
-            for state in [runner.keys.peek(each.key)]
-        )
+    def timers(self) -> Iterator[float]:
+        """The delay of each key that has succeeded, and asks to run again."""
+        for runner in self.runners():
+            for each in runner.queue.all_pending():
+                state = runner.keys.peek(each.key)
+                if each.delay and not (state.wait or state.failure):
+                    yield each.delay
 
     def failures(self) -> Iterator[Gap]:
         for runner in self.runners():
@@ -142,7 +141,7 @@ class Runs:
             if not planner.under_way and monotonic() - planner.active_at > _STALLED_SECONDS:
                 planner.active_at = monotonic()
                 if any(runner.runs() for runner in self.runners()):
-                    self._rollouts.finish(planner.overlays, self._reconciled())
+                    self._rollouts.finish(planner.overlays, self.reconciled())
 
     async def _finish_rollouts_under_way(self) -> bool:
         named = (_UNREADY.match(wait.message) for _, _, wait in self.waits())
@@ -157,7 +156,7 @@ class Runs:
                 for cache in list(cluster.caches):
                     resource = cache.resource
                     if overlay and resource and resource.gvk.kind == kind and cache.get(key):
-                        collection = calls.Collection(resource.gvk.group, resource.plural)
+                        collection = calls.Collection.of(resource)
                         address = calls.Address(collection, resource.gvk.version, key)
                         if data := await cluster.client.raw.get(resource, key):
                             finished.append(finish_under_way(overlay, address, data))
@@ -211,13 +210,15 @@ class Runs:
             isinstance(key, Key) and (key.namespace or key.name) in self._namespaces
         ):
             return True
-        overlays = self._planner.overlays
-        return isinstance(cause, ObjectChange) and any(cause.key in o.written for o in overlays)
+        if cause in ("enqueue", "enqueue_all"):
+            return True
+        causes = (key, cause.key) if isinstance(cause, ObjectChange) else (key,)
+        return any(not each.written.isdisjoint(causes) for each in self._planner.overlays)
 
-    def _reconciled(self) -> set[calls.Collection]:
+    def reconciled(self) -> set[calls.Collection]:
         own = (runner.view.own for runner in self.runners())
         found = (cache.resource for cache in own if cache is not None)
-        return {calls.Collection(each.gvk.group, each.plural) for each in found if each}
+        return {calls.Collection.of(each) for each in found if each}
 
 
 def loose_tasks() -> dict[asyncio.Task[Any], str]:

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import sys
+import sysconfig
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from controllerkit.testing import eventually, settle
 from tests.support.operators import Gadget
 
 ROOT = Path(__file__).parents[2]
+SCRIPT = Path(sysconfig.get_path("scripts"), "controllerkit")
 KINDS = [
     *("v1/ConfigMap", "v1/Secret", "v1/Service", "v1/ServiceAccount"),
     *("apps/v1/Deployment", "apps/v1/StatefulSet", "batch/v1/Job"),
@@ -120,11 +122,12 @@ class Bench:
                 await settle(manager, 60)
 
     async def plan(self, source=None, *flags, text=False, target=None, kubeconfig=None, env=()):
+        """It runs the installed script, as users do, whose frame lies under all of ours."""
         if source is not None:
             self.write(source)
         flags = (*flags, "--kubeconfig", kubeconfig or self.kubeconfig, *["--json"] * (not text))
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-B", "-m", "controllerkit", "plan", target or self.file),
+            *(sys.executable, "-B", SCRIPT, "plan", target or self.file),
             *map(str, flags),
             cwd=self.folder,
             env={

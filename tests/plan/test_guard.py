@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from controllerkit._guard import Guard, Stopped
+from controllerkit._guard import Guard, Stopped, count_as_the_users, is_the_users
 
 
 @pytest.fixture
@@ -55,6 +55,13 @@ async def test_a_connection_is_stopped_and_recorded_with_the_users_line(listener
     assert what == f"connects to 127.0.0.1:{port}"
     assert place.startswith("tests/plan/test_guard.py:")
     assert not was_reached(listener)
+
+
+def test_an_installed_operator_is_no_library(monkeypatch):
+    monkeypatch.setattr("controllerkit._guard._installed", [])
+    assert not is_the_users(aiohttp.__file__)
+    count_as_the_users("aiohttp.web")
+    assert (is_the_users(aiohttp.__file__), is_the_users(pytest.__file__)) == (True, False)
 
 
 def test_a_pooled_connection_sends_nothing(listener):

@@ -207,6 +207,63 @@ async def test_a_failed_request_counts_even_if_the_code_swallows_it(bench):
     assert (plan.code, plan.actions, [cause for cause, _ in plan.gaps]) == (2, [], ["failed"])
 
 
+async def test_a_forbidden_list_of_metadata_counts_even_if_the_code_swallows_it(bench):
+    source = """
+        async def body(owner, ctx):
+            there = ck.ListOptions("default")
+            try:
+                async with ck.Informer(ctx.client, "v1/Secret", options=there, metadata_only=True):
+                    await ctx.apply(config_map("seen"), owner)
+            except ck.Forbidden:
+                pass
+    """
+    plan = await bench.plan(source, kubeconfig=await user_who_may(bench, "*"))
+    needed = 'this user needs permission to list secrets in the namespace "default"'
+    assert (plan.code, plan.gaps) == (2, [("forbidden", needed)])
+
+
+async def test_the_managers_optional_search_for_finalizers_needs_no_permission(bench):
+    source = """
+        async def body(owner, ctx): ...
+
+        OPTIONS = {"finalizer": ck.Finalizer("example.com/tidy", body)}
+    """
+    plan = await bench.plan(source, kubeconfig=await user_who_may(bench, "*"))
+    assert (plan.actions, plan.gaps) == (["change Gadget a"], [])
+
+
+async def test_a_search_that_could_not_finish_is_a_gap(bench):
+    """One is for the members of a set whose record is lost, and one for an object's dependents."""
+    source = """
+        async def body(owner, ctx):
+            await ctx.apply_set("things", [config_map("x"), service("y")][:{}], orphan=True)
+    """
+    await bench.run(source.format(2))
+    records = ck.ListOptions(bench.namespace, labels="controllerkit.dev/set-record")
+    [record] = await bench.client.list("v1/ConfigMap", records)
+    await bench.client.delete("v1/ConfigMap", ck.Key.of(record))
+    async with FaultProxy(bench.plane, namespace=bench.namespace) as proxy:
+        proxy.answer(403, verb="list", resource="services")
+        bench.write(source.format(1) + '\n        OPTIONS = {"owns": []}')
+        plan = await bench.plan(kubeconfig=proxy.kubeconfig)
+        assert (plan.code, plan.actions) == (2, [])
+        assert "has lost its record" in plan.gaps[0][1]
+
+    async with FaultProxy(bench.plane, namespace=bench.namespace) as proxy:
+        bench.write("""
+            async def body(owner, ctx):
+                await ctx.client.delete("v1/ConfigMap", "x")
+        """)
+        proxy.answer(403, verb="list", resource="services", where=asks_for_metadata)
+        plan = await bench.plan(kubeconfig=proxy.kubeconfig)
+    assert (plan.code, plan.actions) == (2, ["delete ConfigMap x"])
+    assert plan.gaps[0][1].startswith("which services would go with their owners: ")
+
+
+def asks_for_metadata(request):
+    return "PartialObjectMetadata" in request.headers.get("accept", "")
+
+
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [

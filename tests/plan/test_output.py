@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 
 import controllerkit as ck
+from controllerkit.objects import encode
 from controllerkit.plan.fields import ABSENT, field_changes
 from tests.plan.support import ROOT
 from tests.support.operators import Gadget, gadget
@@ -185,6 +186,39 @@ async def test_n_narrows_the_keys_and_not_what_they_read(bench, control_plane):
     assert plan.data["summary"] == "1 of 1 Gadget would change: 1 to create."
     plan = await bench.plan(None, "-n", "misspelt", env=everywhere)
     assert (plan.code, 'there is no namespace "misspelt"' in plan.err) == (2, True)
+
+
+async def test_n_follows_what_is_edited_or_enqueued_and_says_that_others_may_react(bench):
+    other = f"{bench.namespace}-other"
+    await bench.client.create(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": other}}
+    )
+    for name in ("edited", "called", "left"):
+        await bench.client.create(gadget(name, 1, namespace=other))
+    (bench.folder / "edit.json").write_bytes(encode(gadget("edited", 2, namespace=other)))
+    source = f"""
+        async def body(owner, ctx):
+            if owner.metadata.name == "a":
+                controller.enqueue(ck.Key("{other}", "called"))
+            else:
+                await ctx.apply(config_map(owner.metadata.name), owner)
+
+        manager = ck.Manager(controller := for_gadgets(body), name="tested")
+    """
+    both = {"CONTROLLERKIT_NAMESPACES": f"{bench.namespace},{other}"}
+    plan = await bench.plan(source, "-n", bench.namespace, "-f", "edit.json", env=both)
+    assert plan.actions == ["create ConfigMap called", "create ConfigMap edited"]
+    assert plan.data["notes"] == [
+        "Keys outside -n were not run, so what they would do after these changes is not planned."
+    ]
+
+
+async def test_a_later_run_is_not_planned_and_the_plan_says_so(bench):
+    plan = await bench.plan("async def body(owner, ctx): return ck.Requeue(after=3600)")
+    assert (plan.code, plan.data["notes"]) == (
+        0,
+        ["1 key would run again by a timer, the first in about 60 min. That is not planned."],
+    )
 
 
 async def test_a_terminal_shows_progress_and_what_the_code_prints_stays_out_of_the_data(bench):

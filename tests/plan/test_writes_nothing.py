@@ -118,6 +118,25 @@ async def test_another_library_cannot_connect_to_the_api_server_even_if_that_is_
         assert plan.gaps == [("stopped", f"connects to {server} (main.py:16)")]
 
 
+async def test_a_further_cluster_is_barred_too_and_a_servers_name_is_no_outside_call(bench):
+    named = bench.folder / "named.yaml"
+    named.write_text(bench.kubeconfig.read_text().replace("127.0.0.1", "localhost"))
+    plan = await bench.plan(
+        "async def body(owner, ctx): ...", "--allow", "127.0.0.1", kubeconfig=named
+    )
+    assert (plan.code, plan.gaps) == (0, [])
+    async with FaultProxy(bench.plane, namespace=bench.namespace) as second:
+        server = second.server.partition("//")[2]
+        source = f"""
+            async def body(owner, ctx):
+                async with ck.Client("{second.kubeconfig}") as client:
+                    await client.get(Gadget, "a")
+                await asyncio.open_connection(*"{server}".split(":"))
+        """
+        plan = await bench.plan(source, "--allow", "127.0.0.1")
+    assert plan.gaps == [("stopped", f"connects to {server} (main.py:18)")]
+
+
 async def test_threads_and_exit_handlers_that_outlast_the_plan_write_nothing(bench):
     plan = await bench.plan(
         """
