@@ -13,11 +13,11 @@ async def call_to_its_end(callback: Callable[..., Any], *args: Any) -> Any:
     notice_dropped_coroutines()
     try:
         result = await call(callback, *args)
-        if forgotten := await calls.unstarted():
-            calls.discard_unstarted()
-            raise NeverAwaited(forgotten)
-        calls.raise_unseen_error()
+        await calls.check()
         return result
+    except NeverAwaited:
+        calls.discard_unstarted()
+        raise
     finally:
         calls.end()
         current_calls.reset(token)

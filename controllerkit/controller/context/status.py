@@ -121,7 +121,7 @@ class StatusEdit:
             # What the block says may rest on a call that is yet to be awaited, or never will be.
             if calls is not None and not calls.ended:
                 raised = raised or calls.wait
-                in_doubt = raised is None and (await calls.unstarted() or calls.has_unseen_error())
+                in_doubt = raised is None and await calls.are_in_doubt()
                 postponed = bool(calls.postponed or in_doubt)
                 if postponed:
                     self._remember(to_dict(self._status))

@@ -25,11 +25,9 @@ async def to_its_end(callback: Callable[..., Any], *args: Any, daemon: bool = Fa
             raise TimeoutError(str(run.timed_out))  # The code swallowed its cancellation.
         if run.cleaning:
             await asyncio.sleep(0)  # A task that it has just made gets to its first call.
-        if calls.forgotten or calls.open():
+        if not calls.have_ended_well():
             await calls.wait_for_tasks(of_any_call=run.cleaning or bool(calls.postponed))
-            if forgotten := await calls.unstarted():
-                raise NeverAwaited(forgotten)
-        calls.raise_unseen_error()
+            await calls.check()
         while calls.postponed:
             await calls.postponed.pop(0)(None)
         if calls.wait is not None:

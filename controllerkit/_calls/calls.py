@@ -1,45 +1,28 @@
-"""The async calls that a run has made, so that a forgotten `await` cannot pass for success.
-
-Each marked function notes the coroutine that it returns. The coroutine's own state later tells
-whether it has yet to start, is under way, or has ended. A call also notes the task in which it
-runs, since a task that nobody awaits would keep the call's error to itself.
-"""
+"""The calls of one run, and which of them have yet to start, are under way, or have failed."""
 
 import asyncio
-import functools
 import inspect
-import logging
 import os
-import re
-import sys
-import traceback
-import warnings
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, MutableMapping
 from contextvars import ContextVar
-from sys import _getframe
-from types import CodeType, FrameType
-from typing import Any, TypeVar
+from types import CodeType
+from typing import Any
 
 from controllerkit.errors import Error
-
-F = TypeVar("F", bound=Callable[..., Any])
-C = TypeVar("C", bound=type)
 
 # The coroutine, then the code and the instruction that made the call.
 _Call = tuple[Any, CodeType, int]
 # Is given the error with which the run ends, if there is one.
 Postponed = Callable[[BaseException | None], Awaitable[None]]
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A call that was given to a task starts in the next turn of the event loop. Each task between, as
 # `wait_for` and `gather` make them, takes one more.
 _TURNS_TO_START = 8
 # How many calls a run makes before it lets go of those that have ended.
 _SLACK = 64
-_DROPPED = re.compile("coroutine '(.*)' was never awaited")
-_BLOCK = " block"
-_CONTEXTS = ("controllerkit.controller", "controllerkit.admission", "controllerkit.manager")
+BLOCK = " block"
 
 
 class NeverAwaited(Error):
@@ -102,6 +85,13 @@ class Calls:
         if self.forgotten and not self.ended:
             raise NeverAwaited(self.forgotten)
 
+    def have_ended_well(self) -> bool:
+        """Whether nothing is left to look into. This is the usual end, and so a quick test."""
+        for call in self.made:
+            if call[0].cr_frame is not None:
+                return False
+        return not (self.forgotten or self.has_unseen_error())
+
     def open(self) -> list[_Call]:
         """The user's calls that have not ended, apart from those that the caller is inside."""
         return [
@@ -132,7 +122,10 @@ class Calls:
             error.add_note("This was raised in an asyncio task that was never awaited.")
         return errors
 
-    def raise_unseen_error(self) -> None:
+    async def check(self) -> None:
+        """Raise if a call was never awaited, or has failed in a task that nobody has awaited."""
+        if forgotten := await self.unstarted():
+            raise NeverAwaited(forgotten)
         if self.has_unseen_error():
             raise self.take_unseen_errors()[0]
 
@@ -163,6 +156,12 @@ class Calls:
                 if not task.cancelled():
                     task.result()
 
+    async def are_in_doubt(self) -> bool:
+        """Whether `check` would raise, unless the run goes on to await what it has not yet."""
+        return not self.have_ended_well() and bool(
+            await self.unstarted() or self.has_unseen_error()
+        )
+
     async def must_postpone(self) -> bool:
         """Whether a call is open even after the tasks that were just made have had their turn."""
         await asyncio.sleep(0)
@@ -180,116 +179,13 @@ class Calls:
 current_calls: ContextVar[Calls | None] = ContextVar("controllerkit_calls", default=None)
 
 
-def notice_dropped_coroutines() -> None:
-    """Have Python's warning about a coroutine that was never awaited fail the run that dropped it.
-
-    That is the only trace of the user's own async helper, which never got to call anything. Code
-    that handles warnings replaces the hook, so each run calls this.
-    """
-    if isinstance(warnings.showwarning, _WarningHook):
-        return
-    # By default a warning is shown once for each line, and the run's retry would pass.
-    warnings.filterwarnings("always", _DROPPED.pattern, RuntimeWarning)
-    warnings.showwarning = _WarningHook(warnings.showwarning)
-    logging.getLogger("asyncio").addFilter(_pass_error_to_its_run)
-
-
-def _pass_error_to_its_run(record: logging.LogRecord) -> bool:
-    """asyncio's log is the only trace of a call that failed in a `gather` without `await`."""
-    error = record.exc_info[1] if record.exc_info else None
-    if error is None or "exception was never retrieved" not in str(record.msg):
-        return True
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        calls = frame.f_locals.get("calls") if frame.f_globals is globals() else None
-        if calls is not None and not calls.ended and calls.unseen is None:
-            calls.unseen = error
-            return bool(calls.daemon)  # Any other run soon ends, and reports it then.
-    return True
-
-
 def _keeps_an_error(task: asyncio.Task[Any]) -> bool:
     """This is the flag by which asyncio would log the error. Nothing public tells it."""
     return bool(getattr(task, "_log_traceback", False))
 
 
-class _WarningHook:
-    def __init__(self, show: Callable[..., None]) -> None:
-        self._show = show
-
-    def __call__(
-        self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **keywords: Any
-    ) -> None:
-        calls, found = current_calls.get(), _DROPPED.match(str(message))
-        if calls is None or calls.ended or found is None or not _has_context(filename):
-            self._show(message, category, filename, lineno, *rest, **keywords)
-        elif calls.forgotten is None:
-            where = f"{found[1].rpartition('<locals>.')[2]}(...)"
-            if not filename.startswith(_PACKAGE):
-                where += f" at {os.path.basename(filename)}:{lineno}"
-            calls.forgotten = f"{where} was never awaited, so it did nothing; put `await` before it"
-
-
-def _has_context(filename: str) -> bool:
-    """Whether the running code of this file holds a context. A library's slip must fail no run."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    frame = next((each for each in frames if each.f_code.co_filename == filename), None)
-    return frame is not None and any(
-        type(value).__module__.startswith(_CONTEXTS) for value in frame.f_locals.values()
-    )
-
-
-def must_await(function: F) -> F:
-    """Mark an async function, so that a run that calls it and never awaits it fails."""
-
-    @functools.wraps(function)
-    async def in_its_task(calls: Calls, args: Any, keywords: Any) -> Any:
-        if not calls.ended:
-            calls.tasks[asyncio.current_task()] = None
-        return await function(*args, **keywords)
-
-    def call(*args: Any, **keywords: Any) -> Any:
-        if (calls := current_calls.get()) is None:
-            return function(*args, **keywords)
-        if len(calls.made) >= calls.sweep_at:
-            calls.sweep()
-        coroutine, caller = in_its_task(calls, args, keywords), _getframe(1)
-        calls.made.append((coroutine, caller.f_code, caller.f_lasti))
-        return coroutine
-
-    # Mocks made from a class ask which of its methods are async.
-    if sys.version_info >= (3, 12):
-        inspect.markcoroutinefunction(call)
-    else:
-        flags = call.__code__.co_flags | inspect.CO_COROUTINE
-        call.__code__ = call.__code__.replace(co_flags=flags)
-    return functools.wraps(function)(call)  # type: ignore[return-value]
-
-
-def must_await_methods(cls: C) -> C:
-    """Mark each public async method of a class with `must_await`."""
-    for name, member in list(vars(cls).items()):
-        if not name.startswith("_") and inspect.iscoroutinefunction(member):
-            setattr(cls, name, must_await(member))
-    return cls
-
-
-def must_enter(name: str) -> Callable[[], None]:
-    """Note a block that the caller's caller has made. Entering it must call what this returns."""
-    if (calls := current_calls.get()) is None:
-        return lambda: None
-    token: Any = _block()
-    token.__qualname__ = name + _BLOCK
-    caller: FrameType = _getframe(2)
-    calls.made.append((token, caller.f_code, caller.f_lasti))
-    return token.close  # type: ignore[no-any-return]
-
-
-async def _block() -> None:
-    """Stands for a block among the calls. It counts as not started until it is closed."""
-
-
 def is_our_code(code: CodeType) -> bool:
-    return code.co_filename.startswith(_PACKAGE)
+    return code.co_filename.startswith(PACKAGE)
 
 
 def _is_unstarted(coroutine: Any) -> bool:
@@ -314,9 +210,9 @@ def _steps(task: asyncio.Task[Any]) -> Iterator[Any]:
 
 def _complaint(name: str, code: CodeType, offset: int) -> str:
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), "?")
-    owner, dot, method = name.removesuffix(_BLOCK).rpartition(".")
+    owner, dot, method = name.removesuffix(BLOCK).rpartition(".")
     call = f"{'ctx' if owner == 'Context' else owner.lower()}{dot}{method}"
     where = f"{call}(...) at {os.path.basename(code.co_filename)}:{line}"
-    if name.endswith(_BLOCK):
+    if name.endswith(BLOCK):
         return f"{where} was never entered, so it did nothing; use it in a `with` statement"
     return f"{where} was never awaited, so it did nothing; put `await` before it"
