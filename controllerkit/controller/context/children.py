@@ -22,12 +22,10 @@ from controllerkit.apply import (
 )
 from controllerkit.client import Write
 from controllerkit.cluster import scoped_key
-from controllerkit.controller.context.cluster_view import ClusterView
 from controllerkit.controller.context.guarded_patch import Stored, lacking, patch_guarded
 from controllerkit.controller.context.owners import Owner, Owners
 from controllerkit.controller.context.pruning import Identity, Pruning
 from controllerkit.controller.context.run_view import RunView
-from controllerkit.controller.field_manager import field_manager_of
 from controllerkit.controller.loop.run import LEAVING
 from controllerkit.errors import AlreadyExists, Conflict, Forbidden, NotReady, PermanentError
 from controllerkit.objects import Key, Kind, kind_of, metadata_of
@@ -49,14 +47,14 @@ class Children:
         self._shared = view.shared
         self._owners = Owners(view)
         self._named: set[Identity] = set()
-        self._former = _former_field_manager(view.shared)
 
     async def apply_if_changed(self, obj: Any, owned_by: Any, adopt: bool, **terms: Any) -> Any:
         kind, shared = kind_of(obj), self._shared
         owner = None if owned_by is None else await self._owners.of(owned_by)
         made_by = None if owner else shared.field_manager
+        former = shared.controller.former_field_manager if owner else None
         cache, desired, cached = await self._prepare(
-            kind, obj, owner, made_by=made_by, former=self._former if owner else None, **terms
+            kind, obj, owner, made_by=made_by, former=former, **terms
         )
         if (uid := desired.uid_as_read(cached)) and not self._is_copy(desired, uid):
             entry = await self._edit(cache, desired, cached, owner, adopt)
@@ -293,7 +291,7 @@ class Children:
         await self._pruning().prune(await self._owners.of(owned_by), self._named)
 
     def _pruning(self) -> Pruning:
-        return Pruning(self._view, self._owners, self._former)
+        return Pruning(self._view, self._owners)
 
     async def _prepare(
         self, kind: Kind, obj: Any, owner: Owner | None, **terms: Any
@@ -358,12 +356,6 @@ async def _check_is_as_read(desired: Desired, check: Check, live: Entry | None) 
     ):
         raise Conflict(f"{desired} was changed or deleted after it was read", 409, "Conflict")
     await check(live)
-
-
-def _former_field_manager(shared: ClusterView) -> str | None:
-    """The controller's field manager from before its manager had a name, if it has one now."""
-    former = field_manager_of("controllerkit", shared.keys.name)
-    return None if former == shared.field_manager else former
 
 
 def _kind(cache: Cache) -> tuple[str, str] | None:

@@ -53,6 +53,9 @@ class ControllerView:
         self.keys = keys
         self.tasks = tasks
         self.field_manager = field_manager_of(manager.name, reconciler.name)
+        # The field manager from before its manager had a name, if it has one now.
+        former = field_manager_of("controllerkit", reconciler.name)
+        self.former_field_manager = None if former == self.field_manager else former
         self.owns = declared.owns if declared else ()
         finalizer = declared.finalizer if declared else None
         self.finalizers = (finalizer.name, *finalizer.replaces) if finalizer else ()

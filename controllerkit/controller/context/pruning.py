@@ -30,13 +30,10 @@ _NO_NAME = (
 
 
 class Pruning:
-    """`former` is the field manager that the controller had before its manager got a name."""
-
-    def __init__(self, view: RunView, owners: Owners, former: str | None) -> None:
+    def __init__(self, view: RunView, owners: Owners) -> None:
         self._view = view
         self._shared = view.shared
         self._owners = owners
-        self._former = former
 
     async def _caches(self, owner: Owner) -> list[Cache]:
         shared = self._shared
@@ -130,11 +127,11 @@ class Pruning:
         manager = self._shared.field_manager
         if not is_our_child(entry, manager, parent, owner.metadata.labels):
             return _NOT_OURS
-        writers = {manager: entry}
-        if self._former is not None and self._former in entry.managers:
+        writers, former = {manager: entry}, self._shared.controller.former_field_manager
+        if former is not None and former in entry.managers:
             assert cache.resource is not None
             if data := await self._shared.client.raw.get(cache.resource, entry.key):
-                writers[self._former] = entry_of(data, self._former)
+                writers[former] = entry_of(data, former)
         return why_child_stays(_gvk(cache), parent, manager, writers)
 
 
