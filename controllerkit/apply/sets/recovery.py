@@ -49,11 +49,17 @@ class Caller:
     is_hub: bool = False
     # The operator's own namespace, if the record's comes from a fleet member's kubeconfig.
     installation: str = ""
-    # Only for a controller without a name: its finalizer, and those that this replaces.
-    finalizers: tuple[str, ...] | None = None
+    # A controller without a name is known by its finalizer, and by those that this replaces.
+    has_name: bool = True
+    finalizers: tuple[str, ...] = ()
     # The UID of the reconciled object, and whether this is its cleanup.
     uid: str | None = None
     cleaning: bool = False
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether nothing tells its sets from those of another operator."""
+        return not (self.has_name or self.finalizers)
 
 
 class Recovery:
@@ -91,7 +97,7 @@ class Recovery:
         """Read the record, and those that the set had under its former identities."""
         home = caller.memory.record_namespace or record_namespace
         record = await Record.load(client, name, home, access.get_record)
-        record.claim(caller.finalizers or ())
+        record.claim(caller.finalizers)
         recovery = cls(client, access, name, record, caller)
         for former in name.former:
             if former in recovery._names or former.lacks_member:
@@ -160,7 +166,7 @@ class Recovery:
         record, caller = self.record, self._caller
         record.note(namespace=namespace or self.namespace)
         record.note(installation=caller.installation, hub=caller.is_hub)
-        record.note(finalizer=next(iter(caller.finalizers or ()), ""))
+        record.note(finalizer=next(iter(caller.finalizers), ""))
         if self.searched:
             record.note(partial=bool(unknown))
             if unknown:

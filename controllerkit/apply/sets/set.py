@@ -64,7 +64,7 @@ class ObjectSet:
             check_namespace(recovery.namespace, recovery.entries)
         if not name.owner.startswith("ctx:"):
             _check_not_moved(name, members, recovery.entries)
-        if self._caller.finalizers == ():
+        if self._caller.is_anonymous:
             listed = {each.reference.identity for each in members.known}
             _check_none_leaves(name, recovery.entries.keys() - listed)
         uid = self._caller.uid
@@ -116,7 +116,7 @@ class ObjectSet:
         if in_doubt or not memory.deleting:
             await recovery.search(exact=in_doubt)
             memory.deleting = True
-        if self._caller.finalizers == ():
+        if self._caller.is_anonymous:
             _check_none_leaves(self._name, recovery.entries)
         record = recovery.record
         unknown = recovery.unknown if in_doubt else []

@@ -90,7 +90,8 @@ class TrackedSet:
             scope=scope or (),
             is_hub=not in_member,
             installation=shared.manager.client.namespace if follows_kubeconfig else "",
-            finalizers=None if shared.controller.has_name else shared.controller.finalizers,
+            has_name=shared.controller.has_name,
+            finalizers=() if shared.controller.has_name else shared.controller.finalizers,
             uid=None if own is None else own.uid,
             cleaning=view.run.cleaning,
         )
@@ -114,7 +115,8 @@ class TrackedSet:
             if self._name.name in self._applied:
                 raise PermanentError(
                     f"{self._name} was already applied in this run, and a second call would prune "
-                    "the objects of the first; pass them at once, or give each call its own name"
+                    "the objects of the first; pass them at once, give each call its own name, or "
+                    "return ck.Requeue() after the first if the second is a later state"
                 )
             self._applied.add(self._name.name)
         with self._unsubscribing(complete=not dry_run):
