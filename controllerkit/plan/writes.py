@@ -7,7 +7,6 @@ planned object here, and the server is asked to default, admit and validate the 
 An object's content and its status are two parts, each with writers of its own.
 """
 
-import base64
 import secrets
 import uuid
 from typing import Any
@@ -16,13 +15,17 @@ import jsonpatch
 from jsonpointer import JsonPointerException
 from msgspec.structs import replace
 
-from controllerkit._json import Json
+from controllerkit._json import Json, field_at
 from controllerkit.apply.offline import (
     applied,
+    completed,
     merge_patched,
+    only,
     own_fields,
     strategically_patched,
     updated,
+    without,
+    without_string_data,
 )
 from controllerkit.client.http import Reply
 from controllerkit.objects import json_pointer
@@ -49,7 +52,6 @@ from controllerkit.plan.server import Server, Unchecked
 _ATTEMPTS = 8
 _VERSION = "/metadata/resourceVersion"
 _ONLY_CREATE = "1"
-_FIXED = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
 _STALE = "has been modified; please apply your changes to the latest version and try again"
 
 
@@ -151,7 +153,7 @@ class _Write:
 
     def _query_for(self, form: str) -> dict[str, str]:
         """Only an apply may have `force`."""
-        return _without(self._call.query, "dryRun", *(() if form == APPLY else ("force",)))
+        return without(self._call.query, "dryRun", *(() if form == APPLY else ("force",)))
 
     async def _change(self, old: Json) -> Json:
         record, call = self._record, self._call
@@ -229,7 +231,7 @@ class _Write:
 
     def _offline(self, old: Json, answer: Json | None) -> Json:
         """What the write makes of `old`. `answer` is what the server makes of its own object."""
-        call, body = self._call, _without_string_data(self._body)
+        call, body = self._call, _as_stored(self._body)
         if call.address.subresource == "scale":
             body = {"spec": {"replicas": self._replicas(old, answer)}}
             return updated(old, merge_patched(old, body), call.manager)
@@ -243,7 +245,7 @@ class _Write:
             new = merge_patched(old, body)
         else:
             new = strategically_patched(old, body, answer)
-        new = _without_string_data({"kind": old.get("kind")} | new)
+        new = _as_stored({"kind": old.get("kind")} | new)
         return new if self._to_status else updated(old, new, call.manager)
 
     def _replicas(self, old: Json, answer: Json | None) -> int:
@@ -282,7 +284,7 @@ class _Write:
             return new
         if call.method == "PUT":
             return await self._send(
-                new, new | {"metadata": _without(new["metadata"], "managedFields")}
+                new, new | {"metadata": without(new["metadata"], "managedFields")}
             )
         assert self._record.live is not None
         live = decode(self._record.live)
@@ -296,19 +298,12 @@ class _Write:
         )
 
     def _completed(self, old: Json, new: Json) -> Json:
-        """Put back what this write cannot change, and count a generation."""
-        if self._to_status:
-            return _without(old, "status") | _only(new, "status")
-        if self._has_status:
-            new = _without(new, "status") | _only(old, "status")
-        metadata = _without(new["metadata"], *_FIXED) | _only(
-            old["metadata"], *_FIXED, "resourceVersion"
-        )
-        is_edit = "kind" in old and _without(old, "metadata") != _without(new, "metadata")
-        if "generation" in metadata:
+        """The server may have counted a generation that we cannot see, as for an annotation."""
+        done = completed(old, new, has_status=self._has_status, to_status=self._to_status)
+        if not self._to_status and "generation" in (metadata := done["metadata"]):
             counted = new["metadata"].get("generation", 0)
-            metadata["generation"] = max(metadata["generation"] + is_edit, counted)
-        return new | {"metadata": metadata}
+            metadata["generation"] = max(metadata["generation"], counted)
+        return done
 
 
 def _without_guards(body: Any) -> tuple[Any, Json]:
@@ -319,7 +314,7 @@ def _without_guards(body: Any) -> tuple[Any, Json]:
     if not (metadata := body.get("metadata")):
         return body, {}
     names = ("resourceVersion", "uid")
-    return body | {"metadata": _without(metadata, *names)}, _only(metadata, *names)
+    return body | {"metadata": without(metadata, *names)}, only(metadata, *names)
 
 
 def _with_uid_of(old: Json, made: Json) -> Json:
@@ -329,25 +324,14 @@ def _with_uid_of(old: Json, made: Json) -> Json:
     return same
 
 
-def _without_string_data(obj: Any) -> Any:
-    if not (isinstance(obj, dict) and obj.get("kind") == "Secret" and obj.get("stringData")):
-        return obj
-    data = {k: base64.b64encode(text.encode()).decode() for k, text in obj["stringData"].items()}
-    return _without(obj, "stringData") | {"data": (obj.get("data") or {}) | data}
+def _as_stored(obj: Any) -> Any:
+    return without_string_data(obj) if field_at(obj, ["kind"]) == "Secret" else obj
 
 
 def _is_same(old: Json | None, new: Json) -> bool:
     def timeless(obj: Json) -> Json:
         records = obj["metadata"].get("managedFields", ())
-        owners = sorted(encode(_without(each, "time"), order="sorted") for each in records)
+        owners = sorted(encode(without(each, "time"), order="sorted") for each in records)
         return obj | {"metadata": obj["metadata"] | {"managedFields": owners}}
 
     return old is not None and timeless(old) == timeless(new)
-
-
-def _only(obj: Json, *names: str) -> Json:
-    return {name: obj[name] for name in names if name in obj}
-
-
-def _without(obj: Json, *names: str) -> Json:
-    return {name: value for name, value in obj.items() if name not in names}

@@ -1,11 +1,24 @@
-"""What the server would make of a write, worked out without it. Nothing here does I/O."""
+"""What the server would make of a write, for `plan` and `rehearse`. Nothing here does I/O."""
 
 from controllerkit.apply.offline.merging import (
     applied,
+    conflicts,
     merge_patched,
     strategically_patched,
     updated,
 )
+from controllerkit.apply.offline.storing import completed, only, without, without_string_data
 from controllerkit.apply.takeover import own_fields
 
-__all__ = ["applied", "merge_patched", "own_fields", "strategically_patched", "updated"]
+__all__ = [
+    "applied",
+    "completed",
+    "conflicts",
+    "merge_patched",
+    "only",
+    "own_fields",
+    "strategically_patched",
+    "updated",
+    "without",
+    "without_string_data",
+]

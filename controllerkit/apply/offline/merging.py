@@ -1,7 +1,8 @@
 """Applies and patches on JSON, with their effect on `managedFields`.
 
 No schema is at hand, but sets of fields show which maps are atomic and how each list is keyed.
-No function changes its arguments, and results may share parts with them.
+Where they do not, that is guessed. No function changes its arguments, and results may share parts
+with them.
 """
 
 from typing import Any
@@ -28,6 +29,8 @@ from controllerkit.apply.field_sets import (
     subset_at,
     value_at,
 )
+from controllerkit.apply.offline.storing import only, without
+from controllerkit.objects import MERGE_KEYS
 
 _OWNED_METADATA = ("labels", "annotations", "finalizers", "ownerReferences")
 
@@ -78,21 +81,40 @@ def _strategic(live: Any, patch: Any, known: FieldSet) -> Any:
     return [*added, *items]
 
 
-def applied(live: Json, body: Json, manager: str, fields: FieldSet | None) -> Json:
+def applied(live: Json, body: Json, manager: str, fields: FieldSet | None = None) -> Json:
     """`live` after a forced apply of `body`, without the defaults that the server would add.
 
     `fields` is what the server says that `body` owns. Without it, that is guessed.
     """
-    fields = fields or _fields_of(body, all_fields(live))
+    fields = fields or _fields_of(body, live)
     ours = [each for each in records_of(live) if is_own_apply(each, manager)]
     others = [each for each in records_of(live) if each not in ours]
     kept, wanted = copied(live), field_set({*members(fields), *_paths_in(others)})
     for steps in sorted(_paths_in(ours)):
         if subset_at(wanted, steps) is None and not _is_key_field(steps):
             _remove(kept, steps, wanted)
-    new: Json = _merged(kept, body, fields)
-    record = _record(manager, "Apply", new, fields)
-    return _with_records(new, [*_after_losses(others, live, new), record])
+    new: Json = _merged(kept, body, wanted)
+    records = _after_losses(others, live, new)
+    if fields:  # It keeps its place, so that an apply which changes nothing gives an equal object.
+        place = records_of(live).index(ours[0]) if ours else len(records)
+        records.insert(place, _record(manager, "Apply", new, fields))
+    return _with_records(new, records)
+
+
+def conflicts(old: Json, new: Json, manager: str) -> list[Json]:
+    """The causes for which a server refuses an apply without force that makes `new` of `old`."""
+    return [
+        {
+            "reason": "FieldManagerConflict",
+            "message": f'conflict with "{record.get("manager")}" using {record.get("apiVersion")}',
+            "field": "".join(f".{s[2:]}" if s[0] == "f" else f"[{s[2:]}]" for s in steps),
+        }
+        for record in records_of(old)
+        if not is_own_apply(record, manager)
+        for steps in members(record.get("fieldsV1") or {})
+        for was, now in [(_leaf_at(old, steps), _leaf_at(new, steps))]
+        if None not in (was, now) and was not in (now, [])
+    ]
 
 
 def updated(old: Json, new: Json, manager: str) -> Json:
@@ -102,7 +124,7 @@ def updated(old: Json, new: Json, manager: str) -> Json:
     records = _after_losses(records_of(old), old, new)
     paths = {
         steps
-        for steps in members(_fields_of(new, all_fields(old)))
+        for steps in members(_fields_of(new, old))
         if _leaf_at(old, steps) != _leaf_at(new, steps)
     }
     if paths:
@@ -159,30 +181,46 @@ def _remove(obj: Json, steps: Steps, wanted: FieldSet) -> None:
         _remove(obj, above, wanted)
 
 
-def _fields_of(body: Json, known: FieldSet) -> FieldSet:
-    content = {k: v for k, v in body.items() if k not in ("apiVersion", "kind", "metadata")}
-    metadata = {k: v for k, v in body.get("metadata", {}).items() if k in _OWNED_METADATA}
-    return _fields(content | ({"metadata": metadata} if metadata else {}), known or None, "")
+def _fields_of(body: Json, live: Json) -> FieldSet:
+    content = without(body, "apiVersion", "kind", "metadata")
+    if metadata := only(body.get("metadata", {}), *_OWNED_METADATA):
+        content["metadata"] = metadata
+    return _fields(content, live, all_fields(live) or None, "")
 
 
-def _fields(value: Any, known: FieldSet | None, name: str) -> FieldSet:
-    """A list that nobody owns item by item counts as atomic."""
-    if isinstance(value, dict) and (known != {} or name == "spec"):
-        known = known or {}
-        return {f"f:{k}": _fields(v, known.get(f"f:{k}"), k) for k, v in value.items()}
+def _fields(value: Any, live: Any, known: FieldSet | None, name: str) -> FieldSet:
+    """`known` is what anybody owns of `live`. What has content and is owned whole is atomic."""
+    if known == {} and live and live is not ABSENT and name not in ("spec", "finalizers"):
+        return {}
+    known = known or {}
+    if isinstance(value, dict):
+        live = live if isinstance(live, dict) else {}
+        return {
+            f"f:{k}": _fields(v, live.get(k), known.get(f"f:{k}"), k)
+            for k, v in value.items()
+            if v != [] or not known.get(f"f:{k}")  # To send no items is to own none.
+        }
     if not isinstance(value, list):
         return {}
-    example = next((step for step in known or () if step != "."), "")
+    example = next((step for step in known if step != "."), "")
     if name == "finalizers" or example.startswith("v:"):
         return {f"v:{msgspec.json.encode(item).decode()}": {} for item in value}
-    if name == "ownerReferences":
-        return {item_step(item, ["uid"]): {} for item in value}
-    if known is None or not example.startswith("k:"):
-        return {}
-    steps = {item_step(item, identity(example)): item for item in value}
     return {
-        step: {".": {}} | _fields(item, known.get(step) or None, "") for step, item in steps.items()
+        step: {".": {}} | _fields(item, value_at(live, (step,)), known.get(step) or None, "")
+        for step, item in _keyed(value, example).items()
     }
+
+
+def _keyed(items: list[Any], example: str) -> dict[str, Json]:
+    """The items by their steps, which are like `example` if possible. An atomic list has none."""
+    if not all(isinstance(item, dict) for item in items):
+        return {}
+    guesses = [[key] for key in MERGE_KEYS if all(isinstance(i.get(key), str) for i in items)]
+    for names in [identity(example), *guesses] if example.startswith("k:") else guesses:
+        steps = {item_step(item, names): item for item in items}
+        if len(steps) == len(items) and "k:{}" not in steps:
+            return steps
+    return {}
 
 
 def _after_losses(records: list[Json], old: Json, new: Json) -> list[Json]:
@@ -212,9 +250,10 @@ def _is_key_field(steps: Steps) -> bool:
 
 
 def _record(manager: str, operation: str, obj: Json, fields: FieldSet) -> Json:
-    record = {"manager": manager, "operation": operation, "apiVersion": obj["apiVersion"]}
+    record = {"manager": manager, "operation": operation, "apiVersion": obj.get("apiVersion")}
     return record | {"fieldsType": "FieldsV1", "fieldsV1": fields}
 
 
 def _with_records(obj: Json, records: list[Json]) -> Json:
-    return obj | {"metadata": obj["metadata"] | {"managedFields": records}}
+    metadata = without(obj["metadata"], "managedFields")
+    return obj | {"metadata": metadata | ({"managedFields": records} if records else {})}

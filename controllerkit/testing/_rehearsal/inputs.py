@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from controllerkit._json import Json
+from controllerkit.apply.offline import applied
 from controllerkit.controller import Controller, Reconciler
 from controllerkit.objects import Key, kind_of, to_dict
-from controllerkit.testing._rehearsal.field_owners import ownership
 from controllerkit.testing._rehearsal.known_kinds import Kinds
 from controllerkit.testing._rehearsal.memory_store import Store, place_of
-from controllerkit.testing._rehearsal.merge import fields_of
 
 
 class Inputs:
@@ -68,9 +67,8 @@ class Inputs:
                 each for each in metadata.get("ownerReferences", ()) if each.get("uid") == uid
             ]
             if owners and "managedFields" not in metadata:
-                fields = fields_of({"metadata": {"ownerReferences": owners}})
-                record = ownership(field_manager, "Apply", obj["apiVersion"], fields)
-                metadata["managedFields"] = [record]
+                claimed = applied(obj, {"metadata": {"ownerReferences": owners}}, field_manager)
+                metadata["managedFields"] = claimed["metadata"]["managedFields"]
 
 
 def _as_edit(before: Json, obj: Json) -> Json:

@@ -30,7 +30,6 @@ from controllerkit.testing import _requests
 from controllerkit.testing._proxy_http1 import Head
 from controllerkit.testing._rehearsal.known_kinds import Kinds
 from controllerkit.testing._rehearsal.memory_store import Change, Store
-from controllerkit.testing._rehearsal.merge import needs_schema
 
 _HOW = {
     "application/apply-patch+yaml": "apply",
@@ -69,7 +68,7 @@ class Backend:
             return self._in_version(version, store.get(resource, key))
         if request.verb == "delete":
             return store.delete(resource, key, request.body or {}, dry_run)
-        if "strategic" in content_type and needs_schema(request.body):
+        if "strategic" in content_type and _needs_schema(request.body):
             self.refuse("a strategic merge patch of a list, which takes the kind's schema")
         how, manager = _HOW.get(content_type, request.verb), request.query["fieldManager"]
         force = request.query.get("force") == "true"
@@ -88,6 +87,13 @@ class Backend:
         if obj["apiVersion"] != version:
             self.refuse(f"converting a {obj['kind']} from {obj['apiVersion']} to {version}")
         return obj
+
+
+def _needs_schema(patch: Any) -> bool:
+    """Whether a strategic merge patch may differ from a plain one."""
+    if isinstance(patch, dict):
+        return any(name.startswith("$") or _needs_schema(inner) for name, inner in patch.items())
+    return isinstance(patch, list)
 
 
 class RehearsalClient(Client):

@@ -5,7 +5,6 @@ ownership, finalizers and the split between status and the rest. It has no defau
 admission, conversion or garbage collection.
 """
 
-import base64
 import itertools
 import secrets
 import uuid
@@ -17,22 +16,21 @@ import jsonpatch
 from jsonpointer import JsonPointerException
 
 from controllerkit._json import Json
-from controllerkit.apply.offline import merge_patched
+from controllerkit.apply.offline import (
+    applied,
+    completed,
+    conflicts,
+    merge_patched,
+    updated,
+    without,
+    without_string_data,
+)
 from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError
 from controllerkit.objects import GVK, Key, ListOptions
-from controllerkit.testing._rehearsal.field_owners import (
-    after_losses,
-    changed_fields,
-    conflicts,
-    ownership,
-    unshared,
-)
 from controllerkit.testing._rehearsal.known_kinds import CRD, Kinds
-from controllerkit.testing._rehearsal.merge import applied, fields_of
 
 _SECRET = GVK("", "v1", "Secret")
-_KEPT = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
 
 
 class Place(NamedTuple):
@@ -125,24 +123,17 @@ class Store:
     def _completed(
         self, resource: ApiResource, key: Key, old: Json | None, new: Json, change: Change
     ) -> Json:
-        """Put back what this write may not change, and count a generation."""
-        if change.to_status:
-            assert old is not None
-            return _without(old, "status") | _part(new, "status")
-        if "status" in resource.subresources:
-            new = _without(new, "status") | _part(old or {}, "status")
-        before = old["metadata"] if old else self._first_metadata(resource, key, uuid.uuid4())
-        metadata = _without(new["metadata"], *_KEPT) | _part(before, *_KEPT, "resourceVersion")
-        if old is not None and "generation" in metadata:
-            metadata["generation"] += _without(old, "metadata") != _without(new, "metadata")
+        old = old or {"metadata": self._first_metadata(resource, key, uuid.uuid4())}
+        has_status = "status" in resource.subresources
+        new = completed(old, new, has_status=has_status, to_status=change.to_status)
         if resource.gvk == CRD:  # The rehearsal does serve it from now on.
             accepted = [{"type": t, "status": "True"} for t in ("NamesAccepted", "Established")]
             new = {"status": {"conditions": accepted}} | new
-        return new | {"metadata": metadata}
+        return new
 
     def _keep(self, resource: ApiResource, key: Key, obj: Json) -> Json:
         self.version = str(next(self._versions))
-        obj = _without_string_data(resource, obj)
+        obj = _as_stored(resource, obj)
         obj = obj | {"metadata": obj["metadata"] | {"resourceVersion": self.version}}
         self.objects[place_of(resource, key)] = obj
         if resource.gvk == CRD:
@@ -165,50 +156,34 @@ class Store:
 
 
 def _edited(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
-    def ownable(obj: Json) -> Json:
-        return _without(obj, "status") if "status" in resource.subresources else obj
-
-    is_apply, version = change.how == "apply", resource.gvk.api_version
-    records = stored = old["metadata"].get("managedFields") or []
-    if is_apply and not records and (given := fields_of(ownable(old))):
-        records = [ownership("before-first-apply", "Update", version, given)]
-    identity = (change.manager, "Apply" if is_apply else "Update", None)
-    others = [
-        r
-        for r in records
-        if (r.get("manager"), r.get("operation"), r.get("subresource")) != identity
-    ]
-    owned: Json = next((r.get("fieldsV1", {}) for r in records if r not in others), {})
-    new = _merged(resource, key, old, change, unshared(owned, others))
-    if not is_apply and (new == old or new["metadata"].get("managedFields", []) != stored):
-        return new
-    before, after = ownable(old), ownable(new)
-    if is_apply and not change.force and (causes := conflicts(before, after, others)):
+    """A status that is written apart from the rest has no owners."""
+    new = _merged(resource, key, old, change)
+    if change.to_status:
+        return applied(old, new, change.manager) if change.how == "apply" else new
+    if "status" in resource.subresources:
+        old, new = without(old, "status"), without(new, "status")
+    if change.how != "apply":
+        return updated(old, new, change.manager)
+    if not old["metadata"].get("managedFields"):
+        old = updated({"metadata": {}}, old, "before-first-apply")
+    new = applied(old, new, change.manager)
+    if not change.force and (causes := conflicts(old, new, change.manager)):
         found = ", ".join(f"{each['message']}: {each['field']}" for each in causes)
         raise ApiError(f"Apply failed: {found}", 409, "Conflict", {"causes": causes})
-    if is_apply:
-        fields = fields_of(ownable(_without_string_data(resource, change.body)))
-    else:
-        fields = changed_fields(before, after, owned)
-    ours = ownership(*identity[:2], version, fields) if fields else None
-    kept = [after_losses(before, after, r) if r in others else ours for r in records]
-    records = [r for r in (*kept, ours if others == records else None) if r is not None]
-    metadata = _without(new["metadata"], "managedFields")
-    return new | {"metadata": metadata | ({"managedFields": records} if records else {})}
+    return new
 
 
-def _merged(resource: ApiResource, key: Key, old: Json, change: Change, owned: Json) -> Json:
-    if change.how == "json":
+def _merged(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
+    """The object after a patch, or else the body."""
+    new: Json = change.body
+    if change.how == "merge":
+        new = merge_patched(old, change.body)
+    elif change.how == "json":
         try:
-            patched: Json = jsonpatch.JsonPatch(change.body).apply(old)
-            return {"metadata": {}} | patched
+            new = {"metadata": {}} | jsonpatch.JsonPatch(change.body).apply(old)
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError) as error:
             raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
-    body = _without_string_data(resource, change.body)
-    if change.how == "update":
-        return {**body, "metadata": _part(old["metadata"], "managedFields") | body["metadata"]}
-    new: Json = applied(old, body, owned) if change.how == "apply" else merge_patched(old, body)
-    return {"metadata": {}} | new
+    return {"metadata": {}} | _as_stored(resource, new)
 
 
 def _check_preconditions(resource: ApiResource, key: Key, old: Json | None, sent: Json) -> None:
@@ -217,11 +192,8 @@ def _check_preconditions(resource: ApiResource, key: Key, old: Json | None, sent
             raise _refusal(409, "Conflict", resource, key, f"has another {name} by now")
 
 
-def _without_string_data(resource: ApiResource, obj: Json) -> Json:
-    if resource.gvk != _SECRET or not (texts := obj.get("stringData")):
-        return obj
-    data = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
-    return _without(obj, "stringData") | {"data": (obj.get("data") or {}) | data}
+def _as_stored(resource: ApiResource, obj: Json) -> Json:
+    return without_string_data(obj) if resource.gvk == _SECRET else obj
 
 
 def _refusal(status: int, reason: str, resource: ApiResource, key: Key, cause: str) -> ApiError:
@@ -231,11 +203,3 @@ def _refusal(status: int, reason: str, resource: ApiResource, key: Key, cause: s
 
 def _names(key: Key) -> Json:
     return {"name": key.name} | ({"namespace": key.namespace} if key.namespace else {})
-
-
-def _part(obj: Json, *names: str) -> Json:
-    return {name: obj[name] for name in names if name in obj}
-
-
-def _without(obj: Json, *names: str) -> Json:
-    return {name: value for name, value in obj.items() if name not in names}
