@@ -24,18 +24,13 @@ from kubernetes_asyncio.stream.ws_client import (
 
 from controllerkit._calls import must_await
 from controllerkit.client.api_resource import ApiResource, PatchType, Verb, Write
-from controllerkit.client.http import Request, WebSocket
+from controllerkit.client.http import RESOURCE_PATH, Request, WebSocket
 from controllerkit.client.partial_objects import take_mark
 from controllerkit.client.raw import APPLY_TYPE, PATCH_TYPES, RawClient
 from controllerkit.client.raw_json import encode_body, split_members, split_page
 from controllerkit.errors import PermanentError, Unreachable
 from controllerkit.objects import GVK, Key
 
-_PATH = re.compile(
-    r"/(?:api|apis/(?P<group>[^/]+))/(?P<version>[^/]+)"
-    r"(?:/namespaces/(?P<namespace>[^/]+)(?!/(?:status|finalize)$)(?=/))?"
-    r"/(?P<plural>[^/]+)(?:/(?P<name>[^/]+)(?:/(?P<subresource>[^/]+).*)?)?"
-)
 _VERBS: dict[str, Verb] = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _UPGRADED = ("exec", "attach", "portforward")
 
@@ -95,7 +90,7 @@ class Bridge(ApiClient):
             as_is = isinstance(body, bytes)
             request.body = body if as_is else encode_body(body, for_yaml=content_type == APPLY_TYPE)
 
-        found = _PATH.fullmatch(url)
+        found = RESOURCE_PATH.fullmatch(url)
         subresource = found["subresource"] if found else None
         upgraded = subresource in _UPGRADED
         # Never retry an eviction: its 429 means that a PodDisruptionBudget forbids it.
@@ -172,7 +167,7 @@ def _check_path(method: str, path: str) -> None:
 
 
 def _is_proxied(path: str) -> bool:
-    found = _PATH.fullmatch(path)
+    found = RESOURCE_PATH.fullmatch(path)
     return found is not None and found["subresource"] == "proxy"
 
 

@@ -14,6 +14,7 @@ from controllerkit.manager.inside import (
     given_client,
     hub_of,
     prepare_for_a_plan,
+    run_alone,
     scope_of,
     snapshot_of,
 )
@@ -88,6 +89,7 @@ __all__ = [
     "per_kind",
     "prepare_for_a_plan",
     "run",
+    "run_alone",
     "scope_of",
     "snapshot_of",
     "user_of",

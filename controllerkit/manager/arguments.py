@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
+from controllerkit._checks import check_positive
 from controllerkit._names import LABEL_VALUE
+from controllerkit.controller import check_arguments
 from controllerkit.errors import ConfigError
 from controllerkit.manager.installed_names import NAMESPACES_VARIABLE
 from controllerkit.objects import (
+    GVK,
     AllNamespaces,
+    Kind,
     ListOptions,
     Resource,
     as_key,
+    gvk_of,
     kind_info,
 )
 from controllerkit.watch import CacheOptions
@@ -18,9 +24,23 @@ from controllerkit.watch import CacheOptions
 _NO_NAMESPACE = "namespaces must name at least one; for all of them, leave it out"
 
 
-def check_name(name: str) -> None:
-    if not (isinstance(name, str) and LABEL_VALUE.fullmatch(name)):
+def check_name(name: str | None) -> None:
+    if name is not None and not (isinstance(name, str) and LABEL_VALUE.fullmatch(name)):
         raise ValueError(f"a manager's name is up to 63 letters, digits and -_., got {name!r}")
+
+
+def check_timeouts(sync: float, block: float, drain: float) -> None:
+    check_positive("sync_timeout", sync)
+    check_positive("block_timeout", block)
+    if not (isinstance(drain, int | float) and drain >= 0):
+        raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain!r}")
+
+
+def check_callbacks(builder: Any, initial_sync: Any) -> None:
+    if builder is not None:
+        check_arguments(builder, "builder", "manager", "gvks")
+    if initial_sync is not None:
+        check_arguments(initial_sync, "initial_sync", "manager")
 
 
 def check_addresses(*addresses: str | None) -> None:
@@ -36,6 +56,20 @@ def check_type(what: str, given: object, wanted: type, example: str = "") -> Non
     if not isinstance(given, wanted):
         found = f"{type(given).__module__}.{type(given).__name__}".removeprefix("builtins.")
         raise TypeError(f"{what} takes controllerkit.{wanted.__name__}{example}, not {found}")
+
+
+def check_optional(what: str, given: object, wanted: type, example: str = "") -> None:
+    if given is not None:
+        check_type(what, given, wanted, example)
+
+
+def checked_kinds(kinds: Iterable[Kind]) -> list[Kind]:
+    if isinstance(kinds, str | GVK | type):
+        raise TypeError("restart takes a collection of kinds: write restart([kind])")
+    found = list(kinds)
+    for kind in found:
+        gvk_of(kind)
+    return found
 
 
 def checked_caches(caches: Iterable[CacheOptions]) -> tuple[CacheOptions, ...]:

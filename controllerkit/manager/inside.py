@@ -45,22 +45,27 @@ def connect(manager: "Manager", client: Client) -> None:
     manager._connect_with(client)
 
 
+def run_alone(manager: "Manager") -> None:
+    """Have a manager that has not started take no Lease, and serve no probes or metrics."""
+    manager.lease = manager.shards = manager._replicas = manager.http = manager.metrics = None
+    manager._group.coordinators = []
+
+
 def prepare_for_a_plan(
     manager: "Manager",
     runs: Callable[[Any, str], bool],
     instead_of_task: Callable[[Any, tuple[Any, ...]], None],
     namespaces: tuple[str, ...] | None,
 ) -> None:
-    """Have a manager that has not started take no Lease, open no port and start no task.
+    """Have a manager that has not started run alone, and start no task.
 
     Each runnable and its name are put to `runs` first, and so is the `initial_sync`. `namespaces`,
     if given, replace its own.
     """
+    run_alone(manager)
     if namespaces is not None:
         manager._scope = namespaces
         manager._connect_with(manager._base_client)
-    manager.lease = manager.shards = manager._replicas = manager.http = manager.metrics = None
-    manager._group.coordinators = []
     manager._group.runs = runs
     manager._instead_of_task = instead_of_task
     manager._has_server = False

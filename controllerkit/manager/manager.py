@@ -13,7 +13,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from controllerkit._calls import must_await_methods
-from controllerkit._checks import check_positive
 from controllerkit._log import log, with_origin
 from controllerkit._tasks import Supervisor, finish, together
 from controllerkit._text import describe
@@ -22,33 +21,22 @@ from controllerkit.client.http import is_dry_run
 from controllerkit.cluster import Cluster, Clusters
 from controllerkit.controller import (
     Clock,
-    Controller,
     Health,
     KeyFilter,
     Reconciler,
-    Runner,
     Runtime,
     Work,
-    check_arguments,
     current_run,
     current_wrapper,
 )
 from controllerkit.errors import ConfigError, Error
-from controllerkit.manager.arguments import (
-    check_addresses,
-    check_name,
-    check_type,
-    checked_caches,
-    checked_crds,
-    checked_namespaces,
-    checked_scope,
-    installed_scope,
-)
+from controllerkit.manager import arguments
 from controllerkit.manager.dynamic_kinds import Built, DynamicKinds, refuse_inside_builder
 from controllerkit.manager.fence import Fence
 from controllerkit.manager.fleet.fleet import Fleet
 from controllerkit.manager.group import GroupMember, InitialSync, RunnableGroup
 from controllerkit.manager.inside import snapshot_of
+from controllerkit.manager.launching import launch
 from controllerkit.manager.loop_thread import run_on
 from controllerkit.manager.namespaces import set_namespaces
 from controllerkit.manager.observability.explanation import Explanation
@@ -57,10 +45,9 @@ from controllerkit.manager.operations import Operations
 from controllerkit.manager.replicas.lease_settings import Lease, Shards
 from controllerkit.manager.runnable import Runnable, check_names, name_of
 from controllerkit.manager.runnable_types import AnyRunnable
-from controllerkit.manager.service import Service, WebhookService, work_began
+from controllerkit.manager.service import work_began
 from controllerkit.manager.watchdog import Watchdog
-from controllerkit.manager.webhook_server import WebhookServer
-from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource, gvk_of
+from controllerkit.objects import GVK, AllNamespaces, Key, Kind, ListOptions, Resource
 from controllerkit.watch import CacheOptions, IndexValue
 
 if TYPE_CHECKING:
@@ -70,8 +57,6 @@ if TYPE_CHECKING:
     from controllerkit.manager.replicas.coordination import Replicas
 
 T = TypeVar("T")
-
-
 Builder = Callable[["Manager", frozenset[GVK]], Built | Awaitable[Built]]
 
 
@@ -116,33 +101,22 @@ class Manager:
         fleet: Fleet | None = None,
         metrics: str | None = None,
     ) -> None:
-        if name is not None:
-            check_name(name)
+        arguments.check_name(name)
         check_names(name or "controllerkit", runnables)
-        check_positive("sync_timeout", sync_timeout)
-        check_positive("block_timeout", block_timeout)
-        if not (isinstance(drain_timeout, int | float) and drain_timeout >= 0):
-            raise ValueError(f"drain_timeout must be 0 or more seconds, got {drain_timeout!r}")
-        if client is not None:
-            check_type("client", client, Client)
-        if lease is not None:
-            check_type("lease", lease, Lease, "(name)")
-        if shards is not None:
-            check_type("shards", shards, Shards, "(name)")
-        if fleet is not None:
-            check_type("fleet", fleet, Fleet, "()")
-        if builder is not None:
-            check_arguments(builder, "builder", "manager", "gvks")
-        if initial_sync is not None:
-            check_arguments(initial_sync, "initial_sync", "manager")
-        check_addresses(http, metrics)
+        arguments.check_timeouts(sync_timeout, block_timeout, drain_timeout)
+        arguments.check_optional("client", client, Client)
+        arguments.check_optional("lease", lease, Lease, "(name)")
+        arguments.check_optional("shards", shards, Shards, "(name)")
+        arguments.check_optional("fleet", fleet, Fleet, "()")
+        arguments.check_callbacks(builder, initial_sync)
+        arguments.check_addresses(http, metrics)
         self.name = "controllerkit" if name is None else name
         self.has_name = name is not None
-        self.crds = checked_crds(crds)
+        self.crds = arguments.checked_crds(crds)
         self.runnables: tuple[Any, ...] = runnables
-        self._scope = installed_scope(checked_scope(namespaces))
+        self._scope = arguments.installed_scope(arguments.checked_scope(namespaces))
         self.fleet = fleet
-        self.caches = checked_caches(caches)
+        self.caches = arguments.checked_caches(caches)
         self.builder = builder
         self.lease = lease
         self.shards = shards
@@ -211,26 +185,8 @@ class Manager:
         return cluster
 
     async def _launch(self, member: GroupMember, accepts: KeyFilter | None) -> Runnable:
-        given, name, runtime = member.given, member.name, self._runtime
-        if not self._group.runs(given, name):
-            return Service(lambda manager: None, name, self, self._fail)
-        if isinstance(given, Controller) and given.per_cluster and member.cluster is None:
-            from controllerkit.manager.fleet.per_cluster import PerCluster
-
-            if self._members is None:
-                raise ValueError(
-                    f'"{name}" is per_cluster, and the manager has no `fleet`; '
-                    "give it one with fleet=controllerkit.Fleet()"
-                )
-            return PerCluster(member, self._group, self._clusters, runtime, accepts)
-        if isinstance(given, Reconciler):
-            cluster = member.cluster or self._hub
-            return await Runner.create(
-                given, self, self._clusters, cluster, runtime, member.work, accepts
-            )
-        if isinstance(given, WebhookServer):
-            return WebhookService(given, name, self, self._fail, self._hub)
-        return Service(given, name, self, partial(self._service_failed, member.work))
+        fail = partial(self._service_failed, member.work)
+        return await launch(member, accepts, self, self._group, self._clusters, self._runtime, fail)
 
     def _service_failed(self, work: Work, error: BaseException) -> None:
         election = self._replicas.election if self._replicas else None
@@ -305,8 +261,7 @@ class Manager:
     async def start(self, *runnables: AnyRunnable, initial_sync: InitialSync | None = None) -> None:
         """Start a group as entering does. If that fails or is cancelled, none of it runs."""
         refuse_inside_builder("start")
-        if initial_sync is not None:
-            check_arguments(initial_sync, "initial_sync", "manager")
+        arguments.check_callbacks(None, initial_sync)
         by_leader = work_began.get() is not None
         starting = self._group.start(runnables, initial_sync, for_one_term=by_leader)
         await self._operate(starting, cancellable=True)
@@ -332,12 +287,7 @@ class Manager:
         refuse_inside_builder("restart")
         if self._kinds is None:
             raise RuntimeError("restart needs a manager with a `builder`")
-        if isinstance(kinds, str | GVK | type):
-            raise TypeError("restart takes a collection of kinds: write restart([kind])")
-        wanted = builtins.list(kinds)
-        for kind in wanted:
-            gvk_of(kind)
-        return await self._operate(self._kinds.restart(wanted, force))
+        return await self._operate(self._kinds.restart(arguments.checked_kinds(kinds), force))
 
     async def set_namespaces(self, names: Iterable[str] | AllNamespaces | None) -> bool:
         """Watch these namespaces, or all for `None`. Return `False` if that is the scope already.
@@ -348,7 +298,7 @@ class Manager:
         refuse_inside_builder("set_namespaces")
         if isinstance(self._scope, ListOptions):
             raise RuntimeError("the manager's namespaces follow a selector; change their labels")
-        wanted = checked_namespaces(names)
+        wanted = arguments.checked_namespaces(names)
         return await self._operate(set_namespaces(self._clusters, self._group, wanted))
 
     @overload
