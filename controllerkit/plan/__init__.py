@@ -4,9 +4,7 @@ This package is internal. `planner.py` stands between every client and its serve
 holds what the writes would have made, and `planning.py` runs the manager on that.
 """
 
-from controllerkit.plan.changes import Change
-from controllerkit.plan.findings import Plan
 from controllerkit.plan.planning import Settings, make_plan
 from controllerkit.plan.report import as_data, as_lines, exit_code
 
-__all__ = ["Change", "Plan", "Settings", "as_data", "as_lines", "exit_code", "make_plan"]
+__all__ = ["Settings", "as_data", "as_lines", "exit_code", "make_plan"]
