@@ -149,9 +149,10 @@ def test_a_wrong_argument_is_named_before_anything_starts(arguments, message):
 )
 async def test_an_operator_that_cannot_be_checked_raises_the_reason(plane, body, message):
     write(body)
+    limit = {"timeout": 6} if "Future" in body else {}
     try:
         with pytest.raises(ck.ConfigError, match=message):
-            await check("main.py", "step.yaml", control_plane=plane, timeout=6)
+            await check("main.py", "step.yaml", control_plane=plane, **limit)
     finally:
         async with plane.client() as client:
             await client.delete(Secret, "demo")  # A process that dies cannot remove it.

@@ -99,16 +99,17 @@ class Baseline:
         await self.run_again()
         self.stage.is_learning = False
 
-    async def run_again(self) -> None:
-        """One more undisturbed run, to learn what is random."""
+    async def run_again(self, pause: float = 0) -> None:
+        """One more undisturbed run, to learn what is random, or with `pause` depends on speed."""
         async with self.trial():
             await self.stage.rest()
             for number in self.steps:
                 await self.begin(number)
+                await asyncio.sleep(pause)
                 await self._learn_from(number, await self._rest_as_long(number))
                 self.writes.setdefault(number, list(self.stage.tap.writes))
                 if number == self.script.last:
-                    await self._learn_restless(self.stage.life.wake_all)
+                    await self._learn_restless(self.stage.life.wake_all, pause)
 
     async def begin(self, number: int) -> None:
         self.stage.tap.writes = []
@@ -280,8 +281,8 @@ class Baseline:
 
     async def _linger(self, number: int, state: Snapshot) -> Snapshot:
         """Wait for an operator that takes real time, and note how long it took."""
-        began, states = _now(), [state]
-        while _now() - began < _LONGEST_LINGER:
+        began, end, states = _now(), self.stage.tap.waited + _LONGEST_LINGER, [state]
+        while self.stage.tap.waited < end:
             is_held_up = any(self.stage.life.waits()) or any(self.stage.life.failures())
             patience = _PATIENCE_WHILE_WAITING if is_held_up else _PATIENCE
             async for later in self.stage.linger(patience):
@@ -335,10 +336,11 @@ class Baseline:
         self.lens.learn(self.states[number], state)
         return state
 
-    async def _learn_restless(self, wake: Callable[[], None]) -> None:
+    async def _learn_restless(self, wake: Callable[[], None], pause: float = 0) -> None:
         """The first extra run may finish something. What each of the next two changes is noise."""
-        states = []
+        states: list[Snapshot] = []
         for _ in range(3):
+            await asyncio.sleep(pause if states else 0)
             wake()
             await self.stage.until_idle()
             states.append(await self.stage.snapshot())

@@ -11,6 +11,7 @@ from contextlib import (
     contextmanager,
 )
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,6 +28,7 @@ from controllerkit.errors import ApiError, ConfigError
 from controllerkit.manager import Manager, WebhookServer, scope_of
 from controllerkit.testing._check.baseline import Baseline, Found, Moot, Trial, symptom_of
 from controllerkit.testing._check.differences import Difference, said
+from controllerkit.testing._check.lens import is_bookkeeping
 from controllerkit.testing._check.report import CheckReport, Finding
 from controllerkit.testing._check.script import Script, install_kinds
 from controllerkit.testing._check.stage import Stage, Unsettled
@@ -191,7 +193,7 @@ class _Trials:
     def __init__(self, base: Baseline, settings: Settings, show: Callable[[str], None]) -> None:
         self._base, self._settings, self._show = base, settings, show
         self._findings: dict[frozenset[object], Finding] = {}
-        self._has_run_again = False
+        self._has_run_again = self._has_run_slowly = False
 
     async def run(self, trials: list[Trial], end: float) -> CheckReport:
         base, done = self._base, 0
@@ -220,6 +222,10 @@ class _Trials:
             for _ in range(0 if self._has_run_again else _MORE_CLEAN_RUNS):
                 await self._differences(trial._replace(run=base.run_again))
             self._has_run_again = True
+            # A status may tell how long something took, in seconds that only a slow trial shows.
+            if not self._has_run_slowly and any(is_bookkeeping(each.path) for each in first):
+                self._has_run_slowly = True
+                await self._differences(trial._replace(run=partial(base.run_again, pause=1)))
             if not (first := [d for d in await self._differences(trial) if d.symptom in symptom]):
                 return
             symptom = symptom_of(first)

@@ -1,10 +1,12 @@
-"""One life of the operator, from its start to its crash. Its runs take turns, in a fixed order."""
+"""One life of the operator, from its start to its crash.
+
+Its runs take turns, in a fixed order, and its requeues and retries wait for `fire_timers`.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from controllerkit._json import Json
@@ -30,7 +32,7 @@ from controllerkit.watch import Cache, Query, State
 LONGEST_TIMER = 600
 # A run that sends nothing for so long may wait for the cluster, or for another run.
 _STALL_SECONDS = 0.1
-_LONGEST_TURN = 2
+LONGEST_TURN = 2
 _MOST_RUNS = 150
 
 Callback = Callable[[Any], Awaitable[Any]]
@@ -57,6 +59,7 @@ class Life:
         self.crashes: list[str] = []
         self._tap = tap
         self._turns: dict[Run, asyncio.Future[None]] = {}
+        self._attempts: dict[tuple[Run, float], float] = {}
 
     async def start(self) -> None:
         with wrapping_runs(self._in_turn):
@@ -102,9 +105,12 @@ class Life:
         """Give a turn to each run that waits for one. Return whether there was any."""
         for _ in range(5):  # From a change in a cache, a worker takes so long to get here.
             await asyncio.sleep(0)
+        tap, end = self._tap, self._tap.waited + LONGEST_TURN
+        while any(map(_is_about_to_run, self.runners())) and tap.waited < end and not tap.is_dead:
+            await tap.pause(0.001)
         runs = sorted(self._turns, key=_name)
         for run in runs:
-            if (turn := self._turns.get(run)) and not turn.done() and not self._tap.is_dead:
+            if (turn := self._turns.get(run)) and not turn.done() and not tap.is_dead:
                 self.runs[_name(run)] += 1
                 turn.set_result(None)
                 if self.in_turns:
@@ -128,19 +134,20 @@ class Life:
         return "a start or a stop does not end" if snapshot.changing else None
 
     def tasks(self) -> dict[str, float]:
-        """The functions of the tasks that are at work, and for how long each has been."""
-        return {
-            getattr(run.entry.fn, "__qualname__", run.entry.task.name): monotonic() - run.started
-            for runner in self.runners()
-            for run in sorted(runner.tasks.runs(), key=lambda run: run.started)
-        }
+        """The functions of the tasks that are at work, and for how long each has been awaited."""
+        now, found = self._tap.waited, dict[str, float]()
+        for run in (each for runner in self.runners() for each in runner.tasks.runs()):
+            name = getattr(run.entry.fn, "__qualname__", run.entry.task.name)
+            seconds = now - self._attempts.setdefault((run, run.started), now)
+            found[name] = min(seconds, found.get(name, seconds))
+        return found
 
     def hot_key(self) -> str | None:
         """A key that runs again and again, though nothing else changes."""
         for runner in self.runners():
             for key, state in runner.keys.states():
                 is_contested = state.wait is not None and state.wait.reason == "Contested"
-                if is_contested or runner.keys.governor.holds_back(key):
+                if is_contested or (state.follows_on and state.not_before):
                     return f"{runner.name} {key}"
         return next((name for name, count in self.runs.items() if count > _MOST_RUNS), None)
 
@@ -184,6 +191,7 @@ class Life:
         async def in_turn(key: Any) -> Any:
             run = current_run.get()
             assert run is not None
+            run.keys.queue.hold_delays()
             self._turns[run] = turn = asyncio.get_running_loop().create_future()
             try:
                 await turn
@@ -199,13 +207,20 @@ class Life:
         return in_turn
 
     async def _until_ended(self, run: Run) -> None:
-        tap, clock = self._tap, asyncio.get_running_loop().time
-        seen, since, began = tap.begun, clock(), clock()
-        while not (tap.is_dead or await run.keys.runs_changed.until(lambda: not run.active, 0.01)):
+        tap = self._tap
+        seen, since, began = tap.begun, tap.waited, tap.waited
+        while run.active and not tap.is_dead:
             if seen != tap.begun or tap.begun > tap.ended:
-                seen, since = tap.begun, clock()
-            if clock() - since > _STALL_SECONDS or clock() - began > _LONGEST_TURN:
+                seen, since = tap.begun, tap.waited
+            if tap.waited - since > _STALL_SECONDS or tap.waited - began > LONGEST_TURN:
                 return
+            await tap.pause(0.01, until=run.keys.runs_changed)
+
+
+def _is_about_to_run(runner: Runner) -> bool:
+    """Whether a key is due and a worker free, which rests or waits for the rate."""
+    is_free = runner.phase is Phase.WORKING and len(runner.runs()) < runner.reconciler.workers
+    return is_free and runner.queue.has_ready() and not runner.gate.paused
 
 
 def _name(run: Run) -> str:

@@ -17,16 +17,17 @@ from controllerkit.errors import ApiError, ConfigError
 from controllerkit.manager import Manager, snapshot_of
 from controllerkit.testing._check.collector import collect
 from controllerkit.testing._check.lens import Lens
-from controllerkit.testing._check.life import Life, caches_of
+from controllerkit.testing._check.life import LONGEST_TURN, Life, caches_of
 from controllerkit.testing._check.places import with_place
 from controllerkit.testing._check.tap import Tap
 from controllerkit.testing._check.workloads import POD, TEMPLATE, Workloads
 from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, World
-from controllerkit.watch import Cache
+from controllerkit.watch import Cache, relist
 
-_LONGEST_REST = 30
+_LONGEST_REST, _MOST_TURNS = 30, 3000
 # A task that has run for so long is taken to run for ever, and is not awaited again.
 _TASK_SECONDS = 5
+# A cache whose watch takes longer is listed again.
 _CATCH_UP_SECONDS = 3
 # The stand-ins get a turn when the operator is idle, and at the latest after so many rounds.
 _ROUNDS_A_TURN = 3
@@ -173,20 +174,22 @@ class Stage:
 
     async def linger(self, seconds: float) -> AsyncIterator[Snapshot]:
         """Yield the state for this long, if the operator may do more without being woken."""
-        end = _now() + seconds
-        while self.life.may_act_later() and _now() < end:
-            await asyncio.sleep(0.1)
+        end = self.tap.waited + seconds
+        while self.life.may_act_later() and self.tap.waited < end:
+            await self.tap.pause(0.1)
             yield await self.rest()
 
     async def until_idle(self, *, ends_lag: bool = True) -> None:
-        world, tap, began = self.world, self.tap, _now()
-        rounds = 0
+        world, tap = self.world, self.tap
+        began = quiet_since = tap.waited
+        rounds = turns = 0
         self.life.runs.clear()
         while True:
             if tap.is_dead:
                 await self.restart()
             life = self.life
             await world.refresh()
+            shown = world.objects
             await self._let_caches_catch_up()
             has_run = await life.run_round()
             rounds += has_run
@@ -194,20 +197,29 @@ class Stage:
                 last = tap.writes[-1] if tap.writes else None
                 doing = f", last to {last.what}{last.place and f' ({last.place})'}" if last else ""
                 raise Unsettled(f"{key} never settles: it runs again and again{doing}")
-            if _now() - began > _LONGEST_REST:
+            if turns > _MOST_TURNS:
+                raise Unsettled("the operator never settles: objects keep changing")
+            if tap.waited - began > _LONGEST_REST:
                 why = life.busy_with() or "objects keep changing"
                 raise Unsettled(f"the operator is still busy after {_LONGEST_REST} s: {why}")
             if tap.is_dead or (has_run and rounds % _ROUNDS_A_TURN):
                 continue
-            has_changed = await self.let_kubernetes_act()
-            if tap.lagging and (rounds >= _LONGEST_LAG or not (has_run or has_changed)):
+            has_changed = await self.let_kubernetes_act() or world.objects != shown
+            if has_run or has_changed:
+                quiet_since, turns = tap.waited, turns + 1
+            is_stuck = tap.waited - quiet_since > LONGEST_TURN
+            is_quiet = is_stuck or not (has_run or has_changed or life.busy_with())
+            if tap.lagging and (rounds >= _LONGEST_LAG or is_quiet):
                 if not ends_lag:
                     return
                 tap.end_lag()
             elif has_run or has_changed:
                 pass
             elif self._is_busy():
-                await asyncio.sleep(0.005)
+                if is_stuck:  # A run or a task may wait for what another key does later.
+                    quiet_since = tap.waited
+                    life.fire_timers()
+                await tap.pause(0.005)
             elif not await self._is_missing_something():
                 return
 
@@ -249,9 +261,12 @@ class Stage:
             if cache.resource is None or not isinstance(cache.source, Client) or cache.options.raw:
                 continue
             if await self.world.follow(cache.resource):
-                while (
-                    not (cache.paused or cache.closed or self._is_current(cache)) and _now() < end
+                while not (
+                    self.tap.is_dead or cache.paused or cache.closed or self._is_current(cache)
                 ):
+                    if _now() > end:
+                        await relist(cache, _LONGEST_REST)
+                        break
                     await asyncio.sleep(0.001)
                     # A cache may also be ahead of us, by a write that we did not see.
                     await self.world.refresh(everything=end - _now() < _CATCH_UP_SECONDS - 0.1)

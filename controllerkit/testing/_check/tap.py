@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 
+from controllerkit._signal import Signal
 from controllerkit.client import ApiResource, RawClient, Write
 from controllerkit.client.http import Reply, Request, Stream
 from controllerkit.controller import current_run
@@ -54,6 +55,8 @@ class Tap:
         self.lagging: ApiResource | None = None
         # Requests that have begun and ended. A run with neither waits for something else.
         self.begun = self.ended = 0
+        # Limits on patience go by this clock, which only `pause` moves.
+        self.waited = 0.0
         # The line that last wrote each object or subresource, and the fields left to other writers.
         self.places: dict[tuple[Ref, str], str] = {}
         self.initial: dict[Ref, set[tuple[str, ...]]] = {}
@@ -72,6 +75,13 @@ class Tap:
         """Fail the requests of an operator that is being stopped, which have hung since it died."""
         self.is_dead = True
         self._buried.set()
+
+    async def pause(self, seconds: float, until: Signal | None = None) -> None:
+        """Give the operator time. What a busy machine or a slow server takes hardly counts."""
+        ended = self.ended
+        if not await (until or Signal()).next(seconds):
+            is_the_servers = self.begun > self.ended == ended
+            self.waited += seconds / 10 if is_the_servers else seconds
 
     def hold_back(self, resource: ApiResource) -> None:
         self.lagging = resource

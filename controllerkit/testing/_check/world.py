@@ -13,7 +13,7 @@ from controllerkit.objects import Key, ListOptions, kind_of
 
 # Kubernetes writes these by itself, or they only tell what has happened.
 _NO_STATE = ("events", "leases", "ipaddresses")
-_ATTEMPTS = 20
+_ATTEMPTS = 600
 _RESTORED = ("labels", "annotations", "finalizers")
 
 
@@ -129,6 +129,10 @@ class World:
             except Forbidden as error:
                 # For a moment, admission may know only the Namespace that the last trial had.
                 if not (attempt and error.has_cause("NamespaceTerminating")):
+                    raise
+                await self.refresh()
+                home = self.objects.get(Ref("", "Namespace", "", Ref.of(obj).namespace))
+                if home is None or is_terminating(home):
                     raise
                 await asyncio.sleep(0.05)
         self.touch(resource)
