@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,14 +43,9 @@ from controllerkit.cli.common import console, note, progress, reported_errors, s
 def command(
     target: str,
     files: tuple[Path, ...],
-    only: tuple[str, ...],
-    skip: tuple[str, ...],
-    ignore: tuple[str, ...],
-    allow: tuple[str, ...],
-    seed: int,
-    timeout: float,
     kubernetes: str | None,
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Find an operator's bugs by disturbing it on a local control plane.
 
@@ -67,27 +63,15 @@ def command(
 
     import msgspec
 
-    from controllerkit.testing._check import lines_of, report_on
+    from controllerkit.testing._check import Options, lines_of, report_on
 
-    repeat = "--only {}" + (f" --seed {seed}" if seed else "")
     report = None
     try:
         with reported_errors(), until_signalled(), progress() as show:
-            report = asyncio.run(
-                report_on(
-                    target,
-                    files,
-                    only=only,
-                    skip=skip,
-                    ignore=ignore,
-                    allow=allow,
-                    seed=seed,
-                    timeout=timeout,
-                    repeat=repeat,
-                    version=kubernetes,
-                    show=show,
-                )
-            )
+            options = Options(**given)
+            repeat = "--only {}" + (f" --seed {options.seed}" if options.seed else "")
+            checking = report_on(target, files, options, repeat, version=kubernetes, show=show)
+            report = asyncio.run(checking)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     except click.ClickException as error:

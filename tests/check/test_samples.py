@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from controllerkit.testing import CheckFailed, check
-from controllerkit.testing._check.checker import DISTURBANCES
+from controllerkit.testing._check.options import DISTURBANCES
 from tests.check import bugs, correct
 
 

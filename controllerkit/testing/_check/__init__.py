@@ -7,6 +7,7 @@ random. Each of the `trials` then looks for `differences` from those.
 """
 
 from controllerkit.testing._check.entry import check, report_on
+from controllerkit.testing._check.options import Options
 from controllerkit.testing._check.report import CheckFailed, CheckReport, lines_of
 
-__all__ = ["CheckFailed", "CheckReport", "check", "lines_of", "report_on"]
+__all__ = ["CheckFailed", "CheckReport", "Options", "check", "lines_of", "report_on"]

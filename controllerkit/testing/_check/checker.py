@@ -29,6 +29,7 @@ from controllerkit.manager import Manager, WebhookServer, scope_of
 from controllerkit.testing._check.baseline import Baseline, Found, Moot, Trial, symptom_of
 from controllerkit.testing._check.differences import Difference, said
 from controllerkit.testing._check.lens import is_bookkeeping
+from controllerkit.testing._check.options import DISTURBANCES, Options
 from controllerkit.testing._check.report import CheckReport, Finding
 from controllerkit.testing._check.script import Script, install_kinds
 from controllerkit.testing._check.stage import Stage, Unsettled
@@ -40,10 +41,6 @@ from controllerkit.testing._check.world import World
 from controllerkit.testing._registration import register_webhooks
 
 JANITOR = "controllerkit-janitor"
-DISTURBANCES = (
-    *("restart", "delete", "direct", "downtime", "unseen", "remove", "edit", "namespace", "name"),
-    *("crash", "unsent", "lost", "stale", "recreate", "process", "vary"),
-)
 # A value that is one of a few may be the same in two runs by chance.
 _MORE_CLEAN_RUNS = 3
 
@@ -55,12 +52,7 @@ class Settings:
     kubeconfig: str
     janitor: str
     steps: list[list[Json]]
-    only: list[str]
-    skip: list[str]
-    ignore: list[str]
-    allow: list[str]
-    seed: int
-    timeout: float
+    options: Options
     # How the user asks for one trial, with {} for its name.
     repeat: str
 
@@ -87,7 +79,7 @@ async def staged(
         stage = Stage(World(*clients), load, lambda: Client(settings.kubeconfig), probe)
         stage.tap.ours |= {each.raw.session for each in clients}
         stack.enter_context(intercepting(stage.tap))
-        guard = Guard(local=True, allow=settings.allow, waits_at=_waits_at)
+        guard = Guard(local=True, allow=settings.options.allow, waits_at=_waits_at)
         yield stage, stack.enter_context(guard)
 
 
@@ -99,18 +91,19 @@ async def run_check(
     show: Callable[[str], None],
 ) -> CheckReport:
     """Raises `ConfigError` if the operator does not get through the steps undisturbed."""
-    end = asyncio.get_running_loop().time() + settings.timeout
+    options = settings.options
+    end = asyncio.get_running_loop().time() + options.timeout
     async with staged(settings, load, probe) as (stage, guard), AsyncExitStack() as stack:
         stack.enter_context(masking())
         try:
             show("running the steps undisturbed")
             async with _until(end):
                 base = Baseline(
-                    stage, await _prepare(stack, stage, settings, load()), settings.ignore
+                    stage, await _prepare(stack, stage, settings, load()), options.ignore
                 )
                 await base.record()
         except (Moot, Unsettled, _OutOfTime) as error:
-            why = str(error) or f"the undisturbed runs take more than {settings.timeout:g} s"
+            why = str(error) or f"the undisturbed runs take more than {options.timeout:g} s"
             if isinstance(error, _OutOfTime) and stage.last_busy_with:
                 why += f": {stage.last_busy_with}"
             stopped = "".join(
@@ -120,8 +113,8 @@ async def run_check(
             raise ConfigError(mask(f"cannot check the operator: {why}{stopped}")) from None
         if not (base.subjects or any(base.writes.values())):
             raise ConfigError("cannot check the operator: it reconciles no object of the steps")
-        trials = _chosen(await _all_trials(base, settings.seed, new_process), settings.only)
-        trials = [t for t in trials if not any(_is_among(t, name) for name in settings.skip)]
+        trials = _chosen(await _all_trials(base, options.seed, new_process), options.only)
+        trials = [t for t in trials if not any(_is_among(t, name) for name in options.skip)]
         report = await _Trials(base, settings, show).run(trials, end)
         report.stopped = [mask(str(call)) for call in guard.calls]
         return report
@@ -164,13 +157,6 @@ async def _all_trials(base: Baseline, seed: int, new_process: NewProcess | None)
         *await variations(base, seed),
     ]
     return sorted(trials, key=lambda each: DISTURBANCES.index(each.name.partition(":")[0]))
-
-
-def check_trial_names(names: list[str]) -> None:
-    for name in names:
-        if (first := name.partition(":")[0]) not in DISTURBANCES:
-            hint = suggestion(first, DISTURBANCES) or f"; choose from {', '.join(DISTURBANCES)}"
-            raise ConfigError(f'there is no disturbance "{first}"{hint}')
 
 
 def _is_among(trial: Trial, name: str) -> bool:

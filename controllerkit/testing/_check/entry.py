@@ -1,7 +1,6 @@
 """`check`, which starts the control plane, and runs the operator here or in a new process."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
@@ -10,11 +9,10 @@ from typing import Any
 
 import msgspec
 
-from controllerkit._checks import check_positive
-from controllerkit._guard import Guard
 from controllerkit._loading import check_file
 from controllerkit.manager import Manager
-from controllerkit.testing._check.checker import JANITOR, Settings, check_trial_names, run_check
+from controllerkit.testing._check.checker import JANITOR, Settings, run_check
+from controllerkit.testing._check.options import Options
 from controllerkit.testing._check.process import Order, in_new_process
 from controllerkit.testing._check.report import CheckFailed, CheckReport
 from controllerkit.testing._check.script import Step, read_step
@@ -50,19 +48,10 @@ async def check(
     one check at a time in a process.
     """
     __tracebackhide__ = True
-    report = await report_on(
-        operator,
-        steps,
-        probe=probe,
-        only=only,
-        skip=skip,
-        ignore=ignore,
-        allow=allow,
-        seed=seed,
-        timeout=timeout,
-        plane=control_plane,
-        repeat='only="{}"' + (f", seed={seed}" if seed else ""),
-    )
+    lists = ([x] if isinstance(x, str) else list(x) for x in (only, skip, ignore, allow))
+    options = Options(*lists, seed=seed, timeout=timeout)
+    repeat = 'only="{}"' + (f", seed={seed}" if seed else "")
+    report = await report_on(operator, steps, options, repeat, probe=probe, plane=control_plane)
     if report.findings:
         raise CheckFailed(report)
     return report
@@ -71,14 +60,9 @@ async def check(
 async def report_on(
     operator: Operator,
     steps: Iterable[Step],
-    *,
-    only: Iterable[str] | str,
-    skip: Iterable[str] | str,
-    ignore: Iterable[str] | str,
-    allow: Iterable[str] | str,
-    seed: int,
-    timeout: float,
+    options: Options,
     repeat: str,
+    *,
     probe: Callable[[], Any] | None = None,
     plane: ControlPlane | None = None,
     version: str | None = None,
@@ -96,17 +80,6 @@ async def report_on(
         raise ValueError("a check needs at least one step, with an object to reconcile")
     if not (probe is None or callable(probe)):
         raise TypeError(f"the probe is a function, not a {type(probe).__name__}")
-    if type(seed) is not int:
-        raise TypeError(f"the seed is a whole number, not a {type(seed).__name__}")
-    check_positive("timeout", timeout)
-    only, skip, ignore, allow = (
-        [x] if isinstance(x, str) else list(x) for x in (only, skip, ignore, allow)
-    )
-    check_trial_names([*only, *skip])
-    for pattern in ignore:
-        if not re.fullmatch(r"(\w+|\*)(/[^:]+)?(:.+)?", pattern):
-            raise ValueError(f"what to ignore is like KIND[/NAME][:FIELD], got {pattern!r}")
-    Guard(allow=allow)  # It refuses a wrong address.
     if plane is not None and plane.controllers:
         raise ValueError("a check has its own stand-ins; give it a ControlPlane(controllers=False)")
     async with AsyncExitStack() as stack:
@@ -117,18 +90,13 @@ async def report_on(
             kubeconfig=str(plane.kubeconfig),
             janitor=str(plane.kubeconfig_for(JANITOR, groups=["system:masters"])),
             steps=objects,
-            only=only,
-            skip=skip,
-            ignore=ignore,
-            allow=allow,
-            seed=seed,
-            timeout=timeout,
+            options=options,
             repeat=repeat,
         )
         if not isinstance(operator, str):
             return await run_check(settings, partial(_new_manager, operator), probe, None, show)
         order = Order(target=operator, path=sys.path, settings=settings, has_probe=bool(probe))
-        return msgspec.convert(await in_new_process(order, seed, probe, show), CheckReport)
+        return msgspec.convert(await in_new_process(order, options.seed, probe, show), CheckReport)
 
 
 def _new_manager(make: Callable[[], Manager]) -> Manager:

@@ -66,7 +66,7 @@ async def in_new_process(
         )
         theirs.close()
         try:
-            async with asyncio.timeout(order.settings.timeout + _GRACE_SECONDS):
+            async with asyncio.timeout(order.settings.options.timeout + _GRACE_SECONDS):
                 if (ending := await _attend(ours, order, probe, show)) is not None:
                     if "error" in ending:
                         raise ConfigError(ending["error"])
@@ -183,7 +183,9 @@ async def _serve(connection: socket.socket) -> None:
 
     async def elsewhere(number: int, endless_tasks: list[str]) -> list[str]:
         again = msgspec.structs.replace(order, only_start=True, endless_tasks=endless_tasks)
-        failures: list[str] = await in_new_process(again, order.settings.seed + number, None, show)
+        failures: list[str] = await in_new_process(
+            again, order.settings.options.seed + number, None, show
+        )
         return failures
 
     def show(text: str) -> None:
@@ -191,7 +193,7 @@ async def _serve(connection: socket.socket) -> None:
 
     listening = asyncio.create_task(listen())
     try:
-        _interrupt_blocking_code(order.settings.timeout)
+        _interrupt_blocking_code(order.settings.options.timeout)
         result: object
         if order.only_start:
             result = await _start_once(order, load)
