@@ -33,10 +33,10 @@ from controllerkit.cli.common import console, note, progress, reported_errors, s
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 86400, min_open=True),
-    default=300,
+    default=1800,
     show_default=True,
     metavar="SECONDS",
-    help="Skip the trials that are left after this long.",
+    help="Give up after this long, and list the trials that are left.",
 )
 @click.option("--kubernetes", metavar="VERSION", help="The Kubernetes version, such as 1.30.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -57,7 +57,7 @@ def command(
     Example:
       controllerkit check main.py -f create.yaml -f scale.yaml
 
-    Exit codes: 0 nothing found, 1 findings, 2 it could not run.
+    Exit codes: 0 nothing found, 1 findings, 2 it could not run or finish.
     """
     import asyncio
 
@@ -86,4 +86,4 @@ def command(
         out = console()
         for line in lines_of(report):
             say(out, line)
-    sys.exit(1 if report.findings else 0)
+    sys.exit(1 if report.findings else 2 if report.skipped else 0)

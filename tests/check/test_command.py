@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import controllerkit as ck
 from controllerkit.cli import main
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
-from controllerkit.testing import CheckFailed, check, eventually
+from controllerkit.testing import CheckFailed, CheckReport, check, eventually
 from tests.check import bugs
 from tests.check.parts import app, config, operator, secret
 
@@ -254,7 +254,7 @@ async def test_the_same_seed_gives_the_same_report_with_one_finding_for_a_sympto
     assert (finding.repeat, finding.also) == ('only="crash:1:1", seed=7', ["lost:1:1"])
 
 
-async def test_it_says_what_it_skips_when_the_time_runs_out(plane):
+async def test_it_fails_and_says_what_it_skips_when_the_time_runs_out(plane):
     slow = asyncio.Event()
 
     async def act(app, ctx):
@@ -264,11 +264,23 @@ async def test_it_says_what_it_skips_when_the_time_runs_out(plane):
             await asyncio.Future()
 
     only = ["restart", "namespace", "crash"]
-    report = await check(partial(operator, act), app(), only=only, timeout=8, control_plane=plane)
+    with pytest.raises(CheckFailed) as raised:
+        await check(partial(operator, act), app(), only=only, timeout=8, control_plane=plane)
+    report = raised.value.report
     assert slow.is_set()
     assert (report.trials, report.skipped) == (["restart:1"], ["namespace:1", "crash:1:1"])
     assert "skipped: 1 of namespace, 1 of crash" in str(report)
     assert str(report).endswith("\nNothing found in 1 of 3 trials.")
+
+
+def test_a_check_that_is_incomplete_does_not_exit_with_0(monkeypatch):
+    async def out_of_time(*arguments, **options):
+        return CheckReport(trials=["restart:1"], skipped=["crash:1:1"])
+
+    monkeypatch.setattr("controllerkit.testing._check.report_on", out_of_time)
+    result = CliRunner().invoke(main, ["check", "main.py", "-f", "step.yaml"])
+    assert result.exit_code == 2
+    assert "Nothing found in 1 of 2 trials." in result.stdout
 
 
 async def test_the_values_of_secrets_are_hidden_also_where_they_were_copied(plane):

@@ -39,7 +39,6 @@ async def test_it_passes_the_mended_twin(plane, name):
     operator = operator_of(case, bug=False)
     report = await check(operator, *case.steps, probe=case.probe, control_plane=plane)
     assert any(trial.startswith(case.disturbance) for trial in report.trials)
-    assert not report.skipped
 
 
 @pytest.mark.parametrize("name", correct.CASES)
@@ -47,4 +46,3 @@ async def test_it_raises_no_false_alarm(plane, name):
     make, steps = correct.CASES[name]
     report = await check(make, *steps, control_plane=plane)
     assert len(report.trials) > 15
-    assert not report.skipped

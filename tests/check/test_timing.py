@@ -55,6 +55,7 @@ async def test_a_run_that_waits_for_the_requeue_of_another_key_ends(plane):
                 polls.append(None)
                 return ck.Requeue(after=0.5)
             is_done.set()
+            return None
 
         return operator(act, workers=2)
 

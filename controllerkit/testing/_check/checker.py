@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -163,7 +163,7 @@ def _is_among(trial: Trial, name: str) -> bool:
     return f"{trial.name}:".startswith(f"{name}:")
 
 
-def _chosen(trials: list[Trial], only: list[str]) -> list[Trial]:
+def _chosen(trials: list[Trial], only: Sequence[str]) -> list[Trial]:
     chosen = {name: [t for t in trials if _is_among(t, name)] for name in only}
     for name, found in chosen.items():
         # A disturbance that has no trial for this operator is no mistake, if others have.

@@ -30,7 +30,7 @@ async def check(
     ignore: Iterable[str] | str = (),
     allow: Iterable[str] | str = (),
     seed: int = 0,
-    timeout: float = 300,
+    timeout: float = 1800,
     control_plane: ControlPlane | None = None,
 ) -> CheckReport:
     """Run the steps under each disturbance, and raise `CheckFailed` if that shows a bug.
@@ -41,18 +41,17 @@ async def check(
 
     Each step is the path of a manifest, an object, or a list of objects. `probe` returns state from
     outside the cluster as plain data, and may be async. `only`, `skip`, `ignore`, `allow`, `seed`
-    and `timeout` are the command's options. Raises `ConfigError` if the operator does not get
-    through the steps undisturbed.
+    and `timeout` are the command's options. It also raises `CheckFailed` if the time runs out
+    before the last trial, and `ConfigError` if the operator fails the steps undisturbed.
 
     A `control_plane` saves the start of one. It must have no controllers, and no other user. Run
     one check at a time in a process.
     """
     __tracebackhide__ = True
-    lists = ([x] if isinstance(x, str) else list(x) for x in (only, skip, ignore, allow))
-    options = Options(*lists, seed=seed, timeout=timeout)
+    options = Options(_listed(only), _listed(skip), _listed(ignore), _listed(allow), seed, timeout)
     repeat = 'only="{}"' + (f", seed={seed}" if seed else "")
     report = await report_on(operator, steps, options, repeat, probe=probe, plane=control_plane)
-    if report.findings:
+    if report.findings or report.skipped:
         raise CheckFailed(report)
     return report
 
@@ -97,6 +96,10 @@ async def report_on(
             return await run_check(settings, partial(_new_manager, operator), probe, None, show)
         order = Order(target=operator, path=sys.path, settings=settings, has_probe=bool(probe))
         return msgspec.convert(await in_new_process(order, options.seed, probe, show), CheckReport)
+
+
+def _listed(given: Iterable[str] | str) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _new_manager(make: Callable[[], Manager]) -> Manager:

@@ -33,7 +33,7 @@ from controllerkit.testing._check.checker import Settings, run_check, staged
 from controllerkit.testing._check.stage import Unsettled, look_outside
 
 _LONGEST_LINE = 2**26
-_LONGEST_BLOCK = 20
+_LONGEST_BLOCK, _LONGEST_IMPORT = 20, 300
 # Beyond the check's own timeout, for the last trial to be cleared away.
 _GRACE_SECONDS = 30
 
@@ -146,18 +146,21 @@ def _drop_metrics(names: dict[str, Any]) -> None:
 
 
 def _interrupt_blocking_code(timeout: float) -> None:
-    """Fail a run that holds the event loop. Other code, such as an import, has until `timeout`."""
+    """Fail a run that holds the event loop. Other code, such as an import, has longer."""
     seconds, end = math.ceil(min(_LONGEST_BLOCK, timeout)), time.monotonic() + timeout
+    give_up_at = end
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         signal.alarm(seconds)
         problem = f"the code holds the event loop for over {seconds} s"
         if current_run.get() is not None:
             raise Interrupted(problem, 3600)
-        if time.monotonic() >= end and (place := users_place(traceback.walk_stack(frame))):
+        if time.monotonic() >= give_up_at and (place := users_place(traceback.walk_stack(frame))):
             raise ConfigError(f"cannot check the operator: {problem} ({place})")
 
     def beat() -> None:
+        nonlocal give_up_at
+        give_up_at = min(end, time.monotonic() + _LONGEST_IMPORT)
         signal.alarm(seconds)
         asyncio.get_running_loop().call_later(0.25, beat)
 

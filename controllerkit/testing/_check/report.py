@@ -56,7 +56,7 @@ class CheckReport:
 
 
 class CheckFailed(AssertionError):
-    """`check` has findings, which are in `report`."""
+    """`check` has findings, or had no time for some trials. Both are in `report`."""
 
     def __init__(self, report: CheckReport) -> None:
         super().__init__(f"\n{report}")
@@ -92,6 +92,7 @@ def _lines(report: CheckReport) -> Iterator[tuple[str, str]]:
         kinds = Counter(name.partition(":")[0] for name in report.skipped)
         names = ", ".join(f"{count} of {kind}" for kind, count in kinds.items())
         yield f"The time ran out, so these trials were skipped: {names}.", "yellow"
+        yield "Give it a longer timeout, or skip some trials.", "yellow"
     count, trials = len(report.findings), len(report.trials)
     found = f"{count} finding{'s' * (count > 1)}" if count else "Nothing found"
     if report.skipped:

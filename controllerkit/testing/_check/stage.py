@@ -24,6 +24,7 @@ from controllerkit.testing._check.workloads import POD, TEMPLATE, Workloads
 from controllerkit.testing._check.world import OUTSIDE, Ref, Snapshot, World
 from controllerkit.watch import Cache, relist
 
+_LONGEST_START = 300
 _LONGEST_REST, _MOST_TURNS = 30, 3000
 # A task that has run for so long is taken to run for ever, and is not awaited again.
 _TASK_SECONDS = 5
@@ -100,9 +101,12 @@ class Stage:
         self._life = life = Life(self._load(), self._connect(), self.tap)
         snapshot_of(life.manager).clock.advance(self._ahead)
         starting = asyncio.ensure_future(life.start())
+        end = _now() + _LONGEST_START
         try:
             # A crash may hit a write of the start itself, which then hangs.
             while not (starting.done() or self.tap.is_dead):
+                if _now() > end:
+                    raise Unsettled(f"the operator does not start within {_LONGEST_START} s")
                 await asyncio.wait([starting], timeout=0.05)
         finally:
             if not starting.done():
