@@ -47,6 +47,7 @@ _DROPPED = {
 }
 _DEFAULTS = {
     **_fields(_CONTAINERS, "resources", {}),
+    **_fields(("metadata",), "creationTimestamp", None),  # In a template, before Kubernetes 1.34.
     **_fields(("fieldRef",), "apiVersion", "v1"),
     **_fields(("resourceFieldRef",), "divisor", "0"),
     **_fields(("ports",), "protocol", "TCP"),
