@@ -108,6 +108,8 @@ async def reconcile(key, ctx):
             case "job":
                 container = {"name": "a", "image": "a", "env": [{"name": "P", "value": value}]}
                 pod = {"spec": {"restartPolicy": "Never", "containers": [container]}}
+                # An old server's quote is so long that only its start and its end are kept.
+                pod["metadata"] = {"annotations": {"p": value}}
                 job = {"apiVersion": "batch/v1", "kind": "Job", "spec": {"template": pod}}
                 job["metadata"] = {"name": "job", "namespace": key.namespace}
                 await ctx.apply(job)
