@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import os
 import signal
 import socket
@@ -25,11 +26,15 @@ from examples.portal.main import JOBS_PER_TEAM, TEAM, TrainingRun, outcome_of
 
 LEASE = "coordination.k8s.io/v1/Lease"
 NOW = "2030-01-01T00:00:00Z"
-COMPLETE = {
-    "startTime": NOW,
-    "completionTime": NOW,
-    "conditions": [{"type": name, "status": "True"} for name in ("SuccessCriteriaMet", "Complete")],
-}
+
+
+async def complete(client, job):
+    """Kubernetes 1.30 refuses `SuccessCriteriaMet`, and later versions demand it."""
+    is_old = json.loads(await client.raw.request("GET", "/version"))["minor"] == "30"
+    types = ["Complete"] if is_old else ["SuccessCriteriaMet", "Complete"]
+    conditions = [{"type": name, "status": "True"} for name in types]
+    status = {"startTime": NOW, "completionTime": NOW, "conditions": conditions}
+    await client.patch(Job, job, {"status": status}, subresource="status")
 
 
 def application():
@@ -226,9 +231,7 @@ async def test_kills_make_no_experiment_twice_and_pass_no_limit(plane, tracker):
     async def finish_jobs():
         for job in await admin.list(Job):
             if outcome_of(job) is None:
-                await admin.patch(
-                    Job, job.metadata.name, {"status": COMPLETE}, subresource="status"
-                )
+                await complete(admin, job.metadata.name)
         return all(run.status and run.status.outcome for run in await admin.list(TrainingRun))
 
     async def delete():

@@ -4,6 +4,8 @@ import hashlib
 from contextlib import suppress
 from datetime import UTC, datetime
 
+import msgspec
+
 from controllerkit._json import Json, canonical
 from controllerkit._rolled_out import rolled_out
 from controllerkit.errors import ApiError
@@ -45,6 +47,7 @@ class Workloads:
     def __init__(self, world: World) -> None:
         self.with_pods = False
         self._world = world
+        self._minor: int | None = None
 
     async def take_turn(self) -> None:
         """Take one step for each object that needs one. A refusal leaves it as it is."""
@@ -113,7 +116,18 @@ class Workloads:
                 await world.create(claim)
         if not self.with_pods or await self._has_its_pods(ref, workload):
             now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            await self._show(workload, rolled_out(workload, now) or workload["status"])
+            status = rolled_out(workload, now) or workload["status"]
+            if ref.kind == "Job" and "conditions" in status and await self._is_before_1_31():
+                # Such a server refuses this condition, which later ones demand before `Complete`.
+                met = [c for c in status["conditions"] if c["type"] != "SuccessCriteriaMet"]
+                status = status | {"conditions": met}
+            await self._show(workload, status)
+
+    async def _is_before_1_31(self) -> bool:
+        if self._minor is None:
+            version = msgspec.json.decode(await self._world.client.raw.request("GET", "/version"))
+            self._minor = int(version["minor"].rstrip("+"))
+        return self._minor < 31
 
     async def _has_its_pods(self, ref: Ref, workload: Json) -> bool:
         """Make and delete Pods, and return whether there was no need to."""
