@@ -21,7 +21,7 @@ from controllerkit.controller import (
     current_run,
     wrapping_runs,
 )
-from controllerkit.manager import Manager, WebhookServer, connect, snapshot_of
+from controllerkit.manager import Manager, WebhookServer, connect, run_alone, snapshot_of
 from controllerkit.objects import Key
 from controllerkit.testing._check.places import is_a_crash, place_of_run, with_place
 from controllerkit.testing._check.tap import Tap
@@ -51,7 +51,7 @@ class Life:
     def __init__(self, manager: Manager, client: Client, tap: Tap) -> None:
         others = [each for each in manager.runnables if not isinstance(each, WebhookServer)]
         manager.runnables, manager.drain_timeout = tuple(others), 1
-        manager.lease = manager.shards = manager.http = manager.metrics = None
+        run_alone(manager)
         connect(manager, client)
         self.manager = manager
         self.in_turns = True
