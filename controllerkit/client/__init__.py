@@ -31,7 +31,7 @@ from controllerkit.client.partial_objects import (
 )
 from controllerkit.client.pods import ExecResult
 from controllerkit.client.raw import RawClient, intercepting
-from controllerkit.client.raw_json import Members, RawEvent, RawPage, split_members
+from controllerkit.client.raw_json import Members, RawEvent, RawPage, encode_body, split_members
 from controllerkit.client.results import Page, WatchEvent, all_pages, decode_object
 from controllerkit.client.reviews import Granted, granted_in, review
 from controllerkit.client.session import confine_to
@@ -62,6 +62,7 @@ __all__ = [
     "all_pages",
     "confine_to",
     "decode_object",
+    "encode_body",
     "for_another_loop",
     "granted_in",
     "intercepting",

@@ -11,6 +11,7 @@ import msgspec
 from controllerkit._json import Json
 from controllerkit._masking import current_secrets, mask
 from controllerkit._text import printable
+from controllerkit.client import encode_body
 from controllerkit.client.http import Connection, Planned, Reply
 from controllerkit.kinds import lookup
 from controllerkit.plan.calls import APPLY, JSON, Address, Refused, decode, encode
@@ -25,7 +26,6 @@ _NO_DRY_RUN = re.compile(r"admission webhook .*dry[-_ ]?run", re.I | re.S)
 _MISSING = re.compile(r'"([^"]+)" not found|with name (\S+) was found')
 _ONLY_IN_THE_TRIAL = re.compile(r"already allocated|metadata\.name")
 _UNKNOWN_FIELD = re.compile(r'unknown field \\"(.*?)\\"')
-_YAML_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 # We add these to a status ourselves, and do without them if the schema has no place for them.
 _OURS = re.compile(r"status\.(?:conditions|observedGeneration)")
 _MOST_STATES = 16
@@ -126,9 +126,7 @@ class Server:
             raise Unchecked(cause, "unknown")
         if method == "DELETE":
             body = body | {"dryRun": ["All"]}  # With a body, the server ignores the query.
-        data = encode(body)
-        if form == APPLY:
-            data = _YAML_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", data.decode()).encode()
+        data = encode_body(body, for_yaml=form == APPLY)
         target = f"{address.path}?{urlencode({**query, 'dryRun': 'All'})}"
         headers = (("Accept", JSON), ("Content-Type", form))
         reply = await self._connection.send(Planned(method, target, headers, data, repeatable=True))
