@@ -152,13 +152,19 @@ def _has_only_marks(value: Any) -> bool:
 
 def check_annotations(annotations: Mapping[str, Any]) -> None:
     """Raise `ValueError` for a misspelt annotation of ours, which would protect nothing."""
+    if cause := _misspelt(annotations):
+        raise ValueError(cause)
+    if annotations.get(PRUNE, "enabled") not in ("enabled", "disabled"):
+        raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
+
+
+def _misspelt(annotations: Mapping[str, Any]) -> str | None:
     for name in annotations:
         is_known = name in _WRITTEN_BY_USERS or name in _WRITTEN_BY_US or is_mark(str(name))
         if str(name).lower().startswith(_PREFIX) and not is_known:
             hint = suggestion(name, _WRITTEN_BY_USERS)
-            raise ValueError(printable(f'the annotation "{name}" is not one of ours{hint}'))
-    if annotations.get(PRUNE, "enabled") not in ("enabled", "disabled"):
-        raise ValueError(f'the annotation {PRUNE} must be "enabled" or "disabled"')
+            return printable(f'the annotation "{name}" is not one of ours{hint}')
+    return None
 
 
 def why_it_stays(gvk: GVK, stored: Json, *, applied: bool) -> str | None:
@@ -167,9 +173,12 @@ def why_it_stays(gvk: GVK, stored: Json, *, applied: bool) -> str | None:
     `applied` says that we keep sending its whole content. What was created once may hold values,
     such as a generated password, that the code could not produce a second time.
     """
-    if (choice := (stored["metadata"].get("annotations") or {}).get(PRUNE)) is not None:
-        # A value that someone mistyped on the live object was meant to protect it.
+    # A name or a value that someone mistyped on the live object was meant to protect it.
+    annotations = stored["metadata"].get("annotations") or {}
+    if (choice := annotations.get(PRUNE)) is not None:
         return None if choice == "enabled" else printable(f'it is annotated {PRUNE}: "{choice}"')
+    if cause := _misspelt(annotations):
+        return cause
     if (gvk.group, gvk.kind) in HOLDS_DATA:
         return "it holds data"
     if takes_its_claims(stored):

@@ -69,6 +69,15 @@ async def test_prune_leaves_what_cannot_be_made_again_and_says_so_once(
     assert '"once" (it was created once' in note and "and 1 more" in note and PRUNE in note
 
 
+async def test_a_misspelt_annotation_on_the_live_child_protects_it(kube_client, in_run, owner):
+    for name in ("misspelt", "plain"):
+        await in_run(lambda ctx, name=name: ctx.apply(config_map(name), owner))
+    misspelt = {"metadata": {"annotations": {"controllerkit.dev/prnue": "disabled"}}}
+    await kube_client.patch(MAP, "misspelt", misspelt)
+    await in_run(lambda ctx: ctx.prune(owner))
+    assert await alive(kube_client, MAP) == {"misspelt"}
+
+
 async def test_a_transform_cannot_hide_the_annotation_that_protects(kube_client, operator, owner):
     def bare(obj):
         obj.metadata.annotations = None
