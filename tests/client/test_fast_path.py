@@ -10,7 +10,7 @@ import pytest
 from controllerkit._backoff import Backoff
 from controllerkit.client import Write
 from controllerkit.client.http import fast_path
-from controllerkit.errors import ApiError, Forbidden, LeadershipLost, Unreachable
+from controllerkit.errors import ApiError, Forbidden, Invalid, LeadershipLost, Unreachable
 from controllerkit.objects import Key
 from tests.client.http2_server import Http2Server
 from tests.client.servers import CONFIG_MAPS, TOKEN, Hooks, tcp_server, with_locals
@@ -250,6 +250,13 @@ async def test_too_many_requests_is_not_answered_with_one_more(client, both):
 )
 async def test_what_needs_goaway_or_pings_stays_on_http2(client, method, path, options):
     assert await asyncio.wait_for(client.raw.request(method, path, **options), 30) == b"2"
+
+
+async def test_body_that_the_server_may_refuse_half_read_stays_on_http2(client, both):
+    both.status = "413"
+    both.heads.put_nowait = lambda head: (head.writer.write(CONTINUE), head.writer.close())
+    with pytest.raises(Invalid):
+        await asyncio.wait_for(client.raw.request("PATCH", PATH, body=b" " * 2**22), 30)
 
 
 async def test_lease_renewals_stay_on_http2(client):

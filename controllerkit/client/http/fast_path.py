@@ -40,6 +40,9 @@ IDLE_SECONDS = 5
 NEAR_SECONDS = 0.01
 CONTINUE_SECONDS = 1.0
 SUSPECT_SECONDS = 5.0
+# The server stops reading a body at its limit, 3 MiB by default, answers 413 and resets the
+# connection. The reset can overtake the answer, which HTTP/2 would have delivered.
+_LONGEST_BODY = 2**20
 _REST_SECONDS = 60
 _WRITES_REST = Backoff(1, _REST_SECONDS)
 # An object or its collection. Other subresources, such as `proxy`, may act on the head alone.
@@ -130,6 +133,7 @@ class FastPath:
     def _may_withhold(self, request: Request) -> bool:
         return bool(
             request.body
+            and len(request.body) <= _LONGEST_BODY
             and request.method in ("PATCH", "POST", "PUT")
             and self.quickest < NEAR_SECONDS
             and time.monotonic() >= self._no_writes_until
