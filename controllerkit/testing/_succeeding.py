@@ -11,6 +11,10 @@ from controllerkit._json import Json
 _ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
 
 
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def pod_addresses() -> Iterator[str]:
     numbers = itertools.cycle(range(1, _ADDRESSES.num_addresses - 1))
     return (str(_ADDRESSES[number]) for number in numbers)
@@ -37,7 +41,7 @@ def pod_status(
     `waiting` gives the reason and the message of a container that cannot start.
     """
     spec, old = pod["spec"], pod.get("status", {})
-    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    now = timestamp()
     start = old.get("startTime", now)
     earlier = old.get("initContainerStatuses", ())
     finished = {each["name"] for each in earlier if "terminated" in each["state"]}

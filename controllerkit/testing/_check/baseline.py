@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from fnmatch import fnmatchcase
+from time import monotonic
 from typing import NamedTuple
 
 from controllerkit._json import Json
@@ -281,14 +282,14 @@ class Baseline:
 
     async def _linger(self, number: int, state: Snapshot) -> Snapshot:
         """Wait for an operator that takes real time, and note how long it took."""
-        began, end, states = _now(), self.stage.tap.waited + _LONGEST_LINGER, [state]
+        began, end, states = monotonic(), self.stage.tap.waited + _LONGEST_LINGER, [state]
         while self.stage.tap.waited < end:
             is_held_up = any(self.stage.life.waits()) or any(self.stage.life.failures())
             patience = _PATIENCE_WHILE_WAITING if is_held_up else _PATIENCE
             async for later in self.stage.linger(patience):
                 if not self.lens.is_alike(states[-1], later):
                     states.append(later)
-                    self._slowness[number] = _now() - began
+                    self._slowness[number] = monotonic() - began
                     break
             else:
                 return states[-1]
@@ -345,7 +346,3 @@ class Baseline:
             await self.stage.until_idle()
             states.append(await self.stage.snapshot())
         self.lens.learn_restless(*states)
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from controllerkit._text import printable
+from controllerkit._text import abridged, printable
 
 _MOST_DIFFERENCES, _MOST_TRIALS, _MOST_MASKED = 6, 8, 12
 
@@ -71,11 +71,11 @@ def lines_of(report: CheckReport) -> Iterator[tuple[str, str]]:
 def _lines(report: CheckReport) -> Iterator[tuple[str, str]]:
     for finding in report.findings:
         yield f"✗ {finding.disturbance}:", "bold red"
-        for text in _at_most([each.text for each in finding.differences], _MOST_DIFFERENCES):
+        for text in abridged([each.text for each in finding.differences], _MOST_DIFFERENCES):
             yield f"      {text}", ""
         yield f"  repeat it with {finding.repeat}", "dim"
         if finding.also:
-            yield f"  the same in {', '.join(_at_most(finding.also, _MOST_TRIALS))}", "dim"
+            yield f"  the same in {', '.join(abridged(finding.also, _MOST_TRIALS))}", "dim"
         yield "", ""
     for call in report.stopped:
         yield f"Stopped a call that {call}.", "yellow"
@@ -86,7 +86,7 @@ def _lines(report: CheckReport) -> Iterator[tuple[str, str]]:
             "Not compared, since they differ between undisturbed runs, as UIDs and times do:",
             "dim",
         )
-        for text in _at_most(report.not_compared, _MOST_MASKED):
+        for text in abridged(report.not_compared, _MOST_MASKED):
             yield f"      {text}", "dim"
     if report.skipped:
         kinds = Counter(name.partition(":")[0] for name in report.skipped)
@@ -101,9 +101,3 @@ def _lines(report: CheckReport) -> Iterator[tuple[str, str]]:
         yield f"{found} in {trials} trial{'s' * (trials != 1)}.", "bold red"
     else:
         yield f"✓ {found} in {trials} trial{'s' * (trials != 1)}.", "bold green"
-
-
-def _at_most(texts: list[str], most: int) -> list[str]:
-    return (
-        texts if len(texts) <= most else [*texts[: most - 1], f"and {len(texts) - most + 1} more"]
-    )

@@ -98,10 +98,6 @@ class Script:
         """Every input as it is after this step."""
         return _in_order({Ref.of(o): o for step in self._steps[:number] for o in step}.values())
 
-    def changed_by(self, number: int) -> list[Json]:
-        before = self.up_to(number - 1)
-        return [obj for obj in self.step(number) if obj not in before]
-
 
 def _in_order(objects: Iterable[Json]) -> list[Json]:
     return sorted(objects, key=lambda obj: obj["kind"] != "Namespace")

@@ -6,6 +6,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -101,11 +102,11 @@ class Stage:
         self._life = life = Life(self._load(), self._connect(), self.tap)
         snapshot_of(life.manager).clock.advance(self._ahead)
         starting = asyncio.ensure_future(life.start())
-        end = _now() + _LONGEST_START
+        end = monotonic() + _LONGEST_START
         try:
             # A crash may hit a write of the start itself, which then hangs.
             while not (starting.done() or self.tap.is_dead):
-                if _now() > end:
+                if monotonic() > end:
                     raise Unsettled(f"the operator does not start within {_LONGEST_START} s")
                 await asyncio.wait([starting], timeout=0.05)
         finally:
@@ -255,7 +256,7 @@ class Stage:
         return self.tap.is_dead or self._is_busy()
 
     async def _let_caches_catch_up(self) -> None:
-        lagging, end = self.tap.lagging, _now() + _CATCH_UP_SECONDS
+        lagging, end = self.tap.lagging, monotonic() + _CATCH_UP_SECONDS
         caches = [
             cache
             for cache in caches_of(self.life.manager)
@@ -268,12 +269,12 @@ class Stage:
                 while not (
                     self.tap.is_dead or cache.paused or cache.closed or self._is_current(cache)
                 ):
-                    if _now() > end:
+                    if monotonic() > end:
                         await relist(cache, _LONGEST_REST)
                         break
                     await asyncio.sleep(0.001)
                     # A cache may also be ahead of us, by a write that we did not see.
-                    await self.world.refresh(everything=end - _now() < _CATCH_UP_SECONDS - 0.1)
+                    await self.world.refresh(everything=end - monotonic() < _CATCH_UP_SECONDS - 0.1)
 
     def _is_current(self, cache: Cache) -> bool:
         """Whether it shows the cluster as it was last listed, or later."""
@@ -318,7 +319,3 @@ async def look_outside(probe: Callable[[], Any]) -> Any:
 def _content(obj: Json) -> Json:
     ignored = dict.fromkeys(("resourceVersion", "managedFields"))
     return obj | {"metadata": obj["metadata"] | ignored}
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

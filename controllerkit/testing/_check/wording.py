@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from controllerkit._masking import mask
+from controllerkit._masking import HIDDEN, mask
 from controllerkit.testing._check.differences import Difference
 from controllerkit.testing._check.fields import path_text, value_text
 from controllerkit.testing._check.report import Detail
 from controllerkit.testing._check.world import Ref
 
-_HIDDEN = "(hidden)"
 _LONGEST_VALUE, _LONGEST_TEXT = 100, 600
 
 
@@ -47,14 +46,14 @@ def detail_of(difference: Difference, places: Mapping[tuple[Ref, str], str]) -> 
 
 def _shown(value: Any, is_secret: bool) -> Any:
     if value is None or is_secret:
-        return None if value is None else _HIDDEN
+        return None if value is None else HIDDEN
     if isinstance(value, tuple):
         return [_shown(each, is_secret) for each in value]
     return value if mask(text := value_text(value)) is text else mask(text)
 
 
 def _quoted(value: Any) -> str:
-    return value if value == _HIDDEN else _cut(value_text([value])[1:-1], _LONGEST_VALUE)
+    return value if value == HIDDEN else _cut(value_text([value])[1:-1], _LONGEST_VALUE)
 
 
 def _cut(text: str, length: int) -> str:

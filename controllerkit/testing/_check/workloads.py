@@ -2,7 +2,6 @@
 
 import hashlib
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import msgspec
 
@@ -115,8 +114,7 @@ class Workloads:
             if Ref.of(claim) not in world.objects:
                 await world.create(claim)
         if not self.with_pods or await self._has_its_pods(ref, workload):
-            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            status = rolled_out(workload, now) or workload["status"]
+            status = rolled_out(workload, _succeeding.timestamp()) or workload["status"]
             if ref.kind == "Job" and "conditions" in status and await self._is_before_1_31():
                 # Such a server refuses this condition, which later ones demand before `Complete`.
                 met = [c for c in status["conditions"] if c["type"] != "SuccessCriteriaMet"]
