@@ -17,6 +17,7 @@ import msgspec
 
 from controllerkit._backoff import Backoff
 from controllerkit._bounded import BoundedDict
+from controllerkit._json import timestamp
 from controllerkit._log import log
 from controllerkit._masking import mask
 from controllerkit._rate import RateLimit
@@ -68,10 +69,6 @@ class _Similar(msgspec.Struct):
 
 def _clip(text: str, size: int) -> str:
     return text.encode(errors="replace")[:size].decode(errors="ignore")
-
-
-def _time(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _has_no_namespace(error: ApiError) -> bool:
@@ -192,7 +189,8 @@ class EventRecorder:
 
     async def _send(self, subject: _EventKey, series: _Series) -> None:
         key, count = Key(subject.key.namespace or "default", series.name), series.count
-        repeats = {"series": {"count": count, "lastObservedTime": _time(series.last)}}
+        last = timestamp(series.last, micro=True)
+        repeats = {"series": {"count": count, "lastObservedTime": last}}
         if series.count_sent:
             with suppress(NotFound):  # Events expire, by default after an hour.
                 await self._client.patch(_EVENT, key, repeats)
@@ -204,7 +202,7 @@ class EventRecorder:
             "apiVersion": _EVENT.api_version,
             "kind": _EVENT.kind,
             "metadata": key._asdict(),
-            "eventTime": _time(series.first),
+            "eventTime": timestamp(series.first, micro=True),
             "reportingController": reporter[:63].strip("-_.") or "controllerkit",
             "reportingInstance": socket.gethostname()[:128],
             "action": "Reconcile",

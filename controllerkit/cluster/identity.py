@@ -12,7 +12,7 @@ from controllerkit.client.http import Request
 # user's probes share one level, so this names the cluster. Unlike the UID of `kube-system`, it
 # takes no permission to read.
 _PROBE = Request("GET", "/livez", retry=False, queued=False)
-_HEADER = "x-kubernetes-pf-prioritylevel-uid"
+CLUSTER_HEADER = "x-kubernetes-pf-prioritylevel-uid"
 
 
 class ClusterId:
@@ -25,7 +25,7 @@ class ClusterId:
     async def learn(self, client: Client) -> None:
         """Ask the server, unless it has answered before."""
         if self._uid is None:
-            self._uid = (await client.raw.send(_PROBE)).headers.get(_HEADER, "")
+            self._uid = (await client.raw.send(_PROBE)).headers.get(CLUSTER_HEADER, "")
 
     def matches(self, other: "ClusterId") -> bool:
         """Whether both are known to be the same cluster."""

@@ -1,6 +1,5 @@
 """A request as the plan understands it, and the replies that the plan makes up."""
 
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import parse_qsl, quote, unquote
@@ -19,10 +18,6 @@ WRITABLE_METADATA = ("labels", "annotations", "finalizers", "ownerReferences")
 
 decode = msgspec.json.decode
 encode = msgspec.json.encode
-
-
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Collection(NamedTuple):

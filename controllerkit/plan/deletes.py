@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from controllerkit._json import Json
+from controllerkit._json import Json, timestamp
 from controllerkit._text import printable
 from controllerkit.client.http import Reply
 from controllerkit.plan.calls import (
@@ -16,7 +16,6 @@ from controllerkit.plan.calls import (
     key_of,
     refusal,
     reply,
-    timestamp,
 )
 from controllerkit.plan.definitions import is_planned_kind
 from controllerkit.plan.overlay import Record

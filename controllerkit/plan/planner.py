@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from controllerkit._text import printable
 from controllerkit.apply import SET_LABEL
 from controllerkit.client.http import Connection, Planned, Reply, Request, is_harmless
+from controllerkit.cluster import CLUSTER_HEADER
 from controllerkit.errors import PermanentError, Unreachable
 from controllerkit.plan import deletes, reads
 from controllerkit.plan.calls import Address, Call, Refused, decode, encode, reply
@@ -20,8 +21,6 @@ from controllerkit.plan.server import Known, Server, message_of, needed_permissi
 from controllerkit.plan.writes import write
 
 NOT_RUN = "a plan does not run"
-# As in `ClusterId`, this names the cluster, which a URL does not.
-_CLUSTER_HEADER = "x-kubernetes-pf-prioritylevel-uid"
 _REVIEWS = ("authentication.k8s.io", "authorization.k8s.io")
 _EVENTS = (("", "events"), ("events.k8s.io", "events"))
 # These are parts of the object itself.
@@ -111,7 +110,7 @@ class Planner:
         if route not in self._routes:
             self._on_server(connection.config.server)
             probe = await connection.send(Planned("GET", "/livez", repeatable=True, queued=False))
-            name = probe.headers.get(_CLUSTER_HEADER) or route
+            name = probe.headers.get(CLUSTER_HEADER) or route
             cluster = self._clusters.setdefault(name, (Overlay(connection.config.server), Known()))
             self._routes.setdefault(route, cluster)
         return self._routes[route]

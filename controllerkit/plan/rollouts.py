@@ -4,11 +4,11 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from controllerkit._json import Json
+from controllerkit._json import Json, timestamp
 from controllerkit._rolled_out import rolled_out
 from controllerkit.kinds import lookup
 from controllerkit.objects import kind_of, readiness
-from controllerkit.plan.calls import Address, Collection, decode, timestamp
+from controllerkit.plan.calls import Address, Collection, decode
 from controllerkit.plan.overlay import Overlay, Record
 
 _SOME_ADDRESS = "192.0.2.1"  # It is reserved for examples.

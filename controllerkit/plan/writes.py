@@ -15,7 +15,7 @@ import jsonpatch
 from jsonpointer import JsonPointerException
 from msgspec.structs import replace
 
-from controllerkit._json import Json, field_at
+from controllerkit._json import Json, field_at, timestamp
 from controllerkit.apply.offline import (
     applied,
     completed,
@@ -41,7 +41,6 @@ from controllerkit.plan.calls import (
     encode,
     refusal,
     reply,
-    timestamp,
 )
 from controllerkit.plan.definitions import is_planned_kind
 from controllerkit.plan.deletes import collect, is_held

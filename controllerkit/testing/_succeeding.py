@@ -3,16 +3,11 @@
 import ipaddress
 import itertools
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 
-from controllerkit._json import Json
+from controllerkit._json import Json, timestamp
 
 # Reserved for tests of networks, so nothing routes there. Endpoints refuse loopback addresses.
 _ADDRESSES = ipaddress.IPv4Network("198.18.0.0/15")
-
-
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def pod_addresses() -> Iterator[str]:

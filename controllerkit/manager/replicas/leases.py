@@ -13,11 +13,11 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import msgspec
 
+from controllerkit._json import timestamp
 from controllerkit._log import log
 from controllerkit._signal import Signal
 from controllerkit._tasks import deadline
@@ -170,7 +170,7 @@ class Leases:
         spec: dict[str, Any] = {
             "holderIdentity": self.identity,
             "leaseDurationSeconds": math.ceil(self.settings.duration),
-            "renewTime": _timestamp(),
+            "renewTime": timestamp(micro=True),
         }
         if not self.is_mine(over):
             spec["acquireTime"] = spec["renewTime"]
@@ -179,7 +179,7 @@ class Leases:
 
     async def vacate(self, over: Record) -> Record:
         """Leave a Lease without a holder, as client-go does, provided it is still at `over`."""
-        spec = {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": _timestamp()}
+        spec = {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": timestamp(micro=True)}
         return await self._write(over.name, over, spec, {})
 
     async def delete(self, record: Record) -> None:
@@ -250,7 +250,3 @@ class Leases:
             expires = self._expiry(known.spec)
             self._records[known.name] = replace(known, deleted=True, expires=expires)
         self.wake()
-
-
-def _timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

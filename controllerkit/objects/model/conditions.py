@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from controllerkit._json import timestamp
 from controllerkit._masking import mask
 from controllerkit.objects.model.struct import Struct
 
@@ -54,7 +55,7 @@ def set_condition(
         if entry is None:
             entries.append(entry := {"type": type})
         if entry.get("status") != text or not entry.get("lastTransitionTime"):
-            entry["lastTransitionTime"] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+            entry["lastTransitionTime"] = timestamp()
         entry.update(status=text, reason=reason, message=message)
         _unset.discard(id(entry))
         return

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from controllerkit._json import Json, canonical
+from controllerkit._json import Json, canonical, timestamp
 from controllerkit._rolled_out import rolled_out
 from controllerkit.errors import ApiError
 from controllerkit.objects import Selector
@@ -114,7 +114,7 @@ class Workloads:
             if Ref.of(claim) not in world.objects:
                 await world.create(claim)
         if not self.with_pods or await self._has_its_pods(ref, workload):
-            status = rolled_out(workload, _succeeding.timestamp()) or workload["status"]
+            status = rolled_out(workload, timestamp()) or workload["status"]
             if ref.kind == "Job" and "conditions" in status and await self._is_before_1_31():
                 # Such a server refuses this condition, which later ones demand before `Complete`.
                 met = [c for c in status["conditions"] if c["type"] != "SuccessCriteriaMet"]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jsonpatch
 from jsonpointer import JsonPointerException
 
-from controllerkit._json import Json
+from controllerkit._json import Json, timestamp
 from controllerkit.apply.offline import (
     applied,
     completed,
@@ -152,7 +152,7 @@ class Store:
         return metadata | ({"generation": 1} if resource.gvk.group else {})
 
     def _time(self) -> str:
-        return self._now().strftime("%Y-%m-%dT%H:%M:%SZ")
+        return timestamp(self._now())
 
 
 def _edited(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
