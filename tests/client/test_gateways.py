@@ -1,4 +1,4 @@
-"""Watches behind a gateway that holds back heads, as nginx does, or that asks for patience."""
+"""Watches behind a gateway that holds back heads, or that asks for patience."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from aiohttp import web
 
 import controllerkit as ck
 from controllerkit.client.http import dial
+from controllerkit.client.http.http2 import Pings
 from tests.client.http2_server import Http2Server
 from tests.client.servers import CONFIG_MAPS, config_map, tcp_server
 from tests.support import eventually
@@ -51,9 +52,40 @@ async def test_quiet_watch_opens_although_its_head_is_held_over_http2(server, ga
             async with watch(client) as batches:
                 gateway.over_http1[-1].write(EVENT)
                 assert [event.type for event in await anext(batches)] == ["ADDED"]
-        held = await gateway.next()
-        await eventually(lambda: held.reset)
+        held = [await gateway.next() for _ in range(2)]
+        await eventually(lambda: all(each.reset for each in held))
     assert gateway.requests.empty()
+
+
+async def opens_over_http2(client, gateway, stack):
+    opening = asyncio.create_task(stack.enter_async_context(watch(client)))
+    (exchange := await asyncio.wait_for(gateway.next(), 10)).head()
+    await opening
+    return exchange
+
+
+async def test_one_stalled_watch_is_not_taken_for_a_gateway(server, gateway, timings):
+    timings(late_head=1)
+    async with server.client(cluster=gateway.cluster) as client, AsyncExitStack() as stack:
+        opening = asyncio.create_task(stack.enter_async_context(watch(client)))
+        stalled = await gateway.next()
+        (await asyncio.wait_for(gateway.next(), 10)).answer(EVENT)
+        assert [event.type for event in await anext(await opening)] == ["ADDED"]
+        await eventually(lambda: stalled.reset)
+        await opens_over_http2(client, gateway, stack)
+    assert len(gateway.over_http1) == 1
+
+
+async def test_dead_connection_is_not_taken_for_a_gateway(server, gateway, timings):
+    timings(late_head=0.5, pings=Pings(after=30, timeout=2))
+    async with server.client(cluster=gateway.cluster) as client, AsyncExitStack() as stack:
+        dead = (await opens_over_http2(client, gateway, stack)).writer.transport
+        dead.pause_reading()
+        stack.callback(dead.abort)
+        with pytest.raises(ck.Unreachable, match="a ping got no answer"):
+            await stack.enter_async_context(watch(client))
+        await opens_over_http2(client, gateway, stack)
+    assert len(gateway.over_http1) == 1
 
 
 async def test_watches_of_a_slow_server_stay_on_http2_after_one_trial(server, gateway):

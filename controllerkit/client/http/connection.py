@@ -76,7 +76,7 @@ class Connection:
         self._http1 = Http1(config)
         self._fast = FastPath(config)
         self._aiohttp: Aiohttp | None = None
-        self._gateway = Gateway()
+        self._gateway = self._http2 and Gateway(self._http2, self._http1)
         self._headers = (("User-Agent", "controllerkit"), *config.headers)
         self._encodings = (
             ("Accept-Encoding", "gzip" if config.compression else "identity"),
@@ -204,11 +204,8 @@ class Connection:
             if idle and (done := await self._fast.open(idle, request, headers, attempt)):
                 return done
             with suppress(NotOffered):
-                if not request.long_running:
-                    return await http2.open(*arguments)
-                return await self._gateway.open(
-                    lambda: http2.open(*arguments), lambda: self._http1.open(*arguments), attempt
-                )
+                gateway = self._gateway if request.long_running else None
+                return await (gateway or http2).open(*arguments)
         return await self._http1.open(*arguments)
 
     def _for_native(self) -> "Aiohttp":

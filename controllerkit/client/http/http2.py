@@ -170,6 +170,11 @@ class Http2Connection(Reader):
         return self._state is _State.CLOSED
 
     @property
+    def silent(self) -> bool:
+        """Whether nothing has arrived since a ping."""
+        return self._waits_for_life is not None
+
+    @property
     def room(self) -> int:
         """How many more streams it takes now."""
         return max(0, self._most_streams - len(self._streams)) if self._state is _State.READY else 0
@@ -208,8 +213,13 @@ class Http2Connection(Reader):
         if self._state is _State.READY:
             self._state = _State.SUSPECT
             self._ping(min(seconds, self._pings.timeout))
-        elif self._state is _State.DRAINING and self._waits_for_life is None:
+        elif self._state is _State.DRAINING and not self.silent:
             self._ping(min(seconds, self._pings.timeout))
+
+    def ping(self) -> None:
+        """Ask for a sign of life now, with the usual patience, unless one is already awaited."""
+        if not self.silent:
+            self._ping(self._pings.timeout)
 
     def drain(self) -> None:
         """Take no new stream, and close when the open ones have ended."""

@@ -94,6 +94,14 @@ class Http2:
                 stream.close()
                 raise
 
+    def ping_watches(self) -> None:
+        for connection in list(self._watches.connections):
+            connection.ping()
+
+    @property
+    def watches_are_silent(self) -> bool:
+        return any(connection.silent for connection in self._watches.connections)
+
     def suspect(self) -> None:
         for pool in self._pools:
             pool.suspect()
@@ -134,7 +142,7 @@ class _Pool:
     def __init__(self, config: Config, pings: Pings, *, batch_floods: bool = False) -> None:
         self.dials: Supervisor[object] = Supervisor(self._dial_failed)
         self._config, self._pings, self._batch_floods = config, pings, batch_floods
-        self._connections: list[Http2Connection] = []
+        self.connections: list[Http2Connection] = []
         self._generation: object = None
         self._dialling: object = None
         self._waiters: deque[asyncio.Future[BaseException | None]] = deque()
@@ -145,11 +153,11 @@ class _Pool:
         """Return a connection with room. Use it without awaiting, and then call `serve`."""
         if tls.generation is not self._generation:
             self._tls, self._generation, self._dialling = tls, tls.generation, None
-            for connection in list(self._connections):
+            for connection in list(self.connections):
                 connection.drain()
         enqueue = self._waiters.append
         while not self._closed:
-            for connection in self._connections:
+            for connection in self.connections:
                 if connection.room:
                     return connection
             waiter = asyncio.get_running_loop().create_future()
@@ -173,7 +181,7 @@ class _Pool:
         """Wake as many waiters as there is room for, and dial for the rest."""
         if not self._waiters:
             return
-        room = sum(connection.room for connection in self._connections)
+        room = sum(connection.room for connection in self.connections)
         while self._waiters and (self._woken < room or self._waiters[0].done()):
             self._wake_next(None)
         if self._waiters and self._dialling is None:
@@ -184,7 +192,7 @@ class _Pool:
         # A dial that is under way may have reached the silent server too. It goes on, but the
         # next request does not count on it.
         self._dialling = None
-        for connection in list(self._connections):
+        for connection in list(self.connections):
             connection.suspect(_SUSPECT_SECONDS)
 
     def abort(self) -> None:
@@ -192,7 +200,7 @@ class _Pool:
         self.dials.cancel(*self.dials)
         while self._waiters:
             self._wake_next(None)
-        for connection in list(self._connections):
+        for connection in list(self.connections):
             connection.abort("the client was closed")
 
     def _wake_next(self, failure: BaseException | None) -> None:
@@ -203,7 +211,7 @@ class _Pool:
     async def _dial(self, key: object, tls: Tls, generation: object) -> None:
         connection = await tls.handshake(partial(self._connect, tls), http2=True)
         if not connection.closed:  # It may have been cut while its handshake returned.
-            self._connections.append(connection)
+            self.connections.append(connection)
         if self._dialling is key:
             self._dialling = None
         if generation is not self._generation:
@@ -227,6 +235,6 @@ class _Pool:
                 self._wake_next(error)
 
     def _changed(self, connection: Http2Connection) -> None:
-        if connection.closed and connection in self._connections:
-            self._connections.remove(connection)
+        if connection.closed and connection in self.connections:
+            self.connections.remove(connection)
         self.serve()

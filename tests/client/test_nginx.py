@@ -1,4 +1,4 @@
-"""A busy client behind a real nginx that reloads, which closes idle connections at once."""
+"""A client behind a real nginx, which may buffer, and closes idle connections at a reload."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ import psutil
 import pytest
 import yaml
 
-from controllerkit import Client
+from controllerkit import Client, ListOptions, Unreachable
 from controllerkit.testing._assets import Software, installed
 from controllerkit.testing._processes import Port, ProcessGroup
-from tests.client.servers import config_map, kubeconfig, save
+from tests.client.servers import CONFIG_MAPS, config_map, kubeconfig, save
 from tests.support import eventually
 
 NGINX = Software("nginx 1", ["nginx >=1.25.1,<2"], ["nginx"])
@@ -34,7 +34,7 @@ http {{
         ssl_certificate server.pem; ssl_certificate_key server.pem;
         location / {{
             proxy_pass https://api; proxy_http_version 1.1; proxy_set_header Connection "";
-            proxy_buffering off;
+            proxy_buffering {buffering};
         }}
     }}
 }}
@@ -65,42 +65,63 @@ async def count_up(client, name, until):
     return count
 
 
-async def test_no_write_fails_or_is_repeated_when_nginx_reloads(
-    program, group, control_plane, kube_namespace, server, busy
-):
-    def logged(line):
-        return (group.folder / "access.log").read_text().count(line)
+def workers(nginx):
+    return {worker.pid for worker in psutil.Process(nginx.pid).children()}
+
+
+@pytest.fixture
+def buffering():
+    return "off"
+
+
+@pytest.fixture
+async def behind_nginx(program, group, control_plane, kube_namespace, server, buffering):
+    """nginx's process, and a kubeconfig that leads through it."""
 
     def is_listening():
         assert not group.exited(), group.last_lines("nginx")
-        return psutil.Process(nginx.pid).net_connections() and workers()
-
-    def workers():
-        return {worker.pid for worker in psutil.Process(nginx.pid).children()}
-
-    async def reload_when_busy():
-        fast, old = logged("PATCH HTTP/1.1 200"), workers()
-        await eventually(lambda: logged("PATCH HTTP/1.1 200") > fast + 40)
-        nginx.send_signal(signal.SIGHUP)
-        await eventually(lambda: not old & workers())
+        return psutil.Process(nginx.pid).net_connections() and workers(nginx)
 
     with contextlib.closing(Port()) as port:
         backend, config = control_plane.server.removeprefix("https://"), group.folder / "nginx.conf"
-        config.write_text(CONFIG.format(backend=backend, port=port.number, **ME))
+        text = CONFIG.format(backend=backend, port=port.number, buffering=buffering, **ME)
+        config.write_text(text)
         argv = [program, "-p", group.folder, "-c", config, "-e", "stderr"]
-        nginx, done = group.spawn("nginx", argv, {}), asyncio.Event()
+        nginx = group.spawn("nginx", argv, {})
         await eventually(is_listening)
         user = yaml.safe_load(control_plane.kubeconfig.read_text())["users"][0]["user"]
         cluster = server.cluster | {"server": f"https://127.0.0.1:{port.number}"}
         settings = kubeconfig(cluster, user, {"namespace": kube_namespace})
-        async with (
-            Client(save(group.folder / "kubeconfig", settings)) as client,
-            asyncio.TaskGroup() as tasks,
-        ):
-            writers = [tasks.create_task(count_up(client, f"w{n}", done)) for n in range(8)]
-            for _ in range(8):
-                await reload_when_busy()
-            done.set()
+        yield nginx, save(group.folder / "kubeconfig", settings)
+
+
+@pytest.mark.parametrize("buffering", ["on"])
+async def test_no_watch_opens_if_nginx_would_hold_back_events(behind_nginx, kube_client, timings):
+    timings(late_head=0.1)
+    page = await kube_client.list_page("v1/ConfigMap", ListOptions(kube_client.namespace))
+    options = ListOptions(kube_client.namespace, resource_version=page.resource_version)
+    async with Client(behind_nginx[1], timeout=2) as client:
+        with pytest.raises(Unreachable, match="proxy_buffering off"):
+            await client.raw.watch(CONFIG_MAPS, options, timeout_seconds=60).__aenter__()
+
+
+async def test_no_write_fails_or_is_repeated_when_nginx_reloads(behind_nginx, group, busy):
+    (nginx, settings), done = behind_nginx, asyncio.Event()
+
+    def logged(line):
+        return (group.folder / "access.log").read_text().count(line)
+
+    async def reload_when_busy():
+        fast, old = logged("PATCH HTTP/1.1 200"), workers(nginx)
+        await eventually(lambda: logged("PATCH HTTP/1.1 200") > fast + 40)
+        nginx.send_signal(signal.SIGHUP)
+        await eventually(lambda: not old & workers(nginx))
+
+    async with Client(settings) as client, asyncio.TaskGroup() as tasks:
+        writers = [tasks.create_task(count_up(client, f"w{n}", done)) for n in range(8)]
+        for _ in range(8):
+            await reload_when_busy()
+        done.set()
     writes = sum(writer.result() for writer in writers)
     await eventually(lambda: logged("PATCH HTTP/1.1 200") + logged("PATCH HTTP/2.0 200") == writes)
     assert not logged(" 409")
