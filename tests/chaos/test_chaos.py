@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from controllerkit.controller.loop.runtime import Runtime, UnderWay
-from controllerkit.queue import WorkQueue
+from controllerkit.queue import WorkersQueue
 from controllerkit.testing import FaultProxy
 from controllerkit.watch.cache.store import Store
 from tests.chaos.__main__ import main
@@ -89,13 +89,13 @@ async def test_a_relist_that_keeps_deleted_objects_is_reported(own_control_plane
 
 
 async def test_a_queue_that_forgets_the_second_run_is_reported(own_control_plane, monkeypatch):
-    add = WorkQueue.add
+    add = WorkersQueue.add
 
     def add_unless_held(queue, key, low_priority=False):
         if key not in queue._states or queue.pending(key):
             add(queue, key, low_priority)
 
-    monkeypatch.setattr(WorkQueue, "add", add_unless_held)
+    monkeypatch.setattr(WorkersQueue, "add", add_unless_held)
     said = []
     report = await run(own_control_plane, DRILLS_ONLY, said.append)
     assert "last state" in failed_checks(report, "changed-while-held")
