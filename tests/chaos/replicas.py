@@ -180,11 +180,13 @@ class Replicas:
                     found.append(Finding("last state", f"Flock {ck.Key.of(flock)}", str(metadata)))
                 wanted |= {f"{metadata['uid']}-{n}": spec["value"] for n in range(spec["size"])}
             children = {
-                child["metadata"]["name"]: child["data"]["value"]
+                (child["metadata"]["name"], child["data"]["value"]): child["metadata"]
                 for child in await self._admin.list(CONFIG_MAP, options)
             }
-            if differing := dict(children.items() ^ wanted.items()):
-                found.append(Finding("children", namespace, f"these differ: {differing}"))
+            for missing in wanted.items() - children.keys():
+                found.append(Finding("children", namespace, f"lacks {missing}"))
+            for extra in children.keys() - wanted.items():
+                found.append(Finding("children", namespace, f"has {extra}: {children[extra]}"))
         return found
 
     async def _delete_leases(self, rng: random.Random) -> None:
