@@ -121,7 +121,11 @@ class Watchdog:
         jitter = random.Random()
         while not self._closed.wait(_PING_SECONDS * jitter.uniform(0.5, 1)):
             if not (answered := self.ping()).wait(_ANSWER_SECONDS):
-                self._follow_block(answered)
+                try:
+                    self._follow_block(answered)
+                except Exception as error:
+                    # Frames may change while this thread walks them, and the pings must go on.
+                    log.failure("cannot tell what blocks the event loop", error)
 
     def _follow_block(self, answered: threading.Event) -> None:
         """Sample the loop's stack until it answers. Blame a line only if the same call persists."""

@@ -1,6 +1,7 @@
 """The thread that finds the line which blocks the event loop."""
 
 import asyncio
+import threading
 import time
 
 from structlog.testing import capture_logs
@@ -22,3 +23,16 @@ async def test_blocks_that_keep_step_with_the_pings_are_found():
     (warning,) = lines
     assert "this line blocks the event loop" in warning["event"]
     assert warning["at"].endswith("block_until_warned")
+
+
+async def test_the_watchdog_outlives_a_stack_that_it_cannot_read(monkeypatch):
+    looks = threading.Semaphore(0)
+
+    def unreadable(watchdog):
+        looks.release()
+        raise AttributeError("f_lineno")
+
+    monkeypatch.setattr(Watchdog, "_suspect", unreadable)
+    with Watchdog(70):
+        # Waiting here blocks the loop, which is what makes the watchdog look.
+        assert looks.acquire(timeout=20) and looks.acquire(timeout=20)
