@@ -116,6 +116,9 @@ class WriteHooks(Protocol):
     async def after_write(self, write: Write, reply: bytes | None) -> None:
         """Called after a success, except a dry run's. `reply` is `None` if nothing was deleted."""
 
+    def after_failure(self, write: Write, may_have_landed: bool) -> None:
+        """Called for a write that may have been stored after all, and for one that conflicted."""
+
 
 def not_created_by_apply(write: Write) -> PermanentError:
     return PermanentError(

@@ -106,11 +106,14 @@ class Bridge(ApiClient):
                 return await _output(await self._upgrade(request))
             return self._native_websocket(request)
 
-        reply = await self._raw.send(request)
+        sending = self._raw.send(request)
+        if subresource == "proxy":
+            write = None  # It is fenced, but stores nothing.
+        reply = await (sending if write is None else self._raw.outcome(write, request, sending))
         response = cast(Any, reply.native)
         if reply.status >= 300:
             raise ApiException(http_resp=cast(Any, RESTResponse(response, reply.body)))
-        if hooks is not None and write is not None and not write.dry_run and subresource != "proxy":
+        if hooks is not None and write is not None and not write.dry_run:
             data = reply.body if _preload_content else await response.read()
             for each in _one_for_each_object(write, data):
                 await hooks.after_write(each, data)

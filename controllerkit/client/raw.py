@@ -256,7 +256,7 @@ class RawClient:
             self.guard.check()
         may_create = verb in ("create", "apply") and not (write.subresource or write.dry_run)
         reached = self.session.history.reached(resource) if may_create else 0
-        reply = await self.send(request, write)
+        reply = await self.outcome(write, request, self.send(request, write))
         if reply.status < 300:
             if reached and reply.status == 201:
                 self.session.history.check_created(resource, reply.body, reached)
@@ -272,6 +272,19 @@ class RawClient:
         if found_nothing and hooks is not None and not write.dry_run:
             await hooks.after_write(write, None)
         raise error
+
+    async def outcome(self, write: Write, request: Request, sending: Awaitable[Reply]) -> Reply:
+        """Await the reply to a write. Tell the hooks of a failure that leaves a cache in doubt."""
+        status = None
+        try:
+            status = (reply := await sending).status
+            return reply
+        finally:
+            if (status is None or status >= 300) and self.hooks is not None and not write.dry_run:
+                # A refusal speaks only for the last attempt. A 5xx is none: it may be a timeout.
+                refusals = status is not None and status < 500
+                if (may_have_landed := request.times_sent > refusals) or status == 409:
+                    self.hooks.after_failure(write, may_have_landed)
 
     def _request_for(self, write: Write) -> Request:
         is_yaml = write.verb == "apply"

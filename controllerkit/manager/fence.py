@@ -45,3 +45,9 @@ class Fence:
             if (run := current_run.get()) is not None:
                 run.record_write(answer)
             await self._pool.show(answer)
+
+    def after_failure(self, write: Write, may_have_landed: bool) -> None:
+        """Have the next read ask the server. One that asked now would more often come too early."""
+        if write.key.name:
+            for writer in self._pool.writers_of(write.resource):
+                writer.doubt(write, may_have_landed)

@@ -187,6 +187,9 @@ async def test_fields_get_their_owners_back_if_the_repaired_apply_is_refused(kub
             if write.verb == "apply" and self.claimed:
                 raise ck.Forbidden("refused", 403)
 
+        def after_failure(self, write, may_have_landed):
+            pass
+
         async def after_write(self, write, reply):
             self.claimed = True
 

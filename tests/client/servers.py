@@ -225,5 +225,8 @@ class Hooks:
     def is_reconciled(self, write):
         return False
 
+    def after_failure(self, write, may_have_landed):
+        pass
+
     async def after_write(self, write, reply):
         self.after.append((write, reply and json.loads(reply)))

@@ -39,6 +39,9 @@ class KillAfter:
         if self.left < 0:
             raise Killed
 
+    def after_failure(self, write, may_have_landed):
+        pass
+
     async def after_write(self, write, reply):
         pass
 

@@ -187,6 +187,7 @@ class Connection:
             return Reply(status, response.headers, body, stream, response.native)
         finally:
             self._timeouts.stop(scope)
+            request.times_sent += attempt.sent
         raise failure
 
     async def _open(

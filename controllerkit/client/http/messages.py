@@ -44,6 +44,8 @@ class Request(Opaque):
     upgrade: bool = False
     # Called with a connection in hand, before the first byte, and again before a withheld body.
     before: Callable[[], None] | None = None
+    # How often bytes of it may have reached the server.
+    times_sent: int = 0
 
 
 class Metrics:

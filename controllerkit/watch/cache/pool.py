@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from controllerkit._log import origin, with_origin
-from controllerkit.client import Client
+from controllerkit.client import ApiResource, Client
 from controllerkit.errors import Error, KindNotServed
 from controllerkit.objects import GVK, Kind, ListOptions, gvk_of
 from controllerkit.watch.cache.cache import Cache
@@ -172,16 +172,19 @@ class Pool:
             self._shared.pop(self._identities.pop(cache, None), None)
         await cache.release(self)
 
-    async def show(self, reply: Reply) -> None:
-        """Bring an acknowledged write into every cache of its resource."""
-        written = reply.write.resource
-        writers = [
+    def writers_of(self, written: ApiResource) -> list[WriteThrough]:
+        """Those of every cache of this resource, in any version."""
+        return [
             writer
             for cache, writer in self.writers.items()
             if (resource := cache.resource) is not None
             and resource.plural == written.plural
             and resource.gvk.group == written.gvk.group
         ]
+
+    async def show(self, reply: Reply) -> None:
+        """Bring an acknowledged write into every cache of its resource."""
+        writers = self.writers_of(reply.write.resource)
         for writer in writers:
             writer.take(reply)
         for writer in writers:

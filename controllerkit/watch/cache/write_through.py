@@ -2,6 +2,7 @@
 
 The reply to most writes is the new state, with its version. Where it is not, or the cache cannot
 tell whether the object is in its scope, a list by name gives the true state and a true version.
+So it does, before the next read, for a write that failed but may have been stored.
 """
 
 import itertools
@@ -12,7 +13,11 @@ from controllerkit.errors import Error
 from controllerkit.objects import Key
 from controllerkit.watch.cache.cache import Cache
 from controllerkit.watch.cache.entry import Header, header_of
+from controllerkit.watch.cache.relisting import distrust
 from controllerkit.watch.source import ServerSource
+
+# Past this many, one list is cheaper. It also bounds the keys of a cache that nobody reads.
+_MOST_UNSURE = 256
 
 
 class Reply:
@@ -63,6 +68,17 @@ class WriteThrough:
                 kept = {"metadata": members["metadata"]} if cache.spec.metadata_only else members
                 entry = cache.maker.make(dict(kept), header)
             informer.put(key, entry)
+
+    def doubt(self, write: Write, may_have_landed: bool) -> None:
+        """Mark the key of a failed write as `unsure`.
+
+        One that was refused for a conflict proves that the object exists, so only a miss is wrong.
+        """
+        if may_have_landed or self.cache.get(write.key) is None:
+            self.take(Reply(write, None))
+        if len(self.unsure) > _MOST_UNSURE:
+            distrust(self.cache)
+            self.unsure.clear()
 
     async def refresh(self, key: Key) -> None:
         """Fetch the present state of `key`. Older events that the watch brings are dropped."""
