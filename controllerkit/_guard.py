@@ -20,11 +20,12 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 from weakref import WeakSet
 
-_OURS = os.path.dirname(__file__) + os.sep
-_COMMANDS = os.path.join(_OURS, "cli", "")
+from controllerkit._stacks import PACKAGE
+
+_COMMANDS = os.path.join(PACKAGE, "cli", "")
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 # These reach the API server, and run credential plugins and save their tokens.
-_TRANSPORT = tuple(os.path.join(_OURS, "client", part, "") for part in ("http", "config"))
+_TRANSPORT = tuple(os.path.join(PACKAGE, "client", part, "") for part in ("http", "config"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _CONSOLE = (os.devnull, "/dev/stdout", "/dev/stderr", "/dev/tty")
 
@@ -197,7 +198,7 @@ def count_as_the_users(module: str) -> None:
 
 def is_the_users(file: str) -> bool:
     """Whether this file is in no library."""
-    if file.startswith((_OURS, "<")):
+    if file.startswith((PACKAGE, "<")):
         return False
     return not file.startswith(_LIBRARIES) or file.startswith(tuple(_installed))
 

@@ -11,12 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from controllerkit._stacks import PACKAGE
 from controllerkit._text import describe, suggestion
 from controllerkit.controller import Reconciler
 from controllerkit.errors import ConfigError
 from controllerkit.manager import Manager
-
-_OURS = str(Path(__file__).parent)
 
 
 def load_target(target: str) -> AbstractAsyncContextManager[Manager]:
@@ -127,7 +126,7 @@ def _blamed_on(where: str) -> Iterator[None]:
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith((_OURS, "<", sys.prefix, sys.base_prefix))
+            if not frame.filename.startswith((PACKAGE, "<", sys.prefix, sys.base_prefix))
         ]
         place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
         if isinstance(error, SyntaxError) and error.filename:

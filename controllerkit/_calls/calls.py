@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
+from controllerkit._stacks import PACKAGE
 from controllerkit.errors import Error
 
 # The coroutine, then the code and the instruction that made the call.
@@ -16,7 +17,6 @@ _Call = tuple[Any, CodeType, int]
 # Is given the error with which the run ends, if there is one.
 Postponed = Callable[[BaseException | None], Awaitable[None]]
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A call that was given to a task starts in the next turn of the event loop. Each task between, as
 # `wait_for` and `gather` make them, takes one more.
 _TURNS_TO_START = 8

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from controllerkit._calls.calls import PACKAGE, current_calls
+from controllerkit._calls.calls import current_calls
 from controllerkit._calls.marking import calls_of
+from controllerkit._stacks import PACKAGE
 
 _DROPPED = re.compile("coroutine '(.*)' was never awaited")
 _CONTEXTS = ("controllerkit.controller", "controllerkit.admission", "controllerkit.manager")

@@ -3,9 +3,7 @@
 import asyncio
 import inspect
 import random
-import sys
 import threading
-import traceback
 from contextlib import ExitStack
 from time import monotonic
 from types import FrameType
@@ -13,6 +11,7 @@ from typing import NamedTuple
 
 from controllerkit._bounded import BoundedDict
 from controllerkit._log import log
+from controllerkit._stacks import stack_of
 from controllerkit.controller import Run, is_paced
 from controllerkit.manager.interrupter import Interrupter
 
@@ -109,10 +108,10 @@ class Watchdog:
 
     def _blocking_run(self) -> Run | None:
         """One thread cannot read another's context variables, so this looks in our frames."""
-        innermost = sys._current_frames().get(self._loop_thread)
-        for frame, _ in traceback.walk_stack(innermost) if innermost else ():
-            if _is_ours(frame) and isinstance(run := frame.f_locals.get("run"), Run):
-                return run
+        with stack_of(self._loop_thread) as stack:
+            for frame, _ in stack:
+                if _is_ours(frame) and isinstance(run := frame.f_locals.get("run"), Run):
+                    return run
         return None
 
     def _watch(self) -> None:
@@ -124,7 +123,7 @@ class Watchdog:
                 try:
                     self._follow_block(answered)
                 except Exception as error:
-                    # Frames may change while this thread walks them, and the pings must go on.
+                    # The pings must go on, since the liveness probe relies on them.
                     log.failure("cannot tell what blocks the event loop", error)
 
     def _follow_block(self, answered: threading.Event) -> None:
@@ -154,9 +153,8 @@ class Watchdog:
 
         It is given longer before a warning if that coroutine is ours, or is calling our code.
         """
-        innermost = sys._current_frames().get(self._loop_thread)
-        stack = list(traceback.walk_stack(innermost)) if innermost else []
-        is_coroutine = [bool(frame.f_code.co_flags & inspect.CO_COROUTINE) for frame, _ in stack]
+        with stack_of(self._loop_thread) as stack:
+            is_coroutine = [bool(each.f_code.co_flags & inspect.CO_COROUTINE) for each, _ in stack]
         calls = stack[: is_coroutine.index(True) + 1][::-1] if any(is_coroutine) else stack[:1]
         if calls and any(is_coroutine) and not any(_is_ours(frame) for frame, _ in calls[:2]):
             patience = _IN_A_RUN if any(is_paced(frame) for frame, _ in stack) else _IN_ASYNC_CODE

@@ -1,8 +1,11 @@
 """The thread that finds the line which blocks the event loop."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 from structlog.testing import capture_logs
 
@@ -36,3 +39,9 @@ async def test_the_watchdog_outlives_a_stack_that_it_cannot_read(monkeypatch):
     with Watchdog(70):
         # Waiting here blocks the loop, which is what makes the watchdog look.
         assert looks.acquire(timeout=20) and looks.acquire(timeout=20)
+
+
+def test_reading_a_stack_that_moves_does_not_crash_the_process():
+    argv = [sys.executable, "-P", Path(__file__).with_name("read_moving_stack.py")]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "1000 True\n"), done.stderr

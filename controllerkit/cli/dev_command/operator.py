@@ -18,6 +18,7 @@ import structlog
 from structlog.processors import CallsiteParameter, CallsiteParameterAdder
 
 from controllerkit._loading import load_manager
+from controllerkit._stacks import PACKAGE
 from controllerkit._tasks import together
 from controllerkit._text import printable
 from controllerkit.apply import apply_set, delete_set
@@ -44,7 +45,6 @@ ACCOUNT = "operator"
 _CRD = "apiextensions.k8s.io/v1/CustomResourceDefinition"
 _INSTALLER = "controllerkit-dev"
 _LEASE = "coordination.k8s.io/v1/Lease"
-_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _SECONDS_BETWEEN_REPORTS = 1
 
 
@@ -187,7 +187,7 @@ def _quieten_library() -> None:
 
     def drop(logger: object, method: str, line: MutableMapping[str, Any]) -> Any:
         failed_run = method == "error" and "woken_by" in line and "exception" not in line
-        if line.pop("pathname").startswith(_LIBRARY) and (method == "info" or failed_run):
+        if line.pop("pathname").startswith(PACKAGE) and (method == "info" or failed_run):
             raise structlog.DropEvent
         return line
 

@@ -1,8 +1,6 @@
 """One run of one key: what caused it, what it records, and how it may end."""
 
 import asyncio
-import sys
-import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from controllerkit._log import Logger
+from controllerkit._stacks import stack_of
 from controllerkit._text import describe
 from controllerkit.controller.loop.activity import Activity, CacheChange, NamedTasks
 from controllerkit.controller.loop.pacing import paced_work
@@ -284,13 +283,13 @@ class Run(msgspec.Struct, eq=False):
 
 def _calls_in(thread: int) -> list[str]:
     places: list[str] = []
-    innermost = sys._current_frames().get(thread)
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if code.co_qualname == "in_thread.<locals>.enter":
-            return places[::-1]
-        if not module.startswith("controllerkit.controller."):
-            places.append(f"{code.co_filename}:{line} in {code.co_qualname}")
+    with stack_of(thread) as stack:
+        for frame, line in stack:
+            module, code = frame.f_globals.get("__name__", ""), frame.f_code
+            if code.co_qualname == "in_thread.<locals>.enter":
+                return places[::-1]
+            if not module.startswith("controllerkit.controller."):
+                places.append(f"{code.co_filename}:{line} in {code.co_qualname}")
     return []
 
 
