@@ -114,7 +114,11 @@ class Bridge(ApiClient):
         if reply.status >= 300:
             raise ApiException(http_resp=cast(Any, RESTResponse(response, reply.body)))
         if hooks is not None and write is not None and not write.dry_run:
-            data = reply.body if _preload_content else await response.read()
+            try:
+                data = reply.body if _preload_content else await response.read()
+            except BaseException:
+                hooks.after_failure(write, True)
+                raise
             for each in _one_for_each_object(write, data):
                 await hooks.after_write(each, data)
         if _preload_content:
