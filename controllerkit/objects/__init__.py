@@ -12,7 +12,7 @@ from controllerkit.objects.custom_resources import (
     crd_name,
     webhook_address,
 )
-from controllerkit.objects.fields.apply_body import apply_body
+from controllerkit.objects.fields.apply_body import apply_body, without_string_data
 from controllerkit.objects.fields.diff import (
     FieldPath,
     are_conditions,
@@ -150,5 +150,6 @@ __all__ = [
     "webhook_address",
     "within_body",
     "within_json_patch",
+    "without_string_data",
     "yaml_nodes",
 ]

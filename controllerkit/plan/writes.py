@@ -25,10 +25,9 @@ from controllerkit.apply.offline import (
     strategically_patched,
     updated,
     without,
-    without_string_data,
 )
 from controllerkit.client.http import Reply
-from controllerkit.objects import json_pointer
+from controllerkit.objects import GVK, json_pointer, without_string_data
 from controllerkit.plan.calls import (
     APPLY,
     JSON,
@@ -230,7 +229,11 @@ class _Write:
 
     def _offline(self, old: Json, answer: Json | None) -> Json:
         """What the write makes of `old`. `answer` is what the server makes of its own object."""
-        call, body = self._call, _as_stored(self._body)
+        call, address, body = self._call, self._address, self._body
+        kind = old.get("kind") or field_at(body, ["kind"])
+        gvk = GVK(address.collection.group, address.version, kind)
+        if isinstance(body, dict):
+            body = without_string_data(body, gvk)
         if call.address.subresource == "scale":
             body = {"spec": {"replicas": self._replicas(old, answer)}}
             return updated(old, merge_patched(old, body), call.manager)
@@ -244,7 +247,7 @@ class _Write:
             new = merge_patched(old, body)
         else:
             new = strategically_patched(old, body, answer)
-        new = _as_stored({"kind": old.get("kind")} | new)
+        new = without_string_data({"kind": old.get("kind")} | new, gvk)
         return new if self._to_status else updated(old, new, call.manager)
 
     def _replicas(self, old: Json, answer: Json | None) -> int:
@@ -321,10 +324,6 @@ def _with_uid_of(old: Json, made: Json) -> Json:
     uids = (each["metadata"]["uid"].encode() for each in (made, old))
     same: Json = decode(encode(made).replace(*uids))
     return same
-
-
-def _as_stored(obj: Any) -> Any:
-    return without_string_data(obj) if field_at(obj, ["kind"]) == "Secret" else obj
 
 
 def _is_same(old: Json | None, new: Json) -> bool:

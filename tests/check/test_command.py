@@ -1,6 +1,7 @@
 """What `check` reports, and what it does with operators and arguments that it cannot use."""
 
 import asyncio
+import inspect
 import json
 import os
 import pty
@@ -14,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 import controllerkit as ck
-from controllerkit.cli import main
+from controllerkit.cli import check_command, main
 from controllerkit.kinds.core.v1 import ConfigMap, Secret
 from controllerkit.testing import CheckFailed, CheckReport, check, eventually
 from tests.check import bugs
@@ -333,3 +334,9 @@ async def test_a_probe_that_fails_is_named(plane):
     write(TWO_WRITES)
     with pytest.raises(ck.ConfigError, match="the probe failed: ZeroDivisionError"):
         await check("main.py", "step.yaml", probe=lambda: 1 / 0, control_plane=plane)
+
+
+def test_the_command_and_the_function_have_one_default_timeout():
+    """The command spells it out, so that its help need not import the test kit."""
+    (option,) = [each for each in check_command.command.params if each.name == "timeout"]
+    assert option.default == inspect.signature(check).parameters["timeout"].default

@@ -7,7 +7,7 @@ from controllerkit.apply.offline.merging import (
     strategically_patched,
     updated,
 )
-from controllerkit.apply.offline.storing import completed, only, without, without_string_data
+from controllerkit.apply.offline.storing import completed, only, without
 from controllerkit.apply.takeover import own_fields
 
 __all__ = [
@@ -20,5 +20,4 @@ __all__ = [
     "strategically_patched",
     "updated",
     "without",
-    "without_string_data",
 ]

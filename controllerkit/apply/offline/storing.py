@@ -1,7 +1,5 @@
 """What the server does to the result of any write before it stores that."""
 
-import base64
-
 from controllerkit._json import Json
 
 _FIXED = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "generation")
@@ -20,13 +18,6 @@ def completed(old: Json, new: Json, *, has_status: bool, to_status: bool) -> Jso
     if "kind" in old and "generation" in metadata:
         metadata["generation"] += without(old, "metadata") != without(new, "metadata")
     return new | {"metadata": metadata}
-
-
-def without_string_data(secret: Json) -> Json:
-    if not (texts := secret.get("stringData")):
-        return secret
-    data = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
-    return without(secret, "stringData") | {"data": (secret.get("data") or {}) | data}
 
 
 def only(obj: Json, *names: str) -> Json:

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import enum
 import logging
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -213,13 +214,13 @@ class Http2Connection(Reader):
         if self._state is _State.READY:
             self._state = _State.SUSPECT
             self._ping(min(seconds, self._pings.timeout))
-        elif self._state is _State.DRAINING and not self.silent:
-            self._ping(min(seconds, self._pings.timeout))
+        elif self._state is _State.DRAINING:
+            self.ping(seconds)
 
-    def ping(self) -> None:
-        """Ask for a sign of life now, with the usual patience, unless one is already awaited."""
+    def ping(self, seconds: float = math.inf) -> None:
+        """Ask for a sign of life within `seconds` or the usual time, unless one is awaited."""
         if not self.silent:
-            self._ping(self._pings.timeout)
+            self._ping(min(seconds, self._pings.timeout))
 
     def drain(self) -> None:
         """Take no new stream, and close when the open ones have ended."""

@@ -28,18 +28,20 @@ def apply_body(obj: Any, gvk: GVK | None) -> dict[str, Any]:
     for name in _SERVER_SET:
         metadata.pop(name, None)
     if gvk == _SECRET:
-        _fold_string_data(body)
+        # The server stores `stringData` as `data` that nobody owns, so a dropped key would stay.
+        body = without_string_data(body, gvk)
         note_secret(body)  # The apply may be refused before it is sent.
     return body
 
 
-def _fold_string_data(secret: dict[str, Any]) -> None:
-    """The server stores `stringData` as `data` that nobody owns, so a dropped key would stay."""
-    texts, data = secret.get("stringData") or {}, secret.get("data") or {}
-    if not (isinstance(texts, dict) and isinstance(data, dict)):
-        return
-    if all(isinstance(text, str) for text in texts.values()):  # Otherwise the server says why not.
-        secret.pop("stringData", None)
-        for name, text in texts.items():
-            data[name] = base64.b64encode(text.encode()).decode()
-            secret["data"] = data
+def without_string_data(obj: dict[str, Any], gvk: GVK) -> dict[str, Any]:
+    """A Secret with its `stringData` in `data`, as the server stores it. Others stay the same."""
+    if gvk != _SECRET:
+        return obj
+    texts, data = obj.get("stringData") or {}, obj.get("data") or {}
+    is_valid = isinstance(texts, dict) and all(isinstance(text, str) for text in texts.values())
+    if not (is_valid and isinstance(data, dict)):
+        return obj  # The server says why.
+    encoded = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
+    rest = {name: value for name, value in obj.items() if name != "stringData"}
+    return rest | {"data": data | encoded} if encoded else rest

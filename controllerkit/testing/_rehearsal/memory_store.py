@@ -23,14 +23,11 @@ from controllerkit.apply.offline import (
     merge_patched,
     updated,
     without,
-    without_string_data,
 )
 from controllerkit.client import ApiResource
 from controllerkit.errors import ApiError
-from controllerkit.objects import GVK, Key, ListOptions
+from controllerkit.objects import Key, ListOptions, without_string_data
 from controllerkit.testing._rehearsal.known_kinds import CRD, Kinds
-
-_SECRET = GVK("", "v1", "Secret")
 
 
 class Place(NamedTuple):
@@ -133,7 +130,7 @@ class Store:
 
     def _keep(self, resource: ApiResource, key: Key, obj: Json) -> Json:
         self.version = str(next(self._versions))
-        obj = _as_stored(resource, obj)
+        obj = without_string_data(obj, resource.gvk)
         obj = obj | {"metadata": obj["metadata"] | {"resourceVersion": self.version}}
         self.objects[place_of(resource, key)] = obj
         if resource.gvk == CRD:
@@ -183,17 +180,13 @@ def _merged(resource: ApiResource, key: Key, old: Json, change: Change) -> Json:
             new = {"metadata": {}} | jsonpatch.JsonPatch(change.body).apply(old)
         except (jsonpatch.JsonPatchException, JsonPointerException, TypeError) as error:
             raise _refusal(422, "Invalid", resource, key, f"cannot be patched: {error}") from None
-    return {"metadata": {}} | _as_stored(resource, new)
+    return {"metadata": {}} | without_string_data(new, resource.gvk)
 
 
 def _check_preconditions(resource: ApiResource, key: Key, old: Json | None, sent: Json) -> None:
     for name in ("uid", "resourceVersion"):
         if old is not None and sent.get(name) not in (None, "", old["metadata"][name]):
             raise _refusal(409, "Conflict", resource, key, f"has another {name} by now")
-
-
-def _as_stored(resource: ApiResource, obj: Json) -> Json:
-    return without_string_data(obj) if resource.gvk == _SECRET else obj
 
 
 def _refusal(status: int, reason: str, resource: ApiResource, key: Key, cause: str) -> ApiError:
