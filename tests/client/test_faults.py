@@ -4,10 +4,11 @@ import asyncio
 import email.utils
 import time
 
+import hpack
 import pytest
 
 from controllerkit.client.http.connection import SLOTS
-from controllerkit.errors import ApiError, KindNotServed, LeadershipLost, Unreachable
+from controllerkit.errors import ApiError, Error, KindNotServed, LeadershipLost, Unreachable
 from controllerkit.objects import Key, ListOptions
 from tests.client.servers import Hooks, config_map
 from tests.support import eventually
@@ -183,3 +184,20 @@ async def test_priority_skips_the_rate_limit_and_never_retries(proxy):
         assert (fault.hits, held.done()) == (1, False)
         held.cancel()
         await asyncio.wait([held])
+
+
+async def test_very_long_url_avoids_the_header_compression_of_http2(kube_client, monkeypatch):
+    """It would block the loop for over a minute, and a name may come from any object's spec."""
+    encode = hpack.Encoder.encode
+
+    def encode_if_short(encoder, headers):
+        headers = list(headers)
+        assert all(len(value) < 20_000 for _, value in headers)
+        return encode(encoder, headers)
+
+    monkeypatch.setattr(hpack.Encoder, "encode", encode_if_short)
+    many = f"a in ({','.join(f'value-{number}' for number in range(5000))})"
+    options = ListOptions(kube_client.namespace, labels=many)
+    assert await kube_client.list(MAPS, options) == []
+    with pytest.raises(Error):
+        await kube_client.get(MAPS, "a" * 1_100_000)

@@ -46,6 +46,8 @@ if TYPE_CHECKING:
 SLOTS = 64
 # A request that is cancelled after this long may have met its caller's own timeout.
 _SUSPICIOUS_SECONDS = 0.2
+# The time that hpack takes grows with the square of a header's length: 5 s for 256 kB.
+_LONGEST_HTTP2_TARGET = 16 * 1024
 _REMEMBERED_WARNINGS = 1024
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
 
@@ -200,7 +202,8 @@ class Connection:
             return await self._for_native().upgrade(*arguments)
         if request.bridged:
             return await self._for_native().open(*arguments)
-        if (http2 := self._http2) is not None and http2.offered:
+        http2 = self._http2
+        if http2 is not None and http2.offered and len(request.target) <= _LONGEST_HTTP2_TARGET:
             idle = self._fast.take(request, timeout, identity)
             if idle and (done := await self._fast.open(idle, request, headers, attempt)):
                 return done
