@@ -154,18 +154,18 @@ class Desired:
     def digests(self) -> str:
         return digests_of(with_live_values(self._given, self.initial, {}, None))
 
+    @property
+    def has_initial_secret(self) -> bool:
+        """Whether it is a Secret with a value that is set only once."""
+        return self._is_secret and any(path[0] == "data" for path in self.initial)
+
     def _marked(self, body: Json, *, made_here: bool, added: str | None = None) -> Json:
         marks = {MADE_BY: self.made_by} if made_here and self.made_by else {}
         if added is not None and self.made_by:
             marks[annotation_for(self.made_by)] = added
         if self.recreate is not None:
             marks[DIGESTS] = self.digests
-        if (
-            self._initial
-            and self.owner
-            and self._is_secret
-            and any(path[0] == "data" for path in self.initial)
-        ):
+        if self.owner and self.has_initial_secret:
             marks[PRUNE] = "disabled"  # A value that is set only once cannot be made again.
         if not marks:
             return body

@@ -194,7 +194,10 @@ class _Apply:
     def _is_current(self, live: Entry) -> bool:
         if self._memory is None:
             return looks_applied(self._desired, live, self._manager)
-        return self._memory.is_current(self._desired, live)
+        is_current = self._memory.is_current(self._desired, live)
+        if not self._dry_run:
+            self._memory.note_standing(self._desired.key, live, is_current)
+        return is_current
 
     def _note(self, old: Entry | None, result: Applied) -> Applied:
         if (memory := self._memory) is not None and not self._dry_run:
@@ -340,10 +343,12 @@ class _Apply:
                 cause = "as our body has not changed; delete it to have it made again"
                 refusal.args = (f"{refusal}; it is not recreated, {cause}",)
                 raise refusal
-            await self._delete(live, taken)
-        self._replaced = _decode(live.data)
+            await check_recreation(self._client, desired, taken)
+        self._replaced = old = _decode(live.data)
         if self._memory is not None and not self._dry_run:
-            self._memory.replaced[desired.key] = self._replaced
+            self._memory.note_replacing(desired.key, old)
+        if not live.terminating:
+            await self._delete(live)
         return None
 
     async def _apply_as(self, live: Entry, whole: Json, taken: Json, body: Json) -> Entry:
@@ -353,17 +358,23 @@ class _Apply:
         await Target(self._client, self._desired, dry_run=True).patch_fields(body, guard_of(live))
         return await self._target.apply_as_owner(whole, taken, body)
 
-    async def _delete(self, live: Entry, whole: Json) -> None:
+    async def _delete(self, live: Entry) -> None:
         desired = self._desired
-        await check_recreation(self._client, desired, whole)
-        await self._client.delete(
-            desired.resource.gvk,
-            desired.key,
-            uid=live.uid,
-            resource_version=live.version,
-            propagation=desired.recreate,
-            dry_run=self._dry_run,
-        )
+        try:
+            await self._client.delete(
+                desired.resource.gvk,
+                desired.key,
+                uid=live.uid,
+                resource_version=live.version,
+                propagation=desired.recreate,
+                dry_run=self._dry_run,
+            )
+        except ApiError as error:
+            if error.status < 500 and not self._dry_run:
+                self._replaced = None
+                if self._memory is not None:
+                    self._memory.replaced.pop(desired.key, None)
+            raise
 
     async def _until_gone(self, old: Entry) -> Entry | None:
         """Wait until `old` is gone, and return the object that then has its name, if any."""

@@ -1,4 +1,7 @@
-"""What a long-lived caller remembers between applies. Losing it costs requests, never safety."""
+"""What a long-lived caller remembers between applies.
+
+Losing it costs requests, and the `initial` values of an object that is just being recreated.
+"""
 
 import msgspec
 
@@ -78,6 +81,18 @@ class Memory:
         settled = _Settled(desired.fingerprint, result.uid, result.version, digest)
         self._settled[desired.key] = settled
         self.replaced.pop(desired.key, None)
+
+    def note_replacing(self, key: Key, old: Json) -> None:
+        """Call this before the delete is sent, since its reply may be lost."""
+        self.replaced[key] = old
+        self._settled.pop(key, None)
+
+    def note_standing(self, key: Key, live: Entry, is_current: bool) -> None:
+        """A recreation is over once a successor exists, or the old object is wanted as it is."""
+        if (old := self.replaced.get(key)) is not None and (
+            live.uid != old["metadata"]["uid"] or (is_current and not live.terminating)
+        ):
+            del self.replaced[key]
 
     def replaced_by(self, desired: Desired) -> Json | None:
         """A new owner of an old name inherits nothing from its predecessor's child."""

@@ -107,6 +107,11 @@ async def check_recreation(client: Client, desired: Desired, live: Json) -> None
     ):
         step = f'send that too, or annotate it {PRUNE}: "enabled"'
         raise PermanentError(f"{desired} is not recreated: {lost[0]} would be lost; {step}")
+    consents = (value_at(each, annotation_steps(PRUNE)) == "enabled" for each in (live, body))
+    if desired.has_initial_secret and not any(consents):
+        cause = "a crash between the delete and the create would lose its `initial` value"
+        step = f'keep that value in a Secret of its own, or annotate it {PRUNE}: "enabled"'
+        raise PermanentError(f"{desired} is not recreated: {cause}; {step}")
     is_service = gvk[::2] == ("", "Service")
     trial = _without_own_ports(body, live)
     try:

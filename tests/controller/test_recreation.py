@@ -45,6 +45,64 @@ async def test_initial_values_pass_only_to_a_child_of_the_same_owner(
     assert child["data"] == {"version": "2", "token": "1" if same_owner else "2"}
 
 
+def apply_token(ctx, owner, version, token):
+    child = config_map("x", {"version": version, "token": token}) | {"immutable": True}
+    return ctx.apply(child, owner, initial=["data.token"], recreate="Background")
+
+
+@pytest.mark.parametrize("verb", ["delete", "patch"])
+async def test_initial_values_outlast_a_lost_reply_but_not_a_later_delete(
+    kube_client, in_run, owner, proxy, verb
+):
+    def apply(version, token):
+        return in_run(lambda ctx: apply_token(ctx, owner, version, token))
+
+    await apply("1", "first")
+    with (
+        proxy.lose_reply(verb=verb, where=lambda _: bool(proxy.sent(verb="delete"))),
+        pytest.raises(ck.Unreachable),
+    ):
+        await apply("2", "second")
+    assert (await apply("2", "third"))["data"] == {"version": "2", "token": "first"}
+    await in_run(lambda ctx: ctx.client.delete(MAP, "x"))
+    assert (await apply("2", "fourth"))["data"]["token"] == "fourth"
+
+
+@pytest.mark.parametrize("status", [403, 500])
+async def test_recreation_that_never_began_leaves_no_initial_values(in_run, owner, proxy, status):
+    def apply(version, token):
+        return in_run(lambda ctx: apply_token(ctx, owner, version, token))
+
+    await apply("1", "first")
+    with proxy.answer(status, verb="delete"), pytest.raises(ck.ApiError):
+        await apply("2", "second")
+    await apply("1", "third")
+    await in_run(lambda ctx: ctx.client.delete(MAP, "x"))
+    assert (await apply("1", "fourth"))["data"]["token"] == "fourth"
+
+
+@pytest.mark.parametrize("consent", ["live", "sent"])
+async def test_secret_with_an_initial_value_is_recreated_only_with_consent(
+    kube_client, in_run, owner, consent
+):
+    def apply(version, **metadata):
+        data = {"version": version, "password": version}
+        child = secret("1") | {"immutable": True, "stringData": data}
+        child["metadata"] |= metadata
+        terms = {"initial": ["stringData.password"], "recreate": "Background"}
+        return in_run(lambda ctx: ctx.apply(child, owner, **terms))
+
+    first, enabled = await apply("1"), {"annotations": {"controllerkit.dev/prune": "enabled"}}
+    with pytest.raises(ck.PermanentError, match="a crash between the delete and the create"):
+        await apply("2")
+    assert (await kube_client.get(SECRET, "owner"))["data"] == first["data"]
+    if consent == "live":
+        await in_run(lambda ctx: ctx.client.patch(SECRET, "owner", {"metadata": enabled}))
+    second = await apply("2", **enabled if consent == "sent" else {})
+    assert second["metadata"]["uid"] != first["metadata"]["uid"]
+    assert second["data"]["password"] == first["data"]["password"]
+
+
 def job(image="migrate:1", labels=None, **spec):
     pod = {"restartPolicy": "Never", "containers": [{"name": "a", "image": image}]}
     spec = {"suspend": True, "template": {"spec": pod}, **spec}

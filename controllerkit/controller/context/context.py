@@ -238,6 +238,7 @@ class Context(RunScoped):
         `NotReady`. The Event is `Recreated`. It raises `PermanentError`, and deletes nothing, for:
 
         - a Namespace, CRD, claim or volume, and a StatefulSet whose claims would go with it;
+        - a Secret with an `initial` value, unless it has `controllerkit.dev/prune: enabled`;
         - `"Orphan"`, if the new selector would not adopt the Pods;
         - an object that someone else annotated with `controllerkit.dev/prune: disabled`;
         - an object without `owner` that this controller did not make, unless it has `adopt`, or
