@@ -143,22 +143,30 @@ class Cluster:
         """Await `waiting`, but raise `Unreachable` as soon as the cluster goes down."""
         return waiting if self._reachability is None else self._reachability.guard(waiting)
 
-    async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
-        """Prepare the cache for a read of `namespace`, or of all namespaces.
+    async def make_current(
+        self,
+        cache: Cache,
+        namespace: str | None = None,
+        name: str | None = None,
+        *,
+        in_run: bool = False,
+    ) -> None:
+        """Prepare the cache for a read of one name, of `namespace`, or of all namespaces.
 
-        Raises if the cache cannot be read. Objects whose last write got no reply are fetched from
-        the server first.
+        Raises if the cache cannot be read. An object that was written, and that the cache may not
+        show yet, is fetched first. A failed write counts only `in_run`, since a webhook or a web
+        handler is better served by the last known state than by waiting for a server in trouble.
         """
         if self._reachability is not None:
             self._reachability.check()
         if cache.troubled.paused or cache.closed:
             await self.guard(cache.wait_readable(namespace, self.sync_timeout))
-        if (writer := self.caches.writers[cache]).unsure:
-            await self.guard(writer.confirm_all(namespace))
+        if (writer := self.caches.writers[cache]).unsure or (in_run and writer.doubted):
+            await self.guard(writer.confirm(namespace, name, doubts=in_run))
 
-    async def entry(self, cache: Cache, key: Key) -> Entry | None:
+    async def entry(self, cache: Cache, key: Key, *, in_run: bool = False) -> Entry | None:
         """The cached object. If the cache does not cover the key, a miss asks the server."""
-        await self.make_current(cache, key.namespace)
+        await self.make_current(cache, key.namespace, key.name, in_run=in_run)
         entry = cache.get(key)
         return entry if entry is not None or cache.covers(key) else await self.fetch(cache, key)
 
@@ -178,9 +186,11 @@ class Cluster:
         namespace = query.namespace or self.scope.left_behind(caller)
         return None if namespace in cache.informers else namespace
 
-    async def entries(self, cache: Cache, query: Query, caller: Caller) -> builtins.list[Entry]:
+    async def entries(
+        self, cache: Cache, query: Query, caller: Caller, *, in_run: bool = False
+    ) -> builtins.list[Entry]:
         """The matching objects. A namespace that is not watched is listed from the server."""
-        await self.make_current(cache, query.namespace)
+        await self.make_current(cache, query.namespace, in_run=in_run)
         if (namespace := self.unwatched(cache, query, caller)) is None:
             return cache.select(query)
         assert cache.resource is not None
@@ -189,7 +199,7 @@ class Cluster:
             cache.spec.metadata_only,
         )
         page = await self.client.raw.list(cache.resource, options, metadata_only=metadata_only)
-        await self.make_current(cache, query.namespace)
+        await self.make_current(cache, query.namespace, in_run=in_run)
         found = {entry.key: entry for entry in cache.matching(query, page.items)}
         found.update((entry.key, entry) for entry in cache.select(query))
         return [found[key] for key in sorted(found)]

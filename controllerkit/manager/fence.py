@@ -47,7 +47,6 @@ class Fence:
             await self._pool.show(answer)
 
     def after_failure(self, write: Write, may_have_landed: bool) -> None:
-        """Have the next read ask the server. One that asked now would more often come too early."""
-        if write.key.name:
-            for writer in self._pool.writers_of(write.resource):
-                writer.doubt(write, may_have_landed)
+        """Leave it to the next read to ask. Asking now would more often come too early."""
+        for writer in self._pool.writers_of(write.resource):
+            writer.doubt(write.key, may_have_landed)

@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from contextlib import suppress
 
 import pytest
 from kubernetes_asyncio import client as k8s
 
 import controllerkit as ck
-from controllerkit.watch.cache import write_through
+from controllerkit.controller.context.tracked_sets import TrackedSet
+from controllerkit.queue import ExponentialBackoff
 from tests.support import eventually
 from tests.support.operators import Gadget, config_map, gadget, quiet
 
@@ -104,18 +104,81 @@ async def test_write_that_surely_changed_nothing_costs_no_read(in_run, proxy):
     assert (await in_run(fail_to_write), lists(proxy)) == ({"a": None}, before)
 
 
-async def test_many_unanswered_writes_cost_one_list(in_run, proxy, monkeypatch):
-    async def lose_replies(ctx):
-        for name in "abcd":
-            with suppress(ck.Unreachable):
+async def fail_to_create(in_run, proxy, *names):
+    async def create(ctx):
+        for name in names:
+            with pytest.raises(ck.ApiError):
                 await ctx.client.create(config_map(name))
 
-    monkeypatch.setattr(write_through, "_MOST_UNSURE", 3)
-    proxy.delay_events(math.inf, resource="configmaps")
-    with proxy.lose_reply(resource="configmaps"):
-        await in_run(lose_replies)
-    assert await in_run(cached) == dict.fromkeys("abcd")
-    assert not proxy.sent(verb="list", where=lambda request: "fieldSelector" in request.query)
+    with proxy.answer(500, verb="create"):
+        await in_run(create)
+
+
+async def test_reads_that_a_failed_write_does_not_concern_need_no_server(in_run, proxy):
+    await in_run(lambda ctx: ctx.client.create(config_map("settings")))
+    await fail_to_create(in_run, proxy, "other")
+    manager, here = in_run.manager, ck.ListOptions(in_run.manager.client.namespace)
+    with proxy.refuse_connections():
+        assert await in_run(lambda ctx: ctx.get(MAP, "settings"))
+        assert (await manager.get(MAP, "other"), len(await manager.list(MAP, here))) == (None, 1)
+        with pytest.raises(ck.Unreachable):
+            await in_run(lambda ctx: ctx.get(MAP, "other"))
+
+
+async def test_each_failed_write_costs_one_read_however_many_ask(in_run, proxy):
+    await fail_to_create(in_run, proxy, *"abcde")
+    before = lists(proxy)
+    await in_run(lambda ctx: asyncio.gather(*(cached(ctx) for _ in range(10))))
+    await in_run(cached)
+    assert lists(proxy) == before + 5
+
+
+async def test_name_that_cannot_be_asked_for_spoils_no_read(in_run, proxy):
+    await fail_to_create(in_run, proxy, "a,b", "a=b", "a\\b", "a" * 1_100_000)
+    assert await in_run(cached) == {}
+
+
+@pytest.mark.parametrize("learnt", ["at once", "after the first look"])
+async def test_cleanup_deletes_a_member_that_was_made_again_without_a_reply(
+    kube_client, running, proxy, monkeypatch, learnt
+):
+    async def peek_at_the_old_one(tracked, resource, key):
+        return next((entry for _, entry in tracked.cached() if entry.key == key), None)
+
+    if learnt != "at once":
+        monkeypatch.setattr(TrackedSet, "peek", peek_at_the_old_one)
+
+    async def reconcile(key, ctx):
+        if (owner := await ctx.get(Gadget, key)) is not None:
+            again = {"controllerkit.dev/recreate": "Foreground"}
+            member = config_map("member", {"size": str(owner.spec.size)}, annotations=again)
+            await ctx.apply_set("parts", [member | {"immutable": True}])
+
+    async def clean_up(owner, ctx):
+        await ctx.delete_set("parts")
+
+    def has_size(size):
+        return ck.until(kube_client, MAP, "member", lambda x: x and x["data"] == {"size": size}, 30)
+
+    finalizer = ck.Finalizer("example.com/parts", clean_up)
+    slow = ExponentialBackoff(600, 600)  # The cleanup comes before any retry.
+    async with running(
+        ck.Controller(Gadget, reconcile, finalizer=finalizer, rate_limiter=slow)
+    ) as manager:
+        owner = await kube_client.create(gadget("owner", 1))
+        await has_size("1")
+        await quiet(manager)
+        proxy.delay_events(math.inf, resource="configmaps")
+        lost = proxy.lose_reply(
+            verb="patch",
+            where=lambda request: request.name == "member" and bool(proxy.sent(verb="delete")),
+            times=1,
+        )
+        await kube_client.patch(Gadget, "owner", {"spec": {"size": 2}})
+        await has_size("2")
+        await kube_client.delete(Gadget, "owner")
+        await ck.until_deleted(kube_client, owner, timeout=30)
+    assert (lost.hits, await kube_client.get(MAP, "member")) == (1, None)
 
 
 async def test_cleanup_prunes_a_child_whose_reply_was_lost(kube_client, running, proxy):

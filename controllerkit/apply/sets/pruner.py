@@ -153,10 +153,12 @@ class Pruner:
                 return True
         # In a controller this read subscribes the key, so that it runs when the object is gone.
         seen = await self._access.get(resource, live.key, expected=False)
-        if not is_same(live, seen) and not is_same(
-            live, await read(self._client, resource, live.key)
-        ):
+        now = seen if is_same(live, seen) else await read(self._client, resource, live.key)
+        if now is None:
             return True
+        if now.uid != live.uid:
+            # What the cache showed as terminating may have been made again, as a member.
+            return not live.terminating or await self._delete_or_release(resource, recorded, now)
         self.terminating[reference] = live
         return False
 

@@ -189,7 +189,7 @@ class RunView(Opaque, eq=False):
             # The key's own object is read from the controller's cache, and needs no subscription:
             # `when` decides which of its changes wake the key.
             try:
-                await shared.cluster.make_current(own, key.namespace)
+                await shared.cluster.make_current(own, key.namespace, key.name, in_run=True)
             except Error:
                 self.wake_on_resume(own)
                 raise
@@ -203,7 +203,7 @@ class RunView(Opaque, eq=False):
         if cache.get(key) is None and not cache.covers(key):
             run.record().read_unwatched = True
         try:
-            return cache, await shared.cluster.entry(cache, key)
+            return cache, await shared.cluster.entry(cache, key, in_run=True)
         except Error:
             self.wake_on_resume(cache)
             raise
@@ -224,17 +224,19 @@ class RunView(Opaque, eq=False):
         if cluster.unwatched(cache, query, caller):
             self.run.record().read_unwatched = True
         try:
-            entries = await cluster.entries(cache, query, caller)
+            entries = await cluster.entries(cache, query, caller, in_run=True)
         except Error:
             self.wake_on_resume(cache)
             raise
         self.note_read(entries)
         return cache, entries
 
-    async def make_current(self, cache: Cache, namespace: str | None = None) -> None:
+    async def make_current(
+        self, cache: Cache, namespace: str | None = None, name: str | None = None
+    ) -> None:
         """As `Cluster.make_current`, for code that then reads `cache` directly."""
         try:
-            await self.shared.cluster.make_current(cache, namespace)
+            await self.shared.cluster.make_current(cache, namespace, name, in_run=True)
         except Error:
             self.wake_on_resume(cache)
             raise

@@ -137,7 +137,7 @@ class TrackedSet:
         return self._set.result
 
     async def get(self, resource: ApiResource, key: Key, *, expected: bool) -> Entry | None:
-        cache = await self._watch(self._cache_id(resource, key))
+        cache = await self._watch(self._cache_id(resource, key), *key)
         entry = cache.get(key)
         if entry is not None and entry.labels.get(SET_LABEL) != self._name.id:
             # The object is another set's. Run this key again when that set has pruned it.
@@ -147,7 +147,10 @@ class TrackedSet:
     async def peek(self, resource: ApiResource, key: Key) -> Entry | None:
         gvk, _, namespace = self._cache_id(resource, key)
         cache = self._watched.get((gvk, namespace))
-        return cache.get(key) if cache is not None and cache.state is State.RUNNING else None
+        if cache is None or cache.state is not State.RUNNING:
+            return None
+        await self._view.make_current(cache, *key)
+        return cache.get(key)
 
     def cached(self) -> Iterator[tuple[ApiResource, Entry]]:
         for cache in self._watched.values():
@@ -175,7 +178,7 @@ class TrackedSet:
         return found
 
     async def get_record(self, resource: ApiResource, key: Key) -> Entry | None:
-        return (await self._watch((resource.gvk, RECORD_LABEL, key.namespace))).get(key)
+        return (await self._watch((resource.gvk, RECORD_LABEL, key.namespace), *key)).get(key)
 
     async def apply(
         self, desired: Desired, live: Entry | None, check: Check, dry_run: bool
@@ -187,7 +190,9 @@ class TrackedSet:
     def _cache_id(self, resource: ApiResource, key: Key) -> _CacheId:
         return resource.gvk, SET_LABEL, (key.namespace or None) if self._limited else None
 
-    async def _watch(self, cache_id: _CacheId) -> Cache:
+    async def _watch(
+        self, cache_id: _CacheId, namespace: str | None = None, name: str | None = None
+    ) -> Cache:
         """Start or reuse a cache. One that fails to start is not tried again in this call."""
         if cache_id not in self._caches:
             async with self._starting.setdefault(cache_id, asyncio.Lock()):
@@ -198,7 +203,7 @@ class TrackedSet:
                         self._caches[cache_id] = error
         if isinstance(cache := self._caches[cache_id], Error):
             raise cache.with_traceback(None)
-        await self._view.make_current(cache)
+        await self._view.make_current(cache, namespace, name)
         return cache
 
     async def _subscribe(self, gvk: GVK, label: str, namespace: str | None) -> Cache:

@@ -47,7 +47,7 @@ class Finalizing:
     async def call(self, key: Key) -> Any:
         finalized, finalizer, view = self._finalized, self._finalizer, self._view
         own, cluster = self._own, view.cluster
-        await cluster.make_current(own, key.namespace)
+        await cluster.make_current(own, key.namespace, key.name, in_run=True)
         if (vanished := finalized.vanished.first(key)) is not None:
             return await self._clean_up_after(vanished, finalized.vanished)
         entry = own.get(key)
